@@ -1,0 +1,63 @@
+cmake_minimum_required(VERSION 3.22)
+project(plait LANGUAGES CXX)
+
+set(PLAIT_SANITIZE "" CACHE STRING "Sanitizers to build with, such as thread or address,undefined")
+option(PLAIT_WIDE_BASELINE "Give the baseline kernels AVX-512's 16 lanes, to test that width anywhere")
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+if(PLAIT_SANITIZE)
+  add_compile_options(-fsanitize=${PLAIT_SANITIZE} -fno-sanitize-recover=all -O1 -g1)
+  add_link_options(-fsanitize=${PLAIT_SANITIZE})
+endif()
+
+# Everything that needs no Python.
+file(GLOB engine_sources CONFIGURE_DEPENDS core/*/*.cpp)
+list(FILTER engine_sources EXCLUDE REGEX "core/bindings/|core/kernels/compiled.cpp")
+add_library(engine STATIC ${engine_sources})
+target_include_directories(engine PUBLIC core)
+target_compile_options(engine PUBLIC -Wall)
+target_link_libraries(engine PUBLIC Threads::Threads)
+
+function(add_kernels name lanes)
+  add_library(${name} OBJECT core/kernels/compiled.cpp)
+  target_include_directories(${name} PRIVATE core)
+  target_compile_definitions(${name} PRIVATE
+    PLAIT_TABLE=${name}_kernels PLAIT_NAME="${name}" PLAIT_LANES=${lanes})
+  target_compile_options(${name} PRIVATE -Wall -Wno-psabi -ffp-contract=fast -fno-math-errno ${ARGN})
+  target_sources(engine PRIVATE $<TARGET_OBJECTS:${name}>)
+endfunction()
+
+if(PLAIT_WIDE_BASELINE)
+  add_kernels(baseline 16)
+else()
+  add_kernels(baseline 4)
+endif()
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_kernels(avx2 8 -mavx2 -mfma)
+  add_kernels(avx512 16 -mavx512f -mfma)
+endif()
+
+file(GLOB binding_sources CONFIGURE_DEPENDS core/bindings/*.cpp)
+nanobind_add_module(_core FREE_THREADED NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS ${binding_sources})
+target_link_libraries(_core PRIVATE engine)
+
+# Most of a file's compile time goes on headers, so each folder compiles as one unit.
+set_target_properties(engine _core PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+foreach(source IN LISTS engine_sources binding_sources)
+  cmake_path(GET source PARENT_PATH folder)
+  cmake_path(GET folder FILENAME folder)
+  set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${folder})
+endforeach()
+
+install(TARGETS _core LIBRARY DESTINATION plait)

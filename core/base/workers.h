@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstddef>
+#include <functional>
+
+namespace plait {
+
+// The most threads that kernels may keep busy, the user's own included. Zero means one for each
+// core in the calling thread's affinity, which is also the upper bound.
+void set_thread_limit(size_t limit);
+size_t thread_limit();
+
+// Notes that the calling thread is evaluating, so that others leave its core alone for a while.
+void claim_core();
+
+// How many threads, the caller included, should share `work` (counted in multiply-adds) now.
+size_t threads_for(size_t work);
+
+// Runs task(0) ... task(count - 1), on up to `threads` threads. A task must not throw.
+void run_tasks(size_t count, size_t threads, const std::function<void(size_t)>& task);
+
+// Calls body(begin, end) on parts that cover [0, count), in parallel where `work` pays for that.
+template <class Body>
+void share_range(size_t count, size_t work, Body body) {
+  const size_t threads = count > 1 ? threads_for(work) : 1;
+  if (threads == 1) return body(size_t{0}, count);
+  const size_t parts = count < 4 * threads ? count : 4 * threads;
+  run_tasks(parts, threads,
+            [&](size_t part) { body(count * part / parts, count * (part + 1) / parts); });
+}
+
+// In the child of a fork, where the workers no longer exist.
+void forget_workers();
+
+}  // namespace plait

@@ -1,0 +1,16 @@
+// Between the core's arrays and NumPy's.
+#pragma once
+
+#include "bindings/interpreter.h"
+#include "values/array.h"
+
+namespace plait {
+
+// Copies a contiguous float32, int64 or bool array.
+std::shared_ptr<Array> from_numpy(nb::handle array);
+// Shares the elements, and keeps them alive.
+nb::object to_numpy(std::shared_ptr<Array> array, bool writable);
+
+nb::object shape_tuple(const Shape& shape);
+
+}  // namespace plait

@@ -1,0 +1,116 @@
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+
+#include "base/error.h"
+#include "bindings/arrays.h"
+#include "bindings/bind.h"
+#include "bindings/custom.h"
+#include "bindings/handle.h"
+
+namespace plait {
+namespace {
+
+using namespace nb::literals;
+
+nb::tuple describe(const Type& type) {
+  return nb::make_tuple(shape_tuple(type.shape), int(type.dtype));
+}
+
+// node -> (its value, its parameter or None)
+nb::dict export_leaves(Graph& graph) {
+  Tape& tape = graph.tape();
+  nb::dict leaves;
+  for (uint32_t index = 0; index < tape.sources().size(); ++index) {
+    const Tape::Source& source = tape.sources()[index];
+    std::shared_ptr<Array> array = source.weights ? tape.snapshot().whole(*source.weights) : source.array;
+    const nb::handle parameter = source.weights ? graph.parameter_at(index) : nb::none();
+    leaves[nb::int_(source.leaf.node)] = nb::make_tuple(to_numpy(array, false), parameter);
+  }
+  for (NodeId id = 0; id < tape.size(); ++id) {
+    const Node& node = tape[id];
+    for (size_t slot = 0; node.signature && slot < node.signature->operands.size(); ++slot) {
+      const NodeId input = tape.operand(node, slot).node;
+      if (tape[input].kind != Node::Kind::literal) continue;
+      const auto array = Array::copy_of({{}, node.signature->operands[slot]->dtype}, tape[input].value);
+      leaves[nb::int_(input)] = nb::make_tuple(to_numpy(array, false), nb::none());
+    }
+  }
+  return leaves;
+}
+
+// The fields of `Batch` in array_executor.py.
+nb::tuple export_batch(const Tape& tape, std::span<const NodeId> members) {
+  const Signature& signature = *tape[members[0]].signature;
+  nb::list attributes, types, nodes, operands;
+  for (int64_t value : signature.attributes) {
+    const bool real = signature.primitive->has_float_attributes();
+    attributes.append(real ? nb::cast(attribute_float(value)) : nb::cast(value));
+  }
+  for (NodeId id : members) nodes.append(id);
+  for (size_t slot = 0; slot < signature.operands.size(); ++slot) {
+    nb::list places;
+    for (NodeId id : members) {
+      const Operand operand = tape.operand(tape[id], slot);
+      places.append(nb::make_tuple(operand.node, operand.offset));
+    }
+    types.append(describe(*signature.operands[slot]));
+    operands.append(places);
+  }
+  const auto* custom = dynamic_cast<const Custom*>(signature.primitive.get());
+  return nb::make_tuple(signature.primitive->name, custom ? custom->rule : nb::none(), attributes,
+                        nodes, operands, types, describe(*signature.result), signature.parts);
+}
+
+nb::tuple export_graph(Graph& graph) {
+  Graph::Use use(graph);
+  nb::list batches;
+  for (auto members : graph.whole_schedule().batches) batches.append(export_batch(graph.tape(), members));
+  return nb::make_tuple(export_leaves(graph), batches);
+}
+
+nb::list backward(nb::handle loss, nb::handle tensor_class) try {
+  PyTypeObject* type = Handle::checked_class(tensor_class);
+  const Handle::InGraph* place = Handle::of(loss).in_graph();
+  if (!place) {
+    fail(Fault::state,
+         "expected a loss that was computed in a graph, got a constant or a parameter; compute it "
+         "inside `with plait.Graph():`");
+  }
+  nb::list found;
+  for (const auto& [parameter, gradient] : place->graph->backward(place->ref)) {
+    found.append(nb::make_tuple(parameter,
+                                gradient.rows ? Handle::make(type, gradient.rows) : nb::none(),
+                                Handle::make(type, gradient.values), gradient.sum_squares));
+  }
+  return found;
+} catch (const Error& error) {
+  throw error.in("grad");
+}
+
+}  // namespace
+
+void bind_graph(nb::module_& module) {
+  nb::class_<Graph>(module, "Graph")
+      .def(nb::init<std::shared_ptr<Pool>, bool, bool>(), "pool"_a, "grad"_a, "batching"_a)
+      .def("_evaluate", &Graph::evaluate)
+      .def("_release_weights", &Graph::release_weights, "renewable"_a)
+      .def("_close", &Graph::close, "reason"_a)
+      .def("_closed", &Graph::closed)
+      .def("_counts",
+           [](Graph& self) {
+             const auto counts = self.counts();
+             return nb::make_tuple(counts.nodes, counts.kernel_calls);
+           })
+      .def(
+          "_before_computing",
+          [](Graph& self, nb::object hook) {
+            if (hook.is_none()) hook.reset();
+            Graph::Use use(self, true);
+            std::swap(self.before_computing, hook);
+          },
+          "hook"_a.none())
+      .def("_export", export_graph);
+  module.def("backward", backward, "loss"_a.none(), "tensor_class"_a);
+}
+
+}  // namespace plait

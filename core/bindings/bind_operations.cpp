@@ -1,0 +1,159 @@
+// Operations as Python callables. They are called once a node, so they use CPython's own API.
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+#include <structmember.h>
+
+#include "base/error.h"
+#include "bindings/bind.h"
+#include "bindings/custom.h"
+#include "bindings/recording.h"
+#include "primitives/registry.h"
+
+namespace plait {
+namespace {
+
+using namespace nb::literals;
+
+struct Head {
+  PyObject header;
+  vectorcallfunc call;
+};
+
+struct Callable : Head {
+  Operation operation;
+};
+
+PyTypeObject* callable_type = nullptr;
+
+Operation& operation_in(PyObject* self) { return reinterpret_cast<Callable*>(self)->operation; }
+
+int64_t attribute(const Operation& operation, PyObject* value) {
+  if (PyFloat_Check(value) && operation.primitive->has_float_attributes()) {
+    return float_attribute(PyFloat_AS_DOUBLE(value));
+  }
+  if (!PyIndex_Check(value)) {
+    fail(Fault::type, "[", operation.name, "] expected an integer, got ", Py_TYPE(value)->tp_name);
+  }
+  const auto number = int64_t(PyNumber_AsSsize_t(value, nullptr));
+  if (number == -1 && PyErr_Occurred()) throw nb::python_error();
+  return number;
+}
+
+// operation(*operands)
+PyObject* call(PyObject* self, PyObject* const* arguments, size_t count, PyObject* keywords) {
+  return guarded([=] {
+    const Operation& operation = operation_in(self);
+    if (keywords) fail(Fault::type, "[", operation.name, "] expected no keyword arguments");
+    return operation.record({arguments, size_t(PyVectorcall_NARGS(count))}, operation.attributes);
+  });
+}
+
+// operation.apply(operands, *attributes)
+PyObject* apply(PyObject* self, PyObject* const* arguments, Py_ssize_t count) {
+  return guarded([=] {
+    const Operation& operation = operation_in(self);
+    std::array<int64_t, 1 + 2 * Shape::max_rank> attributes;
+    if (count < 1 || size_t(count - 1) > attributes.size()) {
+      fail(Fault::value, "[", operation.name, "] expected at most ", Shape::max_rank, " axes");
+    }
+    for (Py_ssize_t at = 1; at < count; ++at) {
+      attributes[at - 1] = attribute(operation, arguments[at]);
+    }
+    if (!Py_TYPE(arguments[0])->tp_iter && !PySequence_Check(arguments[0])) {
+      fail(Fault::type, "[", operation.name, "] expected a list of tensors, got ",
+           Py_TYPE(arguments[0])->tp_name);
+    }
+    const nb::object operands =
+        PyList_CheckExact(arguments[0]) || PyTuple_CheckExact(arguments[0])
+            ? checked(PySequence_Tuple(arguments[0]))
+            : call_python_with(reinterpret_cast<PyObject*>(&PyTuple_Type), nb::handle(arguments[0]));
+    return operation.record(
+        {&PyTuple_GET_ITEM(operands.ptr(), 0), size_t(PyTuple_GET_SIZE(operands.ptr()))},
+        {attributes.data(), size_t(count - 1)});
+  });
+}
+
+// As a class attribute, an operation is a method.
+PyObject* bind_to(PyObject* self, PyObject* instance, PyObject*) {
+  return instance && instance != Py_None ? PyMethod_New(self, instance) : Py_NewRef(self);
+}
+
+void destroy_callable(PyObject* self) {
+  std::destroy_at(&operation_in(self));
+  PyObject_Free(self);
+  Py_DECREF(callable_type);
+}
+
+nb::object make_callable(Operation operation) {
+  nb::object object = checked(PyType_GenericAlloc(callable_type, 0));
+  reinterpret_cast<Callable*>(object.ptr())->call = call;
+  std::construct_at(&operation_in(object.ptr()), std::move(operation));
+  return object;
+}
+
+void add_callable_type(nb::module_& module) {
+  static PyMethodDef methods[] = {
+      {"apply", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(apply)), METH_FASTCALL}, {}};
+  static PyMemberDef members[] = {
+      {"__vectorcalloffset__", T_PYSSIZET, offsetof(Head, call), READONLY}, {}};
+  PyType_Slot slots[] = {{Py_tp_call, reinterpret_cast<void*>(PyVectorcall_Call)},
+                         {Py_tp_descr_get, reinterpret_cast<void*>(bind_to)},
+                         {Py_tp_dealloc, reinterpret_cast<void*>(destroy_callable)},
+                         {Py_tp_methods, methods},
+                         {Py_tp_members, members},
+                         {}};
+  PyType_Spec spec{"plait._core.Operation", sizeof(Callable), 0,
+                   Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_VECTORCALL | Py_TPFLAGS_METHOD_DESCRIPTOR |
+                       Py_TPFLAGS_IMMUTABLETYPE | Py_TPFLAGS_DISALLOW_INSTANTIATION,
+                   slots};
+  nb::object type = checked(PyType_FromSpec(&spec));
+  module.attr("Operation") = type;
+  callable_type = reinterpret_cast<PyTypeObject*>(type.release().ptr());
+}
+
+nb::object unless_none(nb::object object) { return object.is_none() ? nb::object() : object; }
+
+nb::object make_operation(std::shared_ptr<Dialect> dialect, const std::string& primitive,
+                          nb::args attributes, const std::string& name, bool numbers, bool swapped,
+                          nb::object otherwise) {
+  Operation operation{name.empty() ? primitive : name, find_primitive(primitive), std::move(dialect),
+                      {}, numbers, swapped, unless_none(otherwise)};
+  for (nb::handle value : attributes) operation.attributes.push_back(attribute(operation, value.ptr()));
+  return make_callable(std::move(operation));
+}
+
+nb::object make_custom(std::shared_ptr<Dialect> dialect, const std::string& name,
+                       const std::vector<int64_t>& shape, uint8_t dtype, nb::object rule) try {
+  const Type result(Shape(shape), std::min(DType(dtype), DType::float32));
+  return make_callable({name, std::make_shared<Custom>(name, result, rule), std::move(dialect)});
+} catch (const Error& error) {
+  throw error.in(name);
+}
+
+}  // namespace
+
+void bind_operations(nb::module_& module) {
+  add_callable_type(module);
+  nb::class_<Dialect>(module, "Dialect")
+      .def(
+          "__init__",
+          [](Dialect* self, nb::object coerce, nb::object own_graph, nb::object start_graph) {
+            std::construct_at(self, Dialect{{}, coerce, unless_none(own_graph), start_graph});
+          },
+          "coerce"_a, "own_graph"_a = nb::none(), "start_graph"_a = nb::none())
+      .def_ro("tensor_class", &Dialect::tensor_class)
+      .def("adopt",
+           [](Dialect& self, nb::handle model) { return self.tensor_class = lighten_class(model); })
+      .def("operation", make_operation, "primitive"_a, "attributes"_a, nb::kw_only(), "name"_a = "",
+           "numbers"_a = true, "swapped"_a = false, "otherwise"_a = nb::none())
+      .def("custom", make_custom);
+  module.def("primitive_names", primitive_names);
+  module.attr("current_graph") = current_graph_variable();
+  module.def("graph_in", [](nb::handle variable) {
+    const nb::object graph = graph_in(variable);
+    return graph ? graph : nb::none();
+  });
+}
+
+}  // namespace plait

@@ -1,0 +1,86 @@
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "base/error.h"
+#include "bindings/arrays.h"
+#include "bindings/bind.h"
+#include "bindings/handle.h"
+#include "values/update.h"
+
+namespace plait {
+namespace {
+
+using namespace nb::literals;
+
+std::shared_ptr<Array> constant_or_null(nb::handle object) {
+  return object.is_none() ? nullptr : Handle::of(object).constant();
+}
+
+void update(const std::string& rule, const Coefficients& coefficients,
+            const std::vector<nb::tuple>& entries, bool hogwild) try {
+  std::vector<Update> updates;
+  size_t elements = 0;
+  for (const nb::tuple& entry : entries) {
+    if (entry.size() != 4) fail(Fault::value, "expected (parameter, rows, gradient, state)");
+    Update& next = updates.emplace_back(
+        Update{Handle::of(entry[0]).parameter(), constant_or_null(entry[1]), constant_or_null(entry[2])});
+    for (nb::handle state : entry[3]) next.state.push_back(Handle::of(state).constant());
+    elements += next.weights->type.size;
+  }
+  WithoutPython outside(32 * elements >= work_worth_leaving);
+  apply_updates(rule, coefficients, updates, hogwild);
+} catch (const Error& error) {
+  throw error.in("step");
+}
+
+void assign(const std::vector<nb::object>& parameters, const std::vector<nb::object>& arrays) try {
+  std::vector<std::shared_ptr<Weights>> weights;
+  std::vector<std::shared_ptr<Array>> values;
+  for (const nb::object& parameter : parameters) weights.push_back(Handle::of(parameter).parameter());
+  for (const nb::object& array : arrays) values.push_back(from_numpy(array));
+  WithoutPython outside;
+  assign_weights(weights, values);
+} catch (const Error& error) {
+  throw error.in("assign");
+}
+
+nb::list read_together(const std::vector<nb::object>& parameters) {
+  std::vector<std::shared_ptr<Array>> arrays;
+  {
+    Snapshot snapshot;
+    for (const nb::object& parameter : parameters) {
+      arrays.push_back(snapshot.whole(*Handle::of(parameter).parameter()));
+    }
+  }
+  nb::list exported;
+  for (const auto& array : arrays) exported.append(to_numpy(array, false));
+  return exported;
+}
+
+double sum_squares(nb::handle constant) {
+  const Array& array = *Handle::of(constant).constant();
+  if (array.type.dtype != DType::float32) fail(Fault::type, "expected float32");
+  return kernels().sum_squares(array.data(), array.type.size);
+}
+
+}  // namespace
+
+void bind_weights(nb::module_& module) {
+  nb::class_<Coefficients>(module, "Coefficients")
+      .def(nb::init<>())
+      .def_rw("scale", &Coefficients::scale)
+      .def_rw("l2", &Coefficients::l2)
+      .def_rw("keep", &Coefficients::keep)
+      .def_rw("rate", &Coefficients::rate)
+      .def_rw("gain", &Coefficients::gain)
+      .def_rw("beta1", &Coefficients::beta1)
+      .def_rw("beta2", &Coefficients::beta2)
+      .def_rw("eps_inside", &Coefficients::eps_inside)
+      .def_rw("eps_outside", &Coefficients::eps_outside);
+  module.def("update", update, "rule"_a, "coefficients"_a, "entries"_a, "hogwild"_a);
+  module.def("assign", assign);
+  module.def("read_together", read_together);
+  module.def("sum_squares", sum_squares);
+}
+
+}  // namespace plait

@@ -1,0 +1,125 @@
+#include "bindings/graph.h"
+
+#include <thread>
+
+#include "base/error.h"
+
+namespace plait {
+
+Graph::Graph(std::shared_ptr<Pool> pool, bool with_gradients, bool batching)
+    : tape_(with_gradients), evaluator_(std::in_place, tape_, std::move(pool), batching) {}
+
+void Graph::wait_for_turn() {
+  for (int tries = 0;; ++tries) {
+    uint64_t user = 0;
+    if (user_.compare_exchange_strong(user, thread_number())) return;
+    if (user == thread_number()) {
+      fail(Fault::state,
+           "the graph is being evaluated; a custom operation works on arrays, and cannot use the "
+           "graph that runs it");
+    }
+    if (lost_in_fork(user)) {
+      fail(Fault::state, "another thread was using this graph when the process forked");
+    }
+    WithoutPython idle;
+    std::this_thread::sleep_for(std::chrono::microseconds(std::min(tries, 200)));
+  }
+}
+
+void Graph::refuse_closed() {
+  const std::string reason = closed_reason_;
+  user_ = 0;  // A Use that throws is never destroyed.
+  fail(Fault::state, reason);
+}
+
+Ref Graph::parameter(nb::handle owner, const std::shared_ptr<Weights>& weights, bool by_rows) {
+  const Ref leaf = tape_.parameter(weights, by_rows);
+  const uint32_t source = tape_[leaf.node].source;
+  if (source >= parameters_.size()) parameters_.resize(source + 1);
+  if (!parameters_[source]) parameters_[source] = nb::borrow(owner);
+  return leaf;
+}
+
+void Graph::drop_reader(NodeId node) noexcept {
+  if (tape_.with_gradients) return;
+  std::lock_guard lock(dropped_mutex_);
+  try {
+    dropped_.push_back(node);
+  } catch (const std::bad_alloc&) {
+    // The buffer stays until the graph goes.
+  }
+}
+
+// Says whether there is enough to do to be worth leaving Python for.
+bool Graph::prepare_to_compute() {
+  std::lock_guard lock(dropped_mutex_);
+  for (NodeId node : dropped_) evaluator_->drop_reader(node);
+  dropped_.clear();
+  return evaluator_->pending_work() >= work_worth_leaving;
+}
+
+void Graph::evaluate() {
+  Use use(*this);
+  WithoutPython outside(prepare_to_compute());
+  evaluator_->evaluate();
+}
+
+std::shared_ptr<Array> Graph::read(Ref ref) {
+  nb::object hook;
+  {
+    Use use(*this);
+    if (tape_[ref.node].state == Node::State::pending) hook = before_computing;
+  }
+  if (hook) call_python_with(hook);
+  Use use(*this);
+  WithoutPython outside(prepare_to_compute());
+  return Array::copy_of(*ref.type, evaluator_->value(ref));
+}
+
+std::vector<std::pair<nb::object, Gradient>> Graph::backward(Ref loss) {
+  Use use(*this);
+  std::vector<Gradient> gradients;
+  {
+    WithoutPython outside(tape_.work() >= work_worth_leaving);
+    gradients = evaluator_->backward(loss);
+  }
+  std::vector<std::pair<nb::object, Gradient>> found;
+  for (Gradient& gradient : gradients) found.emplace_back(parameters_[gradient.source], gradient);
+  return found;
+}
+
+void Graph::release_weights(bool renewable) {
+  Use use(*this, true);
+  if (!evaluator_) return;
+  WithoutPython outside(prepare_to_compute());
+  evaluator_->evaluate();
+  tape_.release_weights(renewable);
+}
+
+void Graph::close(std::string reason) {
+  // Python objects go only after the Use has, since their finalisers may come back here.
+  std::vector<nb::object> parameters;
+  std::vector<std::shared_ptr<const Primitive>> primitives;
+  Use use(*this, true);
+  if (!evaluator_) return;
+  for (size_t id = 0; id < tape_.signatures.size(); ++id) {
+    if (!tape_.signatures[id].pure) primitives.push_back(tape_.signatures[id].primitive);
+  }
+  parameters.swap(parameters_);
+  closed_reason_ = std::move(reason);
+  final_counts_ = evaluator_->counts();
+  evaluator_.reset();
+  tape_.clear();
+}
+
+bool Graph::closed() {
+  Use use(*this, true);
+  return !evaluator_;
+}
+
+Evaluator::Counts Graph::counts() {
+  Use use(*this, true);
+  return evaluator_ ? evaluator_->counts() : final_counts_;
+}
+
+}  // namespace plait

@@ -1,0 +1,68 @@
+#pragma once
+
+#include "base/process.h"
+#include "bindings/interpreter.h"
+#include "schedule/evaluator.h"
+
+namespace plait {
+
+// A tape and its evaluator, as Python holds them: one thread at a time, and closable.
+class Graph {
+ public:
+  Graph(std::shared_ptr<Pool> pool, bool with_gradients, bool batching);
+
+  // The right to use the graph, for a scope. It waits for other threads, and throws if closed.
+  class Use {
+   public:
+    explicit Use(Graph& graph, bool even_if_closed = false) : graph_(graph) {
+      uint64_t nobody = 0;
+      if (!graph.user_.compare_exchange_strong(nobody, thread_number())) graph.wait_for_turn();
+      if (!graph.evaluator_ && !even_if_closed) graph.refuse_closed();
+    }
+    ~Use() { graph_.user_.store(0, std::memory_order_release); }
+    Use(const Use&) = delete;
+
+   private:
+    Graph& graph_;
+  };
+
+  // These need a Use.
+  Tape& tape() { return tape_; }
+  Ref parameter(nb::handle owner, const std::shared_ptr<Weights>& weights, bool by_rows);
+  nb::handle parameter_at(uint32_t source) const { return parameters_[source]; }
+  void add_reader(NodeId node) {
+    if (!tape_.with_gradients) ++tape_[node].readers;
+  }
+  const Schedule& whole_schedule() { return evaluator_->whole_schedule(); }
+
+  // These take their own.
+  void evaluate();
+  std::shared_ptr<Array> read(Ref ref);
+  std::vector<std::pair<nb::object, Gradient>> backward(Ref loss);
+  void release_weights(bool renewable);
+  void close(std::string reason);
+  bool closed();
+  Evaluator::Counts counts();
+
+  // A tensor has died. Any thread may say so at any time.
+  void drop_reader(NodeId node) noexcept;
+
+  // If set, it is called before a read that would have to compute.
+  nb::object before_computing;
+
+ private:
+  void wait_for_turn();
+  [[noreturn]] void refuse_closed();
+  bool prepare_to_compute();
+
+  Tape tape_;
+  std::optional<Evaluator> evaluator_;
+  std::vector<nb::object> parameters_;  // By source on the tape.
+  std::atomic<uint64_t> user_{0};
+  std::string closed_reason_;
+  Evaluator::Counts final_counts_;
+  std::mutex dropped_mutex_;
+  std::vector<NodeId> dropped_;
+};
+
+}  // namespace plait

@@ -1,0 +1,165 @@
+#include "bindings/handle.h"
+
+#include <nanobind/stl/string.h>
+
+#include <forward_list>
+
+#include "base/error.h"
+#include "bindings/arrays.h"
+
+namespace plait {
+namespace {
+
+PyTypeObject* handle_type = nullptr;
+constexpr unsigned class_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE;
+
+Handle& self_of(PyObject* self) { return *reinterpret_cast<Handle*>(self); }
+
+void deallocate(PyObject* self) {
+  if (const auto* place = self_of(self).in_graph()) place->graph->drop_reader(place->ref.node);
+  std::destroy_at(&self_of(self).target);
+  PyTypeObject* type = Py_TYPE(self);
+  type->tp_free(self);
+  Py_DECREF(type);
+}
+
+PyObject* refuse_construction(PyTypeObject* type, PyObject*, PyObject*) {
+  return PyErr_Format(PyExc_TypeError, "%s objects come from operations, or from plait.tensor",
+                      type->tp_name);
+}
+
+template <auto function>
+PyObject* getter(PyObject* self, void*) {
+  return guarded([=]() -> nb::object { return function(self_of(self)); });
+}
+
+template <auto function>
+PyObject* method(PyObject* self, PyObject*) {
+  return getter<function>(self, nullptr);
+}
+
+nb::object shape(const Handle& handle) { return shape_tuple(handle.type().shape); }
+nb::object size(const Handle& handle) { return nb::int_(handle.type().size); }
+nb::object dtype(const Handle& handle) { return nb::int_(int(handle.type().dtype)); }
+
+nb::object is_parameter(const Handle& handle) {
+  return nb::bool_(std::holds_alternative<Handle::Parameter>(handle.target));
+}
+
+nb::object graph(const Handle& handle) {
+  return handle.in_graph() ? handle.in_graph()->owner : nb::none();
+}
+
+nb::object place(const Handle& handle) {
+  const auto* found = handle.in_graph();
+  return found ? nb::object(nb::make_tuple(found->ref.node, found->ref.offset)) : nb::none();
+}
+
+nb::object read_array(const Handle& handle) { return to_numpy(handle.value(), handle.in_graph()); }
+
+nb::object item(const Handle& handle) {
+  if (handle.type().size != 1) {
+    fail(Fault::value, "[item] expected one element, got shape ", handle.type().shape);
+  }
+  const std::shared_ptr<Array> value = handle.value();
+  nb::object number;
+  with_dtype(value->type.dtype, [&]<class T>(T) { number = nb::cast(*value->data<T>()); });
+  return number;
+}
+
+PyGetSetDef attributes[] = {{"_shape", getter<shape>}, {"_size", getter<size>},
+                            {"_dtype", getter<dtype>}, {"_graph", getter<graph>},
+                            {"_place", getter<place>}, {"_is_parameter", getter<is_parameter>}, {}};
+
+PyMethodDef methods[] = {{"_read", method<read_array>, METH_NOARGS}, {"_item", method<item>, METH_NOARGS}, {}};
+
+}  // namespace
+
+Handle& Handle::of(nb::handle object) {
+  if (!PyObject_TypeCheck(object.ptr(), handle_type)) {
+    fail(Fault::type, "expected a tensor, got ", Py_TYPE(object.ptr())->tp_name);
+  }
+  return self_of(object.ptr());
+}
+
+PyTypeObject* Handle::checked_class(nb::handle candidate) {
+  auto* type = reinterpret_cast<PyTypeObject*>(candidate.ptr());
+  if (!PyType_Check(candidate.ptr()) || !PyType_IsSubtype(type, handle_type)) {
+    fail(Fault::type, "expected a class of tensors");
+  }
+  return type;
+}
+
+nb::object Handle::make(PyTypeObject* type, Target target) {
+  nb::object object = checked(type->tp_alloc(type, 0));
+  std::construct_at(&self_of(object.ptr()).target, std::move(target));
+  return object;
+}
+
+const Handle::Constant& Handle::constant() const {
+  if (const auto* array = std::get_if<Constant>(&target)) return *array;
+  fail(Fault::type, "expected a constant");
+}
+
+const Handle::Parameter& Handle::parameter() const {
+  if (const auto* weights = std::get_if<Parameter>(&target)) return *weights;
+  fail(Fault::type, "expected a parameter");
+}
+
+const Type& Handle::type() const {
+  if (const InGraph* place = in_graph()) return *place->ref.type;
+  return std::holds_alternative<Constant>(target) ? constant()->type : parameter()->type;
+}
+
+std::shared_ptr<Array> Handle::value() const {
+  if (const InGraph* place = in_graph()) {
+    try {
+      return place->graph->read(place->ref);
+    } catch (const Error& error) {
+      throw error.in("read");
+    }
+  }
+  return std::holds_alternative<Constant>(target) ? constant() : parameter()->current();
+}
+
+// A class statement always adds the garbage collector's header and a slower deallocator.
+nb::object lighten_class(nb::handle model) {
+  Handle::checked_class(model);
+  // Python 3.11 keeps pointing at the name that it is given.
+  auto& names = immortal<std::forward_list<std::string>>();
+  names.push_front(nb::cast<std::string>(nb::str("{0.__module__}.{0.__name__}").format(model)));
+  PyType_Slot slots[] = {{Py_tp_dealloc, reinterpret_cast<void*>(deallocate)}, {}};
+  PyType_Spec spec{names.front().c_str(), sizeof(Handle), 0, class_flags, slots};
+  nb::object type = checked(PyType_FromSpecWithBases(&spec, reinterpret_cast<PyObject*>(handle_type)));
+  for (auto [name, value] : nb::cast<nb::dict>(model.attr("__dict__").attr("copy")())) {
+    if (!PyObject_TypeCheck(value.ptr(), &PyGetSetDescr_Type)) nb::setattr(type, name, value);
+  }
+  return type;
+}
+
+void bind_handle(nb::module_& module) {
+  PyType_Slot slots[] = {{Py_tp_dealloc, reinterpret_cast<void*>(deallocate)},
+                         {Py_tp_new, reinterpret_cast<void*>(refuse_construction)},
+                         {Py_tp_getset, attributes},
+                         {Py_tp_methods, methods},
+                         {}};
+  PyType_Spec spec{"plait._core.Handle", sizeof(Handle), 0, class_flags | Py_TPFLAGS_IMMUTABLETYPE,
+                   slots};
+  nb::object type = checked(PyType_FromSpec(&spec));
+  module.attr("Handle") = type;
+  handle_type = reinterpret_cast<PyTypeObject*>(type.release().ptr());
+
+  module.def("constant", [](nb::handle type, nb::handle array) {
+    return Handle::make(Handle::checked_class(type), from_numpy(array));
+  });
+  module.def("zeros", [](nb::handle type, nb::handle like) {
+    return Handle::make(Handle::checked_class(type), Array::zeros(Handle::of(like).type()));
+  });
+  module.def("parameter", [](nb::handle type, nb::handle array) {
+    const std::shared_ptr<Array> initial = from_numpy(array);
+    if (initial->type.dtype != DType::float32) fail(Fault::type, "expected float32 weights");
+    return Handle::make(Handle::checked_class(type), std::make_shared<Weights>(initial));
+  });
+}
+
+}  // namespace plait

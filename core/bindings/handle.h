@@ -1,0 +1,43 @@
+// The object behind a Tensor and a DyNet Expression. One is made for every node, so it is
+// written on CPython's own API: no wrapper, no registry, no garbage collector's header.
+#pragma once
+
+#include <variant>
+
+#include "bindings/graph.h"
+
+namespace plait {
+
+struct Handle {
+  struct InGraph {
+    nb::object owner;
+    Graph* graph;
+    Ref ref;
+  };
+  using Constant = std::shared_ptr<Array>;
+  using Parameter = std::shared_ptr<Weights>;
+  using Target = std::variant<InGraph, Constant, Parameter>;
+
+  // These check what they are given.
+  static Handle& of(nb::handle object);
+  static PyTypeObject* checked_class(nb::handle candidate);
+
+  static nb::object make(PyTypeObject* type, Target target);
+
+  const InGraph* in_graph() const { return std::get_if<InGraph>(&target); }
+  const Constant& constant() const;
+  const Parameter& parameter() const;
+  const Type& type() const;
+  // A private copy if it is in a graph; otherwise the stored elements themselves.
+  std::shared_ptr<Array> value() const;
+
+  PyObject header;
+  Target target;
+};
+
+// A class with the attributes of `model`, a Python subclass of Handle, and Handle's light instances.
+nb::object lighten_class(nb::handle model);
+
+void bind_handle(nb::module_& module);
+
+}  // namespace plait

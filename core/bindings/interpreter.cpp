@@ -1,0 +1,144 @@
+#include "bindings/interpreter.h"
+
+#include <pthread.h>
+
+#include <thread>
+#include <utility>
+
+#include "base/error.h"
+#include "base/process.h"
+#include "base/workers.h"
+#include "memory/system.h"
+
+namespace plait {
+namespace {
+
+thread_local PyThreadState* left_state = nullptr;
+std::atomic<int> threads_outside{0};
+uint64_t threads_before_fork = 0;
+uint64_t forking_thread = 0;
+nb::handle graph_error, out_of_range;
+
+// At shutdown CPython ends a daemon thread by unwinding its stack, which C++ frames do not
+// survive. This stops the thread where it is instead, as CPython 3.14 does.
+template <class Call>
+[[gnu::noinline]] void outlast_shutdown(Call call) {
+  struct Stop {
+    bool unwinding = true;
+    ~Stop() {
+      while (unwinding) pause();
+    }
+  } stop;
+  call();
+  stop.unwinding = false;
+}
+
+// The count rises while Python is still held, so that it can only fall once a fork has begun.
+void leave_python() {
+  ++threads_outside;
+  left_state = PyEval_SaveThread();
+}
+
+void return_to_python() {
+  --threads_outside;
+  outlast_shutdown([] { PyEval_RestoreThread(std::exchange(left_state, nullptr)); });
+}
+
+void before_fork() {
+  while (threads_outside > 0) std::this_thread::sleep_for(std::chrono::microseconds(100));
+  unshare_spill_files();
+}
+
+void after_fork_in_child() {
+  forking_thread = thread_number();
+  threads_before_fork = threads_numbered;
+  forget_workers();
+}
+
+PyObject* python_type(Fault fault) {
+  switch (fault) {
+    case Fault::value:
+      return PyExc_ValueError;
+    case Fault::type:
+      return PyExc_TypeError;
+    case Fault::index:
+      return out_of_range.ptr();
+    case Fault::state:
+      return graph_error.ptr();
+    default:
+      return PyExc_MemoryError;
+  }
+}
+
+void raise_error(const Error& error) {
+  // A path in the message need not be UTF-8.
+  const nb::object text = nb::steal(PyUnicode_DecodeFSDefault(error.what()));
+  if (text) PyErr_SetObject(python_type(error.fault), text.ptr());
+}
+
+// Both errors are ValueErrors too, since that is what DyNet's programs catch.
+nb::handle add_error(nb::module_& module, const std::string& name, nb::handle kind) {
+  const nb::tuple bases = nb::make_tuple(kind, nb::handle(PyExc_ValueError));
+  nb::object type = checked(PyErr_NewException(("plait._core." + name).c_str(), bases.ptr(), nullptr));
+  module.attr(name.c_str()) = type;
+  return type.release();
+}
+
+}  // namespace
+
+WithoutPython::WithoutPython(bool worthwhile) : left_(worthwhile && !left_state) {
+  if (left_) leave_python();
+}
+
+WithoutPython::~WithoutPython() {
+  if (left_) return_to_python();
+}
+
+WithPython::WithPython() : returned_(left_state != nullptr) {
+  if (returned_) return_to_python();
+}
+
+WithPython::~WithPython() {
+  if (returned_) leave_python();
+}
+
+bool lost_in_fork(uint64_t thread) {
+  return thread <= threads_before_fork && thread != forking_thread;
+}
+
+nb::object call_python(nb::handle function, std::span<PyObject* const> arguments) {
+  PyObject* result = nullptr;
+  outlast_shutdown([&] {
+    result = PyObject_Vectorcall(function.ptr(), arguments.data(), arguments.size(), nullptr);
+  });
+  return checked(result);
+}
+
+void raise_current_exception() {
+  try {
+    throw;
+  } catch (nb::python_error& error) {
+    error.restore();
+  } catch (const Error& error) {
+    raise_error(error);
+  } catch (const std::bad_alloc&) {
+    PyErr_NoMemory();
+  } catch (const std::exception& error) {
+    PyErr_SetString(PyExc_TypeError, error.what());
+  }
+}
+
+void bind_interpreter(nb::module_& module) {
+  graph_error = add_error(module, "GraphError", PyExc_RuntimeError);
+  out_of_range = add_error(module, "OutOfRangeError", PyExc_IndexError);
+  nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const Error& error) {
+      raise_error(error);
+    }
+  });
+  pthread_atfork(before_fork, nullptr, after_fork_in_child);
+}
+
+}  // namespace plait

@@ -1,0 +1,23 @@
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "base/workers.h"
+#include "bindings/bind.h"
+#include "bindings/handle.h"
+#include "kernels/dispatch.h"
+
+NB_MODULE(_core, module) {
+  using namespace plait;
+  nb::set_leak_warnings(false);  // Daemon threads rightly hold objects at exit.
+  bind_interpreter(module);
+  module.attr("instruction_set") = kernels().instruction_set;
+  module.def("instruction_sets", instruction_sets);
+  module.def("thread_number", thread_number);
+  module.def("thread_limit", thread_limit);
+  module.def("set_thread_limit", set_thread_limit);
+  bind_memory(module);
+  bind_handle(module);
+  bind_graph(module);
+  bind_operations(module);
+  bind_weights(module);
+}

@@ -1,0 +1,166 @@
+#include "bindings/recording.h"
+
+#include "base/error.h"
+
+namespace plait {
+namespace {
+
+PyTypeObject* tensor_class(const Operation& operation) {
+  return reinterpret_cast<PyTypeObject*>(operation.dialect->tensor_class.ptr());
+}
+
+bool is_number(PyObject* object) { return PyFloat_Check(object) || PyLong_Check(object); }
+
+Ref literal(Tape& tape, PyObject* number) {
+  if (PyFloat_Check(number)) return tape.literal(float(PyFloat_AS_DOUBLE(number)));
+  if (PyBool_Check(number)) return tape.literal(number == Py_True);
+  int overflow = 0;
+  const auto value = int64_t(PyLong_AsLongLongAndOverflow(number, &overflow));
+  if (overflow) fail(Fault::index, "expected an integer that fits int64, got a larger one");
+  return tape.literal(value);
+}
+
+// A call whose arguments are all tensors or numbers.
+class Call {
+ public:
+  Call(const Operation& operation, std::span<PyObject* const> arguments,
+       std::span<const int64_t> attributes)
+      : operation_(operation), arguments_(arguments), attributes_(attributes) {}
+
+  nb::object run() const {
+    if (const Handle::InGraph* place = operands_graph()) return record_in(place->owner, *place->graph);
+    nb::object owner = graph_in(current_graph_variable());
+    if (const Dialect& dialect = *operation_.dialect; !owner && dialect.own_graph) {
+      owner = graph_in(dialect.own_graph);
+      if (!owner) owner = call_python_with(dialect.start_graph);
+    }
+    return owner ? record_in(owner, nb::cast<Graph&>(owner)) : run_at_once();
+  }
+
+ private:
+  static const Handle* handle_in(PyObject* argument) {
+    return is_number(argument) ? nullptr : reinterpret_cast<const Handle*>(argument);
+  }
+
+  const Handle::InGraph* operands_graph() const {
+    const Handle::InGraph* first = nullptr;
+    for (PyObject* argument : arguments_) {
+      const Handle* handle = handle_in(argument);
+      const Handle::InGraph* place = handle ? handle->in_graph() : nullptr;
+      if (!place) continue;
+      if (first && first->graph != place->graph) {
+        // A closed graph has a more telling complaint.
+        for (const auto* either : {first, place}) Graph::Use use(*either->graph);
+        fail(Fault::state,
+             "expected tensors of one graph, got tensors of two; plait.tensor(x) makes a constant "
+             "that any graph can use");
+      }
+      first = place;
+    }
+    return first;
+  }
+
+  Ref operand(Graph& graph, PyObject* argument, size_t slot) const {
+    const Handle* handle = handle_in(argument);
+    if (!handle) return literal(graph.tape(), argument);
+    if (const Handle::InGraph* place = handle->in_graph()) return place->ref;
+    const auto* weights = std::get_if<Handle::Parameter>(&handle->target);
+    if (!weights) return graph.tape().constant(handle->constant());
+    const bool by_rows =
+        slot == 0 && operation_.primitive->reads_rows(attributes_);
+    return graph.parameter(argument, *weights, by_rows);
+  }
+
+  Tape::Recorded record(Graph& graph) const {
+    const size_t count = arguments_.size();
+    std::array<Ref, 4> few;
+    std::vector<Ref> many(count > few.size() ? count : 0);
+    const std::span<Ref> operands(count > few.size() ? many.data() : few.data(), count);
+    Graph::Use use(graph);
+    for (size_t at = 0; at < count; ++at) {
+      const size_t slot = operation_.swapped && count >= 2 && at < 2 ? 1 - at : at;
+      operands[slot] = operand(graph, arguments_[at], slot);
+    }
+    const Tape::Recorded recorded = graph.tape().record(operation_.primitive, attributes_, operands);
+    for (size_t part = 0; part < recorded.parts; ++part) graph.add_reader(recorded.first.node);
+    return recorded;
+  }
+
+  // One tensor, or a tuple of them, from target_for(ref).
+  nb::object results(Tape::Recorded recorded, auto target_for) const {
+    PyTypeObject* type = tensor_class(operation_);
+    if (recorded.parts == 1) return Handle::make(type, target_for(recorded.first));
+    nb::object tuple = checked(PyTuple_New(Py_ssize_t(recorded.parts)));
+    Ref ref = recorded.first;
+    for (size_t part = 0; part < recorded.parts; ++part, ref.offset += uint32_t(ref.type->size)) {
+      PyTuple_SET_ITEM(tuple.ptr(), part, Handle::make(type, target_for(ref)).release().ptr());
+    }
+    return tuple;
+  }
+
+  nb::object record_in(const nb::object& owner, Graph& graph) const {
+    return results(record(graph), [&](Ref ref) { return Handle::InGraph{owner, &graph, ref}; });
+  }
+
+  nb::object run_at_once() const {
+    Graph graph(default_pool(), false, true);
+    return results(record(graph), [&](Ref ref) { return graph.read(ref); });
+  }
+
+  const Operation& operation_;
+  std::span<PyObject* const> arguments_;
+  std::span<const int64_t> attributes_;
+};
+
+bool is_operand(const Operation& operation, PyObject* argument, bool may_be_number) {
+  return PyObject_TypeCheck(argument, tensor_class(operation)) ||
+         (may_be_number && is_number(argument));
+}
+
+nb::object record_coerced(const Operation& operation, std::span<PyObject* const> arguments,
+                          std::span<const int64_t> attributes) {
+  std::vector<nb::object> kept;
+  std::vector<PyObject*> coerced(arguments.begin(), arguments.end());
+  for (size_t at = 0; at < coerced.size(); ++at) {
+    if (is_operand(operation, coerced[at], operation.numbers && at > 0)) continue;
+    const nb::str name(operation.name.c_str());
+    kept.push_back(call_python_with(operation.dialect->coerce, name, nb::handle(coerced[at])));
+    coerced[at] = kept.back().ptr();
+    if (!is_operand(operation, coerced[at], operation.numbers)) {
+      fail(Fault::type, "expected a tensor, got ", Py_TYPE(arguments[at])->tp_name);
+    }
+  }
+  return Call(operation, coerced, attributes).run();
+}
+
+}  // namespace
+
+nb::object Operation::record(std::span<PyObject* const> arguments,
+                             std::span<const int64_t> given) const {
+  try {
+    if (!dialect->tensor_class) fail(Fault::state, "expected a dialect that has a class of tensors");
+    for (size_t at = 0; at < arguments.size(); ++at) {
+      if (is_operand(*this, arguments[at], numbers && at > 0)) continue;
+      return otherwise ? call_python(otherwise, arguments) : record_coerced(*this, arguments, given);
+    }
+    return Call(*this, arguments, given).run();
+  } catch (const Error& error) {
+    throw error.in(name);
+  }
+}
+
+nb::handle current_graph_variable() {
+  static const nb::handle variable = checked(PyContextVar_New("plait.graph", Py_None)).release();
+  return variable;
+}
+
+nb::object graph_in(nb::handle variable) {
+  PyObject* found = nullptr;
+  if (PyContextVar_Get(variable.ptr(), Py_None, &found) < 0) throw nb::python_error();
+  const nb::object entry = nb::steal(found);
+  if (!PyTuple_Check(found) || PyTuple_GET_SIZE(found) < 2) return {};
+  if (nb::cast<uint64_t>(nb::handle(PyTuple_GET_ITEM(found, 1))) != thread_number()) return {};
+  return nb::borrow(PyTuple_GET_ITEM(found, 0));
+}
+
+}  // namespace plait

@@ -1,0 +1,36 @@
+// From a Python call to a node: reads the operands, finds their graph, and records.
+#pragma once
+
+#include "bindings/handle.h"
+
+namespace plait {
+
+// One of the Python faces of the engine: plait's Tensor, or DyNet's Expression.
+struct Dialect {
+  nb::object tensor_class;
+  // coerce(operation's name, object) gives a tensor or a number for anything else, or raises.
+  nb::object coerce;
+  // With no graph current, an operation runs at once, unless the dialect has a graph of its own:
+  // the one in this context variable, or else a new one from start_graph().
+  nb::object own_graph;
+  nb::object start_graph;
+};
+
+struct Operation {
+  nb::object record(std::span<PyObject* const> arguments, std::span<const int64_t> attributes) const;
+
+  std::string name;
+  std::shared_ptr<const Primitive> primitive;
+  std::shared_ptr<const Dialect> dialect;
+  std::vector<int64_t> attributes;
+  bool numbers = true;    // Whether a Python number is an operand, after the first argument.
+  bool swapped = false;   // The first two arguments change places.
+  nb::object otherwise;   // If set, it gets the whole call when an argument is not an operand.
+};
+
+// The context variable that holds (graph, number of the thread that entered it, ...) or None.
+nb::handle current_graph_variable();
+// The graph in such a variable, unless this thread only inherited it. Null if there is none.
+nb::object graph_in(nb::handle variable);
+
+}  // namespace plait

@@ -1,0 +1,48 @@
+#include "graph/signatures.h"
+
+namespace plait {
+
+const Type* Signatures::intern(const Type& type) {
+  uint64_t hash = hash_step(1, uint64_t(type.dtype));
+  for (int64_t length : type.shape) hash = hash_step(hash, uint64_t(length));
+  const uint32_t id = type_index_.find(hash, [&](uint32_t other) { return types_[other] == type; });
+  if (id != HashIndex::absent) return &types_[id];
+  Type& added = types_.emplace_back(type);
+  added.id = uint32_t(types_.size() - 1);
+  type_index_.insert(hash, added.id);
+  return &added;
+}
+
+Signature& Signatures::add(const std::shared_ptr<const Primitive>& primitive, const Key& key) {
+  auto entry = std::make_unique<Entry>();
+  entry->operands.assign(key.operands.begin(), key.operands.end());
+  Signature& signature = entry->signature;
+  signature.primitive = primitive;
+  signature.attributes.assign(key.attributes.begin(), key.attributes.end());
+  signature.operands.reserve(key.operands.size());
+  signature.shared.reserve(key.operands.size());
+  for (uint64_t word : key.operands) {
+    signature.operands.push_back(&types_[uint32_t(word)]);
+    signature.shared.push_back(NodeId(word >> 32));
+  }
+
+  signature.result = intern(primitive->infer(signature));
+  const Type& result = *signature.result;
+  signature.bytes = signature.parts * result.bytes() + signature.scratch * sizeof(float);
+  signature.differentiable = signature.differentiable && result.dtype == DType::float32;
+  size_t elements = result.size;
+  for (const Type* operand : signature.operands) elements = std::max(elements, operand->size);
+  if (signature.work == 0) signature.work = 8 * elements;
+
+  signature.id = uint32_t(entries_.size());
+  entries_.push_back(std::move(entry));
+  signature_index_.insert(key.hash(), signature.id);
+  return signature;
+}
+
+void Signatures::clear() {
+  signature_index_ = {};
+  entries_.clear();
+}
+
+}  // namespace plait

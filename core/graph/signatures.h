@@ -1,0 +1,70 @@
+#pragma once
+
+#include <deque>
+
+#include "base/hash_index.h"
+#include "graph/primitive.h"
+
+namespace plait {
+
+// One tape's types and signatures, each kept once. They are its own, so it needs no lock for them.
+class Signatures {
+ public:
+  // What tells one signature from another. An operand's word is its type and its shared node.
+  struct Key {
+    const Primitive* primitive;
+    std::span<const int64_t> attributes;
+    std::span<const uint64_t> operands;
+
+    static uint64_t word(const Type& type, NodeId shared) {
+      return uint64_t(shared) << 32 | type.id;
+    }
+    uint64_t hash() const {
+      auto hash = hash_step(0, reinterpret_cast<uintptr_t>(primitive));
+      for (int64_t attribute : attributes) hash = hash_step(hash, uint64_t(attribute));
+      for (uint64_t operand : operands) hash = hash_step(hash, operand);
+      return hash;
+    }
+  };
+
+  const Type* intern(const Type& type);
+
+  Signature* find(const Key& key) {
+    const uint32_t id = signature_index_.find(key.hash(), [&](uint32_t candidate) {
+      const Entry& entry = *entries_[candidate];
+      return entry.signature.primitive.get() == key.primitive &&
+             same(entry.operands, key.operands) && same(entry.signature.attributes, key.attributes);
+    });
+    return id == HashIndex::absent ? nullptr : &entries_[id]->signature;
+  }
+
+  // Runs the primitive's shape rule, which may throw.
+  Signature& add(const std::shared_ptr<const Primitive>& primitive, const Key& key);
+
+  size_t size() const { return entries_.size(); }
+  Signature& operator[](size_t id) { return entries_[id]->signature; }
+  // Keeps the types, which tensors still point to.
+  void clear();
+
+ private:
+  struct Entry {
+    std::vector<uint64_t> operands;
+    Signature signature;
+  };
+
+  // These are a word or two long, where a call to memcmp would cost the most.
+  static bool same(const auto& a, const auto& b) {
+    if (a.size() != b.size()) return false;
+    for (size_t i = 0; i < a.size(); ++i) {
+      if (a[i] != b[i]) return false;
+    }
+    return true;
+  }
+
+  std::deque<Type> types_;
+  HashIndex type_index_;
+  std::vector<std::unique_ptr<Entry>> entries_;
+  HashIndex signature_index_;
+};
+
+}  // namespace plait

@@ -1,0 +1,190 @@
+#include "graph/tape.h"
+
+#include "base/error.h"
+#include "primitives/registry.h"
+
+namespace plait {
+
+void check_indices(const Signature& signature, const std::byte* indices) {
+  const auto [low, high] = *signature.index_bounds;
+  for (int64_t index : std::span(reinterpret_cast<const int64_t*>(indices), signature.size(1))) {
+    if (index >= low && index < high) continue;
+    if (high == 0) fail(Fault::index, "expected an axis with elements, got an empty one");
+    fail(Fault::index, "expected an index from ", low, " to ", high - 1, ", got ", index);
+  }
+}
+
+void Tape::reserve(size_t operand_count) {
+  if (nodes_.size() + 1 >= no_node || operands_.size() + operand_count >= UINT32_MAX) {
+    fail(Fault::memory, "expected fewer than ", no_node, " nodes and operands in one graph");
+  }
+  nodes_.reserve_more(1);
+  operands_.reserve_more(operand_count);
+}
+
+Ref Tape::source_leaf(const void* storage, Node::Kind kind, const Type& type, auto make_source) {
+  const uint64_t hash = hash_step(uint64_t(kind), reinterpret_cast<uintptr_t>(storage));
+  const uint32_t known = source_index_.find(hash, [&](uint32_t index) {
+    const Source& source = sources_[index];
+    const void* held = source.weights ? static_cast<void*>(source.weights.get()) : source.array.get();
+    return held == storage && nodes_[source.leaf.node].kind == kind;
+  });
+  if (known != HashIndex::absent) return sources_[known].leaf;
+  const Ref leaf = add_leaf(kind, signatures.intern(type));
+  nodes_[leaf.node].source = uint32_t(sources_.size());
+  sources_.push_back(make_source(leaf));
+  source_index_.insert(hash, nodes_[leaf.node].source);
+  return leaf;
+}
+
+Ref Tape::constant(const std::shared_ptr<Array>& array) {
+  return source_leaf(array.get(), Node::Kind::constant, array->type, [&](Ref leaf) {
+    nodes_[leaf.node].value = array->data<std::byte>();
+    return Source{array, nullptr, leaf};
+  });
+}
+
+Ref Tape::parameter(const std::shared_ptr<Weights>& weights, bool by_rows) {
+  if (!snapshot_) snapshot();
+  const auto kind = by_rows ? Node::Kind::table : Node::Kind::weights;
+  return source_leaf(weights.get(), kind, weights->type, [&](Ref leaf) {
+    weights->note_use(!by_rows);
+    nodes_[leaf.node].needs_gradient = with_gradients;
+    nodes_[leaf.node].shared = true;
+    return Source{nullptr, weights, leaf};
+  });
+}
+
+Tape::Recorded Tape::record(const std::shared_ptr<const Primitive>& primitive,
+                            std::span<const int64_t> attributes, std::span<Ref> operands) {
+  Signature& signature = signature_for(primitive, attributes, operands);
+  if (signature.index_bounds) {
+    // Indices that are known already are checked now, so that the traceback shows the line.
+    const Node& indices = nodes_[operands[1].node];
+    if (indices.state == Node::State::ready) {
+      check_indices(signature, indices.value + operands[1].offset * sizeof(int64_t));
+    }
+  }
+  if (signature.view) {
+    if (const std::optional<Ref> part = view(signature, operands)) return {*part, 1};
+  }
+  const NodeId node =
+      signature.only_node != no_node ? signature.only_node : add_node(signature, operands);
+  return {{{node, 0}, signature.result}, signature.parts};
+}
+
+Signature& Tape::signature_for(const std::shared_ptr<const Primitive>& primitive,
+                               std::span<const int64_t> attributes, std::span<Ref> operands) {
+  if (key_words_.size() < operands.size()) key_words_.resize(operands.size());
+  for (size_t slot = 0; slot < operands.size(); ++slot) {
+    const Ref& operand = operands[slot];
+    const Node& node = nodes_[operand.node];
+    const bool shared = node.shared && node.size == operand.type->size;
+    key_words_[slot] = Signatures::Key::word(*operand.type, shared ? operand.node : no_node);
+  }
+  const Signatures::Key key{primitive.get(), attributes, {key_words_.data(), operands.size()}};
+  if (Signature* known = signatures.find(key)) return *known;
+
+  DType common = DType::boolean;
+  for (const Ref& operand : operands) common = std::max(common, operand.type->dtype);
+  bool converted = false;
+  for (size_t slot = 0; slot < operands.size(); ++slot) {
+    const DType given = operands[slot].type->dtype;
+    const DType wanted = primitive->operand_dtype(slot, given, common);
+    if (wanted == given) continue;
+    operands[slot] = convert(operands[slot], wanted);
+    converted = true;
+  }
+  return converted ? signature_for(primitive, attributes, operands) : signatures.add(primitive, key);
+}
+
+Ref Tape::convert(Ref ref, DType dtype) {
+  const Node& node = nodes_[ref.node];
+  if (node.kind == Node::Kind::literal && ref.type->shape.rank() == 0 &&
+      ref.type->dtype == DType::int64 && dtype == DType::float32) {
+    return literal(float(node.literal));
+  }
+  const int64_t target[] = {int64_t(dtype)};
+  return record(find_primitive("cast"), target, {&ref, 1}).first;
+}
+
+std::optional<Ref> Tape::view(const Signature& signature, std::span<Ref> operands) {
+  size_t offset = signature.view->offset;
+  if (signature.index_bounds) {
+    const Node& index = nodes_[operands[1].node];
+    if (index.kind != Node::Kind::literal) return std::nullopt;
+    const int64_t from_start = index.literal + (index.literal < 0 ? signature.index_bounds->high : 0);
+    offset += size_t(from_start) * signature.view->stride;
+  }
+  Ref whole = operands[0];
+  if (nodes_[whole.node].kind == Node::Kind::table) return std::nullopt;
+  // A tensor must stay readable after a step, so it views a copy of a parameter, made once.
+  if (nodes_[whole.node].kind == Node::Kind::weights) whole = convert(whole, DType::float32);
+  return Ref{{whole.node, uint32_t(whole.offset + offset)}, signature.result};
+}
+
+NodeId Tape::add_node(Signature& signature, std::span<const Ref> operands) {
+  reserve(operands.size());
+  const auto id = NodeId(nodes_.size());
+  Node& node = nodes_.append({.signature = &signature,
+                              .first_operand = uint32_t(operands_.size()),
+                              .size = uint32_t(signature.parts * signature.result->size),
+                              .shared = signature.pure});
+  for (size_t slot = 0; slot < operands.size(); ++slot) {
+    Node& input = nodes_[operands[slot].node];
+    operands_.append(operands[slot]);
+    node.needs_gradient |= input.needs_gradient && signature.differentiable;
+    node.shared &= signature.shared[slot] != no_node;
+    if (!with_gradients) ++input.readers;
+  }
+  if (node.shared) signature.only_node = id;
+  work_ += signature.work + 256;
+  return id;
+}
+
+Snapshot& Tape::snapshot() {
+  require_weights();
+  if (!snapshot_) snapshot_.emplace();
+  return *snapshot_;
+}
+
+void Tape::require_weights() const {
+  if (weights_ended_) {
+    fail(Fault::state,
+         "an optimizer has stepped with this graph's gradients, so the graph can no longer use "
+         "the weights; start a new Graph for each step");
+  }
+}
+
+void Tape::bind_weights() {
+  for (; bound_sources_ < sources_.size() && !weights_ended_; ++bound_sources_) {
+    Source& source = sources_[bound_sources_];
+    Node& leaf = nodes_[source.leaf.node];
+    if (leaf.kind != Node::Kind::weights) continue;
+    source.array = snapshot().whole(*source.weights);
+    leaf.value = source.array->data<std::byte>();
+  }
+}
+
+void Tape::release_weights(bool renewable) {
+  for (Source& source : sources_) {
+    if (!source.weights) continue;
+    source.array = nullptr;
+    nodes_[source.leaf.node].value = nullptr;
+  }
+  for (size_t id = 0; id < signatures.size(); ++id) signatures[id].only_node = no_node;
+  bound_sources_ = 0;
+  snapshot_.reset();
+  weights_ended_ = weights_ended_ || !renewable;
+}
+
+void Tape::clear() {
+  sources_ = std::vector<Source>();
+  source_index_ = {};
+  snapshot_.reset();
+  nodes_ = {};
+  operands_ = {};
+  signatures.clear();
+}
+
+}  // namespace plait

@@ -1,0 +1,36 @@
+#include "memory/arena.h"
+
+#include <algorithm>
+
+namespace plait {
+namespace {
+
+constexpr size_t first_slab = 4 << 10;
+constexpr size_t largest_slab = 256 << 10;
+
+}  // namespace
+
+// A slab is a small part of a chunk, and a buffer a small part of a slab, so little is left over.
+Arena::Arena(std::shared_ptr<Pool> pool)
+    : pool_(std::move(pool)),
+      largest_slab_(std::min(largest_slab, pool_->settings().max_chunk / 16)),
+      largest_small_(largest_slab_ / 16) {}
+
+std::byte* Arena::allocate_large(size_t bytes) {
+  Block block = pool_->allocate(bytes);
+  std::byte* buffer = block.data();
+  large_.emplace(buffer, std::move(block));
+  return buffer;
+}
+
+void Arena::refill(size_t lines) {
+  if (lines >= recycled_.size()) recycled_.resize(lines + 1);
+  const size_t bytes = lines * Pool::alignment;
+  if (bytes <= size_t(end_ - next_)) return;
+  const size_t doubled = slabs_.empty() ? first_slab : 2 * slabs_.back().size();
+  slabs_.push_back(pool_->allocate(std::max(bytes, std::min(doubled, largest_slab_))));
+  next_ = slabs_.back().data();
+  end_ = next_ + slabs_.back().size();
+}
+
+}  // namespace plait

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <string_view>
+
+#include "graph/primitive.h"
+
+namespace plait {
+
+using Primitives = std::vector<std::shared_ptr<const Primitive>>;
+
+// One for each file in this folder.
+Primitives cell_primitives();
+Primitives elementwise_primitives();
+Primitives joining_primitives();
+Primitives layout_primitives();
+Primitives logic_primitives();
+Primitives product_primitives();
+Primitives random_primitives();
+Primitives reduction_primitives();
+Primitives softmax_primitives();
+
+std::vector<std::string> primitive_names();
+const std::shared_ptr<const Primitive>& find_primitive(std::string_view name);
+
+}  // namespace plait

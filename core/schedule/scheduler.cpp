@@ -1,0 +1,144 @@
+#include "schedule/scheduler.h"
+
+#include <queue>
+
+namespace plait {
+namespace {
+
+constexpr uint32_t none = UINT32_MAX;
+
+// The nodes of one signature, in their part of the schedule: run, then ready, then still empty.
+struct Queue {
+  const Signature* signature;
+  uint32_t count = 0;
+  uint64_t depths = 0;
+  NodeId* ready = nullptr;
+  NodeId* end = nullptr;
+
+  std::pair<bool, double> priority() const {
+    return {signature->gains_from_batching, double(depths) / count};
+  }
+};
+
+struct Visit {
+  uint32_t queue;  // Or none, if the node is not being scheduled.
+  uint32_t depth;
+  uint32_t waiting;
+  uint32_t first_use;
+};
+
+struct Use {
+  uint32_t user;
+  uint32_t next;
+};
+
+class Planner {
+ public:
+  Planner(const Tape& tape, NodeId first)
+      : tape_(tape), first_(first), count_(uint32_t(tape.size() - first)), visits_(count_) {}
+
+  void survey(Scheduler::Nodes which, std::vector<uint32_t>& queue_of) {
+    for (uint32_t at = 0; at < count_; ++at) {
+      const Node& node = tape_[first_ + at];
+      Visit& visit = visits_[at] = {none, 0, 0, none};
+      if (!node.signature) continue;
+      if (which == Scheduler::Nodes::pending && node.state != Node::State::pending) continue;
+      for_each_input(node, [&](const Visit& input) {
+        visit.depth = std::max(visit.depth, input.depth + 1);
+        ++visit.waiting;
+      });
+      uint32_t& queue = queue_of[node.signature->id];
+      if (queue >= queues_.size() || queues_[queue].signature != node.signature) {
+        queue = uint32_t(queues_.size());
+        queues_.push_back({node.signature});
+      }
+      visit.queue = queue;
+      ++queues_[queue].count;
+      queues_[queue].depths += visit.depth;
+      use_count_ += visit.waiting;
+    }
+  }
+
+  Schedule one_by_one() const {
+    Schedule schedule{Buffer<NodeId>(count_), {}};
+    for (uint32_t at = 0; at < count_; ++at) {
+      schedule.nodes[at] = first_ + at;
+      if (visits_[at].queue != none) schedule.batches.emplace_back(&schedule.nodes[at], 1);
+    }
+    return schedule;
+  }
+
+  Schedule in_batches() {
+    const Buffer<Use> uses = link_uses();
+    Schedule schedule{Buffer<NodeId>(count_), {}};
+    NodeId* next = schedule.nodes.data();
+    for (Queue& queue : queues_) {
+      queue.ready = queue.end = next;
+      next += queue.count;
+    }
+    for (uint32_t at = 0; at < count_; ++at) {
+      if (visits_[at].queue != none && visits_[at].waiting == 0) make_ready(at);
+    }
+    while (!runnable_.empty()) {
+      Queue& queue = queues_[runnable_.top().second];
+      runnable_.pop();
+      const std::span batch = schedule.batches.emplace_back(queue.ready, queue.end);
+      queue.ready = queue.end;
+      for (NodeId node : batch) {
+        for (uint32_t use = visits_[node - first_].first_use; use != none; use = uses[use].next) {
+          if (--visits_[uses[use].user].waiting == 0) make_ready(uses[use].user);
+        }
+      }
+    }
+    return schedule;
+  }
+
+ private:
+  template <class Function>
+  void for_each_input(const Node& node, Function function) const {
+    tape_.for_each_operand(node, [&](NodeId input) {
+      if (input >= first_ && visits_[input - first_].queue != none) function(visits_[input - first_]);
+    });
+  }
+
+  // Backwards, so that each node's users come out in the tape's order.
+  Buffer<Use> link_uses() const {
+    Buffer<Use> uses(use_count_);
+    uint32_t linked = 0;
+    for (uint32_t at = count_; at-- > 0;) {
+      if (visits_[at].waiting == 0) continue;
+      for_each_input(tape_[first_ + at], [&](Visit& input) {
+        uses[linked] = {at, input.first_use};
+        input.first_use = linked++;
+      });
+    }
+    return uses;
+  }
+
+  void make_ready(uint32_t at) {
+    Queue& queue = queues_[visits_[at].queue];
+    if (queue.ready == queue.end) runnable_.emplace(queue.priority(), visits_[at].queue);
+    *queue.end++ = first_ + at;
+  }
+
+  using Entry = std::pair<std::pair<bool, double>, uint32_t>;
+
+  const Tape& tape_;
+  NodeId first_;
+  uint32_t count_;
+  Buffer<Visit> visits_;
+  size_t use_count_ = 0;
+  std::vector<Queue> queues_;
+  std::priority_queue<Entry, std::vector<Entry>, std::greater<>> runnable_;
+};
+
+}  // namespace
+
+Schedule Scheduler::plan(const Tape& tape, NodeId first, Nodes which) {
+  queue_of_.resize(tape.signatures.size(), none);
+  Planner planner(tape, first);
+  planner.survey(which, queue_of_);
+  return batching_ ? planner.in_batches() : planner.one_by_one();
+}
+
+}  // namespace plait

@@ -1,0 +1,73 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <ostream>
+#include <span>
+
+namespace plait {
+
+// In order of promotion.
+enum class DType : uint8_t { boolean, int64, float32 };
+
+constexpr size_t item_size(DType dtype) {
+  return dtype == DType::float32 ? 4 : dtype == DType::int64 ? 8 : 1;
+}
+
+const char* dtype_name(DType dtype);
+
+// Calls `function` with a value of the C++ type that `dtype` stands for.
+template <class Function>
+void with_dtype(DType dtype, Function function) {
+  if (dtype == DType::float32) return function(float{});
+  if (dtype == DType::int64) return function(int64_t{});
+  return function(bool{});
+}
+
+class Shape {
+ public:
+  static constexpr size_t max_rank = 8;
+  static constexpr size_t max_size = UINT32_MAX;
+
+  Shape() = default;
+  Shape(std::initializer_list<int64_t> lengths) : Shape(std::span(lengths.begin(), lengths.end())) {}
+  explicit Shape(std::span<const int64_t> lengths);
+
+  size_t rank() const { return rank_; }
+  int64_t operator[](size_t axis) const { return lengths_[axis]; }
+  int64_t back() const { return lengths_[rank_ - 1]; }
+  const int64_t* begin() const { return lengths_.data(); }
+  const int64_t* end() const { return begin() + rank_; }
+
+  Shape first(size_t count) const { return Shape({begin(), count}); }
+  Shape from(size_t axis) const { return Shape({begin() + axis, end()}); }
+  Shape operator+(const Shape& more) const;
+  bool operator==(const Shape& other) const { return std::ranges::equal(*this, other); }
+
+  // The number of elements. Throws if a length is negative or there are too many.
+  size_t size() const;
+  // Checks an axis that may count from the end, among `extra` more than this shape has.
+  size_t axis(int64_t given, size_t extra = 0) const;
+
+ private:
+  std::array<int64_t, max_rank> lengths_{};
+  size_t rank_ = 0;
+};
+
+std::ostream& operator<<(std::ostream& out, const Shape& shape);
+
+struct Type {
+  Type(const Shape& shape, DType dtype = DType::float32)
+      : size(shape.size()), dtype(dtype), shape(shape) {}
+
+  size_t bytes() const { return size * item_size(dtype); }
+  bool operator==(const Type& other) const { return dtype == other.dtype && shape == other.shape; }
+
+  size_t size;
+  uint32_t id = 0;  // Among the types that one tape has interned.
+  DType dtype;
+  Shape shape;
+};
+
+}  // namespace plait

@@ -1,0 +1,152 @@
+#include "values/weights.h"
+
+#include <numeric>
+
+#include "base/error.h"
+#include "base/process.h"
+
+namespace plait {
+namespace {
+
+// Which snapshots are open. Its mutex is held only to swap or copy pointers.
+struct History {
+  std::mutex mutex;
+  std::list<Snapshot*> open;  // Oldest first.
+  uint64_t snapshots = 0;
+};
+
+History& history() { return immortal<History>(); }
+
+std::atomic<uint64_t> weights_made{0};
+
+}  // namespace
+
+Weights::Weights(std::shared_ptr<Array> initial)
+    : type(initial->type), id_(++weights_made), current_(std::move(initial)) {
+  std::lock_guard lock(history().mutex);
+  served_ = history().snapshots;
+}
+
+std::shared_ptr<Array> Weights::current() {
+  std::shared_lock still(elements_);
+  std::lock_guard lock(history().mutex);
+  return current_;
+}
+
+void Weights::note_use(bool whole) {
+  if (whole && !used_whole_) used_whole_ = true;
+  uint64_t first = first_thread_;
+  if (first == 0 && first_thread_.compare_exchange_strong(first, thread_number())) return;
+  if (first != thread_number() && !many_threads_) many_threads_ = true;
+}
+
+Snapshot::Snapshot() {
+  std::lock_guard lock(history().mutex);
+  place_ = history().open.insert(history().open.end(), this);
+  number_ = ++history().snapshots;
+}
+
+Snapshot::~Snapshot() {
+  std::lock_guard lock(history().mutex);
+  history().open.erase(place_);
+  held_.clear();  // Under the lock, so that a step that finds no holder also sees our reads done.
+}
+
+const std::shared_ptr<Array>& Snapshot::whole(Weights& weights) {
+  std::shared_lock still(weights.elements_);
+  std::lock_guard lock(history().mutex);
+  return held_.try_emplace(weights.id_, weights.current_).first->second;
+}
+
+Snapshot::Rows Snapshot::rows(Weights& weights) {
+  std::shared_lock still(weights.elements_);
+  std::lock_guard lock(history().mutex);
+  const auto held = held_.find(weights.id_);
+  return {std::move(still), held == held_.end() ? weights.current_ : held->second};
+}
+
+Step::Step(std::vector<Target> targets, bool hogwild)
+    : targets_(std::move(targets)), holds_(targets_.size()) {
+  if (!hogwild) lock_in_order();
+  std::vector<bool> held(targets_.size());
+  {
+    std::lock_guard lock(history().mutex);
+    const uint64_t newest = history().open.empty() ? 0 : history().open.back()->number_;
+    for (size_t index = 0; index < targets_.size(); ++index) {
+      Target& target = targets_[index];
+      const Weights& weights = *target.weights;
+      held[index] = !hogwild && weights.current_.use_count() > 1;
+      target.before = weights.current_;
+      holds_[index].versioned = !hogwild && (target.extent != Extent::rows || weights.used_whole_);
+      // Another thread may start to read at any moment, and must not have to wait.
+      const bool watched = held[index] || newest > weights.served_ || weights.many_threads_;
+      if (holds_[index].versioned && (watched || target.after)) in_place_ = false;
+    }
+  }
+  for (Hold& hold : holds_) {
+    if (hold.versioned && !in_place_) hold.elements.unlock();
+  }
+  for (size_t index = 0; index < targets_.size(); ++index) {
+    Target& target = targets_[index];
+    if (target.after) continue;
+    if (holds_[index].versioned ? in_place_ : !held[index]) {
+      target.after = target.before;
+    } else if (target.extent == Extent::rows) {
+      target.after = Array::copy_of(target.before->type, target.before->data());
+    } else {
+      target.after = std::make_shared<Array>(target.before->type);
+    }
+  }
+}
+
+void Step::lock_in_order() {
+  std::vector<size_t> order(targets_.size());
+  std::iota(order.begin(), order.end(), 0);
+  const auto id = [&](size_t index) { return targets_[index].weights->id_; };
+  std::ranges::sort(order, {}, id);
+  if (std::ranges::adjacent_find(order, {}, id) != order.end()) {
+    fail(Fault::value, "expected each parameter once, got one twice");
+  }
+  for (size_t index : order) {
+    Weights& weights = *targets_[index].weights;
+    if (targets_[index].extent != Extent::replaced) weights.note_use(false);
+    holds_[index].writer = std::unique_lock(weights.writer_);
+  }
+  for (size_t index : order) {
+    holds_[index].elements = std::unique_lock(targets_[index].weights->elements_);
+  }
+}
+
+void Step::finish(size_t index) {
+  Target& target = targets_[index];
+  Hold& hold = holds_[index];
+  if (target.after == target.before) {
+    target.after->forget_packed();
+  } else if (!hold.versioned) {
+    std::lock_guard lock(history().mutex);
+    target.weights->current_ = target.after;
+  }
+  if (!hold.versioned && hold.elements) hold.elements.unlock();
+}
+
+void Step::publish() {
+  if (!in_place_) {
+    std::lock_guard lock(history().mutex);
+    for (size_t index = 0; index < targets_.size(); ++index) {
+      if (!holds_[index].versioned) continue;
+      Weights& weights = *targets_[index].weights;
+      const auto& open = history().open;
+      for (auto at = open.rbegin(); at != open.rend() && (*at)->number_ > weights.served_; ++at) {
+        (*at)->held_.try_emplace(weights.id_, weights.current_);
+      }
+      weights.served_ = history().snapshots;
+    }
+    for (size_t index = 0; index < targets_.size(); ++index) {
+      if (holds_[index].versioned) targets_[index].weights->current_ = targets_[index].after;
+    }
+  }
+  targets_.clear();  // Before the locks go, or the next step would take us for a reader.
+  holds_.clear();
+}
+
+}  // namespace plait

@@ -1,0 +1,113 @@
+// Parameters under snapshot isolation: a graph reads through a Snapshot, an optimizer writes
+// through a Step, and no reader sees a part of a step.
+#pragma once
+
+#include <atomic>
+#include <list>
+#include <shared_mutex>
+#include <unordered_map>
+#include <vector>
+
+#include "values/array.h"
+
+namespace plait {
+
+// The storage of one parameter.
+class Weights {
+ public:
+  explicit Weights(std::shared_ptr<Array> initial);
+
+  // The newest version. While it is held, steps write elsewhere.
+  std::shared_ptr<Array> current();
+  // Tells later steps how the calling thread reads these weights: whole, or only by rows.
+  void note_use(bool whole);
+
+  const Type type;
+
+ private:
+  friend class Snapshot;
+  friend class Step;
+
+  const uint64_t id_;
+  std::mutex writer_;
+  std::shared_mutex elements_;  // Exclusive while they change in place.
+  std::atomic<bool> used_whole_{false};
+  std::atomic<uint64_t> first_thread_{0};
+  std::atomic<bool> many_threads_{false};
+  // These two are guarded by the history's mutex.
+  std::shared_ptr<Array> current_;
+  uint64_t served_;  // Snapshots up to this number need nothing more from a step.
+};
+
+// All parameters as they were at its construction. It copies nothing: a step that would
+// overwrite what an open snapshot might read writes elsewhere, and leaves the old version here.
+class Snapshot {
+ public:
+  Snapshot();
+  ~Snapshot();
+  Snapshot(const Snapshot&) = delete;
+
+  // Valid as long as this snapshot is.
+  const std::shared_ptr<Array>& whole(Weights& weights);
+
+  // A table that is read by rows alone is not versioned: this keeps its rows still, briefly.
+  struct Rows {
+    std::shared_lock<std::shared_mutex> lock;
+    std::shared_ptr<const Array> array;
+  };
+  Rows rows(Weights& weights);
+
+ private:
+  friend class Step;
+
+  uint64_t number_;
+  std::list<Snapshot*>::iterator place_;
+  std::unordered_map<uint64_t, std::shared_ptr<Array>> held_;
+};
+
+// Changes several parameters at once. Construction takes the locks and all the memory needed.
+class Step {
+ public:
+  enum class Extent { rows, whole, replaced };
+
+  struct Target {
+    Weights* weights;
+    Extent extent;
+    std::shared_ptr<Array> after;  // Given if replaced. The same as `before` if in place.
+    std::shared_ptr<Array> before = nullptr;
+  };
+
+  // A hogwild step is always in place, and takes none of the parameters' locks.
+  explicit Step(std::vector<Target> targets, bool hogwild = false);
+
+  // Calls write(index, before, after) for each target, and publishes the results together.
+  template <class Write>
+  void commit(Write write) {
+    // Readers wait for tables, so those go first.
+    for (bool versioned : {false, true}) {
+      for (size_t index = 0; index < targets_.size(); ++index) {
+        if (holds_[index].versioned != versioned) continue;
+        write(index, *targets_[index].before, *targets_[index].after);
+        finish(index);
+      }
+    }
+    publish();
+  }
+
+ private:
+  struct Hold {
+    std::unique_lock<std::mutex> writer;
+    std::unique_lock<std::shared_mutex> elements;
+    bool versioned = false;
+  };
+
+  void lock_in_order();
+  void finish(size_t index);
+  void publish();
+
+  std::vector<Target> targets_;
+  std::vector<Hold> holds_;
+  bool in_place_ = true;
+};
+
+}  // namespace plait

@@ -1,0 +1,62 @@
+"""Neural networks whose shape changes with every example, batched automatically."""
+
+import importlib as _importlib
+import typing as _typing
+
+from plait import memory
+from plait.engine import (
+    Gradients,
+    Graph,
+    Parameter,
+    Tensor,
+    get_num_threads,
+    grad,
+    instruction_set,
+    load,
+    save,
+    seed,
+    set_num_threads,
+    tensor,
+)
+from plait.ops import *  # noqa: F403
+from plait.ops import __all__ as _operations
+
+if _typing.TYPE_CHECKING:
+    from plait import nn, optim
+    from plait.parallel import map
+
+__version__ = "0.1.0"
+__all__ = [
+    "Gradients",
+    "Graph",
+    "Parameter",
+    "Tensor",
+    "get_num_threads",
+    "grad",
+    "instruction_set",
+    "load",
+    "map",
+    "memory",
+    "nn",
+    "optim",
+    "save",
+    "seed",
+    "set_num_threads",
+    "tensor",
+]
+__all__ += _operations
+
+_LAZY_MODULES = {"dynet", "nn", "optim", "testing"}
+_LAZY_FUNCTIONS = {"map": "parallel"}
+
+
+def __getattr__(name: str) -> _typing.Any:
+    if name in _LAZY_MODULES:
+        return _importlib.import_module(f"plait.{name}")
+    if name in _LAZY_FUNCTIONS:
+        return getattr(_importlib.import_module(f"plait.{_LAZY_FUNCTIONS[name]}"), name)
+    raise AttributeError(f"module 'plait' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*__all__, *_LAZY_MODULES})

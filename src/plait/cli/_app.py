@@ -1,0 +1,28 @@
+from typing import Annotated
+
+import typer
+
+import plait
+from plait.cli._demo import demo
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(demo)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"plait {plait.__version__}, on {plait.instruction_set()} kernels")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Neural networks whose shape changes with every example, batched automatically."""
+
+
+def main() -> None:
+    app(prog_name="plait")

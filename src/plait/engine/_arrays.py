@@ -1,0 +1,50 @@
+"""From whatever a user passes to an array of one of the core's dtypes."""
+
+import reprlib
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
+
+# By the core's number for them.
+DTYPES: tuple[np.dtype[Any], ...] = (np.dtype(np.bool_), np.dtype(np.int64), np.dtype(np.float32))
+BOOL, INT64, FLOAT32 = range(3)
+
+_BY_KIND = {"b": BOOL, "i": INT64, "u": INT64, "f": FLOAT32}
+_MOST_AXES = 8
+_MOST_ELEMENTS = 2**32 - 1
+
+
+def dtype_number(owner: str, dtype: Any) -> int:
+    """Any float means float32, and any integer int64."""
+    try:
+        return _BY_KIND[np.dtype(dtype).kind]
+    except (KeyError, TypeError):
+        raise TypeError(f"[{owner}] expected float32, int64 or bool, got {dtype!r}") from None
+
+
+def as_array(owner: str, data: Any, dtype: Any = None) -> Array:
+    try:
+        dlpack_only = hasattr(data, "__dlpack__") and not hasattr(data, "__array__")
+        array = np.from_dlpack(data) if dlpack_only else np.asarray(data)
+    except ValueError as error:
+        if str(error).startswith("["):  # A tensor could not be read, and has said why.
+            raise
+        raise ValueError(f"[{owner}] expected rows of equal lengths: {error}") from None
+    if array.dtype.kind not in _BY_KIND:
+        raise TypeError(f"[{owner}] expected a tensor, an array or a number, got {describe(data)}")
+    if array.ndim > _MOST_AXES or array.size > _MOST_ELEMENTS:
+        raise ValueError(
+            f"[{owner}] expected at most {_MOST_AXES} axes and {_MOST_ELEMENTS} elements, "
+            f"got shape {array.shape}"
+        )
+    wanted = _BY_KIND[array.dtype.kind] if dtype is None else dtype_number(owner, dtype)
+    if wanted == INT64 and array.dtype == np.uint64 and array.max(initial=0) >= 2**63:
+        raise ValueError(f"[{owner}] expected integers that fit int64, got {array.max()}")
+    return np.asarray(array, DTYPES[wanted], order="C")
+
+
+def describe(value: object) -> str:
+    return "None" if value is None else f"{type(value).__name__} {reprlib.repr(value)}"

@@ -1,0 +1,86 @@
+from typing import NamedTuple, NoReturn, Self
+
+from plait import _core, memory
+from plait.engine import _random
+from plait.engine._checks import whole_number
+
+
+class GraphStats(NamedTuple):
+    """How many nodes a graph has computed, and in how many batches."""
+
+    nodes: int
+    kernel_calls: int
+
+
+class Graph(_core.Graph):
+    """Records operations, and computes them in batches when a value is read.
+
+    `with Graph():` makes it current for this thread or task, and it can be entered again. It
+    lives as long as one of its tensors does, and sees one version of the weights throughout.
+
+    Args:
+        train: Whether dropout is on.
+        grad: `False` promises that no gradient will be asked for, so buffers can be reused.
+        seed: Fixes this graph's random draws, whatever else the process does.
+        pool: Where its values live.
+        batching: `False` runs one node at a time, for comparison.
+    """
+
+    def __init__(
+        self,
+        *,
+        train: bool = True,
+        grad: bool = True,
+        seed: int | None = None,
+        pool: memory.Pool | None = None,
+        batching: bool = True,
+    ) -> None:
+        if pool is None:
+            pool = memory.default_pool()
+        elif not isinstance(pool, memory.Pool):
+            raise TypeError(f"[Graph] expected a plait.memory.Pool, got {type(pool).__name__}")
+        if seed is not None:
+            seed = whole_number("Graph", "a seed", seed)
+        super().__init__(pool._native, bool(grad), bool(batching))
+        self.train = bool(train)
+        self._stream = _random.graph_stream(seed)
+
+    def __enter__(self) -> Self:
+        _core.current_graph.set((self, _core.thread_number(), _core.current_graph.get()))
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        # Generators may leave their graphs out of order, so this one need not be the innermost.
+        entry, inner = _core.current_graph.get(), []
+        while entry is not None and entry[0] is not self:
+            inner.append(entry)
+            entry = entry[2]
+        entry = entry and entry[2]
+        for graph, thread, _ in reversed(inner):
+            entry = (graph, thread, entry)
+        _core.current_graph.set(entry)
+
+    def close(self) -> None:
+        """Free the graph now. Its tensors can no longer be read or used."""
+        self._close("the graph has been closed; read the values that you need before close()")
+
+    def stats(self) -> GraphStats:
+        return GraphStats(*self._counts())
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("[Graph] a graph cannot be copied or pickled; its tensors' values can")
+
+
+def graph_for(operand: _core.Handle | None = None) -> Graph | None:
+    """The graph that an operation on `operand` would join."""
+    own = None if operand is None else operand._graph
+    found: Graph | None = own or _core.graph_in(_core.current_graph)
+    return found
+
+
+def draw_key(graph: Graph | None) -> int:
+    """The key of the next random draw in `graph`."""
+    example = _random.example_stream.get()
+    if example is not None and example[1] == _core.thread_number():
+        return example[0].next_key()
+    return (_random.eager_stream() if graph is None else graph._stream).next_key()

@@ -1,0 +1,105 @@
+"""`tensor[key]`, by NumPy's rules. A lone integer or tensor of indices never gets this far."""
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from plait import _core
+from plait.engine import _layout
+from plait.engine._arrays import BOOL, FLOAT32, describe
+from plait.engine._native import as_tensor, operation
+
+if TYPE_CHECKING:
+    from plait.engine._tensor import Tensor
+
+_take = operation("take", name="index")
+
+
+def index(x: "Tensor", key: Any) -> "Tensor":
+    if type(key) is slice and x.ndim == 1:
+        return _slice(x, [key])
+    given = [_entry(entry) for entry in (key if isinstance(key, tuple) else (key,))]
+    if len(given) == 1 and _picks(given[0]):
+        return _take.apply((x, given[0]), 0, True)  # A parameter is read by rows.
+    entries = _without_ellipsis(given, x.shape)
+    if not any(isinstance(entry, _core.Handle) for entry in entries):
+        return _slice(x, entries)
+
+    # Beside an array, integers count as arrays too.
+    axes = [axis for axis, entry in enumerate(entries) if _picks(entry)]
+    x = _slice(x, [slice(None) if _picks(entry) else entry for entry in entries])
+    places = [place for place, entry in enumerate(given) if _picks(entry)]
+    first = axes[0]
+    if places[-1] - places[0] >= len(places):  # They are apart, so their axes go to the front.
+        x = _layout.transpose(x, axes + [axis for axis in range(x.ndim) if axis not in axes])
+        first = 0
+    return _pick(x, first, [entries[axis] for axis in axes])
+
+
+def _picks(entry: object) -> bool:
+    return isinstance(entry, int | _core.Handle)
+
+
+def _entry(entry: Any) -> Any:
+    if entry is None or entry is Ellipsis or isinstance(entry, slice) or type(entry) is int:
+        return entry
+    if isinstance(entry, np.integer):
+        return int(entry)
+    if not isinstance(entry, _core.Handle | list | tuple | range | np.ndarray):
+        raise TypeError(f"[index] expected integers, slices or arrays, got {describe(entry)}")
+    if isinstance(entry, list | tuple | range) and not entry:
+        entry = np.zeros(0, np.int64)
+    indices = as_tensor("index", entry)
+    if indices._dtype in (BOOL, FLOAT32):
+        hint = "; to apply a mask, use where" if indices._dtype == BOOL else ""
+        raise TypeError(f"[index] expected integer indices, got {indices.dtype}{hint}")
+    return indices
+
+
+def _without_ellipsis(entries: list[Any], shape: tuple[int, ...]) -> list[Any]:
+    """One entry for each axis, besides any None."""
+    ellipses = [place for place, entry in enumerate(entries) if entry is Ellipsis]
+    used = sum(entry is not None for entry in entries) - len(ellipses)
+    if len(ellipses) > 1:
+        raise IndexError(f"[index] expected at most one ellipsis, got {len(ellipses)}")
+    if used > len(shape):
+        raise IndexError(f"[index] expected at most {len(shape)} indices for shape {shape}, got {used}")
+    place = ellipses[0] if ellipses else len(entries)
+    return [*entries[:place], *[slice(None)] * (len(shape) - used), *entries[place + 1 :]]
+
+
+def _slice(x: "Tensor", entries: list[Any]) -> "Tensor":
+    axes = zip(x.shape, _layout.strides_of(x.shape), strict=True)
+    offset, shape, strides = 0, [], []
+    for entry in entries:
+        length, stride = (1, 0) if entry is None else next(axes)
+        if isinstance(entry, int):
+            if not -length <= entry < length:
+                raise IndexError(
+                    f"[index] expected an index from {-length} to {length - 1}, got {entry}"
+                )
+            offset += entry % length * stride
+            continue
+        try:
+            chosen = range(length) if entry is None else range(length)[entry]
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"[index] {error}, got {entry}") from None
+        offset += chosen.start * stride
+        shape.append(len(chosen))
+        strides.append(chosen.step * stride if len(chosen) > 1 else 0)
+    return _layout.strided(x, offset, shape, strides)
+
+
+def _pick(x: "Tensor", first: int, indices: list[Any]) -> "Tensor":
+    """Index neighbouring axes together, by treating them as one."""
+    if len(indices) == 1:
+        return _take.apply((x, indices[0]), first, True)
+    end = first + len(indices)
+    lengths = x.shape[first:end]
+    flat: Any = 0
+    for entry, length in zip(indices, lengths, strict=True):
+        # Picking from a range checks each index against its own axis, and makes it positive.
+        flat = flat * length + _take.apply((np.arange(length), entry), 0, True)
+    merged = x.reshape(*x.shape[:first], math.prod(lengths), *x.shape[end:])
+    return _take.apply((merged, flat), first, False)

@@ -1,0 +1,35 @@
+"""The native API's way into the core."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from plait import _core
+from plait.engine._arrays import as_array, describe
+
+if TYPE_CHECKING:
+    from plait.engine._tensor import Tensor
+
+
+def _coerce(operation: str, value: Any) -> object:
+    if type(value) in (float, int, bool):
+        return value
+    if isinstance(value, np.floating | np.integer | np.bool_):
+        return value.item()
+    return as_tensor(operation, value)
+
+
+dialect: "_core.Dialect[Tensor]" = _core.Dialect(_coerce)
+operation = dialect.operation
+
+
+def as_tensor(owner: str, value: Any) -> "Tensor":
+    """`value` itself if it is a tensor, and otherwise a constant made from it."""
+    if isinstance(value, dialect.tensor_class):
+        return value
+    if isinstance(value, _core.Handle):
+        raise TypeError(f"[{owner}] expected a tensor, got {describe(value)}")
+    if isinstance(value, list | tuple) and any(isinstance(v, _core.Handle) for v in value):
+        # Reading them into a constant would silently cut their gradients off.
+        raise TypeError(f"[{owner}] expected a tensor, got a list of them; join them with stack")
+    return _core.constant(dialect.tensor_class, as_array(owner, value))

@@ -1,0 +1,73 @@
+"""Random draws, keyed by seed, graph, example and draw, so that no order of work changes them."""
+
+import itertools
+import os
+from contextvars import ContextVar
+from typing import TYPE_CHECKING
+
+from plait.engine._checks import whole_number
+
+if TYPE_CHECKING:
+    from numpy.random import Generator
+
+_MASK = (1 << 64) - 1
+
+
+def _mix(key: int, part: int) -> int:
+    """One step of SplitMix64."""
+    key = (key + (part + 1) * 0x9E3779B97F4A7C15) & _MASK
+    key = ((key ^ (key >> 30)) * 0xBF58476D1CE4E5B9) & _MASK
+    key = ((key ^ (key >> 27)) * 0x94D049BB133111EB) & _MASK
+    return key ^ (key >> 31)
+
+
+class Stream:
+    """An endless supply of keys, and of streams below this one."""
+
+    __slots__ = ("_count", "_key")
+
+    def __init__(self, key: int) -> None:
+        self._key = key
+        self._count = itertools.count()
+
+    def child(self, number: int) -> "Stream":
+        return Stream(_mix(self._key, number))
+
+    def next_child(self) -> "Stream":
+        return self.child(next(self._count))
+
+    def next_key(self) -> int:
+        return _mix(self._key, next(self._count)) >> 1  # To fit int64.
+
+
+class _Streams:
+    def __init__(self, seed: int) -> None:
+        root = Stream(_mix(0, seed))
+        self.weights, self.graphs, self.eager = (root.child(number) for number in range(3))
+
+
+_streams = _Streams(int.from_bytes(os.urandom(8)))
+
+# Inside `plait.map`: the example's own stream, and the number of the thread that runs it.
+example_stream: ContextVar[tuple[Stream, int] | None] = ContextVar("plait.example", default=None)
+
+
+def seed(number: int) -> None:
+    """Fix the initial weights of layers made from now on, and the draws of new graphs."""
+    global _streams
+    _streams = _Streams(whole_number("seed", "a seed", number))
+
+
+def graph_stream(own_seed: int | None) -> Stream:
+    """A graph with a seed of its own draws as the first graph after `seed(own_seed)` does."""
+    return (_streams if own_seed is None else _Streams(own_seed)).graphs.next_child()
+
+
+def eager_stream() -> Stream:
+    return _streams.eager
+
+
+def weight_generator() -> "Generator":
+    from numpy.random import default_rng
+
+    return default_rng(_streams.weights.next_key())

@@ -1,0 +1,224 @@
+import math
+import numbers
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from plait import _core
+from plait.engine import _indexing, _layout
+from plait.engine._arrays import BOOL, DTYPES, FLOAT32, Array, as_array, dtype_number
+from plait.engine._graph import Graph
+from plait.engine._native import as_tensor, dialect, operation
+from plait.engine._reductions import Axes, axis_numbers, reduce
+
+_cast = operation("cast", name="astype")
+_negative, _absolute, _floor = operation("negative"), operation("abs"), operation("floor")
+_equal, _not_equal = operation("equal", False), operation("not_equal", False)
+_maximum, _floor_divide = operation("maximum", False), operation("floor_divide", False)
+_COMPARABLE = (_core.Handle, numbers.Real, np.ndarray, np.bool_, list, tuple)
+
+
+@dialect.adopt
+class Tensor(_core.Handle):
+    """An array of float32, int64 or bool, which follows NumPy's rules and never changes.
+
+    In a graph it is computed when it is first read, together with all else that is pending.
+    """
+
+    __array_priority__ = 1000  # So that `array + tensor` comes here.
+
+    __add__ = operation("add", False)
+    __radd__ = operation("add", False, swapped=True)
+    __sub__ = operation("subtract", False)
+    __rsub__ = operation("subtract", False, swapped=True)
+    __mul__ = operation("multiply", False)
+    __rmul__ = operation("multiply", False, swapped=True)
+    __truediv__ = operation("divide", False)
+    __rtruediv__ = operation("divide", False, swapped=True)
+    __pow__ = operation("power", False)
+    __rpow__ = operation("power", False, swapped=True)
+    __matmul__ = operation("matmul")
+    __rmatmul__ = operation("matmul", swapped=True)
+    __lt__ = operation("less", False)
+    __gt__ = operation("less", False, swapped=True)
+    __le__ = operation("less_equal", False)
+    __ge__ = operation("less_equal", False, swapped=True)
+    __and__ = __rand__ = operation("logical_and", False)
+    __or__ = __ror__ = operation("logical_or", False)
+    __getitem__ = operation("take", 0, True, name="index", otherwise=_indexing.index)
+
+    def __eq__(self, other: object) -> "Tensor":  # type: ignore[override]
+        return _equal(self, other) if isinstance(other, _COMPARABLE) else NotImplemented
+
+    def __ne__(self, other: object) -> "Tensor":  # type: ignore[override]
+        return _not_equal(self, other) if isinstance(other, _COMPARABLE) else NotImplemented
+
+    __hash__ = object.__hash__
+
+    def __neg__(self) -> "Tensor":
+        return _negative(self) if self._dtype == FLOAT32 else 0 - self
+
+    def __pos__(self) -> "Tensor":
+        return self
+
+    def __abs__(self) -> "Tensor":
+        return _absolute(self) if self._dtype == FLOAT32 else _maximum(self, -self)
+
+    def __invert__(self) -> "Tensor":
+        if self._dtype != BOOL:
+            raise TypeError(f"[invert] expected a bool tensor, got {self.dtype}")
+        return _equal(self, False)
+
+    def __floordiv__(self, other: "TensorLike") -> "Tensor":
+        other = as_tensor("floor_divide", other)
+        if FLOAT32 in (self._dtype, other._dtype):
+            return _floor(self / other)
+        return _floor_divide(self, other)
+
+    def __rfloordiv__(self, other: "TensorLike") -> "Tensor":
+        return as_tensor("floor_divide", other) // self
+
+    def __mod__(self, other: "TensorLike") -> "Tensor":
+        return self - self // other * other
+
+    def __rmod__(self, other: "TensorLike") -> "Tensor":
+        return as_tensor("remainder", other) % self
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self._shape)
+
+    @property
+    def size(self) -> int:
+        return self._size
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return DTYPES[self._dtype]
+
+    @property
+    def graph(self) -> Graph | None:
+        """The graph that it belongs to. Constants and parameters have none."""
+        graph: Graph | None = self._graph
+        return graph
+
+    @property
+    def T(self) -> "Tensor":
+        return _layout.transpose(self, None)
+
+    def astype(self, dtype: DTypeLike) -> "Tensor":
+        return _cast.apply((self,), dtype_number("astype", dtype))
+
+    def reshape(self, *shape: int | Sequence[int]) -> "Tensor":
+        """The same elements in another shape, one of whose lengths may be -1."""
+        return _layout.reshape.apply((self,), *_unpacked(shape))
+
+    def transpose(self, *axes: int | Sequence[int]) -> "Tensor":
+        """The axes in the order given, or else reversed."""
+        return _layout.transpose(self, _unpacked(axes) if axes else None)
+
+    def sum(self, axis: Axes = None, keepdims: bool = False) -> "Tensor":
+        return reduce("sum", self, axis, keepdims)
+
+    def mean(self, axis: Axes = None, keepdims: bool = False) -> "Tensor":
+        shape = self._shape
+        count = math.prod(shape[number] for number in axis_numbers("mean", axis, shape))
+        return self.sum(axis, keepdims) / float(count)
+
+    def max(self, axis: Axes = None, keepdims: bool = False) -> "Tensor":
+        return reduce("max", self, axis, keepdims)
+
+    def min(self, axis: Axes = None, keepdims: bool = False) -> "Tensor":
+        return reduce("min", self, axis, keepdims)
+
+    def argmax(self, axis: int | None = None, keepdims: bool = False) -> "Tensor":
+        return reduce("argmax", self, axis, keepdims)
+
+    def argmin(self, axis: int | None = None, keepdims: bool = False) -> "Tensor":
+        return reduce("argmin", self, axis, keepdims)
+
+    def numpy(self) -> Array:
+        """The value, as an array of the caller's own."""
+        array = self._read()
+        return array if array.flags.writeable else array.copy()
+
+    def item(self) -> Any:
+        """The one element, as a Python number."""
+        return self._item()
+
+    def tolist(self) -> Any:
+        return self._read().tolist()
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
+        return np.asarray(self.numpy(), dtype, copy=copy)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        array = self.numpy()
+        if options.get("max_version") is None:  # DLPack before 1.0 cannot say "read-only".
+            array = np.require(array, requirements="W")
+        return array.__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return 1, 0  # The CPU.
+
+    def __float__(self) -> float:
+        return float(self._item())
+
+    def __int__(self) -> int:
+        return int(self._item())
+
+    def __index__(self) -> int:
+        if self._dtype == FLOAT32 or self._shape:
+            raise TypeError(f"[index] expected one integer, got {self.dtype} of shape {self.shape}")
+        return int(self._item())
+
+    def __bool__(self) -> bool:
+        if self._size != 1:
+            raise ValueError(f"[bool] expected one element, got shape {self.shape}")
+        return bool(self._item())
+
+    def __len__(self) -> int:
+        if not self._shape:
+            raise TypeError("[len] expected a tensor with at least one axis, got shape ()")
+        return self._shape[0]
+
+    def __iter__(self) -> Iterator["Tensor"]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __format__(self, spec: str) -> str:
+        return format(self._item(), spec) if spec else repr(self)
+
+    def __repr__(self) -> str:
+        name = type(self).__name__
+        try:
+            return f"{name}({np.array2string(self._read(), separator=', ', prefix=name + '(')})"
+        except Exception as error:
+            return f"<{name} of shape {self.shape}: {error}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle is a constant."""
+        return tensor, (self.numpy(),)
+
+
+TensorLike: TypeAlias = Tensor | ArrayLike
+
+
+def tensor(data: TensorLike, dtype: DTypeLike | None = None) -> Tensor:
+    """A constant that any graph can use, copied from `data`.
+
+    Floats become float32 and integers int64.
+    """
+    return _core.constant(Tensor, as_array("tensor", data, dtype))
+
+
+tensor.__module__ = "plait"  # Pickles name it, and outlive the layout of these files.
+
+
+def _unpacked(given: tuple[Any, ...]) -> Sequence[int]:
+    return given[0] if len(given) == 1 and isinstance(given[0], tuple | list) else given

@@ -1,0 +1,99 @@
+import operator
+import os
+from typing import SupportsIndex
+
+from plait import _core
+from plait.memory._snapshot import Chunk, Piece, Sample, Snapshot, Stats
+
+_LARGEST_SIZE = 1 << 46
+
+
+def _byte_count(name: str, value: SupportsIndex, too_large: type[Exception] = ValueError) -> int:
+    try:
+        count = operator.index(value)
+    except TypeError:
+        raise TypeError(f"[Pool] expected {name} in whole bytes, got {value!r}") from None
+    if not 0 <= count <= _LARGEST_SIZE:
+        kind = ValueError if count < 0 else too_large
+        raise kind(f"[Pool] expected {name} from 0 to {_LARGEST_SIZE} bytes, got {count}")
+    return count
+
+
+class Spill:
+    """A fallback tier of files in `folder`, mapped into memory.
+
+    The files have no names, so nothing is left behind, however the process ends.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self.folder = os.path.realpath(folder)
+        if not os.path.isdir(self.folder):
+            kind = NotADirectoryError if os.path.exists(self.folder) else FileNotFoundError
+            raise kind(f"[Spill] expected a folder that exists, got {self.folder}")
+
+    def __repr__(self) -> str:
+        return f"Spill({self.folder!r})"
+
+
+class Pool:
+    """A best-fit buddy allocator, safe on any thread.
+
+    Args:
+        min_chunk: Sizes round up to a multiple of this, itself a multiple of 64.
+        max_chunk: The pool grows by this much. A larger request goes straight to the system.
+        limit: The most bytes to reserve on the first tier.
+        fallback: Where chunks come from beyond the limit.
+        free_idle: Give idle chunks back as blocks are freed, and not only on `trim()`.
+    """
+
+    def __init__(
+        self,
+        min_chunk: int = 256,
+        max_chunk: int = 64 << 20,
+        limit: int | None = None,
+        fallback: Spill | None = None,
+        free_idle: bool = False,
+    ) -> None:
+        if not isinstance(fallback, Spill | None):
+            raise TypeError(f"[Pool] expected a fallback such as Spill(folder), got {fallback!r}")
+        self._native = _core.make_pool(
+            _byte_count("min_chunk", min_chunk),
+            _byte_count("max_chunk", max_chunk),
+            None if limit is None else _byte_count("a limit", limit),
+            None if fallback is None else os.fsencode(fallback.folder),
+            bool(free_idle),
+        )
+
+    def alloc(self, size: int) -> _core.Block:
+        """A block of at least `size` bytes, aligned to 64, whose contents are arbitrary."""
+        return self._native.alloc(_byte_count("a size", size, too_large=MemoryError))
+
+    def stats(self) -> Stats:
+        return Stats(*self._native.stats())
+
+    def trim(self) -> int:
+        """Give every idle chunk back to the system, and return how many bytes that was."""
+        return self._native.trim()
+
+    def snapshot(self) -> Snapshot:
+        stats, pieces, history, stride = self._native.snapshot()
+        chunks: list[Chunk] = []
+        for address, size, used, starts_chunk, tier, huge in pieces:
+            if starts_chunk:
+                chunks.append(Chunk(address, 0, tier > 0, huge, []))
+            chunks[-1].pieces.append(Piece(address, size, used))
+        chunks = [chunk._replace(size=sum(p.size for p in chunk.pieces)) for chunk in chunks]
+        return Snapshot(Stats(*stats), chunks, [Sample(*sample) for sample in history], stride)
+
+    def __repr__(self) -> str:
+        stats = self.stats()
+        return f"<Pool using {stats.used:,} of {stats.reserved:,} bytes>"
+
+
+_default = Pool.__new__(Pool)
+_default._native = _core.default_pool()
+
+
+def default_pool() -> Pool:
+    """The pool of parameters, gradients, optimizer state and any graph that is given no other."""
+    return _default

@@ -1,0 +1,66 @@
+import math
+
+from plait import ops
+from plait.engine._checks import real_number
+from plait.engine._native import as_tensor, operation
+from plait.engine._tensor import Tensor, TensorLike
+from plait.nn import _initial
+from plait.nn._module import Module
+
+_affine = operation("affine", name="Linear")
+_lookup = operation("take", 0, False, name="Embedding")
+
+
+class Linear(Module):
+    """`x @ weight + bias`, on the last axis. The weight has shape (inputs, outputs)."""
+
+    def __init__(self, inputs: int, outputs: int, bias: bool = True) -> None:
+        inputs, outputs = _initial.sizes(self, inputs=inputs, outputs=outputs)
+        self.weight = _initial.glorot(inputs, outputs)
+        self.bias = _initial.constant(outputs) if bias else None
+
+    def __call__(self, x: TensorLike) -> Tensor:
+        return _affine(x, self.weight) if self.bias is None else _affine(x, self.weight, self.bias)
+
+
+class Embedding(Module):
+    """A table of `count` vectors. Only the rows that a graph uses get gradients and updates."""
+
+    def __init__(self, count: int, width: int) -> None:
+        count, width = _initial.sizes(self, count=count, width=width)
+        self.weight = _initial.uniform((count, width), math.sqrt(3 / width))
+
+    def __call__(self, index: TensorLike) -> Tensor:
+        """The vector of an integer, or the vectors of a list or a tensor of them."""
+        return _lookup(self.weight, index)
+
+
+class LayerNorm(Module):
+    """Gives the last axis zero mean and unit variance, and then a learned scale and shift."""
+
+    def __init__(self, width: int, eps: float = 1e-5) -> None:
+        (width,) = _initial.sizes(self, width=width)
+        self.eps = real_number("LayerNorm", "eps", eps)
+        self.weight = _initial.constant(width, 1)
+        self.bias = _initial.constant(width)
+
+    def __call__(self, x: TensorLike) -> Tensor:
+        x = as_tensor("LayerNorm", x)
+        if x.shape[-1:] != self.weight.shape:
+            raise ValueError(
+                f"[LayerNorm] expected a last axis of length {self.weight.size}, got shape {x.shape}"
+            )
+        share = 1 / self.weight.size
+        centred = x - x.sum(-1, keepdims=True) * share
+        variance = ops.square(centred).sum(-1, keepdims=True) * share
+        return centred / ops.sqrt(variance + self.eps) * self.weight + self.bias
+
+
+class Dropout(Module):
+    """`plait.dropout` at a fixed rate. The graph, not the layer, says whether it is on."""
+
+    def __init__(self, rate: float = 0.5) -> None:
+        self.rate = real_number("Dropout", "a rate", rate, 0, 1)
+
+    def __call__(self, x: TensorLike) -> Tensor:
+        return ops.dropout(x, self.rate)

@@ -1,0 +1,136 @@
+"""LSTMs and GRUs. The input's product is a node of its own, so a whole sequence's run as one."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Generic, TypeVar
+
+from plait import ops
+from plait.engine._arrays import describe
+from plait.engine._checks import real_number
+from plait.engine._native import operation
+from plait.engine._tensor import Tensor, TensorLike
+from plait.nn import _initial
+from plait.nn._module import Module
+
+_State = TypeVar("_State")
+
+_lstm_affine, _gru_affine = operation("affine", name="LSTM"), operation("affine", name="GRU")
+_lstm_cell: Callable[..., Any] = operation("lstm_cell", 0.0, name="LSTM")
+_gru_cell = operation("gru_cell", name="GRU")
+
+
+class LSTMCell(Module):
+    """One step of an LSTM. Its gates lie in the order input, forget, output, candidate."""
+
+    def __init__(self, inputs: int, width: int) -> None:
+        inputs, width = _initial.sizes(self, inputs=inputs, width=width)
+        self.input_weight = _initial.glorot(inputs, width, gates=4)
+        self.state_weight = _initial.glorot(width, width, gates=4)
+        self.bias = _initial.constant(4 * width)
+        self.bias.assign([0] * width + [1] * width + [0] * 2 * width)  # Remember, at first.
+
+    def __call__(
+        self, x: TensorLike, state: tuple[Tensor, Tensor] | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The next state, (h, c). The first is zero unless it is given."""
+        gates = _lstm_affine(x, self.input_weight, self.bias)
+        if state is None:
+            return _lstm_cell(gates)  # type: ignore[no-any-return]
+        if not isinstance(state, tuple | list) or len(state) != 2:
+            raise TypeError(f"[LSTM] expected a state (h, c), got {describe(state)}")
+        gates = _lstm_affine(state[0], self.state_weight, gates)
+        return _lstm_cell(gates, state[1])  # type: ignore[no-any-return]
+
+
+class GRUCell(Module):
+    """One step of a GRU. Its gates lie in the order reset, update, candidate.
+
+    The reset gate applies after the state's product, as in cuDNN and PyTorch.
+    """
+
+    def __init__(self, inputs: int, width: int) -> None:
+        inputs, width = _initial.sizes(self, inputs=inputs, width=width)
+        self.input_weight = _initial.glorot(inputs, width, gates=3)
+        self.state_weight = _initial.glorot(width, width, gates=3)
+        self.input_bias = _initial.constant(3 * width)
+        self.state_bias = _initial.constant(3 * width)
+
+    def __call__(self, x: TensorLike, state: Tensor | None = None) -> Tensor:
+        """The next state. The first is zero unless it is given."""
+        from_input = _gru_affine(x, self.input_weight, self.input_bias)
+        if state is None:
+            # Made from the input, so that it joins the input's graph even if that is not current.
+            state = ops.where(False, from_input[..., : len(self.state_weight)], 0.0)
+        return _gru_cell(from_input, _gru_affine(state, self.state_weight, self.state_bias), state)
+
+
+class _Recurrent(Module, Generic[_State]):
+    _cell_class: Callable[[int, int], Callable[[Any, _State | None], _State]]
+
+    def __init__(
+        self,
+        inputs: int,
+        width: int,
+        layers: int = 1,
+        bidirectional: bool = False,
+        dropout: float = 0.0,
+    ) -> None:
+        inputs, width, layers = _initial.sizes(self, inputs=inputs, width=width, layers=layers)
+        self.dropout = real_number(type(self).__name__, "a dropout rate", dropout, 0, 1)
+        self._directions = 2 if bidirectional else 1
+        self.cells = [
+            type(self)._cell_class(self._directions * width if layer else inputs, width)
+            for layer in range(layers)
+            for _ in range(self._directions)
+        ]
+
+    def __call__(
+        self, inputs: Iterable[TensorLike], states: Sequence[_State | None] | None = None
+    ) -> tuple[list[Tensor], list[_State | None]]:
+        """Run over a list of vectors, or over the rows of a matrix.
+
+        Gives the top layer's output at each position, with both directions joined, and each
+        cell's last state: layer by layer, forward before backward. `states` has the same order.
+        """
+        name = type(self).__name__
+        if not isinstance(inputs, Iterable):
+            raise TypeError(f"[{name}] expected a sequence of inputs, got {describe(inputs)}")
+        last = [None] * len(self.cells) if states is None else list(states)
+        if len(last) != len(self.cells):
+            raise ValueError(f"[{name}] expected {len(self.cells)} states, got {len(last)}")
+        sequence: list[Any] = list(inputs)
+        for first in range(0, len(self.cells), self._directions):
+            if first and self.dropout:
+                sequence = [ops.dropout(x, self.dropout) for x in sequence]
+            outputs = self._run(first, sequence, last)
+            if self._directions == 2:
+                back = self._run(first + 1, sequence[::-1], last)
+                outputs = [ops.concat(pair, -1) for pair in zip(outputs, back[::-1], strict=True)]
+            sequence = outputs
+        return sequence, last
+
+    def _run(self, index: int, sequence: list[Any], last: list[_State | None]) -> list[Tensor]:
+        step, state = self.cells[index].__call__, last[index]  # type: ignore[operator]
+        states = [state := step(x, state) for x in sequence]
+        last[index] = state
+        return self._outputs(states)
+
+    def _outputs(self, states: list[_State]) -> list[Tensor]:
+        raise NotImplementedError
+
+
+class LSTM(_Recurrent[tuple[Tensor, Tensor]]):
+    """An LSTM over a sequence, with `dropout` between its layers. A cell's state is (h, c)."""
+
+    _cell_class = LSTMCell
+
+    def _outputs(self, states: list[tuple[Tensor, Tensor]]) -> list[Tensor]:
+        return [h for h, _ in states]
+
+
+class GRU(_Recurrent[Tensor]):
+    """A GRU over a sequence, with `dropout` between its layers."""
+
+    _cell_class = GRUCell
+
+    def _outputs(self, states: list[Tensor]) -> list[Tensor]:
+        return states

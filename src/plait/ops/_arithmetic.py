@@ -1,0 +1,95 @@
+"""Arithmetic that has no operator. Operands broadcast as in NumPy."""
+
+from collections.abc import Iterable
+
+from plait.engine._native import as_tensor, operation
+from plait.engine._tensor import Tensor, TensorLike
+
+_add_n, _matmul, _where = operation("add_n"), operation("matmul"), operation("where", False)
+_maximum, _minimum = operation("maximum", False), operation("minimum", False)
+_exp, _log, _sqrt = operation("exp"), operation("log"), operation("sqrt")
+_square, _sin, _cos = operation("square"), operation("sin"), operation("cos")
+_erf, _floor = operation("erf"), operation("floor")
+_stop_gradient = operation("stop_gradient")
+
+
+def add_n(tensors: Iterable[TensorLike]) -> Tensor:
+    """The sum of tensors of one shape, as one node however many there are."""
+    return _add_n.apply(tensors)
+
+
+def matmul(a: TensorLike, b: TensorLike) -> Tensor:
+    """`a @ b`."""
+    return _matmul(a, b)
+
+
+def maximum(a: TensorLike, b: TensorLike) -> Tensor:
+    """The larger of each pair. On a tie, the gradient goes to `a`."""
+    return _maximum(a, b)
+
+
+def minimum(a: TensorLike, b: TensorLike) -> Tensor:
+    """The smaller of each pair. On a tie, the gradient goes to `a`."""
+    return _minimum(a, b)
+
+
+def clip(x: TensorLike, low: TensorLike | None = None, high: TensorLike | None = None) -> Tensor:
+    """`x`, held between the bounds that are given."""
+    x = as_tensor("clip", x)
+    x = x if low is None else _maximum(x, low)
+    return x if high is None else _minimum(x, high)
+
+
+def where(condition: TensorLike, a: TensorLike, b: TensorLike) -> Tensor:
+    """`a` where the bool `condition` holds, and `b` elsewhere."""
+    return _where(condition, a, b)
+
+
+def stop_gradient(x: TensorLike) -> Tensor:
+    """The value of `x`, through which no gradient flows."""
+    return _stop_gradient(x)
+
+
+def abs(x: TensorLike) -> Tensor:
+    """The absolute value."""
+    return as_tensor("abs", x).__abs__()
+
+
+def square(x: TensorLike) -> Tensor:
+    """`x * x`."""
+    return _square(x)
+
+
+def sqrt(x: TensorLike) -> Tensor:
+    """The square root."""
+    return _sqrt(x)
+
+
+def exp(x: TensorLike) -> Tensor:
+    """The exponential."""
+    return _exp(x)
+
+
+def log(x: TensorLike) -> Tensor:
+    """The natural logarithm."""
+    return _log(x)
+
+
+def sin(x: TensorLike) -> Tensor:
+    """The sine."""
+    return _sin(x)
+
+
+def cos(x: TensorLike) -> Tensor:
+    """The cosine."""
+    return _cos(x)
+
+
+def erf(x: TensorLike) -> Tensor:
+    """The error function."""
+    return _erf(x)
+
+
+def floor(x: TensorLike) -> Tensor:
+    """The largest whole number not above `x`, as float32."""
+    return _floor(x)

@@ -1,0 +1,131 @@
+"""Operations written in NumPy."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from plait import _core
+from plait.engine._arrays import DTYPES, FLOAT32, Array, as_array, describe, dtype_number
+from plait.engine._layout import as_shape
+from plait.engine._native import as_tensor, dialect
+from plait.engine._tensor import Tensor
+
+_Types = tuple[tuple[tuple[int, ...], int], ...]
+_Settings = tuple[tuple[str, Any], ...]
+
+
+def custom_op(
+    forward: Callable[..., Any],
+    backward: Callable[..., Any] | None = None,
+    *,
+    shape: Callable[..., Sequence[int]] | None = None,
+    name: str | None = None,
+) -> Callable[..., Tensor]:
+    """An operation from two NumPy functions, which batches like any other.
+
+    Both work on a whole batch: every array has one more axis, in front, than its tensor.
+    Keyword arguments of a call are settings. They must be hashable, and go to all three functions.
+
+        cube = plait.custom_op(lambda x: x**3, lambda gradient, output, x: 3 * x**2 * gradient)
+
+    Args:
+        forward: `forward(*inputs)` gives the output.
+        backward: `backward(gradient, output, *inputs)` gives the input's gradient, or a tuple with
+            an array or None for each input. Without it, no gradient flows.
+        shape: `shape(*shapes)` gives the float32 output's shape, for one example. Without it,
+            `forward` is tried once on made-up inputs, for each new combination of shapes.
+        name: What errors call the operation.
+    """
+    for role, function in [("forward", forward), ("backward", backward), ("shape", shape)]:
+        if not callable(function) and (role == "forward" or function is not None):
+            raise TypeError(f"[custom_op] expected {role} to be a function, got {describe(function)}")
+    label = name or getattr(forward, "__name__", "<lambda>").replace("<lambda>", "custom_op")
+    return CustomOperation(dialect, label, forward, backward, shape)
+
+
+class CustomOperation:
+    """Keeps one primitive for each combination of operand types and settings."""
+
+    def __init__(
+        self,
+        dialect: "_core.Dialect[Any]",
+        name: str,
+        forward: Callable[..., Any],
+        backward: Callable[..., Any] | None,
+        shape: Callable[..., Sequence[int]] | None = None,
+    ) -> None:
+        self._definition = dialect, name, forward, backward, shape
+        self._specialised = functools.lru_cache(1024)(functools.partial(_specialise, *self._definition))
+
+    def __call__(self, *inputs: Any, **settings: Any) -> Any:
+        name = self._definition[1]
+        operands = [x if isinstance(x, _core.Handle) else as_tensor(name, x) for x in inputs]
+        types = tuple([(x._shape, x._dtype) for x in operands])
+        return self._specialised(types, tuple(settings.items()))(*operands)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        _, name, forward, backward, shape = self._definition
+        return functools.partial(custom_op, shape=shape, name=name), (forward, backward)
+
+
+def _specialise(
+    dialect: "_core.Dialect[Any]",
+    name: str,
+    forward: Callable[..., Any],
+    backward: Callable[..., Any] | None,
+    shape: Callable[..., Sequence[int]] | None,
+    types: _Types,
+    settings: _Settings,
+) -> "_core.Operation[Any]":
+    forward = functools.partial(forward, **dict(settings))
+    if shape is None:
+        result_shape, dtype = _try_out(name, forward, types)
+    else:
+        given = shape(*[operand_shape for operand_shape, _ in types], **dict(settings))
+        result_shape, dtype = as_shape(name, given), FLOAT32
+    backward = backward and functools.partial(backward, **dict(settings))
+    return dialect.custom(name, result_shape, dtype, _Rule(name, dtype, forward, backward))
+
+
+def _try_out(name: str, forward: Callable[..., Any], types: _Types) -> tuple[tuple[int, ...], int]:
+    """The output's shape and dtype. Floats are ones, and integers zeros, which any axis can take."""
+    inputs = [np.full((1, *shape), dtype == FLOAT32, DTYPES[dtype]) for shape, dtype in types]
+    try:
+        with np.errstate(all="ignore"):
+            output = as_array(name, forward(*inputs))
+    except Exception as error:
+        error.add_note(f"[{name}] was tried on made-up inputs to learn its shape; shape= avoids that")
+        raise
+    if output.shape[:1] != (1,):
+        raise ValueError(
+            f"[{name}] expected forward to keep the batch as its first axis, "
+            f"got shape {output.shape} for a batch of 1"
+        )
+    return output.shape[1:], dtype_number(name, output.dtype)
+
+
+class _Rule:
+    """The user's functions, giving arrays just as the executors want them."""
+
+    def __init__(
+        self, name: str, dtype: int, forward: Callable[..., Any], backward: Callable[..., Any] | None
+    ) -> None:
+        self._name, self._dtype, self._forward, self._backward = name, dtype, forward, backward
+
+    def forward(self, *inputs: Array) -> Array:
+        return self._tidy(self._forward(*inputs), self._dtype, inputs)
+
+    def backward(self, gradient: Array, output: Array, *inputs: Array) -> list[Array | None]:
+        if self._backward is None:
+            return [None] * len(inputs)
+        flows = self._backward(gradient, output, *inputs)
+        flows = flows if isinstance(flows, tuple | list) else [flows]
+        return [None if flow is None else self._tidy(flow, FLOAT32, inputs) for flow in flows]
+
+    def _tidy(self, result: Any, dtype: int, inputs: Sequence[Array]) -> Array:
+        # The gradient checker computes in float64, and needs all of its digits back.
+        if dtype == FLOAT32 and any(x.dtype == np.float64 for x in inputs):
+            return np.asarray(result, np.float64)
+        return as_array(self._name, result, DTYPES[dtype])

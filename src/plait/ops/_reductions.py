@@ -1,0 +1,35 @@
+"""Reductions, over all elements unless `axis` is given."""
+
+from plait.engine._native import as_tensor
+from plait.engine._reductions import Axes
+from plait.engine._tensor import Tensor, TensorLike
+
+
+def sum(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The sum. Of bools, it is a count."""
+    return as_tensor("sum", x).sum(axis, keepdims)
+
+
+def mean(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The average."""
+    return as_tensor("mean", x).mean(axis, keepdims)
+
+
+def max(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The largest element. On a tie, the gradient goes to the first."""
+    return as_tensor("max", x).max(axis, keepdims)
+
+
+def min(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The smallest element. On a tie, the gradient goes to the first."""
+    return as_tensor("min", x).min(axis, keepdims)
+
+
+def argmax(x: TensorLike, axis: int | None = None, keepdims: bool = False) -> Tensor:
+    """Where the first largest element is, as an int64 tensor that can index without a read."""
+    return as_tensor("argmax", x).argmax(axis, keepdims)
+
+
+def argmin(x: TensorLike, axis: int | None = None, keepdims: bool = False) -> Tensor:
+    """Where the first smallest element is."""
+    return as_tensor("argmin", x).argmin(axis, keepdims)

@@ -1,0 +1,69 @@
+"""Making tensors, joining them and rearranging them."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from plait.engine import _layout
+from plait.engine._checks import axis_number, whole_number
+from plait.engine._native import as_tensor, operation
+from plait.engine._tensor import Tensor, TensorLike, tensor
+
+_concat, _stack, _take = operation("concat"), operation("stack"), operation("take")
+
+
+def zeros(shape: int | Sequence[int], dtype: DTypeLike = float) -> Tensor:
+    """A constant of zeros."""
+    return _filled("zeros", shape, 0, dtype)
+
+
+def ones(shape: int | Sequence[int], dtype: DTypeLike = float) -> Tensor:
+    """A constant of ones."""
+    return _filled("ones", shape, 1, dtype)
+
+
+def _filled(owner: str, shape: int | Sequence[int], value: int, dtype: DTypeLike) -> Tensor:
+    return tensor(np.broadcast_to(value, _layout.as_shape(owner, shape)), dtype)
+
+
+def concat(tensors: Iterable[TensorLike], axis: int = 0) -> Tensor:
+    """Join tensors along an axis that they have."""
+    return _concat.apply(tensors, axis)
+
+
+def stack(tensors: Iterable[TensorLike], axis: int = 0) -> Tensor:
+    """Join tensors of one shape along a new axis."""
+    return _stack.apply(tensors, axis)
+
+
+def split(x: TensorLike, parts: int, axis: int = 0) -> list[Tensor]:
+    """Cut `x` into equal parts along an axis."""
+    x, parts = as_tensor("split", x), whole_number("split", "a number of parts", parts, least=1)
+    axis = axis_number("split", axis, x.shape)
+    shape, strides = list(x.shape), _layout.strides_of(x.shape)
+    if shape[axis] % parts:
+        raise ValueError(f"[split] expected a length that {parts} divides, got {shape[axis]}")
+    shape[axis] //= parts
+    step = shape[axis] * strides[axis]
+    return [_layout.strided(x, part * step, shape, strides) for part in range(parts)]
+
+
+def take(x: TensorLike, indices: TensorLike, axis: int = 0) -> Tensor:
+    """The entries of `x` at `indices` along an axis."""
+    return _take.apply((x, indices), axis, True)
+
+
+def reshape(x: TensorLike, shape: int | Sequence[int]) -> Tensor:
+    """The same elements in another shape, one of whose lengths may be -1. It costs no copy."""
+    return as_tensor("reshape", x).reshape(shape)
+
+
+def transpose(x: TensorLike, axes: Sequence[int] | None = None) -> Tensor:
+    """The axes in the order given, or else reversed."""
+    return _layout.transpose(as_tensor("transpose", x), axes)
+
+
+def broadcast_to(x: TensorLike, shape: int | Sequence[int]) -> Tensor:
+    """`x`, repeated to fill `shape`."""
+    return _layout.broadcast_to(as_tensor("broadcast_to", x), _layout.as_shape("broadcast_to", shape))

@@ -1,0 +1,70 @@
+"""Runs one batch of examples as greenlets that share a graph."""
+
+import contextlib
+import contextvars
+import reprlib
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import greenlet
+
+from plait import _core
+from plait.engine._graph import Graph
+from plait.engine._random import Stream, example_stream
+
+
+class Stopped(BaseException):
+    """Another thread has failed, or the user has pressed Ctrl-C."""
+
+
+def run_batch(
+    function: Callable[[Any], Any],
+    examples: list[tuple[int, Any]],
+    graph: Graph,
+    stream: Stream,
+    context: contextvars.Context,
+    stop: threading.Event,
+) -> list[Any]:
+    """`examples` are numbered. A read parks its greenlet; once all are parked, the graph computes."""
+    conductor, thread = greenlet.getcurrent(), _core.thread_number()
+    results: dict[int, Any] = {}
+
+    def run(number: int, example: Any) -> None:
+        example_stream.set((stream.child(number), thread))
+        try:
+            with graph:
+                results[number] = function(example)
+        except Exception as error:
+            error.add_note(f"[map] in example {number}: {reprlib.repr(example)}")
+            raise
+        except greenlet.GreenletExit:
+            if not closing:
+                raise RuntimeError(f"[map] example {number} raised GreenletExit") from None
+
+    def park() -> None:
+        if not closing and greenlet.getcurrent() in members:
+            conductor.switch()
+
+    members = {greenlet.greenlet(run): numbered for numbered in examples}
+    for member in members:
+        member.gr_context = context.copy()
+    closing = False
+    graph._before_computing(park)
+    try:
+        waiting = list(members)
+        while waiting:
+            for member in waiting:
+                if stop.is_set():
+                    raise Stopped
+                member.switch(*(() if member else members[member]))
+            graph._evaluate()
+            waiting = [member for member in waiting if not member.dead]
+    finally:
+        closing = True
+        graph._before_computing(None)
+        for member in members:
+            # Each parked example unwinds, running its `finally` blocks. The first error stands.
+            with contextlib.suppress(Exception):
+                member.throw()
+    return [results[number] for number, _ in examples]

@@ -1,0 +1,100 @@
+import contextvars
+import itertools
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+from plait import _core, memory
+from plait.engine import _random
+from plait.engine._arrays import describe
+from plait.engine._checks import whole_number
+from plait.engine._graph import Graph
+from plait.parallel._batch import Stopped, run_batch
+
+_Example = TypeVar("_Example")
+_Result = TypeVar("_Result")
+
+
+def map(
+    function: Callable[[_Example], _Result],
+    examples: Iterable[_Example],
+    *,
+    batch: int = 64,
+    threads: int = 1,
+    train: bool = False,
+    grad: bool = False,
+    seed: int | None = None,
+    pool: memory.Pool | None = None,
+) -> list[_Result]:
+    """`[function(example) for example in examples]`, batched even if `function` reads values.
+
+    Each batch runs in one graph. An example that reads a value waits until the others of its batch
+    have read too, or finished, so it must not hold a lock across a read.
+
+    An exception stops the rest, and is raised with a note that names its example.
+
+    Args:
+        batch: How many examples share a graph.
+        threads: How many batches run at once.
+        train, grad, seed, pool: As for `Graph`. Each example draws the same random numbers,
+            whatever `batch` and `threads` are.
+    """
+    if not callable(function):
+        raise TypeError(f"[map] expected a function, got {describe(function)}")
+    size = whole_number("map", "a batch size", batch, least=1)
+    threads = whole_number("map", "a number of threads", threads, least=1)
+    stream = _stream(seed)
+    numbered, source_lock = enumerate(examples), threading.Lock()
+    context, stop = contextvars.copy_context(), threading.Event()
+    results: dict[int, list[_Result]] = {}
+    errors: list[BaseException] = []
+
+    def work() -> None:
+        try:
+            while not stop.is_set():
+                with source_lock:
+                    members = list(itertools.islice(numbered, size))
+                if not members:
+                    return
+                # Its own seed keeps the graph from taking a number, and shifting later graphs' draws.
+                graph = Graph(train=train, grad=grad, seed=0, pool=pool)
+                results[members[0][0]] = run_batch(function, members, graph, stream, context, stop)
+        except Stopped:
+            pass
+        except BaseException as error:
+            errors.append(error)
+            stop.set()
+
+    _run_on_threads(work, threads, stop)
+    if errors:
+        try:
+            raise next((e for e in errors if not isinstance(e, Exception)), errors[0])
+        finally:
+            errors.clear()  # Or the traceback would hold itself, and the batch's graph with it.
+    return [result for first in sorted(results) for result in results[first]]
+
+
+def _stream(seed: int | None) -> _random.Stream:
+    if seed is not None:
+        return _random.graph_stream(whole_number("map", "a seed", seed))
+    outer = _random.example_stream.get()
+    if outer is not None and outer[1] == _core.thread_number():
+        return outer[0].next_child()
+    return _random.graph_stream(None)
+
+
+def _run_on_threads(work: Callable[[], Any], count: int, stop: threading.Event) -> None:
+    """The calling thread is one of them, so that it can be interrupted."""
+    started = []
+    try:
+        for number in range(1, count):
+            helper = threading.Thread(target=work, name=f"plait.map-{number}")
+            helper.start()
+            started.append(helper)
+        work()
+        for helper in started:
+            helper.join()
+    finally:
+        stop.set()
+        for helper in started:
+            helper.join()

@@ -1,0 +1,3 @@
+"""Whole programs on the public API. The command line runs them."""
+
+__all__: list[str] = []
