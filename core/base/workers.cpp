@@ -128,7 +128,8 @@ size_t threads_for(size_t work) {
   const size_t busy = std::ranges::count_if(claimed_until, [&](const auto& until) {
     return until.load(std::memory_order_relaxed) > now;
   });
-  return busy >= limit ? 1 : std::min(1 + limit - std::max<size_t>(busy, 1), work / work_per_thread);
+  return busy >= limit ? 1
+                       : std::min(1 + limit - std::max<size_t>(busy, 1), work / work_per_thread);
 }
 
 void run_tasks(size_t count, size_t threads, const std::function<void(size_t)>& task) {

@@ -22,7 +22,8 @@ nb::dict export_leaves(Graph& graph) {
   nb::dict leaves;
   for (uint32_t index = 0; index < tape.sources().size(); ++index) {
     const Tape::Source& source = tape.sources()[index];
-    std::shared_ptr<Array> array = source.weights ? tape.snapshot().whole(*source.weights) : source.array;
+    std::shared_ptr<Array> array =
+        source.weights ? tape.snapshot().whole(*source.weights) : source.array;
     const nb::handle parameter = source.weights ? graph.parameter_at(index) : nb::none();
     leaves[nb::int_(source.leaf.node)] = nb::make_tuple(to_numpy(array, false), parameter);
   }
@@ -31,7 +32,8 @@ nb::dict export_leaves(Graph& graph) {
     for (size_t slot = 0; node.signature && slot < node.signature->operands.size(); ++slot) {
       const NodeId input = tape.operand(node, slot).node;
       if (tape[input].kind != Node::Kind::literal) continue;
-      const auto array = Array::copy_of({{}, node.signature->operands[slot]->dtype}, tape[input].value);
+      const auto array =
+          Array::copy_of({{}, node.signature->operands[slot]->dtype}, tape[input].value);
       leaves[nb::int_(input)] = nb::make_tuple(to_numpy(array, false), nb::none());
     }
   }
@@ -64,7 +66,8 @@ nb::tuple export_batch(const Tape& tape, std::span<const NodeId> members) {
 nb::tuple export_graph(Graph& graph) {
   Graph::Use use(graph);
   nb::list batches;
-  for (auto members : graph.whole_schedule().batches) batches.append(export_batch(graph.tape(), members));
+  for (auto members : graph.whole_schedule().batches)
+    batches.append(export_batch(graph.tape(), members));
   return nb::make_tuple(export_leaves(graph), batches);
 }
 

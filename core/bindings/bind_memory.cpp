@@ -40,7 +40,8 @@ int open_view(PyObject* self, Py_buffer* view, int flags) {
     UserBlock& user = nb::cast<UserBlock&>(nb::handle(self));
     std::lock_guard lock(user.mutex);
     const Block& block = user.live("view it");
-    if (PyBuffer_FillInfo(view, self, block.data(), Py_ssize_t(block.size()), 0, flags) < 0) return -1;
+    if (PyBuffer_FillInfo(view, self, block.data(), Py_ssize_t(block.size()), 0, flags) < 0)
+      return -1;
     ++user.views;
     return 0;
   } catch (const std::exception&) {
@@ -84,8 +85,9 @@ void bind_block(nb::module_& module) {
   static PyType_Slot buffer_slots[] = {{Py_bf_getbuffer, reinterpret_cast<void*>(open_view)},
                                        {Py_bf_releasebuffer, reinterpret_cast<void*>(close_view)},
                                        {}};
-  nb::class_<UserBlock>(module, "Block", nb::type_slots(buffer_slots),
-                        "Bytes from a pool. They go back on `free()`, or when the block is dropped.")
+  nb::class_<UserBlock>(
+      module, "Block", nb::type_slots(buffer_slots),
+      "Bytes from a pool. They go back on `free()`, or when the block is dropped.")
       .def_prop_ro("address",
                    [](UserBlock& self) {
                      std::lock_guard lock(self.mutex);
@@ -106,8 +108,8 @@ void bind_block(nb::module_& module) {
 void bind_memory(nb::module_& module) {
   bind_block(module);
   nb::class_<Pool>(module, "Pool")
-      .def("alloc",
-           [](Pool& self, size_t bytes) { return std::make_shared<UserBlock>(self.allocate(bytes)); })
+      .def("alloc", [](Pool& self,
+                       size_t bytes) { return std::make_shared<UserBlock>(self.allocate(bytes)); })
       .def("stats", [](const Pool& self) { return stats_tuple(self.stats()); })
       .def("trim", &Pool::trim)
       .def("snapshot", snapshot);

@@ -64,10 +64,10 @@ PyObject* apply(PyObject* self, PyObject* const* arguments, Py_ssize_t count) {
       fail(Fault::type, "[", operation.name, "] expected a list of tensors, got ",
            Py_TYPE(arguments[0])->tp_name);
     }
-    const nb::object operands =
-        PyList_CheckExact(arguments[0]) || PyTuple_CheckExact(arguments[0])
-            ? checked(PySequence_Tuple(arguments[0]))
-            : call_python_with(reinterpret_cast<PyObject*>(&PyTuple_Type), nb::handle(arguments[0]));
+    const nb::object operands = PyList_CheckExact(arguments[0]) || PyTuple_CheckExact(arguments[0])
+                                    ? checked(PySequence_Tuple(arguments[0]))
+                                    : call_python_with(reinterpret_cast<PyObject*>(&PyTuple_Type),
+                                                       nb::handle(arguments[0]));
     return operation.record(
         {&PyTuple_GET_ITEM(operands.ptr(), 0), size_t(PyTuple_GET_SIZE(operands.ptr()))},
         {attributes.data(), size_t(count - 1)});
@@ -117,9 +117,15 @@ nb::object unless_none(nb::object object) { return object.is_none() ? nb::object
 nb::object make_operation(std::shared_ptr<Dialect> dialect, const std::string& primitive,
                           nb::args attributes, const std::string& name, bool numbers, bool swapped,
                           nb::object otherwise) {
-  Operation operation{name.empty() ? primitive : name, find_primitive(primitive), std::move(dialect),
-                      {}, numbers, swapped, unless_none(otherwise)};
-  for (nb::handle value : attributes) operation.attributes.push_back(attribute(operation, value.ptr()));
+  Operation operation{name.empty() ? primitive : name,
+                      find_primitive(primitive),
+                      std::move(dialect),
+                      {},
+                      numbers,
+                      swapped,
+                      unless_none(otherwise)};
+  for (nb::handle value : attributes)
+    operation.attributes.push_back(attribute(operation, value.ptr()));
   return make_callable(std::move(operation));
 }
 

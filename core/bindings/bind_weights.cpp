@@ -22,8 +22,8 @@ void update(const std::string& rule, const Coefficients& coefficients,
   size_t elements = 0;
   for (const nb::tuple& entry : entries) {
     if (entry.size() != 4) fail(Fault::value, "expected (parameter, rows, gradient, state)");
-    Update& next = updates.emplace_back(
-        Update{Handle::of(entry[0]).parameter(), constant_or_null(entry[1]), constant_or_null(entry[2])});
+    Update& next = updates.emplace_back(Update{
+        Handle::of(entry[0]).parameter(), constant_or_null(entry[1]), constant_or_null(entry[2])});
     for (nb::handle state : entry[3]) next.state.push_back(Handle::of(state).constant());
     elements += next.weights->type.size;
   }
@@ -36,7 +36,8 @@ void update(const std::string& rule, const Coefficients& coefficients,
 void assign(const std::vector<nb::object>& parameters, const std::vector<nb::object>& arrays) try {
   std::vector<std::shared_ptr<Weights>> weights;
   std::vector<std::shared_ptr<Array>> values;
-  for (const nb::object& parameter : parameters) weights.push_back(Handle::of(parameter).parameter());
+  for (const nb::object& parameter : parameters)
+    weights.push_back(Handle::of(parameter).parameter());
   for (const nb::object& array : arrays) values.push_back(from_numpy(array));
   WithoutPython outside;
   assign_weights(weights, values);

@@ -21,7 +21,8 @@ nb::object stack(const Batch& batch, const Type& member, auto elements_of) {
 }
 
 // Calls the function with `arguments` and then the batch's inputs.
-nb::object call_with_inputs(nb::handle function, const Batch& batch, std::vector<nb::object> arguments) {
+nb::object call_with_inputs(nb::handle function, const Batch& batch,
+                            std::vector<nb::object> arguments) {
   for (size_t slot = 0; slot < batch.signature.operands.size(); ++slot) {
     arguments.push_back(stack(batch, *batch.signature.operands[slot],
                               [&](size_t i) { return batch.input<std::byte>(i, slot); }));
@@ -51,23 +52,26 @@ Type Custom::infer(Signature& signature) const {
 void Custom::forward(Batch& batch) const {
   WithPython inside;
   try {
-    const auto outputs = expect_array(call_with_inputs(rule.attr("forward"), batch, {}), stacked(batch, result_),
-                                      "forward to give an array");
+    const auto outputs = expect_array(call_with_inputs(rule.attr("forward"), batch, {}),
+                                      stacked(batch, result_), "forward to give an array");
     for (size_t i = 0; i < batch.size(); ++i) {
-      std::memcpy(batch.output(i), outputs->data<std::byte>() + i * result_.bytes(), result_.bytes());
+      std::memcpy(batch.output(i), outputs->data<std::byte>() + i * result_.bytes(),
+                  result_.bytes());
     }
   } catch (const nb::python_error& error) {
     // Ctrl-C and a lack of memory stop the whole evaluation. Other errors spoil only their node.
-    if (batch.reporting || !error.matches(PyExc_Exception) || error.matches(PyExc_MemoryError)) throw;
+    if (batch.reporting || !error.matches(PyExc_Exception) || error.matches(PyExc_MemoryError))
+      throw;
     fail(Fault::value, "forward raised");
   }
 }
 
 void Custom::backward(Batch& batch) const try {
   WithPython inside;
-  const nb::list gradients(call_with_inputs(rule.attr("backward"), batch,
-                                {stack(batch, result_, [&](size_t i) { return batch.gradient(i); }),
-                                 stack(batch, result_, [&](size_t i) { return batch.output(i); })}));
+  const nb::list gradients(
+      call_with_inputs(rule.attr("backward"), batch,
+                       {stack(batch, result_, [&](size_t i) { return batch.gradient(i); }),
+                        stack(batch, result_, [&](size_t i) { return batch.output(i); })}));
   const auto& operands = batch.signature.operands;
   if (gradients.size() != operands.size()) {
     fail(Fault::value, "expected backward to give ", operands.size(),

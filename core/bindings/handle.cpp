@@ -67,11 +67,16 @@ nb::object item(const Handle& handle) {
   return number;
 }
 
-PyGetSetDef attributes[] = {{"_shape", getter<shape>}, {"_size", getter<size>},
-                            {"_dtype", getter<dtype>}, {"_graph", getter<graph>},
-                            {"_place", getter<place>}, {"_is_parameter", getter<is_parameter>}, {}};
+PyGetSetDef attributes[] = {{"_shape", getter<shape>},
+                            {"_size", getter<size>},
+                            {"_dtype", getter<dtype>},
+                            {"_graph", getter<graph>},
+                            {"_place", getter<place>},
+                            {"_is_parameter", getter<is_parameter>},
+                            {}};
 
-PyMethodDef methods[] = {{"_read", method<read_array>, METH_NOARGS}, {"_item", method<item>, METH_NOARGS}, {}};
+PyMethodDef methods[] = {
+    {"_read", method<read_array>, METH_NOARGS}, {"_item", method<item>, METH_NOARGS}, {}};
 
 }  // namespace
 
@@ -130,7 +135,8 @@ nb::object lighten_class(nb::handle model) {
   names.push_front(nb::cast<std::string>(nb::str("{0.__module__}.{0.__name__}").format(model)));
   PyType_Slot slots[] = {{Py_tp_dealloc, reinterpret_cast<void*>(deallocate)}, {}};
   PyType_Spec spec{names.front().c_str(), sizeof(Handle), 0, class_flags, slots};
-  nb::object type = checked(PyType_FromSpecWithBases(&spec, reinterpret_cast<PyObject*>(handle_type)));
+  nb::object type =
+      checked(PyType_FromSpecWithBases(&spec, reinterpret_cast<PyObject*>(handle_type)));
   for (auto [name, value] : nb::cast<nb::dict>(model.attr("__dict__").attr("copy")())) {
     if (!PyObject_TypeCheck(value.ptr(), &PyGetSetDescr_Type)) nb::setattr(type, name, value);
   }

@@ -35,7 +35,8 @@ struct Handle {
   Target target;
 };
 
-// A class with the attributes of `model`, a Python subclass of Handle, and Handle's light instances.
+// A class with the attributes of `model`, a Python subclass of Handle, and Handle's light
+// instances.
 nb::object lighten_class(nb::handle model);
 
 void bind_handle(nb::module_& module);

@@ -79,7 +79,8 @@ void raise_error(const Error& error) {
 // Both errors are ValueErrors too, since that is what DyNet's programs catch.
 nb::handle add_error(nb::module_& module, const std::string& name, nb::handle kind) {
   const nb::tuple bases = nb::make_tuple(kind, nb::handle(PyExc_ValueError));
-  nb::object type = checked(PyErr_NewException(("plait._core." + name).c_str(), bases.ptr(), nullptr));
+  nb::object type =
+      checked(PyErr_NewException(("plait._core." + name).c_str(), bases.ptr(), nullptr));
   module.attr(name.c_str()) = type;
   return type.release();
 }

@@ -28,7 +28,8 @@ class Call {
       : operation_(operation), arguments_(arguments), attributes_(attributes) {}
 
   nb::object run() const {
-    if (const Handle::InGraph* place = operands_graph()) return record_in(place->owner, *place->graph);
+    if (const Handle::InGraph* place = operands_graph())
+      return record_in(place->owner, *place->graph);
     nb::object owner = graph_in(current_graph_variable());
     if (const Dialect& dialect = *operation_.dialect; !owner && dialect.own_graph) {
       owner = graph_in(dialect.own_graph);
@@ -66,8 +67,7 @@ class Call {
     if (const Handle::InGraph* place = handle->in_graph()) return place->ref;
     const auto* weights = std::get_if<Handle::Parameter>(&handle->target);
     if (!weights) return graph.tape().constant(handle->constant());
-    const bool by_rows =
-        slot == 0 && operation_.primitive->reads_rows(attributes_);
+    const bool by_rows = slot == 0 && operation_.primitive->reads_rows(attributes_);
     return graph.parameter(argument, *weights, by_rows);
   }
 
@@ -81,7 +81,8 @@ class Call {
       const size_t slot = operation_.swapped && count >= 2 && at < 2 ? 1 - at : at;
       operands[slot] = operand(graph, arguments_[at], slot);
     }
-    const Tape::Recorded recorded = graph.tape().record(operation_.primitive, attributes_, operands);
+    const Tape::Recorded recorded =
+        graph.tape().record(operation_.primitive, attributes_, operands);
     for (size_t part = 0; part < recorded.parts; ++part) graph.add_reader(recorded.first.node);
     return recorded;
   }
@@ -138,10 +139,12 @@ nb::object record_coerced(const Operation& operation, std::span<PyObject* const>
 nb::object Operation::record(std::span<PyObject* const> arguments,
                              std::span<const int64_t> given) const {
   try {
-    if (!dialect->tensor_class) fail(Fault::state, "expected a dialect that has a class of tensors");
+    if (!dialect->tensor_class)
+      fail(Fault::state, "expected a dialect that has a class of tensors");
     for (size_t at = 0; at < arguments.size(); ++at) {
       if (is_operand(*this, arguments[at], numbers && at > 0)) continue;
-      return otherwise ? call_python(otherwise, arguments) : record_coerced(*this, arguments, given);
+      return otherwise ? call_python(otherwise, arguments)
+                       : record_coerced(*this, arguments, given);
     }
     return Call(*this, arguments, given).run();
   } catch (const Error& error) {

@@ -17,15 +17,16 @@ struct Dialect {
 };
 
 struct Operation {
-  nb::object record(std::span<PyObject* const> arguments, std::span<const int64_t> attributes) const;
+  nb::object record(std::span<PyObject* const> arguments,
+                    std::span<const int64_t> attributes) const;
 
   std::string name;
   std::shared_ptr<const Primitive> primitive;
   std::shared_ptr<const Dialect> dialect;
   std::vector<int64_t> attributes;
-  bool numbers = true;    // Whether a Python number is an operand, after the first argument.
-  bool swapped = false;   // The first two arguments change places.
-  nb::object otherwise;   // If set, it gets the whole call when an argument is not an operand.
+  bool numbers = true;   // Whether a Python number is an operand, after the first argument.
+  bool swapped = false;  // The first two arguments change places.
+  nb::object otherwise;  // If set, it gets the whole call when an argument is not an operand.
 };
 
 // The context variable that holds (graph, number of the thread that entered it, ...) or None.

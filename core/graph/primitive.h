@@ -80,9 +80,7 @@ class Primitive {
   }
   virtual bool has_float_attributes() const { return false; }
   // Whether a parameter in slot 0 is read by rows alone, and so gets a sparse gradient.
-  virtual bool reads_rows(std::span<const int64_t> /*attributes*/) const {
-    return false;
-  }
+  virtual bool reads_rows(std::span<const int64_t> /*attributes*/) const { return false; }
 
   // Checks the operands, fills in the signature, and gives the type of the result.
   virtual Type infer(Signature& signature) const = 0;

@@ -26,7 +26,8 @@ Ref Tape::source_leaf(const void* storage, Node::Kind kind, const Type& type, au
   const uint64_t hash = hash_step(uint64_t(kind), reinterpret_cast<uintptr_t>(storage));
   const uint32_t known = source_index_.find(hash, [&](uint32_t index) {
     const Source& source = sources_[index];
-    const void* held = source.weights ? static_cast<void*>(source.weights.get()) : source.array.get();
+    const void* held =
+        source.weights ? static_cast<void*>(source.weights.get()) : source.array.get();
     return held == storage && nodes_[source.leaf.node].kind == kind;
   });
   if (known != HashIndex::absent) return sources_[known].leaf;
@@ -95,7 +96,8 @@ Signature& Tape::signature_for(const std::shared_ptr<const Primitive>& primitive
     operands[slot] = convert(operands[slot], wanted);
     converted = true;
   }
-  return converted ? signature_for(primitive, attributes, operands) : signatures.add(primitive, key);
+  return converted ? signature_for(primitive, attributes, operands)
+                   : signatures.add(primitive, key);
 }
 
 Ref Tape::convert(Ref ref, DType dtype) {
@@ -113,7 +115,8 @@ std::optional<Ref> Tape::view(const Signature& signature, std::span<Ref> operand
   if (signature.index_bounds) {
     const Node& index = nodes_[operands[1].node];
     if (index.kind != Node::Kind::literal) return std::nullopt;
-    const int64_t from_start = index.literal + (index.literal < 0 ? signature.index_bounds->high : 0);
+    const int64_t from_start =
+        index.literal + (index.literal < 0 ? signature.index_bounds->high : 0);
     offset += size_t(from_start) * signature.view->stride;
   }
   Ref whole = operands[0];

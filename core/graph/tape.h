@@ -106,8 +106,8 @@ class Tape {
  private:
   Ref add_leaf(Node::Kind kind, const Type* type) {
     reserve(0);
-    nodes_.append({.literal = 0, .size = uint32_t(type->size), .kind = kind,
-                   .state = Node::State::ready});
+    nodes_.append(
+        {.literal = 0, .size = uint32_t(type->size), .kind = kind, .state = Node::State::ready});
     return {{NodeId(nodes_.size() - 1), 0}, type};
   }
   void reserve(size_t operand_count);

@@ -57,7 +57,9 @@ constexpr BinaryKernel binary_kernels[] = {
         [](Vec a, Vec b, Vec dy) { return dy == 0 ? dy : -dy * (a / b) / b; }),
     binary(
         "power", [](Vec a, Vec b) { return power(a, b); },
-        [](Vec a, Vec b, Vec dy) { return (b == 0) | (dy == 0) ? Vec{} : dy * b * power(a, b - 1); },
+        [](Vec a, Vec b, Vec dy) {
+          return (b == 0) | (dy == 0) ? Vec{} : dy * b * power(a, b - 1);
+        },
         [](Vec a, Vec b, Vec dy) {
           const Vec log = by_lane(a, [](float v) { return __builtin_logf(v); });
           return (a == 0) | (dy == 0) ? Vec{} : dy * power(a, b) * log;

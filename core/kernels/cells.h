@@ -77,7 +77,8 @@ void tree_backward(const float* gates, const float* new_cell, const float* d_new
 }
 
 void forget(const float* gate, const float* cell, Sink kept, size_t count) {
-  sweep(count, [=](auto span) { pour_into(kept, span, sigmoid(span.load(gate)) * span.load(cell)); });
+  sweep(count,
+        [=](auto span) { pour_into(kept, span, sigmoid(span.load(gate)) * span.load(cell)); });
 }
 
 void forget_backward(const float* gate, const float* cell, const float* d_kept, Sink d_gate,

@@ -20,7 +20,8 @@ struct Exponential {
     power = Ints(Bits(shifted) - Bits(splat(rounder)));
     // A minimax fit of (e^r - 1 - r) / r^2 on |r| <= ln(2) / 2.
     const Vec r2 = r * r;
-    excess = r + r2 * ((0.499999981f + 0.166665432f * r) + r2 * ((0.0416672017f + 0.00836658009f * r) + r2 * 0.0013882513f));
+    excess = r + r2 * ((0.499999981f + 0.166665432f * r) +
+                       r2 * ((0.0416672017f + 0.00836658009f * r) + r2 * 0.0013882513f));
   }
 };
 

@@ -45,7 +45,8 @@ void softmax_backward(const float* y, const float* dy, Sink dx, size_t count) {
 
 void pour_exp(const float* x, float shift, float scale, Sink sink, size_t count) {
   if (shift == -infinity) shift = 0;  // A wholly masked row has no gradient, rather than NaN.
-  sweep(count, [=](auto span) { pour_into(sink, span, scale * exp_bounded(span.load(x) - shift)); });
+  sweep(count,
+        [=](auto span) { pour_into(sink, span, scale * exp_bounded(span.load(x) - shift)); });
 }
 
 }  // namespace

@@ -20,7 +20,9 @@ void expect_shape(const Signature& signature, size_t slot, const char* role, con
   fail(Fault::value, "expected ", role, " of shape ", wanted, ", got ", signature.shape(slot));
 }
 
-Sink moved(Sink sink, size_t offset) { return {sink.data ? sink.data + offset : nullptr, sink.fresh}; }
+Sink moved(Sink sink, size_t offset) {
+  return {sink.data ? sink.data + offset : nullptr, sink.fresh};
+}
 
 // Takes the gates and, unless it is zero, the old cell. Gives the new state and the new cell.
 // Its attribute is added to the forget gate.
@@ -148,8 +150,8 @@ class GruCell final : public Primitive {
     const size_t size = batch.signature.size(2), width = batch.signature.shape(2).back();
     for (size_t i = 0; i < batch.size(); ++i) {
       for (size_t at = 0; at < size; at += width) {
-        kernels().gru(batch.input(i, 0) + 3 * at, batch.input(i, 1) + 3 * at, batch.input(i, 2) + at,
-                      batch.output(i) + at, width);
+        kernels().gru(batch.input(i, 0) + 3 * at, batch.input(i, 1) + 3 * at,
+                      batch.input(i, 2) + at, batch.output(i) + at, width);
       }
     }
   }
@@ -171,6 +173,8 @@ class GruCell final : public Primitive {
 
 }  // namespace
 
-Primitives cell_primitives() { return {std::make_shared<LstmCell>(), std::make_shared<TreeCell>(), std::make_shared<GruCell>()}; }
+Primitives cell_primitives() {
+  return {std::make_shared<LstmCell>(), std::make_shared<TreeCell>(), std::make_shared<GruCell>()};
+}
 
 }  // namespace plait

@@ -28,7 +28,8 @@ class Unary final : public Primitive {
   void backward(Batch& batch) const override {
     const size_t size = batch.signature.size(0);
     for (size_t i = 0; i < batch.size(); ++i) {
-      kernel_.backward(batch.input(i, 0), batch.output(i), batch.gradient(i), batch.sink(i, 0), size);
+      kernel_.backward(batch.input(i, 0), batch.output(i), batch.gradient(i), batch.sink(i, 0),
+                       size);
     }
   }
 

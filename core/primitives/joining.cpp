@@ -9,8 +9,8 @@ namespace {
 void expect_same_shapes(const Signature& signature) {
   for (size_t slot = 1; slot < signature.operands.size(); ++slot) {
     if (signature.shape(slot) == signature.shape(0)) continue;
-    fail(Fault::value, "expected tensors of one shape, got ", signature.shape(0), " at position 0 and ",
-         signature.shape(slot), " at position ", slot);
+    fail(Fault::value, "expected tensors of one shape, got ", signature.shape(0),
+         " at position 0 and ", signature.shape(slot), " at position ", slot);
   }
 }
 

@@ -128,7 +128,8 @@ class Take final : public Mover {
     const size_t row_bytes =
         batch.signature.plan<AroundAxis>().inner * item_size(batch.signature.result->dtype);
     for (size_t i = 0; i < batch.size(); ++i) {
-      const std::byte* x = table.array ? table.array->data<std::byte>() : batch.input<std::byte>(i, 0);
+      const std::byte* x =
+          table.array ? table.array->data<std::byte>() : batch.input<std::byte>(i, 0);
       for_each_row(batch, i, [&](size_t from, size_t to) {
         std::memcpy(batch.output<std::byte>(i) + to * row_bytes, x + from * row_bytes, row_bytes);
       });
@@ -180,7 +181,8 @@ class StopGradient final : public Mover {
 }  // namespace
 
 Primitives layout_primitives() {
-  return {std::make_shared<Reshape>(), std::make_shared<Strided>(), std::make_shared<Take>("take", 0), std::make_shared<Take>("column_lookup", 1),
+  return {std::make_shared<Reshape>(), std::make_shared<Strided>(),
+          std::make_shared<Take>("take", 0), std::make_shared<Take>("column_lookup", 1),
           std::make_shared<StopGradient>()};
 }
 

@@ -67,7 +67,8 @@ void Multiplier::run(const Product& product) {
       const auto edge = [&](size_t part) {
         return std::min(columns, units * part / across * column_unit);
       };
-      const Window window{rows * row / down, rows * (row + 1) / down, edge(column), edge(column + 1)};
+      const Window window{rows * row / down, rows * (row + 1) / down, edge(column),
+                          edge(column + 1)};
       kernels().multiply(product, window, scratch());
     });
   }

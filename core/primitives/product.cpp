@@ -126,7 +126,8 @@ class ProductBase : public Primitive {
                        Multiplier& multiplier) {
     const Plan& plan = batch.signature.plan<Plan>();
     const Matrix matrix{plan.transposed != backwards ? Matrix::transposed : Matrix::plain,
-                        backwards ? plan.columns : plan.inner, backwards ? plan.inner : plan.columns,
+                        backwards ? plan.columns : plan.inner,
+                        backwards ? plan.inner : plan.columns,
                         batch.input(i, plan.matrix_slot) + group.matrix, nullptr};
     const bool whole = batch.signature.size(plan.matrix_slot) == plan.inner * plan.columns;
     multiplier.multiply_rows(matrix, whole ? batch.array(i, plan.matrix_slot) : nullptr);
@@ -160,8 +161,9 @@ class Matmul final : public ProductBase {
     signature.expect(2, 2, 0);
     const Shape &a = signature.shape(0), &b = signature.shape(1);
     if (a.rank() == 0 || b.rank() == 0 || a.back() != b[b.rank() - std::min<size_t>(b.rank(), 2)]) {
-      fail(Fault::value, "expected shapes (..., n, k) and (..., k, m), or vectors of length k, got ",
-           a, " and ", b);
+      fail(Fault::value,
+           "expected shapes (..., n, k) and (..., k, m), or vectors of length k, got ", a, " and ",
+           b);
     }
     const Shape a_rows = a.first(a.rank() - 1);
     const auto inner = size_t(a.back());
@@ -198,15 +200,16 @@ class Affine final : public ProductBase {
     const Shape &x = signature.shape(0), &weight = signature.shape(1);
     if (weight.rank() != 2) fail(Fault::value, "expected a weight matrix, got shape ", weight);
     if (x.rank() == 0 || x.back() != weight[0]) {
-      fail(Fault::value, "expected an input whose last axis has length ", weight[0], ", got shape ", x);
+      fail(Fault::value, "expected an input whose last axis has length ", weight[0], ", got shape ",
+           x);
     }
     const Shape rows = x.first(x.rank() - 1), row{weight[1]}, result = rows + row;
     Plan plan{0, 1, false, rows.size(), size_t(weight[0]), size_t(weight[1])};
     if (signature.operands.size() > addend_slot) {
       const Shape& addend = signature.shape(addend_slot);
       if (addend != row && addend != result) {
-        fail(Fault::value, "expected a term of shape ", result, " or a bias of shape ", row, ", got ",
-             addend);
+        fail(Fault::value, "expected a term of shape ", result, " or a bias of shape ", row,
+             ", got ", addend);
       }
       plan.addend_step = addend == row ? 0 : plan.columns;
     }
@@ -224,14 +227,15 @@ class ColumnAffine final : public ProductBase {
     signature.expect(2, 3, 0);
     const bool has_addend = signature.operands.size() > addend_slot;
     const Columns matrix(signature.shape(0)), x(signature.shape(1));
-    const Columns addend = has_addend ? Columns(signature.shape(addend_slot)) : matrix.first_column();
+    const Columns addend =
+        has_addend ? Columns(signature.shape(addend_slot)) : matrix.first_column();
     const int64_t batch = std::max({matrix.batch, x.batch, addend.batch});
     const auto stretches = [&](const Columns& operand) {
       return operand.batch == 1 || operand.batch == batch;
     };
     if (matrix.count != x.height || !stretches(matrix) || !stretches(x)) {
-      fail(Fault::value, "expected dimensions (n, k) and (k, m) in batches of one size, got ", matrix,
-           " and ", x);
+      fail(Fault::value, "expected dimensions (n, k) and (k, m) in batches of one size, got ",
+           matrix, " and ", x);
     }
     if (addend.height != matrix.height || (addend.count != 1 && addend.count != x.count) ||
         !stretches(addend)) {

@@ -7,7 +7,8 @@ namespace plait {
 namespace {
 
 void expect_key(const Signature& signature, size_t slot) {
-  if (signature.size(slot) != 1) fail(Fault::value, "expected one key, got ", signature.shape(slot));
+  if (signature.size(slot) != 1)
+    fail(Fault::value, "expected one key, got ", signature.shape(slot));
 }
 
 // Takes a key. Its attributes are the shape.
@@ -25,7 +26,8 @@ class Uniform final : public Primitive {
 
   void forward(Batch& batch) const override {
     for (size_t i = 0; i < batch.size(); ++i) {
-      kernels().uniform(*batch.input<uint64_t>(i, 0), batch.output(i), batch.signature.result->size);
+      kernels().uniform(*batch.input<uint64_t>(i, 0), batch.output(i),
+                        batch.signature.result->size);
     }
   }
 };
@@ -53,7 +55,8 @@ class Dropout final : public Primitive {
   }
 
   void backward(Batch& batch) const override {
-    for (size_t i = 0; i < batch.size(); ++i) apply_mask(batch, i, batch.gradient(i), batch.sink(i, 0));
+    for (size_t i = 0; i < batch.size(); ++i)
+      apply_mask(batch, i, batch.gradient(i), batch.sink(i, 0));
   }
 
  private:
@@ -65,6 +68,8 @@ class Dropout final : public Primitive {
 
 }  // namespace
 
-Primitives random_primitives() { return {std::make_shared<Uniform>(), std::make_shared<Dropout>()}; }
+Primitives random_primitives() {
+  return {std::make_shared<Uniform>(), std::make_shared<Dropout>()};
+}
 
 }  // namespace plait

@@ -44,7 +44,8 @@ void backward_rows(const Batch& batch, auto visit) {
   const auto [width, count] = batch.signature.plan<Rows>();
   for (size_t i = 0; i < batch.size(); ++i) {
     const Sink sink = batch.sink(i, 0);
-    for (size_t row = 0; row < count; ++row) visit(i, row, Sink{sink.data + row * width, sink.fresh});
+    for (size_t row = 0; row < count; ++row)
+      visit(i, row, Sink{sink.data + row * width, sink.fresh});
   }
 }
 
@@ -113,7 +114,8 @@ class CrossEntropy final : public Primitive {
   CrossEntropy() : Primitive("cross_entropy") {}
 
   DType operand_dtype(size_t slot, DType given, DType) const override {
-    if (slot == 1 && given == DType::float32) fail(Fault::type, "expected integer labels, got float32");
+    if (slot == 1 && given == DType::float32)
+      fail(Fault::type, "expected integer labels, got float32");
     return slot == 1 ? DType::int64 : DType::float32;
   }
 
@@ -159,8 +161,9 @@ class CrossEntropy final : public Primitive {
 }  // namespace
 
 Primitives softmax_primitives() {
-  return {std::make_shared<Softmax>("softmax", false), std::make_shared<Softmax>("log_softmax", true),
-          std::make_shared<LogSumExp>(), std::make_shared<CrossEntropy>()};
+  return {std::make_shared<Softmax>("softmax", false),
+          std::make_shared<Softmax>("log_softmax", true), std::make_shared<LogSumExp>(),
+          std::make_shared<CrossEntropy>()};
 }
 
 }  // namespace plait

@@ -31,8 +31,8 @@ void Evaluator::evaluate() {
 
 void Evaluator::run(std::span<NodeId> batch) {
   if (any_failed_) {
-    const auto spoiled =
-        std::ranges::stable_partition(batch, [&](NodeId id) { return failed_input(id) == no_node; });
+    const auto spoiled = std::ranges::stable_partition(
+        batch, [&](NodeId id) { return failed_input(id) == no_node; });
     for (NodeId id : spoiled) tape_[id].state = Node::State::failed;
     batch = batch.first(batch.size() - spoiled.size());
     if (batch.empty()) return;
@@ -63,7 +63,8 @@ void Evaluator::attempt(std::span<const NodeId> nodes, bool reporting) {
     signature.primitive->forward(batch);
   } catch (...) {
     for (NodeId id : nodes) {
-      if (auto* value = std::exchange(tape_[id].value, nullptr)) arena_.recycle(value, signature.bytes);
+      if (auto* value = std::exchange(tape_[id].value, nullptr))
+        arena_.recycle(value, signature.bytes);
     }
     throw;
   }

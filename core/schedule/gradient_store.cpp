@@ -52,7 +52,8 @@ std::vector<Gradient> GradientStore::collect() {
   }
   std::ranges::sort(all, {}, &Gradient::source);
   for (Gradient& gradient : all) {
-    gradient.sum_squares = kernels().sum_squares(gradient.values->data(), gradient.values->type.size);
+    gradient.sum_squares =
+        kernels().sum_squares(gradient.values->data(), gradient.values->type.size);
   }
   return all;
 }

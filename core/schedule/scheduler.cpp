@@ -97,7 +97,8 @@ class Planner {
   template <class Function>
   void for_each_input(const Node& node, Function function) const {
     tape_.for_each_operand(node, [&](NodeId input) {
-      if (input >= first_ && visits_[input - first_].queue != none) function(visits_[input - first_]);
+      if (input >= first_ && visits_[input - first_].queue != none)
+        function(visits_[input - first_]);
     });
   }
 

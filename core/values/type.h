@@ -31,7 +31,8 @@ class Shape {
   static constexpr size_t max_size = UINT32_MAX;
 
   Shape() = default;
-  Shape(std::initializer_list<int64_t> lengths) : Shape(std::span(lengths.begin(), lengths.end())) {}
+  Shape(std::initializer_list<int64_t> lengths)
+      : Shape(std::span(lengths.begin(), lengths.end())) {}
   explicit Shape(std::span<const int64_t> lengths);
 
   size_t rank() const { return rank_; }

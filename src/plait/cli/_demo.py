@@ -21,7 +21,9 @@ def demo(
         files = progress.track(_python_trees.source_files(), description="Reading the library")
         training, held_out = _python_trees.examples(files)
         if not training or not held_out:
-            console.print("The demo needs the standard library's .py files, and this Python has none.")
+            console.print(
+                "The demo needs the standard library's .py files, and this Python has none."
+            )
             raise typer.Exit(1)
         plait.seed(seed)
         model = _demo.Namer(training)
@@ -38,7 +40,9 @@ def demo(
             epoch_loss += step.loss * step.trees / len(training)
             progress.advance(bar, step.trees)
             if trees % len(training) == 0:
-                console.print(f"  epoch {trees // len(training)} of {epochs}: loss {epoch_loss:.3f}")
+                console.print(
+                    f"  epoch {trees // len(training)} of {epochs}: loss {epoch_loss:.3f}"
+                )
                 epoch_loss = 0.0
         seconds = time.perf_counter() - start
 

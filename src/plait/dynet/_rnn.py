@@ -26,7 +26,9 @@ class VanillaLSTMBuilder:
     def initial_state(self) -> "RNNState":
         return RNNState(self, [None] * len(self._layers))
 
-    def _run(self, inputs: Iterable[Expression], states: _Layers) -> tuple[list[Expression], _Layers]:
+    def _run(
+        self, inputs: Iterable[Expression], states: _Layers
+    ) -> tuple[list[Expression], _Layers]:
         """The top layer's outputs, and each layer's last (h, c)."""
         sequence, last = list(inputs), []
         for (w, u, b), state in zip(self._layers, states, strict=True):

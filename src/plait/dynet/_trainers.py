@@ -27,7 +27,9 @@ class AdamTrainer:
         collection = self._collection
         gradients = collection._pending.take()
         stepped = [*collection._parameters, *(t for t in collection._tables if t in gradients)]
-        self._stepper.step(gradients, stepped, self._coefficients, self._max_norm, renew_graphs=True)
+        self._stepper.step(
+            gradients, stepped, self._coefficients, self._max_norm, renew_graphs=True
+        )
 
     def _coefficients(self, step: int) -> _core.Coefficients:
         coefficients = _core.Coefficients()

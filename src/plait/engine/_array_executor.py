@@ -50,7 +50,9 @@ class ArrayExecutor:
         self._values: dict[int, Array] = {}
         for node, (array, owner) in leaves.items():
             array = (weights or {}).get(owner, array)
-            self._values[node] = array.astype(dtype if array.dtype.kind == "f" else array.dtype).ravel()
+            self._values[node] = array.astype(
+                dtype if array.dtype.kind == "f" else array.dtype
+            ).ravel()
         with np.errstate(all="ignore"):
             for batch in self._batches:
                 output = batch.rule().forward(*self._inputs(batch))
@@ -79,7 +81,9 @@ class ArrayExecutor:
         own = [(node, 0) for node in batch.nodes]
         gradient, output = _stack(gradients, own, shape), _stack(self._values, own, shape)
         flows = batch.rule().backward(gradient, output, *self._inputs(batch))
-        for flow, places, (shape, _) in zip(flows, batch.operands, batch.operand_types, strict=True):
+        for flow, places, (shape, _) in zip(
+            flows, batch.operands, batch.operand_types, strict=True
+        ):
             for member, place in enumerate(places):
                 if flow is not None and gradient[member].any():
                     _part(gradients, place, shape)[...] += flow[member]

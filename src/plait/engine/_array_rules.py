@@ -202,7 +202,12 @@ def _tree_cell() -> Rule:
     def step(gates: Array, *children: Array) -> tuple[Any, ...]:
         i, o, u = np.split(gates, 3, -1)
         forgets, cells = children[: len(children) // 2], children[len(children) // 2 :]
-        return _sigmoid(i), _sigmoid(o), np.tanh(u), list(zip(map(_sigmoid, forgets), cells, strict=True))
+        return (
+            _sigmoid(i),
+            _sigmoid(o),
+            np.tanh(u),
+            list(zip(map(_sigmoid, forgets), cells, strict=True)),
+        )
 
     def forward(*inputs: Array) -> Array:
         i, o, u, children = step(*inputs)

@@ -127,7 +127,9 @@ def grad(loss: Tensor) -> Gradients:
 
 def gradients_of(loss: _core.Handle) -> Gradients:
     found = _core.backward(loss, Tensor)
-    entries = {parameter: Entry(rows, values, squares) for parameter, rows, values, squares in found}
+    entries = {
+        parameter: Entry(rows, values, squares) for parameter, rows, values, squares in found
+    }
     return from_entries(entries, [weakref.ref(loss._graph)])
 
 

@@ -64,7 +64,9 @@ def _without_ellipsis(entries: list[Any], shape: tuple[int, ...]) -> list[Any]:
     if len(ellipses) > 1:
         raise IndexError(f"[index] expected at most one ellipsis, got {len(ellipses)}")
     if used > len(shape):
-        raise IndexError(f"[index] expected at most {len(shape)} indices for shape {shape}, got {used}")
+        raise IndexError(
+            f"[index] expected at most {len(shape)} indices for shape {shape}, got {used}"
+        )
     place = ellipses[0] if ellipses else len(entries)
     return [*entries[:place], *[slice(None)] * (len(shape) - used), *entries[place + 1 :]]
 

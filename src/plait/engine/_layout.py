@@ -33,7 +33,9 @@ def transpose(x: "Tensor", axes: Sequence[int] | None) -> "Tensor":
     shape = x.shape
     order = list(reversed(range(len(shape))))
     if axes is not None:
-        order = [axis_number("transpose", axis, shape) for axis in as_shape("transpose", axes, None)]
+        order = [
+            axis_number("transpose", axis, shape) for axis in as_shape("transpose", axes, None)
+        ]
         if sorted(order) != list(range(len(shape))):
             raise ValueError(f"[transpose] expected each axis of shape {shape} once, got {axes}")
     strides = strides_of(shape)
@@ -43,6 +45,8 @@ def transpose(x: "Tensor", axes: Sequence[int] | None) -> "Tensor":
 def broadcast_to(x: "Tensor", shape: tuple[int, ...]) -> "Tensor":
     given = (1,) * (len(shape) - x.ndim) + x.shape
     if len(given) != len(shape) or any(a not in (1, b) for a, b in zip(given, shape, strict=True)):
-        raise ValueError(f"[broadcast_to] expected a shape that {x.shape} stretches to, got {shape}")
+        raise ValueError(
+            f"[broadcast_to] expected a shape that {x.shape} stretches to, got {shape}"
+        )
     strides = zip(given, strides_of(given), strict=True)
     return strided(x, 0, shape, [0 if length == 1 else stride for length, stride in strides])

@@ -56,7 +56,9 @@ def check_state(wanted: Mapping[str, Any], given: Mapping[str, Array], source: s
             for fault, names in [("lacks", missing), ("also has", extra)]
             if names
         ]
-        raise ValueError(f"[load] expected {len(wanted)} arrays, but {source} {' and '.join(faults)}")
+        raise ValueError(
+            f"[load] expected {len(wanted)} arrays, but {source} {' and '.join(faults)}"
+        )
     for name, array in given.items():
         if array.shape != wanted[name].shape or array.dtype.kind not in "biuf":
             raise ValueError(
@@ -70,7 +72,9 @@ def _parts(owner: str, what: object) -> dict[str, Stateful | Parameter]:
     if isinstance(what, Stateful):
         return {"": what}
     if not isinstance(what, Mapping):
-        raise TypeError(f"[{owner}] expected a module, an optimizer or a dict, got {describe(what)}")
+        raise TypeError(
+            f"[{owner}] expected a module, an optimizer or a dict, got {describe(what)}"
+        )
     for name, part in what.items():
         if not isinstance(part, Stateful | Parameter):
             raise TypeError(

@@ -26,7 +26,9 @@ class Module:
             seen.add(id(value))
             if isinstance(value, Parameter):
                 found.append((path[1:], value))
-            members = [(f"{path}.{key}", v) for key, v in _members(value) if isinstance(v, _HOLDERS)]
+            members = [
+                (f"{path}.{key}", v) for key, v in _members(value) if isinstance(v, _HOLDERS)
+            ]
             stack.extend(reversed(members))
         return found
 

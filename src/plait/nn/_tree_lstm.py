@@ -58,11 +58,15 @@ class TreeLSTM(Module):
         if not children:
             raise TypeError("[TreeLSTM] expected an input for a node without children, got None")
         if self.arity is not None and len(children) != self.arity:
-            raise ValueError(f"[TreeLSTM] expected {self.arity} children or none, got {len(children)}")
+            raise ValueError(
+                f"[TreeLSTM] expected {self.arity} children or none, got {len(children)}"
+            )
         states, cells = [], []
         for child in children:
             if not isinstance(child, tuple | list) or len(child) != 2:
-                raise TypeError(f"[TreeLSTM] expected a child's state (h, c), got {describe(child)}")
+                raise TypeError(
+                    f"[TreeLSTM] expected a child's state (h, c), got {describe(child)}"
+                )
             states.append(child[0])
             cells.append(child[1])
         return states, cells

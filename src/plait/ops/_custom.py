@@ -40,7 +40,9 @@ def custom_op(
     """
     for role, function in [("forward", forward), ("backward", backward), ("shape", shape)]:
         if not callable(function) and (role == "forward" or function is not None):
-            raise TypeError(f"[custom_op] expected {role} to be a function, got {describe(function)}")
+            raise TypeError(
+                f"[custom_op] expected {role} to be a function, got {describe(function)}"
+            )
     label = name or getattr(forward, "__name__", "<lambda>").replace("<lambda>", "custom_op")
     return CustomOperation(dialect, label, forward, backward, shape)
 
@@ -57,7 +59,9 @@ class CustomOperation:
         shape: Callable[..., Sequence[int]] | None = None,
     ) -> None:
         self._definition = dialect, name, forward, backward, shape
-        self._specialised = functools.lru_cache(1024)(functools.partial(_specialise, *self._definition))
+        self._specialised = functools.lru_cache(1024)(
+            functools.partial(_specialise, *self._definition)
+        )
 
     def __call__(self, *inputs: Any, **settings: Any) -> Any:
         name = self._definition[1]
@@ -96,7 +100,9 @@ def _try_out(name: str, forward: Callable[..., Any], types: _Types) -> tuple[tup
         with np.errstate(all="ignore"):
             output = as_array(name, forward(*inputs))
     except Exception as error:
-        error.add_note(f"[{name}] was tried on made-up inputs to learn its shape; shape= avoids that")
+        error.add_note(
+            f"[{name}] was tried on made-up inputs to learn its shape; shape= avoids that"
+        )
         raise
     if output.shape[:1] != (1,):
         raise ValueError(
@@ -110,7 +116,11 @@ class _Rule:
     """The user's functions, giving arrays just as the executors want them."""
 
     def __init__(
-        self, name: str, dtype: int, forward: Callable[..., Any], backward: Callable[..., Any] | None
+        self,
+        name: str,
+        dtype: int,
+        forward: Callable[..., Any],
+        backward: Callable[..., Any] | None,
     ) -> None:
         self._name, self._dtype, self._forward, self._backward = name, dtype, forward, backward
 

@@ -66,4 +66,6 @@ def transpose(x: TensorLike, axes: Sequence[int] | None = None) -> Tensor:
 
 def broadcast_to(x: TensorLike, shape: int | Sequence[int]) -> Tensor:
     """`x`, repeated to fill `shape`."""
-    return _layout.broadcast_to(as_tensor("broadcast_to", x), _layout.as_shape("broadcast_to", shape))
+    return _layout.broadcast_to(
+        as_tensor("broadcast_to", x), _layout.as_shape("broadcast_to", shape)
+    )

@@ -87,7 +87,9 @@ class Optimizer:
     def _state(self) -> dict[str, Array]:
         state: dict[str, Array] = {"steps": np.array(self.steps), "lr": np.array(self.lr, float)}
         for index, parameter in enumerate(self.parameters):
-            for name, array in zip(self._state_names, self._stepper.state_of(parameter), strict=True):
+            for name, array in zip(
+                self._state_names, self._stepper.state_of(parameter), strict=True
+            ):
                 state[f"{index}.{name}"] = array._read()
         return state
 

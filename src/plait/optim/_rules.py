@@ -9,7 +9,6 @@ from plait.engine._checks import real_number
 from plait.engine._parameter import Parameter
 from plait.optim._optimizer import Optimizer
 
-
 # With less, a gradient of zero could be divided by zero in float32.
 _LEAST_EPS = 1e-30
 

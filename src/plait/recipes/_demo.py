@@ -15,7 +15,10 @@ _BATCH = 16
 class Namer(nn.Module):
     def __init__(self, examples: list[Example], width: int = 96) -> None:
         counts = Counter(
-            token for tree, _ in examples for node in _nodes(tree) for token in (node.kind, node.word)
+            token
+            for tree, _ in examples
+            for node in _nodes(tree)
+            for token in (node.kind, node.word)
         )
         common = [token for token, count in counts.items() if count >= 5]
         self.numbers = {token: number for number, token in enumerate(common, start=1)}
