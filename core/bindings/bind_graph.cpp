@@ -71,16 +71,33 @@ nb::tuple export_graph(Graph& graph) {
   return nb::make_tuple(export_leaves(graph), batches);
 }
 
+const Handle::InGraph& recorded(nb::handle tensor, const char* role) {
+  if (const Handle::InGraph* place = Handle::of(tensor).in_graph()) return *place;
+  fail(Fault::state, "expected ", role,
+       " that was computed in a graph, got a constant or a parameter; compute it inside `with "
+       "plait.Graph():`");
+}
+
+nb::object gradient_of(nb::handle loss, nb::handle target) try {
+  const Handle::InGraph &from = recorded(loss, "a loss"), &to = recorded(target, "a tensor");
+  if (from.graph != to.graph) fail(Fault::state, "expected a tensor of the loss's graph");
+  return to_numpy(from.graph->gradient_at(from, to), true);
+} catch (const Error& error) {
+  throw error.in("gradient");
+}
+
+void set_input(nb::handle input, nb::handle array) try {
+  const Handle::InGraph& place = recorded(input, "an input");
+  place.graph->set_input(place, from_numpy(array));
+} catch (const Error& error) {
+  throw error.in("set");
+}
+
 nb::list backward(nb::handle loss, nb::handle tensor_class) try {
   PyTypeObject* type = Handle::checked_class(tensor_class);
-  const Handle::InGraph* place = Handle::of(loss).in_graph();
-  if (!place) {
-    fail(Fault::state,
-         "expected a loss that was computed in a graph, got a constant or a parameter; compute it "
-         "inside `with plait.Graph():`");
-  }
+  const Handle::InGraph& place = recorded(loss, "a loss");
   nb::list found;
-  for (const auto& [parameter, gradient] : place->graph->backward(place->ref)) {
+  for (const auto& [parameter, gradient] : place.graph->backward(place)) {
     found.append(nb::make_tuple(parameter,
                                 gradient.rows ? Handle::make(type, gradient.rows) : nb::none(),
                                 Handle::make(type, gradient.values), gradient.sum_squares));
@@ -97,6 +114,9 @@ void bind_graph(nb::module_& module) {
       .def(nb::init<std::shared_ptr<Pool>, bool, bool>(), "pool"_a, "grad"_a, "batching"_a)
       .def("_evaluate", &Graph::evaluate)
       .def("_release_weights", &Graph::release_weights, "renewable"_a)
+      .def("_length", &Graph::length)
+      .def("_truncate", &Graph::truncate, "length"_a)
+      .def("_forget", &Graph::forget)
       .def("_close", &Graph::close, "reason"_a)
       .def("_closed", &Graph::closed)
       .def("_counts",
@@ -113,6 +133,8 @@ void bind_graph(nb::module_& module) {
           },
           "hook"_a.none())
       .def("_export", export_graph);
+  module.def("gradient_of", gradient_of);
+  module.def("set_input", set_input);
   module.def("backward", backward, "loss"_a.none(), "tensor_class"_a);
 }
 

@@ -64,28 +64,73 @@ void Graph::evaluate() {
   evaluator_->evaluate();
 }
 
-std::shared_ptr<Array> Graph::read(Ref ref) {
+std::shared_ptr<Array> Graph::read(const Place& place) {
   nb::object hook;
   {
     Use use(*this);
-    if (tape_[ref.node].state == Node::State::pending) hook = before_computing;
+    if (tape_[find(place).node].state == Node::State::pending) hook = before_computing;
   }
   if (hook) call_python_with(hook);
   Use use(*this);
   WithoutPython outside(prepare_to_compute());
-  return Array::copy_of(*ref.type, evaluator_->value(ref));
+  return Array::copy_of(*place.ref.type, evaluator_->value(find(place)));
 }
 
-std::vector<std::pair<nb::object, Gradient>> Graph::backward(Ref loss) {
+std::vector<std::pair<nb::object, Gradient>> Graph::backward(const Place& loss) {
   Use use(*this);
   std::vector<Gradient> gradients;
   {
     WithoutPython outside(tape_.work() >= work_worth_leaving);
-    gradients = evaluator_->backward(loss);
+    gradients = evaluator_->backward(find(loss));
   }
   std::vector<std::pair<nb::object, Gradient>> found;
   for (Gradient& gradient : gradients) found.emplace_back(parameters_[gradient.source], gradient);
   return found;
+}
+
+std::shared_ptr<Array> Graph::gradient_at(const Place& loss, const Place& target) {
+  Use use(*this);
+  WithoutPython outside(tape_.work() >= work_worth_leaving);
+  return evaluator_->gradient_at(find(loss), find(target));
+}
+
+size_t Graph::length() {
+  Use use(*this);
+  return tape_.size();
+}
+
+void Graph::truncate(NodeId length) {
+  std::vector<nb::object> dropped;  // These go after the Use, as in `close`.
+  Use use(*this);
+  if (length >= tape_.size()) return;
+  cuts_.reserve(cuts_.size() + 1);
+  evaluator_->truncate(length);
+  while (!cuts_.empty() && cuts_.back().length >= length) cuts_.pop_back();
+  cuts_.push_back({++cut_count_, length});
+  for (; parameters_.size() > tape_.sources().size(); parameters_.pop_back()) {
+    dropped.push_back(std::move(parameters_.back()));
+  }
+}
+
+void Graph::check_uncut(const Place& place) const {
+  if (place.ref.node < std::ranges::upper_bound(cuts_, place.cuts, {}, &Cut::number)->length)
+    return;
+  fail(Fault::state, "the expression is stale: the graph has been reverted to before it was made");
+}
+
+void Graph::forget() {
+  Use use(*this);
+  tape_.require_weights();
+  evaluator_->forget(0);
+  tape_.release_weights(true);
+}
+
+void Graph::set_input(const Place& input, std::shared_ptr<Array> array) {
+  Use use(*this);
+  tape_.require_weights();
+  evaluator_->forget(0);
+  tape_.replace_constant(find(input), std::move(array));
+  tape_.release_weights(true);
 }
 
 void Graph::release_weights(bool renewable) {

@@ -26,7 +26,19 @@ class Graph {
     Graph& graph_;
   };
 
+  // Where a tensor lies, and how many times the tape had been cut back when it was made.
+  struct Place {
+    Ref ref;
+    uint64_t cuts;
+  };
+
   // These need a Use.
+  Place place(Ref ref) const { return {ref, cut_count_}; }
+  // Throws if the tensor has been cut off the tape.
+  Ref find(const Place& place) const {
+    if (place.cuts != cut_count_) check_uncut(place);
+    return place.ref;
+  }
   Tape& tape() { return tape_; }
   Ref parameter(nb::handle owner, const std::shared_ptr<Weights>& weights, bool by_rows);
   nb::handle parameter_at(uint32_t source) const { return parameters_[source]; }
@@ -37,8 +49,14 @@ class Graph {
 
   // These take their own.
   void evaluate();
-  std::shared_ptr<Array> read(Ref ref);
-  std::vector<std::pair<nb::object, Gradient>> backward(Ref loss);
+  std::shared_ptr<Array> read(const Place& place);
+  std::vector<std::pair<nb::object, Gradient>> backward(const Place& loss);
+  std::shared_ptr<Array> gradient_at(const Place& loss, const Place& target);
+  size_t length();
+  void truncate(NodeId length);
+  // Makes every value pending again, to be computed from the newest weights.
+  void forget();
+  void set_input(const Place& input, std::shared_ptr<Array> array);
   void release_weights(bool renewable);
   void close(std::string reason);
   bool closed();
@@ -51,6 +69,12 @@ class Graph {
   nb::object before_computing;
 
  private:
+  struct Cut {
+    uint64_t number;
+    NodeId length;
+  };
+
+  void check_uncut(const Place& place) const;
   void wait_for_turn();
   [[noreturn]] void refuse_closed();
   bool prepare_to_compute();
@@ -59,6 +83,8 @@ class Graph {
   std::optional<Evaluator> evaluator_;
   std::vector<nb::object> parameters_;  // By source on the tape.
   std::atomic<uint64_t> user_{0};
+  uint64_t cut_count_ = 0;
+  std::vector<Cut> cuts_;  // Only those that no later one went below, so the lengths rise.
   std::string closed_reason_;
   Evaluator::Counts final_counts_;
   std::mutex dropped_mutex_;

@@ -119,7 +119,7 @@ const Type& Handle::type() const {
 std::shared_ptr<Array> Handle::value() const {
   if (const InGraph* place = in_graph()) {
     try {
-      return place->graph->read(place->ref);
+      return place->graph->read(*place);
     } catch (const Error& error) {
       throw error.in("read");
     }

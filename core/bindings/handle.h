@@ -9,10 +9,9 @@
 namespace plait {
 
 struct Handle {
-  struct InGraph {
+  struct InGraph : Graph::Place {
     nb::object owner;
     Graph* graph;
-    Ref ref;
   };
   using Constant = std::shared_ptr<Array>;
   using Parameter = std::shared_ptr<Weights>;

@@ -64,14 +64,19 @@ class Call {
   Ref operand(Graph& graph, PyObject* argument, size_t slot) const {
     const Handle* handle = handle_in(argument);
     if (!handle) return literal(graph.tape(), argument);
-    if (const Handle::InGraph* place = handle->in_graph()) return place->ref;
+    if (const Handle::InGraph* place = handle->in_graph()) return graph.find(*place);
     const auto* weights = std::get_if<Handle::Parameter>(&handle->target);
     if (!weights) return graph.tape().constant(handle->constant());
     const bool by_rows = slot == 0 && operation_.primitive->reads_rows(attributes_);
     return graph.parameter(argument, *weights, by_rows);
   }
 
-  Tape::Recorded record(Graph& graph) const {
+  struct Results {
+    Graph::Place first;
+    size_t parts;
+  };
+
+  Results record(Graph& graph) const {
     const size_t count = arguments_.size();
     std::array<Ref, 4> few;
     std::vector<Ref> many(count > few.size() ? count : 0);
@@ -84,28 +89,30 @@ class Call {
     const Tape::Recorded recorded =
         graph.tape().record(operation_.primitive, attributes_, operands);
     for (size_t part = 0; part < recorded.parts; ++part) graph.add_reader(recorded.first.node);
-    return recorded;
+    return {graph.place(recorded.first), recorded.parts};
   }
 
-  // One tensor, or a tuple of them, from target_for(ref).
-  nb::object results(Tape::Recorded recorded, auto target_for) const {
+  // One tensor, or a tuple of them, from target_for(place).
+  nb::object results(Results recorded, auto target_for) const {
     PyTypeObject* type = tensor_class(operation_);
     if (recorded.parts == 1) return Handle::make(type, target_for(recorded.first));
     nb::object tuple = checked(PyTuple_New(Py_ssize_t(recorded.parts)));
-    Ref ref = recorded.first;
-    for (size_t part = 0; part < recorded.parts; ++part, ref.offset += uint32_t(ref.type->size)) {
-      PyTuple_SET_ITEM(tuple.ptr(), part, Handle::make(type, target_for(ref)).release().ptr());
+    Graph::Place place = recorded.first;
+    for (size_t part = 0; part < recorded.parts; ++part) {
+      PyTuple_SET_ITEM(tuple.ptr(), part, Handle::make(type, target_for(place)).release().ptr());
+      place.ref.offset += uint32_t(place.ref.type->size);
     }
     return tuple;
   }
 
   nb::object record_in(const nb::object& owner, Graph& graph) const {
-    return results(record(graph), [&](Ref ref) { return Handle::InGraph{owner, &graph, ref}; });
+    return results(record(graph),
+                   [&](Graph::Place place) { return Handle::InGraph{place, owner, &graph}; });
   }
 
   nb::object run_at_once() const {
     Graph graph(default_pool(), false, true);
-    return results(record(graph), [&](Ref ref) { return graph.read(ref); });
+    return results(record(graph), [&](Graph::Place place) { return graph.read(place); });
   }
 
   const Operation& operation_;

@@ -22,19 +22,31 @@ void Tape::reserve(size_t operand_count) {
   operands_.reserve_more(operand_count);
 }
 
+namespace {
+
+const void* storage_of(const Tape::Source& source) {
+  return source.weights ? static_cast<const void*>(source.weights.get()) : source.array.get();
+}
+
+uint64_t source_hash(const void* storage) {
+  return hash_step(0, reinterpret_cast<uintptr_t>(storage));
+}
+
+}  // namespace
+
+void Tape::index_source(uint32_t index) {
+  source_index_.insert(source_hash(storage_of(sources_[index])), index);
+}
+
 Ref Tape::source_leaf(const void* storage, Node::Kind kind, const Type& type, auto make_source) {
-  const uint64_t hash = hash_step(uint64_t(kind), reinterpret_cast<uintptr_t>(storage));
-  const uint32_t known = source_index_.find(hash, [&](uint32_t index) {
-    const Source& source = sources_[index];
-    const void* held =
-        source.weights ? static_cast<void*>(source.weights.get()) : source.array.get();
-    return held == storage && nodes_[source.leaf.node].kind == kind;
+  const uint32_t known = source_index_.find(source_hash(storage), [&](uint32_t index) {
+    return storage_of(sources_[index]) == storage && nodes_[sources_[index].leaf.node].kind == kind;
   });
   if (known != HashIndex::absent) return sources_[known].leaf;
   const Ref leaf = add_leaf(kind, signatures.intern(type));
   nodes_[leaf.node].source = uint32_t(sources_.size());
   sources_.push_back(make_source(leaf));
-  source_index_.insert(hash, nodes_[leaf.node].source);
+  index_source(nodes_[leaf.node].source);
   return leaf;
 }
 
@@ -179,6 +191,32 @@ void Tape::release_weights(bool renewable) {
   bound_sources_ = 0;
   snapshot_.reset();
   weights_ended_ = weights_ended_ || !renewable;
+}
+
+void Tape::truncate(NodeId length) {
+  for (NodeId id = NodeId(size()); id-- > length;) {
+    if (!nodes_[id].signature) continue;
+    operands_.truncate(nodes_[id].first_operand);
+    NodeId& only_node = signatures[nodes_[id].signature->id].only_node;
+    if (only_node == id) only_node = no_node;
+  }
+  nodes_.truncate(length);
+  if (sources_.empty() || sources_.back().leaf.node < length) return;
+  std::erase_if(sources_, [&](const Source& source) { return source.leaf.node >= length; });
+  bound_sources_ = std::min(bound_sources_, sources_.size());
+  source_index_ = {};
+  for (uint32_t index = 0; index < sources_.size(); ++index) index_source(index);
+}
+
+void Tape::replace_constant(Ref leaf, std::shared_ptr<Array> array) {
+  Node& node = nodes_[leaf.node];
+  if (node.kind != Node::Kind::constant) fail(Fault::type, "expected an input");
+  if (array->type.size != node.size || array->type.dtype != leaf.type->dtype) {
+    fail(Fault::value, "expected ", node.size, " elements of ", dtype_name(leaf.type->dtype),
+         ", got ", array->type.size, " of ", dtype_name(array->type.dtype));
+  }
+  node.value = array->data<std::byte>();
+  sources_[node.source].array = std::move(array);
 }
 
 void Tape::clear() {

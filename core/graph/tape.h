@@ -97,6 +97,10 @@ class Tape {
   // Multiply-adds, or their worth, recorded so far.
   size_t work() const { return work_; }
 
+  // Drops the nodes from `length` on, whose values must have been given back.
+  void truncate(NodeId length);
+  // Gives a constant leaf other elements of the same number and dtype.
+  void replace_constant(Ref leaf, std::shared_ptr<Array> array);
   // Frees everything but the types.
   void clear();
 
@@ -111,6 +115,7 @@ class Tape {
     return {{NodeId(nodes_.size() - 1), 0}, type};
   }
   void reserve(size_t operand_count);
+  void index_source(uint32_t index);
   Ref source_leaf(const void* storage, Node::Kind kind, const Type& type, auto make_source);
   Signature& signature_for(const std::shared_ptr<const Primitive>& primitive,
                            std::span<const int64_t> attributes, std::span<Ref> operands);

@@ -30,7 +30,9 @@ void pack_rows(const Matrix& matrix, Window part, float* packed) {
     }
     if (at == width) continue;
     for (size_t v = 0; v < panel_vectors; ++v, at += lanes) {
-      const Vec rest = at < width ? Part{at, least(lanes, width - at)}.load(row) : Vec{};
+      const Vec rest = at + lanes <= width ? Whole{at}.load(row)
+                       : at < width        ? Part{at, width - at}.load(row)
+                                           : Vec{};
       Whole{v * lanes}.store(to, rest);
     }
   }

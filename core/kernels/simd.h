@@ -20,6 +20,7 @@ namespace {
 constexpr size_t lanes = PLAIT_LANES;
 
 using Vec = float __attribute__((vector_size(4 * lanes)));
+using Quad = float __attribute__((vector_size(16)));
 using Ints = int32_t __attribute__((vector_size(4 * lanes)));
 using Bits = uint32_t __attribute__((vector_size(4 * lanes)));
 
@@ -36,18 +37,19 @@ PLAIT_INLINE Ints lane_numbers() {
 
 // A whole vector, at some offset into each array of a loop.
 struct Whole {
+  typedef Vec Unaligned __attribute__((aligned(4)));
+
   size_t at;
 
   PLAIT_INLINE Vec load(const float* from) const {
-    Vec v;
-    __builtin_memcpy(&v, from + at, sizeof v);
-    return v;
+    return *reinterpret_cast<const Unaligned*>(from + at);
   }
-  PLAIT_INLINE void store(float* to, Vec v) const { __builtin_memcpy(to + at, &v, sizeof v); }
+  PLAIT_INLINE void store(float* to, Vec v) const { *reinterpret_cast<Unaligned*>(to + at) = v; }
   PLAIT_INLINE Vec or_else(Vec v, float) const { return v; }
 };
 
-// The last few elements of a loop. The other lanes load as zero and are not stored.
+// Fewer elements than a vector holds, at the end of a loop. The other lanes load as zero and are
+// not stored.
 struct Part {
   size_t at;
   size_t count;
@@ -72,17 +74,21 @@ struct Part {
     return v;
 #endif
   }
-  // Fixed-size copies: AVX2's masked store is slower than these on AMD processors.
+  // Piece by piece: AVX2's masked store is slower than this on AMD processors.
   PLAIT_INLINE void store(float* to, Vec v) const {
-    float values[lanes];
-    __builtin_memcpy(values, &v, sizeof v);
-    size_t done = 0;
-#pragma GCC unroll 5
-    for (size_t piece = lanes; piece > 0; piece /= 2) {
-      if (!(count & piece)) continue;
-      __builtin_memcpy(to + at + done, values + done, piece * sizeof(float));
-      done += piece;
+    to += at;
+#if PLAIT_LANES == 16
+    for (size_t lane = 0; lane < count; ++lane) to[lane] = v[lane];
+#else
+    Quad quad = __builtin_shufflevector(v, v, 0, 1, 2, 3);
+    if (count & 4) {
+      __builtin_memcpy(to, &quad, sizeof quad);
+      quad = __builtin_shufflevector(v, v, lanes - 4, lanes - 3, lanes - 2, lanes - 1);
+      to += 4;
     }
+    if (count & 2) to[0] = quad[0], to[1] = quad[1];
+    if (count & 1) to[count & 2] = count & 2 ? quad[2] : quad[0];
+#endif
   }
 #endif
 };
@@ -133,8 +139,6 @@ PLAIT_INLINE Vec square_root(Vec x) {
   return by_lane(x, [](float v) { return __builtin_sqrtf(v); });
 #endif
 }
-
-using Quad = float __attribute__((vector_size(16)));
 
 // Adds a vector's groups of four lanes together.
 PLAIT_INLINE Quad fold(Vec v) {

@@ -46,6 +46,17 @@ constexpr UpdateKernel update_kernels[] = {
             [](C c, Vec g, Vec* s) {
               return c.rate * blend(s[0], c.beta1, g) / root(c, blend(s[1], c.beta2, g * g));
             }),
+    rule<3>("amsgrad",
+            [](C c, Vec g, Vec* s) {
+              s[2] = larger(s[2], blend(s[1], c.beta2, g * g));
+              return c.rate * blend(s[0], c.beta1, g) / root(c, s[2]);
+            }),
+    rule<2>("adadelta",
+            [](C c, Vec g, Vec* s) {
+              const Vec step = g * root(c, s[1]) / root(c, blend(s[0], c.beta2, g * g));
+              blend(s[1], c.beta2, step * step);
+              return c.rate * step;
+            }),
     {},
 };
 

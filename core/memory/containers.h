@@ -40,6 +40,7 @@ class Paged {
   }
 
   T& append(const T& entry) { return (*this)[size_++] = entry; }
+  void truncate(size_t size) { size_ = size; }
 
  private:
   static constexpr size_t page_length = 1024;

@@ -5,8 +5,10 @@
 
 namespace plait {
 
-// Runs the schedule in reverse from `loss`, whose value is ready. The tape is left as it was.
-std::vector<Gradient> run_backward(Tape& tape, const Schedule& schedule, Ref loss,
-                                   std::shared_ptr<Pool> pool);
+// Both run the schedule in reverse from `loss`, whose value is ready, and leave the tape as it was.
+std::vector<Gradient> parameter_gradients(Tape& tape, const Schedule& schedule, Ref loss,
+                                          std::shared_ptr<Pool> pool);
+std::shared_ptr<Array> tensor_gradient(Tape& tape, const Schedule& schedule, Ref loss, Ref target,
+                                       std::shared_ptr<Pool> pool);
 
 }  // namespace plait

@@ -13,14 +13,14 @@ class Batch {
   size_t size() const { return nodes_.size(); }
 
   template <class T = float>
-  const T* input(size_t i, size_t slot) const {
+  [[gnu::always_inline]] const T* input(size_t i, size_t slot) const {
     const Operand from = operand(i, slot);
     const size_t item = sizeof(T) > 1 ? sizeof(T) : item_size(signature.operands[slot]->dtype);
     return reinterpret_cast<const T*>(tape_[from.node].value + from.offset * item);
   }
 
   template <class T = float>
-  T* output(size_t i) const {
+  [[gnu::always_inline]] T* output(size_t i) const {
     return reinterpret_cast<T*>(tape_[nodes_[i]].value);
   }
 
@@ -43,11 +43,13 @@ class Batch {
 
   // The rest is for backward.
 
-  const float* gradient(size_t i) const { return gradients_->of(nodes_[i]); }
-  bool needs_gradient(size_t i, size_t slot) const { return input_node(i, slot).needs_gradient; }
+  [[gnu::always_inline]] const float* gradient(size_t i) const { return gradients_->of(nodes_[i]); }
+  [[gnu::always_inline]] bool needs_gradient(size_t i, size_t slot) const {
+    return input_node(i, slot).needs_gradient;
+  }
 
   // A fresh sink must be written whole, before any later sink is.
-  Sink sink(size_t i, size_t slot) const {
+  [[gnu::always_inline]] Sink sink(size_t i, size_t slot) const {
     return gradients_->sink(operand(i, slot), signature.size(slot));
   }
 
@@ -67,8 +69,12 @@ class Batch {
   bool reporting = false;
 
  private:
-  Operand operand(size_t i, size_t slot) const { return tape_.operand(tape_[nodes_[i]], slot); }
-  const Node& input_node(size_t i, size_t slot) const { return tape_[operand(i, slot).node]; }
+  [[gnu::always_inline]] Operand operand(size_t i, size_t slot) const {
+    return tape_.operand(tape_[nodes_[i]], slot);
+  }
+  [[gnu::always_inline]] const Node& input_node(size_t i, size_t slot) const {
+    return tape_[operand(i, slot).node];
+  }
 
   Tape& tape_;
   std::span<const NodeId> nodes_;

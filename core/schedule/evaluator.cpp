@@ -56,8 +56,9 @@ void Evaluator::attempt(std::span<const NodeId> nodes, bool reporting) {
   batch.reporting = reporting;
   const Signature& signature = batch.signature;
   try {
+    const bool doubtful = signature.index_bounds || tape_.weights_ended();
     for (NodeId id : nodes) {
-      check_inputs(tape_[id]);
+      if (doubtful) check_inputs(tape_[id]);
       tape_[id].value = arena_.allocate(signature.bytes);
     }
     signature.primitive->forward(batch);
@@ -136,7 +137,29 @@ const Schedule& Evaluator::whole_schedule() {
   return whole_schedule_;
 }
 
-std::vector<Gradient> Evaluator::backward(Ref loss) {
+void Evaluator::forget(NodeId first) {
+  if (!tape_.with_gradients) {
+    fail(Fault::state, "expected a graph that keeps its values, got one made with grad=False");
+  }
+  for (NodeId id = first; id < tape_.size(); ++id) {
+    Node& node = tape_[id];
+    if (!node.signature) continue;
+    if (node.value) arena_.recycle(std::exchange(node.value, nullptr), node.signature->bytes);
+    node.state = Node::State::pending;
+  }
+  first_pending_ = std::min(first_pending_, first);
+  if (first == 0) work_done_ = 0;
+}
+
+void Evaluator::truncate(NodeId length) {
+  if (length >= tape_.size()) return;
+  forget(length);
+  tape_.truncate(length);
+  whole_schedule_ = {};
+  scheduled_size_ = 0;
+}
+
+void Evaluator::prepare_backward(Ref loss) {
   if (!tape_.with_gradients) {
     fail(Fault::state, "expected a graph that allows gradients, got one made with grad=False");
   }
@@ -147,9 +170,17 @@ std::vector<Gradient> Evaluator::backward(Ref loss) {
   tape_.require_weights();
   value(loss);
   claim_core();
-  FlushDenormals flush;
   tape_.bind_weights();
-  return run_backward(tape_, whole_schedule(), loss, pool_);
+}
+
+std::vector<Gradient> Evaluator::backward(Ref loss) {
+  prepare_backward(loss);
+  return parameter_gradients(tape_, whole_schedule(), loss, pool_);
+}
+
+std::shared_ptr<Array> Evaluator::gradient_at(Ref loss, Ref target) {
+  prepare_backward(loss);
+  return tensor_gradient(tape_, whole_schedule(), loss, target, pool_);
 }
 
 }  // namespace plait

@@ -24,6 +24,13 @@ class Evaluator {
   const std::byte* value(Ref ref);
   std::vector<Gradient> backward(Ref loss);
 
+  // The gradient at any one tensor, even one that no parameter leads to.
+  std::shared_ptr<Array> gradient_at(Ref loss, Ref target);
+
+  // Makes the nodes from `first` on pending again.
+  void forget(NodeId first);
+  void truncate(NodeId length);
+
   // Batches for the whole tape, however many evaluations it took.
   const Schedule& whole_schedule();
 
@@ -42,6 +49,7 @@ class Evaluator {
   void attempt(std::span<const NodeId> batch, bool reporting);
   void check_inputs(const Node& node) const;
   NodeId failed_input(NodeId id) const;
+  void prepare_backward(Ref loss);
   void retry(NodeId failed);
   void recycle_unread(Node& node);
 

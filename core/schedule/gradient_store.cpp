@@ -7,6 +7,16 @@ namespace plait {
 GradientStore::GradientStore(const Tape& tape, std::shared_ptr<Pool> pool)
     : tape_(tape), arena_(std::move(pool)), of_node_(tape.size(), nullptr) {}
 
+Sink GradientStore::first_sink(Operand operand, size_t count) {
+  const Node& node = tape_[operand.node];
+  if (!node.needs_gradient) return {};
+  float* gradient = node.kind == Node::Kind::weights ? allocate_dense(node) : allocate(node.size);
+  of_node_[operand.node] = gradient;
+  if (count == node.size) return {gradient, true};
+  std::fill_n(gradient, node.size, 0.0f);
+  return {gradient + operand.offset, false};
+}
+
 float* GradientStore::allocate_dense(const Node& leaf) {
   auto values = std::make_shared<Array>(*tape_.sources()[leaf.source].leaf.type);
   dense_.push_back({leaf.source, nullptr, values, 0});

@@ -22,16 +22,9 @@ class GradientStore {
   float* of(NodeId node) const { return of_node_[node]; }
 
   // Where the gradient of `count` elements at `operand` goes; nowhere, if none is needed.
-  Sink sink(Operand operand, size_t count) {
-    const Node& node = tape_[operand.node];
-    if (!node.needs_gradient) return {};
-    float*& gradient = of_node_[operand.node];
-    if (!gradient) {
-      gradient = node.signature ? allocate(node.size) : allocate_dense(node);
-      if (count == node.size) return {gradient, true};
-      std::fill_n(gradient, node.size, 0.0f);
-    }
-    return {gradient + operand.offset, false};
+  [[gnu::always_inline]] Sink sink(Operand operand, size_t count) {
+    float* gradient = of_node_[operand.node];
+    return gradient ? Sink{gradient + operand.offset, false} : first_sink(operand, count);
   }
 
   Sink row_sink(const Node& table, int64_t row, size_t width);
@@ -51,6 +44,7 @@ class GradientStore {
   float* allocate(size_t count) {
     return reinterpret_cast<float*>(arena_.allocate(count * sizeof(float)));
   }
+  Sink first_sink(Operand operand, size_t count);
   float* allocate_dense(const Node& leaf);
 
   const Tape& tape_;
