@@ -14,7 +14,7 @@ _stop_gradient = operation("stop_gradient")
 
 
 def add_n(tensors: Iterable[TensorLike]) -> Tensor:
-    """The sum of tensors of one shape, as one node however many there are."""
+    """The float32 sum of tensors of one shape, as one node however many there are."""
     return _add_n.apply(tensors)
 
 

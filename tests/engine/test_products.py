@@ -1,0 +1,77 @@
+"""Products on both sides of every edge of a tile, a panel, a block and a thread's share."""
+
+import random
+
+import numpy as np
+import pytest
+from closeness import assert_close
+
+import plait
+from plait.engine._native import operation
+
+affine = operation("affine")
+
+ROWS = [*range(1, 15), 17, 25, 33, 64, 97, 257, 530]
+INNER = [1, 2, 3, 7, 16, 31, 33, 64, 128, 255, 256, 257, 513, 770]
+COLUMNS = [1, 2, 3, 4, 5, 8, 9, 15, 16, 17, 24, 47, 63, 64, 65, 127, 129, 200, 384, 521, 1024, 1100]
+
+
+def sizes():
+    """Each listed length at least twice, among others picked at random."""
+    picker = random.Random(0)
+    for axis, lengths in enumerate([ROWS, INNER, COLUMNS] * 2):
+        for length in lengths:
+            size = [picker.choice(choices) for choices in (ROWS, INNER, COLUMNS)]
+            size[axis % 3] = length
+            yield tuple(size)
+
+
+# Each gives `x @ w + b`, and is handed `w` in the layout that its name says.
+FORMS = {
+    "matrix": lambda x, w, b: x @ w + b,
+    "rows": lambda x, w, b: plait.stack([affine(row, w, b) for row in x]),
+    "rows, transposed": lambda x, w, b: plait.stack([w @ row for row in x]) + b,
+    "computed": lambda x, w, b: affine(x * 1, w * 1, b),
+}
+
+
+@pytest.mark.parametrize(("rows", "inner", "columns"), sorted(set(sizes())))
+def test_values_and_gradients(rows, inner, columns):
+    numbers = np.random.default_rng(0)
+    # Small integers multiply and add exactly, in any order.
+    x, w, b, dy = (
+        numbers.integers(-4, 5, shape).astype(np.float32)
+        for shape in [(rows, inner), (inner, columns), (columns,), (rows, columns)]
+    )
+    expected = x @ w + b, dy @ w.T, x.T @ dy, dy.sum(0)
+    for name, form in FORMS.items():
+        layout = np.transpose if "transposed" in name else np.asarray
+        parameters = [plait.Parameter(array) for array in (x, layout(w), b)]
+        with plait.Graph():
+            y = form(parameters[0] * 1, *parameters[1:])
+            gradients = plait.grad((y * dy).sum())
+        dx, dw, db = (gradients[parameter].numpy() for parameter in parameters)
+        for got, wanted in zip((y.numpy(), dx, layout(dw), db), expected, strict=True):
+            assert np.array_equal(got, wanted), name
+
+
+@pytest.mark.parametrize("rows", [1, 5, 40])
+@pytest.mark.parametrize(("inner", "columns"), [(5, 3), (64, 128), (130, 70), (300, 521)])
+@pytest.mark.parametrize("hogwild", [False, True])
+def test_packed_weights_follow_every_change(rows, inner, columns, hogwild):
+    numbers = np.random.default_rng(0)
+    w = plait.Parameter(numbers.normal(size=(inner, columns)))
+    x = plait.Parameter(numbers.normal(size=(rows, inner)))
+    optimizer = plait.optim.SGD([w], lr=0.5, hogwild=hogwild)
+    for step in range(7):
+        dy = numbers.normal(size=(rows, columns))
+        with plait.Graph():
+            y = x @ w
+            gradients = plait.grad((y * dy).sum())
+            by_rows = plait.grad(w[1].sum())
+        assert_close(y, x.numpy() @ w.numpy())
+        assert_close(gradients[x], dy @ w.numpy().T)
+        if step == 4:
+            w.assign(numbers.normal(size=w.shape))
+        elif step > 0:
+            optimizer.step(by_rows if step == 3 else gradients)

@@ -1,0 +1,251 @@
+"""Every operation, against NumPy and against finite differences. A case is one line."""
+
+import math
+import operator
+
+import numpy as np
+import pytest
+from closeness import assert_close
+
+import plait
+from plait import _core, nn
+from plait.engine._native import operation
+from plait.testing import ArrayExecutor, check_gradients
+
+numbers = np.random.default_rng(0)
+
+
+def normal(*shape):
+    return numbers.normal(size=shape).astype(np.float32)
+
+
+S, V, M, T = normal(), normal(37), normal(5, 37), normal(3, 5, 37)
+W, COLUMN, POSITIVE = normal(37, 19), normal(5, 1), np.abs(normal(5, 37)) + 0.1
+INTS, DIVISORS = np.array([7, -7, 0, 5, -12]), np.array([2, 2, -3, -5, 5])
+MASK, LABELS = normal(5, 37) > 0, np.array([0, 36, 5, 5, 17])
+
+erf = np.vectorize(math.erf)
+
+
+def sigmoid(x):
+    return 1 / (1 + np.exp(-x))
+
+
+def logsumexp(x, axis=None, keepdims=False):
+    return np.log(np.exp(x).sum(axis, keepdims=keepdims))
+
+
+def log_softmax(x, axis=-1):
+    return x - logsumexp(x, axis, keepdims=True)
+
+
+def case(name, reference, *inputs, **settings):
+    """`plait.name(*inputs, **settings)`, beside the same call of `reference`."""
+    return pytest.param(getattr(plait, name), reference, inputs, settings, id=name)
+
+
+def same(name, function, *inputs):
+    """An expression that means the same on tensors and on arrays."""
+    return pytest.param(function, function, inputs, {}, id=name)
+
+
+def other(name, function, reference, *inputs):
+    return pytest.param(function, reference, inputs, {}, id=name)
+
+
+def column_affine(w, x, b):
+    return x @ w[0] + b
+
+
+CASES = [
+    case("abs", np.abs, M),
+    case("abs", np.abs, INTS),
+    case("square", np.square, M),
+    case("sqrt", np.sqrt, POSITIVE),
+    case("exp", np.exp, M),
+    case("log", np.log, POSITIVE),
+    case("sin", np.sin, 5 * M),
+    case("cos", np.cos, 5 * M),
+    case("erf", erf, M),
+    case("floor", np.floor, 3 * M),
+    case("tanh", np.tanh, M),
+    case("tanh", np.tanh, S),
+    case("tanh", np.tanh, INTS),
+    case("sigmoid", sigmoid, 3 * M),
+    case("relu", lambda x: np.maximum(x, 0), M),
+    case("softplus", lambda x: np.logaddexp(x, 0), 9 * M),
+    case("log_sigmoid", lambda x: -np.logaddexp(-x, 0), 9 * M),
+    case("leaky_relu", lambda x, slope: np.maximum(x, slope * x), M, slope=0.2),
+    case("elu", lambda x, alpha: np.where(x > 0, x, alpha * np.expm1(x)), M, alpha=2.0),
+    case("gelu", lambda x: x * (1 + erf(x / math.sqrt(2))) / 2, M),
+    case("silu", lambda x: x * sigmoid(x), M),
+    case("maximum", np.maximum, M, V),
+    case("maximum", np.maximum, INTS, DIVISORS),
+    case("minimum", np.minimum, COLUMN, V),
+    case("clip", lambda x, low, high: np.clip(x, low, high), M, low=-0.5, high=1),
+    case("clip", np.maximum, M, V),
+    case("where", np.where, MASK, M, V),
+    case("where", np.where, MASK[0], S, T),
+    case("where", np.where, INTS > 0, INTS, DIVISORS),
+    case("add_n", sum, [M, POSITIVE, M]),
+    case("add_n", sum, [S]),
+    case("matmul", np.matmul, V, V),
+    case("matmul", np.matmul, V, W),
+    case("matmul", np.matmul, M, V),
+    case("matmul", np.matmul, M, W),
+    case("matmul", np.matmul, T, W),
+    case("matmul", np.matmul, T, V),
+    case("matmul", np.matmul, V, normal(2, 37, 3)),
+    case("matmul", np.matmul, M, normal(2, 37, 1)),
+    case("matmul", np.matmul, T, normal(2, 1, 37, 4)),
+    *[
+        case(name, getattr(np, name), T, axis=axis, keepdims=keepdims)
+        for name in ["sum", "mean", "max", "min", "argmax", "argmin"]
+        for axis, keepdims in [(None, False), (None, True), (0, False), (1, True), (-1, False)]
+    ],
+    case("sum", np.sum, T, axis=(0, 2)),
+    case("sum", np.sum, S),
+    case("sum", np.sum, MASK, axis=1),
+    case("mean", np.mean, T, axis=(-1, 0), keepdims=True),
+    case("mean", np.mean, INTS),
+    case("max", np.max, T, axis=(1, 2)),
+    case("min", np.min, INTS),
+    case("argmax", np.argmax, MASK, axis=1),
+    case("softmax", lambda x: np.exp(log_softmax(x)), V),
+    case("softmax", lambda x, axis: np.exp(log_softmax(x, axis)), T, axis=0),
+    case("log_softmax", log_softmax, M),
+    case("log_softmax", log_softmax, T, axis=1),
+    case("logsumexp", logsumexp, T),
+    case("logsumexp", logsumexp, M, keepdims=True),
+    case("logsumexp", logsumexp, T, axis=0),
+    case("logsumexp", logsumexp, T, axis=-1, keepdims=True),
+    case("cross_entropy", lambda x, label: -log_softmax(x)[label], V, label=36),
+    case("cross_entropy", lambda x, labels: -log_softmax(x)[range(5), labels], M, LABELS),
+    case("concat", np.concatenate, [V, V[:3], V]),
+    case("concat", np.concatenate, [M, COLUMN], axis=-1),
+    case("concat", np.concatenate, [T, T[:, :2]], axis=1),
+    case("concat", np.concatenate, [INTS, V]),
+    case("stack", np.stack, [S, S]),
+    case("stack", np.stack, [M, POSITIVE], axis=1),
+    case("stack", np.stack, [MASK, ~MASK], axis=-1),
+    other("split", lambda x: plait.split(x, 3)[1], lambda x: np.split(x, 3)[1], T),
+    other("split", lambda x: plait.split(x, 5, 1)[4], lambda x: np.split(x, 5, 1)[4], T),
+    case("take", np.take, V, LABELS),
+    case("take", np.take, M, INTS, axis=1),
+    case("take", np.take, T, np.array([[0, -1], [2, 2]]), axis=0),
+    case("reshape", lambda x, shape: x.reshape(shape), T, shape=(-1, 15)),
+    case("transpose", np.transpose, T),
+    case("transpose", np.transpose, T, axes=(1, -1, 0)),
+    case("broadcast_to", np.broadcast_to, COLUMN, shape=(2, 5, 3)),
+    case("zeros", np.zeros, shape=(2, 3)),
+    case("ones", np.ones, shape=4, dtype=bool),
+    *[
+        same(function.__name__, function, *inputs)
+        for function in [operator.add, operator.sub, operator.mul, operator.truediv]
+        for inputs in [(M, POSITIVE), (T, V), (COLUMN, V), (S, M), (M, S), (INTS, DIVISORS)]
+    ],
+    *[
+        same(function.__name__, function, *inputs)
+        for function in [operator.lt, operator.le, operator.gt, operator.ge, operator.eq]
+        for inputs in [(M, M[2]), (INTS, INTS[::-1])]
+    ],
+    same("ne", operator.ne, M, M[2]),
+    same("numbers", lambda x: (2 - x) * 3 + 1 / (x * x + 1.5) - x / 4, M),
+    same("numpy scalars", lambda x: np.float64(2) * x + np.int8(3), M),
+    same("array first", lambda x: V - M @ x.T @ M * 0.01, M),
+    same("neg", operator.neg, M),
+    same("neg", operator.neg, INTS),
+    same("pow", operator.pow, POSITIVE, V),
+    same("pow", lambda x: x**3 + 2**x, M),
+    same("floordiv", operator.floordiv, INTS, DIVISORS),
+    same("floordiv", operator.floordiv, 5 * M, POSITIVE),
+    same("mod", operator.mod, INTS, DIVISORS),
+    same("mod", lambda x: x % 0.75, M),
+    same("logic", lambda a, b: (a & b) | ~a, MASK, MASK[0]),
+    same("mask", operator.mul, M, MASK),
+    same("astype", lambda x: (3 * x).astype(int), M),
+    same("astype", lambda x: x.astype(bool), INTS),
+    same("astype", lambda x: x.astype(float), M),
+    same("index", lambda x: x[1:, ::-2, 3], T),
+    other("affine", operation("affine"), lambda x, w, b: x @ w + b, M, W, normal(19)),
+    other("column_affine", operation("column_affine"), column_affine, W[None], M, normal(1, 19)),
+    other("column_lookup", operation("column_lookup", 1, 0), lambda x, i: x[:, i], M[:1], LABELS),
+]
+
+
+def each(function, inputs):
+    return [each(function, x) if isinstance(x, list) else function(x) for x in inputs]
+
+
+def as_leaf(array):
+    return plait.Parameter(array) if array.dtype.kind == "f" else plait.tensor(array)
+
+
+def widened(array):
+    return array.astype(float) if array.dtype.kind == "f" else array
+
+
+@pytest.mark.parametrize(("function", "reference", "inputs", "settings"), CASES)
+def test_value(function, reference, inputs, settings):
+    expected = np.asarray(reference(*each(widened, inputs), **settings))
+    at_once = function(*each(plait.tensor, inputs), **settings)
+    with plait.Graph() as graph:
+        batch = [function(*each(as_leaf, inputs), **settings) for _ in range(3)]
+    by_arrays = [ArrayExecutor(graph).value(x) for x in batch[:1] if x.graph]
+    for got in [at_once, *batch, *by_arrays]:
+        assert got.dtype == {"f": np.float32, "i": np.int64, "b": bool}[expected.dtype.kind]
+        assert_close(got, expected, 2e-6)
+
+
+def has_gradient(function, reference, inputs, settings):
+    floats = each(lambda x: x.dtype.kind == "f", inputs)
+    result = np.asarray(reference(*inputs, **settings))
+    return result.dtype.kind == "f" and any(np.any(flags) for flags in floats)
+
+
+@pytest.mark.parametrize(
+    ("function", "reference", "inputs", "settings"), [c for c in CASES if has_gradient(*c.values)]
+)
+def test_gradient(function, reference, inputs, settings):
+    leaves = each(as_leaf, inputs)
+    check_gradients(lambda: function(*leaves, **settings), rtol=1e-4)
+
+
+cube = plait.custom_op(lambda x: x**3, lambda gradient, output, x: 3 * x**2 * gradient)
+lstm, gru, tree = nn.LSTMCell(37, 19), nn.GRUCell(37, 19), nn.TreeLSTM(37, 19)
+
+# These have no twin in NumPy. Their values are tested in files of their own.
+GRADIENT_ONLY = {
+    "custom_op": cube,
+    "dropout": lambda x: plait.dropout(x, 0.3),
+    "uniform": lambda x: x * plait.uniform(37),
+    "stop_gradient": lambda x: x * plait.stop_gradient(V),
+    "lstm": lambda x: plait.concat(lstm(x, lstm(x))),
+    "gru": lambda x: gru(x, gru(x)),
+    "tree": lambda x: plait.concat(tree(x, [tree(x), tree(-x)])),
+}
+
+
+@pytest.mark.parametrize("name", GRADIENT_ONLY)
+def test_gradient_alone(name):
+    check_gradients(GRADIENT_ONLY[name], M, rtol=1e-4)
+
+
+def test_stop_gradient_passes_the_value_and_no_gradient():
+    x = plait.Parameter(V)
+    with plait.Graph():
+        assert_close(plait.grad((x * plait.stop_gradient(x)).sum())[x], V)
+
+
+def test_every_operation_has_a_case():
+    assert set(plait.ops.__all__) <= {c.id for c in CASES} | set(GRADIENT_ONLY)
+
+
+def test_every_primitive_has_a_case():
+    with plait.Graph() as graph:
+        for function, _, inputs, settings in (c.values for c in CASES):
+            function(*each(as_leaf, inputs), **settings)
+        for function in GRADIENT_ONLY.values():
+            function(as_leaf(M))
+    used = {primitive for primitive, *_ in graph._export()[1]}
+    assert set(_core.primitive_names()) - used == {"reshape"}  # A view, which never runs.
