@@ -20,4 +20,5 @@ NB_MODULE(_core, module) {
   bind_graph(module);
   bind_operations(module);
   bind_weights(module);
+  bind_tables(module);
 }
