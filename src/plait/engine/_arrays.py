@@ -1,5 +1,6 @@
 """From whatever a user passes to an array of one of the core's dtypes."""
 
+import math
 import reprlib
 from typing import Any, TypeAlias
 
@@ -21,8 +22,16 @@ def dtype_number(owner: str, dtype: Any) -> int:
     """Any float means float32, and any integer int64."""
     try:
         return _BY_KIND[np.dtype(dtype).kind]
-    except (KeyError, TypeError):
+    except (KeyError, TypeError, ValueError):
         raise TypeError(f"[{owner}] expected float32, int64 or bool, got {dtype!r}") from None
+
+
+def check_size(owner: str, shape: tuple[int, ...]) -> None:
+    if len(shape) > _MOST_AXES or math.prod(filter(None, shape)) > _MOST_ELEMENTS:
+        raise ValueError(
+            f"[{owner}] expected at most {_MOST_AXES} axes and {_MOST_ELEMENTS} elements, "
+            f"got shape {shape}"
+        )
 
 
 def as_array(owner: str, data: Any, dtype: Any = None) -> Array:
@@ -35,11 +44,7 @@ def as_array(owner: str, data: Any, dtype: Any = None) -> Array:
         raise ValueError(f"[{owner}] expected rows of equal lengths: {error}") from None
     if array.dtype.kind not in _BY_KIND:
         raise TypeError(f"[{owner}] expected a tensor, an array or a number, got {describe(data)}")
-    if array.ndim > _MOST_AXES or array.size > _MOST_ELEMENTS:
-        raise ValueError(
-            f"[{owner}] expected at most {_MOST_AXES} axes and {_MOST_ELEMENTS} elements, "
-            f"got shape {array.shape}"
-        )
+    check_size(owner, array.shape)
     wanted = _BY_KIND[array.dtype.kind] if dtype is None else dtype_number(owner, dtype)
     if wanted == INT64 and array.dtype == np.uint64 and array.max(initial=0) >= 2**63:
         raise ValueError(f"[{owner}] expected integers that fit int64, got {array.max()}")

@@ -21,7 +21,10 @@ def real_number(
 ) -> float:
     if type(value) is not float and not isinstance(value, numbers.Real):
         raise TypeError(f"[{owner}] expected {what} that is a number, got {value!r}")
-    number = float(value)
+    try:
+        number = float(value)
+    except OverflowError:
+        number = math.inf
     if not (least <= number <= most and math.isfinite(number)):
         bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
         raise ValueError(f"[{owner}] expected {what} {bounds}, and finite, got {value}")

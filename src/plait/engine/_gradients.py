@@ -35,11 +35,14 @@ class Gradients:
     """
 
     __module__ = "plait"
+    __array_ufunc__ = None  # So that a NumPy number times these comes here.
 
     def __init__(self, values: Mapping[Parameter, TensorLike] | None = None) -> None:
         self._entries: dict[Any, Entry] = {}
         self._scale = 1.0  # Applied when they are read, or by the optimizer's kernel.
         self._graphs: list[weakref.ref[Graph]] = []
+        if values is not None and not isinstance(values, Mapping):
+            raise TypeError(f"[Gradients] expected a dict by parameter, got {describe(values)}")
         for parameter, value in (values or {}).items():
             array, shape = as_array("Gradients", value), _checked(parameter)._shape
             if array.shape != shape:
@@ -58,6 +61,8 @@ class Gradients:
         For an embedding these are the rows used. For other parameters they are all rows, or none.
         """
         entry, shape = self._entries.get(_checked(parameter)), parameter._shape
+        if not shape:
+            raise ValueError("[rows] expected a parameter with at least one axis, got shape ()")
         if entry is None:
             return np.zeros(0, np.int64), np.zeros((0, *shape[1:]), np.float32)
         values = entry.values._read() * np.float32(self._scale)
@@ -105,7 +110,7 @@ class Gradients:
     __rmul__ = __mul__
 
     def __truediv__(self, divisor: float) -> "Gradients":
-        return self * (1 / divisor)
+        return self * (1 / divisor) if isinstance(divisor, numbers.Real) else NotImplemented
 
     def __repr__(self) -> str:
         return f"<Gradients of {len(self)} parameters, with norm {self.norm():.4g}>"

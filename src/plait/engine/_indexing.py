@@ -8,7 +8,7 @@ import numpy as np
 from plait import _core
 from plait.engine import _layout
 from plait.engine._arrays import BOOL, FLOAT32, describe
-from plait.engine._native import as_tensor, operation
+from plait.engine._native import as_indices, operation
 
 if TYPE_CHECKING:
     from plait.engine._tensor import Tensor
@@ -48,9 +48,7 @@ def _entry(entry: Any) -> Any:
         return int(entry)
     if not isinstance(entry, _core.Handle | list | tuple | range | np.ndarray):
         raise TypeError(f"[index] expected integers, slices or arrays, got {describe(entry)}")
-    if isinstance(entry, list | tuple | range) and not entry:
-        entry = np.zeros(0, np.int64)
-    indices = as_tensor("index", entry)
+    indices = as_indices("index", entry)
     if indices._dtype in (BOOL, FLOAT32):
         hint = "; to apply a mask, use where" if indices._dtype == BOOL else ""
         raise TypeError(f"[index] expected integer indices, got {indices.dtype}{hint}")

@@ -33,3 +33,9 @@ def as_tensor(owner: str, value: Any) -> "Tensor":
         # Reading them into a constant would silently cut their gradients off.
         raise TypeError(f"[{owner}] expected a tensor, got a list of them; join them with stack")
     return _core.constant(dialect.tensor_class, as_array(owner, value))
+
+
+def as_indices(owner: str, value: Any) -> "Tensor":
+    """As `as_tensor`, but an empty list holds integers."""
+    empty = isinstance(value, list | tuple | range) and not value
+    return as_tensor(owner, np.zeros(0, np.int64) if empty else value)

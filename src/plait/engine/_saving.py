@@ -4,6 +4,8 @@ import os
 from collections.abc import Mapping
 from typing import Any, Protocol, TypeAlias, runtime_checkable
 
+import numpy as np
+
 from plait.engine._arrays import Array, describe
 from plait.engine._parameter import Parameter
 
@@ -24,7 +26,8 @@ def save(what: Saveable, path: str | os.PathLike[str]) -> None:
     """
     from plait.io._arrays import write_arrays
 
-    write_arrays(path, _flatten("save", _parts("save", what)))
+    arrays = _flatten("save", _parts("save", what))
+    write_arrays(_checked_path("save", path), arrays)
 
 
 def load(into: Saveable, path: str | os.PathLike[str]) -> None:
@@ -34,17 +37,23 @@ def load(into: Saveable, path: str | os.PathLike[str]) -> None:
     """
     from plait.io._arrays import read_arrays
 
-    parts = _parts("load", into)
-    wanted = _flatten("load", parts)
+    parts, path = _parts("load", into), _checked_path("load", path)
+    before = _flatten("load", parts)
     stored, _ = read_arrays(path)
     prefixes = tuple(prefix for prefix, part in parts.items() if isinstance(part, Stateful))
-    stored = {name: a for name, a in stored.items() if name in wanted or name.startswith(prefixes)}
-    check_state(wanted, stored, os.fspath(path))
-    for prefix, part in parts.items():
-        if isinstance(part, Parameter):
-            part.assign(stored[prefix])
-        else:
-            part.load_state_dict({name: stored[prefix + name] for name in part.state_dict()})
+    stored = {name: a for name, a in stored.items() if name in before or name.startswith(prefixes)}
+    check_state(before, stored, path)
+    try:
+        _fill(parts, stored)
+    except BaseException:  # A part has refused its values, after others had taken theirs.
+        _fill(parts, before)
+        raise
+
+
+def state_arrays(state: object) -> dict[str, Array]:
+    if not isinstance(state, Mapping):
+        raise TypeError(f"[load] expected a dict of arrays by name, got {describe(state)}")
+    return {str(name): np.asarray(value) for name, value in state.items()}
 
 
 def check_state(wanted: Mapping[str, Any], given: Mapping[str, Array], source: str) -> None:
@@ -65,6 +74,12 @@ def check_state(wanted: Mapping[str, Any], given: Mapping[str, Array], source: s
                 f"[load] expected {name} to be real numbers of shape {wanted[name].shape}, "
                 f"got {array.dtype} of shape {array.shape} in {source}"
             )
+
+
+def _checked_path(owner: str, path: object) -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"[{owner}] expected a path, got {describe(path)}")
+    return os.fsdecode(path)
 
 
 def _parts(owner: str, what: object) -> dict[str, Stateful | Parameter]:
@@ -92,3 +107,11 @@ def _flatten(owner: str, parts: dict[str, Stateful | Parameter]) -> dict[str, Ar
             if arrays.setdefault(prefix + name, array) is not array:
                 raise ValueError(f"[{owner}] expected distinct names, got {prefix + name} twice")
     return arrays
+
+
+def _fill(parts: dict[str, Stateful | Parameter], arrays: Mapping[str, Array]) -> None:
+    for prefix, part in parts.items():
+        if isinstance(part, Parameter):
+            part.assign(arrays[prefix])
+        else:
+            part.load_state_dict({name: arrays[prefix + name] for name in part.state_dict()})

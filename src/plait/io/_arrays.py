@@ -20,6 +20,8 @@ def write_arrays(
     arrays: Mapping[str, NDArray[Any]],
     metadata: Mapping[str, str] | None = None,
 ) -> None:
+    if "__metadata__" in arrays:
+        raise ValueError("[save] expected any name but __metadata__, which safetensors reserves")
     contiguous = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     ours = {"plait_format": FORMAT_VERSION, "plait_crc32": _checksum(contiguous)}
     data = safetensors.numpy.save(contiguous, {**(metadata or {}), **ours})
@@ -53,7 +55,9 @@ def read_arrays(path: str | os.PathLike[str]) -> tuple[dict[str, NDArray[Any]], 
 
 
 def _checksum(arrays: Mapping[str, NDArray[Any]]) -> str:
+    """It covers the dtypes too, since one wrong letter would turn floats into integers."""
     checksum = 0
-    for name in sorted(arrays):
-        checksum = zlib.crc32(arrays[name].reshape(-1).view(np.uint8).data, checksum)
+    for _, array in sorted(arrays.items()):
+        checksum = zlib.crc32(array.dtype.name.encode(), checksum)
+        checksum = zlib.crc32(array.reshape(-1).view(np.uint8).data, checksum)
     return f"{checksum:08x}"

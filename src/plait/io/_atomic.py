@@ -11,6 +11,8 @@ from typing import BinaryIO
 def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` once it is whole and on disk, or else vanishes."""
     target = Path(path).resolve()
+    if target.exists() and not target.is_file():  # A device or a pipe would be replaced.
+        raise OSError(f"[save] expected the path of an ordinary file, got {os.fspath(path)}")
     draft = target.with_name(f".plait-{secrets.token_hex(8)}.tmp")
     try:
         with draft.open("xb") as file:

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from plait.engine._arrays import check_size
 from plait.engine._checks import whole_number
 from plait.engine._parameter import Parameter
 from plait.engine._random import weight_generator
@@ -14,6 +15,7 @@ def sizes(layer: object, **given: int) -> list[int]:
 
 
 def uniform(shape: tuple[int, ...], bound: float) -> Parameter:
+    check_size("Parameter", shape)
     values = weight_generator().random(shape, np.float32)
     values -= 0.5
     values *= 2 * bound
@@ -26,4 +28,5 @@ def glorot(inputs: int, outputs: int, gates: int = 1) -> Parameter:
 
 
 def constant(size: int, value: float = 0) -> Parameter:
+    check_size("Parameter", (size,))
     return Parameter(np.full(size, value, np.float32))

@@ -2,7 +2,7 @@ import math
 
 from plait import ops
 from plait.engine._checks import real_number
-from plait.engine._native import as_tensor, operation
+from plait.engine._native import as_indices, as_tensor, operation
 from plait.engine._tensor import Tensor, TensorLike
 from plait.nn import _initial
 from plait.nn._module import Module
@@ -32,7 +32,7 @@ class Embedding(Module):
 
     def __call__(self, index: TensorLike) -> Tensor:
         """The vector of an integer, or the vectors of a list or a tensor of them."""
-        return _lookup(self.weight, index)
+        return _lookup(self.weight, index if type(index) is int else as_indices("Embedding", index))
 
 
 class LayerNorm(Module):
@@ -45,12 +45,10 @@ class LayerNorm(Module):
         self.bias = _initial.constant(width)
 
     def __call__(self, x: TensorLike) -> Tensor:
-        x = as_tensor("LayerNorm", x)
-        if x.shape[-1:] != self.weight.shape:
-            raise ValueError(
-                f"[LayerNorm] expected a last axis of length {self.weight.size}, got shape {x.shape}"
-            )
-        share = 1 / self.weight.size
+        x, width = as_tensor("LayerNorm", x), self.weight.size
+        if x.shape[-1:] != (width,):
+            raise ValueError(f"[LayerNorm] expected a last axis of {width}, got shape {x.shape}")
+        share = 1 / width
         centred = x - x.sum(-1, keepdims=True) * share
         variance = ops.square(centred).sum(-1, keepdims=True) * share
         return centred / ops.sqrt(variance + self.eps) * self.weight + self.bias

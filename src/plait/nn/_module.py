@@ -6,7 +6,7 @@ import numpy as np
 from plait import _core
 from plait.engine._arrays import Array, as_array
 from plait.engine._parameter import Parameter
-from plait.engine._saving import check_state
+from plait.engine._saving import check_state, state_arrays
 
 
 class Module:
@@ -42,10 +42,10 @@ class Module:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Replace all the weights at once, or raise and replace none."""
-        named = self._by_name()
-        arrays = {name: as_array("load", value, np.float32) for name, value in state.items()}
+        named, arrays = self._by_name(), state_arrays(state)
         check_state(named, arrays, "the state")
-        _core.assign(list(named.values()), [arrays[name] for name in named])
+        weights = [as_array("load", arrays[name], np.float32) for name in named]
+        _core.assign(list(named.values()), weights)
 
     def _by_name(self) -> dict[str, Parameter]:
         named: dict[str, Parameter] = {}

@@ -1,12 +1,15 @@
 """LSTMs and GRUs. The input's product is a node of its own, so a whole sequence's run as one."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
+
+import numpy as np
 
 from plait import ops
 from plait.engine._arrays import describe
 from plait.engine._checks import real_number
 from plait.engine._native import operation
+from plait.engine._parameter import Parameter
 from plait.engine._tensor import Tensor, TensorLike
 from plait.nn import _initial
 from plait.nn._module import Module
@@ -14,7 +17,7 @@ from plait.nn._module import Module
 _State = TypeVar("_State")
 
 _lstm_affine, _gru_affine = operation("affine", name="LSTM"), operation("affine", name="GRU")
-_lstm_cell: Callable[..., Any] = operation("lstm_cell", 0.0, name="LSTM")
+_lstm_cell = cast(Callable[..., tuple[Tensor, Tensor]], operation("lstm_cell", 0.0, name="LSTM"))
 _gru_cell = operation("gru_cell", name="GRU")
 
 
@@ -25,8 +28,7 @@ class LSTMCell(Module):
         inputs, width = _initial.sizes(self, inputs=inputs, width=width)
         self.input_weight = _initial.glorot(inputs, width, gates=4)
         self.state_weight = _initial.glorot(width, width, gates=4)
-        self.bias = _initial.constant(4 * width)
-        self.bias.assign([0] * width + [1] * width + [0] * 2 * width)  # Remember, at first.
+        self.bias = Parameter(np.repeat([0, 1, 0, 0], width))  # Remember, at first.
 
     def __call__(
         self, x: TensorLike, state: tuple[Tensor, Tensor] | None = None
@@ -34,11 +36,11 @@ class LSTMCell(Module):
         """The next state, (h, c). The first is zero unless it is given."""
         gates = _lstm_affine(x, self.input_weight, self.bias)
         if state is None:
-            return _lstm_cell(gates)  # type: ignore[no-any-return]
+            return _lstm_cell(gates)
         if not isinstance(state, tuple | list) or len(state) != 2:
             raise TypeError(f"[LSTM] expected a state (h, c), got {describe(state)}")
         gates = _lstm_affine(state[0], self.state_weight, gates)
-        return _lstm_cell(gates, state[1])  # type: ignore[no-any-return]
+        return _lstm_cell(gates, state[1])
 
 
 class GRUCell(Module):
@@ -94,6 +96,8 @@ class _Recurrent(Module, Generic[_State]):
         name = type(self).__name__
         if not isinstance(inputs, Iterable):
             raise TypeError(f"[{name}] expected a sequence of inputs, got {describe(inputs)}")
+        if states is not None and not isinstance(states, tuple | list):
+            raise TypeError(f"[{name}] expected a list of states, got {describe(states)}")
         last = [None] * len(self.cells) if states is None else list(states)
         if len(last) != len(self.cells):
             raise ValueError(f"[{name}] expected {len(self.cells)} states, got {len(last)}")
@@ -109,8 +113,8 @@ class _Recurrent(Module, Generic[_State]):
         return sequence, last
 
     def _run(self, index: int, sequence: list[Any], last: list[_State | None]) -> list[Tensor]:
-        step, state = self.cells[index].__call__, last[index]  # type: ignore[operator]
-        states = [state := step(x, state) for x in sequence]
+        cell, state = self.cells[index], last[index]
+        states = [state := cell(x, state) for x in sequence]
         last[index] = state
         return self._outputs(states)
 

@@ -1,5 +1,5 @@
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 from plait import ops
 from plait.engine._arrays import describe
@@ -9,7 +9,7 @@ from plait.nn import _initial
 from plait.nn._module import Module
 
 _affine = operation("affine", name="TreeLSTM")
-_tree_cell: Callable[..., Any] = operation("tree_cell", name="TreeLSTM")
+_tree_cell = cast(Callable[..., tuple[Tensor, Tensor]], operation("tree_cell", name="TreeLSTM"))
 
 
 class TreeLSTM(Module):
@@ -36,7 +36,7 @@ class TreeLSTM(Module):
     ) -> tuple[Tensor, Tensor]:
         """The node's state, (h, c), from its children's. A node with children may have no `x`."""
         if x is not None and isinstance(children, tuple | list) and not children:
-            return _tree_cell(_affine(x, self.input_weight, self.bias))  # type: ignore[no-any-return]
+            return _tree_cell(_affine(x, self.input_weight, self.bias))
         states, cells = self._unzipped(children)
         gates: Tensor = self.bias
         forget: Tensor = self.forget_bias
@@ -50,7 +50,7 @@ class TreeLSTM(Module):
             joined = ops.concat(states, -1)
             forgets = [_affine(joined, weight, forget) for weight in self.forget_weights]
         gates = _affine(joined, self.child_weight, gates)
-        return _tree_cell(gates, *forgets, *cells)  # type: ignore[no-any-return]
+        return _tree_cell(gates, *forgets, *cells)
 
     def _unzipped(self, children: Any) -> tuple[list[Tensor], list[Tensor]]:
         if not isinstance(children, tuple | list):

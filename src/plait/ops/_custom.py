@@ -13,7 +13,7 @@ from plait.engine._native import as_tensor, dialect
 from plait.engine._tensor import Tensor
 
 _Types = tuple[tuple[tuple[int, ...], int], ...]
-_Settings = tuple[tuple[str, Any], ...]
+_Settings = tuple[tuple[str, type, Any], ...]
 
 
 def custom_op(
@@ -44,7 +44,7 @@ def custom_op(
                 f"[custom_op] expected {role} to be a function, got {describe(function)}"
             )
     label = name or getattr(forward, "__name__", "<lambda>").replace("<lambda>", "custom_op")
-    return CustomOperation(dialect, label, forward, backward, shape)
+    return CustomOperation(dialect, str(label), forward, backward, shape)
 
 
 class CustomOperation:
@@ -67,11 +67,24 @@ class CustomOperation:
         name = self._definition[1]
         operands = [x if isinstance(x, _core.Handle) else as_tensor(name, x) for x in inputs]
         types = tuple([(x._shape, x._dtype) for x in operands])
-        return self._specialised(types, tuple(settings.items()))(*operands)
+        return self._specialised(types, _hashable(name, settings) if settings else ())(*operands)
 
     def __reduce__(self) -> tuple[Any, ...]:
         _, name, forward, backward, shape = self._definition
         return functools.partial(custom_op, shape=shape, name=name), (forward, backward)
+
+
+def _hashable(name: str, settings: dict[str, Any]) -> _Settings:
+    """With their types, since 1, 1.0 and True are equal and need not mean the same."""
+    for key, value in settings.items():
+        try:
+            hash(value)
+        except TypeError:
+            raise TypeError(
+                f"[{name}] expected {key} to be hashable, got {describe(value)}; "
+                "pass an array by position, as an input"
+            ) from None
+    return tuple((key, type(value), value) for key, value in settings.items())
 
 
 def _specialise(
@@ -83,18 +96,19 @@ def _specialise(
     types: _Types,
     settings: _Settings,
 ) -> "_core.Operation[Any]":
-    forward = functools.partial(forward, **dict(settings))
+    keywords = {key: value for key, _, value in settings}
+    forward = functools.partial(forward, **keywords)
     if shape is None:
         result_shape, dtype = _try_out(name, forward, types)
     else:
-        given = shape(*[operand_shape for operand_shape, _ in types], **dict(settings))
+        given = shape(*[operand_shape for operand_shape, _ in types], **keywords)
         result_shape, dtype = as_shape(name, given), FLOAT32
-    backward = backward and functools.partial(backward, **dict(settings))
+    backward = backward and functools.partial(backward, **keywords)
     return dialect.custom(name, result_shape, dtype, _Rule(name, dtype, forward, backward))
 
 
 def _try_out(name: str, forward: Callable[..., Any], types: _Types) -> tuple[tuple[int, ...], int]:
-    """The output's shape and dtype. Floats are ones, and integers zeros, which any axis can take."""
+    """The output's shape and dtype. Floats are ones, and integers zeros, which fit any axis."""
     inputs = [np.full((1, *shape), dtype == FLOAT32, DTYPES[dtype]) for shape, dtype in types]
     try:
         with np.errstate(all="ignore"):

@@ -6,8 +6,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from plait.engine import _layout
+from plait.engine._arrays import DTYPES, check_size, dtype_number
 from plait.engine._checks import axis_number, whole_number
-from plait.engine._native import as_tensor, operation
+from plait.engine._native import as_indices, as_tensor, operation
 from plait.engine._tensor import Tensor, TensorLike, tensor
 
 _concat, _stack, _take = operation("concat"), operation("stack"), operation("take")
@@ -24,7 +25,9 @@ def ones(shape: int | Sequence[int], dtype: DTypeLike = float) -> Tensor:
 
 
 def _filled(owner: str, shape: int | Sequence[int], value: int, dtype: DTypeLike) -> Tensor:
-    return tensor(np.broadcast_to(value, _layout.as_shape(owner, shape)), dtype)
+    shape = _layout.as_shape(owner, shape)
+    check_size(owner, shape)
+    return tensor(np.full(shape, value, DTYPES[dtype_number(owner, dtype)]))
 
 
 def concat(tensors: Iterable[TensorLike], axis: int = 0) -> Tensor:
@@ -51,7 +54,7 @@ def split(x: TensorLike, parts: int, axis: int = 0) -> list[Tensor]:
 
 def take(x: TensorLike, indices: TensorLike, axis: int = 0) -> Tensor:
     """The entries of `x` at `indices` along an axis."""
-    return _take.apply((x, indices), axis, True)
+    return _take.apply((x, as_indices("take", indices)), axis, True)
 
 
 def reshape(x: TensorLike, shape: int | Sequence[int]) -> Tensor:

@@ -5,10 +5,10 @@ import numpy as np
 
 from plait import _core
 from plait.engine._arrays import Array, describe
-from plait.engine._checks import real_number
+from plait.engine._checks import real_number, whole_number
 from plait.engine._gradients import Gradients
 from plait.engine._parameter import Parameter
-from plait.engine._saving import check_state
+from plait.engine._saving import check_state, state_arrays
 from plait.engine._tensor import tensor
 from plait.optim._stepper import Stepper
 
@@ -74,22 +74,22 @@ class Optimizer:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take the state of an optimizer of the same kind, over parameters of the same shapes."""
-        arrays = {name: np.asarray(value) for name, value in state.items()}
+        arrays = state_arrays(state)
         with self._stepper.lock:
             check_state(self._state(), arrays, "the state")
-            states = {
+            steps = whole_number("load", "a number of steps", arrays["steps"].item(), least=0)
+            lr = real_number("load", "lr", arrays["lr"].item())
+            self._stepper.states = {
                 parameter: [tensor(arrays[f"{i}.{name}"], float) for name in self._state_names]
                 for i, parameter in enumerate(self.parameters)
             }
-            self._stepper.steps, self.lr = int(arrays["steps"]), float(arrays["lr"])
-            self._stepper.states = states
+            self._stepper.steps, self.lr = steps, lr
 
     def _state(self) -> dict[str, Array]:
         state: dict[str, Array] = {"steps": np.array(self.steps), "lr": np.array(self.lr, float)}
         for index, parameter in enumerate(self.parameters):
-            for name, array in zip(
-                self._state_names, self._stepper.state_of(parameter), strict=True
-            ):
+            arrays = self._stepper.state_of(parameter)
+            for name, array in zip(self._state_names, arrays, strict=True):
                 state[f"{index}.{name}"] = array._read()
         return state
 

@@ -35,7 +35,7 @@ class Stepper:
         max_norm: float | None,
         renew_graphs: bool = False,
     ) -> float:
-        """Update `parameters`, taking a missing gradient as zero, and return the gradients' norm."""
+        """Update `parameters`, taking a missing gradient as zero. Gives the gradients' norm."""
         entries = [gradients._entries.get(parameter) for parameter in parameters]
         norm = abs(gradients._scale) * math.sqrt(sum(e.sum_squares for e in entries if e))
         shrink = max_norm / norm if max_norm is not None and norm > max_norm else 1

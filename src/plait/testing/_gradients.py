@@ -6,6 +6,7 @@ import numpy as np
 from plait.engine import Graph, Parameter, Tensor, grad, tensor
 from plait.engine._array_executor import ArrayExecutor
 from plait.engine._arrays import Array, describe
+from plait.engine._checks import whole_number
 
 _STEP = 1e-6
 
@@ -21,9 +22,14 @@ def check_gradients(
     """Raise `AssertionError` unless the gradients of `function(*inputs)` match finite differences.
 
     Float arrays among the inputs are checked, as is every parameter that the function uses.
+    Other inputs, lists included, are passed as they are.
+
     The function is recorded once. The array executor then replays it in float64, with one
     parameter at a time nudged along a few random directions. No parameter is changed.
     """
+    if not callable(function):
+        raise TypeError(f"[check_gradients] expected a function, got {describe(function)}")
+    directions = whole_number("check_gradients", "a number of directions", directions, least=1)
     random = np.random.default_rng(seed)
     arguments = [Parameter(x) if _is_float_array(x) else x for x in inputs]
     with Graph(seed=seed) as graph:
@@ -34,7 +40,9 @@ def check_gradients(
     gradients = grad(loss)
     used = ArrayExecutor(graph, np.float64).grad(loss)
     if not used:
-        raise AssertionError("[check_gradients] the function uses no parameter and no float input")
+        raise ValueError(
+            "[check_gradients] expected a function of a parameter or of a float array, got neither"
+        )
 
     def loss_at(parameter: Parameter, weights: Array) -> float:
         return float(ArrayExecutor(graph, np.float64, {parameter: weights}).value(loss))
@@ -48,7 +56,7 @@ def check_gradients(
             rise -= loss_at(parameter, weights - _STEP * direction)
             expected, got = rise / (2 * _STEP), float(np.vdot(gradient, direction))
             # Against the gradient's norm, since the terms of one slope may happen to cancel.
-            if not abs(got - expected) <= atol + rtol * np.linalg.norm(gradient):
+            if not abs(got - expected) <= atol + rtol * np.linalg.norm(gradient) < np.inf:
                 raise AssertionError(
                     f"[check_gradients] expected a slope of {expected:.6g} for "
                     f"{names.get(id(parameter), 'a parameter')} of shape {parameter.shape}, "
@@ -57,6 +65,6 @@ def check_gradients(
 
 
 def _is_float_array(value: object) -> bool:
-    if isinstance(value, Parameter) or not isinstance(value, Tensor | np.ndarray | list | float):
+    if isinstance(value, Parameter):
         return False
-    return np.asarray(value).dtype.kind == "f"
+    return isinstance(value, Tensor | np.ndarray | np.floating) and value.dtype.kind == "f"
