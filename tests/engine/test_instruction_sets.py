@@ -13,6 +13,7 @@ from plait import _core
 KERNEL_TESTS = [
     "tests/engine/test_products.py",
     "tests/engine/test_random_graphs.py",
+    "tests/ops/test_extremes.py",
     "tests/ops/test_operations.py::test_value",
 ]
 
