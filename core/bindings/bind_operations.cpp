@@ -7,7 +7,7 @@
 #include "base/error.h"
 #include "bindings/bind.h"
 #include "bindings/custom.h"
-#include "bindings/recording.h"
+#include "bindings/shortcut.h"
 #include "primitives/registry.h"
 
 namespace plait {
@@ -74,11 +74,6 @@ PyObject* apply(PyObject* self, PyObject* const* arguments, Py_ssize_t count) {
   });
 }
 
-// As a class attribute, an operation is a method.
-PyObject* bind_to(PyObject* self, PyObject* instance, PyObject*) {
-  return instance && instance != Py_None ? PyMethod_New(self, instance) : Py_NewRef(self);
-}
-
 void destroy_callable(PyObject* self) {
   std::destroy_at(&operation_in(self));
   PyObject_Free(self);
@@ -98,15 +93,12 @@ void add_callable_type(nb::module_& module) {
   static PyMemberDef members[] = {
       {"__vectorcalloffset__", T_PYSSIZET, offsetof(Head, call), READONLY}, {}};
   PyType_Slot slots[] = {{Py_tp_call, reinterpret_cast<void*>(PyVectorcall_Call)},
-                         {Py_tp_descr_get, reinterpret_cast<void*>(bind_to)},
+                         {Py_tp_descr_get, reinterpret_cast<void*>(bind_as_method)},
                          {Py_tp_dealloc, reinterpret_cast<void*>(destroy_callable)},
                          {Py_tp_methods, methods},
                          {Py_tp_members, members},
                          {}};
-  PyType_Spec spec{"plait._core.Operation", sizeof(Callable), 0,
-                   Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_VECTORCALL | Py_TPFLAGS_METHOD_DESCRIPTOR |
-                       Py_TPFLAGS_IMMUTABLETYPE | Py_TPFLAGS_DISALLOW_INSTANTIATION,
-                   slots};
+  PyType_Spec spec{"plait._core.Operation", sizeof(Callable), 0, function_like_flags, slots};
   nb::object type = checked(PyType_FromSpec(&spec));
   module.attr("Operation") = type;
   callable_type = reinterpret_cast<PyTypeObject*>(type.release().ptr());
@@ -137,9 +129,22 @@ nb::object make_custom(std::shared_ptr<Dialect> dialect, const std::string& name
   throw error.in(name);
 }
 
+nb::object shortcut(nb::handle operation, nb::object function, size_t arity, bool takes_list,
+                    const std::vector<size_t>& order) {
+  const auto outside = [&](size_t position) { return position >= order.size(); };
+  if (Py_TYPE(operation.ptr()) != callable_type ||
+      !operation_in(operation.ptr()).dialect->tensor_class || std::ranges::any_of(order, outside)) {
+    fail(Fault::type, "expected an operation on a class of tensors, and an order of its operands");
+  }
+  return make_shortcut(
+      {operation_in(operation.ptr()), function, takes_list ? 1 : arity, takes_list, order});
+}
+
 }  // namespace
 
 void bind_operations(nb::module_& module) {
+  bind_shortcut(module);
+  module.def("shortcut", shortcut);
   add_callable_type(module);
   nb::class_<Dialect>(module, "Dialect")
       .def(

@@ -32,7 +32,7 @@ void Graph::refuse_closed() {
   fail(Fault::state, reason);
 }
 
-Ref Graph::parameter(nb::handle owner, const std::shared_ptr<Weights>& weights, bool by_rows) {
+Ref Graph::add_parameter(nb::handle owner, const std::shared_ptr<Weights>& weights, bool by_rows) {
   const Ref leaf = tape_.parameter(weights, by_rows);
   const uint32_t source = tape_[leaf.node].source;
   if (source >= parameters_.size()) parameters_.resize(source + 1);
@@ -105,6 +105,7 @@ void Graph::truncate(NodeId length) {
   if (length >= tape_.size()) return;
   cuts_.reserve(cuts_.size() + 1);
   evaluator_->truncate(length);
+  recent_ = {};
   while (!cuts_.empty() && cuts_.back().length >= length) cuts_.pop_back();
   cuts_.push_back({++cut_count_, length});
   for (; parameters_.size() > tape_.sources().size(); parameters_.pop_back()) {
@@ -120,17 +121,20 @@ void Graph::check_uncut(const Place& place) const {
 
 void Graph::forget() {
   Use use(*this);
+  start_over();
+}
+
+void Graph::start_over() {
   tape_.require_weights();
   evaluator_->forget(0);
   tape_.release_weights(true);
+  recent_ = {};
 }
 
 void Graph::set_input(const Place& input, std::shared_ptr<Array> array) {
   Use use(*this);
-  tape_.require_weights();
-  evaluator_->forget(0);
+  start_over();
   tape_.replace_constant(find(input), std::move(array));
-  tape_.release_weights(true);
 }
 
 void Graph::release_weights(bool renewable) {
@@ -139,6 +143,7 @@ void Graph::release_weights(bool renewable) {
   WithoutPython outside(prepare_to_compute());
   evaluator_->evaluate();
   tape_.release_weights(renewable);
+  recent_ = {};
 }
 
 void Graph::close(std::string reason) {

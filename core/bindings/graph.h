@@ -40,7 +40,14 @@ class Graph {
     return place.ref;
   }
   Tape& tape() { return tape_; }
-  Ref parameter(nb::handle owner, const std::shared_ptr<Weights>& weights, bool by_rows);
+  Ref parameter(nb::handle owner, const std::shared_ptr<Weights>& weights, bool by_rows) {
+    Recent& recent =
+        recent_[hash_step(by_rows, reinterpret_cast<uintptr_t>(owner.ptr())) % recent_.size()];
+    if (recent.owner != owner.ptr() || recent.by_rows != by_rows) {
+      recent = {owner.ptr(), by_rows, add_parameter(owner, weights, by_rows)};
+    }
+    return recent.leaf;
+  }
   nb::handle parameter_at(uint32_t source) const { return parameters_[source]; }
   void add_reader(NodeId node) {
     if (!tape_.with_gradients) ++tape_[node].readers;
@@ -74,14 +81,25 @@ class Graph {
     NodeId length;
   };
 
-  void check_uncut(const Place& place) const;
-  void wait_for_turn();
+  // The leaf of a parameter that was used lately.
+  struct Recent {
+    PyObject* owner = nullptr;
+    bool by_rows = false;
+    Ref leaf{};
+  };
+
+  [[gnu::noinline]] Ref add_parameter(nb::handle owner, const std::shared_ptr<Weights>& weights,
+                                      bool by_rows);
+  [[gnu::noinline]] void check_uncut(const Place& place) const;
+  [[gnu::noinline]] void wait_for_turn();
   [[noreturn]] void refuse_closed();
+  void start_over();
   bool prepare_to_compute();
 
   Tape tape_;
   std::optional<Evaluator> evaluator_;
   std::vector<nb::object> parameters_;  // By source on the tape.
+  std::array<Recent, 128> recent_;
   std::atomic<uint64_t> user_{0};
   uint64_t cut_count_ = 0;
   std::vector<Cut> cuts_;  // Only those that no later one went below, so the lengths rise.

@@ -96,7 +96,8 @@ PyTypeObject* Handle::checked_class(nb::handle candidate) {
 }
 
 nb::object Handle::make(PyTypeObject* type, Target target) {
-  nb::object object = checked(type->tp_alloc(type, 0));
+  const bool light = type->tp_dealloc == deallocate;
+  nb::object object = checked(light ? PyObject_New(PyObject, type) : type->tp_alloc(type, 0));
   std::construct_at(&self_of(object.ptr()).target, std::move(target));
   return object;
 }

@@ -107,10 +107,11 @@ bool lost_in_fork(uint64_t thread) {
   return thread <= threads_before_fork && thread != forking_thread;
 }
 
-nb::object call_python(nb::handle function, std::span<PyObject* const> arguments) {
+nb::object call_python(nb::handle function, std::span<PyObject* const> arguments,
+                       PyObject* keywords) {
   PyObject* result = nullptr;
   outlast_shutdown([&] {
-    result = PyObject_Vectorcall(function.ptr(), arguments.data(), arguments.size(), nullptr);
+    result = PyObject_Vectorcall(function.ptr(), arguments.data(), arguments.size(), keywords);
   });
   return checked(result);
 }

@@ -38,7 +38,8 @@ inline constexpr size_t work_worth_leaving = 1 << 19;
 // Whether a thread was left behind in the parent of a fork.
 bool lost_in_fork(uint64_t thread);
 
-nb::object call_python(nb::handle function, std::span<PyObject* const> arguments);
+nb::object call_python(nb::handle function, std::span<PyObject* const> arguments,
+                       PyObject* keywords = nullptr);
 template <class... Arguments>
 nb::object call_python_with(nb::handle function, const Arguments&... arguments) {
   const std::array<PyObject*, sizeof...(Arguments)> pointers{arguments.ptr()...};
@@ -62,6 +63,15 @@ PyObject* guarded(Body body) {
 inline nb::object checked(PyObject* created) {
   if (!created) throw nb::python_error();
   return nb::steal(created);
+}
+
+// For a callable that, like a function, is a method when it is a class's attribute.
+inline constexpr unsigned function_like_flags =
+    Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_VECTORCALL | Py_TPFLAGS_METHOD_DESCRIPTOR |
+    Py_TPFLAGS_IMMUTABLETYPE | Py_TPFLAGS_DISALLOW_INSTANTIATION;
+
+inline PyObject* bind_as_method(PyObject* self, PyObject* instance, PyObject*) {
+  return instance && instance != Py_None ? PyMethod_New(self, instance) : Py_NewRef(self);
 }
 
 void bind_interpreter(nb::module_& module);

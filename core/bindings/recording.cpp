@@ -9,10 +9,18 @@ PyTypeObject* tensor_class(const Operation& operation) {
   return reinterpret_cast<PyTypeObject*>(operation.dialect->tensor_class.ptr());
 }
 
-bool is_number(PyObject* object) { return PyFloat_Check(object) || PyLong_Check(object); }
+bool is_number(PyObject* object) { return PyLong_Check(object) || PyFloat_Check(object); }
+
+bool is_tensor(const Operation& operation, PyObject* object) {
+  PyTypeObject *type = Py_TYPE(object), *wanted = tensor_class(operation);
+  for (; type; type = type->tp_base) {
+    if (type == wanted) return true;
+  }
+  return false;
+}
 
 Ref literal(Tape& tape, PyObject* number) {
-  if (PyFloat_Check(number)) return tape.literal(float(PyFloat_AS_DOUBLE(number)));
+  if (!PyLong_Check(number)) return tape.literal(float(PyFloat_AS_DOUBLE(number)));
   if (PyBool_Check(number)) return tape.literal(number == Py_True);
   int overflow = 0;
   const auto value = int64_t(PyLong_AsLongLongAndOverflow(number, &overflow));
@@ -27,7 +35,7 @@ class Call {
        std::span<const int64_t> attributes)
       : operation_(operation), arguments_(arguments), attributes_(attributes) {}
 
-  nb::object run() const {
+  [[gnu::flatten]] nb::object run() const {
     if (const Handle::InGraph* place = operands_graph())
       return record_in(place->owner, *place->graph);
     nb::object owner = graph_in(current_graph_variable());
@@ -39,8 +47,8 @@ class Call {
   }
 
  private:
-  static const Handle* handle_in(PyObject* argument) {
-    return is_number(argument) ? nullptr : reinterpret_cast<const Handle*>(argument);
+  const Handle* handle_in(PyObject* argument) const {
+    return is_tensor(operation_, argument) ? reinterpret_cast<const Handle*>(argument) : nullptr;
   }
 
   const Handle::InGraph* operands_graph() const {
@@ -110,7 +118,7 @@ class Call {
                    [&](Graph::Place place) { return Handle::InGraph{place, owner, &graph}; });
   }
 
-  nb::object run_at_once() const {
+  [[gnu::noinline]] nb::object run_at_once() const {
     Graph graph(default_pool(), false, true);
     return results(record(graph), [&](Graph::Place place) { return graph.read(place); });
   }
@@ -121,12 +129,12 @@ class Call {
 };
 
 bool is_operand(const Operation& operation, PyObject* argument, bool may_be_number) {
-  return PyObject_TypeCheck(argument, tensor_class(operation)) ||
-         (may_be_number && is_number(argument));
+  return is_tensor(operation, argument) || (may_be_number && is_number(argument));
 }
 
-nb::object record_coerced(const Operation& operation, std::span<PyObject* const> arguments,
-                          std::span<const int64_t> attributes) {
+[[gnu::noinline]] nb::object record_coerced(const Operation& operation,
+                                            std::span<PyObject* const> arguments,
+                                            std::span<const int64_t> attributes) {
   std::vector<nb::object> kept;
   std::vector<PyObject*> coerced(arguments.begin(), arguments.end());
   for (size_t at = 0; at < coerced.size(); ++at) {
@@ -156,6 +164,17 @@ nb::object Operation::record(std::span<PyObject* const> arguments,
     return Call(*this, arguments, given).run();
   } catch (const Error& error) {
     throw error.in(name);
+  }
+}
+
+nb::object Operation::try_record(std::span<PyObject* const> arguments) const {
+  for (size_t at = 0; at < arguments.size(); ++at) {
+    if (!is_operand(*this, arguments[at], numbers && at > 0)) return {};
+  }
+  try {
+    return Call(*this, arguments, attributes).run();
+  } catch (const Error&) {
+    return {};
   }
 }
 

@@ -19,6 +19,8 @@ struct Dialect {
 struct Operation {
   nb::object record(std::span<PyObject* const> arguments,
                     std::span<const int64_t> attributes) const;
+  // Null, rather than an error, unless the arguments are operands that fit as they are.
+  nb::object try_record(std::span<PyObject* const> arguments) const;
 
   std::string name;
   std::shared_ptr<const Primitive> primitive;

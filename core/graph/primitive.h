@@ -49,7 +49,8 @@ struct Signature {
   size_t parts = 1;          // Results of the one type, end to end.
   size_t scratch = 0;        // Floats after them, which forward leaves for backward.
   size_t work = 0;           // Multiply-adds, if more than a few an element.
-  size_t deferred_rows = 0;  // If not 0, backward_deferred waits for about 256 of these.
+  bool defers = false;       // Part of backward is in backward_deferred.
+  size_t deferred_rows = 0;  // If not 0, that waits for about 256 of these.
   struct Bounds {
     int64_t low, high;
   };

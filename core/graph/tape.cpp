@@ -14,9 +14,10 @@ void check_indices(const Signature& signature, const std::byte* indices) {
   }
 }
 
-void Tape::reserve(size_t operand_count) {
-  if (nodes_.size() + 1 >= no_node || operands_.size() + operand_count >= UINT32_MAX) {
-    fail(Fault::memory, "expected fewer than ", no_node, " nodes and operands in one graph");
+void Tape::grow(size_t operand_count) {
+  constexpr size_t most_entries = 4'000'000'000;
+  if (std::max(nodes_.size(), operands_.size() + operand_count) >= most_entries) {
+    fail(Fault::memory, "expected fewer than ", most_entries, " nodes and operands in one graph");
   }
   nodes_.reserve_more(1);
   operands_.reserve_more(operand_count);
@@ -141,18 +142,21 @@ std::optional<Ref> Tape::view(const Signature& signature, std::span<Ref> operand
 NodeId Tape::add_node(Signature& signature, std::span<const Ref> operands) {
   reserve(operands.size());
   const auto id = NodeId(nodes_.size());
-  Node& node = nodes_.append({.signature = &signature,
-                              .first_operand = uint32_t(operands_.size()),
-                              .size = uint32_t(signature.parts * signature.result->size),
-                              .shared = signature.pure});
+  Node& node = nodes_.append({});
+  node.signature = &signature;
+  node.first_operand = uint32_t(operands_.size());
+  node.size = uint32_t(signature.parts * signature.result->size);
+  bool needs_gradient = false, shared = signature.pure;
   for (size_t slot = 0; slot < operands.size(); ++slot) {
     Node& input = nodes_[operands[slot].node];
     operands_.append(operands[slot]);
-    node.needs_gradient |= input.needs_gradient && signature.differentiable;
-    node.shared &= signature.shared[slot] != no_node;
+    needs_gradient |= input.needs_gradient;
+    shared &= signature.shared[slot] != no_node;
     if (!with_gradients) ++input.readers;
   }
-  if (node.shared) signature.only_node = id;
+  node.needs_gradient = needs_gradient && signature.differentiable;
+  node.shared = shared;
+  if (shared) signature.only_node = id;
   work_ += signature.work + 256;
   return id;
 }

@@ -114,7 +114,10 @@ class Tape {
         {.literal = 0, .size = uint32_t(type->size), .kind = kind, .state = Node::State::ready});
     return {{NodeId(nodes_.size() - 1), 0}, type};
   }
-  void reserve(size_t operand_count);
+  void reserve(size_t operand_count) {
+    if (!nodes_.has_room(1) || !operands_.has_room(operand_count)) grow(operand_count);
+  }
+  void grow(size_t operand_count);
   void index_source(uint32_t index);
   Ref source_leaf(const void* storage, Node::Kind kind, const Type& type, auto make_source);
   Signature& signature_for(const std::shared_ptr<const Primitive>& primitive,

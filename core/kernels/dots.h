@@ -9,7 +9,7 @@ namespace {
 constexpr size_t dot_columns = 4;
 
 template <size_t rows>
-void dot_tile(const Product& product, size_t top, size_t left, size_t width) {
+PLAIT_INLINE void dot_tile(const Product& product, size_t top, size_t left, size_t width) {
   const size_t inner = product.right.inner;
   const float* row[rows];
   const float* column[dot_columns];

@@ -59,12 +59,15 @@ struct Window {
   size_t top, bottom, left, right;
 };
 
-// Whether the matrix is read where it lies, so that a packed copy would be no help.
+// The two cases where a matrix is read as it lies, because too few rows share the cost of packing.
 static constexpr bool multiplies_by_dots(const Matrix& right, size_t rows) {
-  return right.layout == Matrix::transposed && (rows <= 8 || right.columns < 4);
+  return right.layout == Matrix::transposed && (rows <= 12 || right.columns < 4);
+}
+static constexpr bool multiplies_in_place(const Matrix& right, size_t rows) {
+  return right.layout == Matrix::plain && (rows <= 6 || (rows <= 36 && right.columns < 256));
 }
 
-inline constexpr size_t product_scratch_floats = 40 << 10;
+inline constexpr size_t product_scratch_floats = 290 << 10;
 
 // What the update rules are made of; each reads the ones that it needs.
 struct Coefficients {

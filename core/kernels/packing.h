@@ -12,14 +12,15 @@ constexpr size_t tile_rows = 6;
 constexpr size_t panel_vectors = lanes == 16 ? 4 : 2;
 constexpr size_t panel_width = panel_vectors * lanes;
 
-void pack_rows(const Matrix& matrix, Window part, float* packed) {
+PLAIT_INLINE const float* row_of(const Matrix& matrix, size_t row) {
+  return matrix.rows ? matrix.rows[row] : matrix.data + row * matrix.columns;
+}
+
+void pack_rows(const Matrix matrix, Window part, float* packed) {
   const size_t depth = part.bottom - part.top, width = part.right - part.left;
-  const auto row_at = [&](size_t k) {
-    return (matrix.rows ? matrix.rows[k] : matrix.data + k * matrix.columns) + part.left;
-  };
   for (size_t k = 0; k < depth; ++k) {
-    const float* row = row_at(part.top + k);
-    const float* ahead = row_at(part.top + least(k + 4, depth - 1));
+    const float* row = row_of(matrix, part.top + k) + part.left;
+    const float* ahead = row_of(matrix, part.top + least(k + 4, depth - 1)) + part.left;
     float* to = packed + k * panel_width;
     size_t at = 0;
     for (; at + panel_width <= width; at += panel_width, to += depth * panel_width) {
@@ -38,7 +39,7 @@ void pack_rows(const Matrix& matrix, Window part, float* packed) {
   }
 }
 
-void pack_transposed(const Matrix& matrix, Window part, float* packed) {
+void pack_transposed(const Matrix matrix, Window part, float* packed) {
   const size_t depth = part.bottom - part.top, width = part.right - part.left;
   const size_t padded = (width + panel_width - 1) / panel_width * panel_width;
   for (size_t at = 0; at < padded; at += 4) {

@@ -3,16 +3,18 @@
 #pragma once
 
 #include "kernels/dots.h"
+#include "kernels/lookahead.h"
 #include "kernels/packing.h"
 
 namespace plait {
 namespace {
 
 constexpr size_t block_depth = 256;
+constexpr size_t steps_per_fetch = 24;
 constexpr size_t block_floats = 32 << 10;
-// A tile of a transposed left side is copied, with this many floats for each step of the depth.
-constexpr size_t left_step = 8;
-static_assert(block_floats + block_depth * left_step <= product_scratch_floats);
+// A transposed left side is copied tile by tile, this many rows at a time, after the block.
+constexpr size_t most_gathered_rows = 171 * tile_rows;
+static_assert(block_floats + block_depth * (most_gathered_rows + 1) <= product_scratch_floats);
 
 // A tile of rows against some neighbouring panels.
 struct Strip {
@@ -26,7 +28,7 @@ struct Strip {
 };
 
 template <size_t rows, size_t vectors, size_t step>
-PLAIT_INLINE void tile(const Strip& strip, size_t at) {
+PLAIT_INLINE void tile(const Strip& strip, size_t at, Lookahead& ahead) {
   const float* right = strip.right + at / panel_width * strip.panel_step;
   const size_t row_step = strip.row_step, panel_step = strip.panel_step;
   const float* left[rows];
@@ -34,22 +36,29 @@ PLAIT_INLINE void tile(const Strip& strip, size_t at) {
 #pragma GCC unroll 6
   for (size_t i = 0; i < rows; ++i) {
     left[i] = step == 1 ? strip.left[i] : strip.left[0] + i;
-    __builtin_prefetch(strip.out[i] + strip.column + at, 1);
 #pragma GCC unroll 8
     for (size_t v = 0; v < vectors; ++v) sums[i][v] = Vec{};
   }
+  for (size_t i = 0; i < rows && strip.depth >= 16; ++i) {
+    __builtin_prefetch(strip.out[i] + strip.column + at, 1);
+    if (strip.addend[i]) __builtin_prefetch(strip.addend[i] + strip.column + at);
+  }
+  for (size_t k = 0, end = strip.depth * step; k != end;) {
+    const size_t pause =
+        rows > 2 && ahead.fetch_next() ? least(end, k + steps_per_fetch * step) : end;
 #pragma GCC unroll 2
-  for (size_t k = 0, end = strip.depth * step; k != end; k += step, right += row_step) {
-    Vec w[vectors];
+    for (; k != pause; k += step, right += row_step) {
+      Vec w[vectors];
 #pragma GCC unroll 8
-    for (size_t v = 0; v < vectors; ++v) {
-      w[v] = Whole{v % panel_vectors * lanes}.load(right + v / panel_vectors * panel_step);
-    }
+      for (size_t v = 0; v < vectors; ++v) {
+        w[v] = Whole{v % panel_vectors * lanes}.load(right + v / panel_vectors * panel_step);
+      }
 #pragma GCC unroll 6
-    for (size_t i = 0; i < rows; ++i) {
-      const Vec x = splat(left[i][k]);
+      for (size_t i = 0; i < rows; ++i) {
+        const Vec x = splat(left[i][k]);
 #pragma GCC unroll 8
-      for (size_t v = 0; v < vectors; ++v) sums[i][v] += x * w[v];
+        for (size_t v = 0; v < vectors; ++v) sums[i][v] += x * w[v];
+      }
     }
   }
   const size_t column = strip.column + at, last = strip.width - at - (vectors - 1) * lanes;
@@ -72,27 +81,27 @@ PLAIT_INLINE void tile(const Strip& strip, size_t at) {
 }
 
 template <size_t rows, size_t vectors, size_t step>
-PLAIT_INLINE void narrow_tile(const Strip& strip, size_t at) {
-  if (strip.width - at > (vectors - 1) * lanes) return tile<rows, vectors, step>(strip, at);
-  if constexpr (vectors > 1) narrow_tile<rows, vectors - 1, step>(strip, at);
+PLAIT_INLINE void narrow_tile(const Strip& strip, size_t at, Lookahead& ahead) {
+  if (strip.width - at > (vectors - 1) * lanes) return tile<rows, vectors, step>(strip, at, ahead);
+  if constexpr (vectors > 1) narrow_tile<rows, vectors - 1, step>(strip, at, ahead);
 }
 
 template <size_t rows, size_t step>
-void run_strip(const Strip& given) {
-  const Strip strip = given;
+void run_strip(const Strip& strip, Lookahead& ahead) {
   // Few rows take several panels at once, to have enough independent sums in flight.
   constexpr size_t vectors = rows == 1 ? 8 : rows == 2 ? 4 : panel_vectors;
   size_t at = 0;
   if constexpr (vectors > panel_vectors) {
     for (; at + vectors * lanes <= strip.width; at += vectors * lanes) {
-      tile<rows, vectors, step>(strip, at);
+      tile<rows, vectors, step>(strip, at, ahead);
     }
   }
-  for (; at < strip.width; at += panel_width) narrow_tile<rows, panel_vectors, step>(strip, at);
+  for (; at < strip.width; at += panel_width)
+    narrow_tile<rows, panel_vectors, step>(strip, at, ahead);
 }
 
 template <size_t step>
-constexpr void (*strip_runners[])(const Strip&) = {
+constexpr void (*strip_runners[])(const Strip&, Lookahead&) = {
     run_strip<1, step>, run_strip<2, step>, run_strip<3, step>,
     run_strip<4, step>, run_strip<5, step>, run_strip<6, step>,
 };
@@ -102,11 +111,13 @@ PLAIT_INLINE size_t next_tile_rows(size_t remaining) {
   return remaining <= tile_rows ? remaining : least(tile_rows, (remaining + 1) / 2);
 }
 
-void gather_left(const float* const* columns, size_t depth, size_t top, size_t rows, bool has_more,
+// Where the columns go on, each copy is a whole 8 floats, and the next overwrites its excess.
+void gather_left(const float* const* columns, size_t depth, size_t top, size_t rows, size_t length,
                  float* to) {
-  for (size_t k = 0; k < depth; ++k, to += left_step) {
-    if (has_more) {
-      __builtin_memcpy(to, columns[k] + top, left_step * sizeof(float));
+  for (size_t k = 0; k < depth; ++k, to += tile_rows) {
+    if (top + 8 <= length) {
+      __builtin_prefetch(columns[k] + top + line_floats, 0, 2);
+      __builtin_memcpy(to, columns[k] + top, 8 * sizeof(float));
     } else {
       for (size_t i = 0; i < rows; ++i) to[i] = columns[k][top + i];
     }
@@ -114,53 +125,101 @@ void gather_left(const float* const* columns, size_t depth, size_t top, size_t r
 }
 
 // All of the window's rows against one block, whose place is already in `strip`.
-void run_block(const Product& product, Window window, size_t first_inner, Strip strip,
-               float* gathered) {
+void run_block(const Product& product, Window window, size_t first_inner, Strip& strip,
+               Lookahead& ahead, float* gathered) {
+  const bool is_first = strip.column == window.left;
+  const bool is_only = is_first && strip.column + strip.width == window.right;
+  const bool is_first_or_large =
+      is_first || (window.bottom - window.top) * strip.depth > block_floats;
   for (size_t top = window.top, rows; top < window.bottom; top += rows) {
     rows = next_tile_rows(window.bottom - top);
     strip.out = product.out + top;
     strip.addend = first_inner == 0 ? product.addend + top : strip.out;
     if (product.left_transposed) {
-      gather_left(product.left + first_inner, strip.depth, top, rows,
-                  top + left_step <= product.rows, gathered);
       strip.left[0] = gathered;
-      strip_runners<left_step>[rows - 1](strip);
-    } else {
-      for (size_t i = 0; i < rows; ++i) strip.left[i] = product.left[top + i] + first_inner;
-      strip_runners<1>[rows - 1](strip);
+      if (is_first)
+        gather_left(product.left + first_inner, strip.depth, top, rows, product.rows, gathered);
+      if (!is_only) gathered += strip.depth * tile_rows;
+      if (!is_first && strip.depth >= 64) ahead.add(gathered, strip.depth * tile_rows);
+      strip_runners<tile_rows>[rows - 1](strip, ahead);
+      continue;
     }
+    for (size_t i = 0; i < rows; ++i) strip.left[i] = product.left[top + i] + first_inner;
+    for (size_t next = least(window.bottom, top + rows + tile_rows);
+         is_first_or_large && next-- > top + rows;) {
+      ahead.add(product.left[next] + first_inner, strip.depth);
+    }
+    strip_runners<1>[rows - 1](strip, ahead);
+  }
+}
+
+// Cuts a window's share of the right side into blocks: across, and then down.
+class Blocks {
+ public:
+  Blocks(const Matrix& right, Window window, bool in_place)
+      : inner_(right.inner),
+        window_(window),
+        in_place_(in_place),
+        layers_(inner_ == 0 ? 1 : (inner_ + block_depth - 1) / block_depth) {}
+
+  // An empty block follows the last.
+  Window next() {
+    if (column_ == window_.right) ++layer_, column_ = window_.left;
+    if (layer_ >= layers_) return {};
+    const size_t top = inner_ * layer_ / layers_, bottom = inner_ * (layer_ + 1) / layers_;
+    const size_t widest = block_floats / (bottom - top < 128 ? 128 : bottom - top) / 64 * 64;
+    size_t width = least(widest, window_.right - column_);
+    // Whole vectors can be read in place, and the ragged end is a block of its own.
+    if (in_place_ && width > lanes) width -= width % lanes;
+    column_ += width;
+    return {top, bottom, column_ - width, column_};
+  }
+
+ private:
+  size_t inner_;
+  Window window_;
+  bool in_place_;
+  size_t layers_, layer_ = 0, column_ = window_.left;
+};
+
+void multiply_by_blocks(const Product& product, Window window, float* scratch) {
+  const Matrix& right = product.right;
+  const bool in_place = multiplies_in_place(right, product.rows);
+  const bool likely_cold =
+      right.layout == Matrix::scattered || right.inner * right.columns > 2 * block_floats;
+  Blocks blocks(right, window, in_place);
+  Lookahead ahead;
+  for (Window block = blocks.next(), next; block.left < block.right; block = next) {
+    next = blocks.next();
+    Strip strip;
+    strip.depth = block.bottom - block.top;
+    strip.column = block.left;
+    strip.width = block.right - block.left;
+    strip.row_step = panel_width;
+    if (right.layout == Matrix::packed) {
+      strip.right = right.data + block.left * right.inner + block.top * panel_width;
+      strip.panel_step = right.inner * panel_width;
+    } else if (in_place && strip.width >= lanes) {
+      strip.right = right.data + block.top * right.columns + block.left;
+      strip.row_step = right.columns;
+      strip.panel_step = panel_width;
+    } else {
+      pack_part(right, block, scratch);
+      strip.right = scratch;
+      strip.panel_step = strip.depth * panel_width;
+    }
+    ahead.clear();
+    if (likely_cold && product.rows > 2) ahead.add(right, next);
+    run_block(product, window, block.top, strip, ahead, scratch + block_floats);
   }
 }
 
 void multiply(const Product& product, Window window, float* scratch) {
-  const Matrix& right = product.right;
-  if (multiplies_by_dots(right, product.rows)) return multiply_by_dots(product, window);
-  const size_t blocks = right.inner == 0 ? 1 : (right.inner + block_depth - 1) / block_depth;
-  // One tile reads each element once, and so gains nothing from a packed copy.
-  const bool in_place = right.layout == Matrix::plain && product.rows <= tile_rows;
-  for (size_t block = 0; block < blocks; ++block) {
-    const size_t first = right.inner * block / blocks, end = right.inner * (block + 1) / blocks;
-    const size_t widest = block_floats / (end - first < 32 ? 32 : end - first) / 64 * 64;
-    Strip strip{};
-    strip.depth = end - first;
-    for (strip.column = window.left; strip.column < window.right; strip.column += strip.width) {
-      strip.width = least(widest, window.right - strip.column);
-      strip.row_step = panel_width;
-      if (right.layout == Matrix::packed) {
-        strip.right = right.data + strip.column * right.inner + first * panel_width;
-        strip.panel_step = right.inner * panel_width;
-      } else if (in_place && strip.width >= lanes) {
-        strip.width -= strip.width % (strip.width >= panel_width ? panel_width : lanes);
-        strip.right = right.data + first * right.columns + strip.column;
-        strip.row_step = right.columns;
-        strip.panel_step = panel_width;
-      } else {
-        pack_part(right, {first, end, strip.column, strip.column + strip.width}, scratch);
-        strip.right = scratch;
-        strip.panel_step = strip.depth * panel_width;
-      }
-      run_block(product, window, first, strip, scratch + block_floats);
-    }
+  if (multiplies_by_dots(product.right, product.rows)) return multiply_by_dots(product, window);
+  if (!product.left_transposed) return multiply_by_blocks(product, window, scratch);
+  for (size_t top = window.top; top < window.bottom; top += most_gathered_rows) {
+    const size_t bottom = least(window.bottom, top + most_gathered_rows);
+    multiply_by_blocks(product, {top, bottom, window.left, window.right}, scratch);
   }
 }
 

@@ -31,6 +31,7 @@ class Paged {
   size_t size() const { return size_; }
   T& operator[](size_t index) const { return pages_[index / page_length][index % page_length]; }
 
+  bool has_room(size_t count) const { return size_ + count <= capacity_; }
   // After this, `count` appends cannot fail.
   void reserve_more(size_t count) {
     while (size_ + count > capacity_) {
@@ -39,7 +40,11 @@ class Paged {
     }
   }
 
-  T& append(const T& entry) { return (*this)[size_++] = entry; }
+  T& append(const T& entry) {
+    T& added = (*this)[size_++];
+    __builtin_prefetch(reinterpret_cast<char*>(&added) + 512, 1);
+    return added = entry;
+  }
   void truncate(size_t size) { size_ = size; }
 
  private:

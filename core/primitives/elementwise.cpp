@@ -82,6 +82,7 @@ class Binary final : public Primitive {
     const Signature& signature = batch.signature;
     const auto& walk = signature.plan<Walk<2>>();
     const size_t size = signature.result->size;
+    if (signature.size(0) == size && signature.size(1) == size) return backward_alike(batch, size);
     for (size_t i = 0; i < batch.size(); ++i) {
       const float *a = batch.input(i, 0), *b = batch.input(i, 1), *dy = batch.gradient(i);
       for (size_t side : {0, 1}) {
@@ -98,6 +99,16 @@ class Binary final : public Primitive {
   }
 
  private:
+  void backward_alike(Batch& batch, size_t size) const {
+    for (size_t i = 0; i < batch.size(); ++i) {
+      const Run a{batch.input(i, 0), false}, b{batch.input(i, 1), false};
+      for (size_t side : {0, 1}) {
+        const Sink sink = batch.sink(i, side);
+        if (sink.data) kernel_.backward[side](a, b, batch.gradient(i), sink, size);
+      }
+    }
+  }
+
   void forward_integers(Batch& batch, const Walk<2>& walk) const {
     for (size_t i = 0; i < batch.size(); ++i) {
       const int64_t *a = batch.input<int64_t>(i, 0), *b = batch.input<int64_t>(i, 1);

@@ -37,7 +37,9 @@ void Multiplier::clear() {
 void Multiplier::multiply_rows(Matrix right, const Array* stored) {
   if (left_.empty()) return;
   std::shared_ptr<const Block> packed;
-  if (stored && !multiplies_by_dots(right, left_.size())) packed = stored->packed(right);
+  if (stored && !multiplies_by_dots(right, left_.size())) {
+    packed = stored->packed(right, !multiplies_in_place(right, left_.size()));
+  }
   if (packed) right = {Matrix::packed, right.inner, right.columns, packed->data<float>(), nullptr};
   run({left_.data(), false, left_.size(), right, out_.data(), addend_.data()});
 }

@@ -95,7 +95,7 @@ class ProductBase : public Primitive {
     plan.transposed = plan.transposed || plan.columns == 1;
     const size_t rows = plan.rows * plan.groups.size();
     signature.work = 1 + rows * plan.inner * plan.columns;
-    signature.gains_from_batching = true;
+    signature.gains_from_batching = signature.defers = true;
     if (signature.shared[plan.matrix_slot] != no_node) signature.deferred_rows = rows;
     signature.set_plan(std::move(plan));
   }

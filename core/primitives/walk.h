@@ -41,8 +41,13 @@ class Walk {
   // Calls visit(dense offset, strided offsets) at the start of each run.
   template <class Visit>
   void for_each_run(Visit visit) const {
+    if (is_one_run() && size_ > 0) return visit(size_t{0}, Offsets{});
+    for_each_of_many_runs(visit);
+  }
+
+  template <class Visit>
+  [[gnu::noinline]] void for_each_of_many_runs(Visit visit) const {
     Offsets offsets{};
-    if (is_one_run() && size_ > 0) return visit(size_t{0}, offsets);
     std::array<int64_t, Shape::max_rank> position{};
     for (size_t dense = 0; dense < size_; dense += run_length()) {
       visit(dense, offsets);

@@ -23,6 +23,7 @@ void flow_back(Tape& tape, const Schedule& schedule, Ref loss, GradientStore& gr
   FlushDenormals flush;
   if (const Sink seed = gradients.sink(loss, 1); seed.data) *seed.data = 1;
 
+  Batch::Links links;
   std::vector<Deferred> deferred(tape.signatures.size());
   for (std::span<NodeId> nodes : schedule.batches) {
     ++deferred[tape[nodes[0]].signature->id].batches_left;
@@ -35,16 +36,18 @@ void flow_back(Tape& tape, const Schedule& schedule, Ref loss, GradientStore& gr
       if (gradients.of(id) && id != kept) reached.push_back(id);
     }
     if (reached.size() > earlier) {
-      Batch batch(tape, std::span(reached).subspan(earlier), &gradients);
+      Batch batch(tape, std::span(reached).subspan(earlier), links, &gradients);
       signature.primitive->backward(batch);
     }
     // A signature's last batch comes before the backward of any node that its members share.
     const size_t rows = reached.size() * signature.deferred_rows;
     const bool can_wait = --batches_left > 0 && rows > 0 && rows < enough_rows;
     if (can_wait || reached.empty()) continue;
-    Batch batch(tape, reached, &gradients);
-    signature.primitive->backward_deferred(batch);
-    for (NodeId id : reached) gradients.recycle(id);
+    if (signature.defers) {
+      Batch batch(tape, reached, links, &gradients);
+      signature.primitive->backward_deferred(batch);
+    }
+    for (NodeId id : reached) gradients.recycle(id, signature);
     reached.clear();
   }
 }

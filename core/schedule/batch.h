@@ -5,23 +5,31 @@
 namespace plait {
 
 // What a primitive sees of the nodes that it runs for. Member `i` is one node.
+//
+// A batch's nodes lie all over the tape. Their addresses are looked up first, in one tight loop
+// whose cache misses overlap, and not one by one between kernels.
 class Batch {
  public:
-  Batch(Tape& tape, std::span<const NodeId> nodes, GradientStore* gradients = nullptr)
-      : signature(*tape[nodes[0]].signature), tape_(tape), nodes_(nodes), gradients_(gradients) {}
+  struct Link {
+    std::byte* value;
+    Operand operand;
+  };
+  // Room for the addresses, which successive batches share.
+  using Links = std::vector<Link>;
 
-  size_t size() const { return nodes_.size(); }
+  Batch(Tape& tape, std::span<const NodeId> nodes, Links& links,
+        GradientStore* gradients = nullptr);
+
+  size_t size() const { return size_; }
 
   template <class T = float>
   [[gnu::always_inline]] const T* input(size_t i, size_t slot) const {
-    const Operand from = operand(i, slot);
-    const size_t item = sizeof(T) > 1 ? sizeof(T) : item_size(signature.operands[slot]->dtype);
-    return reinterpret_cast<const T*>(tape_[from.node].value + from.offset * item);
+    return reinterpret_cast<const T*>(link(i, slot).value);
   }
 
   template <class T = float>
   [[gnu::always_inline]] T* output(size_t i) const {
-    return reinterpret_cast<T*>(tape_[nodes_[i]].value);
+    return reinterpret_cast<T*>(own(i).value);
   }
 
   // The constant or the weights that an operand is the whole of, if any.
@@ -43,14 +51,14 @@ class Batch {
 
   // The rest is for backward.
 
-  [[gnu::always_inline]] const float* gradient(size_t i) const { return gradients_->of(nodes_[i]); }
-  [[gnu::always_inline]] bool needs_gradient(size_t i, size_t slot) const {
-    return input_node(i, slot).needs_gradient;
+  [[gnu::always_inline]] const float* gradient(size_t i) const {
+    return gradients_->of(own(i).operand.node);
   }
+  bool needs_gradient(size_t i, size_t slot) const { return input_node(i, slot).needs_gradient; }
 
   // A fresh sink must be written whole, before any later sink is.
   [[gnu::always_inline]] Sink sink(size_t i, size_t slot) const {
-    return gradients_->sink(operand(i, slot), signature.size(slot));
+    return gradients_->sink(link(i, slot).operand, signature.size(slot));
   }
 
   // The sink as something to add to, or null.
@@ -69,16 +77,18 @@ class Batch {
   bool reporting = false;
 
  private:
-  [[gnu::always_inline]] Operand operand(size_t i, size_t slot) const {
-    return tape_.operand(tape_[nodes_[i]], slot);
+  [[gnu::always_inline]] const Link& own(size_t i) const { return links_[i * stride_]; }
+  [[gnu::always_inline]] const Link& link(size_t i, size_t slot) const {
+    return links_[i * stride_ + 1 + slot];
   }
   [[gnu::always_inline]] const Node& input_node(size_t i, size_t slot) const {
-    return tape_[operand(i, slot).node];
+    return tape_[link(i, slot).operand.node];
   }
 
   Tape& tape_;
-  std::span<const NodeId> nodes_;
   GradientStore* gradients_;
+  size_t size_, stride_;
+  Link* links_;
 };
 
 }  // namespace plait

@@ -6,7 +6,6 @@
 #include "base/float_mode.h"
 #include "base/workers.h"
 #include "schedule/backward.h"
-#include "schedule/batch.h"
 
 namespace plait {
 
@@ -52,15 +51,15 @@ void Evaluator::run(std::span<NodeId> batch) {
 
 // Either all of the nodes become ready, or none changes.
 void Evaluator::attempt(std::span<const NodeId> nodes, bool reporting) {
-  Batch batch(tape_, nodes);
-  batch.reporting = reporting;
-  const Signature& signature = batch.signature;
+  const Signature& signature = *tape_[nodes[0]].signature;
   try {
     const bool doubtful = signature.index_bounds || tape_.weights_ended();
     for (NodeId id : nodes) {
       if (doubtful) check_inputs(tape_[id]);
       tape_[id].value = arena_.allocate(signature.bytes);
     }
+    Batch batch(tape_, nodes, links_);
+    batch.reporting = reporting;
     signature.primitive->forward(batch);
   } catch (...) {
     for (NodeId id : nodes) {

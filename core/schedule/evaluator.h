@@ -1,7 +1,7 @@
 #pragma once
 
 #include "memory/arena.h"
-#include "schedule/gradient_store.h"
+#include "schedule/batch.h"
 #include "schedule/scheduler.h"
 
 namespace plait {
@@ -57,6 +57,7 @@ class Evaluator {
   std::shared_ptr<Pool> pool_;
   Arena arena_;
   Scheduler scheduler_;
+  Batch::Links links_;
   Schedule whole_schedule_;
   size_t scheduled_size_ = 0;  // Of the tape that `whole_schedule_` covers.
   NodeId first_pending_ = 0;

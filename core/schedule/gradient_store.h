@@ -29,7 +29,9 @@ class GradientStore {
 
   Sink row_sink(const Node& table, int64_t row, size_t width);
 
-  void recycle(NodeId node) { arena_.recycle(of_node_[node], tape_[node].size * sizeof(float)); }
+  void recycle(NodeId node, const Signature& signature) {
+    arena_.recycle(of_node_[node], signature.parts * signature.result->size * sizeof(float));
+  }
 
   // The parameters' gradients, one each.
   std::vector<Gradient> collect();

@@ -7,8 +7,9 @@
 namespace plait {
 namespace {
 
-// Weights in training are replaced after every graph, and some graphs multiply by them once.
-constexpr size_t requests_before_packing = 2;
+// Weights in training are replaced after every graph, so packing waits for enough demand: two
+// products that would each have packed the matrix anyway, or many that can do without.
+constexpr size_t demand_before_packing = 100;
 
 }  // namespace
 
@@ -24,11 +25,13 @@ std::shared_ptr<Array> Array::zeros(const Type& type) {
   return array;
 }
 
-std::shared_ptr<const Block> Array::packed(const Matrix& matrix) const {
+std::shared_ptr<const Block> Array::packed(const Matrix& matrix, bool needed) const {
   Packing& packing = packings_[matrix.layout == Matrix::transposed];
   std::unique_lock lock(mutex_);
   if (packing.block) return packing.inner == matrix.inner ? packing.block : nullptr;
-  if (++packing.requests != requests_before_packing) return nullptr;
+  if (packing.demand >= demand_before_packing) return nullptr;
+  packing.demand += needed ? demand_before_packing / 2 : 1;
+  if (packing.demand < demand_before_packing) return nullptr;
   const size_t changes = changes_;
   lock.unlock();  // Other threads carry on from the plain elements meanwhile.
 

@@ -23,7 +23,7 @@ class Array {
 
   // This array, seen as `matrix`, in the product kernel's layout. Null until it has been asked
   // for often enough to pay for the packing. All threads share the one copy.
-  std::shared_ptr<const Block> packed(const Matrix& matrix) const;
+  std::shared_ptr<const Block> packed(const Matrix& matrix, bool needed) const;
   // After the elements have changed.
   void forget_packed();
 
@@ -33,7 +33,7 @@ class Array {
   struct Packing {
     std::shared_ptr<const Block> block;
     size_t inner = 0;
-    size_t requests = 0;
+    size_t demand = 0;
   };
 
   Block block_;

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 _T = TypeVar("_T", bound=Handle)
 _Class = TypeVar("_Class", bound=type[Handle])
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 _Result = TypeVar("_Result")
 _Stats = tuple[int, int, int, int, int, int, int]
 
@@ -36,6 +37,7 @@ class Block:
 class Pool:
     def alloc(self, size: int, /) -> Block: ...
     def stats(self) -> _Stats: ...
+    def trace(self, most: int, /) -> list[tuple[int, int]]: ...
     def trim(self) -> int: ...
     def snapshot(
         self,
@@ -46,6 +48,7 @@ class Pool:
 def make_pool(
     min_chunk: int, max_chunk: int, limit: int | None, spill_folder: bytes | None, free_idle: bool
 ) -> Pool: ...
+def make_fixed_pool(arena: int, /) -> Pool: ...
 def default_pool() -> Pool: ...
 
 class Handle:
@@ -96,6 +99,15 @@ class Operation(Generic[_Result]):
     def __get__(self, instance: None, owner: type, /) -> Self: ...
     @overload
     def __get__(self, instance: object, owner: type, /) -> Callable[..., _Result]: ...
+
+def shortcut(
+    operation: Operation[Any],
+    function: _Function,
+    arity: int,
+    takes_list: bool,
+    order: Sequence[int],
+    /,
+) -> _Function: ...
 
 class Dialect(Generic[_T]):
     tensor_class: type[_T]
