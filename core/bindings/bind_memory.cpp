@@ -56,6 +56,10 @@ void close_view(PyObject* self, Py_buffer*) {
   --user.views;
 }
 
+std::shared_ptr<UserBlock> allocate(Pool& pool, size_t bytes) {
+  return std::make_shared<UserBlock>(pool.allocate(bytes));
+}
+
 nb::tuple stats_tuple(const Pool::Stats& stats) {
   return nb::make_tuple(stats.used, stats.reserved, stats.peak, stats.fallback, stats.largest_free,
                         stats.peak_reserved, stats.system_allocations);
@@ -72,6 +76,19 @@ nb::tuple snapshot(const Pool& pool) {
     history.append(nb::make_tuple(sample.used, sample.reserved));
   }
   return nb::make_tuple(stats_tuple(taken.stats), pieces, history, taken.stride);
+}
+
+nb::list trace(Pool& pool, size_t most) {
+  nb::list events;
+  for (const auto [address, size] : pool.trace(most)) {
+    events.append(nb::make_tuple(reinterpret_cast<uintptr_t>(address), size));
+  }
+  return events;
+}
+
+// Room for the arenas of one forward and one backward pass.
+std::shared_ptr<Pool> make_fixed_pool(size_t arena) {
+  return std::make_shared<Pool>(Pool::Settings{.max_chunk = 2 * arena, .fixed_arena = arena});
 }
 
 std::shared_ptr<Pool> make_pool(size_t min_chunk, size_t max_chunk, std::optional<size_t> limit,
@@ -108,13 +125,14 @@ void bind_block(nb::module_& module) {
 void bind_memory(nb::module_& module) {
   bind_block(module);
   nb::class_<Pool>(module, "Pool")
-      .def("alloc", [](Pool& self,
-                       size_t bytes) { return std::make_shared<UserBlock>(self.allocate(bytes)); })
+      .def("alloc", allocate)
       .def("stats", [](const Pool& self) { return stats_tuple(self.stats()); })
       .def("trim", &Pool::trim)
-      .def("snapshot", snapshot);
+      .def("snapshot", snapshot)
+      .def("trace", trace);
   module.def("make_pool", make_pool, "min_chunk"_a, "max_chunk"_a, "limit"_a.none(),
              "spill_folder"_a.none(), "free_idle"_a);
+  module.def("make_fixed_pool", make_fixed_pool);
   module.def("default_pool", [] { return default_pool(); });
 }
 

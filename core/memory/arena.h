@@ -1,8 +1,10 @@
 #pragma once
 
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
+#include "memory/poison.h"
 #include "memory/pool.h"
 
 namespace plait {
@@ -18,21 +20,22 @@ class Arena {
     const size_t lines = lines_for(bytes);
     if (lines < recycled_.size() && recycled_[lines]) {
       Recycled* buffer = recycled_[lines];
+      ASAN_UNPOISON_MEMORY_REGION(buffer, lines * Pool::alignment);
       recycled_[lines] = buffer->next;
       return reinterpret_cast<std::byte*>(buffer);
     }
     if (lines * Pool::alignment > size_t(end_ - next_) || lines >= recycled_.size()) refill(lines);
-    std::byte* buffer = next_;
-    next_ += lines * Pool::alignment;
-    return buffer;
+    return cut(lines);
   }
 
   void recycle(void* buffer, size_t bytes) noexcept {
+    if (fixed_) return;
     if (bytes > largest_small_) {
       large_.erase(buffer);
     } else {
       Recycled*& first = recycled_[lines_for(bytes)];
       first = std::construct_at(static_cast<Recycled*>(buffer), Recycled{first});
+      ASAN_POISON_MEMORY_REGION(buffer, lines_for(bytes) * Pool::alignment);
     }
   }
 
@@ -44,10 +47,16 @@ class Arena {
   static size_t lines_for(size_t bytes) {
     return bytes == 0 ? 1 : (bytes + Pool::alignment - 1) / Pool::alignment;
   }
+  std::byte* cut(size_t lines) {
+    ASAN_UNPOISON_MEMORY_REGION(next_, lines * Pool::alignment);
+    return std::exchange(next_, next_ + lines * Pool::alignment);
+  }
   std::byte* allocate_large(size_t bytes);
   void refill(size_t lines);
+  void add_slab(size_t bytes);
 
   std::shared_ptr<Pool> pool_;
+  bool fixed_;
   size_t largest_slab_;
   size_t largest_small_;
   std::vector<Block> slabs_;

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/process.h"
+#include "memory/poison.h"
 
 namespace plait {
 namespace {
@@ -58,6 +59,8 @@ Block Pool::allocate(size_t bytes) {
   }
   place->used = true;
   stats_.used += size;
+  ASAN_UNPOISON_MEMORY_REGION(place->address, size);
+  note_event({place->address, size});
   note_use();
   return Block(shared_from_this(), place);
 }
@@ -101,6 +104,7 @@ void Pool::make_room(size_t size) {
 
 Pool::Place Pool::take_chunk(size_t tier, size_t size) {
   std::byte* address = system(tier).allocate(size);
+  ASAN_POISON_MEMORY_REGION(address, size);
   ++stats_.system_allocations;
   stats_.reserved += size;
   if (tier == fallback_tier) stats_.fallback += size;
@@ -111,8 +115,11 @@ void Pool::release(Place place) noexcept {
   std::lock_guard lock(mutex_);
   stats_.used -= place->size;
   place->used = false;
+  ASAN_POISON_MEMORY_REGION(place->address, place->size);
+  note_event({place->address, 0});
   if (place->huge) {
     give_back(place);
+    release_surplus();
     return note_use();
   }
   if (const Place after = std::next(place);
@@ -129,11 +136,12 @@ void Pool::release(Place place) noexcept {
     place = before;
   }
   list_free(place);
-  if (settings_.free_idle) release_surplus();
+  release_surplus();
   note_use();
 }
 
 void Pool::release_surplus() noexcept {
+  if (!settings_.free_idle) return;
   release_idle(fallback_tier, [] { return true; });
   release_idle(first_tier, [&] {
     return stats_.reserved - stats_.used > 2 * (stats_.used + settings_.max_chunk);
@@ -152,6 +160,7 @@ void Pool::release_idle(size_t tier, Wanted wanted) noexcept {
 }
 
 void Pool::give_back(Place chunk) noexcept {
+  ASAN_UNPOISON_MEMORY_REGION(chunk->address, chunk->size);
   system(chunk->tier).release(chunk->address, chunk->size);
   stats_.reserved -= chunk->size;
   if (chunk->tier == fallback_tier) stats_.fallback -= chunk->size;
@@ -192,6 +201,18 @@ void Pool::list_free(Place place) noexcept {
 }
 
 void Pool::unlist(Place place) noexcept { place->spare_node = free_.extract(place->fit); }
+
+void Pool::note_event(Event event) noexcept {
+  if (trace_.size() < trace_.capacity()) trace_.push_back(event);
+}
+
+std::vector<Pool::Event> Pool::trace(size_t most) {
+  std::vector<Event> events;
+  events.reserve(most);
+  std::lock_guard lock(mutex_);
+  events.swap(trace_);
+  return events;
+}
 
 // The history covers the pool's whole life in bounded space: when full, it halves its detail.
 void Pool::note_use() noexcept {

@@ -35,67 +35,101 @@ class HostMemory final : public SystemAllocator {
   void release(std::byte* address, size_t bytes) noexcept override { munmap(address, bytes); }
 };
 
-class Descriptor {
+// A file with no name, from which chunks are cut one after another. It holds many of them,
+// because a process may have only so many files open.
+class SpillFile {
  public:
-  explicit Descriptor(int number) : number_(number) {}
-  Descriptor(Descriptor&& other) noexcept : number_(std::exchange(other.number_, -1)) {}
-  ~Descriptor() {
-    if (number_ >= 0) close(number_);
+  explicit SpillFile(const std::string& folder) {
+    std::string path = folder + "/plait-spill-XXXXXX";
+    descriptor_ = mkostemp(path.data(), O_CLOEXEC);
+    if (descriptor_ < 0) refuse(errno);
+    unlink(path.c_str());
   }
-  operator int() const { return number_; }
+  ~SpillFile() { close(descriptor_); }
+  SpillFile(const SpillFile&) = delete;
+
+  int descriptor() const { return descriptor_; }
+  bool full() const { return size_ >= off_t{256} << 20; }
+
+  // Takes the disk space now: a write to a hole on a full disk would kill the process.
+  off_t extend(size_t bytes) {
+    const off_t page = sysconf(_SC_PAGESIZE), length = (off_t(bytes) + page - 1) / page * page;
+#if defined(__APPLE__)
+    fstore_t space{F_ALLOCATEALL, F_PEOFPOSMODE, 0, length, 0};
+    const bool failed = fcntl(descriptor_, F_PREALLOCATE, &space) == -1 ||
+                        ftruncate(descriptor_, size_ + length) == -1;
+    const int code = failed ? errno : 0;
+#else
+    int code;
+    do code = posix_fallocate(descriptor_, size_, length);
+    while (code == EINTR);
+#endif
+    if (code == 0) return std::exchange(size_, size_ + length);
+    discard(size_, length);
+    refuse(code);
+  }
+
+  // Where the file system cannot do this, the space comes back with the whole file.
+  void discard([[maybe_unused]] off_t offset, [[maybe_unused]] size_t bytes) noexcept {
+#if defined(FALLOC_FL_PUNCH_HOLE)
+    fallocate(descriptor_, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset, off_t(bytes));
+#endif
+  }
+
+  [[noreturn]] static void refuse(int code) { fail(Fault::memory, reason(code)); }
 
  private:
-  int number_;
+  int descriptor_;
+  off_t size_ = 0;
 };
 
 // The spilled chunks that still write through to their files.
 struct SharedMappings {
-  std::mutex mutex;
-  std::map<std::byte*, std::pair<Descriptor, size_t>> files;
-};
+  struct Mapping {
+    std::shared_ptr<SpillFile> file;
+    off_t offset;
+    size_t bytes;
+  };
 
-// Takes the disk space now: a write to a hole on a full disk would kill the process.
-int reserve_disk(int file, size_t bytes) {
-#if defined(__APPLE__)
-  fstore_t space{F_ALLOCATEALL, F_PEOFPOSMODE, 0, off_t(bytes), 0};
-  return fcntl(file, F_PREALLOCATE, &space) == -1 || ftruncate(file, bytes) == -1 ? errno : 0;
-#else
-  return posix_fallocate(file, 0, off_t(bytes));
-#endif
-}
+  std::mutex mutex;
+  std::map<std::byte*, Mapping> by_address;
+};
 
 class SpillFiles final : public SystemAllocator {
  public:
   explicit SpillFiles(std::string folder) : folder_(std::move(folder)) {}
 
-  std::byte* allocate(size_t bytes) override {
-    std::string path = folder_ + "/plait-spill-XXXXXX";
-    Descriptor file(mkostemp(path.data(), O_CLOEXEC));
-    if (file < 0) refuse(errno);
-    unlink(path.c_str());
-    if (const int code = reserve_disk(file, bytes)) refuse(code);
-    void* mapped = mmap(nullptr, bytes, read_write, MAP_SHARED, file, 0);
-    if (mapped == MAP_FAILED) refuse(errno);
-    auto* address = static_cast<std::byte*>(mapped);
+  std::byte* allocate(size_t bytes) override try {
     auto& shared = immortal<SharedMappings>();
     std::lock_guard lock(shared.mutex);
-    shared.files.try_emplace(address, std::move(file), bytes);
+    std::shared_ptr<SpillFile> file = newest_.lock();
+    if (!file || file->full()) newest_ = file = std::make_shared<SpillFile>(folder_);
+    const off_t offset = file->extend(bytes);
+    void* mapped = mmap(nullptr, bytes, read_write, MAP_SHARED, file->descriptor(), offset);
+    if (mapped == MAP_FAILED) {
+      const int code = errno;
+      file->discard(offset, bytes);
+      SpillFile::refuse(code);
+    }
+    auto* address = static_cast<std::byte*>(mapped);
+    shared.by_address[address] = {file, offset, bytes};
     return address;
+  } catch (const Error& error) {
+    fail(Fault::memory, "cannot spill to ", folder_, ": ", error.what());
   }
 
   void release(std::byte* address, size_t bytes) noexcept override {
     auto& shared = immortal<SharedMappings>();
     std::lock_guard lock(shared.mutex);
-    shared.files.erase(address);
     munmap(address, bytes);
+    if (const auto found = shared.by_address.extract(address)) {
+      found.mapped().file->discard(found.mapped().offset, bytes);
+    }
   }
 
  private:
-  [[noreturn]] void refuse(int code) const {
-    fail(Fault::memory, "cannot spill to ", folder_, ": ", reason(code));
-  }
-
   std::string folder_;
+  std::weak_ptr<SpillFile> newest_;  // Its chunks own it, so after a fork nobody writes to it.
 };
 
 }  // namespace
@@ -109,10 +143,11 @@ std::shared_ptr<SystemAllocator> spill_files(std::string folder) {
 void unshare_spill_files() {
   auto& shared = immortal<SharedMappings>();
   std::lock_guard lock(shared.mutex);
-  for (const auto& [address, file] : shared.files) {
-    mmap(address, file.second, read_write, MAP_PRIVATE | MAP_FIXED, file.first, 0);
+  for (const auto& [address, mapping] : shared.by_address) {
+    mmap(address, mapping.bytes, read_write, MAP_PRIVATE | MAP_FIXED, mapping.file->descriptor(),
+         mapping.offset);
   }
-  shared.files.clear();
+  shared.by_address.clear();
 }
 
 }  // namespace plait

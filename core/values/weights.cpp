@@ -1,5 +1,6 @@
 #include "values/weights.h"
 
+#include <map>
 #include <numeric>
 
 #include "base/error.h"
@@ -31,6 +32,18 @@ std::shared_ptr<Array> Weights::current() {
   std::shared_lock still(elements_);
   std::lock_guard lock(history().mutex);
   return current_;
+}
+
+std::vector<std::shared_ptr<Array>> Weights::together(
+    const std::vector<std::shared_ptr<Weights>>& all) {
+  std::map<uint64_t, std::unique_lock<std::mutex>> writers;  // In the order that steps lock them.
+  for (const auto& weights : all) {
+    writers.try_emplace(weights->id_, weights->writer_, std::defer_lock);
+  }
+  for (auto& [id, writer] : writers) writer.lock();
+  std::vector<std::shared_ptr<Array>> arrays;
+  for (const auto& weights : all) arrays.push_back(weights->current());
+  return arrays;
 }
 
 void Weights::note_use(bool whole) {

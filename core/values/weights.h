@@ -22,6 +22,10 @@ class Weights {
   // Tells later steps how the calling thread reads these weights: whole, or only by rows.
   void note_use(bool whole);
 
+  // The newest versions of all of them, tables too, from between the same two steps.
+  static std::vector<std::shared_ptr<Array>> together(
+      const std::vector<std::shared_ptr<Weights>>& all);
+
   const Type type;
 
  private:
