@@ -3,11 +3,13 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # Arguments for CMake, such as -DPLAIT_SANITIZE=thread. Give each such build its own VENV.
 CMAKE_ARGS ?=
+CORE_TESTS := $(wildcard $(addprefix tests/,engine ops nn optim memory threads))
 
 CORE := $(wildcard core/*/*.cpp core/*/*.h)
 CPP := $(CORE) $(wildcard tests/*/*.cpp benchmarks/*.cpp)
 
 .PHONY: build demo test lint format clean
+.PHONY: test-races test-memory-errors test-free-threaded sanitized
 
 build: $(VENV)/.built
 
@@ -16,6 +18,32 @@ demo: build
 
 test: $(VENV)/.test
 	$(BIN)/pytest -n auto
+
+# The next three each build the core again, in an environment of their own.
+test-races:
+	$(MAKE) sanitized VENV=.venv-tsan SANITIZE=thread RUNTIME=tsan \
+		TESTS='tests/threads -k "not hogwild"'
+
+test-memory-errors:
+	$(MAKE) sanitized VENV=.venv-asan SANITIZE=address,undefined RUNTIME=asan \
+		TESTS='$(CORE_TESTS)'
+
+test-free-threaded: .venv-python314t/bin/python
+	$(MAKE) test VENV=.venv-free PYTHON=$(abspath $<)
+
+.venv-python314t/bin/python:
+	micromamba create --yes --quiet --prefix $(abspath .venv-python314t) --channel conda-forge \
+		python-freethreading=3.14
+
+# Python itself is not instrumented, so the runtime is preloaded, and Python's own leaks ignored.
+# A step holds a lock for each parameter, which is more than the deadlock detector can follow.
+sanitized: CMAKE_ARGS = -DPLAIT_SANITIZE=$(SANITIZE) -DPLAIT_NATIVE_TESTS=ON
+sanitized: $(VENV)/.test
+	$(BIN)/ctest --test-dir $(VENV)/build --output-on-failure --no-tests=error
+	LD_PRELOAD="$(foreach name,$(RUNTIME) stdc++,$(shell $(CXX) -print-file-name=lib$(name).so))" \
+		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
+		TSAN_OPTIONS=halt_on_error=1:detect_deadlocks=0:die_after_fork=0:atexit_sleep_ms=0 \
+		$(BIN)/pytest -n auto --capture=sys $(TESTS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check
