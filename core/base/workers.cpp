@@ -29,6 +29,8 @@ constexpr auto linger = std::chrono::microseconds(200);
 std::atomic<size_t> chosen_limit{0};
 std::array<std::atomic<Clock::time_point>, 256> claimed_until;
 
+auto& own_claim() { return claimed_until[thread_number() % claimed_until.size()]; }
+
 size_t usable_cores() {
 #if defined(__linux__)
   cpu_set_t cores;
@@ -114,22 +116,21 @@ size_t thread_limit() {
   return chosen == 0 ? usable_cores() : std::min(chosen, usable_cores());
 }
 
-void claim_core() {
-  claimed_until[thread_number() % claimed_until.size()].store(Clock::now() + claim_lasts,
-                                                              std::memory_order_relaxed);
+CoreClaim::CoreClaim() { own_claim().store(Clock::time_point::max(), std::memory_order_relaxed); }
+
+CoreClaim::~CoreClaim() {
+  own_claim().store(Clock::now() + claim_lasts, std::memory_order_relaxed);
 }
 
 size_t threads_for(size_t work) {
   if (work < 2 * work_per_thread || chosen_limit == 1) return 1;
   const size_t limit = thread_limit();
   if (limit == 1) return 1;
-  claim_core();
   const auto now = Clock::now();
-  const size_t busy = std::ranges::count_if(claimed_until, [&](const auto& until) {
-    return until.load(std::memory_order_relaxed) > now;
+  const size_t others = std::ranges::count_if(claimed_until, [&](const auto& until) {
+    return until.load(std::memory_order_relaxed) > now && &until != &own_claim();
   });
-  return busy >= limit ? 1
-                       : std::min(1 + limit - std::max<size_t>(busy, 1), work / work_per_thread);
+  return others >= limit ? 1 : std::min(limit - others, work / work_per_thread);
 }
 
 void run_tasks(size_t count, size_t threads, const std::function<void(size_t)>& task) {

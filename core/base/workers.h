@@ -10,8 +10,14 @@ namespace plait {
 void set_thread_limit(size_t limit);
 size_t thread_limit();
 
-// Notes that the calling thread is evaluating, so that others leave its core alone for a while.
-void claim_core();
+// Makes other threads' kernels leave this thread's core alone, for a scope and a while after it.
+class CoreClaim {
+ public:
+  CoreClaim();
+  ~CoreClaim();
+  CoreClaim(const CoreClaim&) = delete;
+};
+inline void claim_core() { CoreClaim claim; }
 
 // How many threads, the caller included, should share `work` (counted in multiply-adds) now.
 size_t threads_for(size_t work);

@@ -16,6 +16,12 @@ std::shared_ptr<Array> constant_or_null(nb::handle object) {
   return object.is_none() ? nullptr : Handle::of(object).constant();
 }
 
+std::vector<std::shared_ptr<Weights>> weights_of(const std::vector<nb::object>& parameters) {
+  std::vector<std::shared_ptr<Weights>> weights;
+  for (nb::handle parameter : parameters) weights.push_back(Handle::of(parameter).parameter());
+  return weights;
+}
+
 void update(const std::string& rule, const Coefficients& coefficients,
             const std::vector<nb::tuple>& entries, bool hogwild) try {
   std::vector<Update> updates;
@@ -34,10 +40,8 @@ void update(const std::string& rule, const Coefficients& coefficients,
 }
 
 void assign(const std::vector<nb::object>& parameters, const std::vector<nb::object>& arrays) try {
-  std::vector<std::shared_ptr<Weights>> weights;
+  const auto weights = weights_of(parameters);
   std::vector<std::shared_ptr<Array>> values;
-  for (const nb::object& parameter : parameters)
-    weights.push_back(Handle::of(parameter).parameter());
   for (const nb::object& array : arrays) values.push_back(from_numpy(array));
   WithoutPython outside;
   assign_weights(weights, values);
@@ -46,12 +50,11 @@ void assign(const std::vector<nb::object>& parameters, const std::vector<nb::obj
 }
 
 nb::list read_together(const std::vector<nb::object>& parameters) {
+  const auto weights = weights_of(parameters);
   std::vector<std::shared_ptr<Array>> arrays;
   {
-    Snapshot snapshot;
-    for (const nb::object& parameter : parameters) {
-      arrays.push_back(snapshot.whole(*Handle::of(parameter).parameter()));
-    }
+    WithoutPython outside;
+    arrays = Weights::together(weights);
   }
   nb::list exported;
   for (const auto& array : arrays) exported.append(to_numpy(array, false));
