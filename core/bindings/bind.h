@@ -8,6 +8,7 @@ namespace plait {
 void bind_memory(nb::module_& module);
 void bind_graph(nb::module_& module);
 void bind_operations(nb::module_& module);
+void bind_trace(nb::module_& module);
 void bind_weights(nb::module_& module);
 void bind_tables(nb::module_& module);
 

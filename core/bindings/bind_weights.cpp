@@ -5,6 +5,7 @@
 #include "bindings/arrays.h"
 #include "bindings/bind.h"
 #include "bindings/handle.h"
+#include "schedule/trace.h"
 #include "values/update.h"
 
 namespace plait {
@@ -34,6 +35,7 @@ void update(const std::string& rule, const Coefficients& coefficients,
     elements += next.weights->type.size;
   }
   WithoutPython outside(32 * elements >= work_worth_leaving);
+  const Timed timed("update");
   apply_updates(rule, coefficients, updates, hogwild);
 } catch (const Error& error) {
   throw error.in("step");

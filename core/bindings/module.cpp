@@ -19,6 +19,7 @@ NB_MODULE(_core, module) {
   bind_handle(module);
   bind_graph(module);
   bind_operations(module);
+  bind_trace(module);
   bind_weights(module);
   bind_tables(module);
 }

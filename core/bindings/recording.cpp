@@ -1,6 +1,7 @@
 #include "bindings/recording.h"
 
 #include "base/error.h"
+#include "schedule/trace.h"
 
 namespace plait {
 namespace {
@@ -85,6 +86,7 @@ class Call {
   };
 
   Results record(Graph& graph) const {
+    const Timed timed(Timed::recording);
     const size_t count = arguments_.size();
     std::array<Ref, 4> few;
     std::vector<Ref> many(count > few.size() ? count : 0);

@@ -20,6 +20,12 @@ inline constexpr NodeId no_node = UINT32_MAX;
 inline int64_t float_attribute(double value) { return std::bit_cast<int64_t>(value); }
 inline float attribute_float(int64_t bits) { return float(std::bit_cast<double>(bits)); }
 
+// How a profile names a signature, which it outlives.
+struct TraceLabel {
+  std::string primitive, shapes;
+  size_t flops;  // Of one node, if it is a product.
+};
+
 // What the nodes of one batch have in common: a primitive, its attributes, the operands' types
 // and any parameters among them. It is worked out once, and a node only points to it.
 struct Signature {
@@ -67,6 +73,7 @@ struct Signature {
   const Type* result = nullptr;
   size_t bytes = 0;
   NodeId only_node = no_node;  // If all operands are shared, one node serves the whole graph.
+  mutable std::shared_ptr<const TraceLabel> label;
 };
 
 // One kind of operation, whole: its shape rule, and its forward and backward over a batch.

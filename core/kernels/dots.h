@@ -24,6 +24,7 @@ PLAIT_INLINE void dot_tile(const Product& product, size_t top, size_t left, size
     for (size_t i = 0; i < rows; ++i) x[i] = span.load(row[i]);
 #pragma GCC unroll 4
     for (size_t j = 0; j < dot_columns; ++j) {
+      if (rows > 1) __builtin_prefetch(column[j] + span.at + dot_columns * inner);
       const Vec w = span.load(column[j]);
 #pragma GCC unroll 4
       for (size_t i = 0; i < rows; ++i) sums[i][j] += x[i] * w;

@@ -31,6 +31,7 @@ template <size_t rows, size_t vectors, size_t step>
 PLAIT_INLINE void tile(const Strip& strip, size_t at, Lookahead& ahead) {
   const float* right = strip.right + at / panel_width * strip.panel_step;
   const size_t row_step = strip.row_step, panel_step = strip.panel_step;
+  const size_t soon = 16 * row_step;
   const float* left[rows];
   Vec sums[rows][vectors];
 #pragma GCC unroll 6
@@ -51,7 +52,9 @@ PLAIT_INLINE void tile(const Strip& strip, size_t at, Lookahead& ahead) {
       Vec w[vectors];
 #pragma GCC unroll 8
       for (size_t v = 0; v < vectors; ++v) {
-        w[v] = Whole{v % panel_vectors * lanes}.load(right + v / panel_vectors * panel_step);
+        const float* from = right + v / panel_vectors * panel_step + v % panel_vectors * lanes;
+        if (step == 1 && rows > 1 && v * lanes % line_floats == 0) __builtin_prefetch(from + soon);
+        w[v] = Whole{0}.load(from);
       }
 #pragma GCC unroll 6
       for (size_t i = 0; i < rows; ++i) {

@@ -4,6 +4,7 @@
 
 #include "base/float_mode.h"
 #include "schedule/batch.h"
+#include "schedule/trace.h"
 
 namespace plait {
 namespace {
@@ -36,6 +37,7 @@ void flow_back(Tape& tape, const Schedule& schedule, Ref loss, GradientStore& gr
       if (gradients.of(id) && id != kept) reached.push_back(id);
     }
     if (reached.size() > earlier) {
+      const Timed timed("backward", &signature, reached.size() - earlier);
       Batch batch(tape, std::span(reached).subspan(earlier), links, &gradients);
       signature.primitive->backward(batch);
     }
@@ -44,6 +46,7 @@ void flow_back(Tape& tape, const Schedule& schedule, Ref loss, GradientStore& gr
     const bool can_wait = --batches_left > 0 && rows > 0 && rows < enough_rows;
     if (can_wait || reached.empty()) continue;
     if (signature.defers) {
+      const Timed timed("weight gradient", &signature, reached.size());
       Batch batch(tape, reached, links, &gradients);
       signature.primitive->backward_deferred(batch);
     }
@@ -79,6 +82,7 @@ std::vector<Gradient> parameter_gradients(Tape& tape, const Schedule& schedule, 
                                           std::shared_ptr<Pool> pool) {
   GradientStore gradients(tape, std::move(pool));
   flow_back(tape, schedule, loss, gradients);
+  const Timed timed("collecting gradients");
   return gradients.collect();
 }
 

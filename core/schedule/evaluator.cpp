@@ -6,6 +6,7 @@
 #include "base/float_mode.h"
 #include "base/workers.h"
 #include "schedule/backward.h"
+#include "schedule/trace.h"
 
 namespace plait {
 
@@ -52,6 +53,7 @@ void Evaluator::run(std::span<NodeId> batch) {
 // Either all of the nodes become ready, or none changes.
 void Evaluator::attempt(std::span<const NodeId> nodes, bool reporting) {
   const Signature& signature = *tape_[nodes[0]].signature;
+  const Timed timed("forward", &signature, nodes.size());
   try {
     const bool doubtful = signature.index_bounds || tape_.weights_ended();
     for (NodeId id : nodes) {

@@ -2,6 +2,8 @@
 
 #include <queue>
 
+#include "schedule/trace.h"
+
 namespace plait {
 namespace {
 
@@ -136,6 +138,7 @@ class Planner {
 }  // namespace
 
 Schedule Scheduler::plan(const Tape& tape, NodeId first, Nodes which) {
+  const Timed timed("scheduling", nullptr, tape.size() - first);
   queue_of_.resize(tape.signatures.size(), none);
   Planner planner(tape, first);
   planner.survey(which, queue_of_);

@@ -8,8 +8,8 @@ namespace plait {
 namespace {
 
 // Weights in training are replaced after every graph, so packing waits for enough demand: two
-// products that would each have packed the matrix anyway, or many that can do without.
-constexpr size_t demand_before_packing = 100;
+// products that would each have packed the matrix anyway, or three that can do without.
+constexpr size_t demand_before_packing = 6;
 
 }  // namespace
 
@@ -30,7 +30,7 @@ std::shared_ptr<const Block> Array::packed(const Matrix& matrix, bool needed) co
   std::unique_lock lock(mutex_);
   if (packing.block) return packing.inner == matrix.inner ? packing.block : nullptr;
   if (packing.demand >= demand_before_packing) return nullptr;
-  packing.demand += needed ? demand_before_packing / 2 : 1;
+  packing.demand += needed ? 3 : 2;
   if (packing.demand < demand_before_packing) return nullptr;
   const size_t changes = changes_;
   lock.unlock();  // Other threads carry on from the plain elements meanwhile.

@@ -24,6 +24,7 @@ from plait.ops import __all__ as _operations
 if _typing.TYPE_CHECKING:
     from plait import nn, optim
     from plait.parallel import map
+    from plait.profiling import profile
 
 __version__ = "0.1.0"
 __all__ = [
@@ -39,6 +40,7 @@ __all__ = [
     "memory",
     "nn",
     "optim",
+    "profile",
     "save",
     "seed",
     "set_num_threads",
@@ -47,7 +49,7 @@ __all__ = [
 __all__ += _operations
 
 _LAZY_MODULES = {"dynet", "nn", "optim", "testing"}
-_LAZY_FUNCTIONS = {"map": "parallel"}
+_LAZY_FUNCTIONS = {"map": "parallel", "profile": "profiling"}
 
 
 def __getattr__(name: str) -> _typing.Any:

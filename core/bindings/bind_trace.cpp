@@ -1,0 +1,35 @@
+#include <nanobind/stl/string.h>
+
+#include <unordered_map>
+
+#include "bindings/bind.h"
+#include "schedule/trace.h"
+
+namespace plait {
+namespace {
+
+// The fields that `Profile` reads.
+nb::tuple export_trace() {
+  const Trace trace = stop_trace();
+  // One tuple for each signature, so that Python can tell signatures apart by identity.
+  std::unordered_map<const TraceLabel*, nb::object> labels{{nullptr, nb::make_tuple("", "", 0)}};
+  nb::list events;
+  for (const TraceEvent& event : trace.events) {
+    nb::object& label = labels[event.label.get()];
+    if (!label)
+      label = nb::make_tuple(event.label->primitive, event.label->shapes, event.label->flops);
+    events.append(nb::make_tuple(event.phase, label, event.nodes, event.thread,
+                                 event.start - trace.start, event.duration));
+  }
+  return nb::make_tuple(events, trace.events_dropped, trace.duration, trace.recording_time,
+                        trace.operations_recorded);
+}
+
+}  // namespace
+
+void bind_trace(nb::module_& module) {
+  module.def("start_trace", start_trace);
+  module.def("stop_trace", export_trace);
+}
+
+}  // namespace plait
