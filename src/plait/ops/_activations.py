@@ -3,6 +3,7 @@
 import math
 
 from plait.engine._native import as_tensor, operation
+from plait.engine._shortcuts import shortcut
 from plait.engine._tensor import Tensor, TensorLike
 from plait.ops._arithmetic import erf, exp, minimum, where
 
@@ -10,16 +11,19 @@ _tanh, _sigmoid = operation("tanh"), operation("sigmoid")
 _relu, _softplus = operation("relu"), operation("softplus")
 
 
+@shortcut(_tanh)
 def tanh(x: TensorLike) -> Tensor:
     """The hyperbolic tangent."""
     return _tanh(x)
 
 
+@shortcut(_sigmoid)
 def sigmoid(x: TensorLike) -> Tensor:
     """`1 / (1 + exp(-x))`."""
     return _sigmoid(x)
 
 
+@shortcut(_relu)
 def relu(x: TensorLike) -> Tensor:
     """`maximum(x, 0)`."""
     return _relu(x)

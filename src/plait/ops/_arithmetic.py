@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from plait.engine._native import as_tensor, operation
+from plait.engine._shortcuts import list_shortcut, shortcut
 from plait.engine._tensor import Tensor, TensorLike
 
 _add_n, _matmul, _where = operation("add_n"), operation("matmul"), operation("where", False)
@@ -13,21 +14,25 @@ _erf, _floor = operation("erf"), operation("floor")
 _stop_gradient = operation("stop_gradient")
 
 
+@list_shortcut(_add_n)
 def add_n(tensors: Iterable[TensorLike]) -> Tensor:
     """The float32 sum of tensors of one shape, as one node however many there are."""
     return _add_n.apply(tensors)
 
 
+@shortcut(_matmul, 2)
 def matmul(a: TensorLike, b: TensorLike) -> Tensor:
     """`a @ b`."""
     return _matmul(a, b)
 
 
+@shortcut(_maximum, 2)
 def maximum(a: TensorLike, b: TensorLike) -> Tensor:
     """The larger of each pair. On a tie, the gradient goes to `a`."""
     return _maximum(a, b)
 
 
+@shortcut(_minimum, 2)
 def minimum(a: TensorLike, b: TensorLike) -> Tensor:
     """The smaller of each pair. On a tie, the gradient goes to `a`."""
     return _minimum(a, b)
@@ -55,21 +60,25 @@ def abs(x: TensorLike) -> Tensor:
     return as_tensor("abs", x).__abs__()
 
 
+@shortcut(_square)
 def square(x: TensorLike) -> Tensor:
     """`x * x`."""
     return _square(x)
 
 
+@shortcut(_sqrt)
 def sqrt(x: TensorLike) -> Tensor:
     """The square root."""
     return _sqrt(x)
 
 
+@shortcut(_exp)
 def exp(x: TensorLike) -> Tensor:
     """The exponential."""
     return _exp(x)
 
 
+@shortcut(_log)
 def log(x: TensorLike) -> Tensor:
     """The natural logarithm."""
     return _log(x)

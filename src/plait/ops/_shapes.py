@@ -9,9 +9,10 @@ from plait.engine import _layout
 from plait.engine._arrays import DTYPES, check_size, dtype_number
 from plait.engine._checks import axis_number, whole_number
 from plait.engine._native import as_indices, as_tensor, operation
+from plait.engine._shortcuts import list_shortcut
 from plait.engine._tensor import Tensor, TensorLike, tensor
 
-_concat, _stack, _take = operation("concat"), operation("stack"), operation("take")
+_concat, _stack, _take = operation("concat", 0), operation("stack", 0), operation("take")
 
 
 def zeros(shape: int | Sequence[int], dtype: DTypeLike = float) -> Tensor:
@@ -30,11 +31,13 @@ def _filled(owner: str, shape: int | Sequence[int], value: int, dtype: DTypeLike
     return tensor(np.full(shape, value, DTYPES[dtype_number(owner, dtype)]))
 
 
+@list_shortcut(_concat)
 def concat(tensors: Iterable[TensorLike], axis: int = 0) -> Tensor:
     """Join tensors along an axis that they have."""
     return _concat.apply(tensors, axis)
 
 
+@list_shortcut(_stack)
 def stack(tensors: Iterable[TensorLike], axis: int = 0) -> Tensor:
     """Join tensors of one shape along a new axis."""
     return _stack.apply(tensors, axis)

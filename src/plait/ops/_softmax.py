@@ -3,6 +3,7 @@
 from plait import _core
 from plait.engine._checks import axis_number
 from plait.engine._native import as_tensor, operation
+from plait.engine._shortcuts import shortcut
 from plait.engine._tensor import Tensor, TensorLike
 
 _softmax, _log_softmax = operation("softmax"), operation("log_softmax")
@@ -11,11 +12,13 @@ _logsumexp_of_rows = operation("logsumexp", False)
 _cross_entropy = operation("cross_entropy", False)
 
 
+@shortcut(_softmax)
 def softmax(x: TensorLike, axis: int = -1) -> Tensor:
     """Probabilities in proportion to `exp(x)`, along an axis."""
     return _along("softmax", _softmax, x, axis)
 
 
+@shortcut(_log_softmax)
 def log_softmax(x: TensorLike, axis: int = -1) -> Tensor:
     """`log(softmax(x))`, without underflow."""
     return _along("log_softmax", _log_softmax, x, axis)
@@ -32,6 +35,7 @@ def logsumexp(x: TensorLike, axis: int | None = None, keepdims: bool = False) ->
     return result if keepdims else result.reshape(x.shape[:axis] + x.shape[axis + 1 :])
 
 
+@shortcut(_cross_entropy, 2)
 def cross_entropy(scores: TensorLike, label: TensorLike) -> Tensor:
     """`-log_softmax(scores)[label]`, in one kernel.
 
