@@ -26,7 +26,7 @@ def run_batch(
     context: contextvars.Context,
     stop: threading.Event,
 ) -> list[Any]:
-    """`examples` are numbered. A read parks its greenlet; once all are parked, the graph computes."""
+    """`examples` are numbered. A read parks its greenlet, until all are parked."""
     conductor, thread = greenlet.getcurrent(), _core.thread_number()
     results: dict[int, Any] = {}
 

@@ -2,7 +2,7 @@ import contextvars
 import itertools
 import threading
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from plait import _core, memory
 from plait.engine import _random
@@ -13,6 +13,8 @@ from plait.parallel._batch import Stopped, run_batch
 
 _Example = TypeVar("_Example")
 _Result = TypeVar("_Result")
+
+_MOST_THREADS = 1024
 
 
 def map(
@@ -41,10 +43,15 @@ def map(
     """
     if not callable(function):
         raise TypeError(f"[map] expected a function, got {describe(function)}")
+    try:
+        numbered = enumerate(examples)
+    except TypeError as error:
+        raise TypeError(f"[map] expected a list of examples, got {describe(examples)}") from error
     size = whole_number("map", "a batch size", batch, least=1)
     threads = whole_number("map", "a number of threads", threads, least=1)
-    stream = _stream(seed)
-    numbered, source_lock = enumerate(examples), threading.Lock()
+    if threads > _MOST_THREADS:
+        raise ValueError(f"[map] expected at most {_MOST_THREADS} threads, got {threads}")
+    stream, source_lock = _stream(seed), threading.Lock()
     context, stop = contextvars.copy_context(), threading.Event()
     results: dict[int, list[_Result]] = {}
     errors: list[BaseException] = []
@@ -56,7 +63,7 @@ def map(
                     members = list(itertools.islice(numbered, size))
                 if not members:
                     return
-                # Its own seed keeps the graph from taking a number, and shifting later graphs' draws.
+                # Without a seed it would take a graph number, and shift later graphs' draws.
                 graph = Graph(train=train, grad=grad, seed=0, pool=pool)
                 results[members[0][0]] = run_batch(function, members, graph, stream, context, stop)
         except Stopped:
@@ -83,18 +90,32 @@ def _stream(seed: int | None) -> _random.Stream:
     return _random.graph_stream(None)
 
 
-def _run_on_threads(work: Callable[[], Any], count: int, stop: threading.Event) -> None:
+def _run_on_threads(work: Callable[[], None], count: int, stop: threading.Event) -> None:
     """The calling thread is one of them, so that it can be interrupted."""
-    started = []
+    if count == 1:
+        return work()
+    # Ctrl-C inside `start` or `join` loses track of a thread. So helpers do nothing until all have
+    # started, and the wait is for an event.
+    all_started = threading.Event()
+    helpers: dict[threading.Thread, threading.Event] = {}
+
+    def assist(finished: threading.Event) -> None:
+        all_started.wait()
+        work()
+        finished.set()
+
     try:
         for number in range(1, count):
-            helper = threading.Thread(target=work, name=f"plait.map-{number}")
+            finished = threading.Event()
+            helper = threading.Thread(target=assist, args=[finished], name=f"plait.map-{number}")
             helper.start()
-            started.append(helper)
+            helpers[helper] = finished
+        all_started.set()
         work()
-        for helper in started:
-            helper.join()
+        for finished in helpers.values():
+            finished.wait()
     finally:
         stop.set()
-        for helper in started:
+        all_started.set()
+        for helper in helpers:
             helper.join()

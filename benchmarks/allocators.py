@@ -1,0 +1,167 @@
+"""What dynamic memory costs against static, on the yardstick's four models at batch 32.
+
+It needs Linux and a C++ compiler, and compares mimalloc and jemalloc where they are installed.
+"""
+
+import argparse
+import ctypes.util
+import importlib
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import plait
+import plait.dynet as dy
+from plait import _core
+from plait.memory import Pool, default_pool
+
+ROOT = Path(__file__).resolve().parent.parent
+MODELS = ["tree", "tagger", "char_tagger", "lm"]
+BATCH, STEPS = 32, 12
+MOST_EVENTS = 1 << 20
+
+
+class Training:
+    def __init__(self, build):
+        self.model = dy.ParameterCollection()
+        examples, self.loss = build(dy, self.model)
+        self.trainer = dy.AdamTrainer(self.model)
+        self.batches = [examples[BATCH * step :][:BATCH] for step in range(STEPS)]
+
+    def step(self, batch, pool=None):
+        """Takes one step, and gives its seconds."""
+        start = time.perf_counter()
+        with plait.Graph(pool=pool) as graph:
+            dy.esum([self.loss(example) for example in batch]).backward()
+            self.trainer.update()
+        graph.close()
+        return time.perf_counter() - start
+
+
+def record(build):
+    """A new model's (block, bytes, step) events, weights and all, and the most bytes in use."""
+    pool, live, events, used, peak = default_pool()._native, {}, [], 0, 0
+    pool.trace(MOST_EVENTS)
+    training = Training(build)
+    for step, batch in enumerate(training.batches):
+        training.step(batch)
+        for address, size in pool.trace(MOST_EVENTS):
+            if size:
+                live[address] = len(events), size
+                events.append((len(events), size, step))
+                peak = max(peak, used := used + size)
+            elif address in live:
+                block, size = live.pop(address)
+                events.append((block, 0, step))
+                used -= size
+    pool.trace(0)
+    return training, events, peak
+
+
+def compile_replay(folder):
+    program, core = folder / "replay", ROOT / "core"
+    unit = folder / "unit.cpp"
+    unit.write_text(
+        "".join(f"#include <{name}.cpp>\n" for name in ("memory/pool", "memory/system", "replay"))
+    )
+    flags = ["-std=c++20", "-O2", "-I", core, "-I", ROOT / "benchmarks"]
+    subprocess.run([os.environ.get("CXX", "c++"), *flags, unit, "-o", program], check=True)
+    return program
+
+
+def replay_row(program, allocators, events, peak):
+    trace, cells = "".join(f"{block} {size} {step}\n" for block, size, step in events), []
+    for kind, library in allocators.values():
+        seconds, held = subprocess.check_output(
+            [program, kind, str(peak // 16)],
+            input=trace,
+            text=True,
+            env={**os.environ, "LD_PRELOAD": library},
+        ).split()
+        cells.append(f"{1000 * float(seconds) / (STEPS - 1):.2f} ms, {int(held) / peak:.2f}")
+    return [f"{peak / 1e6:.0f} MB", *cells]
+
+
+def training_row(training, seconds=4):
+    def stats_after_training(pool):
+        for batch in training.batches:
+            training.step(batch, pool)
+        return pool.stats()
+
+    peak = stats_after_training(Pool()).peak
+    dynamic, static = Pool(max_chunk=peak // 16), Pool()
+    static._native = _core.make_fixed_pool(2 * peak)
+    stats = stats_after_training(dynamic)
+    assert stats_after_training(static).system_allocations == 1, "the arena was too small"
+    # The two take each batch in turn, in both orders, so that they meet the same noise.
+    ratios, end = [], time.perf_counter() + seconds
+    while time.perf_counter() < end:
+        for batch in training.batches:
+            a, b, c, d = (training.step(batch, p) for p in (static, dynamic, dynamic, static))
+            ratios.append((a + d) / (b + c))
+    return [
+        f"{statistics.median(ratios):.3f}",
+        f"{stats.peak / 1e6:.0f} MB",
+        f"{stats.peak_reserved / stats.peak:.2f}",
+    ]
+
+
+def import_cost():
+    source = """if True:
+        import mmap, numpy, time
+        resident = lambda: int(open("/proc/self/statm").read().split()[1]) * mmap.PAGESIZE
+        before, start = resident(), time.perf_counter()
+        import plait
+        print(time.perf_counter() - start, resident() - before)
+    """
+    runs = [subprocess.check_output([sys.executable, "-c", source]).split() for _ in range(7)]
+    seconds, size = (statistics.median(map(float, column)) for column in zip(*runs, strict=True))
+    return f"`import plait` adds {1000 * seconds:.0f} ms and {size / 1e6:.1f} MB to NumPy's."
+
+
+def print_table(title, columns, rows):
+    print(f"{title}\n\n| Model | {' | '.join(columns)} |\n|---|{'---:|' * len(columns)}")
+    for name, cells in rows.items():
+        print(f"| {name} | {' | '.join(cells)} |")
+    print()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--yardstick", type=Path, default=ROOT.parent / "shared/yardstick")
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
+    args = parser.parse_args()
+    if not (args.yardstick / "dynet_models.py").exists():
+        parser.error(f"expected dynet_models.py in {args.yardstick}")
+    sys.path.insert(0, str(args.yardstick))
+    models = importlib.import_module("dynet_models")
+    os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
+
+    allocators = {"bump arena": ("bump", ""), "pool": ("pool", ""), "glibc": ("malloc", "")}
+    for name in ("mimalloc", "jemalloc"):
+        if library := ctypes.util.find_library(name):
+            allocators[name] = "malloc", library
+    replays, trainings = {}, {}
+    with tempfile.TemporaryDirectory() as folder:
+        program = compile_replay(Path(folder))
+        for name in args.models:
+            training, events, peak = record(getattr(models, name))
+            replays[name] = replay_row(program, allocators, events, peak)
+            trainings[name] = training_row(training)
+    print_table(
+        "Replay: time a step, and peak held over peak used", ["Peak used", *allocators], replays
+    )
+    print_table(
+        "Training, with the graph in a pool of its own",
+        ["Speed over the bump arena's", "Peak used", "Peak reserved over used"],
+        trainings,
+    )
+    print(import_cost())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,97 @@
+import re
+import signal
+import subprocess
+import sys
+from http.client import HTTPConnection
+
+import pytest
+from concurrency import PATIENCE, in_threads
+from shared_folder import ROOT, shared
+
+
+def command(name, *arguments):
+    return [sys.executable, ROOT / "examples" / name, *map(str, arguments)]
+
+
+def run(name, *arguments):
+    return subprocess.run(
+        command(name, *arguments), capture_output=True, text=True, timeout=PATIENCE
+    )
+
+
+def test_the_server_answers_many_clients_while_it_trains():
+    server = subprocess.Popen(
+        command("serve.py", "--port", 0, "--steps", 10**6),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+
+    def get(path):
+        connection = HTTPConnection("127.0.0.1", port, timeout=PATIENCE)
+        connection.request("GET", path)
+        with connection.getresponse() as response:
+            return response.status, response.read().decode()
+
+    try:
+        port = int(server.stdout.readline().rpartition(":")[2])
+        for answers in in_threads(4, lambda _: [get("/get") for _ in range(5)]):
+            assert all(code == 200 and re.fullmatch("get[a-z_]*\n", text) for code, text in answers)
+        assert get("/<b>")[0] == get("/" + "a" * 100)[0] == 400
+        server.send_signal(signal.SIGINT)
+        assert "Traceback" not in server.communicate(timeout=PATIENCE)[1]
+        assert server.returncode == 0
+    finally:
+        server.kill()
+
+
+def test_the_ensemble_beats_each_of_its_members():
+    *members, ensemble = map(
+        float, re.findall(r"\d\.\d+", run("ensemble.py", "--steps", 40).stdout)
+    )
+    assert len(members) == 4 and ensemble < min(members) and max(members) < 4.2
+
+
+def conllu(*words):
+    return "".join(
+        f"{position}\t{form}\t_\t{tag}\t_\t_\t{head}\t{label}\t_\t_\n"
+        for position, (form, tag, head, label) in enumerate(words, start=1)
+    )
+
+
+SENTENCE = conllu(
+    ("Cats", "NOUN", 2, "nsubj"), ("eat", "VERB", 0, "root"), ("fish", "NOUN", 2, "obj")
+)
+
+
+def test_the_parser_learns_a_file_as_windows_saves_it(tmp_path):
+    path = tmp_path / "cats.conllu"
+    text = "# text = Cats eat fish\n1-2\tCatseat" + "\t_" * 8 + "\n" + SENTENCE
+    path.write_text(f"{text}\n{text}", encoding="utf-8-sig", newline="\r\n")
+    output = run("parser.py", path, path, "--epochs", 20).stdout
+    assert output == "6 words: 100.0% right heads, 100.0% right heads and labels\n"
+
+
+def test_the_parser_learns_real_sentences(tmp_path):
+    sentences = shared("data/ud/en_ewt-dev.conllu").read_text(encoding="utf-8").split("\n\n")
+    for name, part in [("train", sentences[::8]), ("dev", sentences[1::40])]:
+        (tmp_path / name).write_text("\n\n".join(part), encoding="utf-8")
+    output = run("parser.py", tmp_path / "train", tmp_path / "dev", "--epochs", 2).stdout
+    assert float(re.search(r"([\d.]+)% right heads,", output)[1]) > 55
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        ("", "expected sentences, got none"),
+        (SENTENCE.replace("\t", " "), "line 1: expected 10 fields between tabs, got 1"),
+        (SENTENCE * 2, "line 4: expected word 4 or a blank line, got '1'"),
+        (SENTENCE.replace("\t0\t", "\t_\t"), "line 2: expected a number as the head, got '_'"),
+    ],
+    ids=["empty", "spaces", "no blank line", "no head"],
+)
+def test_the_parser_names_what_is_wrong_with_a_file(tmp_path, text, complaint):
+    path = tmp_path / "bad.conllu"
+    path.write_text(text)
+    assert run("parser.py", path, path).stderr == f"{path}: {complaint}\n"
