@@ -17,7 +17,6 @@ class CoreClaim {
   ~CoreClaim();
   CoreClaim(const CoreClaim&) = delete;
 };
-inline void claim_core() { CoreClaim claim; }
 
 // How many threads, the caller included, should share `work` (counted in multiply-adds) now.
 size_t threads_for(size_t work);

@@ -57,6 +57,8 @@ struct Signature {
   size_t work = 0;           // Multiply-adds, if more than a few an element.
   bool defers = false;       // Part of backward is in backward_deferred.
   size_t deferred_rows = 0;  // If not 0, that waits for about 256 of these.
+  // Set if all other operands are shared, and the work is worth sparing when this one repeats.
+  std::optional<size_t> only_varying_slot;
   struct Bounds {
     int64_t low, high;
   };

@@ -1,5 +1,4 @@
-// The elementwise halves of the recurrent cells. Backward works the gates out again, which
-// costs less than storing and reloading them.
+// The elementwise halves of the recurrent cells.
 #pragma once
 
 #include "kernels/exponential.h"
@@ -7,38 +6,32 @@
 namespace plait {
 namespace {
 
-// Gates lie in the order input, forget, output, candidate.
-struct LstmStep {
-  Vec input, forget, output, candidate, cell, squashed;
-
-  template <class Span>
-  PLAIT_INLINE LstmStep(Span span, const float* gates, const float* old_cell, float forget_bias,
-                        size_t width)
-      : input(sigmoid(span.load(gates))),
-        forget(sigmoid(span.load(gates + width) + forget_bias)),
-        output(sigmoid(span.load(gates + 2 * width))),
-        candidate(tanh(span.load(gates + 3 * width))),
-        cell(input * candidate + (old_cell ? forget * span.load(old_cell) : Vec{})),
-        squashed(tanh(cell)) {}
-};
-
-// A null `cell` is all zeros.
+// Gates lie in the order input, forget, output, candidate. `kept` gets the same after their
+// activations, and then the squashed cell. A null `cell` is all zeros.
 void lstm(const float* gates, const float* cell, float forget_bias, float* new_state,
-          float* new_cell, size_t width) {
+          float* new_cell, float* kept, size_t width) {
+  // Two short loops, whose iterations overlap, beat one long chain of dependent steps.
   sweep(width, [=](auto span) {
-    const LstmStep step(span, gates, cell, forget_bias, width);
-    span.store(new_cell, step.cell);
-    span.store(new_state, step.output * step.squashed);
+    span.store(kept, sigmoid(span.load(gates)));
+    span.store(kept + width, sigmoid(span.load(gates + width) + forget_bias));
+    span.store(kept + 2 * width, sigmoid(span.load(gates + 2 * width)));
+    span.store(kept + 3 * width, tanh(span.load(gates + 3 * width)));
+  });
+  sweep(width, [=](auto span) {
+    const Vec old = cell ? span.load(kept + width) * span.load(cell) : Vec{};
+    const Vec next = old + span.load(kept) * span.load(kept + 3 * width), squashed = tanh(next);
+    span.store(new_cell, next);
+    span.store(kept + 4 * width, squashed);
+    span.store(new_state, span.load(kept + 2 * width) * squashed);
   });
 }
 
-void lstm_backward(const float* gates, const float* cell, float forget_bias,
-                   const float* d_new_state, const float* d_new_cell, Sink d_gates, Sink d_cell,
-                   size_t width) {
+void lstm_backward(const float* kept, const float* cell, const float* d_new_state,
+                   const float* d_new_cell, Sink d_gates, Sink d_cell, size_t width) {
   sweep(width, [=](auto span) {
-    const LstmStep step(span, gates, cell, forget_bias, width);
-    const auto [input, forget, output, candidate, new_cell, squashed] = step;
-    const Vec dh = span.load(d_new_state);
+    const Vec input = span.load(kept), forget = span.load(kept + width);
+    const Vec output = span.load(kept + 2 * width), candidate = span.load(kept + 3 * width);
+    const Vec squashed = span.load(kept + 4 * width), dh = span.load(d_new_state);
     const Vec dc = span.load(d_new_cell) + dh * output * (1 - squashed * squashed);
     if (d_gates.data) {
       const Vec old_cell = cell ? span.load(cell) : Vec{};

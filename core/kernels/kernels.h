@@ -118,11 +118,11 @@ struct Kernels {
   // Pours scale * exp(x - shift), which is the gradient of a logsumexp.
   void (*pour_exp)(const float* x, float shift, float scale, Sink sink, size_t count);
 
+  // `kept` is 5 * width floats that forward leaves for backward.
   void (*lstm)(const float* gates, const float* cell, float forget_bias, float* new_state,
-               float* new_cell, size_t width);
-  void (*lstm_backward)(const float* gates, const float* cell, float forget_bias,
-                        const float* d_new_state, const float* d_new_cell, Sink d_gates,
-                        Sink d_cell, size_t width);
+               float* new_cell, float* kept, size_t width);
+  void (*lstm_backward)(const float* kept, const float* cell, const float* d_new_state,
+                        const float* d_new_cell, Sink d_gates, Sink d_cell, size_t width);
   // `new_cell` comes in holding what the children's cells contribute.
   void (*tree)(const float* gates, float* new_state, float* new_cell, size_t width);
   // Also writes the whole gradient of the new cell, for `forget_backward` to pass on.

@@ -37,6 +37,7 @@ class LstmCell final : public Primitive {
     const Shape state = state_shape(signature, 4);
     if (signature.operands.size() == 2) expect_shape(signature, 1, "a cell", state);
     signature.parts = 2;
+    signature.scratch = 5 * state.size();
     return state;
   }
 
@@ -46,7 +47,8 @@ class LstmCell final : public Primitive {
       for (size_t at = 0; at < cell.size; at += cell.width) {
         float* state = batch.output(i) + at;
         kernels().lstm(batch.input(i, 0) + 4 * at, cell.given ? batch.input(i, 1) + at : nullptr,
-                       cell.forget_bias, state, state + cell.size, cell.width);
+                       cell.forget_bias, state, state + cell.size, cell.kept(batch, i, at),
+                       cell.width);
       }
     }
   }
@@ -59,10 +61,9 @@ class LstmCell final : public Primitive {
       const Sink d_gates = batch.sink(i, 0);
       for (size_t at = 0; at < cell.size; at += cell.width) {
         const float* d_state = batch.gradient(i) + at;
-        kernels().lstm_backward(batch.input(i, 0) + 4 * at,
-                                cell.given ? batch.input(i, 1) + at : nullptr, cell.forget_bias,
-                                d_state, d_state + cell.size, moved(d_gates, 4 * at),
-                                moved(d_cell, at), cell.width);
+        kernels().lstm_backward(
+            cell.kept(batch, i, at), cell.given ? batch.input(i, 1) + at : nullptr, d_state,
+            d_state + cell.size, moved(d_gates, 4 * at), moved(d_cell, at), cell.width);
       }
     }
   }
@@ -74,6 +75,10 @@ class LstmCell final : public Primitive {
           width(signature.result->shape.back()),
           given(signature.operands.size() == 2),
           forget_bias(attribute_float(signature.attributes[0])) {}
+
+    float* kept(const Batch& batch, size_t i, size_t at) const {
+      return batch.output(i) + 2 * size + 5 * at;
+    }
 
     size_t size, width;
     bool given;

@@ -97,6 +97,10 @@ class ProductBase : public Primitive {
     signature.work = 1 + rows * plan.inner * plan.columns;
     signature.gains_from_batching = signature.defers = true;
     if (signature.shared[plan.matrix_slot] != no_node) signature.deferred_rows = rows;
+    if (signature.shared[plan.rows_slot] == no_node &&
+        std::ranges::count(signature.shared, no_node) == 1) {
+      signature.only_varying_slot = plan.rows_slot;
+    }
     signature.set_plan(std::move(plan));
   }
 

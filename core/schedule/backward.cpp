@@ -4,6 +4,7 @@
 
 #include "base/float_mode.h"
 #include "schedule/batch.h"
+#include "schedule/repeats.h"
 #include "schedule/trace.h"
 
 namespace plait {
@@ -18,42 +19,70 @@ struct Deferred {
   size_t batches_left = 0;
 };
 
-// The gradient of `kept` stays in the store, and flows no further.
-void flow_back(Tape& tape, const Schedule& schedule, Ref loss, GradientStore& gradients,
-               NodeId kept = no_node) {
-  FlushDenormals flush;
-  if (const Sink seed = gradients.sink(loss, 1); seed.data) *seed.data = 1;
+class BackwardPass {
+ public:
+  // The gradient of `kept` stays in the store, and flows no further.
+  BackwardPass(Tape& tape, GradientStore& gradients, NodeId kept = no_node)
+      : tape_(tape), gradients_(gradients), kept_(kept), deferred_(tape.signatures.size()) {}
 
-  Batch::Links links;
-  std::vector<Deferred> deferred(tape.signatures.size());
-  for (std::span<NodeId> nodes : schedule.batches) {
-    ++deferred[tape[nodes[0]].signature->id].batches_left;
+  void run(const Schedule& schedule, Ref loss) {
+    const FlushDenormals flush;
+    if (const Sink seed = gradients_.sink(loss, 1); seed.data) *seed.data = 1;
+    for (std::span<NodeId> nodes : schedule.batches) {
+      ++deferred_[tape_[nodes[0]].signature->id].batches_left;
+    }
+    for (auto nodes = schedule.batches.rbegin(); nodes != schedule.batches.rend(); ++nodes) {
+      const Signature& signature = *tape_[nodes->front()].signature;
+      Deferred& deferred = deferred_[signature.id];
+      flow(signature, *nodes, deferred);
+      // A signature's last batch comes before the backward of any node that its members share.
+      const size_t rows = deferred.nodes.size() * signature.deferred_rows;
+      const bool can_wait = --deferred.batches_left > 0 && rows > 0 && rows < enough_rows;
+      if (!can_wait) finish(signature, deferred);
+    }
   }
-  for (auto nodes = schedule.batches.rbegin(); nodes != schedule.batches.rend(); ++nodes) {
-    const Signature& signature = *tape[nodes->front()].signature;
-    auto& [reached, batches_left] = deferred[signature.id];
-    const size_t earlier = reached.size();
-    for (NodeId id : *nodes) {
-      if (gradients.of(id) && id != kept) reached.push_back(id);
+
+ private:
+  void flow(const Signature& signature, std::span<const NodeId> nodes, Deferred& deferred) {
+    reached_.clear();
+    for (NodeId id : nodes) {
+      if (gradients_.of(id) && id != kept_) reached_.push_back(id);
     }
-    if (reached.size() > earlier) {
-      const Timed timed("backward", &signature, reached.size() - earlier);
-      Batch batch(tape, std::span(reached).subspan(earlier), links, &gradients);
-      signature.primitive->backward(batch);
+    if (reached_.empty()) return;
+    const Timed timed("backward", &signature, reached_.size());
+    const std::span<const NodeId> members = kept_ == no_node ? merge_repeats(signature) : reached_;
+    Batch batch(tape_, members, links_, &gradients_);
+    signature.primitive->backward(batch);
+    deferred.nodes.insert(deferred.nodes.end(), members.begin(), members.end());
+  }
+
+  std::span<const NodeId> merge_repeats(const Signature& signature) {
+    const std::span<const NodeId> distinct = repeats_.sift(tape_, reached_);
+    for (const auto [node, original] : repeats_.found) {
+      kernels().pour(gradients_.of(node), {gradients_.of(original)}, signature.result->size);
+      gradients_.recycle(node, signature);
     }
-    // A signature's last batch comes before the backward of any node that its members share.
-    const size_t rows = reached.size() * signature.deferred_rows;
-    const bool can_wait = --batches_left > 0 && rows > 0 && rows < enough_rows;
-    if (can_wait || reached.empty()) continue;
-    if (signature.defers) {
-      const Timed timed("weight gradient", &signature, reached.size());
-      Batch batch(tape, reached, links, &gradients);
+    return distinct;
+  }
+
+  void finish(const Signature& signature, Deferred& deferred) {
+    if (signature.defers && !deferred.nodes.empty()) {
+      const Timed timed("weight gradient", &signature, deferred.nodes.size());
+      Batch batch(tape_, deferred.nodes, links_, &gradients_);
       signature.primitive->backward_deferred(batch);
     }
-    for (NodeId id : reached) gradients.recycle(id, signature);
-    reached.clear();
+    for (NodeId id : deferred.nodes) gradients_.recycle(id, signature);
+    deferred.nodes.clear();
   }
-}
+
+  Tape& tape_;
+  GradientStore& gradients_;
+  NodeId kept_;
+  std::vector<Deferred> deferred_;  // By signature.
+  std::vector<NodeId> reached_;
+  Batch::Links links_;
+  Repeats repeats_;
+};
 
 // For a scope, gradients are needed for one node and for what depends on it, and for no other.
 class OnlyNeeding {
@@ -81,7 +110,7 @@ class OnlyNeeding {
 std::vector<Gradient> parameter_gradients(Tape& tape, const Schedule& schedule, Ref loss,
                                           std::shared_ptr<Pool> pool) {
   GradientStore gradients(tape, std::move(pool));
-  flow_back(tape, schedule, loss, gradients);
+  BackwardPass(tape, gradients).run(schedule, loss);
   const Timed timed("collecting gradients");
   return gradients.collect();
 }
@@ -92,7 +121,7 @@ std::shared_ptr<Array> tensor_gradient(Tape& tape, const Schedule& schedule, Ref
   if (target.type->dtype != DType::float32) return Array::zeros(type);
   GradientStore gradients(tape, std::move(pool));
   const OnlyNeeding needing(tape, target.node);
-  flow_back(tape, schedule, loss, gradients, target.node);
+  BackwardPass(tape, gradients, target.node).run(schedule, loss);
   const float* found = gradients.of(target.node);
   return found ? Array::copy_of(type, found + target.offset) : Array::zeros(type);
 }

@@ -15,7 +15,7 @@ Evaluator::Evaluator(Tape& tape, std::shared_ptr<Pool> pool, bool batching)
 
 void Evaluator::evaluate() {
   if (!has_pending()) return;
-  claim_core();
+  const CoreClaim claim;
   FlushDenormals flush;
   tape_.bind_weights();
   const bool from_scratch = counts_.nodes == 0 && !any_failed_;
@@ -60,9 +60,12 @@ void Evaluator::attempt(std::span<const NodeId> nodes, bool reporting) {
       if (doubtful) check_inputs(tape_[id]);
       tape_[id].value = arena_.allocate(signature.bytes);
     }
-    Batch batch(tape_, nodes, links_);
+    Batch batch(tape_, repeats_.sift(tape_, nodes), links_);
     batch.reporting = reporting;
     signature.primitive->forward(batch);
+    for (const auto [node, original] : repeats_.found) {
+      std::memcpy(tape_[node].value, tape_[original].value, signature.bytes);
+    }
   } catch (...) {
     for (NodeId id : nodes) {
       if (auto* value = std::exchange(tape_[id].value, nullptr))
@@ -170,16 +173,17 @@ void Evaluator::prepare_backward(Ref loss) {
   }
   tape_.require_weights();
   value(loss);
-  claim_core();
   tape_.bind_weights();
 }
 
 std::vector<Gradient> Evaluator::backward(Ref loss) {
+  const CoreClaim claim;
   prepare_backward(loss);
   return parameter_gradients(tape_, whole_schedule(), loss, pool_);
 }
 
 std::shared_ptr<Array> Evaluator::gradient_at(Ref loss, Ref target) {
+  const CoreClaim claim;
   prepare_backward(loss);
   return tensor_gradient(tape_, whole_schedule(), loss, target, pool_);
 }

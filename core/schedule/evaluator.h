@@ -2,6 +2,7 @@
 
 #include "memory/arena.h"
 #include "schedule/batch.h"
+#include "schedule/repeats.h"
 #include "schedule/scheduler.h"
 
 namespace plait {
@@ -58,6 +59,7 @@ class Evaluator {
   Arena arena_;
   Scheduler scheduler_;
   Batch::Links links_;
+  Repeats repeats_;
   Schedule whole_schedule_;
   size_t scheduled_size_ = 0;  // Of the tape that `whole_schedule_` covers.
   NodeId first_pending_ = 0;

@@ -13,18 +13,19 @@ constexpr uint32_t none = UINT32_MAX;
 struct Queue {
   const Signature* signature;
   uint32_t count = 0;
-  uint64_t depths = 0;
+  int64_t lateness = 0;  // The sum of its nodes' depths, less their heights.
   NodeId* ready = nullptr;
   NodeId* end = nullptr;
 
   std::pair<bool, double> priority() const {
-    return {signature->gains_from_batching, double(depths) / count};
+    return {signature->gains_from_batching, double(lateness) / count};
   }
 };
 
 struct Visit {
-  uint32_t queue;  // Or none, if the node is not being scheduled.
-  uint32_t depth;
+  uint32_t queue;   // Or none, if the node is not being scheduled.
+  uint32_t depth;   // The longest path that leads to it.
+  uint32_t height;  // The longest that leads from it.
   uint32_t waiting;
   uint32_t first_use;
 };
@@ -42,7 +43,7 @@ class Planner {
   void survey(Scheduler::Nodes which, std::vector<uint32_t>& queue_of) {
     for (uint32_t at = 0; at < count_; ++at) {
       const Node& node = tape_[first_ + at];
-      Visit& visit = visits_[at] = {none, 0, 0, none};
+      Visit& visit = visits_[at] = {none, 0, 0, 0, none};
       if (!node.signature) continue;
       if (which == Scheduler::Nodes::pending && node.state != Node::State::pending) continue;
       for_each_input(node, [&](const Visit& input) {
@@ -56,7 +57,6 @@ class Planner {
       }
       visit.queue = queue;
       ++queues_[queue].count;
-      queues_[queue].depths += visit.depth;
       use_count_ += visit.waiting;
     }
   }
@@ -104,13 +104,17 @@ class Planner {
     });
   }
 
-  // Backwards, so that each node's users come out in the tape's order.
-  Buffer<Use> link_uses() const {
+  // Backwards, which gives the heights, and lists each node's users in the tape's order.
+  Buffer<Use> link_uses() {
     Buffer<Use> uses(use_count_);
     uint32_t linked = 0;
     for (uint32_t at = count_; at-- > 0;) {
-      if (visits_[at].waiting == 0) continue;
+      const Visit& visit = visits_[at];
+      if (visit.queue == none) continue;
+      queues_[visit.queue].lateness += int64_t(visit.depth) - visit.height;
+      if (visit.waiting == 0) continue;
       for_each_input(tape_[first_ + at], [&](Visit& input) {
+        input.height = std::max(input.height, visit.height + 1);
         uses[linked] = {at, input.first_use};
         input.first_use = linked++;
       });

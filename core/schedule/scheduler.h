@@ -12,9 +12,10 @@ struct Schedule {
 
 // Groups nodes into batches, in time linear in their number.
 //
-// Nodes that are ready wait by signature. The signature whose nodes lie shallowest on average
-// runs first, so that the others gather (Neubig, Goldberg and Dyer, 2017). Those that gain
-// nothing from batching go before all of them, which readies more of the costly ones.
+// Nodes that are ready wait by signature. The signature whose nodes lie earliest on average runs
+// first, so that the others gather (Neubig, Goldberg and Dyer, 2017). Early means near the inputs
+// and far from the outputs: by depth alone, an output layer on a tree's leaves would not wait.
+// Signatures that gain nothing from batching go before all others, to ready more costly nodes.
 class Scheduler {
  public:
   enum class Nodes { pending, all };

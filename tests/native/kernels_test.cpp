@@ -120,8 +120,8 @@ void test_cells(size_t width) {
   const auto cell = [&](size_t i) {
     return logistic(gate(1, i) + 1) * old[i] + logistic(gate(0, i)) * std::tanh(gate(3, i));
   };
-  Floats state(width), new_cell(width);
-  k.lstm(gates.data(), old.data(), 1, state.data(), new_cell.data(), width);
+  Floats state(width), new_cell(width), kept(5 * width);
+  k.lstm(gates.data(), old.data(), 1, state.data(), new_cell.data(), kept.data(), width);
   expect("lstm", state, [&](size_t i) { return logistic(gate(2, i)) * std::tanh(cell(i)); });
   expect("lstm cell", new_cell, cell);
   k.gru(gates.data(), more.data(), old.data(), state.data(), width);
