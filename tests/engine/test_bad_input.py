@@ -48,6 +48,7 @@ MISTAKES = [
     (lambda x: x[:, [0, 3]], IndexError, "index", "3"),
     (lambda x: x[0, 0, 0], IndexError, "index", "3"),
     (lambda x: x[2**70], IndexError, "index", "a larger one"),
+    (lambda x: x[[0, 2**70]], IndexError, "index", "list"),
     (lambda x: x[0.5], TypeError, "index", "float"),
     (lambda x: x[x > 0], TypeError, "index", "bool; to apply a mask, use where"),
     (lambda x: nn.Embedding(5, 2)(5), IndexError, "Embedding", "5"),

@@ -110,7 +110,9 @@ class Gradients:
     __rmul__ = __mul__
 
     def __truediv__(self, divisor: float) -> "Gradients":
-        return self * (1 / divisor) if isinstance(divisor, numbers.Real) else NotImplemented
+        if not isinstance(divisor, numbers.Real):
+            return NotImplemented
+        return self * (1 / float(divisor))
 
     def __repr__(self) -> str:
         return f"<Gradients of {len(self)} parameters, with norm {self.norm():.4g}>"

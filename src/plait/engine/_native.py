@@ -10,6 +10,8 @@ from plait.engine._arrays import as_array, describe
 if TYPE_CHECKING:
     from plait.engine._tensor import Tensor
 
+_LISTS = (list, tuple, range)
+
 
 def _coerce(operation: str, value: Any) -> object:
     if type(value) in (float, int, bool):
@@ -36,6 +38,12 @@ def as_tensor(owner: str, value: Any) -> "Tensor":
 
 
 def as_indices(owner: str, value: Any) -> "Tensor":
-    """As `as_tensor`, but an empty list holds integers."""
-    empty = isinstance(value, list | tuple | range) and not value
-    return as_tensor(owner, np.zeros(0, np.int64) if empty else value)
+    """As `as_tensor`, but quick for a list of integers, which an empty list is taken to be."""
+    if isinstance(value, _LISTS) and set(map(type, value)) <= {int}:
+        try:
+            return _core.constant(dialect.tensor_class, np.array(value, np.int64))
+        except OverflowError:
+            raise IndexError(
+                f"[{owner}] expected integers that fit int64, got {describe(value)}"
+            ) from None
+    return as_tensor(owner, value)
