@@ -55,7 +55,9 @@ class Sections:
         rows = []
         for model in ("attention", "parser", "crf"):
             for batch in (1, 32):
-                laps = self._laps([("other", engine) for engine in [*DYNETS, "plait"]], model, batch)
+                laps = self._laps(
+                    [("other", engine) for engine in [*DYNETS, "plait"]], model, batch
+                )
                 *peers, ours = [lap["rate"] for lap in laps]
                 same = abs(laps[-1]["loss"] / laps[0]["loss"] - 1) < 3e-3
                 cells = _cells(peers, ours)
@@ -84,13 +86,17 @@ class Sections:
         rows = []
         for cores in range(1, min(2, plait.get_num_threads()) + 1):
             theirs, ours = self._laps([("dense", "torch"), ("dense", "plait")], "", 256, cores)
-            rows.append([f"{cores} core{'s' * (cores > 1)}", *_cells([theirs["rate"]], ours["rate"])])
+            rows.append(
+                [f"{cores} core{'s' * (cores > 1)}", *_cells([theirs["rate"]], ours["rate"])]
+            )
         return table(["examples/s", "torch", "plait", "x torch"], rows)
 
     def _race(self, **variables: str) -> str:
         command = [sys.executable, YARDSTICK / "race.py", "--peers", self._peers]
         command += ["--plait", sys.executable, "--rounds", str(self._rounds)]
-        done = subprocess.run(command, env=os.environ | variables, stdout=subprocess.PIPE, text=True)
+        done = subprocess.run(
+            command, env=os.environ | variables, stdout=subprocess.PIPE, text=True
+        )
         *rows, summary = done.stdout.splitlines()
         if "geometric mean" not in summary:
             sys.exit("The race did not finish.")

@@ -107,6 +107,25 @@ nb::list backward(nb::handle loss, nb::handle tensor_class) try {
   throw error.in("grad");
 }
 
+nb::object tensor_at(nb::handle tensor_class, nb::object owner, NodeId node) {
+  PyTypeObject* type = Handle::checked_class(tensor_class);
+  Graph& graph = nb::cast<Graph&>(owner);
+  const auto locate = [&] {
+    const Graph::Use use(graph);
+    const Ref ref = graph.tape().whole_of(node);
+    graph.add_reader(node);
+    return graph.place(ref);
+  };
+  return Handle::make(type, Handle::InGraph{locate(), owner, &graph});
+}
+
+template <nb::object Graph::* member>
+void set_hook(Graph& graph, nb::object hook) {
+  if (hook.is_none()) hook.reset();
+  const Graph::Use use(graph, true);
+  std::swap(graph.*member, hook);
+}
+
 }  // namespace
 
 void bind_graph(nb::module_& module) {
@@ -124,16 +143,11 @@ void bind_graph(nb::module_& module) {
              const auto counts = self.counts();
              return nb::make_tuple(counts.nodes, counts.kernel_calls);
            })
-      .def(
-          "_before_computing",
-          [](Graph& self, nb::object hook) {
-            if (hook.is_none()) hook.reset();
-            Graph::Use use(self, true);
-            std::swap(self.before_computing, hook);
-          },
-          "hook"_a.none())
+      .def("_before_computing", set_hook<&Graph::before_computing>, "hook"_a.none())
+      .def("_after_recording", set_hook<&Graph::after_recording>, "hook"_a.none())
       .def("_export", export_graph);
   module.def("gradient_of", gradient_of);
+  module.def("tensor_at", tensor_at);
   module.def("set_input", set_input);
   module.def("backward", backward, "loss"_a.none(), "tensor_class"_a);
 }

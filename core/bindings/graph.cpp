@@ -134,7 +134,7 @@ void Graph::start_over() {
 void Graph::set_input(const Place& input, std::shared_ptr<Array> array) {
   Use use(*this);
   start_over();
-  tape_.replace_constant(find(input), std::move(array));
+  tape_.replace_input(find(input), std::move(array));
 }
 
 void Graph::release_weights(bool renewable) {

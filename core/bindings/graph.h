@@ -72,8 +72,10 @@ class Graph {
   // A tensor has died. Any thread may say so at any time.
   void drop_reader(NodeId node) noexcept;
 
-  // If set, it is called before a read that would have to compute.
+  // Hooks, which need a Use. One is called before a read that would have to compute, and the
+  // other with each operation's result.
   nb::object before_computing;
+  nb::object after_recording;
 
  private:
   struct Cut {

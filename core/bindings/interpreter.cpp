@@ -76,9 +76,9 @@ void raise_error(const Error& error) {
   if (text) PyErr_SetObject(python_type(error.fault), text.ptr());
 }
 
-// Both errors are ValueErrors too, since that is what DyNet's programs catch.
-nb::handle add_error(nb::module_& module, const std::string& name, nb::handle kind) {
-  const nb::tuple bases = nb::make_tuple(kind, nb::handle(PyExc_ValueError));
+// These errors have several bases, since DyNet's programs catch other types than NumPy's do.
+nb::handle add_error(nb::module_& module, const std::string& name, auto... kinds) {
+  const nb::tuple bases = nb::make_tuple(nb::handle(kinds)...);
   nb::object type =
       checked(PyErr_NewException(("plait._core." + name).c_str(), bases.ptr(), nullptr));
   module.attr(name.c_str()) = type;
@@ -131,8 +131,9 @@ void raise_current_exception() {
 }
 
 void bind_interpreter(nb::module_& module) {
-  graph_error = add_error(module, "GraphError", PyExc_RuntimeError);
-  out_of_range = add_error(module, "OutOfRangeError", PyExc_IndexError);
+  graph_error = add_error(module, "GraphError", PyExc_RuntimeError, PyExc_ValueError);
+  out_of_range =
+      add_error(module, "OutOfRangeError", PyExc_IndexError, PyExc_ValueError, PyExc_OverflowError);
   nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
     try {
       std::rethrow_exception(thrown);

@@ -83,6 +83,7 @@ class Call {
   struct Results {
     Graph::Place first;
     size_t parts;
+    nb::object hook;
   };
 
   Results record(Graph& graph) const {
@@ -99,11 +100,11 @@ class Call {
     const Tape::Recorded recorded =
         graph.tape().record(operation_.primitive, attributes_, operands);
     for (size_t part = 0; part < recorded.parts; ++part) graph.add_reader(recorded.first.node);
-    return {graph.place(recorded.first), recorded.parts};
+    return {graph.place(recorded.first), recorded.parts, graph.after_recording};
   }
 
   // One tensor, or a tuple of them, from target_for(place).
-  nb::object results(Results recorded, auto target_for) const {
+  nb::object results(const Results& recorded, auto target_for) const {
     PyTypeObject* type = tensor_class(operation_);
     if (recorded.parts == 1) return Handle::make(type, target_for(recorded.first));
     nb::object tuple = checked(PyTuple_New(Py_ssize_t(recorded.parts)));
@@ -116,8 +117,11 @@ class Call {
   }
 
   nb::object record_in(const nb::object& owner, Graph& graph) const {
-    return results(record(graph),
-                   [&](Graph::Place place) { return Handle::InGraph{place, owner, &graph}; });
+    const Results recorded = record(graph);
+    nb::object made = results(
+        recorded, [&](Graph::Place place) { return Handle::InGraph{place, owner, &graph}; });
+    if (recorded.hook) call_python_with(recorded.hook, made);
+    return made;
   }
 
   [[gnu::noinline]] nb::object run_at_once() const {

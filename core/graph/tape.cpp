@@ -212,15 +212,39 @@ void Tape::truncate(NodeId length) {
   for (uint32_t index = 0; index < sources_.size(); ++index) index_source(index);
 }
 
-void Tape::replace_constant(Ref leaf, std::shared_ptr<Array> array) {
-  Node& node = nodes_[leaf.node];
-  if (node.kind != Node::Kind::constant) fail(Fault::type, "expected an input");
-  if (array->type.size != node.size || array->type.dtype != leaf.type->dtype) {
-    fail(Fault::value, "expected ", node.size, " elements of ", dtype_name(leaf.type->dtype),
+void Tape::replace_input(Ref input, std::shared_ptr<Array> array) {
+  const auto made_by = [&](const char* name) {
+    const Signature* signature = nodes_[input.node].signature;
+    return signature && signature->primitive->name == name;
+  };
+  const auto follow = [&](size_t slot) {
+    const Node& node = nodes_[input.node];
+    input = {operand(node, slot), node.signature->operands[slot]};
+  };
+  if (made_by("stop_gradient")) follow(0);
+  if (made_by("column_lookup")) follow(1);
+  Node& node = nodes_[input.node];
+  if (node.kind != Node::Kind::constant && node.kind != Node::Kind::literal) {
+    fail(Fault::type, "expected an input or a lookup");
+  }
+  if (array->type.size != node.size || array->type.dtype != input.type->dtype) {
+    fail(Fault::value, "expected ", node.size, " elements of ", dtype_name(input.type->dtype),
          ", got ", array->type.size, " of ", dtype_name(array->type.dtype));
   }
-  node.value = array->data<std::byte>();
-  sources_[node.source].array = std::move(array);
+  if (node.kind == Node::Kind::literal) {
+    std::memcpy(node.value, array->data(), array->type.bytes());
+  } else {
+    node.value = array->data<std::byte>();
+    sources_[node.source].array = std::move(array);
+  }
+}
+
+Ref Tape::whole_of(NodeId id) const {
+  if (id >= size()) fail(Fault::index, "expected a node below ", size(), ", got ", id);
+  const Node& node = nodes_[id];
+  if (with_gradients && node.signature) return {{id, 0}, node.signature->result};
+  if (node.kind == Node::Kind::constant) return sources_[node.source].leaf;
+  fail(Fault::value, "expected an input, or a node of a graph that keeps its values");
 }
 
 void Tape::clear() {

@@ -99,8 +99,9 @@ class Tape {
 
   // Drops the nodes from `length` on, whose values must have been given back.
   void truncate(NodeId length);
-  // Gives a constant leaf other elements of the same number and dtype.
-  void replace_constant(Ref leaf, std::shared_ptr<Array> array);
+  Ref whole_of(NodeId id) const;
+  // Gives a constant, or a lookup's index, other elements of the same number and dtype.
+  void replace_input(Ref input, std::shared_ptr<Array> array);
   // Frees everything but the types.
   void clear();
 

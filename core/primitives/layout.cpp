@@ -98,7 +98,7 @@ class Strided final : public Mover {
 
 // Picks along an axis by a tensor of indices. Its attributes are the axis, and whether negative
 // indices count from the end. A table's rows lie along `row_axis`: DyNet's come after a batch axis.
-class Take final : public Mover {
+class Take : public Mover {
  public:
   Take(std::string name, int64_t row_axis) : Mover(std::move(name)), row_axis_(row_axis) {}
 
@@ -161,6 +161,19 @@ class Take final : public Mover {
   int64_t row_axis_;
 };
 
+// DyNet's pick, which never leaves a batch axis alone: one number is a vector of length 1.
+class ColumnPick final : public Take {
+ public:
+  ColumnPick() : Take("column_pick", 0) {}
+
+  bool reads_rows(std::span<const int64_t>) const override { return false; }
+
+  Type infer(Signature& signature) const override {
+    const Type taken = Take::infer(signature);
+    return {taken.shape.rank() == 1 ? taken.shape + Shape{1} : taken.shape, taken.dtype};
+  }
+};
+
 class StopGradient final : public Mover {
  public:
   StopGradient() : Mover("stop_gradient") {}
@@ -181,9 +194,9 @@ class StopGradient final : public Mover {
 }  // namespace
 
 Primitives layout_primitives() {
-  return {std::make_shared<Reshape>(), std::make_shared<Strided>(),
+  return {std::make_shared<Reshape>(),       std::make_shared<Strided>(),
           std::make_shared<Take>("take", 0), std::make_shared<Take>("column_lookup", 1),
-          std::make_shared<StopGradient>()};
+          std::make_shared<ColumnPick>(),    std::make_shared<StopGradient>()};
 }
 
 }  // namespace plait

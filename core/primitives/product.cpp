@@ -245,7 +245,8 @@ class ColumnAffine final : public ProductBase {
         !stretches(addend)) {
       fail(Fault::value, "expected a term that fits ", matrix, " times ", x, ", got ", addend);
     }
-    const Shape count = signature.shape(1).rank() == 3 ? Shape{x.count} : Shape{};
+    const bool is_vector = signature.shape(1).rank() == 2 || (has_addend && x.count == 1);
+    const Shape count = is_vector ? Shape{} : Shape{x.count};
     const Type result = Shape{batch} + count + Shape{matrix.height};
     Plan plan{1, 0, false, size_t(x.count), size_t(x.height), size_t(matrix.height), {}};
     plan.addend_step = addend.count == 1 ? 0 : plan.columns;

@@ -1,4 +1,4 @@
-"""Functions from Python's standard library, as syntax trees labelled by their names' first words."""
+"""The standard library's functions, as syntax trees labelled by the first word of the name."""
 
 import ast
 import itertools
