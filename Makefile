@@ -9,7 +9,7 @@ CORE := $(wildcard core/*/*.cpp core/*/*.h)
 CPP := $(CORE) $(wildcard tests/*/*.cpp benchmarks/*.cpp)
 
 .PHONY: build demo test lint format clean
-.PHONY: test-races test-memory-errors test-free-threaded sanitized
+.PHONY: test-races test-memory-errors test-free-threaded test-arm sanitized
 
 build: $(VENV)/.built
 
@@ -30,6 +30,14 @@ test-memory-errors:
 
 test-free-threaded: .venv-python314t/bin/python
 	$(MAKE) test VENV=.venv-free PYTHON=$(abspath $<)
+
+# The NEON kernels, under emulation. It needs g++-aarch64-linux-gnu and qemu-user.
+test-arm: $(VENV)/.tools
+	$(BIN)/cmake -S . -B build/arm -G Ninja -DCMAKE_MAKE_PROGRAM=$(abspath $(BIN))/ninja \
+		-DCMAKE_BUILD_TYPE=Release -DPLAIT_NATIVE_TESTS=ON -DCMAKE_SYSTEM_NAME=Linux \
+		-DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
+	$(BIN)/cmake --build build/arm --target kernels_test
+	qemu-aarch64 -L /usr/aarch64-linux-gnu build/arm/kernels_test
 
 .venv-python314t/bin/python:
 	micromamba create --yes --quiet --prefix $(abspath .venv-python314t) --channel conda-forge \

@@ -86,7 +86,7 @@ def replay_row(program, allocators, events, peak):
     return [f"{peak / 1e6:.0f} MB", *cells]
 
 
-def training_row(training, seconds=4):
+def training_row(training, seconds=3):
     def stats_after_training(pool):
         for batch in training.batches:
             training.step(batch, pool)

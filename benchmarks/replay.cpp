@@ -4,12 +4,11 @@
 //
 // The trace has a line "BLOCK BYTES STEP" for each event: no bytes means a free, and step 0 is the
 // untimed start. It prints the best pass's seconds, and the peak bytes that the allocator held.
-#include <sys/resource.h>
-
 #include <algorithm>
 #include <chrono>
 #include <cstdlib>
 #include <cstring>
+#include <fstream>
 #include <iostream>
 #include <string>
 #include <utility>
@@ -18,17 +17,20 @@
 
 namespace {
 
-constexpr int passes = 4;
+constexpr int passes = 3;
 
 struct Event {
   size_t block, bytes, step;
 };
 using Trace = std::vector<Event>;
 
+// Not from getrusage, whose figure starts at the parent's.
 size_t peak_resident() {
-  rusage usage;
-  getrusage(RUSAGE_SELF, &usage);
-  return size_t(usage.ru_maxrss) << 10;
+  std::ifstream status("/proc/self/status");
+  std::string word;
+  while (status >> word && word != "VmHWM:") continue;
+  status >> word;
+  return std::stoul(word) << 10;
 }
 
 class Pooled {
