@@ -50,7 +50,8 @@ sanitized: $(VENV)/.test
 	$(BIN)/ctest --test-dir $(VENV)/build --output-on-failure --no-tests=error
 	LD_PRELOAD="$(foreach name,$(RUNTIME) stdc++,$(shell $(CXX) -print-file-name=lib$(name).so))" \
 		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
-		TSAN_OPTIONS=halt_on_error=1:detect_deadlocks=0:die_after_fork=0:atexit_sleep_ms=0 \
+		TSAN_OPTIONS="halt_on_error=1 detect_deadlocks=0 die_after_fork=0 atexit_sleep_ms=0 \
+		suppressions='$(CURDIR)/tests/threads/tsan.supp'" \
 		$(BIN)/pytest -n auto --capture=sys $(TESTS)
 
 lint: $(VENV)/.lint

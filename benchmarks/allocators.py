@@ -118,7 +118,9 @@ def import_cost():
         import plait
         print(time.perf_counter() - start, resident() - before)
     """
-    runs = [subprocess.check_output([sys.executable, "-c", source]).split() for _ in range(7)]
+    with tempfile.TemporaryDirectory() as cache:  # An installed package has its bytecode.
+        command = [sys.executable, "-E", "-X", f"pycache_prefix={cache}", "-c", source]
+        runs = [subprocess.check_output(command).split() for _ in range(7)]
     seconds, size = (statistics.median(map(float, column)) for column in zip(*runs, strict=True))
     return f"`import plait` adds {1000 * seconds:.0f} ms and {size / 1e6:.1f} MB to NumPy's."
 
