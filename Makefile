@@ -8,7 +8,7 @@ CORE_TESTS := $(wildcard $(addprefix tests/,engine ops nn optim memory threads))
 CORE := $(wildcard core/*/*.cpp core/*/*.h)
 CPP := $(CORE) $(wildcard tests/*/*.cpp benchmarks/*.cpp)
 
-.PHONY: build demo test lint format clean
+.PHONY: build demo test bench lint format clean
 .PHONY: test-races test-memory-errors test-free-threaded test-arm sanitized
 
 build: $(VENV)/.built
@@ -18,6 +18,15 @@ demo: build
 
 test: $(VENV)/.test
 	$(BIN)/pytest -n auto
+
+# It rewrites the tables and the chart of docs/performance.md.
+bench: build .venv-peers/.installed
+	$(BIN)/python benchmarks/speed/run.py --peers .venv-peers/bin/python
+
+.venv-peers/.installed:
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip install --quiet numpy dynet38 torch==2.13.0
+	touch $@
 
 # The next three each build the core again, in an environment of their own.
 test-races:

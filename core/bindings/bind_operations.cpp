@@ -130,14 +130,18 @@ nb::object make_custom(std::shared_ptr<Dialect> dialect, const std::string& name
 }
 
 nb::object shortcut(nb::handle operation, nb::object function, size_t arity, bool takes_list,
-                    const std::vector<size_t>& order) {
-  const auto outside = [&](size_t position) { return position >= order.size(); };
-  if (Py_TYPE(operation.ptr()) != callable_type ||
-      !operation_in(operation.ptr()).dialect->tensor_class || std::ranges::any_of(order, outside)) {
-    fail(Fault::type, "expected an operation on a class of tensors, and an order of its operands");
+                    const std::vector<nb::object>& picks) {
+  if (Py_TYPE(operation.ptr()) != callable_type || picks.size() > Shortcut::most_picks) {
+    fail(Fault::type, "expected an operation, and at most ", Shortcut::most_picks, " picks");
   }
-  return make_shortcut(
-      {operation_in(operation.ptr()), function, takes_list ? 1 : arity, takes_list, order});
+  Shortcut made{operation_in(operation.ptr()), function, arity, takes_list};
+  for (const nb::object& pick : picks) {
+    const bool named = nb::isinstance<nb::str>(pick);
+    made.picks.push_back({named ? 0 : nb::cast<size_t>(pick), named ? pick : nb::object()});
+    if (made.picks.back().position >= arity)
+      fail(Fault::value, "expected picks among the arguments");
+  }
+  return make_shortcut(std::move(made));
 }
 
 }  // namespace

@@ -134,7 +134,8 @@ class Call {
   std::span<const int64_t> attributes_;
 };
 
-bool is_operand(const Operation& operation, PyObject* argument, bool may_be_number) {
+[[gnu::always_inline]] inline bool is_operand(const Operation& operation, PyObject* argument,
+                                              bool may_be_number) {
   return is_tensor(operation, argument) || (may_be_number && is_number(argument));
 }
 

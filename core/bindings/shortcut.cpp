@@ -17,28 +17,35 @@ struct ShortcutObject : ShortcutHead {
 
 PyTypeObject* shortcut_type = nullptr;
 
-nb::object try_list(const Shortcut& shortcut, PyObject* list) {
-  if (!PyList_CheckExact(list)) return {};
-  const nb::object items = checked(PyList_AsTuple(list));
-  const std::span all(&PyTuple_GET_ITEM(items.ptr(), 0), size_t(PyTuple_GET_SIZE(items.ptr())));
-  if (shortcut.order.empty()) return shortcut.operation.try_record(all);
-  std::array<PyObject*, 4> ordered;
-  if (all.size() != shortcut.order.size() || all.size() > ordered.size()) return {};
-  for (size_t slot = 0; slot < all.size(); ++slot) ordered[slot] = all[shortcut.order[slot]];
-  return shortcut.operation.try_record({ordered.data(), all.size()});
+nb::object try_arguments(const Shortcut& shortcut, std::span<PyObject* const> arguments) {
+  if (shortcut.arity != 0 && arguments.size() != shortcut.arity) return {};
+  if (shortcut.picks.empty()) return shortcut.operation.try_record(arguments);
+  std::array<nb::object, Shortcut::most_picks> attributes;
+  std::array<PyObject*, Shortcut::most_picks> operands;
+  size_t count = 0;
+  for (const Shortcut::Pick& pick : shortcut.picks) {
+    if (pick.attribute) attributes[count] = nb::getattr(arguments[0], pick.attribute);
+    operands[count] = pick.attribute ? attributes[count].ptr() : arguments[pick.position];
+    if (!pick.attribute || operands[count] != Py_None) ++count;
+  }
+  return shortcut.operation.try_record({operands.data(), count});
 }
 
-PyObject* call_shortcut(PyObject* self, PyObject* const* arguments, size_t flagged_count,
-                        PyObject* keywords) {
+nb::object try_call(const Shortcut& shortcut, std::span<PyObject* const> arguments) {
+  if (!shortcut.takes_list) return try_arguments(shortcut, arguments);
+  if (arguments.size() != 1 || !PyList_CheckExact(arguments[0])) return {};
+  // A copy, since another thread could change the list.
+  const nb::object items = checked(PyList_AsTuple(arguments[0]));
+  return try_arguments(shortcut,
+                       {&PyTuple_GET_ITEM(items.ptr(), 0), size_t(PyTuple_GET_SIZE(items.ptr()))});
+}
+
+PyObject* call_shortcut(PyObject* self, PyObject* const* given, size_t count, PyObject* keywords) {
   const Shortcut& shortcut = reinterpret_cast<ShortcutObject*>(self)->shortcut;
-  const auto count = size_t(PyVectorcall_NARGS(flagged_count));
+  const std::span arguments(given, size_t(PyVectorcall_NARGS(count)));
   return guarded([&] {
-    nb::object result;
-    if (!keywords && count == shortcut.arity) {
-      result = shortcut.takes_list ? try_list(shortcut, arguments[0])
-                                   : shortcut.operation.try_record({arguments, count});
-    }
-    return result ? result : call_python(shortcut.function, {arguments, count}, keywords);
+    nb::object result = keywords ? nb::object() : try_call(shortcut, arguments);
+    return result ? result : call_python(shortcut.function, arguments, keywords);
   });
 }
 

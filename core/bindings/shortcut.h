@@ -7,12 +7,19 @@ namespace plait {
 // Stands in for a Python function that mostly passes its arguments on to one operation, and
 // spares that call a Python frame. Every other call, and every error, is the function's own.
 struct Shortcut {
+  static constexpr size_t most_picks = 4;
+
   Operation operation;
   nb::object function;
   size_t arity = 0;
-  // If so, the one argument is a list of operands: of any length, or in this order.
-  bool takes_list = false;
-  std::vector<size_t> order;
+  bool takes_list = false;  // The one argument is a list, whose items count as the arguments.
+  // Each operand is the argument at a position, or else an attribute of the first argument, which
+  // is left out if it is None. With no picks, the operands are the arguments.
+  struct Pick {
+    size_t position;
+    nb::object attribute;
+  };
+  std::vector<Pick> picks;
 };
 
 nb::object make_shortcut(Shortcut shortcut);

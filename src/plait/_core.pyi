@@ -109,7 +109,7 @@ def shortcut(
     function: _Function,
     arity: int,
     takes_list: bool,
-    order: Sequence[int],
+    picks: Sequence[int | str],
     /,
 ) -> _Function: ...
 

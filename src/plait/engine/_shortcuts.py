@@ -21,4 +21,11 @@ def list_shortcut(
     operation: "_core.Operation[Any]", order: Sequence[int] = ()
 ) -> Callable[[_Function], _Function]:
     """For a call with one list: of any number of operands, or of those that `order` picks."""
-    return lambda function: _core.shortcut(operation, function, 1, True, order)
+    return lambda function: _core.shortcut(operation, function, len(order), True, order)
+
+
+def layer_shortcut(
+    operation: "_core.Operation[Any]", *operands: int | str
+) -> Callable[[_Function], _Function]:
+    """For a method of one argument, `1`, whose other operands are the attributes named."""
+    return lambda function: _core.shortcut(operation, function, 2, False, operands)

@@ -18,6 +18,7 @@ _State = TypeVar("_State")
 
 _lstm_affine, _gru_affine = operation("affine", name="LSTM"), operation("affine", name="GRU")
 _lstm_cell = cast(Callable[..., tuple[Tensor, Tensor]], operation("lstm_cell", 0.0, name="LSTM"))
+_join = operation("concat", -1)
 _gru_cell = operation("gru_cell", name="GRU")
 
 
@@ -37,7 +38,7 @@ class LSTMCell(Module):
         gates = _lstm_affine(x, self.input_weight, self.bias)
         if state is None:
             return _lstm_cell(gates)
-        if not isinstance(state, tuple | list) or len(state) != 2:
+        if not isinstance(state, (tuple, list)) or len(state) != 2:
             raise TypeError(f"[LSTM] expected a state (h, c), got {describe(state)}")
         gates = _lstm_affine(state[0], self.state_weight, gates)
         return _lstm_cell(gates, state[1])
@@ -108,13 +109,14 @@ class _Recurrent(Module, Generic[_State]):
             outputs = self._run(first, sequence, last)
             if self._directions == 2:
                 back = self._run(first + 1, sequence[::-1], last)
-                outputs = [ops.concat(pair, -1) for pair in zip(outputs, back[::-1], strict=True)]
+                outputs = list(map(_join, outputs, reversed(back)))
             sequence = outputs
         return sequence, last
 
     def _run(self, index: int, sequence: list[Any], last: list[_State | None]) -> list[Tensor]:
-        cell, state = self.cells[index], last[index]
-        states = [state := cell(x, state) for x in sequence]
+        # A bound method is called at half the cost of the object itself.
+        step, state = self.cells[index].__call__, last[index]  # type: ignore[operator]
+        states = [state := step(x, state) for x in sequence]
         last[index] = state
         return self._outputs(states)
 

@@ -35,7 +35,7 @@ class TreeLSTM(Module):
         self, x: TensorLike | None, children: Sequence[tuple[Tensor, Tensor]] = ()
     ) -> tuple[Tensor, Tensor]:
         """The node's state, (h, c), from its children's. A node with children may have no `x`."""
-        if x is not None and isinstance(children, tuple | list) and not children:
+        if x is not None and isinstance(children, (tuple, list)) and not children:
             return _tree_cell(_affine(x, self.input_weight, self.bias))
         states, cells = self._unzipped(children)
         gates: Tensor = self.bias
@@ -53,7 +53,7 @@ class TreeLSTM(Module):
         return _tree_cell(gates, *forgets, *cells)
 
     def _unzipped(self, children: Any) -> tuple[list[Tensor], list[Tensor]]:
-        if not isinstance(children, tuple | list):
+        if not isinstance(children, (tuple, list)):
             raise TypeError(f"[TreeLSTM] expected a list of children, got {describe(children)}")
         if not children:
             raise TypeError("[TreeLSTM] expected an input for a node without children, got None")
@@ -63,7 +63,7 @@ class TreeLSTM(Module):
             )
         states, cells = [], []
         for child in children:
-            if not isinstance(child, tuple | list) or len(child) != 2:
+            if not isinstance(child, (tuple, list)) or len(child) != 2:
                 raise TypeError(
                     f"[TreeLSTM] expected a child's state (h, c), got {describe(child)}"
                 )
