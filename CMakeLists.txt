@@ -18,6 +18,11 @@ find_package(Threads REQUIRED)
 if(PLAIT_SANITIZE)
   add_compile_options(-fsanitize=${PLAIT_SANITIZE} -fno-sanitize-recover=all -O1 -g1)
   add_link_options(-fsanitize=${PLAIT_SANITIZE})
+  # In unrolled kernels these checks take minutes to compile. AddressSanitizer still sees pointers.
+  set(kernel_options -fno-sanitize-address-use-after-scope
+    -fno-sanitize=null,alignment,object-size,pointer-overflow,vptr)
+else()
+  set(kernel_options -O3)
 endif()
 
 # Everything that needs no Python.
@@ -33,7 +38,8 @@ function(add_kernels name lanes)
   target_include_directories(${name} PRIVATE core)
   target_compile_definitions(${name} PRIVATE
     PLAIT_TABLE=${name}_kernels PLAIT_NAME="${name}" PLAIT_LANES=${lanes})
-  target_compile_options(${name} PRIVATE -O3 -Wall -Wno-psabi -ffp-contract=fast -fno-math-errno ${ARGN})
+  target_compile_options(${name} PRIVATE
+    ${kernel_options} -Wall -Wno-psabi -ffp-contract=fast -fno-math-errno ${ARGN})
   target_sources(engine PRIVATE $<TARGET_OBJECTS:${name}>)
 endfunction()
 
