@@ -3,10 +3,12 @@ from typing import Annotated
 import typer
 
 import plait
+from plait.cli._convert import convert
 from plait.cli._demo import demo
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(demo)
+app.command()(convert)
 
 
 def _show_version(wanted: bool) -> None:

@@ -1,0 +1,108 @@
+"""`save` and `load`: parameters and builders, with what is needed to make them again."""
+
+import os
+import warnings
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from plait.dynet._collection import ParameterCollection, expect_collection
+from plait.dynet._errors import ModelError
+from plait.dynet._lstm import VanillaLSTMBuilder
+from plait.dynet._meta_files import pickled, unpickled
+from plait.dynet._parameters import Stored, fill
+from plait.dynet._text_files import FileName, file_name_of, read_records, write_records
+from plait.engine._arrays import describe
+from plait.io._atomic import replacing
+
+
+def _norms_prefix(key: str) -> str:
+    """Beside the builder's own prefix, where DyNet's `load` does not look."""
+    return key.removesuffix("/") + ".norms/"
+
+
+def _norms_of(thing: object) -> list[Stored]:
+    """An LSTM's layer norms belong to the collection above its own."""
+    return list(thing._norms()) if isinstance(thing, VanillaLSTMBuilder) else []
+
+
+def _keys(objects: list[Any]) -> list[str]:
+    """Each object's own name, unless another's entries could be taken for its own."""
+    for thing in objects:
+        if not isinstance(thing, Stored) and not hasattr(thing, "spec"):
+            raise AttributeError(
+                "[save] expected parameters, or objects with spec, from_spec and "
+                f"param_collection, got {describe(thing)}"
+            )
+    names = [
+        file_name_of((thing if isinstance(thing, Stored) else thing.param_collection()).name())
+        for thing in objects
+    ]
+    prefixes = [name for name in names if name.endswith("/")]
+    nested = any(name.startswith(p) and name != p for p in prefixes for name in names)
+    if not nested and len(set(names)) == len(names):
+        return names
+    return [f"/saved-{number}{name}" for number, name in enumerate(names)]
+
+
+def save(basename: FileName, objects: Iterable[Any]) -> None:
+    """Write `basename.data` and `basename.meta`.
+
+    An object is a parameter, a table, or anything with `spec`, `from_spec` and `param_collection`.
+    """
+    base, objects = os.fsdecode(basename), list(objects)
+    meta, records = b"", []
+    for thing, key in zip(objects, _keys(objects), strict=True):
+        if isinstance(thing, Stored):
+            meta += pickled(("LookupParameters" if thing._is_table else "Parameters", key))
+            records.append(thing._record(key))
+            continue
+        meta += pickled((type(thing), thing.spec, key))
+        records += thing.param_collection()._records(key)
+        for number, norm in enumerate(_norms_of(thing)):
+            records.append(norm._record(f"{_norms_prefix(key)}_{number}"))
+    unpickled(meta, "the specs to save")  # What `load` would refuse is better refused now.
+    with replacing(f"{base}.meta") as file:
+        file.write(meta)
+        write_records(f"{base}.data", records)
+
+
+def load_generator(basename: FileName, params: ParameterCollection) -> Iterator[Any]:
+    """As `load`, one object at a time."""
+    expect_collection("load", params)
+    meta, data = (f"{os.fsdecode(basename)}.{suffix}" for suffix in ("meta", "data"))
+    for description in unpickled(Path(meta).read_bytes(), meta):
+        match description:
+            case ("Parameters", str(key)):
+                yield params.load_param(data, key)
+            case ("LookupParameters", str(key)):
+                yield params.load_lookup_param(data, key)
+            case (type() as kind, spec, str(key)):
+                yield _rebuild(kind, spec, key, data, params)
+            case _:
+                raise ModelError(
+                    f"[load] expected a saved object in {meta}, got {describe(description)}"
+                )
+
+
+def _rebuild(kind: Any, spec: Any, key: str, data: str, params: ParameterCollection) -> Any:
+    rebuilt = kind.from_spec(spec, params)
+    rebuilt.param_collection().populate(data, key)
+    if norms := _norms_of(rebuilt):
+        records = list(read_records(data, lambda name: name.startswith(_norms_prefix(key))))
+        if not records:
+            warnings.warn(f"[load] {data} lacks the layer norms of {key}", stacklevel=4)
+        elif len(records) != len(norms):
+            raise ModelError(f"[load] expected {len(norms)} norms for {key}, got {len(records)}")
+        else:
+            fill(norms, records)
+    return rebuilt
+
+
+def load(basename: FileName, params: ParameterCollection) -> list[Any]:
+    """Make again, in `params`, the objects that `save` wrote.
+
+    The file can name only DyNet's builders, and classes with `from_spec` from modules that are
+    imported already. Nothing but that method is called.
+    """
+    return list(load_generator(basename, params))

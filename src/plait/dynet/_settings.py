@@ -1,0 +1,140 @@
+"""The `--dynet-*` flags and `dynet_config`. Only the seed and the weight decay have an effect."""
+
+import re
+import sys
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from plait import dynet_config
+from plait.dynet._arguments import check_device
+from plait.dynet._random import reset_random_seed
+from plait.engine._checks import real_number, whole_number
+
+HAVE_CUDA = False
+
+
+@dataclass
+class _Process:
+    """DyNet's settings belong to the process."""
+
+    weight_decay: float = 0.0
+    initialised: bool = False
+    given_params: bool = False
+
+
+process = _Process()
+
+
+def as_weight_decay(owner: str, decay: float) -> float:
+    if real_number(owner, "a weight decay", decay, 0, 1) == 1:
+        raise ValueError(f"[{owner}] expected a weight decay below 1, got {decay}")
+    return float(decay)
+
+
+class DynetParams:
+    """Settings, which `init` puts into effect."""
+
+    def __init__(self) -> None:
+        self._seed, self._weight_decay = 0, 0.0
+
+    def init(self) -> None:
+        if process.given_params:
+            warnings.warn("[init] DyNet is initialised already; nothing changes", stacklevel=2)
+            return
+        process.given_params = True
+        self._apply()
+
+    def _apply(self) -> None:
+        process.weight_decay, process.initialised = self._weight_decay, True
+        if self._seed:
+            reset_random_seed(self._seed)
+
+    def from_args(self, shared_parameters: bool | None = None) -> None:
+        """Read `sys.argv`, and leave it as it is."""
+        for at, word in enumerate(sys.argv):
+            if match := re.fullmatch(r"--dynet[-_]([-\w]+)(?:=(.*))?", word):
+                following = sys.argv[at + 1] if at + 1 < len(sys.argv) else ""
+                value = following if match[2] is None else match[2]
+                self._take_flag(match[1].replace("_", "-"), value)
+
+    def _take_flag(self, name: str, value: str) -> None:
+        if name in ("gpu", "gpus") or (name == "devices" and "GPU" in value):
+            raise RuntimeError(f"[dynet] expected to run on the CPU, got a GPU from --dynet-{name}")
+        readers: dict[str, Callable[[str], object]] = {
+            "seed": lambda text: self.set_random_seed(int(text)),
+            "weight-decay": lambda text: self.set_weight_decay(float(text)),
+            "mem": lambda text: [int(part) for part in text.split(",")],
+            "autobatch": int,
+            "profiling": int,
+        }
+        try:
+            readers.get(name, str)(value)
+        except ValueError as error:
+            raise ValueError(
+                f"[dynet] expected a valid number after --dynet-{name}, got {value!r}"
+            ) from error
+
+    def from_config(self, conf: Mapping[str, Any]) -> None:
+        """Take what `dynet_config.get()` gives. Its defaults override nothing."""
+        self.set_random_seed(conf["seed"] or self._seed)
+        self.set_weight_decay(conf["weight_decay"] or self._weight_decay)
+
+    def set_random_seed(self, random_seed: int) -> None:
+        """Zero leaves the draws unseeded."""
+        self._seed = whole_number("set_random_seed", "a seed", random_seed, 0)
+
+    def set_weight_decay(self, weight_decay: float) -> None:
+        self._weight_decay = as_weight_decay("set_weight_decay", weight_decay)
+
+    def set_autobatch(self, autobatch: bool) -> None:
+        """Batching is always on."""
+
+    def set_mem(self, mem: int | str) -> None:
+        """Memory grows as it is needed."""
+
+    def set_profiling(self, profiling: int) -> None:
+        """Accepted, without effect."""
+
+    def set_shared_parameters(self, shared_parameters: bool) -> None:
+        """Threads always share parameters, and processes never do."""
+
+    def set_cpu_mode(self) -> None:
+        """The CPU is the only device."""
+
+    def set_requested_gpus(self, requested_gpus: int) -> None:
+        """The CPU is the only device."""
+
+    def set_gpu_mask(self, gpu_mask: Sequence[int]) -> None:
+        """The CPU is the only device."""
+
+
+def init(shared_parameters: bool | None = None) -> None:
+    """Put the flags and `dynet_config` into effect. Importing the module does this."""
+    if process.initialised:
+        warnings.warn("[init] DyNet is initialised already; nothing changes", stacklevel=2)
+        return
+    params = DynetParams()
+    params.from_args()
+    if (config := dynet_config.get()) is not None:
+        params.from_config(config)
+    params._apply()
+
+
+def init_from_params(params: DynetParams) -> None:
+    params.init()
+
+
+class DeviceInfo:
+    def __init__(self, name: bytes, id: int, dtype: int) -> None:
+        self.name, self.id, self.type = name, id, dtype
+
+
+def available_devices() -> list[bytes]:
+    return [b"CPU"]
+
+
+def get_device_info(name: str | bytes) -> DeviceInfo:
+    check_device("get_device_info", name)
+    return DeviceInfo(b"CPU", 0, -1)
