@@ -75,6 +75,7 @@ struct Signature {
   const Type* result = nullptr;
   size_t bytes = 0;
   NodeId only_node = no_node;  // If all operands are shared, one node serves the whole graph.
+  bool meets_lookups = false;  // Some node's only varying operand is picked by an index.
   mutable std::shared_ptr<const TraceLabel> label;
 };
 

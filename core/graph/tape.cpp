@@ -156,6 +156,10 @@ NodeId Tape::add_node(Signature& signature, std::span<const Ref> operands) {
   }
   node.needs_gradient = needs_gradient && signature.differentiable;
   node.shared = shared;
+  if (signature.only_varying_slot) {
+    const Signature* input = nodes_[operands[*signature.only_varying_slot].node].signature;
+    signature.meets_lookups |= input && input->index_bounds;
+  }
   if (shared) signature.only_node = id;
   work_ += signature.work + 256;
   return id;

@@ -84,7 +84,7 @@ class Tape {
 
   size_t size() const { return nodes_.size(); }
   Node& operator[](NodeId id) const { return nodes_[id]; }
-  Operand operand(const Node& node, size_t slot) const {
+  const Operand& operand(const Node& node, size_t slot) const {
     return operands_[node.first_operand + slot];
   }
   template <class Visit>
@@ -92,6 +92,10 @@ class Tape {
     for (size_t slot = 0, count = node.signature->operands.size(); slot < count; ++slot) {
       visit(operand(node, slot).node);
     }
+  }
+  size_t operand_count_from(NodeId first) const {
+    while (first < size() && !nodes_[first].signature) ++first;
+    return first < size() ? operands_.size() - nodes_[first].first_operand : 0;
   }
   const std::vector<Source>& sources() const { return sources_; }
   // Multiply-adds, or their worth, recorded so far.

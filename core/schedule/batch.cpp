@@ -10,7 +10,12 @@ Batch::Batch(Tape& tape, std::span<const NodeId> nodes, Links& links, GradientSt
       stride_(1 + signature.operands.size()) {
   if (links.size() < size_ * stride_) links.resize(size_ * stride_);
   Link* link = links_ = links.data();
-  for (NodeId id : nodes) {
+  for (size_t i = 0; i < size_; ++i) {
+    if (i + 16 < size_) {
+      __builtin_prefetch(&tape[nodes[i + 16]]);
+      __builtin_prefetch(&tape.operand(tape[nodes[i + 8]], 0));
+    }
+    const NodeId id = nodes[i];
     const Node& node = tape[id];
     *link++ = {node.value, {id, 0}};
     for (size_t slot = 0; slot + 1 < stride_; ++slot) link++->operand = tape.operand(node, slot);

@@ -56,9 +56,10 @@ void Evaluator::attempt(std::span<const NodeId> nodes, bool reporting) {
   const Timed timed("forward", &signature, nodes.size());
   try {
     const bool doubtful = signature.index_bounds || tape_.weights_ended();
-    for (NodeId id : nodes) {
-      if (doubtful) check_inputs(tape_[id]);
-      tape_[id].value = arena_.allocate(signature.bytes);
+    for (size_t i = 0; i < nodes.size(); ++i) {
+      if (i + 16 < nodes.size()) __builtin_prefetch(&tape_[nodes[i + 16]], 1);
+      if (doubtful) check_inputs(tape_[nodes[i]]);
+      tape_[nodes[i]].value = arena_.allocate(signature.bytes);
     }
     Batch batch(tape_, repeats_.sift(tape_, nodes), links_);
     batch.reporting = reporting;

@@ -16,7 +16,7 @@ Repeats::Input Repeats::input_of(const Tape& tape, NodeId member, size_t slot) {
 std::span<const NodeId> Repeats::sift(const Tape& tape, std::span<const NodeId> members) {
   found.clear();
   const Signature& signature = *tape[members[0]].signature;
-  if (!signature.only_varying_slot || members.size() < 4) return members;
+  if (!signature.meets_lookups || members.size() < 4) return members;
   const size_t slot = *signature.only_varying_slot, bytes = signature.operands[slot]->bytes();
   distinct_.clear();
   seen_.clear();

@@ -1,6 +1,7 @@
 #include "schedule/scheduler.h"
 
 #include <queue>
+#include <utility>
 
 #include "schedule/trace.h"
 
@@ -32,32 +33,41 @@ struct Visit {
 
 struct Use {
   uint32_t user;
-  uint32_t next;
+  union {
+    uint32_t input;  // At first.
+    uint32_t next;   // The input's next use, once they are linked.
+  };
 };
 
 class Planner {
  public:
   Planner(const Tape& tape, NodeId first)
-      : tape_(tape), first_(first), count_(uint32_t(tape.size() - first)), visits_(count_) {}
+      : tape_(tape),
+        first_(first),
+        count_(uint32_t(tape.size() - first)),
+        visits_(count_),
+        uses_(tape.operand_count_from(first)) {}
 
+  // The one pass over the tape itself.
   void survey(Scheduler::Nodes which, std::vector<uint32_t>& queue_of) {
     for (uint32_t at = 0; at < count_; ++at) {
       const Node& node = tape_[first_ + at];
-      Visit& visit = visits_[at] = {none, 0, 0, 0, none};
+      visits_[at] = {none, 0, 0, 0, none};
       if (!node.signature) continue;
       if (which == Scheduler::Nodes::pending && node.state != Node::State::pending) continue;
-      for_each_input(node, [&](const Visit& input) {
-        visit.depth = std::max(visit.depth, input.depth + 1);
-        ++visit.waiting;
+      uint32_t depth = 0, waiting = 0;
+      tape_.for_each_operand(node, [&](NodeId input) {
+        if (input < first_ || visits_[input - first_].queue == none) return;
+        depth = std::max(depth, visits_[input - first_].depth + 1);
+        uses_[use_count_ + waiting++] = {at, {input - first_}};
       });
       uint32_t& queue = queue_of[node.signature->id];
       if (queue >= queues_.size() || queues_[queue].signature != node.signature) {
         queue = uint32_t(queues_.size());
         queues_.push_back({node.signature});
       }
-      visit.queue = queue;
-      ++queues_[queue].count;
-      use_count_ += visit.waiting;
+      visits_[at] = {queue, depth, 0, waiting, none};
+      use_count_ += waiting;
     }
   }
 
@@ -71,7 +81,13 @@ class Planner {
   }
 
   Schedule in_batches() {
-    const Buffer<Use> uses = link_uses();
+    link_uses();
+    for (uint32_t at = 0; at < count_; ++at) {
+      const Visit& visit = visits_[at];
+      if (visit.queue == none) continue;
+      ++queues_[visit.queue].count;
+      queues_[visit.queue].lateness += int64_t(visit.depth) - visit.height;
+    }
     Schedule schedule{Buffer<NodeId>(count_), {}};
     NodeId* next = schedule.nodes.data();
     for (Queue& queue : queues_) {
@@ -87,8 +103,8 @@ class Planner {
       const std::span batch = schedule.batches.emplace_back(queue.ready, queue.end);
       queue.ready = queue.end;
       for (NodeId node : batch) {
-        for (uint32_t use = visits_[node - first_].first_use; use != none; use = uses[use].next) {
-          if (--visits_[uses[use].user].waiting == 0) make_ready(uses[use].user);
+        for (uint32_t use = visits_[node - first_].first_use; use != none; use = uses_[use].next) {
+          if (--visits_[uses_[use].user].waiting == 0) make_ready(uses_[use].user);
         }
       }
     }
@@ -96,30 +112,13 @@ class Planner {
   }
 
  private:
-  template <class Function>
-  void for_each_input(const Node& node, Function function) const {
-    tape_.for_each_operand(node, [&](NodeId input) {
-      if (input >= first_ && visits_[input - first_].queue != none)
-        function(visits_[input - first_]);
-    });
-  }
-
   // Backwards, which gives the heights, and lists each node's users in the tape's order.
-  Buffer<Use> link_uses() {
-    Buffer<Use> uses(use_count_);
-    uint32_t linked = 0;
-    for (uint32_t at = count_; at-- > 0;) {
-      const Visit& visit = visits_[at];
-      if (visit.queue == none) continue;
-      queues_[visit.queue].lateness += int64_t(visit.depth) - visit.height;
-      if (visit.waiting == 0) continue;
-      for_each_input(tape_[first_ + at], [&](Visit& input) {
-        input.height = std::max(input.height, visit.height + 1);
-        uses[linked] = {at, input.first_use};
-        input.first_use = linked++;
-      });
+  void link_uses() {
+    for (uint32_t use = use_count_; use-- > 0;) {
+      Visit& input = visits_[uses_[use].input];
+      input.height = std::max(input.height, visits_[uses_[use].user].height + 1);
+      uses_[use].next = std::exchange(input.first_use, use);
     }
-    return uses;
   }
 
   void make_ready(uint32_t at) {
@@ -134,7 +133,8 @@ class Planner {
   NodeId first_;
   uint32_t count_;
   Buffer<Visit> visits_;
-  size_t use_count_ = 0;
+  Buffer<Use> uses_;
+  uint32_t use_count_ = 0;
   std::vector<Queue> queues_;
   std::priority_queue<Entry, std::vector<Entry>, std::greater<>> runnable_;
 };
