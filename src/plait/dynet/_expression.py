@@ -1,5 +1,6 @@
 """DyNet's `Expression`: a second native type over the engine's nodes."""
 
+import contextlib
 from typing import Any, NoReturn, Self
 
 import numpy as np
@@ -68,8 +69,6 @@ class Expression(_core.Handle):
             raise OperandError(
                 f"[/] expected an int or a float, got {describe(divisor)}; cdiv divides expressions"
             )
-        if divisor == 0:
-            raise ZeroDivisionError("[/] expected a divisor other than zero")
         return _divide(self, divisor)
 
     def __pow__(self, exponent: "Expression | float") -> "Expression":
@@ -136,12 +135,10 @@ class Expression(_core.Handle):
     def set(self, value: Any) -> None:
         """Give an input new values, or a lookup new indices. The graph is computed afresh."""
         array = as_array("set", value)
-        try:
-            _core.set_input(self, as_array("set", array.T, np.float32))
-        except TypeError:
-            if array.dtype != np.int64:
-                raise
-            _core.set_input(self, array)
+        if array.dtype == np.int64:
+            with contextlib.suppress(ValueError):  # Then they are values, and not indices.
+                return _core.set_input(self, array)
+        _core.set_input(self, as_array("set", array.T, np.float32))
 
     def backward(self, full: bool = False) -> None:
         """Add this number's gradients to those that the parameters have pending.

@@ -163,8 +163,9 @@ class SparseLSTMBuilder(VanillaLSTMBuilder):
     def set_sparsity(self, sparsity: float) -> None:
         """Mask that fraction of the matrices' weights: those of least magnitude, in any layer."""
         fraction = as_rate("set_sparsity", sparsity)
-        sizes = [np.abs(matrix.as_array()) for layer in self._layers for matrix in layer[:2]]
         masks = [mask for layer in self._layers for mask in layer[3:]]
+        matrices = [matrix for layer in self._layers for matrix in layer[:2]]
+        sizes = [np.abs(w.as_array() * m.as_array()) for w, m in zip(matrices, masks, strict=True)]
         ascending = np.sort(np.concatenate(sizes, axis=None))
         pruned = int(len(ascending) * fraction)
         for size, mask in zip(sizes, masks, strict=True):

@@ -28,8 +28,10 @@ def not_an_expression(owner: str, value: object) -> TypeError:
 
 
 def _coerce(owner: str, value: object) -> object:
-    if isinstance(value, np.integer | np.floating):
-        return value.item()
+    if isinstance(value, np.integer):
+        return int(value)
+    if isinstance(value, np.floating):
+        return float(value)
     raise not_an_expression(owner, value)
 
 

@@ -8,12 +8,12 @@ from plait.dynet._arguments import Dim, as_number, as_rate, as_shape, core_axis
 from plait.dynet._elementwise import cmult, cos, log, sqrt
 from plait.dynet._expression import Expression
 from plait.dynet._graph import current_graph, existing_graph
-from plait.dynet._native import Shape, from_core, operation, shape_of
+from plait.dynet._native import BATCH_FIRST, Shape, from_core, operation, shape_of
 from plait.engine import _random
 from plait.engine._checks import real_number
 from plait.engine._graph import draw_key
 
-_uniform, _less = operation("uniform").apply, operation("less")
+_uniform, _less = operation("uniform").apply, operation("less", BATCH_FIRST)
 _dropout = operation("dropout").apply
 
 

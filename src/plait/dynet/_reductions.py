@@ -17,6 +17,7 @@ from plait.engine._shortcuts import list_shortcut
 _add_n = operation("add_n", name="esum", numbers=False)
 _stack = operation("stack", name="logsumexp", numbers=False).apply
 _sum, _max, _min = operation("sum", -1, True), operation("max"), operation("min")
+_reshape = operation("reshape").apply
 _logsumexp = operation("logsumexp", False)
 _cumsum = numpy_operation(
     "cumsum",
@@ -114,8 +115,8 @@ def std_dim(x: Expression, d: list[int], b: bool, n: int = 0) -> Expression:
 
 
 def sum_elems(x: Expression) -> Expression:
-    shape = shape_of("sum_elems", x)
-    return _sum(x if len(shape) == 2 else view(x, shape[0], -1))
+    shape = x._shape if type(x) is Expression else shape_of("sum_elems", x)
+    return _sum(x if len(shape) == 2 else _reshape((x,), shape[0], -1))
 
 
 def mean_elems(x: Expression) -> Expression:

@@ -1,6 +1,7 @@
 """Picking elements, rows, columns and members of a batch."""
 
 import itertools
+import operator
 from collections.abc import Sequence
 
 import numpy as np
@@ -20,7 +21,7 @@ _strided = operation("strided", name="pick_range").apply
 def pick(e: Expression, index: int = 0, dim: int = 0) -> Expression:
     """One position along an axis, which is dropped."""
     if not dim:
-        return _pick(e, index)
+        return _pick(e, operator.index(index))
     shape = shape_of("pick", e)
     return _pick.apply((e, index), core_axis("pick", dim, shape) - len(shape), False)
 

@@ -128,7 +128,7 @@ def init_from_params(params: DynetParams) -> None:
 
 class DeviceInfo:
     def __init__(self, name: bytes, id: int, dtype: int) -> None:
-        self.name, self.id, self.type = name, id, dtype
+        self.name, self.type, self.id = name, dtype, id
 
 
 def available_devices() -> list[bytes]:

@@ -30,7 +30,7 @@ def reshape(x: Expression, d: Dim, batch_size: int = 1) -> Expression:
 
 def transpose(x: Expression, dims: Sequence[int] = _SWAP) -> Expression:
     """Axis i of the result is axis `dims[i]` of `x`."""
-    shape = shape_of("transpose", x)
+    shape = x._shape if type(x) is Expression else shape_of("transpose", x)
     if dims is _SWAP and len(shape) == 2:
         return _reshape((x,), *shape, 1)
     if dims is _SWAP and len(shape) == 3:

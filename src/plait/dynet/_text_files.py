@@ -12,11 +12,10 @@ import urllib.parse
 from collections.abc import Callable, Iterable, Iterator
 from typing import BinaryIO, NamedTuple
 
-import numpy as np
-
 from plait.dynet._arguments import MOST_AXES
 from plait.dynet._errors import ModelError, UnreadableFileError
 from plait.dynet._native import Shape
+from plait.dynet._number_lines import BYTES_A_NUMBER, parse_numbers, write_numbers
 from plait.engine._arrays import Array
 from plait.io._atomic import replacing
 
@@ -28,8 +27,6 @@ _HEADER = re.compile(
     re.ASCII,
 )
 _LONGEST_HEADER = 1 << 13
-_BYTES_A_NUMBER = 16
-_NUMBERS_AT_ONCE = 1 << 16
 
 
 class Record(NamedTuple):
@@ -56,20 +53,12 @@ def write_records(path: FileName, records: Iterable[Record], append: bool = Fals
         for record in records:
             arrays = [array for array in (record.values, record.gradient) if array is not None]
             kind = "#LookupParameter#" if record.is_table else "#Parameter#"
-            size = len(arrays) * (_BYTES_A_NUMBER * record.values.size + 1)
+            size = len(arrays) * (BYTES_A_NUMBER * record.values.size + 1)
             state = "ZERO_GRAD" if record.gradient is None else "FULL_GRAD"
             dim = ",".join(map(str, record.dim))
             file.write(f"{kind} {file_name_of(record.name)} {{{dim}}} {size} {state}\n".encode())
             for array in arrays:
-                _write_line(file, array.ravel())
-
-
-def _write_line(file: BinaryIO, numbers: Array) -> None:
-    for start in range(0, len(numbers), _NUMBERS_AT_ONCE):
-        some = tuple(numbers[start : start + _NUMBERS_AT_ONCE].tolist())
-        # The width keeps the header's count of bytes right for NaN and infinity.
-        file.write(b"%+15.8e " * len(some) % some)
-    file.write(b"\n")
+                write_numbers(file, array.ravel())
 
 
 def read_records(
@@ -77,7 +66,7 @@ def read_records(
 ) -> Iterator[Record]:
     """The entries whose names are wanted. The others' numbers are not parsed."""
     try:
-        with open(path, "rb") as file:
+        with open(path, "rb", 1 << 20) as file:
             yield from _Reader(file, os.fsdecode(path)).records(wanted)
     except OSError as error:
         unreadable = UnreadableFileError(
@@ -117,7 +106,7 @@ class _Reader:
         if needed > left:
             raise self._error(f"the {needed} bytes that the header promises", f"{left}: cut off?")
         lines = [self._next_line() for _ in range(count)]
-        ends_well = lines[-1][-1:].isspace() or len(lines[-1]) == _BYTES_A_NUMBER * numbers - 1
+        ends_well = lines[-1][-1:].isspace() or len(lines[-1]) == BYTES_A_NUMBER * numbers - 1
         if not ends_well and sum(map(len, lines)) < claimed - 1:
             raise self._error("a whole last number", "a file that is cut off")
         return lines
@@ -125,8 +114,7 @@ class _Reader:
     def _numbers(self, line: bytes, dim: Shape, name: str) -> Array:
         wanted = f"{math.prod(dim)} numbers for {name}"
         try:
-            # NumPy reads a line of nothing but spaces as one number.
-            numbers = np.fromstring(b"" if line.isspace() else line, np.float32, sep=" ")
+            numbers = parse_numbers(line)
         except ValueError:
             raise self._error(wanted, "text that is not a number") from None
         if numbers.size != math.prod(dim):

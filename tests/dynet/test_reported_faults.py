@@ -1,0 +1,260 @@
+"""Each kind of fault that DyNet's users have reported."""
+
+import copy
+import gc
+import pickle
+import subprocess
+import sys
+import threading
+import weakref
+
+import dynet_programs as programs
+import numpy as np
+import pytest
+from shared_folder import shared
+
+import plait
+import plait.dynet as dy
+
+CASES = """autobatch_memory autobatch_values bad_arguments config_flags model_memory nan_l2_norm
+    number_on_left pickle_model save_weight_decay stale_expression threads_inference two_graphs"""
+
+
+@pytest.mark.parametrize("name", CASES.split())
+def test_users_program(name):
+    if name == "model_memory" and sys.platform != "linux":
+        pytest.skip("it reads /proc")
+    command = [sys.executable, shared(f"dynet/cases/{name}.py"), "plait.dynet"]
+    finished = subprocess.run(command, capture_output=True, text=True)
+    assert finished.returncode == 0, finished.stdout + finished.stderr
+
+
+REFUSED_BY_DYNET = """
+    x(2) + x(3)
+    x(2, 3) + x(3)
+    x(2, b=2) + x(2, b=3)
+    x(2) + 'a'
+    x(2) * np.float32(2)
+    x(2) / x(2)
+    x(1) * x(2)
+    x(2, 3) * x(2)
+    x(3)[3]
+    x(3)[np.int64(1)]
+    x(3)[-2:]
+    x(3)[1:9]
+    len(x(3))
+    esum([])
+    esum((x(2), x(2)))
+    esum([x(2, 1), x(2, 2)])
+    concatenate([])
+    concatenate([x(2, 2), x(2, 3)])
+    concatenate_cols([x(2), x(3)])
+    concatenate_to_batch([x(2), x(3)])
+    tanh(1.0)
+    cmult(x(2), 2.0)
+    pow(x(2), x(2))
+    bmax(x(2), x(3))
+    dot_product(x(1, 2), x(2))
+    colwise_add(x(2), x(2))
+    reshape(x(6), (4,))
+    reshape(x(6), [2, 3])
+    transpose(x(2, 3, 4))
+    pick(x(3), 3).value()
+    pick(x(3), -1)
+    pick(x(3), 0, 1)
+    pick_range(x(3), 2, 5)
+    pickneglogsoftmax(x(3), 3).value()
+    pickneglogsoftmax(x(3, 2), 0)
+    pickneglogsoftmax(x(3, b=2), 0).value()
+    pickneglogsoftmax_batch(x(3, b=2), [0, 1, 2]).value()
+    select_rows(x(3), [3]).value()
+    select_cols(x(3), [0])
+    sum_dim(x(3), [1])
+    sum_dim(x(3), 0)
+    argmax(x(3), 'other')
+    inputTensor((1, 2))
+    x(2).backward()
+    x(1, b=2).backward()
+    x(1).gradient()
+    ComputationGraph()
+    pc.add_parameters(2, name='a_b')
+    pc.add_subcollection('a/b')
+    pc.add_parameters([2, 2])
+    pc.add_parameters(2, init='other')
+    pc.add_parameters((2, 3), init='identity')
+    pc.add_parameters((2, 1)).set_value([1, 2])
+    pc.add_lookup_parameters((2, 2))[2].value()
+    pc.add_lookup_parameters((2, 2))[-1]
+    pc.add_lookup_parameters((2, 2)).batch([0, -1])
+    pc.save('unwritten', 'no-slash')
+    pc.populate('no such file')
+    load('no such file', pc)
+    AdamTrainer(pc, learning_rate=1)
+    BiRNNBuilder(1, 2, 3, pc, LSTMBuilder)
+    LSTMBuilder(1, 2, 3, pc).set_dropout(2)
+    LSTMBuilder(1, 2, 3, pc).get_parameter_expressions()
+    LSTMBuilder(2, 2, 3, pc).initial_state([x(3)])
+    s = LSTMBuilder(1, 2, 3, pc).initial_state(); renew_cg(); s.add_input(x(2))
+    old = x(2); renew_cg(); old.dim()
+    old = x(2); renew_cg(); x(2) + old
+"""
+
+
+@pytest.mark.parametrize("source", REFUSED_BY_DYNET.strip().splitlines(), ids=str.strip)
+def test_the_same_except_catches_it(oracle, source):
+    theirs = oracle.run(programs.errors, source.strip())
+    assert theirs[0] in programs.errors(dy, source.strip())
+
+
+FATAL_TO_DYNET = """
+    x(2).scalar_value()
+    x(5)[2:2]
+    dropout(x(2), 2)
+    conv2d(x(2, 2), x(3, 3), [1, 1])
+    conv2d(x(4, 4), x(3, 3), [0, 1])
+    kmax_pooling(x(2, 2), 3)
+    zeros((10**6, 10**6))
+    inputVector([1, 2]).set([1, 2, 3])
+    tanh(x(2)).set([1, 2])
+    pc.add_parameters((10**6, 10**6))
+    pc.add_lookup_parameters((2, 2)).init_row(2, [1, 2])
+    pc.add_lookup_parameters((2, 2)).init_row(1, [1])
+    pc.add_lookup_parameters((2, 2)).row_as_array(2)
+    LSTMBuilder(10**9, 2, 3, pc)
+    LSTMBuilder(1, 2, 3, None)
+    LSTMBuilder(1, 2, 3, pc).set_dropouts(2, 2)
+    LSTMBuilder(1, 2, 3, pc).initial_state().set_h()
+    LSTMBuilder(1, 2, 3, pc).initial_state().add_input(None)
+    SparseLSTMBuilder(1, 2, 3, pc).set_sparsity(50)
+    SimpleSGDTrainer(None)
+"""
+
+
+@pytest.mark.parametrize("source", FATAL_TO_DYNET.strip().splitlines(), ids=str.strip)
+def test_bad_argument_is_explained(source):
+    with pytest.raises((ValueError, TypeError), match=r"^\[\w+\] expected"):
+        programs.result(dy, source.strip())
+    assert (dy.scalarInput(2) * 3).value() == 6
+
+
+def test_no_function_takes_none_for_an_expression():
+    taking_one = {
+        name: signature
+        for name, signature in programs.signatures(dy, dy.__all__).items()
+        if signature and signature[0][0] in ("x", "u", "e", "w")
+    }
+    assert len(taking_one) > 100
+    for name, signature in taking_one.items():
+        others = ["CPU" if argument == "device_str" else 1 for argument, _ in signature[1:]]
+        with pytest.raises(TypeError):
+            getattr(dy, name)(None, *others)
+
+
+STALE_USES = [
+    lambda old: old.value(),
+    lambda old: old.dim(),
+    lambda old: old.backward(),
+    lambda old: old + dy.ones(1),
+    lambda old: dy.ones(1) * old,
+    lambda old: old[0],
+    lambda old: old.set([1]),
+    lambda old: dy.tanh(old),
+    lambda old: dy.tan(old),
+    lambda old: dy.transpose(old),
+    lambda old: dy.esum([dy.ones(1), old]),
+]
+
+
+@pytest.mark.parametrize("end", [dy.renew_cg, dy.cg_revert])
+@pytest.mark.parametrize("use", STALE_USES)
+def test_stale_expression_raises(use, end):
+    dy.cg_checkpoint()
+    old = dy.inputVector([1])
+    end()
+    dy.inputVector([5])
+    with pytest.raises(RuntimeError, match="stale"):
+        use(old)
+
+
+def test_numbers_on_the_left():
+    x = dy.inputVector([1, 2])
+    made = [2 * x, 1 - x, 1.5 + x, 2 / x, 3**x, np.float32(2) * x, np.int64(1) - x, sum([x, x])]
+    wanted = [[2, 4], [0, -1], [2.5, 3.5], [2, 1], [3, 9], [2, 4], [0, -1], [2, 4]]
+    assert [each.value() for each in made] == wanted
+
+
+@pytest.mark.parametrize(
+    "function",
+    [dy.l2_norm, dy.std_elems, dy.std_batches, lambda p: dy.layer_norm(p, dy.zeros(3), p * 0)],
+)
+def test_zero_spread_has_zero_gradient(pc, function):
+    p = pc.add_parameters(3, 0)
+    dy.sum_elems(function(p)).backward()
+    assert p.grad_as_array().tolist() == [0, 0, 0]
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda thing: pickle.loads(pickle.dumps(thing))])
+def test_a_copied_model_trains_alike_and_apart(pc, clone):
+    def step(table, builder, trainer):
+        dy.renew_cg()
+        loss = dy.sum_elems(builder.transduce([table[1], table[2]])[-1])
+        loss.backward()
+        trainer.update()
+        return loss.value()
+
+    builder = dy.BiRNNBuilder(1, 3, 4, pc, dy.LSTMBuilder)
+    model = pc.add_lookup_parameters((4, 3)), builder, dy.AdamTrainer(pc, 0.1)
+    step(*model)
+    twin = clone(model)
+    assert [step(*twin) for _ in range(3)] == [step(*model) for _ in range(3)]
+    assert clone(dy.ones(2) * 3).value() == [3, 3]
+
+
+def use_a_model():
+    pc = dy.ParameterCollection()
+    builder = dy.LSTMBuilder(1, 2, 3, pc)
+    builder.set_dropout(0.5)
+    output = builder.initial_state(update=False).add_input(pc.add_parameters(2)).output()
+    dy.sum_elems(output).backward()
+    return [weakref.ref(thing) for thing in (pc, *pc.parameters_list(), output._graph)]
+
+
+@pytest.mark.parametrize("place", ["own graph", "thread", "plait graph"])
+def test_a_dropped_model_and_its_graph_are_freed(place):
+    references = []
+    if place == "thread":
+        thread = threading.Thread(target=lambda: references.extend(use_a_model()))
+        thread.start()
+        thread.join()
+    elif place == "plait graph":
+        with plait.Graph():
+            references = use_a_model()
+    else:
+        references = use_a_model()
+    dy.renew_cg()
+    gc.collect()
+    gc.collect()  # The first frees the graph, which held the parameters.
+    assert [reference() for reference in references] == [None] * 6
+
+
+def test_threads_have_their_own_graphs_and_versions(pc):
+    p, seen = pc.add_parameters(1, 2), []
+    mine, version = p * 3, dy.cg_version()
+
+    def other():
+        dy.renew_cg()
+        seen.extend([dy.cg_version(), (p * 10).value()])
+
+    thread = threading.Thread(target=other)
+    thread.start()
+    thread.join()
+    assert (mine.value(), dy.cg_version(), seen) == (6, version, [1, 20])
+
+
+def test_every_reader_sees_decayed_weights(pc, tmp_path):
+    pc.set_weight_decay(0.5)
+    table = pc.add_lookup_parameters((2, 1), 1)
+    dy.SimpleSGDTrainer(pc).update()
+    pc.save(tmp_path / "model")
+    pc.populate(tmp_path / "model")
+    assert [table[1].value(), table.as_array()[0, 0], table.row_as_array(1)[0]] == [0.5] * 3
