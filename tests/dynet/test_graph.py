@@ -25,6 +25,12 @@ SAME_AS_DYNET = """
     p = pc.add_parameters(1, 3); y = p * 2; y.value(); p.set_value([4]); y.value(), y.value(True)
     t = x(3, 2, b=2).tensor_value(); t.as_numpy(), t.argmax().as_numpy(), t.argmax(1).as_numpy()
     [t.as_numpy() for t in x(5).tensor_value().topk(0, 3)], str(x(1).tensor_value())
+    flip_gradient(log(zeros(1))).value(), inputVector(n for n in range(2)).value()
+    t = pc.lookup_parameters_from_numpy(np.eye(3)); [t[i].value() for i in (1.0, np.array(2), True)]
+    pc.lookup_parameters_from_numpy(np.eye(3)).batch(np.array([1.0, 2.0])).value()
+    [f(x(3), i).value() for f in (pick, pickneglogsoftmax) for i in (2.0, np.int32(1), True)]
+    LSTMBuilder(1, 4 / 2, 7 / 2, pc).spec, pc.add_parameters((4 / 2, 3)).shape(), zeros(2.0).dim()
+    BiRNNBuilder(1, 2, 8 / 2, pc, GRUBuilder).transduce([pick_range(x(4), 0, 4 / 2)])[0].dim()
     cg().inputSparseTensor([1], [3.0], (2, 2)).value()
     cg().inputMatrixLiteral([1, 2, 3, 4], (2,), 2).npvalue()
     v = cg_version(); renew_cg() is cg(), cg_version() - v, cg().version() - v

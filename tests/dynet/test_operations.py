@@ -23,6 +23,7 @@ CASES = [
     acosh(positive(D, B) + 1)
     lgamma(positive(4) * 9 - 1.5)
     elu(x(D, B), 0.3)
+    a = x(3); elu(a - nobackprop(a), 2)
     x(1) + nobackprop(silu(x(D, B), 2.0))
     softsign(x(3, B))
     scale_gradient(x(D, B), 0.3)

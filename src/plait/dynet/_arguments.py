@@ -1,6 +1,7 @@
 """Checks of arguments, which raise what DyNet's programs catch."""
 
 import math
+import operator
 from collections.abc import Iterable
 from typing import Any
 
@@ -18,11 +19,27 @@ MOST_AXES = 7
 MOST_ELEMENTS = 2**32 - 1
 
 
+def as_whole(owner: str, what: str, value: Any, least: int | None = None) -> int:
+    """DyNet truncates a float, and programs from Python 2 rely on it: `hidden / 2`."""
+    if type(value) is int and (least is None or value >= least):
+        return value
+    if isinstance(value, float | np.floating) and math.isfinite(value):
+        value = int(value)
+    return whole_number(owner, what, value, least)
+
+
+def as_index(owner: str, index: Any) -> int:
+    try:
+        return operator.index(index)
+    except TypeError:
+        return as_whole(owner, "an index", index)
+
+
 def as_dim(owner: str, dim: Dim) -> Shape:
-    if not isinstance(dim, tuple | int | np.integer):
+    if not isinstance(dim, tuple | int | float | np.number):
         raise TypeError(f"[{owner}] expected an integer or a tuple as a shape, got {describe(dim)}")
     lengths = dim if isinstance(dim, tuple) else (dim,)
-    checked = tuple([whole_number(owner, "a length", length, 0) for length in lengths]) or (1,)
+    checked = tuple([as_whole(owner, "a length", length, 0) for length in lengths]) or (1,)
     if len(checked) > MOST_AXES or math.prod(checked) > MOST_ELEMENTS:
         raise ValueError(
             f"[{owner}] expected at most {MOST_AXES} axes and {MOST_ELEMENTS} elements, "
@@ -32,7 +49,7 @@ def as_dim(owner: str, dim: Dim) -> Shape:
 
 
 def as_shape(owner: str, dim: Dim, batch_size: int) -> Shape:
-    shape = (whole_number(owner, "a batch size", batch_size, 1), *as_dim(owner, dim)[::-1])
+    shape = (as_whole(owner, "a batch size", batch_size, 1), *as_dim(owner, dim)[::-1])
     if math.prod(shape) > MOST_ELEMENTS:
         raise ValueError(
             f"[{owner}] expected at most {MOST_ELEMENTS} elements, got {dim_of(shape)}"
@@ -49,11 +66,14 @@ def core_axis(owner: str, d: int, shape: Shape) -> int:
 
 def as_indices(owner: str, given: Any, limit: int) -> Array:
     """A flat array of at least one index, each from 0 up to but not including `limit`."""
-    indices = as_array(owner, list(given) if isinstance(given, Iterable) else given)
+    given = list(given) if isinstance(given, Iterable) else given
+    indices = as_array(owner, given)
     if indices.size == 0:
         raise EmptyListError(f"[{owner}] expected at least one index, got none")
-    if indices.ndim != 1 or indices.dtype != np.int64:
+    if indices.ndim != 1:
         raise TypeError(f"[{owner}] expected a list of integers, got {describe(given)}")
+    if indices.dtype != np.int64:
+        indices = np.array([as_index(owner, index) for index in np.array(given, float)])
     if (outside := indices[(indices < 0) | (indices >= limit)]).size:
         raise _core.OutOfRangeError(
             f"[{owner}] expected an index from 0 to {limit - 1}, got {outside[0]}"

@@ -38,7 +38,7 @@ class BiRNNBuilder:
             inputs = hidden_dim if layer else input_dim
             return rnn_builder_factory(1, inputs, hidden_dim // 2, self.model)
 
-        self.builder_layers = [(one_way(layer), one_way(layer)) for layer in range(num_layers)]
+        self.builder_layers = [(one_way(layer), one_way(layer)) for layer in range(int(num_layers))]
 
     @classmethod
     def from_spec(cls, spec: Sequence[Any], model: ParameterCollection) -> Self:

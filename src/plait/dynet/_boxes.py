@@ -4,11 +4,11 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from plait.engine._checks import whole_number
+from plait.dynet._arguments import as_whole
 
 
 def _unsigned(value: int) -> int:
-    if whole_number("UnsignedValue", "a value", value) < 0:
+    if as_whole("UnsignedValue", "a value", value) < 0:
         raise OverflowError(f"[UnsignedValue] expected a value of at least 0, got {value}")
     return int(value)
 

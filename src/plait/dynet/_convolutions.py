@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from plait.dynet._arguments import core_axis
+from plait.dynet._arguments import as_whole, core_axis
 from plait.dynet._expression import Expression
 from plait.dynet._layout import alike, expect_axes, permute, strided, with_rank
 from plait.dynet._native import (
@@ -17,7 +17,6 @@ from plait.dynet._native import (
     view,
 )
 from plait.engine._arrays import Array
-from plait.engine._checks import whole_number
 
 _concat = operation("concat").apply
 _max, _sum = operation("max", -1, False), operation("sum", -1, False)
@@ -28,7 +27,7 @@ _LOWEST = float(np.finfo(np.float32).min)
 def _pair(owner: str, what: str, given: Sequence[int]) -> list[int]:
     if len(given) != 2:
         raise ValueError(f"[{owner}] expected {what} of two numbers, got {given}")
-    return [whole_number(owner, what, length, 1) for length in given]
+    return [as_whole(owner, what, length, 1) for length in given]
 
 
 def _pad(x: Expression, axis: int, window: int, step: int, fill: float) -> Expression:
@@ -111,7 +110,7 @@ def kmh_ngram(x: Expression, v: int) -> Expression:
 def fold_rows(x: Expression, nrows: int = 2) -> Expression:
     """The sum of each `nrows` neighbouring rows."""
     batch, columns, rows = expect_axes("fold_rows", x, 2)._shape
-    if rows % whole_number("fold_rows", "a number of rows", nrows, 1):
+    if rows % as_whole("fold_rows", "a number of rows", nrows, 1):
         raise ValueError(f"[fold_rows] expected a multiple of {nrows} rows, got {x.dim()}")
     return _sum(view(x, batch, columns, rows // nrows, nrows))
 
@@ -142,7 +141,7 @@ def kmax_pooling(x: Expression, k: int, d: int = 1) -> Expression:
     """The `k` largest elements along an axis, in the order that they had."""
     shape = shape_of("kmax_pooling", x)
     axis = core_axis("kmax_pooling", d, shape)
-    if whole_number("kmax_pooling", "a count", k, 1) > shape[axis]:
+    if as_whole("kmax_pooling", "a count", k, 1) > shape[axis]:
         raise ValueError(f"[kmax_pooling] expected {k} elements on axis {d}, got {dim_of(shape)}")
     return _kmax(x, k=k, axis=axis - len(shape))
 

@@ -5,7 +5,7 @@ import functools
 from plait.dynet._arguments import as_number, check_device
 from plait.dynet._expression import Expression
 from plait.dynet._layout import alike
-from plait.dynet._native import BATCH_FIRST, operation, shape_of
+from plait.dynet._native import BATCH_FIRST, numpy_operation, operation, shape_of
 from plait.engine._shortcuts import shortcut
 
 _abs, _exp, _log = operation("abs"), operation("exp"), operation("log")
@@ -20,6 +20,15 @@ _cdiv = operation("divide", BATCH_FIRST, name="cdiv", numbers=False)
 # Swapped, because at a tie DyNet gives the gradient to the second operand.
 _maximum = operation("maximum", BATCH_FIRST, swapped=True)
 _minimum = operation("minimum", BATCH_FIRST, swapped=True)
+_at_most = operation("minimum", BATCH_FIRST)
+
+# Sums such as `fixed + (x - fixed) * factor` would turn an infinity into NaN.
+_scale_gradient = numpy_operation(
+    "scale_gradient", lambda x, factor: x, lambda gradient, output, x, factor: gradient * factor
+)
+_straight_through = numpy_operation(
+    "straight_through", lambda steps, x: steps, lambda gradient, output, steps, x: (None, gradient)
+)
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
@@ -88,7 +97,7 @@ def rectify(x: Expression) -> Expression:
 
 
 def elu(x: Expression, alpha: float = 1.0) -> Expression:
-    return _rectify(x) + (_exp(_minimum(x, 0.0)) - 1.0) * as_number("elu", "an alpha", alpha)
+    return _rectify(x) + (_exp(_at_most(x, 0.0)) - 1.0) * as_number("elu", "an alpha", alpha)
 
 
 def selu(x: Expression) -> Expression:
@@ -139,8 +148,7 @@ def nobackprop(x: Expression) -> Expression:
 
 def scale_gradient(x: Expression, lambd: float = 1.0) -> Expression:
     """`x` itself, with its gradient multiplied by `lambd`."""
-    fixed = _stop_gradient(x)
-    return fixed + (x - fixed) * as_number("scale_gradient", "a factor", lambd)
+    return _scale_gradient(x, factor=as_number("scale_gradient", "a factor", lambd))
 
 
 def flip_gradient(x: Expression) -> Expression:
@@ -152,7 +160,7 @@ def with_gradient_mode(owner: str, steps: Expression, x: Expression, mode: str) 
     if mode == "zero_gradient":
         return steps
     if mode == "straight_through_gradient":
-        return steps + (x - _stop_gradient(x))
+        return _straight_through(steps, x)
     raise ValueError(
         f"[{owner}] expected 'zero_gradient' or 'straight_through_gradient', got {mode!r}"
     )

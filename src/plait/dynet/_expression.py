@@ -119,7 +119,8 @@ class Expression(_core.Handle):
         """Every element, column by column, with the members of a batch end to end."""
         if recalculate:
             self.forward(True)
-        return self._read().ravel().tolist()
+        numbers: list[float] = self._read().ravel().tolist()
+        return numbers
 
     def value(self, recalculate: bool = False) -> Any:
         """An array if there are two axes or more; else a float for one number; else a list."""

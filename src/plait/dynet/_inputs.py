@@ -1,7 +1,7 @@
 """Expressions made from numbers. `set` changes any of them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ def scalarInput(s: float, device: str = "") -> Expression:
 def inputVector(v: Any, device: str = "") -> Expression:
     if device:
         check_device("inputVector", device)
-    values = as_array("inputVector", v, np.float32)
+    values = as_array("inputVector", list(v) if isinstance(v, Iterator) else v, np.float32)
     if values.ndim != 1:
         raise TypeError(f"[inputVector] expected a flat list of numbers, got {describe(v)}")
     return _as_vector(_core.constant(Expression, values))

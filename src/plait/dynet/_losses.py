@@ -6,13 +6,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from plait.dynet import _elementwise as each
-from plait.dynet._arguments import as_indices, as_number, core_axis
+from plait.dynet._arguments import as_index, as_indices, as_number, as_whole, core_axis
 from plait.dynet._expression import Expression
 from plait.dynet._layout import alike, common_batch, expect_axes, move_axis, with_batch
 from plait.dynet._native import BATCH_FIRST, from_core, operation, view
 from plait.dynet._reductions import squared_norm, sum_elems
 from plait.engine._arrays import Array
-from plait.engine._checks import whole_number
 
 _cross_entropy = operation("cross_entropy", True, name="pickneglogsoftmax")
 _take, _sum = operation("take", 0, False), operation("sum", -1, False)
@@ -23,7 +22,7 @@ _SMALLEST = float(np.finfo(np.float32).tiny)
 
 
 def pickneglogsoftmax(x: Expression, v: int) -> Expression:
-    loss = _cross_entropy(x, v)
+    loss = _cross_entropy(x, v if type(v) is int else as_index("pickneglogsoftmax", v))
     return loss if loss._shape == (1, 1) else _cross_entropy_batch("pickneglogsoftmax", x, [v])
 
 
@@ -107,7 +106,7 @@ def binary_log_loss(x: Expression, y: Expression) -> Expression:
 
 def poisson_loss(log_lambda: Expression, x: int) -> Expression:
     """The negative log probability of the count `x`."""
-    count, rate = whole_number("poisson_loss", "a count", x, 0), each.exp(log_lambda)
+    count, rate = as_whole("poisson_loss", "a count", x, 0), each.exp(log_lambda)
     if rate._size != rate._shape[0]:
         raise ValueError(f"[poisson_loss] expected one number, got {rate.dim()}")
     return rate - log_lambda * count + math.lgamma(count + 1)

@@ -1,5 +1,6 @@
 """The LSTMs that have four gates, side by side in one pair of matrices."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from plait.dynet._arguments import as_number, as_rate
 from plait.dynet._collection import ParameterCollection
 from plait.dynet._elementwise import cmult, logistic, nobackprop, tanh
 from plait.dynet._expression import Expression
-from plait.dynet._layout import with_batch
+from plait.dynet._layout import common_batch, with_batch
 from plait.dynet._lstm_steps import split_gates
 from plait.dynet._native import operation
 from plait.dynet._parameters import Parameters
@@ -18,13 +19,17 @@ from plait.dynet._reductions import layer_norm
 from plait.dynet._rnn import LayerState, MaskedRNNBuilder, Run, Weights, affine
 from plait.engine._checks import real_number
 
-# Takes (gates,) or (gates, cell), and the forget bias. Gives (h, c).
-_cell: Callable[..., Any] = operation("lstm_cell", name="add_input", numbers=False).apply
+
+@functools.lru_cache
+def _cell_with(forget_bias: float) -> Callable[..., Any]:
+    """It takes the gates and, unless it is zero, the old cell. It gives (h, c)."""
+    return operation("lstm_cell", forget_bias, name="add_input", numbers=False)
 
 
 class _FusedLSTMBuilder(MaskedRNNBuilder):
     _has_cell = True
     _forget_bias = 1.0
+    _is_plain = True  # Whether a step is two products with the stored weights, and the cell.
 
     def _add_layer(self, inputs: int) -> list[Parameters]:
         return self._add_gate(4 * self._hidden, inputs, self._hidden)
@@ -33,43 +38,40 @@ class _FusedLSTMBuilder(MaskedRNNBuilder):
         return run.weights(self._layers[layer])
 
     def _step(self, run: Run, layer: int, x: Expression, old: LayerState) -> Any:
-        w, u, b = self._weights(run, layer)
+        as_stored = self._is_plain and run.use.update
+        w, u, b = self._layers[layer] if as_stored else self._weights(run, layer)
+        cell = _cell_with(self._forget_bias)
         if self._input_rate:
             x = run.drop(x, self._input_rate, layer, "x")
         if not old:
-            return _cell((affine(w, x, b),), self._forget_bias)
+            return cell(affine(w, x, b))
         h, c = old
         if self._state_rate:
             h = run.drop(h, self._state_rate, layer, "h")
         gates = affine(u, h, affine(w, x, b))
         try:
-            return _cell((gates, c), self._forget_bias)
-        except ValueError:
-            batch = max(gates._shape[0], c._shape[0])
-        if 1 not in (gates._shape[0], c._shape[0]):
-            raise ValueError(f"[add_input] expected one batch size, got {x.dim()} and {c.dim()}")
-        return _cell((with_batch(gates, batch), with_batch(c, batch)), self._forget_bias)
-
-    def _is_plain(self) -> bool:
-        """Whether a step is two products and the cell, with the same weights each time."""
-        return not (self._input_rate or self._state_rate)
+            return cell(gates, c)
+        except ValueError:  # One of the two may need stretching to the other's batch.
+            batch = common_batch("add_input", gates._shape[0], c._shape[0])
+        return cell(with_batch(gates, batch), with_batch(c, batch))
 
     def _transduce(
         self, run: Run, xs: list[Expression], states: Sequence[LayerState]
     ) -> list[Expression]:
-        if not self._is_plain() or any(states):
+        if self._input_rate or self._state_rate or not self._is_plain:
             return super()._transduce(run, xs, states)
-        bias = self._forget_bias
-        for layer in range(len(states)):
-            w, u, b = self._weights(run, layer)
-            outputs, state = [], None
+        cell = _cell_with(self._forget_bias)
+        state: Any
+        for layer, state in enumerate(states):
+            w, u, b = run.weights(self._layers[layer])
+            outputs = []
             for x in xs:
                 if state is None:
-                    state = _cell((affine(w, x, b),), bias)
+                    state = cell(affine(w, x, b))
                 else:
                     try:
-                        state = _cell((affine(u, state[0], affine(w, x, b)), state[1]), bias)
-                    except ValueError:  # The batch may have grown.
+                        state = cell(affine(u, state[0], affine(w, x, b)), state[1])
+                    except ValueError:
                         state = self._step(run, layer, x, state)
                 outputs.append(state[0])
             xs = outputs
@@ -83,9 +85,7 @@ class CompactVanillaLSTMBuilder(_FusedLSTMBuilder):
     def set_weightnoise(self, std: float) -> None:
         """Add Gaussian noise to the weights at each step."""
         self._weight_noise = real_number("set_weightnoise", "a deviation", std)
-
-    def _is_plain(self) -> bool:
-        return super()._is_plain() and not self._weight_noise
+        self._is_plain = not self._weight_noise
 
     def _weights(self, run: Run, layer: int) -> Weights:
         weights = super()._weights(run, layer)
@@ -111,6 +111,7 @@ class VanillaLSTMBuilder(_FusedLSTMBuilder):
         self._norm_collection = model if ln_lstm else None
         self._layer_norms: list[list[Parameters]] = []
         super().__init__(layers, input_dim, hidden_dim, model)
+        self._is_plain &= not ln_lstm
         self._spec += (bool(ln_lstm), self._forget_bias)
 
     def _add_layer(self, inputs: int) -> list[Parameters]:
@@ -126,12 +127,9 @@ class VanillaLSTMBuilder(_FusedLSTMBuilder):
     def _norms(self) -> list[Parameters]:
         return [parameter for layer in self._layer_norms for parameter in layer]
 
-    def _is_plain(self) -> bool:
-        return super()._is_plain() and not self._layer_norms
-
     def _step(self, run: Run, layer: int, x: Expression, old: LayerState) -> Any:
         if not self._layer_norms:
-            return super()._step(run, layer, x, old)
+            return _FusedLSTMBuilder._step(self, run, layer, x, old)  # Cheaper than super().
         w, u, b = self._weights(run, layer)
         h_gain, h_bias, x_gain, x_bias, c_gain, c_bias = run.weights(self._layer_norms[layer])
         sums = b + layer_norm(w * run.drop(x, self._input_rate, layer, "x"), x_gain, x_bias)
@@ -149,6 +147,8 @@ LSTMBuilder = VanillaLSTMBuilder
 
 class SparseLSTMBuilder(VanillaLSTMBuilder):
     """A vanilla LSTM with a mask, of zeros and ones, over each matrix."""
+
+    _is_plain = False
 
     def _add_weights(self, inputs: int) -> list[Parameters]:
         add, rows = self._collection.add_parameters, 4 * self._hidden

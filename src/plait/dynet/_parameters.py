@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from plait import _core
-from plait.dynet._arguments import as_indices, as_number
+from plait.dynet._arguments import as_index, as_indices, as_number
 from plait.dynet._elementwise import nobackprop
 from plait.dynet._errors import ModelError
 from plait.dynet._expression import Expression, latest_loss, to_numpy
@@ -20,6 +20,7 @@ from plait.dynet._text_files import FileName, Record, checked_key, read_record, 
 from plait.engine import tensor
 from plait.engine._arrays import Array, as_array, describe
 from plait.engine._gradients import Entry, gradients_of
+from plait.engine._shortcuts import shortcut
 
 _lookup = operation("column_lookup", 1, False, name="lookup")
 
@@ -175,7 +176,9 @@ class Parameters(Stored):
 class LookupParameters(Stored):
     _is_table = True
 
-    __getitem__ = _lookup
+    @shortcut(_lookup, 2)
+    def __getitem__(self, index: int) -> Expression:
+        return _lookup(self, as_index("lookup", index))
 
     def __len__(self) -> int:
         return self._shape[1]
@@ -216,9 +219,9 @@ class LookupParameters(Stored):
         )
         if values.shape not in (self.shape()[1:], (self._size // len(self),)):
             raise ValueError(f"[init_row] expected shape {self.shape()[1:]}, got {values.shape}")
-        if not np.isfinite(self._read()[0, i]).all():  # A step cannot get rid of these.
+        if not np.isfinite(self._read()[0, index[0]]).all():  # A step cannot get rid of these.
             table = self._read().copy()
-            table[0, i].flat = values.T.ravel()
+            table[0, index[0]].flat = values.T.ravel()
             return self._assign(table)
         # A step that keeps nothing of the old row touches that row alone, where `assign` would
         # copy the table for each word of a file of embeddings.
@@ -236,7 +239,7 @@ def _expect(owner: str, given: object, kind: type[Stored]) -> None:
 
 def lookup(p: LookupParameters, index: int = 0, update: bool = True) -> Expression:
     _expect("lookup", p, LookupParameters)
-    return _lookup(p, index) if update else nobackprop(_lookup(p, index))
+    return p[index] if update else nobackprop(p[index])
 
 
 def lookup_batch(p: LookupParameters, indices: Sequence[int], update: bool = True) -> Expression:

@@ -5,19 +5,18 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from plait.dynet._arguments import core_axis
+from plait.dynet._arguments import as_whole, core_axis
 from plait.dynet._elementwise import cdiv, cmult, rectify, sqrt, square
 from plait.dynet._expression import Expression
 from plait.dynet._layout import alike, flat, move_axis
 from plait.dynet._native import numpy_operation, operation, shape_of, view
 from plait.engine._arrays import describe
-from plait.engine._checks import whole_number
 from plait.engine._shortcuts import list_shortcut
 
 _add_n = operation("add_n", name="esum", numbers=False)
 _stack = operation("stack", name="logsumexp", numbers=False).apply
 _sum, _max, _min = operation("sum", -1, True), operation("max"), operation("min")
-_reshape = operation("reshape").apply
+_as_vector = operation("reshape", 1, -1)
 _logsumexp = operation("logsumexp", False)
 _cumsum = numpy_operation(
     "cumsum",
@@ -100,12 +99,12 @@ def sum_dim(x: Expression, d: list[int], b: bool = False, n: int = 0) -> Express
 def mean_dim(x: Expression, d: list[int], b: bool, n: int = 0) -> Expression:
     """A positive `n` is the divisor, in place of the number of elements."""
     axes = _axes("mean_dim", x, d, b)
-    return _drop(_mean_keeping(x, axes, whole_number("mean_dim", "a divisor", n, 0)), axes)
+    return _drop(_mean_keeping(x, axes, as_whole("mean_dim", "a divisor", n, 0)), axes)
 
 
 def moment_dim(x: Expression, d: list[int], r: int, b: bool, n: int = 0) -> Expression:
     shape_of("moment_dim", x)
-    return mean_dim(x ** whole_number("moment_dim", "an order", r, 1), d, b, n)
+    return mean_dim(x ** as_whole("moment_dim", "an order", r, 1), d, b, n)
 
 
 def std_dim(x: Expression, d: list[int], b: bool, n: int = 0) -> Expression:
@@ -116,7 +115,9 @@ def std_dim(x: Expression, d: list[int], b: bool, n: int = 0) -> Expression:
 
 def sum_elems(x: Expression) -> Expression:
     shape = x._shape if type(x) is Expression else shape_of("sum_elems", x)
-    return _sum(x if len(shape) == 2 else _reshape((x,), shape[0], -1))
+    if len(shape) == 2:
+        return _sum(x)
+    return _sum(_as_vector(x) if shape[0] == 1 else view(x, shape[0], -1))
 
 
 def mean_elems(x: Expression) -> Expression:

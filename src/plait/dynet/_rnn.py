@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from plait import _core
-from plait.dynet._arguments import as_rate
+from plait.dynet._arguments import as_rate, as_whole
 from plait.dynet._collection import ParameterCollection, expect_collection
 from plait.dynet._elementwise import nobackprop
 from plait.dynet._expression import Expression
@@ -19,7 +19,6 @@ from plait.dynet._parameters import Parameters
 from plait.dynet._random import masked
 from plait.engine import Graph
 from plait.engine._arrays import describe
-from plait.engine._checks import whole_number
 from plait.engine._graph import draw_key
 
 # One layer's (h,), or for an LSTM (h, c). None stands for zeros, and saves their products.
@@ -50,11 +49,12 @@ class RNNBuilder:
         self, layers: int, input_dim: int, hidden_dim: int, model: ParameterCollection
     ) -> None:
         owner = self.whoami()
-        sizes = [whole_number(owner, "a size", size, 1) for size in (layers, input_dim, hidden_dim)]
+        sizes = [as_whole(owner, "a size", size, 1) for size in (layers, input_dim, hidden_dim)]
+        layers, input_dim, hidden_dim = sizes
         if layers > MOST_LAYERS:
             raise ValueError(f"[{owner}] expected at most {MOST_LAYERS} layers, got {layers}")
         self._spec: tuple[Any, ...] = tuple(sizes)
-        self._hidden = sizes[2]
+        self._hidden = hidden_dim
         self._collection = expect_collection(owner, model).add_subcollection(self._collection_name)
         self._input_rate = self._state_rate = 0.0
         self._layers = [self._add_layer(hidden_dim if at else input_dim) for at in range(layers)]
@@ -142,7 +142,7 @@ class MaskedRNNBuilder(RNNBuilder):
     def set_dropout_masks(self, batch_size: int = 1) -> None:
         """Draw this graph's masks again, for batches of that size."""
         use = self._use_in(current_graph())
-        use.mask_batch = whole_number("set_dropout_masks", "a batch size", batch_size, 1)
+        use.mask_batch = as_whole("set_dropout_masks", "a batch size", batch_size, 1)
         use.mask_keys = {}
 
 

@@ -1,12 +1,11 @@
 """Picking elements, rows, columns and members of a batch."""
 
 import itertools
-import operator
 from collections.abc import Sequence
 
 import numpy as np
 
-from plait.dynet._arguments import as_indices, core_axis
+from plait.dynet._arguments import as_index, as_indices, core_axis
 from plait.dynet._expression import Expression
 from plait.dynet._layout import common_batch, move_axis, sliced
 from plait.dynet._native import dim_of, from_core, operation, shape_of, view
@@ -21,9 +20,11 @@ _strided = operation("strided", name="pick_range").apply
 def pick(e: Expression, index: int = 0, dim: int = 0) -> Expression:
     """One position along an axis, which is dropped."""
     if not dim:
-        return _pick(e, operator.index(index))
+        return _pick(e, as_index("pick", index))
     shape = shape_of("pick", e)
-    return _pick.apply((e, index), core_axis("pick", dim, shape) - len(shape), False)
+    return _pick.apply(
+        (e, as_index("pick", index)), core_axis("pick", dim, shape) - len(shape), False
+    )
 
 
 def pick_batch(e: Expression, indices: Sequence[int], dim: int = 0) -> Expression:
@@ -39,6 +40,7 @@ def pick_batch(e: Expression, indices: Sequence[int], dim: int = 0) -> Expressio
 
 def pick_range(x: Expression, s: int, e: int, d: int = 0) -> Expression:
     shape = shape_of("pick_range", x)
+    s, e = as_index("pick_range", s), as_index("pick_range", e)
     if not d and len(shape) == 2 and 0 <= s < e <= shape[1]:
         return _strided((x,), s, shape[0], e - s, shape[1], 1)
     core_axis("pick_range", d, shape)
@@ -74,7 +76,7 @@ def select_cols(x: Expression, cs: Sequence[int]) -> Expression:
 
 def pick_batch_elem(x: Expression, v: int) -> Expression:
     shape = shape_of("pick_batch_elem", x)
-    return view(_take((x, v), -len(shape), False), 1, *shape[1:])
+    return view(_take((x, as_index("pick_batch_elem", v)), -len(shape), False), 1, *shape[1:])
 
 
 def pick_batch_elems(x: Expression, vs: Sequence[int]) -> Expression:

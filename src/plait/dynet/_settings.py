@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from plait import dynet_config
-from plait.dynet._arguments import check_device
+from plait.dynet._arguments import as_whole, check_device
 from plait.dynet._random import reset_random_seed
-from plait.engine._checks import real_number, whole_number
+from plait.engine._checks import real_number
 
 HAVE_CUDA = False
 
@@ -83,7 +83,7 @@ class DynetParams:
 
     def set_random_seed(self, random_seed: int) -> None:
         """Zero leaves the draws unseeded."""
-        self._seed = whole_number("set_random_seed", "a seed", random_seed, 0)
+        self._seed = as_whole("set_random_seed", "a seed", random_seed, 0)
 
     def set_weight_decay(self, weight_decay: float) -> None:
         self._weight_decay = as_weight_decay("set_weight_decay", weight_decay)

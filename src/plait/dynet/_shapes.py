@@ -3,16 +3,16 @@
 import math
 from collections.abc import Sequence
 
-from plait.dynet._arguments import MOST_AXES, Dim, as_shape, check_list
+from plait.dynet._arguments import MOST_AXES, Dim, as_shape, as_whole, check_list
 from plait.dynet._expression import Expression
 from plait.dynet._layout import aligned, permute, strided, with_rank
 from plait.dynet._native import dim_of, operation, shape_of
-from plait.engine._checks import whole_number
 from plait.engine._shortcuts import list_shortcut
 
 _concat = operation("concat", name="concatenate", numbers=False).apply
 _stack = operation("stack", name="concatenate_cols", numbers=False).apply
 _reshape = operation("reshape").apply
+_as_row = operation("reshape", 1, -1, 1)
 
 _SWAP = [1, 0]
 
@@ -32,7 +32,7 @@ def transpose(x: Expression, dims: Sequence[int] = _SWAP) -> Expression:
     """Axis i of the result is axis `dims[i]` of `x`."""
     shape = x._shape if type(x) is Expression else shape_of("transpose", x)
     if dims is _SWAP and len(shape) == 2:
-        return _reshape((x,), *shape, 1)
+        return _as_row(x) if shape[0] == 1 else _reshape((x,), *shape, 1)
     if dims is _SWAP and len(shape) == 3:
         batch, columns, rows = shape
         return strided(x, 0, (batch, rows, columns), (rows * columns, 1, rows))
@@ -49,7 +49,7 @@ def concatenate(xs: list[Expression], d: int = 0) -> Expression:
             return _concat(xs, -1)
         except ValueError:
             pass  # Batches may need stretching, or axes adding.
-    if not 0 <= whole_number("concatenate", "an axis", d) < MOST_AXES:
+    if not 0 <= as_whole("concatenate", "an axis", d) < MOST_AXES:
         raise ValueError(f"[concatenate] expected an axis from 0 to {MOST_AXES - 1}, got {d}")
     return concatenate_cols(xs) if d == 1 else _join("concatenate", xs, d)
 

@@ -36,7 +36,8 @@ def _digamma(x: Array) -> Array:
     far = right + 6
     series = np.log(far) - 1 / (2 * far) - far**-2 / 12 + far**-4 / 120 - far**-6 / 252
     value = series - sum(1 / (right + step) for step in range(6))
-    return np.where(x < 0.5, value - np.pi / np.tan(np.pi * x), value)
+    reflected: Array = np.where(x < 0.5, value - np.pi / np.tan(np.pi * x), value)
+    return reflected
 
 
 tan = _function("tan", np.tan, lambda x: 1 / np.cos(x) ** 2)

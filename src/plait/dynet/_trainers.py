@@ -81,7 +81,8 @@ class Trainer:
     def update(self) -> None:
         """Step with all the gradients that are pending, from whichever threads."""
         collection, max_norm = self._collection, self._max_norm
-        gradients = collection._pending.take(collection._parent and collection._members())
+        is_root = collection._parent is None
+        gradients = collection._pending.take(None if is_root else collection._members())
         if not self._sparse:
             gradients = _without_rows(gradients)
         release_weights()
