@@ -13,6 +13,16 @@ nb::dlpack::dtype numpy_dtype(DType dtype) {
   return found;
 }
 
+DType buffer_dtype(const Py_buffer& buffer) {
+  std::string_view format = buffer.format;
+  // These say that it is unaligned or little-endian, neither of which matters to a copy here.
+  if (format.find_first_of("=^<") == 0) format.remove_prefix(1);
+  if (format == "f") return DType::float32;
+  if (format == "?") return DType::boolean;
+  if ((format == "l" || format == "q") && buffer.itemsize == 8) return DType::int64;
+  fail(Fault::type, "expected an array of float32, int64 or bool");
+}
+
 template <class... Traits>
 nb::object share(std::shared_ptr<Array> array) {
   using Holder = std::shared_ptr<Array>;
@@ -32,19 +42,18 @@ nb::object share(std::shared_ptr<Array> array) {
 }  // namespace
 
 std::shared_ptr<Array> from_numpy(nb::handle given) {
-  nb::ndarray<nb::ro, nb::c_contig, nb::device::cpu> array;
-  if (nb::try_cast(given, array, false)) {
-    for (DType dtype : {DType::float32, DType::int64, DType::boolean}) {
-      if (array.dtype() != numpy_dtype(dtype)) continue;
-      const Type type(Shape({array.shape_ptr(), array.ndim()}), dtype);
-      auto copy = Array::copy_of(type, array.data());
-      if (dtype != DType::boolean) return copy;
-      // NumPy takes any byte but zero as true; C++ allows only 1.
-      for (uint8_t& byte : std::span(copy->data<uint8_t>(), type.size)) byte = byte != 0;
-      return copy;
-    }
+  Py_buffer buffer;
+  if (PyObject_GetBuffer(given.ptr(), &buffer, PyBUF_C_CONTIGUOUS | PyBUF_FORMAT) < 0) {
+    throw nb::python_error();
   }
-  fail(Fault::type, "expected a contiguous array of float32, int64 or bool");
+  const std::unique_ptr<Py_buffer, decltype(&PyBuffer_Release)> held(&buffer, PyBuffer_Release);
+  const std::vector<int64_t> lengths(buffer.shape, buffer.shape + buffer.ndim);
+  const Type type(Shape(lengths), buffer_dtype(buffer));
+  auto copy = Array::copy_of(type, buffer.buf);
+  if (type.dtype != DType::boolean) return copy;
+  // NumPy takes any byte but zero as true; C++ allows only 1.
+  for (uint8_t& byte : std::span(copy->data<uint8_t>(), type.size)) byte = byte != 0;
+  return copy;
 }
 
 nb::object to_numpy(std::shared_ptr<Array> array, bool writable) {

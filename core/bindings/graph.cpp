@@ -72,8 +72,9 @@ std::shared_ptr<Array> Graph::read(const Place& place) {
   }
   if (hook) call_python_with(hook);
   Use use(*this);
-  WithoutPython outside(prepare_to_compute());
-  return Array::copy_of(*place.ref.type, evaluator_->value(find(place)));
+  const Ref ref = find(place);
+  WithoutPython outside(prepare_to_compute() && tape_[ref.node].state != Node::State::ready);
+  return Array::copy_of(*ref.type, evaluator_->value(ref));
 }
 
 std::vector<std::pair<nb::object, Gradient>> Graph::backward(const Place& loss) {

@@ -57,6 +57,17 @@ nb::object place(const Handle& handle) {
 
 nb::object read_array(const Handle& handle) { return to_numpy(handle.value(), handle.in_graph()); }
 
+// DyNet gives its values as float64, and this is several times quicker than going through NumPy.
+nb::object doubles(const Handle& handle) {
+  const std::shared_ptr<Array> value = handle.value();
+  const size_t size = value->type.size;
+  nb::object bytes =
+      checked(PyByteArray_FromStringAndSize(nullptr, Py_ssize_t(size * sizeof(double))));
+  auto* widened = reinterpret_cast<double*>(PyByteArray_AS_STRING(bytes.ptr()));
+  with_dtype(value->type.dtype, [&]<class T>(T) { std::copy_n(value->data<T>(), size, widened); });
+  return bytes;
+}
+
 nb::object item(const Handle& handle) {
   if (handle.type().size != 1) {
     fail(Fault::value, "[item] expected one element, got shape ", handle.type().shape);
@@ -75,8 +86,10 @@ PyGetSetDef attributes[] = {{"_shape", getter<shape>},
                             {"_is_parameter", getter<is_parameter>},
                             {}};
 
-PyMethodDef methods[] = {
-    {"_read", method<read_array>, METH_NOARGS}, {"_item", method<item>, METH_NOARGS}, {}};
+PyMethodDef methods[] = {{"_read", method<read_array>, METH_NOARGS},
+                         {"_item", method<item>, METH_NOARGS},
+                         {"_doubles", method<doubles>, METH_NOARGS},
+                         {}};
 
 }  // namespace
 

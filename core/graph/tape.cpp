@@ -155,14 +155,23 @@ NodeId Tape::add_node(Signature& signature, std::span<const Ref> operands) {
     if (!with_gradients) ++input.readers;
   }
   node.needs_gradient = needs_gradient && signature.differentiable;
-  node.shared = shared;
+  if (shared) share(node, id, signature);
   if (signature.only_varying_slot) {
     const Signature* input = nodes_[operands[*signature.only_varying_slot].node].signature;
     signature.meets_lookups |= input && input->index_bounds;
   }
-  if (shared) signature.only_node = id;
   work_ += signature.work + 256;
   return id;
+}
+
+// Each user of a shared node has a signature of its own, which is too dear for a long chain.
+void Tape::share(Node& node, NodeId id, Signature& signature) {
+  constexpr uint8_t deepest = 12;
+  for_each_operand(node, [&](NodeId input) {
+    node.shared_depth = std::max<uint8_t>(node.shared_depth, nodes_[input].shared_depth + 1);
+  });
+  node.shared = node.shared_depth <= deepest;
+  if (node.shared) signature.only_node = id;
 }
 
 Snapshot& Tape::snapshot() {

@@ -25,6 +25,7 @@ struct Node {
   State state = State::pending;
   bool needs_gradient = false;
   bool shared = false;  // Made from parameters alone, and so the same for every example.
+  uint8_t shared_depth = 0;
 };
 
 // Consecutive elements of a node. Reshapes and plain slices are such views, and cost no node.
@@ -129,6 +130,7 @@ class Tape {
                            std::span<const int64_t> attributes, std::span<Ref> operands);
   Ref convert(Ref ref, DType dtype);
   std::optional<Ref> view(const Signature& signature, std::span<Ref> operands);
+  void share(Node& node, NodeId id, Signature& signature);
   NodeId add_node(Signature& signature, std::span<const Ref> operands);
 
   Paged<Node> nodes_;

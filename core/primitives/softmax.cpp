@@ -108,7 +108,8 @@ class LogSumExp final : public Primitive {
   }
 };
 
-// Takes scores, and a label for each row or one for all. Its attribute is as for logsumexp.
+// Takes scores, and a label for each row or one for all. Its attribute is as for logsumexp,
+// or 2 to keep the axis and to take only one row, as DyNet's pickneglogsoftmax does.
 class CrossEntropy final : public Primitive {
  public:
   CrossEntropy() : Primitive("cross_entropy") {}
@@ -122,6 +123,9 @@ class CrossEntropy final : public Primitive {
   Type infer(Signature& signature) const override {
     signature.expect(2, 2, 1);
     const Rows rows(signature);
+    if (signature.attributes[0] == 2 && signature.shape(0) != Shape{1, int64_t(rows.width)}) {
+      fail(Fault::value, "expected one vector of scores, got shape ", signature.shape(0));
+    }
     const Shape wanted = Rows::reduced(signature, false).shape;
     if (signature.shape(1).rank() > 0 && signature.shape(1) != wanted) {
       fail(Fault::value, "expected labels of shape ", wanted, " for scores of shape ",
