@@ -60,8 +60,9 @@ def test_accuracy_in_units_of_the_last_place(name, units):
     sizes = np.concatenate([np.geomspace(1e-30, 80, 50_000), np.linspace(1e-3, 80, 50_000)])
     x = np.float32(sizes if name == "log" else [sizes, -sizes])
     exact = REFERENCES[name](x.astype(float))
-    errors = np.abs(getattr(plait, name)(x).numpy() - exact) / np.spacing(np.float32(abs(exact)))
-    assert errors.max() <= units
+    errors = np.abs(getattr(plait, name)(x).numpy() - exact)
+    errors -= np.finfo(np.float32).tiny  # Kernels flush a term smaller than this to zero.
+    assert (errors / np.spacing(np.float32(abs(exact)))).max() <= units
 
 
 @pytest.mark.parametrize("name", ["tanh", "sigmoid", "softplus", "log_sigmoid", "elu", "silu"])

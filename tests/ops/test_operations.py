@@ -170,6 +170,7 @@ CASES = [
     other("affine", operation("affine"), lambda x, w, b: x @ w + b, M, W, normal(19)),
     other("column_affine", operation("column_affine"), column_affine, W[None], M, normal(1, 19)),
     other("column_lookup", operation("column_lookup", 1, 0), lambda x, i: x[:, i], M[:1], LABELS),
+    other("column_pick", operation("column_pick", 1, 0), lambda x, i: x[:, i, None], M, LABELS[2]),
 ]
 
 

@@ -73,7 +73,7 @@ def _gathering(positions: Function) -> Rule:
 
     def backward(g: Array, y: Array, x: Array, *others: Array) -> list[Array | None]:
         flow = np.zeros(x.size, g.dtype)
-        np.add.at(flow, places(x, *others), g)
+        np.add.at(flow, places(x, *others).ravel(), g.ravel())
         return [flow.reshape(x.shape), *[None] * len(others)]
 
     return Rule(lambda x, *others: x.ravel()[places(x, *others)], backward)
@@ -306,6 +306,7 @@ RULES: dict[str, Callable[..., Rule]] = {
     "strided": _strided,
     "take": _take,
     "column_lookup": _take,
+    "column_pick": _take,
     "concat": _concat,
     "stack": _stack,
     "add_n": lambda: Rule(lambda *inputs: sum(inputs), lambda g, y, *inputs: [g] * len(inputs)),
