@@ -91,6 +91,10 @@ class Sections:
             )
         return table(["examples/s", "torch", "plait", "x torch"], rows)
 
+    def scaling(self) -> str:
+        command = [sys.executable, HERE.parent / "scaling.py"]
+        return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.strip()
+
     def _race(self, **variables: str) -> str:
         command = [sys.executable, YARDSTICK / "race.py", "--peers", self._peers]
         command += ["--plait", sys.executable, "--rounds", str(self._rounds)]
