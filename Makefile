@@ -19,6 +19,11 @@ demo: build
 test: $(VENV)/.test
 	$(BIN)/pytest -n auto
 
+# SOAK=--short takes about half a minute.
+.PHONY: soak
+soak: $(VENV)/.test
+	$(BIN)/python tests/pserver/soak.py $(SOAK)
+
 # It rewrites the tables and the chart of docs/performance.md.
 bench: build .venv-peers/.installed
 	$(BIN)/python benchmarks/speed/run.py --peers .venv-peers/bin/python

@@ -22,7 +22,7 @@ from plait.ops import *  # noqa: F403
 from plait.ops import __all__ as _operations
 
 if _typing.TYPE_CHECKING:
-    from plait import nn, optim
+    from plait import nn, optim, pserver
     from plait.parallel import map
     from plait.profiling import profile
 
@@ -48,7 +48,7 @@ __all__ = [
 ]
 __all__ += _operations
 
-_LAZY_MODULES = {"dynet", "nn", "optim", "testing"}
+_LAZY_MODULES = {"dynet", "nn", "optim", "pserver", "testing"}
 _LAZY_FUNCTIONS = {"map": "parallel", "profile": "profiling"}
 
 

@@ -5,9 +5,11 @@ import typer
 import plait
 from plait.cli._convert import convert
 from plait.cli._demo import demo
+from plait.cli._pserver import app as pserver
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(demo)
+app.add_typer(pserver, name="pserver")
 app.command()(convert)
 
 

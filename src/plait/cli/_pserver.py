@@ -1,0 +1,137 @@
+import contextlib
+import json
+import signal
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich import filesize
+from rich.console import Console
+from rich.table import Table
+
+import plait
+
+app = typer.Typer(no_args_is_help=True, help="Run and watch parameter servers.")
+
+_Key = Annotated[Path | None, typer.Option(help="A file from `keygen`. It turns on mutual TLS.")]
+
+
+@app.command()
+def start(
+    nics: Annotated[
+        str, typer.Option(help="Interfaces, with commas. Any but lo needs --key.")
+    ] = "lo",
+    port: Annotated[int, typer.Option(help="The first port. With 0, the kernel picks each.")] = 0,
+    ports_num: Annotated[int, typer.Option(help="The number of shards.")] = 1,
+    num_gradient_servers: Annotated[
+        int, typer.Option("--num-gradient-servers", "--trainers", help="The number of trainers.")
+    ] = 1,
+    comment: Annotated[str, typer.Option(help="Shown by `status`.")] = "",
+    mode: Annotated[str | None, typer.Option(help="sync, the default, or async.")] = None,
+    reduce: Annotated[str, typer.Option(help="mean or sum, of a sync round's gradients.")] = "mean",
+    staleness: Annotated[
+        int | None, typer.Option(help="How many steps a trainer may lead by. Implies async.")
+    ] = None,
+    rejoin_timeout: Annotated[
+        float, typer.Option(help="Seconds to wait for a trainer that has died.")
+    ] = 30.0,
+    stop_when_done: Annotated[bool, typer.Option(help="Stop once every trainer has left.")] = False,
+    key: _Key = None,
+    checkpoint_dir: Annotated[Path | None, typer.Option(help="Where to save and restore.")] = None,
+    checkpoint_every: Annotated[int, typer.Option(help="Steps between checkpoints.")] = 1000,
+    max_frame: Annotated[int, typer.Option(help="The most bytes in one request.")] = 1 << 30,
+) -> None:
+    """Start a server, print its addresses, and serve until Ctrl-C."""
+    settings = dict(locals())
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with _reporting(), plait.pserver.start(**settings) as server:  # noqa: SIM117
+        with contextlib.suppress(KeyboardInterrupt):
+            print(",".join(server.addresses), flush=True)
+            server.wait()
+
+
+@app.command()
+def status(
+    addresses: Annotated[list[str], typer.Argument(help="Each shard's host:port.")],
+    key: _Key = None,
+    timeout: Annotated[float, typer.Option(help="Seconds to wait for each shard.")] = 10.0,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")] = False,
+) -> None:
+    """Show the comment, the tables, each trainer's step, traffic and memory."""
+    with _reporting():
+        shards = plait.pserver.status(",".join(addresses), key=key, timeout=timeout)
+    if as_json:
+        print(json.dumps(shards, indent=2))
+        return
+    console = Console(highlight=False, markup=False, emoji=False)
+    for comment in dict.fromkeys(shard["comment"] for shard in shards if shard["comment"]):
+        console.print(_printable(comment))
+    first = shards[0]
+    staleness = "" if first["staleness"] is None else f", staleness {first['staleness']}"
+    saved = first["checkpoint_step"]
+    checkpoint = "no checkpoint" if saved is None else f"last checkpoint at step {saved:,}"
+    console.print(f"Mode {first['mode']}{staleness}; {checkpoint}")
+    for table in (_shards(shards), _tables(shards), _trainers(first)):
+        console.print()
+        console.print(table)
+
+
+@app.command()
+def keygen(path: Annotated[Path, typer.Argument(help="The file to write.")]) -> None:
+    """Make a key. Give a copy to every server and every trainer of a job, and to nobody else."""
+    with _reporting():
+        plait.pserver.keygen(path)
+
+
+@contextlib.contextmanager
+def _reporting() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, ImportError, plait.pserver.ServerError) as error:
+        typer.echo(_printable(str(error)), err=True)
+        raise typer.Exit(1) from None
+
+
+def _shards(shards: list[dict[str, Any]]) -> Table:
+    table = _grid("Shard", "Step", "Received", "Sent", "Process", "Its peak memory")
+    for shard in shards:
+        received, sent, memory = (
+            filesize.decimal(shard[name])
+            for name in ("bytes_received", "bytes_sent", "peak_memory")
+        )
+        table.add_row(
+            shard["address"], f"{shard['step']:,}", received, sent, str(shard["pid"]), memory
+        )
+    return table
+
+
+def _tables(shards: list[dict[str, Any]]) -> Table:
+    table = _grid("Table", "Kind", "Shape", "Optimizer", "Updates", "Memory")
+    for name in dict.fromkeys(name for shard in shards for name in shard["tables"]):
+        parts = [shard["tables"][name] for shard in shards if name in shard["tables"]]
+        first, rows = parts[0], sum(part["rows"] for part in parts)
+        shape = tuple(first["shape"] if first["kind"] == "dense" else [rows, *first["shape"]])
+        memory = filesize.decimal(sum(part["bytes"] for part in parts))
+        cells = first["kind"], str(shape), first["optimizer"], f"{first['updates']:,}", memory
+        table.add_row(_printable(name), *cells)
+    return table
+
+
+def _trainers(shard: dict[str, Any]) -> Table:
+    table = _grid("Rank", "State", "Step")
+    for trainer in shard["trainers"]:
+        table.add_row(str(trainer["rank"]), trainer["state"], f"{trainer['step']:,}")
+    return table
+
+
+def _grid(*headers: str) -> Table:
+    table = Table(box=None, pad_edge=False)
+    for header in headers:
+        table.add_column(header, overflow="fold")
+    return table
+
+
+def _printable(text: str) -> str:
+    """With control characters spelt out, so that a comment cannot command the terminal."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)

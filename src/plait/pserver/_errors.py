@@ -1,0 +1,70 @@
+"""What can go wrong, and how an error travels from a shard to its client."""
+
+from typing import Any
+
+from plait.optim._stepper import NonFiniteGradientError
+
+
+class ServerError(RuntimeError):
+    """A server failed, or could not do what it was asked."""
+
+    __module__ = "plait.pserver"
+
+
+class ProtocolError(ServerError):
+    """The other side sent something that is not a frame of this version of the protocol."""
+
+    __module__ = "plait.pserver"
+
+
+class RestoredError(ServerError):
+    """The servers went back to a checkpoint. The client is usable again, and is at `step`."""
+
+    __module__ = "plait.pserver"
+
+    def __init__(self, step: int) -> None:
+        super().__init__(step)
+        self.step = step
+
+    def __str__(self) -> str:
+        return (
+            f"[pserver] the servers were restored, and this trainer is back at step {self.step}; "
+            "pull the weights, and go on from there"
+        )
+
+
+class CutOffError(ProtocolError, ConnectionError):
+    """The connection ended before its frame did."""
+
+
+class DisconnectedError(ConnectionError):
+    """A connection is gone, or is of no more use. Joining again may mend that."""
+
+
+# An error travels as the first of these that it is an instance of.
+_KINDS: dict[str, type[Exception]] = {
+    "non-finite": NonFiniteGradientError,
+    "protocol": ProtocolError,
+    "timeout": TimeoutError,
+    "key": PermissionError,
+    "value": ValueError,
+    "memory": MemoryError,
+    "server": ServerError,
+}
+REPORTABLE = tuple(_KINDS.values())
+
+
+def to_reply(error: Exception) -> dict[str, Any]:
+    kind = next(name for name, kind in _KINDS.items() if isinstance(error, kind))
+    return {"error": kind, "text": str(error)}
+
+
+def from_reply(reply: dict[str, Any], shard: str) -> Exception:
+    return _KINDS.get(reply["error"], ServerError)(f"{reply['text']} (from {shard})")
+
+
+def non_finite(table: str) -> NonFiniteGradientError:
+    return NonFiniteGradientError(
+        f"[push] expected finite gradients, got NaN or infinity for table {table!r}; "
+        "no weight has changed"
+    )

@@ -1,0 +1,137 @@
+"""A client's connections, one to each shard, and errors that say which shard is at fault."""
+
+import contextlib
+import ipaddress
+import re
+import socket
+import ssl
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from plait.engine._arrays import Array, describe
+from plait.engine._checks import real_number
+from plait.pserver import _wire
+from plait.pserver._errors import DisconnectedError, ProtocolError, from_reply
+from plait.pserver._keys import PathLike, tls_context
+from plait.pserver._settings import LONGEST_WAIT
+from plait.pserver._wire import Message
+
+_ADDRESS = re.compile(r"([^\s:/]+):([0-9]{1,5})")
+# A shard that waits for a trainer gives up first, since it can name the one that is missing.
+_GRACE = 2.0
+
+
+class Request(NamedTuple):
+    message: Message
+    arrays: Sequence[Array] = ()
+    targets: Sequence[Array] = ()  # Filled from the reply.
+
+
+class Link:
+    def __init__(
+        self, index: int, address: str, tls: ssl.SSLContext | None, timeout: float
+    ) -> None:
+        match = _ADDRESS.fullmatch(address.strip()) if isinstance(address, str) else None
+        if match is None or not 0 < int(match[2]) < 65536:
+            raise ValueError(f"[connect] expected an address as host:port, got {describe(address)}")
+        self.address, self.name = match[0], f"shard {index} at {match[0]}"
+        self._host, self._port = match[1], int(match[2])
+        self._tls, self._timeout = tls, timeout
+        self._channel: _wire.Channel | None = None
+
+    def open(self) -> None:
+        try:
+            host = socket.gethostbyname(self._host)
+        except (OSError, UnicodeError) as error:
+            raise ConnectionError(
+                f"[connect] cannot find the host of {self.name}: {error}"
+            ) from None
+        if self._tls is None and not ipaddress.ip_address(host).is_loopback:
+            raise PermissionError(f"[connect] expected key= for {self.name}, which is not loopback")
+        try:
+            with contextlib.ExitStack() as cleanup:
+                connection = socket.create_connection((host, self._port), self._timeout)
+                cleanup.enter_context(connection)
+                _wire.tune(connection)
+                connection.settimeout(self._timeout + _GRACE)
+                if self._tls is not None:
+                    connection = self._tls.wrap_socket(connection)
+                cleanup.pop_all()
+        except OSError as error:
+            raise self._explained(error) from None
+        self._channel = _wire.Channel(connection)
+
+    def send(self, request: Request) -> None:
+        assert self._channel is not None
+        try:
+            _wire.write_frame(self._channel.writer, request.message, request.arrays)
+        except OSError as error:
+            raise self._explained(error) from None
+
+    def receive(self, targets: Sequence[Array]) -> Message:
+        assert self._channel is not None
+        expected = _wire.payload_size(targets)
+        try:
+            reply, size = _wire.read_message(self._channel.reader, expected)
+            if size != (0 if "error" in reply else expected):
+                raise ProtocolError(f"[pull] expected {expected:,} bytes, got {size:,}")
+            if size:
+                _wire.read_arrays(self._channel.reader, targets)
+        except OSError as error:
+            raise self._explained(error) from None
+        except ProtocolError as error:
+            raise ProtocolError(f"{error} (from {self.name})") from None
+        return reply
+
+    def check(self, reply: Message) -> Message:
+        if "error" in reply:
+            raise from_reply(reply, self.name)
+        return reply
+
+    def ask(self, message: Message) -> Message:
+        self.send(Request(message))
+        return self.check(self.receive(()))
+
+    def interrupt(self) -> None:
+        if (channel := self._channel) is not None:
+            channel.interrupt()
+
+    def close(self) -> None:
+        if self._channel is not None:
+            self._channel.close()
+            self._channel = None
+
+    def _explained(self, error: OSError) -> OSError:
+        if isinstance(error, ssl.SSLCertVerificationError):
+            return PermissionError(f"[connect] expected the key that {self.name} has, got another")
+        if getattr(error, "reason", None) == "WRONG_VERSION_NUMBER":
+            return PermissionError(f"[connect] got key=, but {self.name} was started without one")
+        if isinstance(error, TimeoutError) and error.errno is None:
+            return TimeoutError(f"[pserver] {self.name} did not answer within {self._timeout:g} s")
+        reason = error.strerror or "it closed the connection"
+        return DisconnectedError(f"[pserver] cannot reach {self.name}: {reason}")
+
+
+def make_links(addresses: str | Iterable[str], key: PathLike | None, timeout: float) -> list[Link]:
+    if not isinstance(addresses, Iterable):
+        raise TypeError(
+            f"[connect] expected addresses such as psid.addresses, got {describe(addresses)}"
+        )
+    listed = addresses.split(",") if isinstance(addresses, str) else list(addresses)
+    if not listed:
+        raise ValueError("[connect] expected at least one address, got none")
+    timeout = real_number("connect", "a timeout", timeout, 0.001, LONGEST_WAIT)
+    tls = None if key is None else tls_context(key, server=False)
+    return [Link(index, address, tls, timeout) for index, address in enumerate(listed)]
+
+
+def status(
+    addresses: str | Iterable[str], *, key: PathLike | None = None, timeout: float = 10.0
+) -> list[dict[str, Any]]:
+    """For each shard: its comment, tables, trainers, traffic and memory. It takes no rank."""
+    reports = []
+    for link in make_links(addresses, key, timeout):
+        with contextlib.closing(link):
+            link.open()
+            reports.append({"address": link.address, **link.ask({"op": "status"})})
+    return reports

@@ -1,0 +1,119 @@
+"""What a table is, and which shard holds which part of it. Clients and servers both ask."""
+
+import dataclasses
+import functools
+import json
+import math
+import zlib
+from typing import Any
+
+import numpy as np
+
+from plait import _core, optim
+from plait.engine._arrays import Array, describe
+from plait.engine._checks import real_number, whole_number
+from plait.engine._parameter import Parameter
+
+_RULES = {
+    name.lower(): getattr(optim, name) for name in optim.__all__ if name != optim.Optimizer.__name__
+}
+# A dense table is cut between rows, into blocks of at least this many elements.
+_BLOCK = 1024
+_MOST_NAME_LENGTH = 256
+_MOST_WIDTH = 1 << 20
+
+
+@dataclasses.dataclass
+class Spec:
+    name: str
+    sparse: bool
+    shape: tuple[int, ...]  # Of a dense table, or of one row of a sparse one.
+    optimizer: str
+    settings: dict[str, Any]
+    init_scale: float = 0.0
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        owner = "sparse" if self.sparse else "dense"
+        check_name(owner, self.name)
+        least, what = (1, "a width") if self.sparse else (0, "a length")
+        self.shape = tuple(whole_number(owner, what, length, least) for length in self.shape)
+        if self.sparse and (len(self.shape) != 1 or self.width > _MOST_WIDTH):
+            raise ValueError(f"[sparse] expected a width up to {_MOST_WIDTH}, got {self.shape}")
+        self.init_scale = real_number(owner, "init_scale", self.init_scale, 0, 1e30)
+        self.seed = whole_number(owner, "a seed", self.seed)
+        self.rule = Rule(owner, self.optimizer, self.settings)
+        self.settings = json.loads(json.dumps(self.settings, default=float))
+
+    @functools.cached_property
+    def width(self) -> int:
+        return math.prod(self.shape if self.sparse else self.shape[1:])
+
+    @property
+    def rows(self) -> int:
+        """Of a dense table."""
+        return math.prod(self.shape[:1])
+
+    def block(self, shard: int, shards: int) -> slice:
+        """The rows of a dense table that a shard holds."""
+        rows_a_block = -(-_BLOCK // max(self.width, 1))
+        blocks = -(-self.rows // rows_a_block)
+        # Each table starts on a shard of its own, so that small ones spread out.
+        place = (shard - zlib.crc32(self.name.encode())) % shards
+        start, stop = (-(-blocks * edge // shards) * rows_a_block for edge in (place, place + 1))
+        return slice(min(start, self.rows), min(stop, self.rows))
+
+    def check_same(self, other: "Spec") -> None:
+        if self._meaning() != other._meaning():
+            raise ValueError(
+                f"[pserver] expected table {self.name!r} as it was first declared, {self}, "
+                f"got {other}"
+            )
+
+    def to_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    def __str__(self) -> str:
+        settings = ", ".join(f"{name}={value}" for name, value in self.settings.items())
+        form = f"dense of shape {self.shape}"
+        if self.sparse:
+            form = f"sparse of width {self.width}, init_scale {self.init_scale}, seed {self.seed},"
+        return f"{form} with {self.optimizer}({settings})"
+
+    def _meaning(self) -> tuple[object, ...]:
+        """Equal for two declarations that differ only in spelling out a default."""
+        coefficients = self.rule.coefficients(1, self.rule.lr)
+        values = [getattr(coefficients, name) for name in dir(coefficients) if name[0] != "_"]
+        return self.sparse, self.shape, self.init_scale, self.seed, self.rule.kernel, values
+
+
+class Rule:
+    """An optimizer of `plait.optim`, asked only for its kernel and that kernel's coefficients."""
+
+    def __init__(self, owner: str, name: str, settings: dict[str, Any]) -> None:
+        if not isinstance(name, str) or name.lower() not in _RULES:
+            raise ValueError(
+                f"[{owner}] expected an optimizer among {', '.join(_RULES)}, got {describe(name)}"
+            )
+        if local := {"clip", "hogwild"} & set(settings):
+            raise ValueError(f"[{owner}] expected settings that a shard can apply, got {local}")
+        self._optimizer: optim.Optimizer = _RULES[name.lower()]([Parameter(0)], **settings)
+        self.kernel, self.states = self._optimizer._rule, len(self._optimizer._state_names)
+        self.lr = self._optimizer.lr
+
+    def coefficients(self, step: int, lr: float) -> _core.Coefficients:
+        self._optimizer.lr = lr
+        return self._optimizer._coefficients(step)
+
+
+def check_name(owner: str, name: object) -> None:
+    if not isinstance(name, str) or not 0 < len(name) <= _MOST_NAME_LENGTH:
+        raise ValueError(
+            f"[{owner}] expected a name of 1 to {_MOST_NAME_LENGTH} characters, "
+            f"got {describe(name)}"
+        )
+
+
+def owners(ids: Array, shards: int) -> Array:
+    """The shard of each row of a sparse table. Hashed, since ids often share a stride."""
+    return ((ids.view(np.uint64) * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(32)) % shards

@@ -1,0 +1,156 @@
+"""Frames: a fixed header, a JSON message, and the raw bytes of arrays.
+
+The header is the magic, the version, and the lengths of the message and of the payload. Each array
+is little-endian, and padded to a multiple of eight bytes. The message says what the arrays are.
+"""
+
+import contextlib
+import io
+import json
+import socket
+import struct
+from collections.abc import Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+
+from plait.engine._arrays import Array, describe
+from plait.pserver._errors import CutOffError, ProtocolError
+
+MAGIC = b"PLPS"
+VERSION = 1
+HEADER = struct.Struct("<4sIIQ")
+MOST_MESSAGE_BYTES = 4 << 20
+WHOLE = -1  # In place of a number of rows: all of a dense table's block, with no ids.
+
+Message: TypeAlias = dict[str, Any]
+_T = TypeVar("_T")
+
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_decode = json.JSONDecoder().decode
+
+# A peer whose host has vanished is given up after about 20 seconds.
+_KEEPALIVE = {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 3, "TCP_KEEPCNT": 5}
+
+
+def payload_size(arrays: Sequence[Array]) -> int:
+    return sum([(array.nbytes + 7) & ~7 for array in arrays])
+
+
+def write_frame(stream: io.BufferedIOBase, message: Message, arrays: Sequence[Array] = ()) -> int:
+    """Send a frame, and return its length."""
+    text, size = _encode(message).encode(), payload_size(arrays)
+    stream.write(HEADER.pack(MAGIC, VERSION, len(text), size) + text)
+    for array in arrays:
+        stream.write(array.data)
+        if array.nbytes & 7:
+            stream.write(bytes(-array.nbytes & 7))
+    stream.flush()
+    return HEADER.size + len(text) + size
+
+
+def read_message(stream: io.BufferedIOBase, limit: int) -> tuple[Message, int]:
+    """A frame's message, and the size of its payload, which the caller reads next."""
+    header = stream.read(HEADER.size)
+    if header[:4] != MAGIC[: len(header)]:
+        raise ProtocolError(f"[pserver] expected a frame of plait's protocol, got {header!r}")
+    _expect_all("header", HEADER.size, len(header))
+    _, version, length, size = HEADER.unpack(header)
+    if version != VERSION:
+        raise ProtocolError(
+            f"[pserver] expected protocol version {VERSION}, got {version}; "
+            "install the same plait on both sides"
+        )
+    if length > MOST_MESSAGE_BYTES or size > limit:
+        raise ProtocolError(
+            f"[pserver] expected a frame within the limit of {MOST_MESSAGE_BYTES:,} bytes of "
+            f"message and {limit:,} of arrays, got {length:,} and {size:,}"
+        )
+    text = stream.read(length)
+    _expect_all("message", length, len(text))
+    try:
+        message = _decode(text.decode())
+    except (ValueError, RecursionError):
+        message = None
+    if type(message) is not dict:
+        raise ProtocolError(f"[pserver] expected a JSON object in the frame, got {text[:40]!r}")
+    return message, size
+
+
+def read_arrays(stream: io.BufferedIOBase, arrays: Sequence[Array]) -> None:
+    for array in arrays:
+        _expect_all("payload", array.nbytes, stream.readinto(array.data))
+        if padding := -array.nbytes & 7:
+            _expect_all("payload", padding, len(stream.read(padding)))
+
+
+def _expect_all(part: str, expected: int, got: int) -> None:
+    if got != expected:
+        raise CutOffError(
+            f"[pserver] expected {expected:,} bytes of {part}, but the frame was cut off at {got:,}"
+        )
+
+
+def field(message: Message, name: str, kind: type[_T]) -> _T:
+    value = message.get(name)
+    if type(value) is not kind:
+        raise ProtocolError(f"[pserver] expected {name} as {kind.__name__}, got {describe(value)}")
+    return value
+
+
+class Payload:
+    """Hands out a frame's arrays in order, as views of the bytes received."""
+
+    def __init__(self, data: Array) -> None:
+        self._data, self._at = data, 0
+
+    def ids(self, count: int) -> Array:
+        return self._take((count,), np.int64, 8 * count)
+
+    def floats(self, rows: int, width: int) -> Array:
+        return self._take((rows, width), np.float32, 4 * rows * width)
+
+    def finish(self) -> None:
+        if self._at != len(self._data):
+            raise self._misfit(self._at)
+
+    def _take(self, shape: tuple[int, ...], dtype: type, size: int) -> Array:
+        start = self._at
+        if not 0 <= size <= len(self._data) - start:
+            raise self._misfit(start + size)
+        self._at += (size + 7) & ~7
+        return np.ndarray(shape, dtype, self._data, start)
+
+    def _misfit(self, expected: int) -> ProtocolError:
+        return ProtocolError(
+            f"[pserver] expected {expected:,} bytes of arrays, got {len(self._data):,}"
+        )
+
+
+class Channel:
+    """A connected socket, buffered so that a small frame is one system call each way."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.socket = connection
+        self.reader = connection.makefile("rb", 1 << 14)
+        self.writer = connection.makefile("wb", 1 << 14)
+
+    def interrupt(self) -> None:
+        """Make every read and write fail, on any thread."""
+        with contextlib.suppress(OSError):
+            # Not `SSLSocket.shutdown`, after which the socket would send in the clear.
+            socket.socket.shutdown(self.socket, socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self.interrupt()  # First, so that the writer cannot block.
+        for part in (self.writer, self.reader, self.socket):
+            with contextlib.suppress(OSError):
+                part.close()
+
+
+def tune(connection: socket.socket) -> None:
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name, value in _KEEPALIVE.items():
+        if hasattr(socket, name):
+            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
