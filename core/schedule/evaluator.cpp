@@ -178,14 +178,14 @@ void Evaluator::prepare_backward(Ref loss) {
 }
 
 std::vector<Gradient> Evaluator::backward(Ref loss) {
-  const CoreClaim claim;
   prepare_backward(loss);
+  const CoreClaim claim;
   return parameter_gradients(tape_, whole_schedule(), loss, pool_);
 }
 
 std::shared_ptr<Array> Evaluator::gradient_at(Ref loss, Ref target) {
-  const CoreClaim claim;
   prepare_backward(loss);
+  const CoreClaim claim;
   return tensor_gradient(tape_, whole_schedule(), loss, target, pool_);
 }
 
