@@ -85,4 +85,4 @@ if __name__ == "__main__":
     if sys.argv[1:2] == ["--measure"]:
         print(json.dumps(measure(int(sys.argv[2]))))
     else:
-        main(int(sys.argv[1]) if sys.argv[1:] else 400)
+        main(int(sys.argv[1]) if sys.argv[1:] else 800)

@@ -99,12 +99,16 @@ def test_a_header_without_a_fifth_field_has_a_gradient(pc, tmp_path):
     assert (p.value(), p.grad_as_array().tolist()) == ([1, 2], [3, 4])
 
 
-@pytest.mark.parametrize("special", [[], [np.nan, np.inf, -np.inf]])
+@pytest.mark.parametrize(
+    "special", [[0, -0.0, 1.001953125, *10.0 ** np.arange(-45, 39)], [np.nan, np.inf, -np.inf]]
+)
 def test_every_float_round_trips(pc, tmp_path, special):
     values = np.random.default_rng(0).integers(2**32, size=20000, dtype=np.uint32).view(np.float32)
     values = np.concatenate([np.float32(special), values[np.isfinite(values)]])
     pc.parameters_from_numpy(values).save(tmp_path / "model", "/p")
     np.testing.assert_array_equal(pc.load_param(tmp_path / "model", "/p").as_array(), values)
+    line = (tmp_path / "model").read_text().splitlines()[1]
+    assert line.split() == [f"{value:+.8e}" for value in values.tolist()]
 
 
 def test_an_unwritable_path_raises(pc, tmp_path):

@@ -86,7 +86,7 @@ REFUSED_BY_DYNET = """
     pc.add_lookup_parameters((2, 2))[2].value()
     pc.add_lookup_parameters((2, 2))[-1]
     pc.add_lookup_parameters((2, 2)).batch([0, -1])
-    pc.save('unwritten', 'no-slash')
+    pc.save('/dev/null', 'no-slash')
     pc.populate('no such file')
     load('no such file', pc)
     AdamTrainer(pc, learning_rate=1)

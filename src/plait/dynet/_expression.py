@@ -1,5 +1,6 @@
 """DyNet's `Expression`: a second native type over the engine's nodes."""
 
+import array
 import contextlib
 from typing import Any, NoReturn, Self
 
@@ -40,6 +41,8 @@ _scale = operation("multiply", BATCH_FIRST, name="*", otherwise=_refuse_operand)
 _divide = operation("divide", BATCH_FIRST, name="/")
 _power = operation("power", BATCH_FIRST, name="pow", otherwise=_refuse_operand)
 _flatten, _total = operation("reshape", -1, name="dim"), operation("sum", 0, True)
+
+_FLOAT64 = np.dtype(np.float64)
 
 
 def to_numpy(values: Array) -> Array:
@@ -105,8 +108,9 @@ class Expression(_core.Handle):
     def npvalue(self, recalculate: bool = False) -> Array:
         if recalculate:
             self.forward(True)
-        values = self._read()
-        return (values if len(values) > 1 else values[0]).T.astype(np.float64)
+        shape = self._shape
+        dim = shape[:0:-1] if shape[0] == 1 else shape[::-1]
+        return np.ndarray(dim, _FLOAT64, self._doubles(), 0, None, "F")
 
     def scalar_value(self, recalculate: bool = False) -> float:
         if self._size != 1:
@@ -119,8 +123,7 @@ class Expression(_core.Handle):
         """Every element, column by column, with the members of a batch end to end."""
         if recalculate:
             self.forward(True)
-        numbers: list[float] = self._read().ravel().tolist()
-        return numbers
+        return array.array("d", self._doubles()).tolist()
 
     def value(self, recalculate: bool = False) -> Any:
         """An array if there are two axes or more; else a float for one number; else a list."""
@@ -128,18 +131,18 @@ class Expression(_core.Handle):
             self.forward(True)
         if len(self._shape) > 2:
             return self.npvalue()
-        return self._item() if self._size == 1 else self._read().ravel().tolist()
+        return self._item() if self._size == 1 else self.vec_value()
 
     def tensor_value(self, recalculate: bool = False) -> Tensor:
         return Tensor(self.npvalue(recalculate))
 
     def set(self, value: Any) -> None:
         """Give an input new values, or a lookup new indices. The graph is computed afresh."""
-        array = as_array("set", value)
-        if array.dtype == np.int64:
+        given = as_array("set", value)
+        if given.dtype == np.int64:
             with contextlib.suppress(ValueError):  # Then they are values, and not indices.
-                return _core.set_input(self, array)
-        _core.set_input(self, as_array("set", array.T, np.float32))
+                return _core.set_input(self, given)
+        _core.set_input(self, as_array("set", given.T, np.float32))
 
     def backward(self, full: bool = False) -> None:
         """Add this number's gradients to those that the parameters have pending.

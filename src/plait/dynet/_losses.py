@@ -12,8 +12,11 @@ from plait.dynet._layout import alike, common_batch, expect_axes, move_axis, wit
 from plait.dynet._native import BATCH_FIRST, from_core, operation, view
 from plait.dynet._reductions import squared_norm, sum_elems
 from plait.engine._arrays import Array
+from plait.engine._shortcuts import shortcut
 
-_cross_entropy = operation("cross_entropy", True, name="pickneglogsoftmax")
+_cross_entropy = operation("cross_entropy", True, name="pickneglogsoftmax_batch")
+# With this attribute, it refuses anything but one vector of scores.
+_one_cross_entropy = operation("cross_entropy", 2, name="pickneglogsoftmax")
 _take, _sum = operation("take", 0, False), operation("sum", -1, False)
 _where = operation("where", BATCH_FIRST)
 _at_most, _at_least = operation("minimum", BATCH_FIRST), operation("maximum", BATCH_FIRST)
@@ -21,19 +24,22 @@ _at_most, _at_least = operation("minimum", BATCH_FIRST), operation("maximum", BA
 _SMALLEST = float(np.finfo(np.float32).tiny)
 
 
+@shortcut(_one_cross_entropy, 2)
 def pickneglogsoftmax(x: Expression, v: int) -> Expression:
-    loss = _cross_entropy(x, v if type(v) is int else as_index("pickneglogsoftmax", v))
-    return loss if loss._shape == (1, 1) else _cross_entropy_batch("pickneglogsoftmax", x, [v])
+    scores = expect_axes("pickneglogsoftmax", x, 1)
+    if scores._shape[0] != 1:
+        raise ValueError(
+            f"[pickneglogsoftmax] expected a batch of 1, got {x.dim()}; "
+            "pickneglogsoftmax_batch takes a label for each member"
+        )
+    return _one_cross_entropy(scores, as_index("pickneglogsoftmax", v))
 
 
 def pickneglogsoftmax_batch(x: Expression, vs: Sequence[int]) -> Expression:
-    return _cross_entropy_batch("pickneglogsoftmax_batch", x, vs)
-
-
-def _cross_entropy_batch(owner: str, x: Expression, labels: Sequence[int]) -> Expression:
+    owner = "pickneglogsoftmax_batch"
     scores = expect_axes(owner, x, 1)
     batch, classes = scores._shape
-    indices = as_indices(owner, labels, classes)
+    indices = as_indices(owner, vs, classes)
     if len(indices) != batch:
         raise ValueError(
             f"[{owner}] expected a label for each of the batch's {batch} members, "
