@@ -6,7 +6,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from concurrent import futures
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar, cast
 
 import numpy as np
 
@@ -23,6 +23,7 @@ from plait.pserver._tables import DenseTable, Part, Pull, SparseTable, Table
 from plait.pserver._wire import Message
 
 _T = TypeVar("_T")
+_Table = TypeVar("_Table", bound=Table)
 
 
 class _Round(NamedTuple):
@@ -203,8 +204,8 @@ class Client:
             self._settle()
             return self._membership.persist(action)
 
-    def _register(self, table: Any) -> Any:
-        return self._tables.setdefault(table.name, table)
+    def _register(self, table: _Table) -> _Table:
+        return cast(_Table, self._tables.setdefault(table.name, table))
 
     def _declare(self, table: Table, arrays: list[list[Array]]) -> None:
         message = {"op": "declare", "spec": table._spec.to_json()}
@@ -288,7 +289,7 @@ def _request(
     pushes: list[tuple[str, float, list[Part]]],
     pulls: dict[Table, Pull],
 ) -> Request:
-    message = orders | {"push": [], "pull": []}
+    message: Message = orders | {"push": [], "pull": []}
     arrays: list[Array] = []
     for name, lr, parts in pushes:
         message["push"].append((name, parts[shard].rows, lr))

@@ -2,6 +2,7 @@
 
 import datetime
 import os
+import secrets
 import ssl
 from typing import TypeAlias
 
@@ -18,7 +19,9 @@ def keygen(path: PathLike) -> None:
         raise ImportError("[keygen] needs cryptography: pip install 'plait[cluster]'") from None
 
     key = ed25519.Ed25519PrivateKey.generate()
-    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "plait pserver")])
+    name = x509.Name(
+        [x509.NameAttribute(x509.NameOID.COMMON_NAME, f"plait {secrets.token_hex(8)}")]
+    )
     certificate = x509.CertificateBuilder(
         issuer_name=name,
         subject_name=name,

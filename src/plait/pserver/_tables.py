@@ -39,7 +39,7 @@ class Table:
 
     def __init__(self, client: "Client", spec: Spec, shards: int) -> None:
         self._client, self._spec, self._shards = client, spec, shards
-        self._lr = spec.rule.lr
+        self._lr: float = spec.rule.lr
 
     @property
     def name(self) -> str:

@@ -10,7 +10,7 @@ import json
 import socket
 import struct
 from collections.abc import Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
 
@@ -132,8 +132,8 @@ class Channel:
 
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
-        self.reader = connection.makefile("rb", 1 << 14)
-        self.writer = connection.makefile("wb", 1 << 14)
+        self.reader = cast(io.BufferedReader, connection.makefile("rb", 1 << 14))
+        self.writer = cast(io.BufferedWriter, connection.makefile("wb", 1 << 14))
 
     def interrupt(self) -> None:
         """Make every read and write fail, on any thread."""

@@ -1,0 +1,145 @@
+"""Kill servers and trainers at random moments, then run copies of the distributed tests at once.
+
+Each trainer subtracts 1 from its own column of every row, once a step. So every row must hold
+exactly minus each trainer's step, or a push was lost, torn or applied twice.
+"""
+
+import argparse
+import collections
+import contextlib
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+from plait import pserver
+from plait.pserver._checkpoint import CheckpointFolder
+
+TRAINERS, ROWS, PATIENCE = 2, 20_000, 60
+IDS = np.arange(200) * 977
+
+
+def train(addresses, rank):
+    client = pserver.connect(addresses, rank)
+    gradient = np.zeros((ROWS, TRAINERS), np.float32)
+    gradient[:, rank] = 1
+    while True:
+        with contextlib.suppress(pserver.RestoredError):
+            dense = client.dense("dense", 0 * gradient, lr=1)
+            sparse = client.sparse("sparse", TRAINERS, lr=1, init_scale=0)
+            while True:
+                push = {dense: gradient, sparse: (IDS, gradient[: len(IDS)])}
+                for weights in client.exchange(push, {dense: None, sparse: IDS}).values():
+                    assert (weights[:, rank] == -client.step).all(), (client.step, weights)
+
+
+def saved_step(folder):
+    """The step of the newest finished checkpoint, once its contents have proved right."""
+    while (latest := folder.latest()) is not None:
+        try:
+            tables, steps = latest.load(0, 1)
+        except pserver.ServerError:
+            time.sleep(0.1)
+            if latest.finished():  # Or else it was pruned while it was being read.
+                raise
+            continue
+        for weights in (tables["dense"].read(None), tables["sparse"].read(IDS)):
+            assert (weights == -np.array(steps)).all(), (latest, steps, weights)
+        return latest.step
+    return 0
+
+
+def kill_rounds(mode, rounds, chance):
+    kills = collections.Counter()
+    with contextlib.ExitStack() as cleanup:
+        folder = CheckpointFolder(cleanup.enter_context(tempfile.TemporaryDirectory()))
+        settings = {"num_gradient_servers": TRAINERS, "mode": mode, "reduce": "sum"}
+        settings |= {"checkpoint_dir": folder.path, "checkpoint_every": 10}
+        servers = [cleanup.enter_context(pserver.start(ports_num=n, **settings)) for n in (2, 1)]
+        addresses = ",".join(address for server in servers for address in server.addresses)
+
+        def launch(rank):
+            command = [sys.executable, __file__, "--trainer", addresses, str(rank)]
+            trainer = cleanup.enter_context(subprocess.Popen(command))
+            cleanup.callback(trainer.kill)
+            return trainer
+
+        def until(condition, pause):
+            deadline = time.monotonic() + PATIENCE
+            while not condition():
+                assert all(trainer.poll() is None for trainer in trainers), "a trainer failed"
+                assert time.monotonic() < deadline, f"no progress: {pserver.status(addresses)}"
+                time.sleep(pause)
+
+        def progressed():
+            step = saved_step(folder)
+            assert step >= saved, "a finished checkpoint was lost"
+            present = [t["state"] == "connected" for t in servers[-1].status()[0]["trainers"]]
+            return step > saved and all(present)
+
+        def writing():
+            with contextlib.suppress(FileNotFoundError):
+                return any(True for _ in folder.path.glob(f"run-{folder.latest().run}-*/.*.tmp"))
+
+        trainers, saved = [launch(rank) for rank in range(TRAINERS)], 0
+        for _ in range(rounds):
+            until(progressed, 0.02)
+            time.sleep(chance.uniform(0, 0.05))
+            saved = saved_step(folder)
+            victim = chance.choice(["server", "trainer", "server in mid-checkpoint"])
+            if victim == "trainer":
+                rank = chance.randrange(TRAINERS)
+                trainers[rank].kill()
+                trainers[rank] = launch(rank)
+            else:
+                if victim != "server":
+                    until(writing, 0.0005)
+                server = chance.choice(servers)
+                server.kill()
+                server.restart()
+            kills[victim] += 1
+            assert saved_step(folder) >= saved, "a finished checkpoint was lost"
+            saved = saved_step(folder)
+        until(progressed, 0.02)
+    print(f"{mode}: reached step {saved:,}, through kills of {dict(kills)}", flush=True)
+
+
+def run_suites(copies, *options):
+    start = time.monotonic()
+    with tempfile.TemporaryDirectory() as scratch:
+        command = [sys.executable, "-m", "pytest", "-q", Path(__file__).parent, *options]
+        runs = [
+            subprocess.Popen([*command, f"--basetemp={scratch}/{copy}"], stdout=subprocess.PIPE)
+            for copy in range(copies)
+        ]
+        outputs = [run.communicate()[0].decode() for run in runs]
+    assert not any(run.returncode for run in runs), "\n".join(outputs)
+    return time.monotonic() - start
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--short", action="store_true", help="12 kills, and the copies once")
+    parser.add_argument("--only", choices=["kills", "suites"])
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--trainer", nargs=2, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.trainer:
+        train(options.trainer[0], int(options.trainer[1]))
+    if options.only != "suites":
+        for mode in ("sync", "async"):
+            kill_rounds(mode, 6 if options.short else 50, random.Random(options.seed))
+    if options.only != "kills":
+        for _ in range(1 if options.short else 5):
+            print(f"Four copies of the suite at once: {run_suites(4):.0f} s", flush=True)
+        if not options.short:
+            print(f"One copy in series: {run_suites(1):.0f} s")
+            print(f"One copy in parallel: {run_suites(1, '-n', 'auto'):.0f} s")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,65 @@
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from plait.pserver import RestoredError, ServerError
+
+KEPT = Path(__file__).parent.parent / "data" / "pserver_checkpoint_1"
+IDS = np.arange(-20, 20)
+
+
+def train(client, steps, length=3000):
+    w, rows = client.dense("w", np.zeros(length), "adam"), client.sparse("rows", 2, "adam")
+    while client.step < steps:
+        size = np.sin(client.step + 1)
+        client.exchange({w: np.arange(length) * size, rows: (IDS, np.full((40, 2), size))})
+    return np.append(w.pull(), rows.pull(IDS))
+
+
+def test_training_goes_on_unchanged_on_other_numbers_of_shards(pserver, tmp_path):
+    for steps, ports in [(2, [1]), (4, [2, 1]), (6, [2])]:
+        servers = [pserver(ports_num=count, checkpoint_dir=tmp_path) for count in ports]
+        with pserver.connect([address for s in servers for address in s.addresses]) as client:
+            assert client.step == steps - 2
+            weights = train(client, steps)
+        for server in servers:
+            server.stop()
+    np.testing.assert_array_equal(weights, train(pserver.connect(), 6))
+    assert len(list(tmp_path.glob("run-*"))) == 2
+
+
+@pytest.mark.parametrize("mode", ["sync", "async"])
+def test_one_server_crashes_and_all_go_back(pserver, tmp_path, mode):
+    first, second = (pserver(checkpoint_dir=tmp_path, checkpoint_every=2, mode=mode) for _ in "ab")
+    client = pserver.connect(first.addresses + second.addresses)
+    w = client.dense("w", np.zeros(4096), lr=1)
+    for _ in range(3):
+        w.push(np.ones(4096))
+    late = client.dense("late", 5)
+    second.kill()
+    second.restart()
+    with pytest.raises(RestoredError, match="back at step 2"):
+        w.push(np.ones(4096))
+    assert client.step == 2 and late.pull() == 5
+    assert (w.push_pull(np.ones(4096)) == -3).all()
+
+
+def test_a_restart_without_checkpoints_is_reported(pserver):
+    server = pserver()
+    w = pserver.connect(server).dense("w", 0)
+    server.restart()
+    with pytest.raises(ServerError, match="lost its tables"):
+        w.pull()
+
+
+def test_format_1_still_loads_and_damage_is_named(pserver, tmp_path):
+    folder = shutil.copytree(KEPT, tmp_path / "kept")
+    client = pserver.connect(pserver(checkpoint_dir=folder))
+    assert client.step == 2
+    np.testing.assert_allclose(train(client, 3, 8), train(pserver.connect(), 3, 8), atol=1e-7)
+    (file,) = folder.glob("*/shard-1.npz")
+    file.write_bytes(file.read_bytes()[:-30])
+    with pytest.raises(ServerError, match=r"whole checkpoint file.*shard-1"):
+        pserver(checkpoint_dir=folder)

@@ -1,0 +1,168 @@
+"""Bad input, and clients that stop half way. Each test speaks only to a server of its own."""
+
+import contextlib
+import io
+import socket
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from plait.pserver import ProtocolError, _wire
+from plait.pserver._client import _request
+from plait.pserver._links import Request
+
+
+def frame(message, arrays=()):
+    stream = io.BytesIO()
+    _wire.write_frame(stream, message, arrays)
+    return stream.getvalue()
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_bad_requests_change_nothing(pserver, shards):
+    server = pserver(ports_num=shards, max_frame=1 << 16)
+    client = pserver.connect(server)
+    w, rows = client.dense("w", np.zeros(4096), lr=1), client.sparse("rows", 64)
+    many = np.arange(1000)
+    for kind, text, call in [
+        (ValueError, r"shape \(4096,\)", lambda: w.push(np.ones(3))),
+        (FloatingPointError, "'w'", lambda: w.push(np.r_[np.ones(4095), np.nan])),
+        (
+            FloatingPointError,
+            "'rows'",
+            lambda: client.exchange({w: np.ones(4096), rows: (1, [np.inf] * 64)}),
+        ),
+        (TypeError, "int64", lambda: rows.pull([1.5])),
+        (ValueError, "first declared", lambda: client.dense("w", np.zeros(4096), "adam")),
+        (ValueError, "first declared", lambda: client.sparse("rows", 3)),
+        (ValueError, "among", lambda: client.dense("v", 0, "newton")),
+        (ValueError, "max_frame", lambda: rows.push(many, np.ones((1000, 64)))),
+        (ValueError, "max_frame", lambda: rows.pull(many)),
+        (ValueError, "rank below", lambda: pserver.connect(server, 1)),
+    ]:
+        with pytest.raises(kind, match=text):
+            call()
+    assert client.step == 0
+    assert [shard["tables"]["rows"]["rows"] for shard in server.status()] == [0] * shards
+    assert (w.push_pull(np.ones(4096)) == -1).all()
+
+
+def test_a_rank_used_twice(pserver):
+    w = pserver.connect().dense("w", 0, lr=1)
+    with pytest.raises(ValueError, match="rank 0 is in use"):
+        pserver.connect()
+    assert w.push_pull(1) == -1
+
+
+def test_bad_frames_are_answered(pserver):
+    w = pserver.connect().dense("w", 7)
+    host, port = pserver.addresses[0].split(":")
+    for data, text in [
+        (b"GET / HTTP/1.1\r\nHost: here\r\n\r\n", "expected a frame of plait's protocol"),
+        (_wire.HEADER.pack(_wire.MAGIC, 99, 0, 0), "version 1, got 99"),
+        (_wire.HEADER.pack(_wire.MAGIC, 1, 2, 1 << 60), "within the limit"),
+        (frame({"op": "hello"})[:-3], "cut off"),
+        (frame({"op": "exchange"}), "a request that is due"),
+    ]:
+        with socket.create_connection((host, int(port)), 30) as raw, raw.makefile("rb") as stream:
+            raw.sendall(data)
+            raw.shutdown(socket.SHUT_WR)
+            assert text in _wire.read_message(stream, 0)[0]["text"]
+    assert w.pull() == 7
+
+
+@settings(derandomize=True, deadline=None, max_examples=300)
+@given(st.integers(0, 70), st.integers(0, 70), st.binary(max_size=12))
+def test_the_parser_gives_a_frame_or_a_protocol_error(start, length, junk):
+    good = frame({"op": "exchange", "pull": [["w", 2]]}, [np.arange(2)])
+    stream = io.BytesIO(good[:start] + junk + good[start + length :])
+    with contextlib.suppress(ProtocolError):
+        message, size = _wire.read_message(stream, 1024)
+        assert isinstance(message, dict) and size <= 1024
+        _wire.read_arrays(stream, [np.empty(size, np.uint8)])
+
+
+def test_fuzzed_requests_leave_the_tables_alone(pserver):
+    client = pserver.connect()
+    w, _ = client.dense("w", np.ones(3)), client.sparse("rows", 2)
+    leaves = st.sampled_from([None, -2, -1, 0, 1, 2**70, 0.5, float("nan"), "w", "rows", {}])
+    values = leaves | st.lists(st.lists(leaves, min_size=2, max_size=3), max_size=2)
+
+    @settings(derandomize=True, deadline=None, max_examples=200)
+    @given(
+        st.sampled_from(["exchange", "declare", "hold", "save", "join"]),
+        st.dictionaries(st.sampled_from(["push", "stage", "spec", "cut"]), values),
+        st.integers(0, 4),
+    )
+    def check(op, fields, floats):
+        link = client._membership.links[0]
+        link.send(Request({"op": op, **fields}, [np.ones(floats, np.float32)]))
+        assert link.receive([])["step"] == 0
+
+    check()
+    assert (w.pull() == 1).all()
+
+
+def test_a_retried_push_is_applied_once(pserver):
+    client = pserver.connect()
+    w = client.dense("w", 0, lr=1)
+    orders = {"op": "exchange", "stage": 1, "commit": 1}
+    for _ in range(2):
+        client._membership.call([_request(orders, 0, client._prepare({w: 1}, None).pushes, {})])
+    client._membership.links[0].interrupt()
+    assert w.push_pull(1) == -2
+
+
+@pytest.mark.parametrize("committed", [0, 1])
+def test_a_trainer_that_dies_in_mid_push_has_pushed_all_or_nothing(pserver, committed):
+    server = pserver(ports_num=3)
+    client = pserver.connect(server)
+    pushes = client._prepare({client.dense("w", np.zeros(9999), lr=1): np.ones(9999)}, None).pushes
+    call = client._membership.call
+    call([_request({"op": "exchange", "stage": 1}, shard, pushes, {}) for shard in range(3)])
+    call([Request({"op": "exchange", "commit": 1})] * committed)
+    client.abandon()
+    back = pserver.connect(server)
+    assert back.step == committed
+    assert (back.table("w").pull() == -committed).all()
+
+
+def test_a_client_that_does_not_read_holds_up_nobody(pserver):
+    server, ones = pserver(num_gradient_servers=2, mode="async"), np.ones(1 << 22, np.float32)
+    w, slow = pserver.connect(server, 0).dense("w", ones, lr=1), pserver.connect(server, 1)
+    link, late = slow._membership.links[0], np.empty_like(ones)
+    link.send(Request({"op": "exchange", "pull": [["w", _wire.WHOLE]]}))
+    link._channel.reader.peek(1)
+    assert (w.push_pull(ones) == 0).all()
+    link.receive([late])
+    assert (late == 1).all()
+
+
+def test_keys(pserver):
+    key = pserver.keygen()
+    server = pserver(key=key)
+    w = pserver.connect(server, key=key).dense("w", np.zeros(100_000), lr=1)
+    for to, tried, text in [
+        (server, pserver.keygen(), "got another"),
+        (server, None, "expected key="),
+        (None, key, "started without one"),
+    ]:
+        with pytest.raises(PermissionError, match=text):
+            pserver.connect(to, None, key=tried)
+    assert (w.push_pull(np.ones(100_000)) == -1).all()
+    assert key.stat().st_mode & 0o077 == 0
+
+
+def test_the_server_refuses_a_client_that_trusts_it_but_has_another_key(pserver):
+    from plait.pserver._keys import tls_context
+    from plait.pserver._links import Link
+
+    key = pserver.keygen()
+    context = tls_context(pserver.keygen(), server=False)
+    context.load_verify_locations(key)
+    link = Link(0, pserver(key=key).addresses[0], context, 30)
+    with contextlib.closing(link), pytest.raises(ConnectionError):
+        link.open()
+        link.ask({"op": "hello"})

@@ -1,0 +1,151 @@
+"""Tables, rules, modes and membership."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import plait
+from plait import nn
+from plait.pserver import Optimizer, Rows
+
+
+class Tagger(nn.Module):
+    def __init__(self):
+        self.embed, self.head, self.unused = (
+            nn.Embedding(300, 16),
+            nn.Linear(16, 90),
+            nn.Linear(2, 2),
+        )
+
+    def gradients(self, words):
+        with plait.Graph():
+            losses = [plait.cross_entropy(self.head(self.embed(w)), w % 90) for w in words.tolist()]
+            return plait.grad(plait.add_n(losses) / len(words))
+
+
+@pytest.mark.parametrize("shards", [1, 3])
+@pytest.mark.parametrize("trainers", [1, 2, 4])
+def test_sync_training_equals_one_process(pserver, trainers, shards):
+    batches = np.random.default_rng(0).integers(300, size=(6, 16))
+    alone, *models = [Tagger() for _ in range(1 + trainers)]
+    models[0].load_state_dict(alone.state_dict())
+    optimizer = plait.optim.Adam(alone.parameters(), lr=0.01, eps=1e-4)
+    for batch in batches:
+        optimizer.step(alone.gradients(batch))
+    server = pserver(ports_num=shards, num_gradient_servers=trainers)
+
+    def train(rank):
+        with pserver.connect(server, rank) as client:
+            remote = Optimizer(client, models[rank], "adam", lr=0.01, eps=1e-4)
+            for batch in batches:
+                remote.step(models[rank].gradients(batch[rank::trainers]))
+
+    with ThreadPoolExecutor(trainers) as pool:
+        list(pool.map(train, range(trainers)))
+    for model in models:
+        for name, weights in alone.state_dict().items():
+            np.testing.assert_allclose(model.state_dict()[name], weights, atol=1e-5)
+
+
+def test_every_rule_equals_plait_optim_over_two_servers(pserver):
+    client = pserver.connect(pserver(ports_num=2).addresses + pserver().addresses)
+    random, ids = np.random.default_rng(0), np.array([-(2**63), -1, 0, 2**63 - 1, *range(7, 99)])
+    rules = [("SGD", {}), ("SGD", {"momentum": 0.9}), ("Adagrad", {}), ("RMSProp", {})]
+    for number, (rule, settings) in enumerate(
+        [*rules, ("Adam", {"weight_decay": 0.1}), ("AdamW", {})]
+    ):
+        sparse = client.sparse(f"sparse {number}", 33, rule.lower(), **settings)
+        parameter = plait.Parameter(sparse.pull(ids))
+        dense = client.dense(f"dense {number}", parameter, rule.lower(), **settings)
+        local = getattr(plait.optim, rule)([parameter], **settings)
+        for lr in (0.1, 0.05, 0.2):
+            local.lr = dense.lr = sparse.lr = lr
+            gradient = random.normal(size=parameter.shape).astype(np.float32)
+            local.step(plait.Gradients({parameter: gradient}))
+            halves = np.tile(ids, 2), np.tile(gradient / 2, (2, 1))
+            pulled = client.exchange({dense: gradient, sparse: halves}, {dense: None, sparse: ids})
+            for weights in pulled.values():
+                np.testing.assert_allclose(weights, parameter.numpy(), atol=1e-6)
+
+
+def test_new_rows_depend_on_their_ids_alone(pserver):
+    ids = np.arange(50_000) * 3
+    one = pserver.connect().sparse("rows", 4).pull(ids)
+    three = pserver.connect(pserver(ports_num=3)).sparse("rows", 4).pull(ids[::-1].reshape(2, -1))
+    np.testing.assert_array_equal(one, three.reshape(-1, 4)[::-1])
+    assert abs(one).max() <= 0.05 and one.std() > 0.02
+
+
+def test_odd_shapes_and_dlpack(pserver):
+    class Foreign:
+        def __init__(self, array):
+            self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+    client = pserver.connect(pserver(ports_num=2))
+    for shape in [(), (0,), (3, 0), (1,), (2, 3, 5)]:
+        table = client.dense(str(shape), np.zeros(shape), lr=1)
+        np.testing.assert_array_equal(table.push_pull(Foreign(np.ones(shape))), -np.ones(shape))
+    assert client.sparse("rows", 3).push_pull([], np.zeros((0, 3)), []).shape == (0, 3)
+
+
+def counters(pserver, timeout=60, **settings):
+    server = pserver(num_gradient_servers=2, ports_num=2, **settings)
+    clients = [pserver.connect(server, rank, timeout=timeout) for rank in range(2)]
+    return server, clients, [client.dense("w", 0, lr=1) for client in clients]
+
+
+def test_a_trainer_leaves_the_divisor_and_rejoins(pserver):
+    server, (_, second), (a, b) = counters(pserver)
+    a.push(2)
+    assert b.push_pull(4) == a.pull() == -3
+    second.close()
+    assert a.push_pull(2) == -5
+    back = pserver.connect(server, 1)
+    assert back.step == 2
+    a.push(2)
+    assert back.table("w").push_pull(4) == -8
+
+
+def test_a_dead_trainer_is_named_and_can_rejoin(pserver):
+    server, (_, second), (a, _) = counters(pserver, rejoin_timeout=0.1, reduce="sum")
+    second.abandon()
+    with pytest.raises(TimeoutError, match="rank 1 died"):
+        a.push_pull(1)
+    pserver.connect(server, 1).table("w").push(2)
+    assert a.pull() == -3
+
+
+def test_staleness_holds_the_leader_and_names_the_straggler(pserver):
+    _, _, (a, b) = counters(pserver, timeout=1, staleness=2)
+    assert [a.push_pull(1), a.push_pull(1)] == [-1, -2]
+    with pytest.raises(TimeoutError, match="rank 1 is still at step 0"):
+        a.push(1)
+    b.push(1)
+    assert a.push_pull(1) == -4
+
+
+def test_a_submitted_push_overlaps_and_is_a_copy(pserver):
+    _, (first, _), (a, b) = counters(pserver)
+    gradient = np.array(2, np.float32)
+    ticket = first.submit({a: gradient}, {a: None})
+    gradient[...] = 100
+    assert not ticket.done()
+    b.push(4)
+    assert ticket.result()[a] == -3
+
+
+def test_the_optimizer_pushes_fetched_rows_while_overlapping(pserver):
+    client, weight = pserver.connect(), plait.Parameter([0.0])
+    table = client.sparse("rows", 2, lr=1, init_scale=0)
+    optimizer = Optimizer(client, [weight], lr=1, overlap=True)
+    for _ in range(3):
+        with plait.Graph():
+            rows = Rows(table, [9, 4, 9])
+            optimizer.step(plait.grad(rows([9, 9]).sum() + weight.sum()))
+    assert weight.item() == -2
+    optimizer.pull()
+    assert weight.item() == -3
+    assert table.pull([4, 9]).tolist() == [[0, 0], [-6, -6]]
+    with pytest.raises(IndexError, match="fetched, got 5"):
+        rows([5])
