@@ -13,6 +13,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -24,7 +25,7 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT / "examples"))
 import parser as example  # noqa: E402
 
-ROUNDS = 7
+ROUNDS = 5
 
 
 class Tagger(nn.Module):
@@ -91,13 +92,13 @@ def two_threads(sentences, width):
     ]:
         compare(
             f"{name}, width {width}: one thread, two threads",
-            lambda work=work: rate_on(1, work, batches),
-            lambda work=work: rate_on(2, work, batches),
+            partial(rate_on, 1, work, batches),
+            partial(rate_on, 2, work, batches),
         )
 
 
 def parser_through_map(sentences):
-    model, held_out = example.train(sentences[400:], epochs=1), sentences[:400]
+    model, held_out = example.train(sentences[512:], epochs=1), sentences[:512]
     parses = {}
 
     def rate(way, parse_all):
@@ -109,11 +110,13 @@ def parser_through_map(sentences):
         with plait.Graph(train=False, grad=False):
             return model.parse(sentence)
 
-    compare(
-        "Parsing on one thread: one sentence at a time, `plait.map`",
-        lambda: rate("loop", lambda: [alone(sentence) for sentence in held_out]),
-        lambda: rate("map", lambda: plait.map(model.parse, held_out)),
-    )
+    for threads in (1, 2):
+        batched = partial(plait.map, model.parse, held_out, threads=threads)
+        compare(
+            f"Parsing: one sentence at a time, `plait.map(threads={threads})`",
+            partial(rate, "loop", lambda: [alone(sentence) for sentence in held_out]),
+            partial(rate, "map", batched),
+        )
     same = sum(a == b for a, b in zip(parses["loop"], parses["map"], strict=True))
     return f"{same} of {len(held_out)} parses are the same."
 

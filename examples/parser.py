@@ -11,6 +11,7 @@ import re
 import sys
 import zlib
 from collections import Counter
+from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -74,11 +75,11 @@ class State:
 
     def features(self, first_move_row: int) -> list[int]:
         top, second = self.stack[-1], self.stack[-2]
-        left, right, words, tags = self.leftmost, self.rightmost, self.words, self.tags
+        left, right = self.leftmost, self.rightmost
         children = [left[top], right[top], left[second], right[second]]
-        places = self.stack[-3:] + self.buffer[-3:] + children
+        pick = itemgetter(*self.stack[-3:], *self.buffer[-3:], *children)
         moves = [first_move_row + self.moves[child] for child in children]
-        return [words[place] for place in places] + [tags[place] for place in places] + moves
+        return [*pick(self.words), *pick(self.tags), *moves]
 
     def apply(self, move: int) -> None:
         if move == SHIFT:

@@ -4,7 +4,15 @@ import gc
 
 import numpy as np
 import pytest
-from concurrency import Tagger, batches_of, same_weights, sentences
+from concurrency import (
+    Tagger,
+    batches_of,
+    on_linux,
+    run_script,
+    same_weights,
+    sentences,
+    unsanitized,
+)
 
 import plait
 from plait.memory import Pool, default_pool
@@ -167,3 +175,30 @@ def test_map_gives_everything_back_even_after_an_error(used):
         with pytest.raises(ZeroDivisionError):
             plait.map(best, [*sentences(100), [0] * 100], threads=2)
     assert used() == before
+
+
+@on_linux
+@unsanitized
+def test_a_step_that_runs_out_of_memory_changes_nothing():
+    run_script("""
+        import resource, numpy, plait
+        small, large = plait.Parameter([0.0]), plait.Parameter(numpy.zeros(17 << 20, "f"))
+        optimizer = plait.optim.SGD([small, large], lr=1)
+        with plait.Graph():
+            gradients = plait.grad(small.sum() + large.sum())
+        held = large.numpy()  # So the step needs a fresh buffer, which is larger than a chunk.
+        used = plait.memory.default_pool().stats().used
+        limits = resource.getrlimit(resource.RLIMIT_AS)
+        with open("/proc/self/statm") as figures:
+            mapped = int(figures.read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (mapped + (30 << 20), limits[1]))
+        try:
+            optimizer.step(gradients)
+        except MemoryError as error:
+            assert "the system refused" in str(error)
+        assert (small.item(), large.numpy().min(), optimizer.steps) == (0, 0, 0)
+        assert plait.memory.default_pool().stats().used == used
+        resource.setrlimit(resource.RLIMIT_AS, limits)
+        optimizer.step(gradients)
+        assert (small.item(), large.numpy().max(), held.min()) == (-1, -1, 0)
+    """)
