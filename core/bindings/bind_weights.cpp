@@ -69,6 +69,27 @@ double sum_squares(nb::handle constant) {
   return kernels().sum_squares(array.data(), array.type.size);
 }
 
+// The sum of two gradients and its sum of squares, in one trip through the cache.
+nb::tuple add_gradients(nb::handle first, nb::handle second) {
+  constexpr size_t piece = 4096;
+  const Array &a = *Handle::of(first).constant(), &b = *Handle::of(second).constant();
+  if (a.type != b.type || a.type.dtype != DType::float32) {
+    fail(Fault::value, "expected two float32 gradients of one shape");
+  }
+  const auto sum = std::make_shared<Array>(a.type);
+  double squares = 0;
+  {
+    WithoutPython outside(8 * a.type.size >= work_worth_leaving);
+    for (size_t at = 0; at < a.type.size; at += piece) {
+      const size_t count = std::min(piece, a.type.size - at);
+      kernels().pour(a.data() + at, {sum->data() + at, true}, count);
+      kernels().pour(b.data() + at, {sum->data() + at}, count);
+      squares += kernels().sum_squares(sum->data() + at, count);
+    }
+  }
+  return nb::make_tuple(Handle::make(Py_TYPE(first.ptr()), sum), squares);
+}
+
 }  // namespace
 
 void bind_weights(nb::module_& module) {
@@ -86,6 +107,7 @@ void bind_weights(nb::module_& module) {
   module.def("update", update, "rule"_a, "coefficients"_a, "entries"_a, "hogwild"_a);
   module.def("assign", assign);
   module.def("read_together", read_together);
+  module.def("add_gradients", add_gradients);
   module.def("sum_squares", sum_squares);
 }
 

@@ -35,8 +35,7 @@ PLAIT_INLINE Vec clamp(Vec x, float low, float high) {
 // For x up to 88, which spares the steps that guard against overflow.
 PLAIT_INLINE Vec exp_bounded(Vec x) {
   const Exponential e(larger(splat(-88.0f), x));
-  const Vec scale = two_to(e.power);
-  return scale * e.excess + scale;
+  return (e.excess + 1) * two_to(e.power);
 }
 
 PLAIT_INLINE Vec exp(Vec x) {

@@ -178,6 +178,8 @@ def _sum(parameter: _core.Handle, *terms: Gradients) -> Entry:
     having = [term for term in terms if parameter in term._entries]
     if len(having) == 1 and having[0]._scale == 1:
         return having[0]._entries[parameter]
+    if all(term._scale == 1 and term._entries[parameter].rows is None for term in having):
+        return Entry(None, *_core.add_gradients(*[t._entries[parameter].values for t in having]))
     if any(term._entries[parameter].rows is None for term in having):
         return Entry.of(None, _dense(parameter, having))
     parts = [(rows, values) for rows, values in _scaled(parameter, having) if rows is not None]
