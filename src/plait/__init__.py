@@ -22,7 +22,8 @@ from plait.ops import *  # noqa: F403
 from plait.ops import __all__ as _operations
 
 if _typing.TYPE_CHECKING:
-    from plait import nn, optim, pserver
+    from plait import nn, optim
+    from plait import pserver as pserver
     from plait.parallel import map
     from plait.profiling import profile
 

@@ -61,7 +61,6 @@ def test_accuracy_in_units_of_the_last_place(name, units):
     x = np.float32(sizes if name == "log" else [sizes, -sizes])
     exact = REFERENCES[name](x.astype(float))
     errors = np.abs(getattr(plait, name)(x).numpy() - exact)
-    errors -= np.finfo(np.float32).tiny  # Kernels flush a term smaller than this to zero.
     assert (errors / np.spacing(np.float32(abs(exact)))).max() <= units
 
 
