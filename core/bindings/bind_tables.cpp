@@ -26,6 +26,11 @@ constexpr size_t elements_worth_leaving = 1 << 14;
 // Rows lie at random, so each loop asks for the memory that it will need this many turns later.
 constexpr size_t lookahead = 12;
 
+void fetch_ahead(const void* address) {
+  __builtin_prefetch(address);
+  asm volatile("");  // Or GCC finds that the caller does nothing, and drops the call.
+}
+
 const UpdateKernel& rule_named(const std::string& name) {
   const UpdateKernel* rule = kernels().updates;
   while (rule->name && name != rule->name) ++rule;
@@ -84,7 +89,7 @@ class IdIndex {
     return slots_[at].number;
   }
 
-  void prefetch(int64_t id) const { __builtin_prefetch(&slots_[home(id)]); }
+  void prefetch(int64_t id) const { fetch_ahead(&slots_[home(id)]); }
   size_t bytes() const { return slots_.size() * sizeof(Slot); }
 
  private:
@@ -204,8 +209,7 @@ class RowStore {
   void prefetch(uint32_t number, size_t floats) const {
     if (number == IdIndex::absent) return;
     const float* start = record(number);
-    for (size_t at = 0; at < std::min<size_t>(floats, 256); at += 16)
-      __builtin_prefetch(start + at);
+    for (size_t at = 0; at < std::min<size_t>(floats, 256); at += 16) fetch_ahead(start + at);
   }
 
   void locate_all(std::span<const int64_t> ids, uint32_t* numbers) {

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -88,3 +89,36 @@ def test_the_command_serves_and_its_server_dies_with_it(pserver, tmp_path):
 def test_the_plugin_imports_nothing_heavy():
     code = "import sys, pytest_plait; assert not {'plait', 'numpy'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_another_interface_in_a_namespace_of_its_own(pserver):
+    isolated = ["unshare", "--net", "sh", "-ec"]
+    setup = """
+        ip link add near type veth peer name far
+        ip address add 192.0.2.1/24 dev near
+        for name in lo near far; do ip link set $name up; done
+    """
+    if not shutil.which("unshare") or subprocess.run([*isolated, setup]).returncode:
+        pytest.skip("needs root, unshare and ip")
+    code = """if True:
+        import sys
+        from plait.pserver import connect, start, status
+
+        with start("near,lo", key=sys.argv[1]) as server:
+            (address,) = server.addresses
+            host, port = address.split(":")
+            with connect(address, key=sys.argv[1]) as client:
+                print(host, client.dense("w", 0, lr=1).push_pull(1))
+            print(status(f"127.0.0.1:{port}", key=sys.argv[1])[0]["step"])
+            try:
+                connect(address)
+            except PermissionError:
+                print("refused")
+    """
+    command = [*isolated, setup + 'exec "$@"', "sh", sys.executable, "-c", code, pserver.keygen()]
+    assert subprocess.check_output(command, text=True).split() == [
+        "192.0.2.1",
+        "-1.0",
+        "1",
+        "refused",
+    ]

@@ -51,7 +51,8 @@ class DenseStorage:
     def read(self, ids: Array | None) -> Array:
         """The weights, not copied. While the result lives, updates go to another buffer."""
         if ids is not None:
-            return self._weights.take(ids - self._first, axis=0)
+            rows: Array = self._weights[ids - self._first]
+            return rows
         view = self._lent()
         if view is None:
             view = self._weights[:]
