@@ -22,6 +22,7 @@ from plait.ops import *  # noqa: F403
 from plait.ops import __all__ as _operations
 
 if _typing.TYPE_CHECKING:
+    from plait import io as io
     from plait import nn, optim
     from plait import pserver as pserver
     from plait.parallel import map
@@ -49,7 +50,7 @@ __all__ = [
 ]
 __all__ += _operations
 
-_LAZY_MODULES = {"dynet", "nn", "optim", "pserver", "testing"}
+_LAZY_MODULES = {"dynet", "io", "nn", "optim", "pserver", "testing"}
 _LAZY_FUNCTIONS = {"map": "parallel", "profile": "profiling"}
 
 

@@ -1,3 +1,15 @@
-"""Files of named arrays. Programs use them through `plait.save` and `plait.load`."""
+"""Files: named arrays with metadata, lines of text, and CoNLL-U treebanks."""
 
-__all__: list[str] = []
+from plait.io._arrays import read_arrays, write_arrays
+from plait.io._conllu import Sentence, Word, parse_conllu, read_conllu
+from plait.io._lines import read_lines
+
+__all__ = [
+    "Sentence",
+    "Word",
+    "parse_conllu",
+    "read_arrays",
+    "read_conllu",
+    "read_lines",
+    "write_arrays",
+]

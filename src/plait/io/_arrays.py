@@ -1,5 +1,6 @@
 """Safetensors files, with a format version and a checksum in their metadata."""
 
+import json
 import os
 import zlib
 from collections.abc import Mapping
@@ -20,17 +21,28 @@ def write_arrays(
     arrays: Mapping[str, NDArray[Any]],
     metadata: Mapping[str, str] | None = None,
 ) -> None:
+    """Write a safetensors file as `plait.save` does: atomically, with a checksum of the arrays.
+
+    The same arrays and metadata always give the same bytes.
+    """
     if "__metadata__" in arrays:
         raise ValueError("[save] expected any name but __metadata__, which safetensors reserves")
     contiguous = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     ours = {"plait_format": FORMAT_VERSION, "plait_crc32": _checksum(contiguous)}
     data = safetensors.numpy.save(contiguous, {**(metadata or {}), **ours})
+    # The library writes the metadata in a random order. Its header follows eight bytes of length.
+    end = 8 + int.from_bytes(data[:8], "little")
+    header = json.dumps(json.loads(data[8:end]), sort_keys=True, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 8)
     with replacing(path) as file:
-        file.write(data)
+        file.writelines([len(header).to_bytes(8, "little"), header, memoryview(data)[end:]])
 
 
 def read_arrays(path: str | os.PathLike[str]) -> tuple[dict[str, NDArray[Any]], dict[str, str]]:
-    """The arrays and the metadata. Files from other libraries have no version, and are welcome."""
+    """The arrays and the metadata of a safetensors file, from plait or from another library.
+
+    A damaged file raises `ValueError`.
+    """
     name = os.fspath(path)
     open(name, "rb").close()  # For the system's own error: missing, a folder, forbidden.
     try:
