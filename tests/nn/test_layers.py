@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from closeness import assert_close
+from layer_checks import randomised
 
 import plait
 from plait import nn
@@ -16,15 +17,6 @@ XS = np.random.default_rng(0).normal(size=(4, INPUTS)).astype(np.float32)
 def graph():
     with plait.Graph():
         yield
-
-
-def randomised(layer):
-    """So that a bias of zero hides nothing."""
-    numbers = np.random.default_rng(1)
-    layer.load_state_dict(
-        {name: numbers.normal(0, 0.4, w.shape) for name, w in layer.state_dict().items()}
-    )
-    return layer
 
 
 def sigmoid(x):

@@ -1,13 +1,21 @@
 """Layers. Each handles one example, and keeps no state between calls."""
 
-from plait.nn._layers import Dropout, Embedding, LayerNorm, Linear
+from plait.nn._attention import AttentionMemory, MultiHeadAttention
+from plait.nn._convolution import Conv1d
+from plait.nn._crf import CRF
+from plait.nn._embedding import Embedding
+from plait.nn._layers import Dropout, LayerNorm, Linear
 from plait.nn._module import Module
 from plait.nn._recurrent import GRU, LSTM, GRUCell, LSTMCell
 from plait.nn._tree_lstm import TreeLSTM
+from plait.nn._vector_files import read_vectors
 
 __all__ = [
+    "CRF",
     "GRU",
     "LSTM",
+    "AttentionMemory",
+    "Conv1d",
     "Dropout",
     "Embedding",
     "GRUCell",
@@ -15,5 +23,7 @@ __all__ = [
     "LayerNorm",
     "Linear",
     "Module",
+    "MultiHeadAttention",
     "TreeLSTM",
+    "read_vectors",
 ]

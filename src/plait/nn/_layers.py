@@ -1,15 +1,12 @@
-import math
-
 from plait import ops
 from plait.engine._checks import real_number
-from plait.engine._native import as_indices, as_tensor, operation
+from plait.engine._native import as_tensor, operation
 from plait.engine._shortcuts import layer_shortcut
 from plait.engine._tensor import Tensor, TensorLike
 from plait.nn import _initial
 from plait.nn._module import Module
 
 _affine = operation("affine", name="Linear")
-_lookup = operation("take", 0, False, name="Embedding")
 
 
 class Linear(Module):
@@ -23,19 +20,6 @@ class Linear(Module):
     @layer_shortcut(_affine, 1, "weight", "bias")
     def __call__(self, x: TensorLike) -> Tensor:
         return _affine(x, self.weight) if self.bias is None else _affine(x, self.weight, self.bias)
-
-
-class Embedding(Module):
-    """A table of `count` vectors. Only the rows that a graph uses get gradients and updates."""
-
-    def __init__(self, count: int, width: int) -> None:
-        count, width = _initial.sizes(self, count=count, width=width)
-        self.weight = _initial.uniform((count, width), math.sqrt(3 / width))
-
-    @layer_shortcut(_lookup, "weight", 1)
-    def __call__(self, index: TensorLike) -> Tensor:
-        """The vector of an integer, or the vectors of a list or a tensor of them."""
-        return _lookup(self.weight, index if type(index) is int else as_indices("Embedding", index))
 
 
 class LayerNorm(Module):

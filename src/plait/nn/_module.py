@@ -1,4 +1,4 @@
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -7,6 +7,7 @@ from plait import _core
 from plait.engine._arrays import Array, as_array
 from plait.engine._parameter import Parameter
 from plait.engine._saving import check_state, state_arrays
+from plait.engine._tensor import tensor
 
 
 class Module:
@@ -17,35 +18,32 @@ class Module:
 
     def named_parameters(self) -> list[tuple[str, Parameter]]:
         """Each parameter once, under the first dotted path that leads to it."""
-        found, seen = [], set()
-        stack: list[tuple[str, object]] = [("", self)]
-        while stack:
-            path, value = stack.pop()
-            if id(value) in seen:
-                continue
-            seen.add(id(value))
-            if isinstance(value, Parameter):
-                found.append((path[1:], value))
-            members = [
-                (f"{path}.{key}", v) for key, v in _members(value) if isinstance(v, _HOLDERS)
-            ]
-            stack.extend(reversed(members))
-        return found
+        return [(path[1:], value) for path, value in _walk(self) if isinstance(value, Parameter)]
 
     def parameters(self) -> list[Parameter]:
+        """Each parameter once, for an optimizer."""
         return [parameter for _, parameter in self.named_parameters()]
 
     def state_dict(self) -> dict[str, Array]:
-        """The weights by name, read-only, all from between the same two steps."""
+        """The weights by name, frozen ones too, read-only, all from between the same two steps."""
         named = self._by_name()
-        return dict(zip(named, _core.read_together(list(named.values())), strict=True))
+        state = dict(zip(named, _core.read_together(list(named.values())), strict=True))
+        return state | {name: getattr(*place)._read() for name, place in _frozen(self).items()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Replace all the weights at once, or raise and replace none."""
-        named, arrays = self._by_name(), state_arrays(state)
-        check_state(named, arrays, "the state")
+        named, frozen, arrays = self._by_name(), _frozen(self), state_arrays(state)
+        wanted = named | {name: getattr(*place) for name, place in frozen.items()}
+        check_state(wanted, arrays, "the state")
+        constants = {name: tensor(arrays[name], np.float32) for name in frozen}
         weights = [as_array("load", arrays[name], np.float32) for name in named]
         _core.assign(list(named.values()), weights)
+        for name, (module, attribute) in frozen.items():
+            setattr(module, attribute, constants[name])
+
+    def _frozen_attributes(self) -> list[str]:
+        """Those that hold weights as constants, which are saved but not trained."""
+        return []
 
     def _by_name(self) -> dict[str, Parameter]:
         named: dict[str, Parameter] = {}
@@ -60,6 +58,29 @@ class Module:
 
 
 _HOLDERS = (Parameter, Module, list, tuple, dict)
+
+
+def _walk(root: Module) -> Iterator[tuple[str, object]]:
+    """Each holder once, depth first, with a path that has a dot before each name."""
+    seen = set()
+    stack: list[tuple[str, object]] = [("", root)]
+    while stack:
+        path, value = stack.pop()
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        yield path, value
+        members = [(f"{path}.{key}", v) for key, v in _members(value) if isinstance(v, _HOLDERS)]
+        stack.extend(reversed(members))
+
+
+def _frozen(root: Module) -> dict[str, tuple[Module, str]]:
+    return {
+        f"{path}.{attribute}"[1:]: (module, attribute)
+        for path, module in _walk(root)
+        if isinstance(module, Module)
+        for attribute in module._frozen_attributes()
+    }
 
 
 def _members(value: object) -> Iterable[tuple[object, object]]:

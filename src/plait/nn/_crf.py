@@ -1,0 +1,144 @@
+"""A linear-chain CRF. Each position is a few nodes of its own, so examples of any length batch."""
+
+import itertools
+from collections.abc import Callable, Iterable
+
+import numpy as np
+
+from plait import ops
+from plait.engine._arrays import describe
+from plait.engine._checks import whole_number
+from plait.engine._native import operation
+from plait.engine._parameter import Parameter
+from plait.engine._tensor import Tensor, TensorLike, tensor
+from plait.nn import _initial
+from plait.nn._module import Module
+from plait.nn._sequences import as_vectors, graph_of
+
+# Along the last axis.
+_logsumexp = operation("logsumexp", False)
+_max, _argmax = operation("max", -1, False), operation("argmax", -1, False)
+
+
+class CRF(Module):
+    """A linear-chain conditional random field (Lafferty, McCallum and Pereira, 2001).
+
+    Its methods take a vector of scores for each position, as a list or as the rows of a matrix. A
+    score of minus infinity rules that tag out there. A path of tags scores the sum of its tags'
+    scores, `start[first]`, each `transitions[previous, following]`, and `end[last]`.
+
+    Args:
+        tags: How many tags there are.
+        allowed: `allowed(previous, following)` says whether one tag may follow another, with
+            `None` for what lies before the first and after the last. By default any may.
+    """
+
+    def __init__(
+        self, tags: int, allowed: Callable[[int | None, int | None], bool] | None = None
+    ) -> None:
+        (tags,) = _initial.sizes(self, tags=tags)
+        if allowed is not None and not callable(allowed):
+            raise TypeError(f"[CRF] expected a function of two tags, got {describe(allowed)}")
+        self.transitions = Parameter(ops.zeros((tags, tags)))
+        self.start, self.end = _initial.constant(tags), _initial.constant(tags)
+        self._forbidden: set[tuple[int | None, int | None]] = set()
+        self._penalties: list[Tensor] = []
+        if allowed is not None:
+            pairs = itertools.product([*range(tags), None], [*range(tags), None])
+            self._forbidden = {
+                pair for pair in pairs if pair != (None, None) and not allowed(*pair)
+            }
+            table = np.zeros((tags + 1, tags + 1))
+            for pair in self._forbidden:
+                table[tuple(tags if tag is None else tag for tag in pair)] = -np.inf
+            self._penalties = [tensor(p) for p in (table[-1, :-1], table[:-1, :-1], table[:-1, -1])]
+
+    def loss(self, scores: Iterable[TensorLike], tags: Iterable[int]) -> Tensor:
+        """The negative log-probability of the path `tags`, whose scores must be finite."""
+        vectors, count = self._vectors(scores), self.start.size
+        path = self._path(tags, len(vectors))
+        with graph_of(vectors):
+            vectors, transitions = self._with_ends(vectors)
+            flat = transitions.reshape(-1)
+            # Scores are taken relative to the path's own, so that the totals stay as small as the
+            # loss, and keep their precision along a long sequence.
+            own = [vectors[0][path[0]]] + [
+                vector[tag] + flat[previous * count + tag]
+                for vector, previous, tag in zip(vectors[1:], path, path[1:], strict=False)
+            ]
+            relative = [vector - score for vector, score in zip(vectors, own, strict=True)]
+            return _logsumexp(_totals(relative, transitions.T)[-1])
+
+    def decode(self, scores: Iterable[TensorLike]) -> Tensor:
+        """The best path, by Viterbi's algorithm, as an int64 tensor.
+
+        It reads no value. If every path is ruled out, the result means nothing.
+        """
+        vectors = self._vectors(scores)
+        with graph_of(vectors):
+            (best, *rest), transitions = self._with_ends(vectors)
+            incoming, choices = transitions.T, []
+            for vector in rest:
+                candidates = best + incoming
+                choices.append(_argmax(candidates))
+                best = _max(candidates) + vector
+            path = [_argmax(best)]
+            for previous in reversed(choices):
+                path.append(previous[path[-1]])
+            return ops.stack(path[::-1])
+
+    def marginals(self, scores: Iterable[TensorLike]) -> list[Tensor]:
+        """The probability of each tag at each position, over all paths."""
+        vectors = self._vectors(scores)
+        with graph_of(vectors):
+            vectors, transitions = self._with_ends(vectors)
+            vectors = [ops.log_softmax(vector) for vector in vectors]  # For precision, too.
+            forward = _totals(vectors, transitions.T)
+            backward = _totals(vectors[:0:-1], transitions)[::-1]
+            joint = [
+                before + _logsumexp(after + transitions)
+                for before, after in zip(forward[:-1], backward, strict=True)
+            ]
+            return [ops.softmax(total) for total in [*joint, forward[-1]]]
+
+    def _vectors(self, scores: Iterable[TensorLike]) -> list[Tensor]:
+        vectors = as_vectors("CRF", scores, self.start.size)
+        if not vectors:
+            raise ValueError("[CRF] expected scores for at least one position, got none")
+        return vectors
+
+    def _with_ends(self, vectors: list[Tensor]) -> tuple[list[Tensor], Tensor]:
+        """The scores with `start` and `end` added in, and the transitions, all as allowed."""
+        weights: list[Tensor] = [self.start, self.transitions, self.end]
+        if self._forbidden:
+            weights = [w + penalty for w, penalty in zip(weights, self._penalties, strict=True)]
+        start, transitions, end = weights
+        vectors = [vectors[0] + start, *vectors[1:]]
+        return [*vectors[:-1], vectors[-1] + end], transitions
+
+    def _path(self, tags: Iterable[int], length: int) -> list[int]:
+        if not isinstance(tags, Iterable):
+            raise TypeError(f"[CRF] expected a list of tags, got {describe(tags)}")
+        path, count = [whole_number("CRF", "a tag", tag) for tag in tags], self.start.size
+        if len(path) != length:
+            raise ValueError(f"[CRF] expected {length} tags, one a position, got {len(path)}")
+        for position, tag in enumerate(path):
+            if not 0 <= tag < count:
+                raise IndexError(
+                    f"[CRF] expected a tag from 0 to {count - 1}, got {tag} at position {position}"
+                )
+        for position, pair in enumerate(itertools.pairwise([None, *path, None])):
+            if pair in self._forbidden:
+                raise ValueError(
+                    f"[CRF] expected tags that are allowed, but allowed{pair} is false, "
+                    f"at position {position}"
+                )
+        return path
+
+
+def _totals(vectors: list[Tensor], incoming: Tensor) -> list[Tensor]:
+    """For each position and tag, the log of the summed weights of all paths that end there."""
+    totals = vectors[:1]
+    for vector in vectors[1:]:
+        totals.append(_logsumexp(totals[-1] + incoming) + vector)
+    return totals
