@@ -1,3 +1,5 @@
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 
@@ -63,12 +65,42 @@ nb::tuple export_batch(const Tape& tape, std::span<const NodeId> members) {
                         nodes, operands, types, describe(*signature.result), signature.parts);
 }
 
-nb::tuple export_graph(Graph& graph) {
-  Graph::Use use(graph);
+nb::list export_batches(Graph& graph) {
   nb::list batches;
   for (auto members : graph.whole_schedule().batches)
     batches.append(export_batch(graph.tape(), members));
+  return batches;
+}
+
+nb::tuple export_graph(Graph& graph) {
+  Graph::Use use(graph);
+  const nb::list batches = export_batches(graph);
   return nb::make_tuple(export_leaves(graph), batches);
+}
+
+// As `export_graph`, with each leaf's shape in place of a value that the graph may no longer have.
+nb::tuple export_outline(Graph& graph) {
+  Graph::Use use(graph);
+  nb::dict leaves;
+  for (uint32_t index = 0; index < graph.tape().sources().size(); ++index) {
+    const Tape::Source& source = graph.tape().sources()[index];
+    const nb::handle parameter = source.weights ? graph.parameter_at(index) : nb::none();
+    leaves[nb::int_(source.leaf.node)] =
+        nb::make_tuple(shape_tuple(source.leaf.type->shape), parameter);
+  }
+  return nb::make_tuple(leaves, export_batches(graph));
+}
+
+// primitive -> (its nodes, its batches)
+std::map<std::string, std::pair<size_t, size_t>> tally(Graph& graph) {
+  Graph::Use use(graph);
+  std::map<std::string, std::pair<size_t, size_t>> counts;
+  for (auto members : graph.whole_schedule().batches) {
+    auto& [nodes, batches] = counts[graph.tape()[members[0]].signature->primitive->name];
+    nodes += members.size();
+    ++batches;
+  }
+  return counts;
 }
 
 const Handle::InGraph& recorded(nb::handle tensor, const char* role) {
@@ -145,7 +177,9 @@ void bind_graph(nb::module_& module) {
            })
       .def("_before_computing", set_hook<&Graph::before_computing>, "hook"_a.none())
       .def("_after_recording", set_hook<&Graph::after_recording>, "hook"_a.none())
-      .def("_export", export_graph);
+      .def("_export", export_graph)
+      .def("_outline", export_outline)
+      .def("_tally", tally);
   module.def("gradient_of", gradient_of);
   module.def("tensor_at", tensor_at);
   module.def("set_input", set_input);
