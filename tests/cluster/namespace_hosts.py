@@ -22,10 +22,18 @@ PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _PROGRAMS = ("ip", "tc", "unshare", "nsenter", "setpriv", "ssh", "sshd", "ssh-keygen")
 _CHECKOUT = Path(__file__).resolve().parents[2]
 _NEEDED = sorted({_CHECKOUT, Path(sys.prefix).resolve(), Path(sys.base_prefix).resolve()})
+_NAMESPACES = ("net", "mnt", "uts", "ipc", "pid")
 
-# Arguments: the host's name, its folder, the folder to share, then folders that it must see.
+# Arguments: the host's name, its folder, the folder to share, the test's own namespaces, then
+# folders that it must see.
 _BOOT = r"""
-name=$1 folder=$2 shared=$3; shift 3
+name=$1 folder=$2 shared=$3 outside=$4; shift 4
+test $$ = 1
+for namespace in $outside; do
+    own=$(readlink "/proc/self/ns/${namespace%%:*}")
+    test "$own" != "$namespace"
+done
+test -z "$(grep ' shared:' /proc/self/mountinfo)"
 hostname "$name"
 cd "$folder"
 mount -t tmpfs tmpfs layers
@@ -43,10 +51,12 @@ mkdir -m 1777 dev/shm
 for device in null zero full random urandom tty fuse; do
     if [ -e /dev/$device ]; then cp -a /dev/$device dev; fi
 done
+if [ -e dev/fuse ]; then chmod 666 dev/fuse; fi
 mount -t devpts -o newinstance,ptmxmode=666 devpts dev/pts
 ln -s pts/ptmx dev/ptmx
 ln -s /proc/self/fd dev/fd
 mount -t proc proc proc
+mount --bind -o ro proc/sys proc/sys
 mount -t sysfs -o ro sysfs sys
 mount --bind "$folder/disk" srv
 if [ -n "$shared" ]; then mkdir srv/shared; mount --bind "$shared" srv/shared; fi
@@ -59,9 +69,23 @@ mkdir old
 pivot_root . old
 cd /
 umount -l /old
+: >/run/test-host
 echo ready
 while read -r _; do :; done
 """
+
+# Every command passes this first. Only a host's root has the file, and its process 1 is _BOOT.
+_ONLY_INSIDE = f"""
+for kind in {" ".join(_NAMESPACES)}; do
+    if ! [ -e /run/test-host -a /proc/self/ns/$kind -ef /proc/1/ns/$kind ]; then
+        echo "not inside a test host" >&2
+        exit 125
+    fi
+done
+exec "$@"
+"""
+# The clock, the kernel and the power are the machine's, whatever the namespace.
+_WITHOUT_POWERS = "--bounding-set=-sys_time,-sys_module,-sys_boot,-sys_rawio,-mknod"
 
 _INSTALL = f"""
 ip link set lo up
@@ -104,16 +128,28 @@ class Host:
         for part in ("layers", "disk"):
             (folder / part).mkdir(parents=True)
         namespaces = ["--net", "--mount", "--uts", "--ipc", "--pid", "--fork"]
-        script = ["bash", "-ec", _BOOT, "boot", name, folder, shared or "", *_NEEDED]
+        outside = " ".join(_namespaces("self"))
+        script = ["bash", "-fec", _BOOT, "boot", name, folder, shared or "", outside, *_NEEDED]
         self._keeper = _keep(*namespaces, *script)
         children = Path(f"/proc/{self._keeper.pid}/task/{self._keeper.pid}/children")
         self.pid = int(children.read_text())
+        self._namespaces = _namespaces(self.pid)
+        self._verify()
+
+    def _verify(self):
+        """That `pid` is still this host, and has a root and namespaces of its own."""
+        assert _namespaces(self.pid) == self._namespaces
+        assert self._namespaces.isdisjoint(_namespaces("self"))
+        assert not os.path.samefile(f"/proc/{self.pid}/root", "/")
 
     def start(self, argv, *, root=False, cwd=None, env=None, **popen):
         """A `Popen` of the program itself, so that signals reach it."""
+        self._verify()
         command = ["nsenter", f"--target={self.pid}", "--net", "--mount", "--uts", "--ipc"]
+        command += ["/bin/sh", "-c", _ONLY_INSIDE, "sh", shutil.which("setpriv", path=PATH)]
+        command += [_WITHOUT_POWERS]
         if not root:
-            command += ["setpriv", f"--reuid={USER}", f"--regid={USER}", "--init-groups"]
+            command += [f"--reuid={USER}", f"--regid={USER}", "--init-groups"]
         command += ["env", "--chdir", cwd or ("/" if root else HOME), "--", *argv]
         user, home = ("root", "/root") if root else (USER, HOME)
         env = {"PATH": PATH, "HOME": home, "USER": user, "LANG": "C.UTF-8", **(env or {})}
@@ -145,8 +181,13 @@ class Host:
         return self.run(argv, root=root, check=True, **options).stdout
 
     def path(self, inside):
-        """One of the host's files, as this process can open it."""
-        return Path(f"/proc/{self.pid}/root{inside}")
+        """One of the host's files, as this process can open it. Never `resolve` it."""
+        self._verify()
+        path = Path(f"/proc/{self.pid}/root")
+        for part in Path(inside).relative_to("/").parts:
+            path /= part
+            assert not path.is_symlink(), f"{path} could lead out of the host"
+        return path
 
     def processes(self):
         """The command line of each of the user's live processes, by its id outside the host."""
@@ -265,8 +306,13 @@ class Lab:
         return path
 
     def _switch(self, script):
+        assert os.readlink(f"/proc/{self._keeper.pid}/ns/net") not in _namespaces("self")
         command = ["nsenter", f"--target={self._keeper.pid}", "--net", "sh", "-ec", script]
         subprocess.run(command, check=True, env={"PATH": PATH})
+
+
+def _namespaces(process):
+    return {os.readlink(f"/proc/{process}/ns/{kind}") for kind in _NAMESPACES}
 
 
 def _keep(*arguments):
