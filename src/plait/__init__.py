@@ -22,9 +22,11 @@ from plait.ops import *  # noqa: F403
 from plait.ops import __all__ as _operations
 
 if _typing.TYPE_CHECKING:
+    from plait import cluster as cluster
     from plait import io as io
     from plait import nn, optim
     from plait import pserver as pserver
+    from plait.cluster import distribute
     from plait.parallel import map
     from plait.profiling import profile
 
@@ -34,6 +36,7 @@ __all__ = [
     "Graph",
     "Parameter",
     "Tensor",
+    "distribute",
     "get_num_threads",
     "grad",
     "instruction_set",
@@ -50,8 +53,8 @@ __all__ = [
 ]
 __all__ += _operations
 
-_LAZY_MODULES = {"dynet", "io", "nn", "optim", "pserver", "testing"}
-_LAZY_FUNCTIONS = {"map": "parallel", "profile": "profiling"}
+_LAZY_MODULES = {"cluster", "dynet", "io", "nn", "optim", "pserver", "testing"}
+_LAZY_FUNCTIONS = {"distribute": "cluster", "map": "parallel", "profile": "profiling"}
 
 
 def __getattr__(name: str) -> _typing.Any:

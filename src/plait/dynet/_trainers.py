@@ -3,7 +3,7 @@
 import math
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from plait import _core
@@ -21,6 +21,8 @@ class Trainer:
     """The base of the trainers. By itself it is plain gradient descent."""
 
     _rule, _state_count = "sgd", 0
+    # `plait.distribute` sets this.
+    _step_in_job: Callable[[Gradients], None] | None = None
 
     def __init__(self, m: ParameterCollection, learning_rate: float = 0.1, **fixed: float) -> None:
         self._collection = expect_collection(self.whoami(), m)
@@ -80,9 +82,13 @@ class Trainer:
 
     def update(self) -> None:
         """Step with all the gradients that are pending, from whichever threads."""
-        collection, max_norm = self._collection, self._max_norm
+        collection = self._collection
         is_root = collection._parent is None
         gradients = collection._pending.take(None if is_root else collection._members())
+        (self._step_in_job or self._step_alone)(gradients)
+
+    def _step_alone(self, gradients: Gradients) -> None:
+        collection, max_norm = self._collection, self._max_norm
         if not self._sparse:
             gradients = _without_rows(gradients)
         release_weights()
@@ -143,8 +149,8 @@ class CyclicalSGDTrainer(Trainer):
             raise ValueError(f"[CyclicalSGDTrainer] expected a positive step_size, got {step_size}")
         self._cycle = learning_rate_min, learning_rate_max, step_size, gamma
 
-    def update(self) -> None:
-        super().update()
+    def _step_alone(self, gradients: Gradients) -> None:
+        super()._step_alone(gradients)
         (lowest, highest, step_size, gamma), done = self._cycle, self._stepper.steps - 1
         height = 1 - abs(done / step_size % 2 - 1)
         self.learning_rate = lowest + (highest - lowest) * height * gamma**done

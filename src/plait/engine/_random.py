@@ -1,4 +1,4 @@
-"""Random draws, keyed by seed, graph, example and draw, so that no order of work changes them."""
+"""Random draws, keyed by seed, rank, graph, example and draw: no order of work changes them."""
 
 import itertools
 import os
@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
 from plait.engine._checks import whole_number
+from plait.engine._rank import rank
 
 if TYPE_CHECKING:
     from numpy.random import Generator
@@ -43,7 +44,8 @@ class Stream:
 class _Streams:
     def __init__(self, seed: int) -> None:
         root = Stream(_mix(0, seed))
-        self.weights, self.graphs, self.eager = (root.child(number) for number in range(3))
+        self.weights = root.child(0)  # The same on every rank.
+        self.graphs, self.eager = (root.child(2 * rank() + number) for number in (1, 2))
 
 
 _streams = _Streams(int.from_bytes(os.urandom(8)))

@@ -1,4 +1,4 @@
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,8 @@ class Optimizer:
     # The kernel, and the names of the arrays that it keeps for each parameter.
     _rule: str
     _state_names: tuple[str, ...]
+    # `plait.distribute` sets this.
+    _step_in_job: Callable[[Gradients], None] | None = None
 
     def __init__(
         self,
@@ -56,9 +58,12 @@ class Optimizer:
         """
         if not isinstance(gradients, Gradients):
             raise TypeError(f"[step] expected plait.grad(loss), got {describe(gradients)}")
-        used = [parameter for parameter in self.parameters if parameter in gradients._entries]
-        if gradients and not used:
+        if gradients and gradients._entries.keys().isdisjoint(self.parameters):
             raise ValueError("[step] expected gradients of this optimizer's parameters, got others")
+        (self._step_in_job or self._step_alone)(gradients)
+
+    def _step_alone(self, gradients: Gradients) -> None:
+        used = [parameter for parameter in self.parameters if parameter in gradients._entries]
         self._stepper.step(gradients, used, self._coefficients, self.clip)
 
     def _coefficients(self, step: int) -> _core.Coefficients:
