@@ -1,8 +1,11 @@
-from typing import NamedTuple, NoReturn, Self
+from typing import TYPE_CHECKING, NamedTuple, NoReturn, Self
 
 from plait import _core, memory
 from plait.engine import _random
 from plait.engine._checks import whole_number
+
+if TYPE_CHECKING:
+    from plait.nn import Module
 
 
 class GraphStats(NamedTuple):
@@ -65,7 +68,36 @@ class Graph(_core.Graph):
         self._close("the graph has been closed; read the values that you need before close()")
 
     def stats(self) -> GraphStats:
+        """How many `nodes` it has computed so far, and in how many `kernel_calls`."""
         return GraphStats(*self._counts())
+
+    def to_dot(self, model: "Module | None" = None) -> str:
+        """The graph in Graphviz's DOT language, with a colour for each batch.
+
+        It computes nothing. More than 100,000 nodes raise `ValueError`.
+
+        Args:
+            model: A module whose names label the parameters.
+        """
+        from plait.engine._dot import write
+
+        return write(self, model)
+
+    def to_svg(self, model: "Module | None" = None) -> str:
+        """A picture with a row and a colour for each batch. A notebook shows a graph this way.
+
+        It computes nothing, and needs no Graphviz. A graph that is too large to read is drawn as
+        a table of its operations.
+
+        Args:
+            model: A module whose names label the parameters.
+        """
+        from plait.engine._picture import draw
+
+        return draw(self, model)
+
+    def _repr_svg_(self) -> str | None:
+        return None if self._closed() else self.to_svg()
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("[Graph] a graph cannot be copied or pickled; its tensors' values can")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from plait._svg import box, document, text
 from plait.memory._snapshot import Chunk, Snapshot
 
 _WIDTH, _LEFT, _RIGHT = 860, 150, 30
@@ -20,17 +21,8 @@ def draw(snapshot: Snapshot) -> str:
         f"peak {_size(stats.peak)} · fallback {_size(stats.fallback)} · "
         f"largest free block {_size(stats.largest_free)}"
     )
-    return "\n".join(
-        [
-            f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{height}" '
-            f'viewBox="0 0 {_WIDTH} {height}" font-family="sans-serif" font-size="12">',
-            _box(0, 0, _WIDTH, height, "white"),
-            _text(20, 30, summary, 'font-size="15"'),
-            *_history(snapshot),
-            *_chunks(snapshot.chunks),
-            "</svg>\n",
-        ]
-    )
+    title = text(20, 30, summary, 'font-size="15"')
+    return document(_WIDTH, height, [title, *_history(snapshot), *_chunks(snapshot.chunks)])
 
 
 def _history(snapshot: Snapshot) -> Iterator[str]:
@@ -38,8 +30,8 @@ def _history(snapshot: Snapshot) -> Iterator[str]:
     bottom, top = _PLOT_TOP + _PLOT_HEIGHT, max(snapshot.stats.peak_reserved, 1)
     for share in (0, 0.5, 1):
         y = bottom - share * _PLOT_HEIGHT
-        yield _box(_LEFT, y, _SPAN, 1, _FREE)
-        yield _text(_LEFT - 8, y + 4, _size(share * top), 'text-anchor="end"')
+        yield box(_LEFT, y, _SPAN, 1, _FREE)
+        yield text(_LEFT - 8, y + 4, _size(share * top), 'text-anchor="end"')
 
     def steps(values: list[int]) -> str:
         return " ".join(
@@ -54,7 +46,7 @@ def _history(snapshot: Snapshot) -> Iterator[str]:
     yield f'<polyline points="{reserved}" fill="none" stroke="{_RESERVED}" stroke-width="2"/>'
     count = len(snapshot.history) * snapshot.operations_per_sample
     label = f"about {count:,} allocations and frees"
-    yield _text(_LEFT + _SPAN, bottom + 18, label, 'text-anchor="end"')
+    yield text(_LEFT + _SPAN, bottom + 18, label, 'text-anchor="end"')
 
 
 def _chunks(chunks: list[Chunk]) -> Iterator[str]:
@@ -62,14 +54,14 @@ def _chunks(chunks: list[Chunk]) -> Iterator[str]:
     for row, chunk in enumerate(chunks[:_MOST_ROWS]):
         y = _CHUNKS_TOP + row * _ROW
         label = f"{'huge block' if chunk.huge else 'chunk'}, {_size(chunk.size)}"
-        yield _text(_LEFT - 8, y + 13, label, 'text-anchor="end"')
-        yield _box(_LEFT, y, _SPAN, _ROW - 5, _FREE)
+        yield text(_LEFT - 8, y + 13, label, 'text-anchor="end"')
+        yield box(_LEFT, y, _SPAN, _ROW - 5, _FREE)
         for start, end in _used_stretches(chunk):
             width = end - start - 1 if end - start > 4 else max(end - start, 0.5)
-            yield _box(_LEFT + start, y, width, _ROW - 5, _SPILLED if chunk.fallback else _USED)
+            yield box(_LEFT + start, y, width, _ROW - 5, _SPILLED if chunk.fallback else _USED)
     if len(chunks) > _MOST_ROWS:
         y = _CHUNKS_TOP + _MOST_ROWS * _ROW + 13
-        yield _text(_LEFT, y, f"and {len(chunks) - _MOST_ROWS:,} more")
+        yield text(_LEFT, y, f"and {len(chunks) - _MOST_ROWS:,} more")
 
 
 def _used_stretches(chunk: Chunk) -> list[tuple[float, float]]:
@@ -87,18 +79,10 @@ def _used_stretches(chunk: Chunk) -> list[tuple[float, float]]:
 
 
 def _heading(y: int, title: str, **legend: str) -> Iterator[str]:
-    yield _text(20, y, title, 'font-weight="bold"')
+    yield text(20, y, title, 'font-weight="bold"')
     for place, (name, colour) in enumerate(legend.items()):
-        yield _box(_LEFT + 90 * place, y - 10, 12, 12, colour)
-        yield _text(_LEFT + 90 * place + 17, y, name)
-
-
-def _box(x: float, y: float, width: float, height: float, colour: str) -> str:
-    return f'<rect x="{x:.1f}" y="{y:.1f}" width="{width:.1f}" height="{height}" fill="{colour}"/>'
-
-
-def _text(x: float, y: float, words: str, style: str = "") -> str:
-    return f'<text x="{x:.0f}" y="{y:.0f}" {style}>{words}</text>'
+        yield box(_LEFT + 90 * place, y - 10, 12, 12, colour)
+        yield text(_LEFT + 90 * place + 17, y, name)
 
 
 def _size(count: float) -> str:
