@@ -70,9 +70,10 @@ def read_vectors(
                 return _collect(*_text_entries(_lines(text), wanted), limit)
             finally:
                 text.detach()  # Or it would close a file that is the caller's.
-        except UnicodeError as error:
+        except UnicodeDecodeError as error:
+            near = error.object[error.start : error.end + 20]  # Its position is within a buffer.
             fixes = 'encoding= or errors="replace"' + ("" if binary else ", or binary=True")
-            problem = f"expected text, but {error}; pass {fixes}"
+            problem = f"expected {error.encoding} text, got the bytes {near!r}; pass {fixes}"
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
             problem = f"expected a whole compressed file: {error}"
         except ValueError as error:
@@ -139,7 +140,8 @@ def _binary_entries(
     if not header or not 0 < int(header[2]) <= _WIDEST:
         raise ValueError(
             f"expected word2vec's header of a count and a width of up to {_WIDEST:,}, "
-            f"got {first[:40]!r}; for a text file, pass binary=False"
+            f"got {first[:40]!r}; for a text file, pass binary=False, and for a fastText model, "
+            "read its .vec file"
         )
     size = 4 * int(header[2])
     if _is_text(file.peek(1).partition(b"\n")[0], int(header[2])):
