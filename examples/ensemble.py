@@ -4,7 +4,7 @@ import argparse
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-from speller import ALPHABET, Speller, library_names
+from speller import ALPHABET, END, Speller, library_names
 
 import plait
 
@@ -28,7 +28,7 @@ def chances(models: list[Speller], name: str) -> list[list[float]]:
     members = [Member(model) for model in models]
     return [
         [member.read(letter)[ALPHABET.index(following)] for member in members]
-        for letter, following in zip("$" + name, name + "$", strict=True)
+        for letter, following in zip(END + name, name + END, strict=True)
     ]
 
 

@@ -8,7 +8,7 @@ import contextlib
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from speller import ALPHABET, Speller, library_names
+from speller import ALPHABET, END, Speller, library_names
 
 import plait
 
@@ -18,10 +18,10 @@ LONGEST = 40
 def complete(model: Speller, prefix: str) -> str:
     """The graph sees one version of the weights, however many steps are taken meanwhile."""
     with plait.Graph(train=False, grad=False):
-        scores, state = model.step("$", None)
+        scores, state = model.step(END, None)
         for letter in prefix:
             scores, state = model.step(letter, state)
-        while len(prefix) < LONGEST and (letter := ALPHABET[scores.argmax().item()]) != "$":
+        while len(prefix) < LONGEST and (letter := ALPHABET[scores.argmax().item()]) != END:
             prefix += letter
             scores, state = model.step(letter, state)
     return prefix
