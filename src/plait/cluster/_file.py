@@ -77,11 +77,11 @@ def _read_toml(text: str) -> dict[str, Any]:
     except ValueError as error:
         place = re.search(r" \(at (?:line (\d+), column \d+|end of document)\)$", str(error))
         line = int(place[1]) if place and place[1] else len(text.rstrip().split("\n"))
-        key = re.match(r"\s*([\w-]+)\s*[=:]", lines[line - 1])
+        start = re.match(r"\s*([\w-]+)\s*[=:]", lines[line - 1])
         cause = str(error).removesuffix(place[0] if place else "")
-        raise _LineError(line, key[1] if key else "not TOML", cause) from None
+        raise _LineError(line, start[1] if start else "not TOML", cause) from None
 
-    settings = {}
+    settings: dict[str, Any] = {}
     for key, value in sorted(table.items(), key=lambda item: item[0] != "version"):
         try:
             if key not in _values.READERS:
