@@ -1,7 +1,6 @@
 """A server's side of one connection: the handshake, then a reply to each request."""
 
 import contextlib
-import select
 import socket
 import ssl
 import time
@@ -50,6 +49,8 @@ class _Connection:
     def _request_arrives(self) -> bool:
         """A client may think for as long as it likes between frames, but not inside one."""
         channel, session = self._channel, self._session
+        if session.joined and channel.frame_comes_soon():
+            return bool(channel.reader.peek(1))
         channel.socket.settimeout(None if session.joined else session.timeout)
         arrives = bool(channel.reader.peek(1))
         channel.socket.settimeout(session.timeout)
@@ -74,9 +75,7 @@ class _Connection:
 
     def _client_gone(self) -> bool:
         """A client that waits for its reply sends nothing, so anything to read is the end."""
-        poller = select.poll()
-        poller.register(self._channel.socket, select.POLLIN)
-        return bool(poller.poll(0))
+        return self._channel.readable()
 
 
 def _refuse(channel: _wire.Channel, error: Exception) -> None:

@@ -72,6 +72,7 @@ class Link:
         assert self._channel is not None
         expected = _wire.payload_size(targets)
         try:
+            self._channel.frame_comes_soon()
             reply, size = _wire.read_message(self._channel.reader, expected)
             if size != (0 if "error" in reply else expected):
                 raise ProtocolError(f"[pull] expected {expected:,} bytes, got {size:,}")

@@ -7,8 +7,11 @@ is little-endian, and padded to a multiple of eight bytes. The message says what
 import contextlib
 import io
 import json
+import os
+import select
 import socket
 import struct
+import time
 from collections.abc import Sequence
 from typing import Any, TypeAlias, TypeVar, cast
 
@@ -28,6 +31,9 @@ _T = TypeVar("_T")
 
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _decode = json.JSONDecoder().decode
+
+# Waking a thread costs as much as a small round, so a frame that is due this soon is polled for.
+_SOON = 0.001
 
 # A peer whose host has vanished is given up after about 20 seconds.
 _KEEPALIVE = {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 3, "TCP_KEEPCNT": 5}
@@ -134,6 +140,27 @@ class Channel:
         self.socket = connection
         self.reader = cast(io.BufferedReader, connection.makefile("rb", 1 << 14))
         self.writer = cast(io.BufferedWriter, connection.makefile("wb", 1 << 14))
+        self._poller = select.poll()
+        self._poller.register(connection, select.POLLIN)
+        self._pause = 1  # In frames. It doubles with each poll that was in vain.
+        self._frames_to_skip = 0
+
+    def readable(self) -> bool:
+        return bool(self._poller.poll(0))
+
+    def frame_comes_soon(self) -> bool:
+        """Poll for a moment, unless frames have lately taken longer than that."""
+        if self._frames_to_skip:
+            self._frames_to_skip -= 1
+            return False
+        deadline = time.perf_counter() + _SOON
+        while time.perf_counter() < deadline:
+            if self._poller.poll(0):
+                self._pause = 1
+                return True
+            os.sched_yield()
+        self._frames_to_skip = self._pause = min(2 * self._pause, 256)
+        return False
 
     def interrupt(self) -> None:
         """Make every read and write fail, on any thread."""
