@@ -23,9 +23,11 @@ from plait.ops import __all__ as _operations
 
 if _typing.TYPE_CHECKING:
     from plait import cluster as cluster
+    from plait import dynet as dynet
     from plait import io as io
     from plait import nn, optim
     from plait import pserver as pserver
+    from plait import testing as testing
     from plait.cluster import distribute
     from plait.parallel import map
     from plait.profiling import profile
@@ -57,12 +59,16 @@ _LAZY_MODULES = {"cluster", "dynet", "io", "nn", "optim", "pserver", "testing"}
 _LAZY_FUNCTIONS = {"distribute": "cluster", "map": "parallel", "profile": "profiling"}
 
 
-def __getattr__(name: str) -> _typing.Any:
+def _import_lazily(name: str) -> _typing.Any:
     if name in _LAZY_MODULES:
         return _importlib.import_module(f"plait.{name}")
     if name in _LAZY_FUNCTIONS:
         return getattr(_importlib.import_module(f"plait.{_LAZY_FUNCTIONS[name]}"), name)
     raise AttributeError(f"module 'plait' has no attribute {name!r}")
+
+
+if not _typing.TYPE_CHECKING:  # Or a type checker would take any misspelt name.
+    __getattr__ = _import_lazily
 
 
 def __dir__() -> list[str]:
