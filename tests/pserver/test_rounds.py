@@ -12,11 +12,8 @@ from plait.pserver import Optimizer, Rows
 
 class Tagger(nn.Module):
     def __init__(self):
-        self.embed, self.head, self.unused = (
-            nn.Embedding(300, 16),
-            nn.Linear(16, 90),
-            nn.Linear(2, 2),
-        )
+        self.embed, self.head = nn.Embedding(300, 16), nn.Linear(16, 90)
+        self.unused = [nn.Linear(2, 2), plait.Parameter(1.0)]
 
     def gradients(self, words):
         with plait.Graph():

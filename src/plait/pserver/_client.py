@@ -40,6 +40,7 @@ class Ticket:
         self._future, self._collected = future, False
 
     def done(self) -> bool:
+        """Whether `result` would return, or raise, at once."""
         return self._future.done()
 
     def result(self) -> dict[Table, Array]:
@@ -75,6 +76,7 @@ class Client:
 
     @property
     def rank(self) -> int | None:
+        """This trainer's number, or `None` for a client that only pulls."""
         return self._membership.rank
 
     @property

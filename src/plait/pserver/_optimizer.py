@@ -42,6 +42,7 @@ class Rows(Parameter):
         return rows
 
     def __call__(self, ids: Any) -> Tensor:
+        """The rows of these ids, which must be among those fetched."""
         wanted = as_ids("Rows", ids)
         places = np.searchsorted(self.ids, wanted)
         if (places == len(self.ids)).any() or (self.ids[places] != wanted).any():
@@ -157,9 +158,12 @@ class Optimizer:
         push: dict[Table, Any] = {}
         for parameter, table in self._tables.items():
             table.lr = self.lr
-            # An unused parameter goes as no rows, so that every table counts the same steps.
-            whole = parameter in ours and ours[parameter].rows is None
-            push[table] = gradients[parameter] if whole else RowGradient(*gradients.rows(parameter))
+            if parameter not in ours:  # No rows, so that every table counts the same steps.
+                push[table] = RowGradient(np.zeros(0, np.int64), np.zeros((0, *table.shape[1:])))
+            elif ours[parameter].rows is None:
+                push[table] = gradients[parameter]
+            else:
+                push[table] = RowGradient(*gradients.rows(parameter))
         fetched: dict[Table, list[tuple[Array, Array]]] = {}
         for rows in ours:
             if isinstance(rows, Rows):

@@ -40,10 +40,12 @@ class Server:
 
     @property
     def pid(self) -> int:
+        """The id of the server's process."""
         return self._process.pid
 
     @property
     def running(self) -> bool:
+        """Whether the server's process is alive."""
         return self._process.poll() is None
 
     def status(self) -> list[dict[str, Any]]:

@@ -15,7 +15,9 @@ from plait.engine._checks import real_number, whole_number
 from plait.engine._parameter import Parameter
 
 _RULES = {
-    name.lower(): getattr(optim, name) for name in optim.__all__ if name != optim.Optimizer.__name__
+    name.lower(): rule
+    for name, rule in vars(optim).items()
+    if isinstance(rule, type) and issubclass(rule, optim.Optimizer) and rule is not optim.Optimizer
 }
 # A dense table is cut between rows, into blocks of at least this many elements.
 _BLOCK = 1024

@@ -30,12 +30,7 @@ class Pull(NamedTuple):
 
 
 class Table:
-    """What dense and sparse tables share.
-
-    Attributes:
-        lr: The learning rate, which can be set at any time. It travels with each push, and a
-            sync round takes the lowest rank's.
-    """
+    """What dense and sparse tables share."""
 
     def __init__(self, client: "Client", spec: Spec, shards: int) -> None:
         self._client, self._spec, self._shards = client, spec, shards
@@ -43,10 +38,12 @@ class Table:
 
     @property
     def name(self) -> str:
+        """The name that it was declared by."""
         return self._spec.name
 
     @property
     def lr(self) -> float:
+        """The learning rate, which can be set. A sync round takes the lowest rank's."""
         return self._lr
 
     @lr.setter
@@ -103,6 +100,7 @@ class DenseTable(Table):
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of its weights, and of a gradient."""
         return self._spec.shape
 
     def push(self, gradient: Any) -> None:
@@ -114,6 +112,7 @@ class DenseTable(Table):
         return self._client.exchange(pull={self: None})[self]
 
     def push_pull(self, gradient: Any) -> Array:
+        """`push` and then `pull`, in one round."""
         return self._client.exchange({self: gradient}, {self: None})[self]
 
     def _cut(self, array: Array) -> list[Array]:
@@ -141,6 +140,7 @@ class SparseTable(Table):
 
     @property
     def width(self) -> int:
+        """The number of floats in a row."""
         return self._spec.width
 
     def push(self, ids: Any, gradients: Any) -> None:
@@ -152,6 +152,7 @@ class SparseTable(Table):
         return self._client.exchange(pull={self: ids})[self]
 
     def push_pull(self, ids: Any, gradients: Any, next_ids: Any) -> Array:
+        """`push`, and then `pull` of `next_ids`, in one round."""
         return self._client.exchange({self: (ids, gradients)}, {self: next_ids})[self]
 
     def _shares(self, ids: Array) -> list[Array]:
