@@ -5,11 +5,8 @@ part-of-speech tags as given. Each move depends on the last, so `parse` reads a 
 """
 
 import argparse
-import gzip
 import random
-import re
 import sys
-import zlib
 from collections import Counter
 from operator import itemgetter
 from pathlib import Path
@@ -18,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 import plait
-from plait import nn
+from plait import io, nn
 
 SHIFT = 0  # The odd moves attach leftwards and the even ones rightwards, two for each label.
 NOTHING, UNKNOWN = 0, 1  # Rows of the embedding table.
@@ -36,27 +33,16 @@ Sentence = list[Word]
 
 
 def read_sentences(path: Path) -> list[Sentence]:
-    sentences: list[Sentence] = [[]]
-    with (gzip.open if path.suffix == ".gz" else open)(path, "rt", encoding="utf-8-sig") as lines:
-        for number, line in enumerate(lines, start=1):
-            if not line.strip():
-                sentences.append([])
-            elif not re.match(r"#|\d+[-.]\d+\t", line):  # Multiword tokens and empty nodes.
-                sentences[-1].append(read_word(line, len(sentences[-1]) + 1, f"line {number}"))
-    if not any(sentences):
-        raise ValueError("expected sentences, got none")
-    return [sentence for sentence in sentences if sentence]
+    sentences = [[as_word(word, path) for word in words] for words, _ in io.read_conllu(path)]
+    if not sentences:
+        raise ValueError(f"{path}: expected sentences, got none")
+    return sentences
 
 
-def read_word(line: str, position: int, where: str) -> Word:
-    fields = line.strip().split("\t")
-    if len(fields) != 10:
-        raise ValueError(f"{where}: expected 10 fields between tabs, got {len(fields)}")
-    if fields[0] != str(position):
-        raise ValueError(f"{where}: expected word {position} or a blank line, got {fields[0]!r}")
-    if not re.fullmatch("[0-9]{1,9}", fields[6]):
-        raise ValueError(f"{where}: expected a number as the head, got {fields[6]!r}")
-    return Word(fields[1].lower(), fields[3], int(fields[6]), fields[7].partition(":")[0])
+def as_word(word: io.Word, path: Path) -> Word:
+    if not word.head.isdecimal():
+        raise ValueError(f"{path}, line {word.line}: expected a head's number, got {word.head!r}")
+    return Word(word.form.lower(), word.upos, int(word.head), word.deprel.partition(":")[0])
 
 
 class State:
@@ -162,10 +148,8 @@ def train(sentences: list[Sentence], epochs: int) -> Parser:
 def read_or_exit(path: Path) -> list[Sentence]:
     try:
         return read_sentences(path)
-    except UnicodeDecodeError as error:
-        sys.exit(f"{path}: expected UTF-8 text: {error}")
-    except (OSError, EOFError, ValueError, zlib.error) as error:
-        sys.exit(f"{path}: {getattr(error, 'strerror', None) or error}")
+    except (OSError, ValueError) as error:
+        sys.exit(str(error))
 
 
 def main() -> None:

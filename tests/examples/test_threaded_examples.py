@@ -84,14 +84,14 @@ def test_the_parser_learns_real_sentences(tmp_path):
 @pytest.mark.parametrize(
     ("text", "complaint"),
     [
-        ("", "expected sentences, got none"),
-        (SENTENCE.replace("\t", " "), "line 1: expected 10 fields between tabs, got 1"),
-        (SENTENCE * 2, "line 4: expected word 4 or a blank line, got '1'"),
-        (SENTENCE.replace("\t0\t", "\t_\t"), "line 2: expected a number as the head, got '_'"),
+        ("", ": expected sentences, got none"),
+        (SENTENCE.replace("\t", " "), ", line 1: expected 10 columns between tabs, got 1"),
+        (SENTENCE * 2, ", line 4: expected word 4 or a blank line, got the ID '1'"),
+        (SENTENCE.replace("\t0\t", "\t_\t"), ", line 2: expected a head's number, got '_'"),
     ],
     ids=["empty", "spaces", "no blank line", "no head"],
 )
 def test_the_parser_names_what_is_wrong_with_a_file(tmp_path, text, complaint):
     path = tmp_path / "bad.conllu"
     path.write_text(text)
-    assert run("parser.py", path, path).stderr == f"{path}: {complaint}\n"
+    assert run("parser.py", path, path).stderr == f"{path}{complaint}\n"

@@ -8,9 +8,7 @@ from typing import NamedTuple
 
 from plait.io._lines import fault, read_lines
 
-_LONGEST_WORD = 10_000
-_MOST_WORDS = 10_000
-_LONGEST_SENTENCE = 5_000_000  # Characters, so that comments without end are refused too.
+_LONGEST = 5_000_000  # Characters in a sentence.
 _NOT_A_WORD = re.compile("[0-9]+[-.][0-9]+")  # The ID of a multiword token or an empty node.
 
 
@@ -45,8 +43,8 @@ class Sentence(NamedTuple):
 def read_conllu(path: str | os.PathLike[str]) -> Iterator[Sentence]:
     """Stream the sentences of a CoNLL-U file, gzipped or not.
 
-    A malformed line raises a `ValueError` that names the file and the line. So does a word of over
-    10,000 characters, and a sentence of over 10,000 words or five million characters.
+    A malformed line raises a `ValueError` that names the file and the line. So does a sentence of
+    over five million characters, its comments and all its columns included.
     """
     name = os.fspath(path)
     with open(name, "rb") as file:
@@ -62,8 +60,8 @@ def parse_conllu(lines: Iterable[str], name: str) -> Iterator[Sentence]:
     for number, line in enumerate(lines, start=1):
         sentence.lines[number] = line
         size += len(line)
-        if size > _LONGEST_SENTENCE:
-            raise fault(name, number, f"expected a sentence within {_LONGEST_SENTENCE:,} characters")
+        if size > _LONGEST:
+            raise fault(name, number, f"expected a sentence of at most {_LONGEST:,} characters")
         if not line.strip():
             yield sentence
             sentence, size = Sentence([], {}), 0
@@ -87,8 +85,4 @@ def _complaint(columns: list[str], position: int) -> str | None:
         return f"expected word {position} or a blank line, got the ID {reprlib.repr(word_id)}"
     if not form:
         return "expected a word in the second column, got nothing"
-    if len(form) > _LONGEST_WORD:
-        return f"expected a word of at most {_LONGEST_WORD:,} characters, got {len(form):,}"
-    if position > _MOST_WORDS:
-        return f"expected a sentence of at most {_MOST_WORDS:,} words"
     return None

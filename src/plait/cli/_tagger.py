@@ -1,0 +1,174 @@
+import contextlib
+import dataclasses
+import enum
+import importlib.util
+import json
+import sys
+import tempfile
+from collections.abc import Iterator
+from io import BufferedReader
+from pathlib import Path
+from typing import Annotated, cast
+
+import typer
+
+import plait
+
+app = typer.Typer(no_args_is_help=True, help="Train and use a part-of-speech tagger.")
+
+_Model = Annotated[Path, typer.Argument(metavar="MODEL", help="A file that `train` wrote.")]
+_PICTURES = (".png", ".svg", ".pdf")
+
+
+class Form(enum.StrEnum):
+    CONLLU = "conllu"
+    TEXT = "text"
+    WORDS = "words"
+
+
+@app.command()
+def train(
+    treebank: Annotated[
+        Path, typer.Argument(metavar="TRAIN", help="Tagged sentences in CoNLL-U, maybe gzipped.")
+    ],
+    out: Annotated[Path, typer.Option(metavar="MODEL", help="Where to write the model.")],
+    dev: Annotated[
+        Path | None,
+        typer.Option(help="Sentences to stop by.", show_default="a twentieth of TRAIN"),
+    ] = None,
+    epochs: Annotated[
+        int | None,
+        typer.Option(min=1, help="The most passes over TRAIN.", show_default="4 to 30, by size"),
+    ] = None,
+    patience: Annotated[
+        int, typer.Option(min=1, help="Stop after this many epochs with no better accuracy.")
+    ] = 8,
+    batch: Annotated[
+        int | None, typer.Option(min=1, help="Words in a step.", show_default="50 to 500, by size")
+    ] = None,
+    width: Annotated[int, typer.Option(min=4, max=2048, help="The size of the network.")] = 128,
+    seed: Annotated[int, typer.Option(help="Fixes the weights, the order and dropout.")] = 0,
+    threads: Annotated[int, typer.Option(min=1, max=256, help="How many share each step.")] = 2,
+    plot: Annotated[
+        Path | None, typer.Option(help="Draw the learning curve in a .png, .svg or .pdf file.")
+    ] = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Go on from MODEL.checkpoint, if there is one.")
+    ] = False,
+) -> None:
+    """Learn to tag from a treebank."""
+    from plait.cli._tagger_display import Display
+    from plait.recipes._tagger import corpus, files, training
+
+    checkpoint = Path(f"{out}.checkpoint")
+    leading = plait.cluster.rank() == 0  # Under `plait run`, one rank speaks and keeps the files.
+    with _reporting(), Display(quiet=not leading) as display:
+        if leading:
+            _check_outputs(out, plot, inputs=[treebank, dev])
+        examples = list(corpus.read_examples(treebank))
+        if dev:
+            held_out = list(corpus.read_examples(dev))
+        else:
+            examples, held_out = corpus.hold_out(examples)
+        words = corpus.count_words(examples)
+        epochs = epochs or training.default_epochs(words)
+        batch = batch or training.default_batch(words)
+        settings = training.Settings(seed, epochs, patience, batch, width)
+        run = training.Training(examples, held_out, settings)
+
+        if leading and checkpoint.exists():
+            if resume:
+                files.load_checkpoint(run, checkpoint)
+            else:
+                display.say(f"Starting afresh. With --resume, this would go on from {checkpoint}.")
+        display.begin(run)
+        for _ in run.run(threads, display.advance):
+            if leading:
+                files.save_checkpoint(run, checkpoint)
+            display.end_epoch(run)
+        if leading:
+            files.save_model(run.model, out)
+            display.end(run, out)
+            if plot:
+                from plait.cli._learning_curve import draw
+
+                draw(run.history, run.best_epoch, plot)
+            checkpoint.unlink(missing_ok=True)
+
+
+@app.command("eval")
+def evaluate(
+    model: _Model,
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="Tagged sentences in CoNLL-U.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")] = False,
+) -> None:
+    """Count the tags that a model gets right."""
+    from plait.recipes._tagger import corpus, files, scoring
+
+    with _reporting():
+        score = scoring.evaluate(files.load_model(model), corpus.read_examples(file))
+    if as_json:
+        percents = {"accuracy": score.accuracy, "unknown_accuracy": score.unknown_accuracy}
+        print(json.dumps(percents | dataclasses.asdict(score)))
+        return
+    print(f"All words      {score.accuracy:6.2f}% of {score.words:,}")
+    if score.unknown_words:
+        print(f"Unknown words  {score.unknown_accuracy:6.2f}% of {score.unknown_words:,}")
+
+
+@app.command()
+def tag(
+    model: _Model,
+    file: Annotated[
+        str, typer.Argument(metavar="[FILE]", help="What to tag.", show_default="standard input")
+    ] = "-",
+    form: Annotated[
+        Form | None,
+        typer.Option(
+            "--format",
+            help="text has a sentence on each line. So has words, which is cut at spaces alone.",
+            show_default="conllu or text, as it looks",
+        ),
+    ] = None,
+) -> None:
+    """Tag CoNLL-U or plain text, and print CoNLL-U."""
+    from plait.recipes._tagger import files, tagging
+
+    stdin = cast(BufferedReader, sys.stdin.buffer)
+    with _reporting(), stdin if file == "-" else open(file, "rb") as source:
+        for piece in tagging.tag_file(files.load_model(model), source, form):
+            sys.stdout.buffer.write(piece.encode())
+            sys.stdout.buffer.flush()
+
+
+def _check_outputs(out: Path, plot: Path | None, inputs: list[Path | None]) -> None:
+    """Find out now, and not after the training, that its results cannot be written."""
+    if plot and plot.suffix.lower() not in _PICTURES:
+        raise ValueError(f"{plot}: expected a name that ends in one of {', '.join(_PICTURES)}")
+    if plot and not importlib.util.find_spec("matplotlib"):
+        raise ValueError("--plot needs Matplotlib, which comes with the extra plait[plot]")
+    taken = [path.resolve() for path in inputs if path]
+    for path in filter(None, [out, plot]):
+        if path.resolve() in taken:
+            raise ValueError(f"{path}: expected a name of its own, but this run has another use")
+        if path.exists() and not path.is_file():
+            raise ValueError(f"{path}: expected the name of an ordinary file")
+        taken.append(path.resolve())
+        try:
+            tempfile.TemporaryFile(dir=path.parent).close()
+        except OSError as error:
+            raise ValueError(f"{path}: cannot write in its folder: {error.strerror}") from None
+
+
+@contextlib.contextmanager
+def _reporting() -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:
+        raise  # As after `| head`. Typer then leaves in silence.
+    except (OSError, ValueError, MemoryError) as error:
+        message = str(error)
+        if isinstance(error, OSError) and error.filename:
+            message = f"{error.filename}: {error.strerror}"
+        typer.echo(message, err=True)
+        raise typer.Exit(1) from None

@@ -1,0 +1,65 @@
+"""The network: one LSTM spells out each word, and another reads the sentence."""
+
+from collections.abc import Sequence
+from random import Random
+
+import numpy as np
+
+import plait
+from plait import nn
+from plait.recipes._tagger.corpus import Example
+from plait.recipes._tagger.vocabulary import Vocabulary
+
+WORDS_AT_ONCE = 1000  # When tagging. More would take memory and save no time.
+_DROPOUT = 0.3
+_SMOOTHING = 0.1  # This share of each label is spread over all the tags.
+
+
+class Tagger(nn.Module):
+    """Written for one word and one sentence at a time. The graph does the batching."""
+
+    def __init__(self, vocabulary: Vocabulary, width: int) -> None:
+        letter_width, spelling_width = width // 4, 3 * width // 8
+        word_width = 2 * spelling_width
+        self.vocabulary = vocabulary
+        self.embed_letter = nn.Embedding(len(vocabulary.alphabet) + 1, letter_width)
+        self.embed_clue = nn.Embedding(len(vocabulary.counts), word_width)
+        # Most clues are rare, and a few steps would not wash out a random start.
+        self.embed_clue.weight.assign(np.zeros(self.embed_clue.weight.shape))
+        self.speller = nn.LSTM(letter_width, spelling_width, bidirectional=True)
+        self.reader = nn.LSTM(word_width, width, bidirectional=True)
+        self.head = nn.Linear(2 * width, len(vocabulary.tags))
+
+    def encode(self, word: str, forgetting: Random | None) -> plait.Tensor:
+        """A word's vector: its spelling, read in both directions, plus its clues."""
+        _, last_states = self.speller(map(self.embed_letter, self.vocabulary.letter_rows(word)))
+        spelling = plait.concat([state[0] for state in last_states if state])
+        clues = map(self.embed_clue, self.vocabulary.clue_rows(word, forgetting))
+        return plait.add_n([spelling, *clues])
+
+    def score(self, vectors: list[plait.Tensor]) -> plait.Tensor:
+        """For one sentence, a row for each word with a score for each tag."""
+        states, _ = self.reader(plait.dropout(plait.stack(vectors), _DROPOUT))
+        return self.head(plait.dropout(plait.stack(states), _DROPOUT))
+
+    def __call__(
+        self, sentences: Sequence[list[str]], forgetting: Random | None = None
+    ) -> list[plait.Tensor]:
+        """Each sentence's scores. A word that recurs is encoded once, and its tensor shared."""
+        distinct = dict.fromkeys(word for words in sentences for word in words)
+        vectors = {word: self.encode(word, forgetting) for word in distinct}
+        return [self.score([vectors[word] for word in words]) for words in sentences]
+
+    def loss(self, examples: list[Example], forgetting: Random) -> plait.Tensor:
+        """The sum over all the words."""
+        scores = plait.concat(self([example.words for example in examples], forgetting), axis=0)
+        labels = self.vocabulary.tag_rows(tag for example in examples for tag in example.tags)
+        against_label = plait.cross_entropy(scores, labels).sum()
+        against_all = -plait.log_softmax(scores).mean(-1).sum()
+        return (1 - _SMOOTHING) * against_label + _SMOOTHING * against_all
+
+    def tag(self, sentences: Sequence[list[str]]) -> list[list[str]]:
+        with plait.Graph(train=False, grad=False):
+            # Record every sentence before reading any, so that they are computed together.
+            best = [scores.argmax(-1) for scores in self(sentences)]
+            return [[self.vocabulary.tags[row] for row in rows.tolist()] for rows in best]

@@ -1,0 +1,104 @@
+"""Training, an epoch at a time. Nothing depends on the clock, so any run can be repeated."""
+
+import math
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from random import Random
+from typing import NamedTuple
+
+import plait
+from plait import cluster
+from plait.recipes._tagger.corpus import Example, batches, count_words, deal
+from plait.recipes._tagger.model import Tagger
+from plait.recipes._tagger.scoring import evaluate
+from plait.recipes._tagger.vocabulary import Vocabulary
+
+_LEARNING_RATE = 1e-2
+
+
+class Settings(NamedTuple):
+    seed: int
+    epochs: int
+    patience: int
+    batch: int  # In words.
+    width: int
+
+
+class Epoch(NamedTuple):
+    loss: float  # For each word of training.
+    accuracy: float  # On the held-out sentences, in percent.
+
+
+def default_epochs(words: int) -> int:
+    """Enough to see about a million and a half words, so a small treebank gets more."""
+    return min(max(math.ceil(1_500_000 / words), 4), 30)
+
+
+def default_batch(words: int) -> int:
+    """A small treebank gets small batches, or it would have too few steps to learn from."""
+    return min(max(words // 100, 50), 500)
+
+
+class Training:
+    """A run. Between two epochs, the attributes hold all that it needs to go on."""
+
+    def __init__(self, examples: list[Example], held_out: list[Example], settings: Settings):
+        self.examples, self.held_out, self.settings = examples, held_out, settings
+        self.words = count_words(examples)
+        plait.seed(settings.seed)
+        self.model = Tagger(Vocabulary.of(examples), settings.width)
+        self.optimizer = plait.optim.Adam(self.model.parameters(), clip=5)
+        self.history: list[Epoch] = []
+        self.best_weights = self.model.state_dict()
+
+    @property
+    def best_epoch(self) -> int:
+        """Counted from 1. Of equals it is the last, which has learnt the most."""
+        return max((epoch.accuracy, number) for number, epoch in enumerate(self.history, 1))[1]
+
+    @property
+    def finished(self) -> bool:
+        """Whether the epochs have run out, or the patience for a better one."""
+        accuracies = [epoch.accuracy for epoch in self.history]
+        stale = len(accuracies) - 1 - accuracies.index(max(accuracies)) if accuracies else 0
+        return len(accuracies) >= self.settings.epochs or stale >= self.settings.patience
+
+    def run(self, threads: int, advance: Callable[[int], object]) -> Iterator[Epoch]:
+        """Give each epoch as it ends, and tell `advance` of the words in each step."""
+        # Under `plait run`, all ranks go on from rank 0's state. Otherwise these lines do nothing.
+        self.optimizer = plait.distribute(self.optimizer, reduce="sum")
+        self.history = cluster.broadcast(self.history)
+        while not self.finished:
+            loss = sum(cluster.gather(self._pass_over_examples(threads, advance))) / self.words
+            accuracy = cluster.broadcast(evaluate(self.model, self.held_out).accuracy)
+            self.history.append(Epoch(loss, accuracy))
+            if self.best_epoch == len(self.history):
+                self.best_weights = self.model.state_dict()
+            yield self.history[-1]
+        self.model.load_state_dict(self.best_weights)
+
+    def _pass_over_examples(self, threads: int, advance: Callable[[int], object]) -> float:
+        settings, epoch = self.settings, len(self.history)
+        shuffled = Random(f"{settings.seed} {epoch}").sample(self.examples, len(self.examples))
+        schedule = plait.optim.LinearDecay(_LEARNING_RATE, steps=settings.epochs * self.words)
+        words_seen, loss = epoch * self.words, 0.0
+        with ThreadPoolExecutor(threads) as pool:
+            for batch in batches(shuffled, settings.batch):
+                shares = deal(deal(batch, cluster.size())[cluster.rank()], threads)
+                losses, gradients = zip(*pool.map(self._learn, shares, range(threads)), strict=True)
+                self.optimizer.lr = schedule(words_seen)
+                # The gradients are added in a fixed order, whichever thread ended first.
+                self.optimizer.step(sum(gradients, plait.Gradients()) / settings.batch)
+                loss += sum(losses)
+                words_seen += count_words(batch)
+                advance(count_words(batch))
+        return loss
+
+    def _learn(self, share: list[Example], thread: int) -> tuple[float, plait.Gradients]:
+        if not share:
+            return 0.0, plait.Gradients()
+        # Each share has a seed of its own, so a checkpoint needs no random state.
+        random = Random(f"{self.settings.seed} {self.optimizer.steps} {cluster.rank()} {thread}")
+        with plait.Graph(seed=random.getrandbits(32)):
+            loss = self.model.loss(share, forgetting=random)
+            return loss.item(), plait.grad(loss)

@@ -1,0 +1,166 @@
+import json
+import re
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from shared_folder import shared
+
+from plait import io
+from plait.recipes._tagger import corpus, files, training
+
+PLAIT = [sys.executable, "-m", "plait"]
+SMALL = ["--width", "16", "--epochs", "3"]
+
+
+def accuracy(tagger, model, path):
+    return json.loads(tagger("eval", model, path, "--json").stdout)["accuracy"]
+
+
+def test_it_learns_from_context_and_from_spelling(tagger, toy, model):
+    score = json.loads(tagger("eval", model, toy / "dev.conllu", "--json").stdout)
+    assert score["accuracy"] == 100 * score["correct"] / score["words"] > 98
+    assert score["unknown_words"] > 40
+    assert score["unknown_accuracy"] > 95
+    assert f"{score['accuracy']:.2f}% of {score['words']}" in (
+        tagger("eval", model, toy / "dev.conllu").stdout
+    )
+
+
+def test_it_learns_a_real_language(tagger, tmp_path):
+    ud, out = shared("data/ud"), tmp_path / "vi.model"
+    tagger("train", ud / "vi_vtb-train.conllu", "--out", out, "--width", 32, "--epochs", 2)
+    assert accuracy(tagger, out, ud / "vi_vtb-dev.conllu") > 80
+
+
+def test_the_seed_fixes_every_byte(tagger, toy, tmp_path):
+    def trained(seed):
+        tagger("train", toy / "train.conllu", "--out", tmp_path / "m", "--seed", seed, *SMALL)
+        return (tmp_path / "m").read_bytes()
+
+    assert trained(1) == trained(1) != trained(2)
+    assert [path.name for path in tmp_path.iterdir()] == ["m"]
+
+
+def test_threads_share_one_synchronous_step(toy, monkeypatch):
+    monkeypatch.setattr("plait.recipes._tagger.model._DROPOUT", 0)
+    monkeypatch.setattr("plait.recipes._tagger.vocabulary._FORGETTING", 0)
+    examples = list(corpus.read_examples(toy / "dev.conllu"))
+
+    def losses(threads):
+        settings = training.Settings(seed=0, epochs=3, patience=3, batch=30, width=16)
+        run = training.Training(examples, examples[:2], settings)
+        return [epoch.loss for epoch in run.run(threads, advance=lambda words: None)]
+
+    np.testing.assert_allclose(losses(7), losses(1), rtol=1e-3)  # More threads than sentences.
+
+
+def test_it_stops_early_and_keeps_the_best_epoch(tagger, toy, tmp_path):
+    # Every tag here is wrong, so that more learning does harm.
+    wrong = {"DET": "NOUN"}
+    text = (toy / "dev.conllu").read_text()
+    text = re.sub("[A-Z]{3,}", lambda tag: wrong.get(tag[0], "DET"), text)
+    (dev := tmp_path / "dev.conllu").write_text(text)
+    options = ["--dev", dev, "--out", tmp_path / "m", "--width", 16, "--patience", 2]
+    said = tagger("train", toy / "train.conllu", *options, "--epochs", 50).stdout
+    accuracies = [float(figure) for figure in re.findall(r"accuracy ([\d.]+)%", said)]
+    assert "Stopped early" in said
+    assert len(accuracies) == accuracies.index(max(accuracies)) + 3
+    assert round(accuracy(tagger, tmp_path / "m", dev), 2) == max(accuracies) > accuracies[-1]
+
+
+def kill_after_an_epoch(command):
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        next(line for line in process.stdout if "epoch" in line and "loss" in line)
+        process.kill()
+    assert process.returncode == -signal.SIGKILL
+
+
+def test_resuming_after_a_kill_gives_the_same_bytes(tagger, toy, tmp_path):
+    whole, resumed = tmp_path / "whole", tmp_path / "resumed"
+    train = ["train", toy / "train.conllu", "--width", "16", "--epochs", "12", "--patience", "12"]
+    tagger(*train, "--out", whole)
+    kill_after_an_epoch([*PLAIT, "tagger", *train, "--out", resumed])
+    assert not resumed.exists()
+
+    refusal = tagger(*train, "--out", resumed, "--resume", "--seed", 5, status=1)
+    assert "expected --seed 0, as before, got 5" in refusal.stderr
+    refusal = tagger(*train, "--out", resumed, "--resume", "--dev", toy / "dev.conllu", status=1)
+    assert "expected the TRAIN and DEV that it was made from" in refusal.stderr
+
+    assert "Resuming after epoch" in tagger(*train, "--out", resumed, "--resume").stdout
+    assert resumed.read_bytes() == whole.read_bytes()
+
+
+@pytest.mark.parametrize(("name", "start"), [("c.png", b"\x89PNG"), ("c.svg", b"<?xml")])
+def test_the_learning_curve(tagger, toy, tmp_path, name, start):
+    pytest.importorskip("matplotlib")
+    tagger("train", toy / "dev.conllu", "--out", tmp_path / "m", "--plot", tmp_path / name, *SMALL)
+    assert (tmp_path / name).read_bytes().startswith(start)
+
+
+def test_names_are_not_markup(tagger, toy, tmp_path):
+    out = tmp_path / "[bold]:smile:"
+    assert str(out) in tagger("train", toy / "dev.conllu", "--out", out, *SMALL).stdout
+
+
+def word(position=1, form="a", tag="X"):
+    return f"{position}\t{form}\t_\t{tag}\t_\t_\t_\t_\t_\t_\n"
+
+
+BAD_TREEBANKS = {
+    "empty": ("", ": expected sentences, got none"),
+    "one sentence": (word(), "expected at least two sentences"),
+    "untagged": (word() + word(2, tag="_"), ", line 2: expected a tag in column 4"),
+    "malformed": (word() + "2 b\n", ", line 2: expected 10 columns"),
+    "long word": (word(form="a" * 10_001), ", line 1: expected a word of at most 10,000"),
+    "long sentence": ("".join(map(word, range(1, 10_002))), ", line 10001: expected a sentence"),
+}
+
+
+@pytest.mark.parametrize("fault", BAD_TREEBANKS)
+def test_a_bad_treebank_gets_a_message_and_the_old_model_stays(tagger, tmp_path, fault):
+    text, complaint = BAD_TREEBANKS[fault]
+    (path := tmp_path / "bad.conllu").write_text(text)
+    (out := tmp_path / "m").write_text("old")
+    assert complaint in tagger("train", path, "--out", out, status=1).stderr
+    assert out.read_text() == "old"
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        (["--out", "missing/m"], "cannot write in its folder"),
+        (["--out", "."], "expected the name of an ordinary file"),
+        (["--out", "train.conllu"], "expected a name of its own"),
+        (["--out", "m", "--plot", "curve.txt"], "expected a name that ends in"),
+        (["--out", "m", "--dev", "missing"], "missing: No such file"),
+    ],
+)
+def test_bad_paths_are_refused_before_training(tagger, toy, monkeypatch, options, complaint):
+    monkeypatch.chdir(toy)
+    result = tagger("train", "train.conllu", *options, status=1)
+    assert complaint in result.stderr
+    assert "epoch" not in result.stdout
+
+
+def test_a_model_file_of_version_1_still_tags(request):
+    model = files.load_model(request.config.rootpath / "tests/data/tagger-1.safetensors")
+    words = ["they", "park", "a", "famous", "park", "slowly", "."]
+    assert model.tag([words]) == [["PRON", "VERB", "DET", "ADJ", "NOUN", "ADV", "PUNCT"]]
+
+
+def test_other_files_are_not_taken_for_models(tagger, toy, model, tmp_path):
+    def complaint(path):
+        return tagger("eval", path, toy / "dev.conllu", status=1).stderr
+
+    arrays, metadata = io.read_arrays(model)
+    io.write_arrays(tmp_path / "newer", arrays, metadata | {"plait_tagger_model": "2"})
+    io.write_arrays(tmp_path / "other", {"weight": np.zeros(3)})
+    (tmp_path / "damaged").write_bytes(model.read_bytes()[:-1] + b"?")
+    assert "expected version 1, got '2'" in complaint(tmp_path / "newer")
+    assert "expected a model from `plait tagger train`" in complaint(tmp_path / "other")
+    assert "is damaged" in complaint(tmp_path / "damaged")
+    assert "expected a whole safetensors file" in complaint(toy / "dev.conllu")
