@@ -108,11 +108,11 @@ def _own_rows(table: _Table, own: Gradients) -> Array:
     entry = own._entries.get(table.parameter)
     if entry is None:
         return np.zeros((0, table.width), np.float32)
-    return entry.values._read() * np.float32(own._scale)
+    return np.asarray(entry.values._read() * np.float32(own._scale))
 
 
 def _all_gather(comm: Any, mine: list[Array], counts: Array, dtype: type) -> list[list[Array]]:
-    """In one call. `counts` has sizes by rank and table, and the result arrays by table and rank."""
+    """In one call. `counts` is by rank and table, and the result is by table and rank."""
     if not counts.size:
         return []
     received: Array = np.empty(counts.sum(), dtype)

@@ -2,11 +2,13 @@ import functools
 import os
 import threading
 import warnings
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Literal, TypeVar
 
 from plait.cluster._collectives import world_for
-from plait.cluster._replicas import OptimizerReplica, TrainerReplica
-from plait.cluster._world import Errand, Replica
+from plait.cluster._embedding import RemoteRows
+from plait.cluster._replicas import OptimizerReplica, TrainerReplica, check_alike
+from plait.cluster._served import ServedReplica
+from plait.cluster._world import Errand, Replica, World
 from plait.engine._arrays import describe
 from plait.optim import Optimizer
 
@@ -39,16 +41,26 @@ def distribute(
         return optimizer
     with world.meeting(Errand.DISTRIBUTE) as comm:
         world.training_thread = threading.get_ident()
-        replica = _replica(comm, optimizer, reduce == "mean")
+        check_alike(comm, optimizer, [f"{reduce=}", f"{via=}"])
+        replica = _replica(world, optimizer, reduce == "mean", via)
         world.replicas.append(replica)
-        optimizer._step_in_job = functools.partial(world.step, replica)
+        if isinstance(replica, ServedReplica) and replica.asynchronous:
+            optimizer._step_in_job = replica.step_alone
+        else:
+            optimizer._step_in_job = functools.partial(world.step, replica)
     return optimizer
 
 
-def _replica(comm: Any, optimizer: "Optimizer | Trainer", mean: bool) -> Replica:
-    if isinstance(optimizer, Optimizer):
-        return OptimizerReplica(comm, optimizer, mean)
-    return TrainerReplica(comm, optimizer, mean)
+def _replica(world: World, optimizer: "Optimizer | Trainer", mean: bool, via: str) -> Replica:
+    if not isinstance(optimizer, Optimizer):
+        return TrainerReplica(world.comm, optimizer, mean)
+    if optimizer._on_servers:
+        raise ValueError("[distribute] expected a new optimizer, got one that is on the servers")
+    if via == "pserver":
+        return ServedReplica(world, optimizer, mean)
+    if any(isinstance(parameter, RemoteRows) for parameter in optimizer.parameters):
+        raise ValueError("[distribute] expected via='pserver' for an Embedding on the servers")
+    return OptimizerReplica(world.comm, optimizer, mean)
 
 
 def _check(optimizer: object, reduce: str, via: str) -> None:

@@ -27,6 +27,9 @@ class _AllReduced(Generic[_Rule]):
     def catch_up(self) -> None:
         """It is never behind."""
 
+    def close(self) -> None:
+        """It holds nothing open."""
+
     def _reduce(
         self, parameters: Sequence[_core.Handle], gradients: Gradients, contributors: int
     ) -> Gradients:
@@ -36,7 +39,6 @@ class _AllReduced(Generic[_Rule]):
     def _copy_from_first(self, parameters: Sequence[_core.Handle]) -> None:
         """Take rank 0's weights, and the rule's state for them."""
         comm, stepper = self._comm, self.rule._stepper
-        check_alike(comm, self.rule, parameters, self._mean)
         started = [parameter in stepper.states for parameter in parameters]
         stepper.steps, started = comm.bcast((stepper.steps, started))
         for parameter, has_state in zip(parameters, started, strict=True):
@@ -86,6 +88,7 @@ class TrainerReplica(_AllReduced["Trainer"]):
 
     def step_together(self, gradients: Gradients, rate: float, contributors: int) -> None:
         if self._comm.allreduce(len(self.rule._collection._members()) - len(self._known)):
+            check_alike(self._comm, self.rule)
             self._adopt_new_parameters()
         self.rule.learning_rate = rate
         self.rule._step_alone(self._reduce(list(self._known), gradients, contributors))
@@ -99,12 +102,14 @@ class TrainerReplica(_AllReduced["Trainer"]):
         self._known |= dict.fromkeys(new)
 
 
-def check_alike(
-    comm: Any, rule: "Optimizer | Trainer", parameters: Sequence[_core.Handle], mean: bool
-) -> None:
-    """Raise on every rank unless all have the same rule, for the same shapes."""
-    mine = [type(rule).__name__, f"reduce={'mean' if mean else 'sum'!r}"]
-    mine += [f"clip={rule.clip if isinstance(rule, Optimizer) else rule._max_norm}"]
+def check_alike(comm: Any, rule: "Optimizer | Trainer", options: Sequence[str] = ()) -> None:
+    """Raise on every rank unless all have the same options and rule, for the same shapes."""
+    parameters: Sequence[_core.Handle]
+    if isinstance(rule, Optimizer):
+        parameters, settings = rule.parameters, settings_of(rule) | {"clip": rule.clip}
+    else:
+        parameters, settings = rule._collection._members(), rule._fixed | {"clip": rule._max_norm}
+    mine = [*options, type(rule).__name__, *(f"{name}={value}" for name, value in settings.items())]
     mine += [f"parameter {index} of shape {p._shape}" for index, p in enumerate(parameters)]
     everyones = comm.allgather(mine)
     for rank, theirs in enumerate(everyones):
@@ -114,3 +119,12 @@ def check_alike(
                     "[distribute] expected the same model and optimizer on every rank, "
                     f"but rank 0 has {first} and rank {rank} has {other}"
                 )
+
+
+def settings_of(optimizer: Optimizer) -> dict[str, Any]:
+    """The arguments of its rule, but for the learning rate."""
+    names = [
+        name for name in ("momentum", "alpha", "betas", "eps") if hasattr(optimizer, f"_{name}")
+    ]
+    settings = {name: getattr(optimizer, f"_{name}") for name in names}
+    return settings | {"weight_decay": optimizer.weight_decay}

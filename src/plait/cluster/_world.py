@@ -42,6 +42,9 @@ class Replica(Protocol):
     def catch_up(self) -> None:
         """Called once no rank is stepping."""
 
+    def close(self) -> None:
+        """Called once every rank's script has ended."""
+
 
 class World:
     """The ranks of a job.

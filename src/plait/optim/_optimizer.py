@@ -27,8 +27,9 @@ class Optimizer:
     # The kernel, and the names of the arrays that it keeps for each parameter.
     _rule: str
     _state_names: tuple[str, ...]
-    # `plait.distribute` sets this.
+    # `plait.distribute` sets these.
     _step_in_job: Callable[[Gradients], None] | None = None
+    _on_servers = False
 
     def __init__(
         self,
@@ -91,6 +92,11 @@ class Optimizer:
             self._stepper.steps, self.lr = steps, lr
 
     def _state(self) -> dict[str, Array]:
+        if self._on_servers:
+            raise RuntimeError(
+                f"[{self._name}] its state is on the parameter servers; "
+                "`plait run --server-checkpoints FOLDER` saves and restores it"
+            )
         state: dict[str, Array] = {"steps": np.array(self.steps), "lr": np.array(self.lr, float)}
         for index, parameter in enumerate(self.parameters):
             arrays = self._stepper.state_of(parameter)
