@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
-from typing import Any, Generic, Self, SupportsIndex, TypeVar, overload
+from typing import Any, Generic, Self, SupportsIndex, TypeVar, final, overload
 
 from numpy.typing import NDArray
 
@@ -99,16 +99,23 @@ def tensor_at(tensor_class: type[_T], graph: Graph, node: int, /) -> _T: ...
 def set_input(input: Handle, array: NDArray[Any], /) -> None: ...
 def backward(loss: object, tensor_class: type[_T]) -> list[tuple[Any, _T | None, _T, float]]: ...
 
+@final
 class Operation(Generic[_Result]):
     def __call__(self, *operands: object) -> _Result: ...
     def apply(
         self, operands: Iterable[object], /, *attributes: SupportsIndex | float
     ) -> _Result: ...
     @overload
-    def __get__(self, instance: None, owner: type, /) -> Self: ...
+    def __get__(self, instance: None, owner: type | None = None, /) -> Self: ...
     @overload
-    def __get__(self, instance: object, owner: type, /) -> Callable[..., _Result]: ...
+    def __get__(self, instance: object, owner: type | None = None, /) -> Callable[..., _Result]: ...
 
+@final
+class Shortcut:
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any: ...
+    def __get__(self, instance: object, owner: type | None = None, /) -> Any: ...
+
+# It gives a Shortcut, which is called just as `function` is.
 def shortcut(
     operation: Operation[Any],
     function: _Function,
@@ -119,7 +126,8 @@ def shortcut(
 ) -> _Function: ...
 
 class Dialect(Generic[_T]):
-    tensor_class: type[_T]
+    @property
+    def tensor_class(self) -> type[_T]: ...
     def __init__(
         self,
         coerce: Callable[[str, Any], object],

@@ -61,6 +61,7 @@ class ArrayExecutor:
                 self._values.update(zip(batch.nodes, rows, strict=True))
 
     def value(self, tensor: _core.Handle) -> Array:
+        """The value of a tensor that the graph had recorded."""
         return _part(self._values, self._place(tensor), tensor._shape)
 
     def grad(self, loss: _core.Handle) -> dict[Any, Array]:

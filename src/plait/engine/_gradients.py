@@ -89,6 +89,7 @@ class Gradients:
         return len(self._entries)
 
     def items(self) -> Iterator[tuple[Parameter, Tensor]]:
+        """Each parameter that has a gradient, with that gradient in the parameter's shape."""
         return ((parameter, self[parameter]) for parameter in self._entries)
 
     def __add__(self, other: "Gradients") -> "Gradients":

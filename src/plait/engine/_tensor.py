@@ -88,18 +88,22 @@ class Tensor(_core.Handle):
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The length of each axis, which is known without computing."""
         return self._shape
 
     @property
     def ndim(self) -> int:
+        """How many axes it has."""
         return len(self._shape)
 
     @property
     def size(self) -> int:
+        """How many elements it has."""
         return self._size
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """NumPy's float32, int64 or bool."""
         return DTYPES[self._dtype]
 
     @property
@@ -110,9 +114,11 @@ class Tensor(_core.Handle):
 
     @property
     def T(self) -> "Tensor":
+        """The axes reversed."""
         return _layout.transpose(self, None)
 
     def astype(self, dtype: DTypeLike) -> "Tensor":
+        """The elements as floats, integers or bools."""
         return _cast.apply((self,), dtype_number("astype", dtype))
 
     def reshape(self, *shape: int | Sequence[int]) -> "Tensor":
@@ -124,23 +130,29 @@ class Tensor(_core.Handle):
         return _layout.transpose(self, _unpacked(axes) if axes else None)
 
     def sum(self, axis: Axes = None, keepdims: bool = False) -> "Tensor":
+        """As `plait.sum`."""
         return reduce("sum", self, axis, keepdims)
 
     def mean(self, axis: Axes = None, keepdims: bool = False) -> "Tensor":
+        """As `plait.mean`."""
         shape = self._shape
         count = math.prod(shape[number] for number in axis_numbers("mean", axis, shape))
         return self.sum(axis, keepdims) / float(count)
 
     def max(self, axis: Axes = None, keepdims: bool = False) -> "Tensor":
+        """As `plait.max`."""
         return reduce("max", self, axis, keepdims)
 
     def min(self, axis: Axes = None, keepdims: bool = False) -> "Tensor":
+        """As `plait.min`."""
         return reduce("min", self, axis, keepdims)
 
     def argmax(self, axis: int | None = None, keepdims: bool = False) -> "Tensor":
+        """As `plait.argmax`."""
         return reduce("argmax", self, axis, keepdims)
 
     def argmin(self, axis: int | None = None, keepdims: bool = False) -> "Tensor":
+        """As `plait.argmin`."""
         return reduce("argmin", self, axis, keepdims)
 
     def numpy(self) -> Array:
@@ -153,6 +165,7 @@ class Tensor(_core.Handle):
         return self._item()
 
     def tolist(self) -> Any:
+        """The value, as nested lists of Python numbers."""
         return self._read().tolist()
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:

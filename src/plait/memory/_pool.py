@@ -65,10 +65,14 @@ class Pool:
         )
 
     def alloc(self, size: int) -> _core.Block:
-        """A block of at least `size` bytes, aligned to 64, whose contents are arbitrary."""
+        """A block of at least `size` bytes, aligned to 64, whose contents are arbitrary.
+
+        It has an `address`, a `size` and `free()`, and `memoryview(block)` is writable.
+        """
         return self._native.alloc(_byte_count("a size", size, too_large=MemoryError))
 
     def stats(self) -> Stats:
+        """Its figures now."""
         return Stats(*self._native.stats())
 
     def trim(self) -> int:
@@ -76,6 +80,7 @@ class Pool:
         return self._native.trim()
 
     def snapshot(self) -> Snapshot:
+        """Its chunks and blocks now, and its use until now."""
         stats, pieces, history, stride = self._native.snapshot()
         chunks: list[Chunk] = []
         for address, size, used, starts_chunk, tier, huge in pieces:

@@ -19,6 +19,7 @@ class Linear(Module):
 
     @layer_shortcut(_affine, 1, "weight", "bias")
     def __call__(self, x: TensorLike) -> Tensor:
+        """The outputs for a vector, or for each row of a larger tensor."""
         return _affine(x, self.weight) if self.bias is None else _affine(x, self.weight, self.bias)
 
 
@@ -32,6 +33,7 @@ class LayerNorm(Module):
         self.bias = _initial.constant(width)
 
     def __call__(self, x: TensorLike) -> Tensor:
+        """`x` normalised, with the same shape."""
         x, width = as_tensor("LayerNorm", x), self.weight.size
         if x.shape[-1:] != (width,):
             raise ValueError(f"[LayerNorm] expected a last axis of {width}, got shape {x.shape}")
@@ -48,4 +50,5 @@ class Dropout(Module):
         self.rate = real_number("Dropout", "a rate", rate, 0, 1)
 
     def __call__(self, x: TensorLike) -> Tensor:
+        """`x` with some elements zeroed, if its graph is for training."""
         return ops.dropout(x, self.rate)

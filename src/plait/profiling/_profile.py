@@ -13,10 +13,12 @@ _MOST_ROWS = 25
 def profile() -> "Profile":
     """Time everything that plait does, on every thread, inside a `with` block.
 
-    with plait.profile() as report:
-        train_for_a_while()
-    print(report)
-    report.save_trace("trace.json")
+    The report is filled in when the block ends:
+
+        with plait.profile() as report:
+            train_for_a_while()
+        print(report)
+        report.save_trace("trace.json")
     """
     return Profile()
 

@@ -1,0 +1,22 @@
+import runpy
+
+import pytest
+from shared_folder import ROOT
+
+from plait import nn
+
+
+@pytest.fixture(scope="module")
+def tool():
+    return runpy.run_path(ROOT / "tools/make_reference.py")
+
+
+def test_the_page_is_up_to_date(tool):
+    is_current = tool["PAGE"].read_text(encoding="utf-8") == tool["page"]()
+    assert is_current, "run python tools/make_reference.py"
+
+
+def test_every_public_name_has_a_docstring(tool, monkeypatch):
+    monkeypatch.setattr(nn.Linear, "__doc__", None)
+    monkeypatch.setattr(nn.CRF.decode, "__doc__", None)
+    assert tool["undocumented"]() == ["plait.nn.CRF.decode", "plait.nn.Linear"]
