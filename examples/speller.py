@@ -94,6 +94,7 @@ def main() -> None:
     loss = sum(plait.map(lambda line: model.loss(line).item(), held_out))
     bits = loss / math.log(2) / sum(len(line + END) for line in held_out)
     print(f"{bits:.2f} bits a letter on {count} held-out lines")
+    sys.stdout.reconfigure(errors="replace")  # For a terminal that lacks some of the letters.
     print(*plait.map(lambda _: model.write(), range(10)), sep="\n")
 
 

@@ -59,6 +59,7 @@ def public_callables():
     tensors = junk_tensors()
     layers = [nn.Embedding(2, 2), nn.Linear(2, 2), nn.LayerNorm(2), nn.Dropout(), nn.LSTM(2, 2)]
     layers += [nn.GRU(2, 2), nn.LSTMCell(2, 2), nn.GRUCell(2, 2), nn.TreeLSTM(2, 2)]
+    layers += [nn.CRF(2), nn.Conv1d(2, 2, 2), nn.MultiHeadAttention(2, 2)]
     others = [plait.Graph(), optim.Adam(tensors[:2]), plait.custom_op(np.add, np.add)]
     for thing in tensors[:12:2] + tensors[5:6] + layers + others:
         for name, method in inspect.getmembers(type(thing), callable):
