@@ -1,7 +1,10 @@
 import os
+from pathlib import Path
 
 import pytest
 from namespace_hosts import Lab, what_is_missing
+
+from plait.cluster._setup.wheels import Wheels
 
 
 @pytest.fixture(scope="session")
@@ -10,7 +13,7 @@ def needs():
 
     def needs(*programs):
         if reason := what_is_missing(*programs):
-            (pytest.fail if os.environ.get("PLAIT_NO_SKIPS") == "1" else pytest.skip)(reason)
+            _cannot_run(reason)
 
     return needs
 
@@ -21,3 +24,27 @@ def lab(needs):
     needs()
     with Lab() as lab:
         yield lab
+
+
+@pytest.fixture
+def strangers(needs):
+    """Three hosts with no trust and no shared folder, and a `desk` that can log in to each."""
+    needs("sudo")
+    with Lab(("h1", "h2", "h3", "desk"), trusted=False) as lab:
+        lab.trust([lab.desk], lab.hosts[:3])
+        yield lab
+
+
+@pytest.fixture(scope="session")
+def wheel(needs, tmp_path_factory):
+    """The one that PLAIT_WHEEL names, beside all that it needs: test hosts reach no index."""
+    needs()
+    if "PLAIT_WHEEL" not in os.environ:
+        _cannot_run("needs PLAIT_WHEEL, the path of a wheel from `pip wheel --no-deps .`")
+    wheels = Wheels(Path(os.environ["PLAIT_WHEEL"]), True, tmp_path_factory.mktemp("wheels"))
+    wheels.gather()
+    return next(path for path in wheels.files() if path.name.startswith("plait-"))
+
+
+def _cannot_run(reason):
+    (pytest.fail if os.environ.get("PLAIT_NO_SKIPS") == "1" else pytest.skip)(reason)

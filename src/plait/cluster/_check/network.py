@@ -93,14 +93,25 @@ def check_network(sessions: Sessions) -> Iterator[Finding]:
     failures, _ = sessions.each(
         lambda host: sessions[host].call(network.connect_to_each, peers), peers
     )
+    # A host that reaches nobody, while others reach each other, is itself the one at fault.
+    isolated = {host for host, failed in failures.items() if len(failed) >= len(peers) - 1 > 1}
+    if len(isolated) == len(failures):
+        isolated = set()
     for host in failures:
-        reasons = {source: failed[host] for source, failed in failures.items() if host in failed}
+        reasons = {
+            source: failed[host]
+            for source, failed in failures.items()
+            if host in failed and source not in isolated
+        }
+        if host in isolated and not reasons:
+            reasons = {host: next(iter(failures[host].values()))}
         yield _closed(networks, host, reasons) if reasons else networks.describe(host)
 
 
 def _closed(networks: Networks, host: str, reasons: dict[str, str]) -> Finding:
+    others = listed(source for source in reasons if source != host) or "the others"
     cause = (
-        f"{listed(reasons)} cannot connect to a free port of {networks.addresses[host]}: "
+        f"connections between {networks.addresses[host]} and {others} fail: "
         f"{next(iter(reasons.values()))}. MPI needs every TCP port, so look for a firewall"
     )
     mend = command(
