@@ -58,18 +58,18 @@ constexpr BinaryKernel binary_kernels[] = {
     binary(
         "power", [](Vec a, Vec b) { return power(a, b); },
         [](Vec a, Vec b, Vec dy) {
-          return (b == 0) | (dy == 0) ? Vec{} : dy * b * power(a, b - 1);
+          return ((b == 0) | (dy == 0)) ? Vec{} : dy * b * power(a, b - 1);
         },
         [](Vec a, Vec b, Vec dy) {
           const Vec log = by_lane(a, [](float v) { return __builtin_logf(v); });
-          return (a == 0) | (dy == 0) ? Vec{} : dy * power(a, b) * log;
+          return ((a == 0) | (dy == 0)) ? Vec{} : dy * power(a, b) * log;
         }),
     binary(
-        "maximum", [](Vec a, Vec b) { return (a >= b) | (a != a) ? a : b; },
+        "maximum", [](Vec a, Vec b) { return ((a >= b) | (a != a)) ? a : b; },
         [](Vec a, Vec b, Vec dy) { return a >= b ? dy : Vec{}; },
         [](Vec a, Vec b, Vec dy) { return a >= b ? Vec{} : dy; }),
     binary(
-        "minimum", [](Vec a, Vec b) { return (a <= b) | (a != a) ? a : b; },
+        "minimum", [](Vec a, Vec b) { return ((a <= b) | (a != a)) ? a : b; },
         [](Vec a, Vec b, Vec dy) { return a <= b ? dy : Vec{}; },
         [](Vec a, Vec b, Vec dy) { return a <= b ? Vec{} : dy; }),
     {},
