@@ -8,8 +8,8 @@ CORE_TESTS := $(wildcard $(addprefix tests/,engine ops nn optim memory threads))
 CORE := $(wildcard core/*/*.cpp core/*/*.h)
 CPP := $(CORE) $(wildcard tests/*/*.cpp benchmarks/*.cpp)
 
-.PHONY: build demo test bench lint format clean
-.PHONY: test-races test-memory-errors test-free-threaded test-arm sanitized
+.PHONY: build demo test soak bench dist lint lint-workflows format clean
+.PHONY: test-cluster test-install test-races test-memory-errors test-free-threaded test-arm sanitized
 
 build: $(VENV)/.built
 
@@ -17,12 +17,27 @@ demo: build
 	$(BIN)/plait demo
 
 test: $(VENV)/.test
-	$(BIN)/pytest -n auto
+	$(BIN)/pytest -n auto -m "not hosts"
+
+# Hosts in network namespaces. It needs root, and the packages that .ci/run lists.
+test-cluster: $(VENV)/.test dist
+	PLAIT_WHEEL=$$(realpath dist/*.whl) $(BIN)/pytest -n auto -m hosts
 
 # SOAK=--short takes about half a minute.
-.PHONY: soak
 soak: $(VENV)/.test
 	$(BIN)/python tests/pserver/soak.py $(SOAK)
+
+# The wheel is built from the source distribution, which shows that it needs no checkout.
+dist: dist/.built
+
+dist/.built: $(VENV)/.tools CMakeLists.txt README.md $(CORE) $(shell find src -name '*.py*' -not -name '*.pyc')
+	rm -rf dist
+	$(BIN)/python -m build --quiet
+	touch $@
+
+test-install: dist
+	tests/install.sh $$(realpath dist/*.whl)
+	tests/install.sh "git+file://$(CURDIR)"
 
 # It rewrites the tables and the chart of docs/performance.md.
 bench: build .venv-peers/.installed
@@ -75,18 +90,24 @@ lint: $(VENV)/.lint
 	$(BIN)/lint-imports
 	@$(BIN)/clang-format --dry-run --Werror $(CPP)
 
+lint-workflows: .venv-actionlint/bin/actionlint
+	$< .github/workflows/*.yml
+
+.venv-actionlint/bin/actionlint:
+	micromamba create --yes --quiet --prefix $(abspath .venv-actionlint) --channel conda-forge actionlint
+
 format: $(VENV)/.lint
 	$(BIN)/ruff format
 	$(BIN)/ruff check --fix
 	@$(BIN)/clang-format -i $(CPP)
 
 clean:
-	rm -rf $(VENV)
+	rm -rf $(VENV) build dist
 
 # The build tools stay in the environment, so that a rebuild compiles only what changed.
 $(VENV)/.tools: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet cmake ninja $(call requirements,["build-system"]["requires"])
+	$(BIN)/pip install --quiet build cmake ninja $(call requirements,["build-system"]["requires"])
 	touch $@
 
 $(VENV)/.built: $(VENV)/.tools CMakeLists.txt $(CORE)
