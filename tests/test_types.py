@@ -16,7 +16,7 @@ from plait import _core
 # What stubtest says of anything that nanobind has made, and of a buffer before Python 3.12.
 NOT_FAULTS = re.compile(
     r"is not a function|metaclass differs|is a disjoint base"
-    r"|(Block|Pool)\.__init__ is inconsistent|Block\.__(release_)?buffer__ is not present"
+    r"|stub does not have \*args parameter|Block\.__(release_)?buffer__ is not present"
 )
 
 
