@@ -47,9 +47,12 @@ class Keeper:
         self._servers: list[Server] = []
         self._child: subprocess.Popen[bytes] | None = None
         self._program: Program
+        self._alarms: list[int] = []  # The pipe from a rank that runs.
+        self._terminated = False
+        signal.signal(signal.SIGTERM, self._terminate)
 
     def serve(self, token: str) -> None:
-        """Until the launcher says to end. Raises as `Channel.receive` does if it is lost."""
+        """Until it is told to end. Raises as `Channel.receive` does if it is lost."""
         rank, size = int(self._place["RANK"]), int(self._place["WORLD_SIZE"])
         self._channel.send(token=token, rank=rank, size=size, host=socket.gethostname())
         for order in self._orders():
@@ -67,15 +70,33 @@ class Keeper:
                 self._channel.send(event="refused", cause=str(error))
 
     def _orders(self) -> Iterator[Message]:
-        while True:
-            if select.select([self._channel], [], [], _TICK)[0]:
+        while not self._terminated:
+            readable, _, _ = select.select([self._channel, *self._alarms], [], [], _TICK)
+            self._watch_rank(any(alarm in readable for alarm in self._alarms))
+            if self._channel in readable:
                 yield from self._channel.receive()
-            if self._child and (code := self._child.poll()) is not None:
-                self._child = None
-                self._channel.send(event="exited", code=code)
             for server in [server for server in self._servers if not server.running]:
                 self._servers.remove(server)
                 self._channel.send(event="server died")
+
+    def _watch_rank(self, alarmed: bool) -> None:
+        if self._child is None:
+            return
+        if alarmed:
+            with open(self._alarms.pop(), "rb", buffering=0) as alarm:
+                code = alarm.read(1)
+            if code:
+                self._channel.send(event="leaving", code=code[0])
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._child.wait(_TICK)
+        if self._child.poll() is not None:
+            if self._alarms and select.select(self._alarms, [], [], 0)[0]:
+                return self._watch_rank(alarmed=True)
+            self._channel.send(event="exited", code=self._child.returncode)
+            self._child, self._alarms = None, []
+
+    def _terminate(self, *signal_and_frame: object) -> None:
+        self._terminated = True
 
     def _prepare(self, order: Message) -> None:
         self._program = Program(**order["program"])
@@ -98,16 +119,20 @@ class Keeper:
         share = _processes.cores() // int(self._place["LOCAL_WORLD_SIZE"])
         defaults = {"OMP_NUM_THREADS": str(max(share, 1))}
         _processes.adopt_orphans()
+        listening, alarm = os.pipe()
         self._child = child = subprocess.Popen(
-            self._program.command(),
+            self._program.command(alarm),
             cwd=self._program.folder,
             env=defaults | dict(os.environ) | self._program.variables | self._place | variables,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
+            pass_fds=[alarm],
             process_group=0,
             preexec_fn=_processes.die_with_parent,
         )
+        os.close(alarm)
+        self._alarms.append(listening)
         label = f"[{self._place['RANK']}] ".encode()
         for pipe, target in [(child.stdout, sys.stdout.buffer), (child.stderr, sys.stderr.buffer)]:
             relay = threading.Thread(target=_relay, args=[pipe, label, target], daemon=True)
@@ -116,9 +141,11 @@ class Keeper:
         self._cleanup.callback(self._stop_rank, child)
 
     def _stop_rank(self, child: subprocess.Popen[bytes]) -> None:
+        self._watch_rank(alarmed=False)
         _processes.signal_group(child.pid, signal.SIGTERM)
         with contextlib.suppress(subprocess.TimeoutExpired):
-            child.wait(_GRACE_SECONDS)
+            # After its own SIGTERM, Open MPI gives this process little time.
+            child.wait(_TICK if self._terminated else _GRACE_SECONDS)
         _processes.signal_group(child.pid, signal.SIGKILL)
         child.wait()
         _processes.kill_children(sparing=[server.pid for server in self._servers])
@@ -141,7 +168,6 @@ def _relay(pipe: IO[bytes], label: bytes, target: IO[bytes]) -> None:
 
 def main() -> None:
     address, port, token = os.environ.pop(JOB_VARIABLE).split()
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     signal.signal(signal.SIGINT, signal.default_int_handler)  # Or a rank inherits "ignore".
     try:
         connection = socket.create_connection((address, int(port)), SILENCE_SECONDS)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import enum
 import os
 import queue
 import re
@@ -51,8 +52,28 @@ class _Member:
     channel: Channel
     host: str
     ready: Message | None = None
+    orderly: bool = False
     exited: bool = False
     gone: bool = False
+
+
+class _Evidence(enum.IntEnum):
+    """That a rank's end is the job's failure."""
+
+    IF_OTHERS_HANG = enum.auto()
+    LIKELY = enum.auto()  # But MPI may have aborted it, for the loss of another.
+    CERTAIN = enum.auto()
+
+
+# How long the job goes on: for the others to end, for the true cause, or for the script to exit.
+_PATIENCE = {_Evidence.IF_OTHERS_HANG: 15, _Evidence.LIKELY: 2, _Evidence.CERTAIN: 6}
+
+
+class _Culprit(NamedTuple):
+    member: _Member
+    code: int
+    cause: str
+    evidence: _Evidence
 
 
 class Launch:
@@ -66,6 +87,7 @@ class Launch:
         self._members: dict[int, _Member] = {}
         self._code, self._causes = 0, dict[str, None]()
         self._started = self._ending = False
+        self._culprit: _Culprit | None = None
         self._signal: int | None = None
         self._deadline = 0.0
         self._remarks: list[str] = []  # mpirun's own.
@@ -98,12 +120,16 @@ class Launch:
         self._drop(listener)
         if len(members) < self._size and not self._code:
             self._explain_failed_start(process)
-        if not self._code:
+        if not self._code and not self._culprit:
             self._prepare()
             self._wait(lambda: all(member.ready or member.gone for member in members))
-        if not self._code:
+        if not self._code and not self._culprit:
             self._start()
-            self._wait(lambda: all(member.exited or member.gone for member in members))
+            self._wait(self._run_is_over)
+        if (culprit := self._culprit) and not self._code:
+            hanging = not all(member.exited for member in members)
+            if hanging or culprit.evidence > _Evidence.IF_OTHERS_HANG:
+                self._fail(culprit.code, culprit.cause)
         self._ending = True
         self._tell_all(order="end")
         patience = _FAILED_END_SECONDS if self._code and not self._signal else _END_SECONDS
@@ -167,8 +193,7 @@ class Launch:
                 self._note(rank, member, message)
         except EOFError:
             member.gone = True
-            if not self._code:
-                self._fail(1, f"rank {rank} on {member.host} vanished: its keeper was killed")
+            self._suspect(rank, 1, "was ended from outside, with its keeper", _Evidence.LIKELY)
         except OSError:
             member.gone = True
             silence = f"no answer to {socket.gethostname()} for {SILENCE_SECONDS} s"
@@ -184,15 +209,36 @@ class Launch:
                 self._fail(1, f"{member.host}: {message['cause']}")
             case "server died" if not self._code:
                 self._fail(1, f"a parameter server on {member.host} died")
+            case "leaving":
+                member.orderly, code = True, message["code"]
+                if code:
+                    self._suspect(rank, code, f"exited with code {code}", _Evidence.CERTAIN)
             case "exited":
                 member.exited, code = True, message["code"]
-                if code and not self._code:
-                    how = f"exited with code {code}" if code > 0 else _killed_by(-code)
-                    self._fail(
-                        code if code > 0 else 128 - code, f"rank {rank} on {member.host} {how}"
-                    )
+                if code > 0:
+                    self._suspect(rank, code, f"exited with code {code}", _Evidence.LIKELY)
+                elif code < 0:
+                    self._suspect(rank, 128 - code, _killed_by(-code), _Evidence.CERTAIN)
+                elif not member.orderly:
+                    how = "left by os._exit or exec, without waiting for the others"
+                    self._suspect(rank, 1, how, _Evidence.IF_OTHERS_HANG)
             case "ended":
                 member.gone = True
+
+    def _suspect(self, rank: int, code: int, how: str, evidence: _Evidence) -> None:
+        member, old = self._members[rank], self._culprit
+        new = _Culprit(member, code, f"rank {rank} on {member.host} {how}", evidence)
+        if old and {old.evidence, evidence} == {_Evidence.IF_OTHERS_HANG, _Evidence.LIKELY}:
+            unannounced = old if old.evidence < evidence else new  # It got the other aborted.
+            new = unannounced._replace(evidence=_Evidence.CERTAIN)
+        if not (self._code or self._ending or (old and old.evidence >= new.evidence)):
+            self._culprit, self._deadline = new, time.monotonic() + _PATIENCE[new.evidence]
+
+    def _run_is_over(self) -> bool:
+        awaited = list(self._members.values())
+        if self._culprit and self._culprit.evidence is _Evidence.CERTAIN:
+            awaited = [self._culprit.member]
+        return all(member.exited or member.gone for member in awaited)
 
     def _prepare(self) -> None:
         job = self._job
@@ -222,7 +268,8 @@ class Launch:
 
     def _explain_failed_start(self, process: subprocess.Popen[bytes]) -> None:
         placement, code = self._job.placement, process.poll()
-        how = f"in {_START_SECONDS} s" if code is None else "before mpirun ended"
+        ended = code is not None or self._culprit
+        how = "before mpirun gave up" if ended else f"in {_START_SECONDS} s"
         present = sorted({member.host for member in self._members.values()})
         count = f"{len(self._members)} of {self._size} ranks started {how}"
         count += f", on {', '.join(present)}" if present else ""

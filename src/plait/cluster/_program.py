@@ -17,10 +17,10 @@ class Program:
     variables: dict[str, str]
     digest: str | None = None
 
-    def command(self) -> list[str]:
+    def command(self, alarm: int) -> list[str]:
         kind = "module" if self.is_module else "script"
         runner = [sys.executable, "-P", "-u", "-m", "plait.cluster._rank"]
-        return [*runner, kind, self.target, *self.arguments]
+        return [*runner, str(alarm), kind, self.target, *self.arguments]
 
     def obstacle(self) -> str | None:
         """Why this host cannot run it."""

@@ -5,6 +5,7 @@ it fails, the rank leaves without a word to MPI, which would wait for them.
 """
 
 import atexit
+import contextlib
 import os
 import runpy
 import signal
@@ -22,10 +23,12 @@ from plait.engine._rank import size
 _SHUTDOWN_SECONDS = 5
 
 
-def main(kind: str, target: str, *arguments: str) -> None:
+def main(alarm: int, kind: str, target: str, *arguments: str) -> None:
+    """`alarm` is a pipe to the keeper, for the code that this process is about to exit with."""
+    os.set_inheritable(alarm, False)
     world = _join()
     # It runs last: after the script's threads have ended, and after its own handlers.
-    atexit.register(_leave, world, os.getpid())
+    atexit.register(_leave, world, alarm)
     sys.argv = [target, *arguments]
     try:
         if kind == "module":
@@ -38,15 +41,15 @@ def main(kind: str, target: str, *arguments: str) -> None:
         if request.code:
             if not isinstance(request.code, int):
                 print(request.code, file=sys.stderr)
-            _fail(request.code % 256 or 1 if isinstance(request.code, int) else 1)
+            _fail(alarm, request.code % 256 or 1 if isinstance(request.code, int) else 1)
     except KeyboardInterrupt:
-        _fail(128 + signal.SIGINT)
+        _fail(alarm, 128 + signal.SIGINT)
     except BaseException as error:
         frames = error.__traceback__
         while frames and any(frames.tb_frame.f_globals is own for own in (globals(), vars(runpy))):
             frames = frames.tb_next
         sys.excepthook(type(error), error.with_traceback(frames), frames)
-        _fail(1)
+        _fail(alarm, 1)
 
 
 def _join() -> _world.World:
@@ -65,7 +68,10 @@ def _join() -> _world.World:
     return _world.current
 
 
-def _fail(code: int) -> NoReturn:
+def _fail(alarm: int, code: int) -> NoReturn:
+    if _world.current is None:  # A fork of the rank, whose end is not the rank's.
+        sys.exit(code)
+    _announce(alarm, code)
     atexit.unregister(_leave)
     # Python closes files on its way out, but would wait for ever for a thread.
     deadline = threading.Timer(_SHUTDOWN_SECONDS, os._exit, [code])
@@ -74,16 +80,24 @@ def _fail(code: int) -> NoReturn:
     sys.exit(code)
 
 
-def _leave(world: _world.World, pid: int) -> None:
+def _announce(alarm: int, code: int) -> None:
+    """Other ranks may die of this one's end, and sooner, so the launcher hears of it beforehand."""
+    with contextlib.suppress(OSError):
+        os.write(alarm, bytes([code]))
+
+
+def _leave(world: _world.World, alarm: int) -> None:
     from mpi4py import MPI
 
-    if os.getpid() != pid or MPI.Is_finalized():
+    if _world.current is None:
         return
     try:
-        with world.meeting(_world.Errand.EXIT):
-            for replica in world.replicas:
-                replica.close()
-        MPI.Finalize()
+        if not MPI.Is_finalized():
+            with world.meeting(_world.Errand.EXIT):
+                for replica in world.replicas:
+                    replica.close()
+            MPI.Finalize()
+        _announce(alarm, 0)
     except BaseException as error:  # Python ignores an exit handler's exception.
         sys.stderr.writelines(traceback.format_exception_only(error))
         sys.stdout.flush()
@@ -91,4 +105,4 @@ def _leave(world: _world.World, pid: int) -> None:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(int(sys.argv[1]), *sys.argv[2:])

@@ -1,0 +1,76 @@
+import copy
+import runpy
+
+import numpy as np
+import pytest
+from jobs import SCRIPTS, assert_same_weights, lines_of, run
+
+import plait
+import plait.dynet as dy
+from plait import cluster
+
+SCENARIOS = runpy.run_path(str(SCRIPTS / "scenarios.py"))
+TRAIN = SCRIPTS / "train.py"
+
+
+@pytest.mark.parametrize(
+    ("group", "options"),
+    [
+        ("Mpi", ["-n", 3]),
+        ("Servers", ["-n", 3, "--servers", 2]),
+        ("AsyncServers", ["-n", 2, "--servers", 1, "--server-mode", "async"]),
+    ],
+)
+def test_scenarios(group, options):
+    path = f"PYTHONPATH={SCRIPTS.parents[1]}"
+    job = run(*options, "--env", path, SCRIPTS / "scenarios.py", group)
+    assert job.returncode == 0, job.stderr
+    assert lines_of(1, job.stdout) == SCENARIOS["names_in"](SCENARIOS[group])
+
+
+def test_a_restarted_job_ends_with_exactly_the_weights_of_an_unbroken_one(tmp_path):
+    whole = run("-n", 2, TRAIN, "whole", "--dropout=0.3", cwd=tmp_path)
+    faults = ["--checkpoint=state", "--die-at=6"]
+    resumed = run("-n", 2, "--restarts=1", TRAIN, "resumed", "--dropout=0.3", *faults, cwd=tmp_path)
+    assert (whole.returncode, resumed.returncode) == (0, 0), whole.stderr + resumed.stderr
+    assert "rank 1 on " in resumed.stderr and "restart 1 of 1" in resumed.stderr
+    assert lines_of(1, resumed.stdout) == ["from step 0", "from step 6"]
+    assert_same_weights(tmp_path / "resumed", tmp_path / "whole", tolerance=0)
+
+
+def test_outside_a_job_nothing_changes():
+    optimizer = plait.optim.Adam([plait.Parameter([1])])
+    trainer = dy.AdamTrainer(dy.ParameterCollection())
+    assert plait.distribute(optimizer, via="pserver") is optimizer
+    assert plait.distribute(trainer) is trainer
+    assert (cluster.rank(), cluster.size()) == (0, 1)
+    assert list(cluster.shard(iter("abc"))) == ["a", "b", "c"]
+    assert (cluster.gather(2), cluster.broadcast(3), cluster.barrier()) == ([2], 3, None)
+
+
+def test_with_no_servers_an_embedding_is_an_ordinary_one():
+    embed = cluster.Embedding(5, 3, name="a")
+    assert np.array_equal(copy.deepcopy(embed)(4), cluster.Embedding(9, 3, name="a")(4))
+    assert not np.array_equal(embed(4), cluster.Embedding(5, 3, name="b")(4))
+    with pytest.raises(ValueError, match="--servers"):
+        cluster.Embedding(10**12, 3, name="huge")
+
+
+def test_bad_arguments_are_refused_outside_a_job_too():
+    optimizer = plait.optim.SGD([plait.Parameter([1])])
+    with pytest.raises(ValueError, match="'mean' or 'sum', got 'max'"):
+        plait.distribute(optimizer, reduce="max")
+    with pytest.raises(ValueError, match="'mpi' or 'pserver', got 'nccl'"):
+        plait.distribute(optimizer, via="nccl")
+    with pytest.raises(TypeError, match="expected an optimizer"):
+        plait.distribute(plait.nn.Linear(1, 1))
+    with pytest.raises(ValueError, match="DyNet's rules"):
+        plait.distribute(dy.AdamTrainer(dy.ParameterCollection()), via="pserver")
+    with pytest.raises(TypeError, match="expected a list of batches"):
+        cluster.shard(3)
+
+
+def test_a_script_under_a_bare_srun_is_told_that_it_trains_alone(monkeypatch):
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "3")
+    with pytest.warns(RuntimeWarning, match="srun started trains alone"):
+        plait.distribute(plait.optim.SGD([plait.Parameter([1])]))
