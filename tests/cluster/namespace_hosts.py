@@ -75,7 +75,7 @@ while read -r _; do :; done
 """
 
 # Every command passes this first. Only a host's root has the file, and its process 1 is _BOOT.
-_ONLY_INSIDE = f"""
+ONLY_INSIDE = f"""
 for kind in {" ".join(_NAMESPACES)}; do
     if ! [ -e /run/test-host -a /proc/self/ns/$kind -ef /proc/1/ns/$kind ]; then
         echo "not inside a test host" >&2
@@ -146,7 +146,7 @@ class Host:
         """A `Popen` of the program itself, so that signals reach it."""
         self._verify()
         command = ["nsenter", f"--target={self.pid}", "--net", "--mount", "--uts", "--ipc"]
-        command += ["/bin/sh", "-c", _ONLY_INSIDE, "sh", shutil.which("setpriv", path=PATH)]
+        command += ["/bin/sh", "-c", ONLY_INSIDE, "sh", shutil.which("setpriv", path=PATH)]
         command += [_WITHOUT_POWERS]
         if not root:
             command += [f"--reuid={USER}", f"--regid={USER}", "--init-groups"]

@@ -162,7 +162,7 @@ def test_a_shared_folder_whose_mount_is_dead(lab, needs):
         if words.startswith("sshfs"):
             os.kill(pid, 9)
     failure = only_failure(check(lab.h1, file), "shared", "h2")
-    assert "Its mount is dead" in failure["cause"]
+    assert "take the dead mount off" in failure["cause"]
     run_mend(lab, failure)
     assert "sshfs" not in lab.h2.sh("cat /proc/self/mounts")
 
@@ -170,7 +170,11 @@ def test_a_shared_folder_whose_mount_is_dead(lab, needs):
 def test_clock(lab):
     # All namespaces share one clock, so this host's Python is shown another.
     write(lab.h3, "/usr/local/bin/python3", f'#!/bin/sh\nexec {sys.executable} "$@"', "755")
-    write(lab.h3, f"{PACKAGES}/slow.pth", "import time; time.time = lambda t=time.time: t() - 90\n")
+    write(
+        lab.h3,
+        f"{PACKAGES}/slow.pth",
+        "import time; time.time = lambda t=time.time_ns: t() / 1e9 - 90\n",
+    )
     failure = only_failure(check(lab.h1, lab.cluster_file()), "clock", "h3")
     assert re.fullmatch(r"(89|90)\.\d s behind h[12]", failure["found"])
     assert failure["mend"] == {"command": "sudo timedatectl set-ntp true", "host": "h3"}

@@ -81,8 +81,11 @@ def _ssh_option(value: object) -> str:
 
 
 def _path(value: object) -> str:
-    path = _matching(r"/+[^/].{0,4000}", "an absolute path, the same on every host", value)
-    return posixpath.normpath("/" + path.lstrip("/"))
+    wanted = "an absolute path below /, the same on every host"
+    path = posixpath.normpath("/" + _matching(r"/.{0,4000}", wanted, value).lstrip("/"))
+    if path == "/":
+        raise _expected(wanted, value)
+    return path
 
 
 def _network(value: object) -> IPv4Network:

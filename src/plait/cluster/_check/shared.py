@@ -51,7 +51,7 @@ def unusable(cluster: Cluster, host: str, error: HostError) -> Finding:
     reason = str(error).partition("] ")[2].partition(": ")[0] or str(error)
     cause, mend = f"cannot write to {cluster.shared}: {reason}", by_setup(cluster)
     if any(sign in reason for sign in ("no answer", "not connected", "Stale", "Input/output")):
-        cause += ". Its mount is dead: take it off, and run setup"
+        cause += ". A new NFS server needs 90 s; after that, take the dead mount off and run setup"
         mend = command("sudo", "umount", "--lazy", cluster.shared, on=host)
     elif "Permission denied" in reason:
         mend = Mend(f'sudo chown "$USER" {command(cluster.shared).command}', host)
