@@ -38,7 +38,7 @@ def train(
     ] = None,
     epochs: Annotated[
         int | None,
-        typer.Option(min=1, help="The most passes over TRAIN.", show_default="4 to 30, by size"),
+        typer.Option(min=1, help="The most passes over TRAIN.", show_default="4 to 20, by size"),
     ] = None,
     patience: Annotated[
         int, typer.Option(min=1, help="Stop after this many epochs with no better accuracy.")

@@ -30,8 +30,8 @@ class Epoch(NamedTuple):
 
 
 def default_epochs(words: int) -> int:
-    """Enough to see about a million and a half words, so a small treebank gets more."""
-    return min(max(math.ceil(1_500_000 / words), 4), 30)
+    """Enough to see a million words, so a small treebank gets more."""
+    return min(max(math.ceil(1_000_000 / words), 4), 20)
 
 
 def default_batch(words: int) -> int:

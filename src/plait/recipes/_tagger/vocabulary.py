@@ -10,7 +10,7 @@ from typing import Self
 from plait.recipes._tagger.corpus import Example
 
 _ENDS = 8  # Of a longer word, the network reads only this many letters at each end.
-_FORGETTING = 1.0  # Training hides a clue that it saw n times with a chance of this / (this + n).
+_FORGETTING = 0.5  # Training hides a clue that it saw n times with a chance of this / (this + n).
 
 
 def normal(word: str) -> str:
@@ -25,13 +25,14 @@ def letters(word: str) -> str:
 
 def clues(word: str) -> list[str]:
     """Each is a kind, a colon and a value."""
-    lower = normal(word).lower()
-    parts = lower.split(" ")  # In Vietnamese, most long words are several syllables with spaces.
-    kinds = itertools.groupby(map(unicodedata.category, normal(word)))
-    shape = "".join(kind for kind, _ in itertools.islice(kinds, 4))
-    found = [f"word:{lower}", f"first:{parts[0]}", f"last:{parts[-1]}", f"shape:{shape}"]
+    word = normal(word)
+    lower = word.lower()
+    parts = lower.split(" ")  # In Vietnamese, a long word is several syllables with spaces.
+    runs = [kind for kind, _ in itertools.groupby(map(unicodedata.category, word))]
+    found = [f"form:{word}", f"word:{lower}", f"first:{parts[0]}", f"last:{parts[-1]}"]
+    found.append("shape:" + "".join(runs[:4]))  # "LuLl" for a capital and then small letters.
     if len(parts) == 1 and len(lower) > 4:
-        found += [f"start:{lower[:3]}", *(f"end:{lower[-size:]}" for size in (2, 3, 4))]
+        found.append(f"ending:{lower[-3:]}")
     return found
 
 
@@ -66,6 +67,7 @@ class Vocabulary:
 
     def clue_rows(self, word: str, forgetting: Random | None = None) -> list[int]:
         """With `forgetting`, rare clues go missing at random, as they will for a new word."""
+        # One draw serves all the clues, so that those which only this word taught go together.
         too_rare = _FORGETTING * (forgetting.paretovariate(1) - 1) if forgetting else 0
         known = (clue for clue in clues(word) if self.counts.get(clue, 0) > too_rare)
         return [self._clue_rows[clue] for clue in known]
