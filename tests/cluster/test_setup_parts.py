@@ -27,7 +27,8 @@ def test_the_server_of_a_folder(path, server):
 
 
 def test_the_folders_that_a_user_exports():
-    text = '# /old *(rw)\n/a *(rw) \\\n b(ro)\n"/b c/" x\nEXPORT { path=/d; Pseudo = /e; }\n#Path = /f;'
+    text = '# /old *(rw)\n/a *(rw) \\\n b(ro)\n"/b c/" x\n'
+    text += "EXPORT { path=/d; Pseudo = /e; }\n#Path = /f;"
     assert exported_folders(text) == ["/a", "/b c", "/d"]
     assert exported_folders(exports_line('/a "b" #é\\', ["10.0.0.1"])) == ['/a "b" #é\\']
     assert exported_folders(ganesha_block("/a b", ["10.0.0.1"])) == ["/a b"]

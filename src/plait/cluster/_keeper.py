@@ -71,7 +71,8 @@ class Keeper:
 
     def _orders(self) -> Iterator[Message]:
         while not self._terminated:
-            readable, _, _ = select.select([self._channel, *self._alarms], [], [], _TICK)
+            watched: list[Channel | int] = [self._channel, *self._alarms]
+            readable, _, _ = select.select(watched, [], [], _TICK)
             self._watch_rank(any(alarm in readable for alarm in self._alarms))
             if self._channel in readable:
                 yield from self._channel.receive()

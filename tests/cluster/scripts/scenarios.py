@@ -174,7 +174,7 @@ class Servers:
 
     def a_graph_fetches_its_rows_of_a_huge_table_in_one_request():
         embed = cluster.Embedding(10**12, 4, name="huge")
-        with raises(RuntimeError, match="must first go through plait.distribute"):
+        with raises(RuntimeError, match=r"must first go through plait\.distribute"):
             embed(0)
         optimizer = plait.distribute(optim.SGD(embed.parameters(), 1), reduce="sum", via="pserver")
         before, (rows,), requests = embed([5, 10**12 - 1]).numpy(), embed.parameters(), []
