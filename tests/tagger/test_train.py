@@ -152,6 +152,16 @@ def test_a_model_file_of_version_1_still_tags(request):
     assert model.tag([words]) == [["PRON", "VERB", "DET", "ADJ", "NOUN", "ADV", "PUNCT"]]
 
 
+def test_a_checkpoint_of_version_1_still_resumes(request):
+    examples = [corpus.Example(["we", "fish"], ["PRON", "VERB"])]
+    settings = training.Settings(seed=0, epochs=3, patience=3, batch=2, width=4)
+    run = training.Training(examples, examples, settings)
+    saved = request.config.rootpath / "tests/data/tagger-checkpoint-1.safetensors"
+    files.load_checkpoint(run, saved)
+    assert (len(run.history), run.optimizer.steps) == (1, 1)
+    assert len(list(run.run(threads=1, advance=lambda words: None))) == 2
+
+
 def test_other_files_are_not_taken_for_models(tagger, toy, model, tmp_path):
     def complaint(path):
         return tagger("eval", path, toy / "dev.conllu", status=1).stderr

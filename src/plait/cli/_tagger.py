@@ -44,7 +44,7 @@ def train(
         int, typer.Option(min=1, help="Stop after this many epochs with no better accuracy.")
     ] = 8,
     batch: Annotated[
-        int | None, typer.Option(min=1, help="Words in a step.", show_default="50 to 500, by size")
+        int | None, typer.Option(min=1, help="Words in a step.", show_default="50 to 300, by size")
     ] = None,
     width: Annotated[int, typer.Option(min=4, max=2048, help="The size of the network.")] = 128,
     seed: Annotated[int, typer.Option(help="Fixes the weights, the order and dropout.")] = 0,

@@ -1,4 +1,4 @@
-"""The network: one LSTM spells out each word, and another reads the sentence."""
+"""The network: one LSTM spells out each word, and two more read the sentence."""
 
 from collections.abc import Sequence
 from random import Random
@@ -11,7 +11,7 @@ from plait.recipes._tagger.corpus import Example
 from plait.recipes._tagger.vocabulary import Vocabulary
 
 WORDS_AT_ONCE = 1000  # When tagging. More would take memory and save no time.
-_DROPOUT = 0.3
+_DROPOUT = 0.2
 _SMOOTHING = 0.1  # This share of each label is spread over all the tags.
 
 
@@ -28,6 +28,7 @@ class Tagger(nn.Module):
         self.embed_clue.weight.assign(np.zeros(self.embed_clue.weight.shape))
         self.speller = nn.LSTM(letter_width, spelling_width, bidirectional=True)
         self.reader = nn.LSTM(word_width, width, bidirectional=True)
+        self.rereader = nn.LSTM(2 * width, width, bidirectional=True)
         self.head = nn.Linear(2 * width, len(vocabulary.tags))
 
     def encode(self, word: str, forgetting: Random | None) -> plait.Tensor:
@@ -39,8 +40,8 @@ class Tagger(nn.Module):
 
     def score(self, vectors: list[plait.Tensor]) -> plait.Tensor:
         """For one sentence, a row for each word with a score for each tag."""
-        states, _ = self.reader(plait.dropout(plait.stack(vectors), _DROPOUT))
-        return self.head(plait.dropout(plait.stack(states), _DROPOUT))
+        first = _read(self.reader, plait.dropout(plait.stack(vectors), _DROPOUT))
+        return self.head(first + _read(self.rereader, first))
 
     def __call__(
         self, sentences: Sequence[list[str]], forgetting: Random | None = None
@@ -63,3 +64,8 @@ class Tagger(nn.Module):
             # Record every sentence before reading any, so that they are computed together.
             best = [scores.argmax(-1) for scores in self(sentences)]
             return [[self.vocabulary.tags[row] for row in rows.tolist()] for rows in best]
+
+
+def _read(reader: nn.LSTM, rows: plait.Tensor) -> plait.Tensor:
+    states, _ = reader(rows)
+    return plait.dropout(plait.stack(states), _DROPOUT)

@@ -13,7 +13,7 @@ from plait.recipes._tagger.model import Tagger
 from plait.recipes._tagger.scoring import evaluate
 from plait.recipes._tagger.vocabulary import Vocabulary
 
-_LEARNING_RATE = 1e-2
+_LEARNING_RATE = 7e-3
 
 
 class Settings(NamedTuple):
@@ -30,13 +30,13 @@ class Epoch(NamedTuple):
 
 
 def default_epochs(words: int) -> int:
-    """Enough to see a million words, so a small treebank gets more."""
-    return min(max(math.ceil(1_000_000 / words), 4), 20)
+    """Enough to see 750,000 words, so a small treebank gets more."""
+    return min(max(math.ceil(750_000 / words), 4), 20)
 
 
 def default_batch(words: int) -> int:
     """A small treebank gets small batches, or it would have too few steps to learn from."""
-    return min(max(words // 100, 50), 500)
+    return min(max(words // 100, 50), 300)
 
 
 class Training:

@@ -10,7 +10,7 @@ from typing import Self
 from plait.recipes._tagger.corpus import Example
 
 _ENDS = 8  # Of a longer word, the network reads only this many letters at each end.
-_FORGETTING = 0.5  # Training hides a clue that it saw n times with a chance of this / (this + n).
+_FORGETTING = 1.2  # Training hides a clue that it saw n times with a chance of this / (this + n).
 
 
 def normal(word: str) -> str:
