@@ -137,4 +137,5 @@ def test_ten_times_the_text_takes_no_more_memory(model, tmp_path):
         """)
         return int(re.search(r"VmHWM:\s*(\d+)", status)[1])
 
-    assert peak_kilobytes(15_000) < peak_kilobytes(1_500) + 2_000
+    # The margin is two huge pages. Keeping the new words alone would take more.
+    assert peak_kilobytes(30_000) < peak_kilobytes(3_000) + 4_200

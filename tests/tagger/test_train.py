@@ -64,7 +64,7 @@ def test_it_stops_early_and_keeps_the_best_epoch(tagger, toy, tmp_path):
     text = re.sub("[A-Z]{3,}", lambda tag: wrong.get(tag[0], "DET"), text)
     (dev := tmp_path / "dev.conllu").write_text(text)
     options = ["--dev", dev, "--out", tmp_path / "m", "--width", 16, "--patience", 2]
-    said = tagger("train", toy / "train.conllu", *options, "--epochs", 50).stdout
+    said = tagger("train", toy / "train.conllu", *options, "--epochs", 50, "--batch", 300).stdout
     accuracies = [float(figure) for figure in re.findall(r"accuracy ([\d.]+)%", said)]
     assert "Stopped early" in said
     assert len(accuracies) == accuracies.index(max(accuracies)) + 3

@@ -46,15 +46,14 @@ class Wheels:
         pins = self._folder / "constraints.txt"
         pins.write_text("".join(f"{pin}\n" for pin in _versions_here()), encoding="utf-8")
         source = self.source.as_uri() if isinstance(self.source, Path) else self.source
-        command = [sys.executable, "-m", "pip", "wheel", "--quiet", "--constraint", str(pins)]
+        command = [sys.executable, "-m", "pip", "wheel", "--constraint", str(pins)]
         command += ["--wheel-dir", str(self._folder)]
         if isinstance(self.source, Path) and self.source.is_file():
             command += ["--find-links", self.source.parent.as_uri()]
         command += [f"plait{self._extra} @ {source}", *self.requirements[1:]]
         result = subprocess.run(command, input="", capture_output=True, errors="replace")
         if result.returncode:
-            errors = re.findall(r"(?m)^ERROR: (.*)", result.stderr)
-            raise HostError(f"pip: {errors[0]}" if errors else result.stderr)
+            raise HostError(_complaint(result.stdout, result.stderr))
 
     def files(self) -> list[Path]:
         return sorted(self._folder.glob("*.whl"))
@@ -90,6 +89,15 @@ def digests_of(wheel: Path) -> tuple[str, str]:
         raise ValueError(f"{expected}, under the name that it was built with")
     sources = {name: data for name, data in files.items() if name.endswith(".py")}
     return software.digest(sources), software.digest({"": cores[0]})
+
+
+def _complaint(output: str, errors: str) -> str:
+    """To pip, a pinned version that it cannot find is a conflict, named only in its output."""
+    if conflict := re.search(r"conflict is caused by:\n((?: +.*\n)+)", output):
+        clauses = "; ".join(line.strip() for line in conflict[1].splitlines())
+        return f"pip found no wheel of the version that this machine has: {clauses}"
+    first = re.search(r"(?m)^ERROR: (.*)", errors)
+    return f"pip: {first[1]}" if first else errors
 
 
 def _versions_here() -> list[str]:
