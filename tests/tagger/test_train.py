@@ -3,6 +3,7 @@ import re
 import signal
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -57,18 +58,26 @@ def test_threads_share_one_synchronous_step(toy, monkeypatch):
     np.testing.assert_allclose(losses(7), losses(1), rtol=1e-3)  # More threads than sentences.
 
 
-def test_it_stops_early_and_keeps_the_best_epoch(tagger, toy, tmp_path):
-    # Every tag here is wrong, so that more learning does harm.
-    wrong = {"DET": "NOUN"}
-    text = (toy / "dev.conllu").read_text()
-    text = re.sub("[A-Z]{3,}", lambda tag: wrong.get(tag[0], "DET"), text)
-    (dev := tmp_path / "dev.conllu").write_text(text)
-    options = ["--dev", dev, "--out", tmp_path / "m", "--width", 16, "--patience", 2]
-    said = tagger("train", toy / "train.conllu", *options, "--epochs", 50, "--batch", 300).stdout
-    accuracies = [float(figure) for figure in re.findall(r"accuracy ([\d.]+)%", said)]
-    assert "Stopped early" in said
-    assert len(accuracies) == accuracies.index(max(accuracies)) + 3
-    assert round(accuracy(tagger, tmp_path / "m", dev), 2) == max(accuracies) > accuracies[-1]
+def test_it_stops_early_and_keeps_the_best_epoch(tagger, toy, tmp_path, monkeypatch):
+    accuracies, weights = iter([50, 70, 60, 65, 99]), []
+
+    def evaluate(model, examples):
+        weights.append(model.state_dict())
+        return SimpleNamespace(accuracy=next(accuracies))
+
+    monkeypatch.setattr(training, "evaluate", evaluate)
+    options = ["--out", tmp_path / "m", "--width", 16, "--patience", 2, "--epochs", 50]
+    assert "Stopped early" in tagger("train", toy / "train.conllu", *options).stdout
+    assert len(weights) == 4
+    np.testing.assert_equal(files.load_model(tmp_path / "m").state_dict(), weights[1])
+    assert not np.array_equal(weights[1]["head.weight"], weights[3]["head.weight"])
+
+
+def test_dev_is_what_it_stops_by(tagger, toy, tmp_path):
+    dev, out = toy / "dev.conllu", tmp_path / "m"
+    said = tagger("train", toy / "train.conllu", "--dev", dev, "--out", out, *SMALL).stdout
+    best = max(float(figure) for figure in re.findall(r"accuracy ([\d.]+)%", said))
+    assert round(accuracy(tagger, out, dev), 2) == best
 
 
 def kill_after_an_epoch(command):
