@@ -67,11 +67,19 @@ def train(addresses: list[str], rank: int, rounds: int, start_line) -> tuple[flo
         return start, time.monotonic()
 
 
-def show_wire(python: str) -> None:
+def show_wire(python: str, turns: int = 5) -> None:
+    """The four take turns, so that a slow spell of the machine falls on all of them."""
     with tempfile.TemporaryDirectory() as folder:
         pserver.keygen(key := Path(folder, "key"))
-        ours, secure = one_trainer(None), one_trainer(key)
-    wire, rpc = peer(sys.executable, "raw_tcp.py"), peer(python, "torch_rpc_ps.py")
+        scripts = [(sys.executable, "raw_tcp.py"), (python, "torch_rpc_ps.py")]
+        runs = [
+            [one_trainer(None), *itertools.starmap(peer, scripts), one_trainer(key)]
+            for _ in range(turns)
+        ]
+    ours, wire, rpc, secure = (
+        {name: statistics.median(run[name] for run in own) for name in own[0]}
+        for own in zip(*runs, strict=True)
+    )
     print("| Rounds a second | plait | Bare TCP | PyTorch RPC | Of TCP | Times RPC | plait, TLS |")
     print("|---|--:|--:|--:|--:|--:|--:|")
     for name, speed in ours.items():
