@@ -69,7 +69,8 @@ class Sections:
         rows = []
         for model in ("tree", "tagger"):
             for batch in (1, 32):
-                plain, *others = [lap["rate"] for lap in self._laps(jobs, model, batch)]
+                laps = self._laps(jobs, model, batch, repeats=3)
+                plain, *others = [lap["rate"] for lap in laps]
                 cells = [f"{rate:.0f} ({rate / plain:.2f})" for rate in others]
                 rows.append([f"{model}, batch {batch}", f"{plain:.0f}", *cells])
         return table(["examples/s", "plait.dynet", "native API", "plait.dynet, clipping"], rows)
@@ -107,7 +108,7 @@ class Sections:
         return "\n".join([*rows, "", summary])
 
     def _laps(
-        self, jobs: list[tuple[str, str]], model: str, batch: int, cores: int = 1
+        self, jobs: list[tuple[str, str]], model: str, batch: int, cores: int = 1, repeats: int = 1
     ) -> list[dict[str, float]]:
         """The engines take turns, so that a slow spell of the machine falls on all of them."""
         variables = {key: v for key, v in os.environ.items() if not key.startswith("OPENBLAS_")}
@@ -121,7 +122,7 @@ class Sections:
                 sys.exit(f"{done.stderr}\n{engine} failed on {job} {model}")
             return json.loads(done.stdout.splitlines()[-1])
 
-        rounds = [[lap(*job) for job in jobs] for _ in range(self._rounds)]
+        rounds = [[lap(*job) for job in jobs] for _ in range(repeats * self._rounds)]
         return [
             {key: statistics.median(run[key] for run in runs) for key in runs[0]}
             for runs in zip(*rounds, strict=True)
