@@ -83,7 +83,8 @@ sanitized: $(VENV)/.test
 		suppressions='$(CURDIR)/tests/threads/tsan.supp'" \
 		$(BIN)/pytest -n auto --capture=sys $(TESTS)
 
-lint: $(VENV)/.lint
+# mypy reads the optional packages, which come with the tests.
+lint: $(VENV)/.lint $(VENV)/.test
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
