@@ -226,6 +226,7 @@ def test_a_dropped_model_and_its_graph_are_freed(place):
         thread = threading.Thread(target=lambda: references.extend(use_a_model()))
         thread.start()
         thread.join()
+        del thread  # From Python 3.14 it keeps its context variables, and so its graph.
     elif place == "plait graph":
         with plait.Graph():
             references = use_a_model()
