@@ -13,7 +13,7 @@ import numpy as np
 import plait
 
 SMALL, LARGE = 100_000, 1_000_000
-RUNS = 5
+RUNS = 25  # Fresh pages cost a virtual machine very different times from run to run.
 
 
 def chain(w: plait.Tensor, nodes: int) -> plait.Tensor:
@@ -61,6 +61,7 @@ def main() -> None:
             ]
             cells += [f"{ratio:.1f}" for ratio in large / small]
             print(f"| {model} | {' | '.join(cells)} |")
+    print(f"\nThese are medians of {RUNS} runs, on {plait.instruction_set()} kernels.")
 
 
 if __name__ == "__main__":
