@@ -34,9 +34,7 @@ def test_a_restarted_job_ends_with_exactly_the_weights_of_an_unbroken_one(tmp_pa
     resumed = run("-n", 2, "--restarts=1", TRAIN, "resumed", "--dropout=0.3", *faults, cwd=tmp_path)
     assert (whole.returncode, resumed.returncode) == (0, 0), whole.stderr + resumed.stderr
     assert "rank 1 on " in resumed.stderr and "restart 1 of 1" in resumed.stderr
-    first, second = lines_of(1, resumed.stdout)
-    assert first == "from step 0"
-    assert second in {"from step 5", "from step 6"}  # The job may end while rank 0 is saving.
+    assert lines_of(1, resumed.stdout) == ["from step 0", "from step 6"]
     assert_same_weights(tmp_path / "resumed", tmp_path / "whole", tolerance=0)
 
 

@@ -59,9 +59,10 @@ def main():
     while optimizer.steps < EPOCHS * steps_an_epoch:
         done = optimizer.steps % steps_an_epoch
         for numbers in cluster.shard(batches[done * cluster.size() :]):
-            doomed = cluster.rank() == 1 and os.environ["PLAIT_RESTART"] == "0"
-            if doomed and optimizer.steps == options.die_at:
-                os.kill(os.getpid(), signal.SIGKILL)
+            if optimizer.steps == options.die_at and os.environ["PLAIT_RESTART"] == "0":
+                cluster.barrier()  # Rank 0 may still be saving the last step.
+                if cluster.rank() == 1:
+                    os.kill(os.getpid(), signal.SIGKILL)
             optimizer.lr = 0.05 / (1 + optimizer.steps)
             with plait.Graph(seed=optimizer.steps):
                 losses = [model.loss(number, options.dropout) for number in numbers]
