@@ -25,7 +25,7 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT / "examples"))
 import parser as example  # noqa: E402
 
-ROUNDS = 5
+ROUNDS = 25
 
 
 class Tagger(nn.Module):
