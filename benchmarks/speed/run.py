@@ -36,7 +36,7 @@ class Sections:
         return (
             f"{name[1] if name else platform.machine()}, {plait.get_num_threads()} cores, "
             f"{plait.instruction_set()} kernels, Python {platform.python_version()}. "
-            f"Each figure is the median of {self._rounds} runs."
+            f"Each figure is the median of {self._rounds} runs, unless its section says otherwise."
         )
 
     def yardstick(self) -> str:
