@@ -3,7 +3,8 @@
 import importlib as _importlib
 import typing as _typing
 
-from plait import memory
+from plait import _base, memory
+from plait import pictures as _pictures  # noqa: F401  It gives graphs and pools their `to_svg`.
 from plait.engine import (
     Gradients,
     Graph,
@@ -54,6 +55,8 @@ __all__ = [
     "tensor",
 ]
 __all__ += _operations
+
+_base.allow_old_module_names()
 
 _LAZY_MODULES = {"cluster", "dynet", "io", "nn", "optim", "pserver", "testing"}
 _LAZY_FUNCTIONS = {"distribute": "cluster", "map": "parallel", "profile": "profiling"}

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from namespace_hosts import Lab, what_is_missing
 
-from plait.cluster._setup.wheels import Wheels
+from plait.cluster._hosts.setup.wheels import Wheels
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,7 @@ from shared_folder import ROOT
 from typer.testing import CliRunner
 
 from plait.cli._app import app
-from plait.cluster._file import Cluster, Host, read_cluster
+from plait.cluster._hosts.file import Cluster, Host, read_cluster
 
 SAMPLE = ROOT / "tests/data/cluster-1.toml"
 

@@ -82,7 +82,7 @@ def test_nothing_outlives_a_killed_launcher():
 
 
 def test_a_rank_that_finds_itself_in_too_small_a_world_does_not_train():
-    command = [sys.executable, "-m", "plait.cluster._rank", "2", "script", FAIL]
+    command = [sys.executable, "-m", "plait.cluster._launching.rank", "2", "script", FAIL]
     environment = os.environ | {"PLAIT_SIZE": "3"}
     rank = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert rank.returncode == 1

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from plait.cluster import _remote
-from plait.cluster._remote import folders, machine, software
-from plait.cluster._session import HostError, Session, local_session
+from plait.cluster._hosts import remote as _remote
+from plait.cluster._hosts.remote import folders, machine, software
+from plait.cluster._hosts.session import HostError, Session, local_session
 
 
 @pytest.fixture

@@ -5,9 +5,9 @@ import zipfile
 
 import pytest
 
-from plait.cluster._remote.folders import network_mount
-from plait.cluster._setup.export import exported_folders, exports_line, ganesha_block
-from plait.cluster._setup.wheels import digests_of, installed_from
+from plait.cluster._hosts.remote.folders import network_mount
+from plait.cluster._hosts.setup.export import exported_folders, exports_line, ganesha_block
+from plait.cluster._hosts.setup.wheels import digests_of, installed_from
 
 MOUNTS = r"""/dev/sda1 / ext4 rw 0 0
 auto.data /my\040data autofs rw 0 0

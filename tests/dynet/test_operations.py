@@ -1,6 +1,8 @@
 """Values, dimensions and gradients of every operation, against the real DyNet."""
 
+import inspect
 import re
+from pathlib import Path
 
 import dynet_programs as programs
 import numpy as np
@@ -268,9 +270,10 @@ def test_gradient_goes_straight_through_on_request(pc, name):
 
 
 def test_every_deterministic_operation_has_a_case():
-    families = "convolutions elementwise inputs linear_algebra losses lstm_steps reductions"
-    modules = {f"plait.dynet._{name}" for name in f"{families} selection shapes softmax".split()}
-    modules.add("plait.dynet._special")
-    names = {name for name in dy.__all__ if getattr(getattr(dy, name), "__module__", "") in modules}
+    functions = {name: inspect.unwrap(getattr(dy, name)) for name in dy.__all__}
+    files = {
+        name: Path(inspect.getfile(f)) for name, f in functions.items() if inspect.isfunction(f)
+    }
+    names = {n for n, f in files.items() if f.parent.name == "_operations" and f.stem != "random"}
     refused_by_dynet = {"inputMatrix", "matInput"}
     assert names - set(re.findall(r"\w+", " ".join([*CASES, *BY_NUMPY]))) == refused_by_dynet

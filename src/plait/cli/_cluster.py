@@ -21,8 +21,8 @@ def check(
 ) -> None:
     """Check that a job would run on these hosts, and say how to mend what would stop it."""
     from plait.cli import _cluster_display as display
-    from plait.cluster import _check
-    from plait.cluster._file import read_cluster
+    from plait.cluster.internal import check as _check
+    from plait.cluster.internal import read_cluster
 
     with _reporting():
         cluster = read_cluster(file)
@@ -46,8 +46,7 @@ def setup(
 ) -> None:
     """Plan the keys, the shared folder and the software that these hosts lack."""
     from plait.cli import _cluster_display as display
-    from plait.cluster._file import read_cluster
-    from plait.cluster._setup import planner
+    from plait.cluster.internal import planner, read_cluster
 
     with _reporting(), planner(read_cluster(file), wheel, sys.stdin.isatty()) as make_plan:
         plan = make_plan()
@@ -72,8 +71,7 @@ def setup(
 
 @contextlib.contextmanager
 def _reporting() -> Iterator[None]:
-    from plait.cluster._session import HostError
-    from plait.cluster._ssh import printable
+    from plait.cluster.internal import HostError, printable
 
     try:
         yield

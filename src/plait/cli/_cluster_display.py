@@ -7,10 +7,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from plait.cluster._check.finding import Finding, listed
-from plait.cluster._file import Cluster
-from plait.cluster._setup.plan import Step
-from plait.cluster._ssh import printable
+from plait.cluster.internal import Cluster, Finding, Step, listed, printable
 
 _Item = TypeVar("_Item", Finding, Step)
 

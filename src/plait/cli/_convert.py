@@ -15,7 +15,7 @@ def convert(
     ] = None,
 ) -> None:
     """Convert a model between DyNet's text format and safetensors."""
-    from plait.dynet._conversion import safetensors_to_text, text_to_safetensors
+    from plait.dynet.internal import safetensors_to_text, text_to_safetensors
 
     to_text = source.suffix.lower() == _SUFFIX
     if to_text == (target.suffix.lower() == _SUFFIX):

@@ -14,7 +14,8 @@ def demo(
     seed: Annotated[int, typer.Option(help="Fixes the weights, the order and dropout.")] = 0,
 ) -> None:
     """Train a Tree-LSTM to guess the first word of a function's name from its body."""
-    from plait.recipes import _demo, _python_trees
+    from plait.recipes.internal import demo as _demo
+    from plait.recipes.internal import python_trees as _python_trees
 
     console = Console(highlight=False, markup=False)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:

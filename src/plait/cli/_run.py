@@ -39,10 +39,7 @@ def run(
     server_checkpoint_every: Annotated[int, typer.Option(min=1, help="In steps.")] = 1000,
 ) -> None:
     """Run a script as a job: on this machine, on a cluster, or in a Slurm allocation."""
-    from plait.cluster._file import read_cluster
-    from plait.cluster._launch import Job, Launch
-    from plait.cluster._placement import place
-    from plait.cluster._program import find_program
+    from plait.cluster.internal import Job, Launch, find_program, place, read_cluster
 
     try:
         if not servers and (server_checkpoints or server_mode is not _Mode.SYNC):
@@ -100,6 +97,6 @@ def _catch_signals() -> queue.SimpleQueue[int]:
 
 
 def _say(text: str) -> None:
-    from plait.cluster._ssh import printable
+    from plait.cluster.internal import printable
 
     typer.echo(f"plait run: {printable(text)}", err=True)

@@ -58,7 +58,7 @@ def train(
 ) -> None:
     """Learn to tag from a treebank."""
     from plait.cli._tagger_display import Display
-    from plait.recipes._tagger import corpus, files, training
+    from plait.recipes.internal import corpus, files, training
 
     checkpoint = Path(f"{out}.checkpoint")
     leading = plait.cluster.rank() == 0  # Under `plait run`, one rank speaks and keeps the files.
@@ -103,7 +103,7 @@ def evaluate(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")] = False,
 ) -> None:
     """Count the tags that a model gets right."""
-    from plait.recipes._tagger import corpus, files, scoring
+    from plait.recipes.internal import corpus, files, scoring
 
     with _reporting():
         score = scoring.evaluate(files.load_model(model), corpus.read_examples(file))
@@ -132,7 +132,7 @@ def tag(
     ] = None,
 ) -> None:
     """Tag CoNLL-U or plain text, and print CoNLL-U."""
-    from plait.recipes._tagger import files, tagging
+    from plait.recipes.internal import files, tagging
 
     stdin = cast(BufferedReader, sys.stdin.buffer)
     with _reporting(), stdin if file == "-" else open(file, "rb") as source:

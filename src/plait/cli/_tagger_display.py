@@ -7,8 +7,7 @@ from typing import Self
 from rich.console import Console
 from rich.progress import Progress
 
-from plait.recipes._tagger.corpus import count_words
-from plait.recipes._tagger.training import Training
+from plait.recipes.internal import Training, count_words
 
 
 class Display:

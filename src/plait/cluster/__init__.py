@@ -1,8 +1,8 @@
 """Jobs of several processes, which `plait run` starts. Outside one, a script is rank 0 of 1."""
 
-from plait.cluster._collectives import barrier, broadcast, gather, shard
-from plait.cluster._distribute import distribute
-from plait.cluster._embedding import Embedding
-from plait.engine._rank import rank, size
+from plait._base import rank, size
+from plait.cluster._training.collectives import barrier, broadcast, gather, shard
+from plait.cluster._training.distribute import distribute
+from plait.cluster._training.embedding import Embedding
 
 __all__ = ["Embedding", "barrier", "broadcast", "distribute", "gather", "rank", "shard", "size"]

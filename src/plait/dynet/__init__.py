@@ -1,8 +1,21 @@
 """DyNet's API on plait's engine: `import plait.dynet as dy`. docs/dynet.md has the differences."""
 
-from plait.dynet._birnn import BiRNNBuilder
 from plait.dynet._boxes import FloatValue, FloatVectorValue, UnsignedValue, UnsignedVectorValue
-from plait.dynet._collection import Model, ParameterCollection
+from plait.dynet._builders.birnn import BiRNNBuilder
+from plait.dynet._builders.coupled_lstms import CoupledLSTMBuilder, FastLSTMBuilder
+from plait.dynet._builders.lstm import (
+    CompactVanillaLSTMBuilder,
+    LSTMBuilder,
+    SparseLSTMBuilder,
+    VanillaLSTMBuilder,
+)
+from plait.dynet._builders.plain_rnns import GRUBuilder, SimpleRNNBuilder
+from plait.dynet._builders.rnn import RNNState, StackedRNNState
+from plait.dynet._builders.softmax import (
+    ClassFactoredSoftmaxBuilder,
+    SoftmaxBuilder,
+    StandardSoftmaxBuilder,
+)
 from plait.dynet._computation_graph import (
     ComputationGraph,
     cg,
@@ -17,7 +30,41 @@ from plait.dynet._computation_graph import (
     renew_cg,
     values,
 )
-from plait.dynet._convolutions import (
+from plait.dynet._expressions.expression import Expression
+from plait.dynet._expressions.tensor import Tensor
+from plait.dynet._install import install
+from plait.dynet._model.collection import Model, ParameterCollection
+from plait.dynet._model.initializers import (
+    ConstInitializer,
+    FromFileInitializer,
+    GlorotInitializer,
+    IdentityInitializer,
+    NormalInitializer,
+    NumpyInitializer,
+    PyInitializer,
+    SaxeInitializer,
+    UniformInitializer,
+)
+from plait.dynet._model.parameters import (
+    LookupParameters,
+    Parameters,
+    const_parameter,
+    lookup,
+    lookup_batch,
+    parameter,
+)
+from plait.dynet._model.trainers import (
+    AdadeltaTrainer,
+    AdagradTrainer,
+    AdamTrainer,
+    AmsgradTrainer,
+    CyclicalSGDTrainer,
+    MomentumSGDTrainer,
+    RMSPropTrainer,
+    SimpleSGDTrainer,
+    Trainer,
+)
+from plait.dynet._operations.convolutions import (
     circ_conv,
     circ_corr,
     conv2d,
@@ -28,8 +75,7 @@ from plait.dynet._convolutions import (
     kmh_ngram,
     maxpooling2d,
 )
-from plait.dynet._coupled_lstms import CoupledLSTMBuilder, FastLSTMBuilder
-from plait.dynet._elementwise import (
+from plait.dynet._operations.elementwise import (
     abs,
     bmax,
     bmin,
@@ -60,19 +106,7 @@ from plait.dynet._elementwise import (
     tanh,
     to_device,
 )
-from plait.dynet._expression import Expression
-from plait.dynet._initializers import (
-    ConstInitializer,
-    FromFileInitializer,
-    GlorotInitializer,
-    IdentityInitializer,
-    NormalInitializer,
-    NumpyInitializer,
-    PyInitializer,
-    SaxeInitializer,
-    UniformInitializer,
-)
-from plait.dynet._inputs import (
+from plait.dynet._operations.inputs import (
     constant,
     inputMatrix,
     inputTensor,
@@ -87,8 +121,7 @@ from plait.dynet._inputs import (
     zeroes,
     zeros,
 )
-from plait.dynet._install import install
-from plait.dynet._linear_algebra import (
+from plait.dynet._operations.linear_algebra import (
     affine_transform,
     colwise_add,
     contract3d_1d,
@@ -100,7 +133,7 @@ from plait.dynet._linear_algebra import (
     logdet,
     trace_of_product,
 )
-from plait.dynet._losses import (
+from plait.dynet._operations.losses import (
     binary_log_loss,
     hinge,
     hinge_batch,
@@ -113,13 +146,7 @@ from plait.dynet._losses import (
     poisson_loss,
     squared_distance,
 )
-from plait.dynet._lstm import (
-    CompactVanillaLSTMBuilder,
-    LSTMBuilder,
-    SparseLSTMBuilder,
-    VanillaLSTMBuilder,
-)
-from plait.dynet._lstm_steps import (
+from plait.dynet._operations.lstm_steps import (
     vanilla_lstm_c,
     vanilla_lstm_gates,
     vanilla_lstm_gates_concat,
@@ -127,16 +154,7 @@ from plait.dynet._lstm_steps import (
     vanilla_lstm_gates_dropout_concat,
     vanilla_lstm_h,
 )
-from plait.dynet._parameters import (
-    LookupParameters,
-    Parameters,
-    const_parameter,
-    lookup,
-    lookup_batch,
-    parameter,
-)
-from plait.dynet._plain_rnns import GRUBuilder, SimpleRNNBuilder
-from plait.dynet._random import (
+from plait.dynet._operations.random import (
     block_dropout,
     dropout,
     dropout_batch,
@@ -148,7 +166,7 @@ from plait.dynet._random import (
     random_uniform,
     reset_random_seed,
 )
-from plait.dynet._reductions import (
+from plait.dynet._operations.reductions import (
     average,
     cumsum,
     esum,
@@ -173,9 +191,7 @@ from plait.dynet._reductions import (
     sum_elems,
     weight_norm,
 )
-from plait.dynet._rnn import RNNState, StackedRNNState
-from plait.dynet._saving import load, load_generator, save
-from plait.dynet._selection import (
+from plait.dynet._operations.selection import (
     pick,
     pick_batch,
     pick_batch_elem,
@@ -186,29 +202,21 @@ from plait.dynet._selection import (
     select_rows,
     strided_select,
 )
-from plait.dynet._settings import (
-    HAVE_CUDA,
-    DeviceInfo,
-    DynetParams,
-    available_devices,
-    get_device_info,
-    init,
-    init_from_params,
-)
-from plait.dynet._shapes import (
+from plait.dynet._operations.shapes import (
     concatenate,
     concatenate_cols,
     concatenate_to_batch,
     reshape,
     transpose,
 )
-from plait.dynet._softmax import argmax, constrained_softmax, log_softmax, softmax, sparsemax
-from plait.dynet._softmax_builders import (
-    ClassFactoredSoftmaxBuilder,
-    SoftmaxBuilder,
-    StandardSoftmaxBuilder,
+from plait.dynet._operations.softmax import (
+    argmax,
+    constrained_softmax,
+    log_softmax,
+    softmax,
+    sparsemax,
 )
-from plait.dynet._special import (
+from plait.dynet._operations.special import (
     acos,
     acosh,
     asin,
@@ -221,17 +229,15 @@ from plait.dynet._special import (
     sinh,
     tan,
 )
-from plait.dynet._tensor import Tensor
-from plait.dynet._trainers import (
-    AdadeltaTrainer,
-    AdagradTrainer,
-    AdamTrainer,
-    AmsgradTrainer,
-    CyclicalSGDTrainer,
-    MomentumSGDTrainer,
-    RMSPropTrainer,
-    SimpleSGDTrainer,
-    Trainer,
+from plait.dynet._saving import load, load_generator, save
+from plait.dynet._settings import (
+    HAVE_CUDA,
+    DeviceInfo,
+    DynetParams,
+    available_devices,
+    get_device_info,
+    init,
+    init_from_params,
 )
 
 # The version of the API, as DyNet reports it.

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from plait.dynet._arguments import as_whole
+from plait.dynet._expressions.arguments import as_whole
 
 
 def _unsigned(value: int) -> int:

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from plait import _core
-from plait.dynet._arguments import Dim, check_device
-from plait.dynet._expression import Expression
-from plait.dynet._graph import current_graph, graph_version, notes_of, renew_graph
-from plait.dynet._inputs import from_columns, from_positions
-from plait.dynet._native import dim_of, shape_of
-from plait.engine._arrays import Array
+from plait._base import Array
+from plait.dynet._expressions.arguments import Dim, check_device
+from plait.dynet._expressions.expression import Expression
+from plait.dynet._expressions.graph import current_graph, graph_version, notes_of, renew_graph
+from plait.dynet._expressions.native import dim_of, shape_of
+from plait.dynet._operations.inputs import from_columns, from_positions
 
 _Node = int | Expression
 

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from plait.dynet._arguments import MOST_AXES
-from plait.dynet._initializers import flip_rows
-from plait.dynet._text_files import Record, read_records, write_records
-from plait.engine._arrays import Array
-from plait.io._arrays import read_arrays, write_arrays
+from plait._base import Array
+from plait.dynet._expressions.arguments import MOST_AXES
+from plait.dynet._files.text_files import Record, read_records, write_records
+from plait.dynet._model.initializers import flip_rows
+from plait.io import read_arrays, write_arrays
 
 # Safetensors keeps no order, and DyNet loads by position. So the metadata under this key lists
 # [name, is a table, key of the values, key of the gradient or null] for each entry.

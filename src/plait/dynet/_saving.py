@@ -6,14 +6,14 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from plait.dynet._collection import ParameterCollection, expect_collection
-from plait.dynet._errors import ModelError
-from plait.dynet._lstm import VanillaLSTMBuilder
-from plait.dynet._meta_files import pickled, unpickled
-from plait.dynet._parameters import Stored, fill
-from plait.dynet._text_files import FileName, file_name_of, read_records, write_records
-from plait.engine._arrays import describe
-from plait.io._atomic import replacing
+from plait._base import describe
+from plait.dynet._builders.lstm import VanillaLSTMBuilder
+from plait.dynet._expressions.errors import ModelError
+from plait.dynet._files.meta_files import pickled, unpickled
+from plait.dynet._files.text_files import FileName, file_name_of, read_records, write_records
+from plait.dynet._model.collection import ParameterCollection, expect_collection
+from plait.dynet._model.parameters import Stored, fill
+from plait.io.internal import replacing
 
 
 def _norms_prefix(key: str) -> str:

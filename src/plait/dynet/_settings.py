@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from plait import dynet_config
-from plait.dynet._arguments import as_whole, check_device
-from plait.dynet._random import reset_random_seed
-from plait.engine._checks import real_number
+from plait._base import real_number
+from plait.dynet._expressions.arguments import as_whole, check_device
+from plait.dynet._operations.random import reset_random_seed
 
 HAVE_CUDA = False
 

@@ -1,8 +1,8 @@
 """Graphs, tensors and gradients. `plait` exports these names."""
 
+from plait._base import get_num_threads, instruction_set, set_num_threads
 from plait.engine._gradients import Gradients, grad
 from plait.engine._graph import Graph
-from plait.engine._machine import get_num_threads, instruction_set, set_num_threads
 from plait.engine._parameter import Parameter
 from plait.engine._random import seed
 from plait.engine._saving import load, save

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from plait import _core
-from plait.engine._arrays import Array, as_array, describe
-from plait.engine._checks import real_number
+from plait._base import Array, as_array, describe, real_number
 from plait.engine._graph import Graph
 from plait.engine._parameter import Parameter
 from plait.engine._tensor import Tensor, TensorLike, tensor

@@ -1,11 +1,31 @@
-from typing import TYPE_CHECKING, NamedTuple, NoReturn, Self
+from collections.abc import Iterable
+from typing import Any, NamedTuple, NoReturn, Protocol, Self
 
 from plait import _core, memory
+from plait._base import to_dot, to_svg, whole_number
 from plait.engine import _random
-from plait.engine._checks import whole_number
 
-if TYPE_CHECKING:
-    from plait.nn import Module
+Place = tuple[int, int]  # A node, and an offset into its elements.
+Type = tuple[tuple[int, ...], int]  # A shape, and the number of a dtype.
+
+
+class Batch(NamedTuple):
+    """One batch of a graph's schedule, as the core exports it to pictures and to the oracle."""
+
+    primitive: str
+    custom_rule: Any
+    attributes: list[Any]
+    nodes: list[int]
+    operands: list[list[Place]]  # By slot, then by node.
+    operand_types: list[Type]
+    result_type: Type
+    parts: int
+
+
+class Model(Protocol):
+    """Anything that names its parameters, such as a `plait.nn.Module`."""
+
+    def named_parameters(self) -> Iterable[tuple[str, object]]: ...
 
 
 class GraphStats(NamedTuple):
@@ -71,7 +91,7 @@ class Graph(_core.Graph):
         """How many `nodes` it has computed so far, and in how many `kernel_calls`."""
         return GraphStats(*self._counts())
 
-    def to_dot(self, model: "Module | None" = None) -> str:
+    def to_dot(self, model: Model | None = None) -> str:
         """The graph in Graphviz's DOT language, with a colour for each batch.
 
         It computes nothing. More than 100,000 nodes raise `ValueError`.
@@ -79,11 +99,9 @@ class Graph(_core.Graph):
         Args:
             model: A module whose names label the parameters.
         """
-        from plait.engine._dot import write
+        return to_dot(self, model)
 
-        return write(self, model)
-
-    def to_svg(self, model: "Module | None" = None) -> str:
+    def to_svg(self, model: Model | None = None) -> str:
         """A picture with a row and a colour for each batch. A notebook shows a graph this way.
 
         It computes nothing, and needs no Graphviz. A graph that is too large to read is drawn as
@@ -92,9 +110,7 @@ class Graph(_core.Graph):
         Args:
             model: A module whose names label the parameters.
         """
-        from plait.engine._picture import draw
-
-        return draw(self, model)
+        return to_svg(self, model)
 
     def _repr_svg_(self) -> str | None:
         return None if self._closed() else self.to_svg()

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from plait import _core
+from plait._base import BOOL, FLOAT32, describe
 from plait.engine import _layout
-from plait.engine._arrays import BOOL, FLOAT32, describe
 from plait.engine._native import as_indices, operation
 
 if TYPE_CHECKING:

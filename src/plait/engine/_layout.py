@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from plait.engine._checks import axis_number, whole_number
+from plait._base import axis_number, whole_number
 from plait.engine._native import operation
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from plait import _core
-from plait.engine._arrays import as_array, describe
+from plait._base import as_array, describe
 
 if TYPE_CHECKING:
     from plait.engine._tensor import Tensor

@@ -3,7 +3,7 @@ from typing import Any, Self
 import numpy as np
 
 from plait import _core
-from plait.engine._arrays import Array, as_array
+from plait._base import Array, as_array
 from plait.engine._tensor import Tensor, TensorLike
 
 

@@ -5,8 +5,7 @@ import os
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
-from plait.engine._checks import whole_number
-from plait.engine._rank import rank
+from plait._base import rank, whole_number
 
 if TYPE_CHECKING:
     from numpy.random import Generator

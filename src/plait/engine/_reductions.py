@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, TypeAlias
 
-from plait.engine._checks import axis_number
+from plait._base import axis_number
 from plait.engine._native import operation
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
 
-from plait.engine._arrays import Array, describe
+from plait._base import Array, describe
 from plait.engine._parameter import Parameter
 
 
@@ -24,7 +24,7 @@ def save(what: Saveable, path: str | os.PathLike[str]) -> None:
 
     The write is atomic: whatever goes wrong, `path` is the old file or the whole new one.
     """
-    from plait.io._arrays import write_arrays
+    from plait.io import write_arrays
 
     arrays = _flatten("save", _parts("save", what))
     write_arrays(_checked_path("save", path), arrays)
@@ -35,7 +35,7 @@ def load(into: Saveable, path: str | os.PathLike[str]) -> None:
 
     A dict may ask for only some of the entries that were saved.
     """
-    from plait.io._arrays import read_arrays
+    from plait.io import read_arrays
 
     parts, path = _parts("load", into), _checked_path("load", path)
     before = _flatten("load", parts)

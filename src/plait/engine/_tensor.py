@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from plait import _core
+from plait._base import BOOL, DTYPES, FLOAT32, Array, as_array, dtype_number
 from plait.engine import _indexing, _layout
-from plait.engine._arrays import BOOL, DTYPES, FLOAT32, Array, as_array, dtype_number
 from plait.engine._graph import Graph
 from plait.engine._native import as_tensor, dialect, operation
 from plait.engine._reductions import Axes, axis_numbers, reduce

@@ -3,6 +3,7 @@
 from plait.io._arrays import read_arrays, write_arrays
 from plait.io._conllu import Sentence, Word, parse_conllu, read_conllu
 from plait.io._lines import read_lines
+from plait.io._vector_files import read_vectors
 
 __all__ = [
     "Sentence",
@@ -11,5 +12,6 @@ __all__ = [
     "read_arrays",
     "read_conllu",
     "read_lines",
+    "read_vectors",
     "write_arrays",
 ]

@@ -3,6 +3,8 @@
 import os
 from typing import NamedTuple
 
+from plait._base import to_svg
+
 
 class Stats(NamedTuple):
     """A pool's exact figures at one moment. All but the last are in bytes."""
@@ -58,9 +60,7 @@ class Snapshot(NamedTuple):
 
     def to_svg(self) -> str:
         """A picture of the chunks, their blocks and the use over time."""
-        from plait.memory._picture import draw
-
-        return draw(self)
+        return to_svg(self)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the picture to an SVG file."""

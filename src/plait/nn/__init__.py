@@ -1,5 +1,6 @@
 """Layers. Each handles one example, and keeps no state between calls."""
 
+from plait.io import read_vectors
 from plait.nn._attention import AttentionMemory, MultiHeadAttention
 from plait.nn._convolution import Conv1d
 from plait.nn._crf import CRF
@@ -8,7 +9,6 @@ from plait.nn._layers import Dropout, LayerNorm, Linear
 from plait.nn._module import Module
 from plait.nn._recurrent import GRU, LSTM, GRUCell, LSTMCell
 from plait.nn._tree_lstm import TreeLSTM
-from plait.nn._vector_files import read_vectors
 
 __all__ = [
     "CRF",

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from plait import ops
-from plait.engine._arrays import BOOL
-from plait.engine._checks import real_number
-from plait.engine._native import as_tensor
-from plait.engine._tensor import Tensor, TensorLike, tensor
+from plait._base import BOOL, real_number
+from plait.engine import Tensor, tensor
+from plait.engine.internal import TensorLike, as_tensor
 from plait.nn import _initial
 from plait.nn._layers import Linear
 from plait.nn._module import Module

@@ -2,9 +2,9 @@ from collections.abc import Iterable
 from typing import Literal
 
 from plait import ops
-from plait.engine._checks import whole_number
-from plait.engine._native import operation
-from plait.engine._tensor import Tensor, TensorLike
+from plait._base import whole_number
+from plait.engine import Tensor
+from plait.engine.internal import TensorLike, operation
 from plait.nn import _initial
 from plait.nn._module import Module
 from plait.nn._sequences import as_vectors, graph_of

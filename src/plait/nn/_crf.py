@@ -6,11 +6,9 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from plait import ops
-from plait.engine._arrays import describe
-from plait.engine._checks import whole_number
-from plait.engine._native import operation
-from plait.engine._parameter import Parameter
-from plait.engine._tensor import Tensor, TensorLike, tensor
+from plait._base import describe, whole_number
+from plait.engine import Parameter, Tensor, tensor
+from plait.engine.internal import TensorLike, operation
 from plait.nn import _initial
 from plait.nn._module import Module
 from plait.nn._sequences import as_vectors, graph_of

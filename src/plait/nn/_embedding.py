@@ -5,12 +5,15 @@ from typing import Self, cast
 import numpy as np
 from numpy.typing import ArrayLike
 
-from plait.engine._arrays import Array, as_array
-from plait.engine._native import as_indices, operation
-from plait.engine._parameter import Parameter
-from plait.engine._random import weight_generator
-from plait.engine._shortcuts import layer_shortcut
-from plait.engine._tensor import Tensor, TensorLike, tensor
+from plait._base import Array, as_array
+from plait.engine import Parameter, Tensor, tensor
+from plait.engine.internal import (
+    TensorLike,
+    as_indices,
+    layer_shortcut,
+    operation,
+    weight_generator,
+)
 from plait.nn import _initial
 from plait.nn._module import Module
 

@@ -4,10 +4,9 @@ import math
 
 import numpy as np
 
-from plait.engine._arrays import check_size
-from plait.engine._checks import whole_number
-from plait.engine._parameter import Parameter
-from plait.engine._random import weight_generator
+from plait._base import check_size, whole_number
+from plait.engine import Parameter
+from plait.engine.internal import weight_generator
 
 
 def sizes(layer: object, **given: int) -> list[int]:

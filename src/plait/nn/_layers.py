@@ -1,8 +1,7 @@
 from plait import ops
-from plait.engine._checks import real_number
-from plait.engine._native import as_tensor, operation
-from plait.engine._shortcuts import layer_shortcut
-from plait.engine._tensor import Tensor, TensorLike
+from plait._base import real_number
+from plait.engine import Tensor
+from plait.engine.internal import TensorLike, as_tensor, layer_shortcut, operation
 from plait.nn import _initial
 from plait.nn._module import Module
 

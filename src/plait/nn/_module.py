@@ -4,10 +4,9 @@ from typing import Any
 import numpy as np
 
 from plait import _core
-from plait.engine._arrays import Array, as_array
-from plait.engine._parameter import Parameter
-from plait.engine._saving import check_state, state_arrays
-from plait.engine._tensor import tensor
+from plait._base import Array, as_array
+from plait.engine import Parameter, tensor
+from plait.engine.internal import check_state, state_arrays
 
 
 class Module:

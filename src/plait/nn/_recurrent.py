@@ -6,11 +6,9 @@ from typing import Any, Generic, TypeVar, cast
 import numpy as np
 
 from plait import ops
-from plait.engine._arrays import describe
-from plait.engine._checks import real_number
-from plait.engine._native import operation
-from plait.engine._parameter import Parameter
-from plait.engine._tensor import Tensor, TensorLike
+from plait._base import describe, real_number
+from plait.engine import Parameter, Tensor
+from plait.engine.internal import TensorLike, operation
 from plait.nn import _initial
 from plait.nn._module import Module
 

@@ -3,9 +3,9 @@
 import contextlib
 from collections.abc import Iterable
 
-from plait.engine._arrays import describe
-from plait.engine._native import as_tensor
-from plait.engine._tensor import Tensor, TensorLike
+from plait._base import describe
+from plait.engine import Tensor
+from plait.engine.internal import TensorLike, as_tensor
 
 
 def as_vectors(owner: str, sequence: Iterable[TensorLike], width: int) -> list[Tensor]:

@@ -2,9 +2,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 from plait import ops
-from plait.engine._arrays import describe
-from plait.engine._native import operation
-from plait.engine._tensor import Tensor, TensorLike
+from plait._base import describe
+from plait.engine import Tensor
+from plait.engine.internal import TensorLike, operation
 from plait.nn import _initial
 from plait.nn._module import Module
 

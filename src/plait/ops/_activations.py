@@ -2,9 +2,8 @@
 
 import math
 
-from plait.engine._native import as_tensor, operation
-from plait.engine._shortcuts import shortcut
-from plait.engine._tensor import Tensor, TensorLike
+from plait.engine import Tensor
+from plait.engine.internal import TensorLike, as_tensor, operation, shortcut
 from plait.ops._arithmetic import erf, exp, minimum, where
 
 _tanh, _sigmoid = operation("tanh"), operation("sigmoid")

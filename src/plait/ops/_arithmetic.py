@@ -2,9 +2,8 @@
 
 from collections.abc import Iterable
 
-from plait.engine._native import as_tensor, operation
-from plait.engine._shortcuts import list_shortcut, shortcut
-from plait.engine._tensor import Tensor, TensorLike
+from plait.engine import Tensor
+from plait.engine.internal import TensorLike, as_tensor, list_shortcut, operation, shortcut
 
 _add_n, _matmul, _where = operation("add_n"), operation("matmul"), operation("where", False)
 _maximum, _minimum = operation("maximum", False), operation("minimum", False)

@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 
 from plait import _core
-from plait.engine._arrays import DTYPES, FLOAT32, Array, as_array, describe, dtype_number
-from plait.engine._layout import as_shape
-from plait.engine._native import as_tensor, dialect
-from plait.engine._tensor import Tensor
+from plait._base import DTYPES, FLOAT32, Array, as_array, describe, dtype_number
+from plait.engine import Tensor
+from plait.engine.internal import as_shape, as_tensor, dialect
 
 _Types = tuple[tuple[tuple[int, ...], int], ...]
 _Settings = tuple[tuple[str, type, Any], ...]

@@ -2,11 +2,9 @@
 
 from collections.abc import Sequence
 
-from plait.engine._checks import real_number
-from plait.engine._graph import draw_key, graph_for
-from plait.engine._layout import as_shape
-from plait.engine._native import as_tensor, operation
-from plait.engine._tensor import Tensor, TensorLike
+from plait._base import real_number
+from plait.engine import Tensor
+from plait.engine.internal import TensorLike, as_shape, as_tensor, draw_key, graph_for, operation
 
 _dropout, _uniform = operation("dropout"), operation("uniform")
 

@@ -1,8 +1,7 @@
 """Reductions, over all elements unless `axis` is given."""
 
-from plait.engine._native import as_tensor
-from plait.engine._reductions import Axes
-from plait.engine._tensor import Tensor, TensorLike
+from plait.engine import Tensor
+from plait.engine.internal import Axes, TensorLike, as_tensor
 
 
 def sum(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> Tensor:

@@ -5,12 +5,10 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from numpy.typing import DTypeLike
 
-from plait.engine import _layout
-from plait.engine._arrays import DTYPES, check_size, dtype_number
-from plait.engine._checks import axis_number, whole_number
-from plait.engine._native import as_indices, as_tensor, operation
-from plait.engine._shortcuts import list_shortcut
-from plait.engine._tensor import Tensor, TensorLike, tensor
+from plait._base import DTYPES, axis_number, check_size, dtype_number, whole_number
+from plait.engine import Tensor, tensor
+from plait.engine.internal import TensorLike, as_indices, as_tensor, list_shortcut, operation
+from plait.engine.internal import layout as _layout
 
 _concat, _stack, _take = operation("concat", 0), operation("stack", 0), operation("take")
 

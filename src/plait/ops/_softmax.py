@@ -1,10 +1,9 @@
 """Softmax and its relatives. A score of minus infinity masks its class."""
 
 from plait import _core
-from plait.engine._checks import axis_number
-from plait.engine._native import as_tensor, operation
-from plait.engine._shortcuts import shortcut
-from plait.engine._tensor import Tensor, TensorLike
+from plait._base import axis_number
+from plait.engine import Tensor
+from plait.engine.internal import TensorLike, as_tensor, operation, shortcut
 
 _softmax, _log_softmax = operation("softmax"), operation("log_softmax")
 _logsumexp = operation("logsumexp", True)

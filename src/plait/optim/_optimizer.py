@@ -4,12 +4,9 @@ from typing import Any
 import numpy as np
 
 from plait import _core
-from plait.engine._arrays import Array, describe
-from plait.engine._checks import real_number, whole_number
-from plait.engine._gradients import Gradients
-from plait.engine._parameter import Parameter
-from plait.engine._saving import check_state, state_arrays
-from plait.engine._tensor import tensor
+from plait._base import Array, describe, real_number, whole_number
+from plait.engine import Gradients, Parameter, tensor
+from plait.engine.internal import check_state, state_arrays
 from plait.optim._stepper import Stepper
 
 

@@ -5,9 +5,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from plait.engine._arrays import Array, describe
-from plait.engine._checks import real_number, whole_number
-from plait.engine._saving import check_state, state_arrays
+from plait._base import Array, describe, real_number, whole_number
+from plait.engine.internal import check_state, state_arrays
 
 
 class _HasRate(Protocol):

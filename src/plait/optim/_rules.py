@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from typing import TypedDict, Unpack
 
 from plait import _core
-from plait.engine._checks import real_number
-from plait.engine._parameter import Parameter
+from plait._base import real_number
+from plait.engine import Parameter
 from plait.optim._optimizer import Optimizer
 
 # With less, a gradient of zero could be divided by zero in float32.

@@ -2,7 +2,7 @@
 
 import math
 
-from plait.engine._checks import real_number, whole_number
+from plait._base import real_number, whole_number
 
 
 class Schedule:

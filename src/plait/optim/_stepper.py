@@ -6,9 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from plait import _core
-from plait.engine._gradients import Gradients
-from plait.engine._locks import Lock
-from plait.engine._tensor import Tensor
+from plait._base import Lock
+from plait.engine import Gradients, Tensor
 
 _LARGEST_FLOAT32 = 3.4e38
 

@@ -10,8 +10,8 @@ from typing import Any
 import greenlet
 
 from plait import _core
-from plait.engine._graph import Graph
-from plait.engine._random import Stream, example_stream
+from plait.engine import Graph
+from plait.engine.internal import Stream, example_stream
 
 
 class Stopped(BaseException):

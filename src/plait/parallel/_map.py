@@ -5,10 +5,9 @@ from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from plait import _core, memory
-from plait.engine import _random
-from plait.engine._arrays import describe
-from plait.engine._checks import whole_number
-from plait.engine._graph import Graph
+from plait._base import describe, whole_number
+from plait.engine import Graph
+from plait.engine.internal import random as _random
 from plait.parallel._batch import Stopped, run_batch
 
 _Example = TypeVar("_Example")

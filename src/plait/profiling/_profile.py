@@ -3,7 +3,7 @@ import os
 from typing import Self
 
 from plait import _core
-from plait.io._atomic import replacing
+from plait.io.internal import replacing
 from plait.profiling import _summary
 from plait.profiling._summary import Event, Row, Unbatched
 

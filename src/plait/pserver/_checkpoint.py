@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from plait.io._atomic import replacing
+from plait.io.internal import replacing
 from plait.pserver._errors import ServerError
 from plait.pserver._spec import Spec
 from plait.pserver._storage import Storage, make_storage

@@ -11,8 +11,7 @@ from typing import Any, NamedTuple, Self, TypeVar, cast
 import numpy as np
 
 from plait import _core
-from plait.engine._arrays import Array, as_array, describe
-from plait.engine._checks import whole_number
+from plait._base import Array, as_array, describe, whole_number
 from plait.pserver._barrier import widest
 from plait.pserver._errors import RestoredError, ServerError
 from plait.pserver._keys import PathLike

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from plait.optim._stepper import NonFiniteGradientError
+from plait.optim.internal import NonFiniteGradientError
 
 
 class ServerError(RuntimeError):

@@ -8,8 +8,7 @@ import ssl
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from plait.engine._arrays import Array, describe
-from plait.engine._checks import real_number
+from plait._base import Array, describe, real_number
 from plait.pserver import _wire
 from plait.pserver._errors import DisconnectedError, ProtocolError, from_reply
 from plait.pserver._keys import PathLike, tls_context

@@ -7,8 +7,7 @@ import struct
 import sys
 from collections.abc import Iterable, Sequence
 
-from plait.engine._arrays import describe
-from plait.engine._checks import whole_number
+from plait._base import describe, whole_number
 
 LOOPBACK = "127.0.0.1"
 _MOST_PORTS = 256

@@ -6,12 +6,10 @@ from typing import Any, Protocol, Self, runtime_checkable
 import numpy as np
 
 from plait import _core
-from plait.engine._arrays import Array, describe
-from plait.engine._checks import real_number
-from plait.engine._gradients import Gradients, from_entries
-from plait.engine._parameter import Parameter
-from plait.engine._tensor import Tensor
-from plait.optim._optimizer import _distinct
+from plait._base import Array, describe, real_number
+from plait.engine import Gradients, Parameter, Tensor
+from plait.engine.internal import from_entries
+from plait.optim.internal import distinct as _distinct
 from plait.pserver._client import Client, Ticket
 from plait.pserver._errors import RestoredError, non_finite
 from plait.pserver._tables import DenseTable, RowGradient, SparseTable, Table, as_ids

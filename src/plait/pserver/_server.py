@@ -12,8 +12,7 @@ import sys
 from collections.abc import Iterable
 from typing import Any, Self
 
-from plait.engine._arrays import describe
-from plait.engine._checks import real_number
+from plait._base import describe, real_number
 from plait.pserver import _listeners
 from plait.pserver._errors import ServerError
 from plait.pserver._keys import PathLike, tls_context

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from plait import _core
-from plait.engine._arrays import Array, describe
+from plait._base import Array, describe
 from plait.pserver._barrier import Presence, Trainer
 from plait.pserver._errors import DisconnectedError, ProtocolError, non_finite
 from plait.pserver._settings import LONGEST_WAIT

@@ -1,7 +1,6 @@
 import dataclasses
 
-from plait.engine._arrays import describe
-from plait.engine._checks import real_number, whole_number
+from plait._base import describe, real_number, whole_number
 
 _MOST_TRAINERS = 4096
 _MOST_COMMENT_LENGTH = 10_000

@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 
 from plait import _core, optim
-from plait.engine._arrays import Array, describe
-from plait.engine._checks import real_number, whole_number
-from plait.engine._parameter import Parameter
+from plait._base import Array, describe, real_number, whole_number
+from plait.engine import Parameter
 
 _RULES = {
     name.lower(): rule

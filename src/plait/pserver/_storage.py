@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from plait import _core
-from plait.engine._arrays import Array
+from plait._base import Array
 from plait.pserver._errors import ProtocolError
 from plait.pserver._spec import Spec, owners
 

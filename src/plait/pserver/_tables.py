@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from plait import _core
-from plait.engine._arrays import Array, as_array, describe
-from plait.engine._checks import real_number
+from plait._base import Array, as_array, describe, real_number
 from plait.pserver._errors import non_finite
 from plait.pserver._spec import Spec, owners
 from plait.pserver._wire import WHOLE

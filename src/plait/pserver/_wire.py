@@ -17,7 +17,7 @@ from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
 
-from plait.engine._arrays import Array, describe
+from plait._base import Array, describe
 from plait.pserver._errors import CutOffError, ProtocolError
 
 MAGIC = b"PLPS"

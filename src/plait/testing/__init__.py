@@ -1,6 +1,6 @@
 """Checking models and custom operations."""
 
-from plait.engine._array_executor import ArrayExecutor
+from plait.testing._array_executor import ArrayExecutor
 from plait.testing._gradients import check_gradients
 
 __all__ = ["ArrayExecutor", "check_gradients"]

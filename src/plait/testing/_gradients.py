@@ -3,10 +3,9 @@ from typing import Any
 
 import numpy as np
 
+from plait._base import Array, describe, whole_number
 from plait.engine import Graph, Parameter, Tensor, grad, tensor
-from plait.engine._array_executor import ArrayExecutor
-from plait.engine._arrays import Array, describe
-from plait.engine._checks import whole_number
+from plait.testing._array_executor import ArrayExecutor
 
 _STEP = 1e-6
 

@@ -1,0 +1,43 @@
+"""What every other package needs: checks of arguments, locks, and facts about this process."""
+
+from plait._base._arrays import (
+    BOOL,
+    DTYPES,
+    FLOAT32,
+    Array,
+    as_array,
+    check_size,
+    describe,
+    dtype_number,
+)
+from plait._base._checks import axis_number, real_number, whole_number
+from plait._base._drawing import to_dot, to_svg
+from plait._base._locks import Lock
+from plait._base._machine import get_num_threads, instruction_set, set_num_threads
+from plait._base._moved import allow_old_module_names
+from plait._base._rank import RANK_VARIABLE, SIZE_VARIABLE, rank, size
+
+__all__ = [
+    "BOOL",
+    "DTYPES",
+    "FLOAT32",
+    "RANK_VARIABLE",
+    "SIZE_VARIABLE",
+    "Array",
+    "Lock",
+    "allow_old_module_names",
+    "as_array",
+    "axis_number",
+    "check_size",
+    "describe",
+    "dtype_number",
+    "get_num_threads",
+    "instruction_set",
+    "rank",
+    "real_number",
+    "set_num_threads",
+    "size",
+    "to_dot",
+    "to_svg",
+    "whole_number",
+]

@@ -1,0 +1,1 @@
+"""Preparing hosts: the cluster file, running programs on hosts, `check` and `setup`."""

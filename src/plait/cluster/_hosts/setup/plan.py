@@ -1,0 +1,79 @@
+"""What setup would do, and doing it."""
+
+import bisect
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+
+from plait.cluster._hosts import ssh as _ssh
+from plait.cluster._hosts.check.finding import Finding, Mend
+from plait.cluster._hosts.session import HostError
+
+# In the order in which they are done.
+_TOPICS = (
+    *("permissions", "keys", "host keys", "logins"),
+    *("packages", "folder", "export", "mount"),
+    *("wheels", "environment", "plait"),
+)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Step:
+    """One change to one host. Hosts do the steps of one `topic` at once, unless `alone`."""
+
+    topic: str
+    host: str
+    what: str
+    act: Callable[[], object]
+    needs: Sequence["Step"] = ()
+    as_root: str | None = None
+    alone: bool = False
+
+
+@dataclasses.dataclass
+class Plan:
+    """`left` is what only a person can or should do."""
+
+    steps: list[Step] = dataclasses.field(default_factory=list)
+    left: list[Finding] = dataclasses.field(default_factory=list)
+
+    def add(self, step: Step) -> Step:
+        """Keep a step, unless it needs one that was left to a person."""
+        if all(needed in self.steps for needed in step.needs):
+            bisect.insort(self.steps, step, key=lambda it: _TOPICS.index(it.topic))
+        return step
+
+    def leave(self, topic: str, host: str, cause: str, mend: Mend) -> None:
+        self.left.append(Finding(topic, host, "failed", "", cause, mend))
+
+    def apply(self) -> Iterator[tuple[Step, str | None]]:
+        """Yields each step once it is over, with why it failed if it did."""
+        done: set[Step] = set()
+        for batch in self._batches():
+            for step, failure in _run_at_once(batch, done):
+                if failure is None:
+                    done.add(step)
+                yield step, failure
+
+    def _batches(self) -> Iterator[list[Step]]:
+        for _, group in itertools.groupby(self.steps, lambda step: step.topic):
+            steps = list(group)
+            yield [step for step in steps if not step.alone]
+            yield from ([step] for step in steps if step.alone)
+
+
+def _run_at_once(steps: list[Step], done: set[Step]) -> Iterator[tuple[Step, str | None]]:
+    def attempt(step: Step) -> str | None:
+        if not done.issuperset(step.needs):
+            return "not tried, since it needs a step that failed"
+        try:
+            step.act()
+        except (HostError, OSError) as error:
+            return str(error)
+        return None
+
+    def attempt_all_on(host: str) -> list[tuple[Step, str | None]]:
+        return [(step, attempt(step)) for step in steps if step.host == host]
+
+    outcomes = _ssh.on_each(dict.fromkeys(step.host for step in steps), attempt_all_on)
+    return itertools.chain.from_iterable(outcomes.values())

@@ -1,0 +1,151 @@
+"""Keys, for those pairs of hosts that cannot log in yet. Only public keys travel."""
+
+import functools
+from collections.abc import Callable, Mapping
+
+from plait.cluster._hosts.check.finding import Mend, command, listed
+from plait.cluster._hosts.check.logins import (
+    MENDED_BY_SETUP,
+    Refusal,
+    describe_refusals,
+    own_options,
+    refusals_from,
+    try_logins,
+)
+from plait.cluster._hosts.remote import folders, logins
+from plait.cluster._hosts.remote.logins import Route
+from plait.cluster._hosts.session import HostError, Session, Sessions
+from plait.cluster._hosts.setup.plan import Plan, Step
+from plait.cluster._hosts.ssh import on_each, ssh_command
+
+HERE = "this machine"
+
+
+class Trust:
+    """`here` is a session with this machine, if it too needs a key."""
+
+    def __init__(self, sessions: Sessions, here: Session | None, plan: Plan) -> None:
+        self._cluster, self._plan = sessions.cluster, plan
+        self._sessions = {host: sessions[host] for host in sessions}
+        self._accounts = on_each(sessions, lambda host: sessions[host].call(logins.account))
+        refused = on_each(sessions, lambda host: refusals_from(sessions, host))
+        identities = {account["identity"] for account in self._accounts.values()}
+        if here and here.call(logins.account)["identity"] not in identities:
+            self._sessions[HERE] = here
+            refused[HERE] = try_logins(self._cluster, here, list(sessions))
+        self._refused = {host: self._mendable(host, said) for host, said in refused.items()}
+        self._routes = on_each(self._sessions, self._routes_from)
+        # Hosts may share a home, and then must not write to it at once.
+        self._homes = on_each(sessions, lambda host: sessions[host].call(folders.describe, "~"))
+        self._public_key = functools.cache(self._read_public_key)
+
+    def plan(self) -> None:
+        narrowed = {host for host in self._sessions if self._narrow_permissions(host)}
+        made = {host: self._make_keys(host) for host in self._sessions}
+        for host in self._sessions:
+            self._add_host_keys(host)
+        for host in self._accounts:
+            self._authorize(host, made, narrowed)
+
+    def _mendable(self, host: str, refused: Mapping[str, str]) -> dict[str, Refusal]:
+        kinds = {peer: Refusal.of(said) for peer, said in refused.items()}
+        rest = {peer: said for peer, said in refused.items() if kinds[peer] not in MENDED_BY_SETUP}
+        self._plan.left += describe_refusals(self._cluster, host, rest)
+        return {peer: kind for peer, kind in kinds.items() if peer not in rest}
+
+    def _routes_from(self, host: str) -> dict[str, Route]:
+        session, ssh = self._sessions[host], ssh_command(self._cluster)
+        try:
+            return {peer: session.call(logins.route, ssh, peer) for peer in self._refused[host]}
+        except HostError as error:
+            if Refusal.of(error.said) is Refusal.OPEN_FILE:  # ssh will not read its own settings.
+                return {}
+            raise
+
+    def _narrow_permissions(self, host: str) -> bool:
+        if not (self._refused[host] or any(host in peers for peers in self._refused.values())):
+            return False
+        session = self._sessions[host]
+        modes = session.call(logins.too_open, list(self._keys_of(host)))
+        if modes:
+            what = ", ".join(f"{path} to {mode:o}" for path, mode in modes.items())
+            act = functools.partial(session.call, logins.set_modes, modes)
+            self._plan.add(Step("permissions", host, f"set the mode of {what}", act))
+        elif self._refused[host] and not self._routes[host]:
+            mend = Mend('sudo chown -R "$USER" ~/.ssh', host)
+            self._plan.leave("trust", host, "ssh refuses the owner of a file in ~/.ssh", mend)
+        return bool(modes)
+
+    def _keys_of(self, host: str) -> dict[str, str | None]:
+        return {it["key"]: it["public"] for it in self._routes[host].values() if it["key"]}
+
+    def _make_keys(self, host: str) -> list[Step]:
+        if keyless := [peer for peer, route in self._routes[host].items() if not route["key"]]:
+            cause = f"every key that ssh would try for {listed(keyless)} needs a passphrase"
+            mend = Mend("printf 'Host *\\n  IdentityFile ~/.ssh/plait\\n' >>~/.ssh/config", host)
+            self._plan.leave("trust", host, f"{cause}. Name one more, for setup to make", mend)
+        steps = []
+        for key, public in self._keys_of(host).items():
+            if not public:
+                act = functools.partial(self._sessions[host].call, logins.make_key, key)
+                steps.append(self._add("keys", host, f"make the key {key}", act))
+        return steps
+
+    def _add_host_keys(self, host: str) -> None:
+        files: dict[str, dict[str, list[str]]] = {}
+        for peer, route in self._routes[host].items():
+            if self._refused[host][peer] is not Refusal.UNKNOWN_HOST_KEY:
+                continue
+            if keys := self._accounts[peer]["host_keys"]:
+                lines = [f"{route['known_as']} {key}" for key in keys]
+                files.setdefault(route["known_hosts"], {})[peer] = lines
+            else:
+                cause = f"{peer} has no /etc/ssh/ssh_host_*_key.pub, so accept its key in person"
+                mend = command("ssh", *own_options(self._cluster), peer, "true", on=host)
+                self._plan.leave("trust", host, cause, mend)
+        for path, peers in files.items():
+            lines = [line for own in peers.values() for line in own]
+            act = functools.partial(self._sessions[host].call, logins.add_lines, path, lines)
+            self._add("host keys", host, f"add the host keys of {listed(peers)} to {path}", act)
+
+    def _authorize(self, host: str, made: Mapping[str, list[Step]], narrowed: set[str]) -> None:
+        account, keys = self._accounts[host], {}
+        entries = [
+            it for it in account["authorized"].splitlines() if not it.lstrip().startswith("#")
+        ]
+        for source, routes in self._routes.items():
+            if host not in routes or not (key := routes[host]["key"]):
+                continue
+            public = routes[host]["public"]
+            if not public or not any(public in entry for entry in entries):
+                keys[source] = key
+            elif self._refused[source][host] is Refusal.DENIED and not narrowed & {host, source}:
+                # A second entry would lift whatever limits the user has put on the first.
+                cause = (
+                    f"it refuses the key of {source}, though {account['authorized_keys']} has it. "
+                    "Look at that line's options, and at sshd's log"
+                )
+                mend = command("sudo", "journalctl", "-u", "ssh", "-n", 20, on=host)
+                self._plan.leave("trust", host, cause, mend)
+        if not keys:
+            return
+
+        def act() -> None:
+            publics = {self._public_key(source, key): source for source, key in keys.items()}
+            lines = [f"{key} plait@{source.replace(' ', '-')}" for key, source in publics.items()]
+            self._sessions[host].call(logins.add_lines, account["authorized_keys"], lines)
+
+        what = f"add the public keys of {listed(keys)} to {account['authorized_keys']}"
+        self._add("logins", host, what, act, *(step for source in keys for step in made[source]))
+
+    def _read_public_key(self, host: str, key: str) -> str:
+        public = self._sessions[host].call(logins.public_key, key)
+        if public is None:
+            raise HostError(f"cannot read {key} on {host}")
+        return public
+
+    def _add(
+        self, topic: str, host: str, what: str, act: Callable[[], object], *needs: Step
+    ) -> Step:
+        alone = host == HERE or self._homes[host]["mount"] is not None
+        return self._plan.add(Step(topic, host, what, act, needs, alone=alone))

@@ -1,0 +1,78 @@
+"""Running a program on a host, with every argument arriving as the text it was."""
+
+import shlex
+import subprocess
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from plait.cluster._hosts.file import Cluster
+
+_T = TypeVar("_T")
+
+SSH_FAILED = 255
+_MOST_AT_ONCE = 128
+# ssh keeps an option's first value. So these precede the file's, and the defaults follow them.
+_NEVER_ASK = ("BatchMode=yes", "StrictHostKeyChecking=yes")
+_MAY_ASK = ("BatchMode=no", "StrictHostKeyChecking=ask")
+_DEFAULTS = (
+    "ConnectTimeout=10",
+    "ServerAliveInterval=2",
+    "ServerAliveCountMax=3",
+    "RequestTTY=no",
+    "ForwardX11=no",
+    "ForwardAgent=no",
+    "LogLevel=ERROR",
+)
+
+
+def ssh_command(cluster: Cluster, *, may_ask: bool = False) -> list[str]:
+    """`ssh` and its options. With `may_ask` it can prompt for a password or about a new host."""
+    options = [
+        *(_MAY_ASK if may_ask else _NEVER_ASK),
+        *([f"User={cluster.user}"] if cluster.user else []),
+        *cluster.ssh_options,
+        *_DEFAULTS,
+    ]
+    return ["ssh", *(word for option in options for word in ("-o", option))]
+
+
+def remote_command(
+    cluster: Cluster, host: str, argv: Sequence[str], *, may_ask: bool = False
+) -> list[str]:
+    """The local command that runs `argv` on `host`."""
+    # `exec` keeps a first word that has a dash or an equals sign from the remote shell's eyes.
+    return [*ssh_command(cluster, may_ask=may_ask), "--", host, f"exec {shlex.join(argv)}"]
+
+
+def run_on(
+    cluster: Cluster, host: str, argv: Sequence[str], *, input: str = "", timeout: float = 30
+) -> subprocess.CompletedProcess[str]:
+    """Its exit code is `SSH_FAILED` if the host could not be reached, or took too long."""
+    command = remote_command(cluster, host, argv)
+    try:
+        return subprocess.run(
+            command, input=input, capture_output=True, errors="replace", timeout=timeout
+        )
+    except subprocess.TimeoutExpired:
+        return subprocess.CompletedProcess(command, SSH_FAILED, "", f"no answer in {timeout:g} s")
+
+
+def on_each(names: Iterable[str], function: Callable[[str], _T]) -> dict[str, _T]:
+    """Call `function` for all hosts at once."""
+    names = list(names)
+    pool = ThreadPoolExecutor(_MOST_AT_ONCE)
+    try:
+        return dict(zip(names, pool.map(function, names), strict=True))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)  # So that Ctrl-C is not kept waiting.
+
+
+def last_line(output: str) -> str:
+    """Where ssh and most programs give the cause of a failure."""
+    return printable(output.strip().rpartition("\n")[2].strip())
+
+
+def printable(text: str) -> str:
+    """With control characters spelt out, so that a host cannot command the terminal."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)

@@ -1,0 +1,1 @@
+"""`plait run`: starting a job's processes, watching them and ending them."""

@@ -1,0 +1,129 @@
+"""The sum of all ranks' gradients, the same to the bit on each."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from plait import _core
+from plait._base import Array
+from plait.engine import Gradients
+from plait.engine.internal import Entry, from_entries
+from plait.engine.internal import dense as _dense
+
+_WHOLE = -1  # In place of a number of rows.
+_MOST_AT_ONCE = 1 << 24  # Elements in one call, which bounds MPI's own scratch space.
+
+
+class _Table(NamedTuple):
+    """A parameter whose gradient is in rows."""
+
+    parameter: _core.Handle
+    width: int
+    ids: list[Array]  # Each rank's.
+    union: Array
+
+    @property
+    def mostly_shared(self) -> bool:
+        """Reducing moves each distinct row twice, and gathering moves each rank's copy once."""
+        return 2 * len(self.union) < sum(map(len, self.ids))
+
+
+def all_reduce(comm: Any, parameters: Sequence[_core.Handle], own: Gradients) -> Gradients:
+    """A parameter or a row that no rank has a gradient for gets none, so its state rests too."""
+    layouts = np.empty((comm.size, len(parameters), 2), np.int64)
+    comm.Allgather(np.array([_layout(own._entries.get(p)) for p in parameters], np.int64), layouts)
+    counts, widths = layouts[:, :, 0], layouts[:, :, 1].max(0)
+    is_whole = (counts == _WHOLE).any(0)
+    whole = list(itertools.compress(parameters, is_whole))
+    by_rows = ~is_whole & counts.any(0)
+    tables = _gather_ids(
+        comm,
+        list(itertools.compress(parameters, by_rows)),
+        widths[by_rows],
+        counts[:, by_rows],
+        own,
+    )
+    entries = _reduce_fused(comm, whole, [t for t in tables if t.mostly_shared], own)
+    entries |= _gather_rows(comm, [t for t in tables if not t.mostly_shared], own)
+    return from_entries(entries, own._graphs)
+
+
+def _layout(entry: Entry | None) -> tuple[int, int]:
+    if entry is None:
+        return 0, 0
+    return (_WHOLE, 0) if entry.rows is None else (entry.rows._size, entry.values._shape[1])
+
+
+def _gather_ids(
+    comm: Any, parameters: list[_core.Handle], widths: Array, counts: Array, own: Gradients
+) -> list[_Table]:
+    entries = [own._entries.get(parameter) for parameter in parameters]
+    mine = [entry.rows._read() for entry in entries if entry and entry.rows is not None]
+    return [
+        _Table(parameter, int(width), ids, np.unique(np.concatenate(ids)))
+        for parameter, width, ids in zip(
+            parameters, widths, _all_gather(comm, mine, counts, np.int64), strict=True
+        )
+    ]
+
+
+def _reduce_fused(
+    comm: Any, whole: list[_core.Handle], tables: list[_Table], own: Gradients
+) -> dict[Any, Entry]:
+    from mpi4py import MPI
+
+    shapes = [p._shape for p in whole] + [(len(table.union), table.width) for table in tables]
+    fused = np.empty(sum(map(math.prod, shapes)), np.float32)
+    pieces = _cut(fused, [math.prod(shape) for shape in shapes])
+    views = [piece.reshape(shape) for piece, shape in zip(pieces, shapes, strict=True)]
+    for parameter, view in zip(whole, views, strict=False):
+        entry = own._entries.get(parameter)
+        if entry and entry.rows is None:
+            np.multiply(entry.values._read().reshape(view.shape), np.float32(own._scale), out=view)
+        else:
+            view[...] = _dense(parameter, [own])
+    for table, view in zip(tables, views[len(whole) :], strict=True):
+        view[:] = 0
+        view[np.searchsorted(table.union, table.ids[comm.rank])] = _own_rows(table, own)
+    for start in range(0, fused.size, _MOST_AT_ONCE):
+        comm.Allreduce(MPI.IN_PLACE, fused[start : start + _MOST_AT_ONCE])
+    keys = [(p, None) for p in whole] + [(table.parameter, table.union) for table in tables]
+    return {p: Entry.of(rows, view) for (p, rows), view in zip(keys, views, strict=True)}
+
+
+def _gather_rows(comm: Any, tables: list[_Table], own: Gradients) -> dict[Any, Entry]:
+    counts = np.array([[len(ids) * table.width for ids in table.ids] for table in tables]).T
+    gathered = _all_gather(comm, [_own_rows(table, own) for table in tables], counts, np.float32)
+    entries = {}
+    for table, parts in zip(tables, gathered, strict=True):
+        total = np.zeros((len(table.union), table.width), np.float32)
+        for ids, values in zip(table.ids, parts, strict=True):
+            total[np.searchsorted(table.union, ids)] += values.reshape(-1, table.width)
+        entries[table.parameter] = Entry.of(table.union, total)
+    return entries
+
+
+def _own_rows(table: _Table, own: Gradients) -> Array:
+    entry = own._entries.get(table.parameter)
+    if entry is None:
+        return np.zeros((0, table.width), np.float32)
+    return np.asarray(entry.values._read() * np.float32(own._scale))
+
+
+def _all_gather(comm: Any, mine: list[Array], counts: Array, dtype: type) -> list[list[Array]]:
+    """In one call. `counts` is by rank and table, and the result is by table and rank."""
+    if not counts.size:
+        return []
+    received: Array = np.empty(counts.sum(), dtype)
+    sent = np.concatenate([received[:0], *mine], axis=None)
+    comm.Allgatherv(sent, (received, counts.sum(1).tolist()))
+    pieces, tables = _cut(received, counts.ravel().tolist()), counts.shape[1]
+    return [pieces[table::tables] for table in range(tables)]
+
+
+def _cut(buffer: Array, sizes: list[int]) -> list[Array]:
+    edges = itertools.accumulate(sizes, initial=0)
+    return [buffer[start:stop] for start, stop in itertools.pairwise(edges)]

@@ -1,0 +1,96 @@
+import functools
+import os
+import threading
+import warnings
+from typing import TYPE_CHECKING, Literal, TypeVar
+
+from plait._base import describe
+from plait.cluster._training.collectives import world_for
+from plait.cluster._training.embedding import RemoteRows
+from plait.cluster._training.replicas import OptimizerReplica, TrainerReplica, check_alike
+from plait.cluster._training.served import ServedReplica
+from plait.cluster._training.world import Errand, Replica, World
+from plait.optim import Optimizer
+
+if TYPE_CHECKING:
+    from plait.dynet import Trainer
+
+_Rule = TypeVar("_Rule", bound="Optimizer | Trainer")
+
+
+def distribute(
+    optimizer: _Rule,
+    *,
+    reduce: Literal["mean", "sum"] = "mean",
+    via: Literal["mpi", "pserver"] = "mpi",
+) -> _Rule:
+    """Make an optimizer, or a DyNet trainer, step with all ranks' gradients, and return it.
+
+    Every rank must call this, and then has rank 0's weights and optimizer state. Outside a job it
+    does nothing.
+
+    Args:
+        reduce: "mean" equals one process on the mean of the ranks' losses, and "sum" on their sum.
+        via: "mpi" reduces gradients between the ranks. "pserver" sends them to the servers of
+            `plait run --servers`.
+    """
+    _check(optimizer, reduce, via)
+    world = world_for("distribute")
+    if world is None:
+        _warn_of_other_launchers()
+        return optimizer
+    with world.meeting(Errand.DISTRIBUTE) as comm:
+        world.training_thread = threading.get_ident()
+        check_alike(comm, optimizer, [f"{reduce=}", f"{via=}"])
+        replica = _replica(world, optimizer, reduce == "mean", via)
+        world.replicas.append(replica)
+        if isinstance(replica, ServedReplica) and replica.asynchronous:
+            optimizer._step_in_job = replica.step_alone
+        else:
+            optimizer._step_in_job = functools.partial(world.step, replica)
+    return optimizer
+
+
+def _replica(world: World, optimizer: "Optimizer | Trainer", mean: bool, via: str) -> Replica:
+    if not isinstance(optimizer, Optimizer):
+        return TrainerReplica(world.comm, optimizer, mean)
+    if optimizer._on_servers:
+        raise ValueError("[distribute] expected a new optimizer, got one that is on the servers")
+    if via == "pserver":
+        return ServedReplica(world, optimizer, mean)
+    if any(isinstance(parameter, RemoteRows) for parameter in optimizer.parameters):
+        raise ValueError("[distribute] expected via='pserver' for an Embedding on the servers")
+    return OptimizerReplica(world.comm, optimizer, mean)
+
+
+def _check(optimizer: object, reduce: str, via: str) -> None:
+    if reduce not in ("mean", "sum"):
+        raise ValueError(f"[distribute] expected reduce 'mean' or 'sum', got {reduce!r}")
+    if via not in ("mpi", "pserver"):
+        raise ValueError(f"[distribute] expected via 'mpi' or 'pserver', got {via!r}")
+    if isinstance(optimizer, Optimizer):
+        return
+    from plait.dynet import Trainer
+
+    if not isinstance(optimizer, Trainer):
+        raise TypeError(
+            "[distribute] expected an optimizer of plait.optim or a DyNet trainer, "
+            f"got {describe(optimizer)}"
+        )
+    if via == "pserver":
+        raise ValueError("[distribute] expected via='mpi', since the servers lack DyNet's rules")
+
+
+def _warn_of_other_launchers() -> None:
+    for launcher, variable in [
+        ("mpirun", "OMPI_COMM_WORLD_SIZE"),
+        ("srun", "SLURM_STEP_NUM_TASKS"),
+    ]:
+        if os.environ.get(variable, "1") != "1":
+            warnings.warn(
+                f"[distribute] each process that {launcher} started trains alone; "
+                "to make them one job, start it with `plait run`",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+            return

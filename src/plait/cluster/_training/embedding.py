@@ -1,0 +1,169 @@
+"""An embedding whose rows are on the parameter servers, if the job has any."""
+
+import math
+import weakref
+from typing import NoReturn, Self
+
+import numpy as np
+
+from plait import nn, pserver
+from plait._base import Array, as_array, describe, whole_number
+from plait.cluster._training.servers import has_servers
+from plait.engine import Gradients, Graph, Parameter, Tensor, tensor
+from plait.engine.internal import Entry, TensorLike, graph_for
+from plait.ops import custom_op
+from plait.pserver.internal import SparseStorage, Spec, check_name
+
+_PAGE_ROWS = 1024
+_MOST_ELEMENTS = 2**32 - 1  # Of a tensor.
+
+
+class Embedding(nn.Embedding):
+    """An `nn.Embedding` that may be too large for one host.
+
+    Under `plait run --servers` its rows are on the servers, and a graph fetches all that it uses in
+    one request. Anywhere else it is an ordinary table with the same initial rows.
+
+    Args:
+        name: Its own in the job. The initial rows depend on this, and not on `plait.seed`.
+    """
+
+    __module__ = "plait.cluster"
+
+    def __new__(cls, *arguments: object, **options: object) -> Self:
+        remote = cls is Embedding and has_servers() and (arguments or options)
+        return object.__new__(_RemoteEmbedding if remote else cls)  # type: ignore[return-value]
+
+    def __init__(self, count: int, width: int, *, name: str) -> None:
+        count, spec = _checked(count, width, name)
+        if count * width > _MOST_ELEMENTS:
+            raise ValueError(
+                f"[Embedding] expected up to {_MOST_ELEMENTS:,} weights in a table on one host, "
+                f"got {count * width:,}; `plait run --servers 1` keeps it on servers"
+            )
+        self.weight = Parameter(SparseStorage(spec, 0, 1).read(np.arange(count)))
+
+
+class RemoteRows(pserver.Rows):
+    """Stands for a remote table among a model's parameters, and has no rows itself."""
+
+    count: int
+    spec: Spec
+
+    def __new__(cls, count: int, spec: Spec) -> Self:
+        rows = Parameter.__new__(cls, np.zeros((0, spec.width)))
+        rows.count, rows.spec = count, spec
+        return rows
+
+    def pull(self, ids: Array) -> Array:
+        if not hasattr(self, "table"):
+            raise RuntimeError(
+                f"[Embedding] the rows of {self.spec.name!r} are on the servers, so its optimizer "
+                "must first go through plait.distribute(optimizer, via='pserver')"
+            )
+        return self.table.pull(ids)
+
+    def collect(self, gradients: Gradients) -> Entry:
+        """The gradients of all its lookups, added up by row. `ids` becomes those rows' ids."""
+        ids, values = [np.zeros(0, np.int64)], [np.zeros((0, self.spec.width), np.float32)]
+        for page, entry in gradients._entries.items():
+            if isinstance(page, _Page) and page.owner is self and entry.rows is not None:
+                ids.append(page.ids[entry.rows._read()])
+                values.append(entry.values._read())
+        self.ids, places = np.unique(np.concatenate(ids), return_inverse=True)
+        total = np.zeros((len(self.ids), self.spec.width), np.float32)
+        np.add.at(total, places, np.concatenate(values))
+        return Entry.of(np.arange(len(total)), total)
+
+
+class _Page(Parameter):
+    """Rows of zeros. One is added to each vector that is looked up, and so gets its gradient."""
+
+    owner: RemoteRows
+    ids: Array
+    used = 0
+
+
+class _Lookups:
+    """One graph's use of one table. The first lookup to be computed fetches the rows of all."""
+
+    def __init__(self, rows: RemoteRows) -> None:
+        self._rows, self._width = rows, rows.spec.width
+        self._page: _Page | None = None
+        self._wanted: set[int] = set()
+        self._fetched: dict[int, Array] = {}
+        # The stand-in is an operand so that the optimizer finds a parameter of its own.
+        self._fetch = custom_op(
+            lambda ids, rows: self._vectors(ids),
+            lambda gradient, output, ids, rows: (None, np.zeros_like(rows)),
+            shape=lambda ids, rows: (*ids, rows[1]),
+            name="Embedding",
+        )
+
+    def record(self, ids: Array) -> Tensor:
+        page = self._page
+        if page is None or page.used + ids.size > len(page.ids):
+            page = self._page = _Page(np.zeros((max(ids.size, _PAGE_ROWS), self._width), "f"))
+            page.owner, page.ids = self._rows, np.zeros(len(page), np.int64)
+        slots = np.arange(page.used, page.used + ids.size).reshape(ids.shape)
+        page.ids[slots], page.used = ids, page.used + ids.size
+        self._wanted.update(ids.ravel().tolist())
+        return self._fetch(tensor(ids), self._rows) + page[tensor(slots)]
+
+    def _vectors(self, ids: Array) -> Array:
+        if missing := [row for row in self._wanted if row not in self._fetched]:
+            self._fetched.update(zip(missing, self._rows.pull(np.array(missing)), strict=True))
+        self._wanted.clear()
+        vectors = [self._fetched[row] for row in ids.ravel().tolist()]
+        return np.array(vectors, np.float32).reshape(*ids.shape, self._width)
+
+
+class _RemoteEmbedding(Embedding):
+    """`parameters()` finds the stand-in under the name `weight`. Saving reads the property."""
+
+    def __init__(self, count: int, width: int, *, name: str) -> None:
+        vars(self)["weight"] = self._rows = RemoteRows(*_checked(count, width, name))
+        self._lookups: weakref.WeakKeyDictionary[Graph, _Lookups] = weakref.WeakKeyDictionary()
+
+    def __call__(self, index: TensorLike) -> Tensor:
+        ids, count = as_array("Embedding", index), self._rows.count
+        if ids.size and ids.dtype != np.int64:
+            raise TypeError(f"[Embedding] expected integers, got {describe(index)}")
+        if (outside := ids[(ids < -count) | (ids >= count)]).size:
+            raise IndexError(f"[Embedding] expected an index below {count}, got {outside[0]}")
+        ids = np.asarray(ids.astype(np.int64) % count)
+        graph = graph_for(index if isinstance(index, Tensor) else None)
+        if graph is None:
+            return tensor(self._rows.pull(ids))
+        if graph not in self._lookups:
+            self._lookups[graph] = _Lookups(self._rows)
+        with graph:
+            return self._lookups[graph].record(ids)
+
+    @property  # type: ignore[override]
+    def weight(self) -> Tensor:
+        """A copy of the whole table."""
+        if self._rows.count * self._rows.spec.width > _MOST_ELEMENTS:
+            raise ValueError(
+                f"[Embedding] the table {self._rows.spec.name!r} is too large to copy from the "
+                "servers; `plait run --server-checkpoints FOLDER` saves it"
+            )
+        pieces = 1 + self._rows.count * self._rows.spec.width // 2**24
+        ids = np.array_split(np.arange(self._rows.count), pieces)
+        return tensor(np.concatenate([self._rows.pull(piece) for piece in ids]))
+
+    @weight.setter
+    def weight(self, values: object) -> NoReturn:
+        raise TypeError("[Embedding] rows on the servers change only by training")
+
+    def _frozen_attributes(self) -> list[str]:
+        return ["weight"]
+
+
+def _checked(count: int, width: int, name: str) -> tuple[int, Spec]:
+    check_name("Embedding", name)
+    count = whole_number("Embedding", "a count", count, least=1)
+    width = whole_number("Embedding", "a width", width, least=1)
+    if count >= 2**63:
+        raise ValueError(f"[Embedding] expected a count below 2**63, got {count}")
+    return count, Spec(name, True, (width,), "sgd", {}, math.sqrt(3 / width))

@@ -1,0 +1,96 @@
+"""An optimizer whose weights and state are on the job's parameter servers."""
+
+import math
+import threading
+
+from plait import optim, pserver
+from plait.cluster._training import servers as _servers
+from plait.cluster._training.embedding import RemoteRows
+from plait.cluster._training.replicas import settings_of
+from plait.cluster._training.world import World
+from plait.engine import Gradients, Parameter
+from plait.engine.internal import from_entries
+from plait.optim.internal import NonFiniteGradientError
+
+_RULES = (optim.SGD, optim.Adagrad, optim.RMSProp, optim.Adam, optim.AdamW)
+
+
+class ServedReplica:
+    """In sync mode a rank that is out of batches pushes no rows, so the round need not wait."""
+
+    def __init__(self, world: World, optimizer: optim.Optimizer, mean: bool) -> None:
+        earlier = [replica for replica in world.replicas if isinstance(replica, ServedReplica)]
+        self._remote = [p for p in optimizer.parameters if isinstance(p, RemoteRows)]
+        _check(optimizer, [rows for replica in [*earlier, self] for rows in replica._remote])
+        self._comm, self._optimizer, self._mean = world.comm, optimizer, mean
+        self._client: pserver.Client = earlier[0]._client if earlier else _servers.connect()
+        self._restored_steps: int = earlier[0]._restored_steps if earlier else self._client.step
+        self._lock = threading.Lock()
+        self.asynchronous = self._client._membership.settings["mode"] == "async"
+
+        optimizer.lr = self._comm.bcast(optimizer.lr)
+        rule, settings = type(optimizer).__name__, settings_of(optimizer) | {"lr": optimizer.lr}
+        for rows in self._remote:
+            name, width, scale = rows.spec.name, rows.spec.width, rows.spec.init_scale
+            rows.table = self._client.sparse(name, width, rule, init_scale=scale, **settings)
+        dense = [p for p in optimizer.parameters if not isinstance(p, RemoteRows)]
+        self._served = pserver.Optimizer(
+            self._client, dense or [Parameter([0])], rule, prefix=f"{len(earlier)}.", **settings
+        )
+        self._comm.Barrier()  # Or one rank could step before another has pulled.
+        optimizer._on_servers, optimizer._stepper.steps = True, self._restored_steps
+
+    @property
+    def rate(self) -> float:
+        return self._optimizer.lr
+
+    def step_together(self, gradients: Gradients, rate: float, contributors: int) -> None:
+        own = self._own(gradients)
+        if self._comm.allreduce(not math.isfinite(own.norm())):
+            raise NonFiniteGradientError(
+                "[step] expected finite gradients on every rank, got NaN or infinity; "
+                "no weight has changed"
+            )
+        self._optimizer.lr = rate
+        self._push(own / contributors if self._mean else own)
+
+    def step_alone(self, gradients: Gradients) -> None:
+        with self._lock:
+            self._push(self._own(gradients))
+
+    def catch_up(self) -> None:
+        if self.asynchronous:
+            self._served.pull()
+            self._comm.Barrier()
+
+    def close(self) -> None:
+        self._client.close()
+
+    def _own(self, gradients: Gradients) -> Gradients:
+        entries = {p: gradients._entries[p] for p in self._served.parameters if p in gradients}
+        entries |= {rows: rows.collect(gradients) for rows in self._remote}
+        own = from_entries(entries, gradients._graphs, gradients._scale)
+        return own if self._optimizer.clip is None else own.clip(self._optimizer.clip)
+
+    def _push(self, gradients: Gradients) -> None:
+        self._served.lr = self._optimizer.lr
+        for rows in self._remote:
+            rows.table.lr = self._optimizer.lr
+        self._served.step(gradients)
+        self._optimizer._stepper.steps += 1
+
+
+def _check(optimizer: optim.Optimizer, remote: list[RemoteRows]) -> None:
+    if type(optimizer) not in _RULES:
+        raise TypeError(
+            f"[distribute] expected one of {', '.join(rule.__name__ for rule in _RULES)} "
+            f"for via='pserver', got {type(optimizer).__name__}"
+        )
+    if optimizer.steps:
+        raise ValueError(
+            f"[distribute] expected a new optimizer for via='pserver', got one at step "
+            f"{optimizer.steps}; servers resume from `plait run --server-checkpoints FOLDER`"
+        )
+    names = [rows.spec.name for rows in remote]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise ValueError(f"[distribute] expected one Embedding named {repeated[0]!r}, got several")

@@ -1,0 +1,45 @@
+"""The parameter servers of `plait run --servers`: starting one, and finding them from a rank."""
+
+import contextlib
+import os
+import socket
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from plait import pserver
+from plait._base import rank
+from plait.pserver.internal import hosts_of
+
+ADDRESSES_VARIABLE, KEY_VARIABLE = "PLAIT_SERVERS", "PLAIT_SERVER_KEY"
+
+
+def fresh_key() -> str:
+    with tempfile.TemporaryDirectory() as folder:
+        pserver.keygen(path := Path(folder, "job.key"))
+        return path.read_text()
+
+
+def serving(address: str, key: Path, settings: dict[str, Any]) -> pserver.Server:
+    """On the interface that has `address`. Ranks scale their own gradients, so it adds them."""
+    for _, name in socket.if_nameindex():
+        found = []
+        with contextlib.suppress(ValueError):  # It has no address.
+            found = hosts_of([name], has_key=True)
+        if address in found:
+            return pserver.start(name, key=key, reduce="sum", comment="plait run", **settings)
+    raise ValueError(f"expected an interface whose first address is {address}, for a server")
+
+
+def has_servers() -> bool:
+    return bool(os.environ.get(ADDRESSES_VARIABLE))
+
+
+def connect() -> pserver.Client:
+    if not has_servers():
+        raise RuntimeError(
+            "[distribute] expected servers for via='pserver'; start it with `plait run --servers 1`"
+        )
+    # A dead server ends the job sooner than this, which only has to outlast a large checkpoint.
+    addresses, key = os.environ[ADDRESSES_VARIABLE], os.environ[KEY_VARIABLE]
+    return pserver.connect(addresses, rank(), key=key, timeout=3600)

@@ -1,0 +1,1 @@
+"""DyNet's builders: recurrent networks and softmax layers."""

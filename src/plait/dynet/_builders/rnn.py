@@ -1,0 +1,299 @@
+"""What all recurrent builders share, and the states that they give."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from plait import _core
+from plait._base import describe
+from plait.dynet._expressions.arguments import as_rate, as_whole
+from plait.dynet._expressions.expression import Expression
+from plait.dynet._expressions.graph import current_graph, notes_of
+from plait.dynet._expressions.layout import expect_axes
+from plait.dynet._expressions.native import operation, shape_of
+from plait.dynet._model.collection import ParameterCollection, expect_collection
+from plait.dynet._model.parameters import Parameters
+from plait.dynet._operations.elementwise import nobackprop
+from plait.dynet._operations.inputs import inputTensor, zeros
+from plait.dynet._operations.random import masked
+from plait.engine import Graph
+from plait.engine.internal import draw_key
+
+# One layer's (h,), or for an LSTM (h, c). None stands for zeros, and saves their products.
+LayerState = tuple[Expression, ...] | None
+Weights = Sequence[Expression]
+
+MOST_LAYERS = 1000
+
+affine = operation("column_affine", name="add_input", numbers=False)
+
+
+@dataclass
+class GraphUse:
+    """What one builder keeps for one graph. A dropout mask is kept as the key that draws it."""
+
+    update: bool
+    mask_batch: int | None = None
+    mask_keys: dict[tuple[int, str], int] = field(default_factory=dict)
+
+
+class RNNBuilder:
+    """It holds only weights and settings, so threads can share it."""
+
+    _collection_name: ClassVar[str]
+    _has_cell: ClassVar[bool] = False
+
+    def __init__(
+        self, layers: int, input_dim: int, hidden_dim: int, model: ParameterCollection
+    ) -> None:
+        owner = self.whoami()
+        sizes = [as_whole(owner, "a size", size, 1) for size in (layers, input_dim, hidden_dim)]
+        layers, input_dim, hidden_dim = sizes
+        if layers > MOST_LAYERS:
+            raise ValueError(f"[{owner}] expected at most {MOST_LAYERS} layers, got {layers}")
+        self._spec: tuple[Any, ...] = tuple(sizes)
+        self._hidden = hidden_dim
+        self._collection = expect_collection(owner, model).add_subcollection(self._collection_name)
+        self._input_rate = self._state_rate = 0.0
+        self._layers = [self._add_layer(hidden_dim if at else input_dim) for at in range(layers)]
+
+    def _add_layer(self, inputs: int) -> list[Parameters]:
+        raise NotImplementedError
+
+    def _add_gate(self, rows: int, *matrices: int) -> list[Parameters]:
+        """A matrix for each number of columns, and then a bias."""
+        add = self._collection.add_parameters
+        return [*[add((rows, columns)) for columns in matrices], add(rows, 0)]
+
+    def _step(self, run: "Run", layer: int, x: Expression, old: LayerState) -> Any:
+        """One layer's next state."""
+        raise NotImplementedError
+
+    def _output(self, run: "Run", h: Expression) -> Expression:
+        return h
+
+    def _transduce(
+        self, run: "Run", xs: list[Expression], states: Sequence[LayerState]
+    ) -> list[Expression]:
+        for layer, state in enumerate(states):
+            xs = [(state := self._step(run, layer, x, state))[0] for x in xs]
+        return [self._output(run, h) for h in xs]
+
+    def whoami(self) -> str:
+        return type(self).__name__
+
+    @property
+    def spec(self) -> tuple[Any, ...]:
+        return self._spec
+
+    @classmethod
+    def from_spec(cls, spec: Sequence[Any], model: ParameterCollection) -> Self:
+        layers, input_dim, hidden_dim, *options = spec
+        return cls(layers, input_dim, hidden_dim, model, *options)
+
+    def param_collection(self) -> ParameterCollection:
+        return self._collection
+
+    def get_parameters(self) -> list[list[Parameters]]:
+        return [list(layer) for layer in self._layers]
+
+    def get_parameter_expressions(self) -> list[list[Expression]]:
+        use = notes_of(current_graph()).builders.get(self)
+        if use is None:
+            raise ValueError(f"[{self.whoami()}] expected initial_state() first in this graph")
+        return [[p if use.update else nobackprop(p) for p in row] for row in self.get_parameters()]
+
+    def set_dropout(self, f: float) -> None:
+        self._input_rate = self._state_rate = as_rate("set_dropout", f)
+
+    def disable_dropout(self) -> None:
+        self._input_rate = self._state_rate = 0.0
+
+    def _use_in(self, graph: Graph, update: bool = True) -> GraphUse:
+        builders = notes_of(graph).builders
+        use: GraphUse = builders.get(self) or builders.setdefault(self, GraphUse(update))
+        return use
+
+    def initial_state(
+        self, vecs: Sequence[Expression] | None = None, update: bool = True
+    ) -> "RNNState":
+        """`vecs` is as `s()` gives it. The first call's `update` holds for the whole graph."""
+        graph = current_graph()
+        state = RNNState(Run(self, graph, self._use_in(graph, update)), (None,) * len(self._layers))
+        return state if vecs is None else state.set_s(vecs)
+
+    def initial_state_from_raw_vectors(
+        self, vecs: Iterable[Any] | None, update: bool = True
+    ) -> "RNNState":
+        given = None if vecs is None else [inputTensor(np.asarray(vector)) for vector in vecs]
+        return self.initial_state(given, update)
+
+
+class MaskedRNNBuilder(RNNBuilder):
+    """A builder whose dropout masks last for a whole graph."""
+
+    def set_dropouts(self, d: float, d_r: float) -> None:
+        """The rates for the input and for the recurrent state."""
+        rates = as_rate("set_dropouts", d), as_rate("set_dropouts", d_r)
+        self._input_rate, self._state_rate = rates
+
+    def set_dropout_masks(self, batch_size: int = 1) -> None:
+        """Draw this graph's masks again, for batches of that size."""
+        use = self._use_in(current_graph())
+        use.mask_batch = as_whole("set_dropout_masks", "a batch size", batch_size, 1)
+        use.mask_keys = {}
+
+
+class Run:
+    """A builder at work in one graph."""
+
+    __slots__ = ("builder", "graph", "use")
+
+    def __init__(self, builder: RNNBuilder, graph: Graph, use: GraphUse) -> None:
+        self.builder, self.graph, self.use = builder, graph, use
+
+    def weights(self, parameters: Sequence[Parameters]) -> Weights:
+        return parameters if self.use.update else [nobackprop(p) for p in parameters]
+
+    def drop(self, x: Expression, rate: float, layer: int, role: str) -> Expression:
+        """Dropout, with one mask for each layer and role in this graph."""
+        if not rate or not self.graph.train:
+            return x
+        use, shape = self.use, x._shape
+        batch = use.mask_batch = use.mask_batch or shape[0]
+        key = use.mask_keys.get((layer, role))
+        if key is None:
+            key = use.mask_keys[layer, role] = draw_key(self.graph)
+        return masked(x, (batch, *shape[1:]), rate, key)
+
+    def check(self, owner: str, x: Expression) -> None:
+        shape_of(owner, x)
+        if (x._graph or current_graph()) is not self.graph:
+            raise _core.GraphError(
+                f"[{owner}] expected a state and an input of one graph; one of them is stale"
+            )
+
+
+class RNNState:
+    """A position in a sequence. It never changes, so several inputs can follow one state."""
+
+    __slots__ = ("_layers", "_output", "_previous", "_run")
+
+    def __init__(
+        self,
+        run: Run,
+        layers: Sequence[LayerState],
+        previous: "RNNState | None" = None,
+        output: Expression | None = None,
+    ) -> None:
+        self._run, self._layers, self._previous, self._output = run, layers, previous, output
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+    def add_input(self, x: Expression) -> "RNNState":
+        run, layers = self._run, []
+        builder = run.builder
+        if type(x) is not Expression or x._graph is not run.graph:
+            run.check("add_input", x)
+        for layer, old in enumerate(self._layers):
+            new = builder._step(run, layer, x, old)
+            layers.append(new)
+            x = new[0]
+        return RNNState(run, layers, self, builder._output(run, x) if builder._input_rate else x)
+
+    def add_inputs(self, xs: Iterable[Expression]) -> "list[RNNState]":
+        state = self
+        return [state := state.add_input(x) for x in xs]
+
+    def transduce(self, xs: Iterable[Expression]) -> list[Expression]:
+        """The outputs of `add_inputs`, without the cost of its states."""
+        run, inputs = self._run, list(xs)
+        if inputs:
+            run.check("transduce", inputs[0])
+        return run.builder._transduce(run, inputs, self._layers)
+
+    def output(self) -> Expression | None:
+        return self._output
+
+    def h(self) -> tuple[Expression, ...]:
+        """Each layer's output, lowest first."""
+        return tuple([state[0] for state in self._layers if state])
+
+    def s(self) -> tuple[Expression, ...]:
+        """For an LSTM every cell and then `h()`; for the others `h()`."""
+        return (*[cell for state in self._layers if state for cell in state[1:]], *self.h())
+
+    def prev(self) -> "RNNState | None":
+        return self._previous
+
+    def b(self) -> RNNBuilder:
+        return self._run.builder
+
+    def set_h(self, es: Sequence[Expression] | None = None) -> "RNNState":
+        """A following state with these outputs, and this state's cells."""
+        hs = self._checked("set_h", es, {len(self._layers)})
+        return self._with(hs, self._part(1)) if self.b()._has_cell else self._with(hs)
+
+    def set_s(self, es: Sequence[Expression] | None = None) -> "RNNState":
+        """A following state, from a list like `s()`. An LSTM also takes cells alone."""
+        count = len(self._layers)
+        if not self.b()._has_cell:
+            return self._with(self._checked("set_s", es, {count}))
+        given = self._checked("set_s", es, {count, 2 * count})
+        return self._with(given[count:] or self._part(0), given[:count])
+
+    def _part(self, at: int) -> list[Expression]:
+        return [state[at] if state else zeros(self.b()._hidden) for state in self._layers]
+
+    def _with(self, *parts: list[Expression]) -> "RNNState":
+        return RNNState(self._run, list(zip(*parts, strict=True)), self, parts[0][-1])
+
+    def _checked(
+        self, owner: str, given: Sequence[Expression] | None, counts: set[int]
+    ) -> list[Expression]:
+        if not isinstance(given, list | tuple):
+            raise TypeError(f"[{owner}] expected a list of expressions, got {describe(given)}")
+        if len(given) not in counts:
+            wanted = " or ".join(map(str, sorted(counts)))
+            raise ValueError(f"[{owner}] expected {wanted} vectors, got {len(given)}")
+        for vector in given:
+            self._run.check(owner, vector)
+            if vector._shape[-1] != self.b()._hidden:
+                raise ValueError(
+                    f"[{owner}] expected vectors of length {self.b()._hidden}, got {vector.dim()}"
+                )
+        return [expect_axes(owner, vector, 1) for vector in given]
+
+
+class StackedRNNState:
+    """States of several builders, each of which feeds the next."""
+
+    def __init__(self, states: Sequence[RNNState], prev: "StackedRNNState | None" = None) -> None:
+        self._states, self._previous = list(states), prev
+
+    def add_input(self, x: Expression) -> "StackedRNNState":
+        following: Any = x
+        states = []
+        for state in self._states:
+            states.append(state.add_input(following))
+            following = states[-1].output()
+        return StackedRNNState(states, self)
+
+    def add_inputs(self, xs: Iterable[Expression]) -> "list[StackedRNNState]":
+        state = self
+        return [state := state.add_input(x) for x in xs]
+
+    def output(self) -> Expression | None:
+        return self._states[-1].output()
+
+    def h(self) -> list[tuple[Expression, ...]]:
+        return [state.h() for state in self._states]
+
+    def s(self) -> list[tuple[Expression, ...]]:
+        return [state.s() for state in self._states]
+
+    def prev(self) -> "StackedRNNState | None":
+        return self._previous

@@ -1,0 +1,73 @@
+"""Lines of numbers, which DyNet writes as "%+.8e " each."""
+
+from typing import BinaryIO
+
+import numpy as np
+
+from plait._base import Array
+
+BYTES_A_NUMBER = 16
+
+_LOWEST = np.frombuffer(b"+0.00000000e+00 ", np.uint8)
+_SPAN = np.frombuffer(b"-9.99999999e-99 ", np.uint8) - _LOWEST
+_SIGN, _MANTISSA_DIGITS, _EXPONENT_SIGN, _EXPONENT_DIGITS = 0, [1, *range(3, 11)], 12, [13, 14]
+# What each byte's distance from the lowest is worth, in the mantissa and in the exponent.
+_PLACES = np.zeros((BYTES_A_NUMBER, 2))
+_PLACES[_MANTISSA_DIGITS, 0] = 10.0 ** np.arange(8, -1, -1)
+_PLACES[_EXPONENT_DIGITS, 1] = 10, 1
+_PLACES[_EXPONENT_SIGN, 1] = 50  # "-" lies 2 above "+", and so adds 100.
+_POWERS = 10.0 ** (np.concatenate([np.arange(100), -np.arange(100)]) - 8)
+
+_AT_ONCE = 1 << 12  # Few enough to stay in the cache.
+
+
+def write_numbers(file: BinaryIO, numbers: Array) -> None:
+    for start in range(0, len(numbers), _AT_ONCE):
+        file.write(_formatted(numbers[start : start + _AT_ONCE]))
+    file.write(b"\n")
+
+
+def _formatted(numbers: Array) -> bytes:
+    """What printf gives, by arithmetic on the whole array wherever that is certain to agree."""
+    finite = np.isfinite(numbers)
+    sizes = np.where(finite & (numbers != 0), np.abs(numbers), 1).astype(np.float64)
+    exponents = np.floor(np.log10(sizes)).astype(np.int32)
+    scaled = sizes / _POWERS[np.abs(exponents) + 100 * (exponents < 0)]
+    rounded = np.rint(scaled)
+    certain = finite & (np.abs(scaled - rounded) < 0.4999) & (scaled >= 1e8) & (rounded < 1e9)
+
+    digits = np.zeros((BYTES_A_NUMBER, len(numbers)), np.uint8)
+    digits[_SIGN], digits[_EXPONENT_SIGN] = 2 * np.signbit(numbers), 2 * (exponents < 0)
+    digits[_EXPONENT_DIGITS] = np.divmod(np.abs(exponents), 10)
+    rest = (rounded * (numbers != 0)).astype(np.uint32)
+    for place in reversed(_MANTISSA_DIGITS):
+        higher = rest // 10
+        digits[place], rest = rest - 10 * higher, higher
+    fields = digits.T + _LOWEST
+    for at in np.flatnonzero(~certain):
+        # The width keeps the header's count of bytes right for NaN and infinity.
+        fields[at] = np.frombuffer(b"%+15.8e " % numbers[at], np.uint8)
+    return fields.tobytes()
+
+
+def parse_numbers(line: bytes) -> Array:
+    """Any format is read, and DyNet's own several times as fast. Other text is a ValueError."""
+    count = len(line) // BYTES_A_NUMBER
+    fields = np.frombuffer(line, np.uint8, count * BYTES_A_NUMBER).reshape(count, BYTES_A_NUMBER)
+    numbers = np.empty(count, np.float32)
+    if line[fields.size :].strip():
+        return _parse_freely(line)
+    for start in range(0, count, _AT_ONCE):
+        digits = fields[start : start + _AT_ONCE] - _LOWEST
+        if (digits > _SPAN).any() or (digits[:, [_SIGN, _EXPONENT_SIGN]] == 1).any():
+            return _parse_freely(line)
+        mantissas, exponents = (digits @ _PLACES).T
+        sizes = mantissas * _POWERS[exponents.astype(np.intp)]
+        with np.errstate(over="ignore"):
+            numbers[start : start + _AT_ONCE] = sizes * (1.0 - digits[:, _SIGN])
+    return numbers
+
+
+def _parse_freely(line: bytes) -> Array:
+    # NumPy would read a line of nothing but spaces as one number.
+    return np.fromstring(line.strip(), np.float32, sep=" ")

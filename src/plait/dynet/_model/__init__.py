@@ -1,0 +1,1 @@
+"""Parameters, their collections and initializers, and the trainers that update them."""

@@ -1,0 +1,1 @@
+"""DyNet's operations, one family a file."""

@@ -1,0 +1,100 @@
+"""Random inputs, noise and dropout. Dropout is off in a `plait.Graph(train=False)`."""
+
+import math
+
+import numpy as np
+
+from plait._base import real_number
+from plait.dynet._expressions.arguments import Dim, as_number, as_rate, as_shape, core_axis
+from plait.dynet._expressions.expression import Expression
+from plait.dynet._expressions.graph import current_graph, existing_graph
+from plait.dynet._expressions.native import BATCH_FIRST, Shape, from_core, operation, shape_of
+from plait.dynet._operations.elementwise import cmult, cos, log, sqrt
+from plait.engine.internal import draw_key
+from plait.engine.internal import random as _random
+
+_uniform, _less = operation("uniform").apply, operation("less", BATCH_FIRST)
+_dropout = operation("dropout").apply
+
+
+def reset_random_seed(seed: int) -> None:
+    """Fix the initial weights, and the draws, that come after this call."""
+    _random.seed(seed)
+    if (graph := existing_graph()) is not None:
+        graph._stream = _random.eager_stream().next_child()
+
+
+def _draw(shape: Shape) -> Expression:
+    """Uniform from 0 up to, but not including, 1."""
+    return _uniform((from_core(np.array([draw_key(current_graph())])),), *shape)
+
+
+def _draw_normal(shape: Shape) -> Expression:
+    """By the method of Box and Muller."""
+    return cmult(sqrt(log(1.0 - _draw(shape)) * -2.0), cos(_draw(shape) * math.tau))
+
+
+def random_uniform(dim: Dim, left: float, right: float, batch_size: int = 1) -> Expression:
+    left, right = (as_number("random_uniform", "a bound", bound) for bound in (left, right))
+    return _draw(as_shape("random_uniform", dim, batch_size)) * (right - left) + left
+
+
+def random_normal(
+    dim: Dim, mean: float = 0.0, stddev: float = 1.0, batch_size: int = 1
+) -> Expression:
+    draws = _draw_normal(as_shape("random_normal", dim, batch_size))
+    spread = real_number("random_normal", "a deviation", stddev)
+    return draws * spread + as_number("random_normal", "a mean", mean)
+
+
+def random_bernoulli(dim: Dim, p: float, scale: float = 1.0, batch_size: int = 1) -> Expression:
+    draws = _draw(as_shape("random_bernoulli", dim, batch_size))
+    chosen = _less(draws, as_rate("random_bernoulli", p))
+    return chosen * as_number("random_bernoulli", "a scale", scale)
+
+
+def random_gumbel(dim: Dim, mu: float = 0.0, beta: float = 1.0, batch_size: int = 1) -> Expression:
+    draws = _draw(as_shape("random_gumbel", dim, batch_size)) + 1e-20  # Never 0.
+    spread = real_number("random_gumbel", "a scale", beta)
+    return as_number("random_gumbel", "a mode", mu) - log(-log(draws)) * spread
+
+
+def noise(x: Expression, stddev: float) -> Expression:
+    return _draw_normal(shape_of("noise", x)) * real_number("noise", "a deviation", stddev) + x
+
+
+def dropout(x: Expression, p: float) -> Expression:
+    """Zero each element with probability `p`, and scale the others by `1 / (1 - p)`."""
+    shape_of("dropout", x)
+    rate, graph = as_rate("dropout", p), x._graph or current_graph()
+    return _dropout((x, draw_key(graph)), rate) if rate and graph.train else x
+
+
+def masked(x: Expression, mask_shape: Shape, rate: float, key: int) -> Expression:
+    """Dropout by a mask that is stretched over `x`. The same key gives the same mask."""
+    if mask_shape == x._shape:
+        return _dropout((x, key), rate)
+    return cmult(x, _dropout((from_core(np.ones(mask_shape, np.float32)), key), rate))
+
+
+def _drop_together(owner: str, x: Expression, mask_shape: Shape, p: float) -> Expression:
+    rate, graph = as_rate(owner, p), x._graph or current_graph()
+    return masked(x, mask_shape, rate, draw_key(graph)) if rate and graph.train else x
+
+
+def dropout_dim(x: Expression, d: int, p: float) -> Expression:
+    """Dropout with a mask that is the same all along axis `d`."""
+    shape = shape_of("dropout_dim", x)
+    axis = core_axis("dropout_dim", d, shape)
+    return _drop_together("dropout_dim", x, (*shape[:axis], 1, *shape[axis + 1 :]), p)
+
+
+def dropout_batch(x: Expression, p: float) -> Expression:
+    """Dropout of whole members of the batch."""
+    return _drop_together("dropout_batch", x, (shape_of("dropout_batch", x)[0], 1), p)
+
+
+def block_dropout(x: Expression, p: float) -> Expression:
+    """Dropout of everything or nothing."""
+    shape_of("block_dropout", x)
+    return _drop_together("block_dropout", x, (1, 1), p)

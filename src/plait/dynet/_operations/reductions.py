@@ -1,0 +1,173 @@
+"""Sums, means, moments, extremes and norms."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from plait._base import describe
+from plait.dynet._expressions.arguments import as_whole, core_axis
+from plait.dynet._expressions.expression import Expression
+from plait.dynet._expressions.layout import alike, flat, move_axis
+from plait.dynet._expressions.native import numpy_operation, operation, shape_of, view
+from plait.dynet._operations.elementwise import cdiv, cmult, rectify, sqrt, square
+from plait.engine.internal import list_shortcut
+
+_add_n = operation("add_n", name="esum", numbers=False)
+_stack = operation("stack", name="logsumexp", numbers=False).apply
+_sum, _max, _min = operation("sum", -1, True), operation("max"), operation("min")
+_as_vector = operation("reshape", 1, -1)
+_logsumexp = operation("logsumexp", False)
+_cumsum = numpy_operation(
+    "cumsum",
+    lambda x, axis: np.cumsum(x, axis),
+    lambda gradient, output, x, axis: np.flip(np.cumsum(np.flip(gradient, axis), axis), axis),
+)
+
+
+@list_shortcut(_add_n)
+def esum(xs: list[Expression]) -> Expression:
+    return _add_n.apply(alike("esum", xs))
+
+
+def average(xs: list[Expression]) -> Expression:
+    return esum(xs) / len(xs)
+
+
+def logsumexp(xs: list[Expression]) -> Expression:
+    """Over the list, element by element."""
+    if type(xs) is list:
+        try:
+            return _logsumexp(_stack(xs, -1))
+        except ValueError:
+            pass  # Batches may need stretching, or axes adding.
+    return _logsumexp(_stack(alike("logsumexp", xs), -1))
+
+
+def logsumexp_dim(x: Expression, d: int = 0) -> Expression:
+    shape = shape_of("logsumexp_dim", x)
+    if d:
+        x = move_axis(x, core_axis("logsumexp_dim", d, shape), -1)
+    return _logsumexp.apply((x,), len(shape) == 2)
+
+
+def max_dim(x: Expression, d: int = 0) -> Expression:
+    shape = shape_of("max_dim", x)
+    return _max.apply((x,), core_axis("max_dim", d, shape), len(shape) == 2)
+
+
+def min_dim(x: Expression, d: int = 0) -> Expression:
+    shape = shape_of("min_dim", x)
+    return _min.apply((x,), core_axis("min_dim", d, shape), len(shape) == 2)
+
+
+def cumsum(x: Expression, d: int = 0) -> Expression:
+    shape = shape_of("cumsum", x)
+    return _cumsum(x, axis=core_axis("cumsum", d, shape) - len(shape))
+
+
+def _axes(owner: str, x: Expression, d: Sequence[int], with_batch: bool) -> set[int]:
+    if not isinstance(d, list):
+        raise TypeError(f"[{owner}] expected a list of axes, got {describe(d)}")
+    shape = shape_of(owner, x)
+    return {core_axis(owner, each, shape) for each in d} | ({0} if with_batch else set())
+
+
+def _sum_keeping(x: Expression, axes: set[int]) -> Expression:
+    for axis in axes:
+        x = _sum.apply((x,), axis, True)
+    return x
+
+
+def _mean_keeping(x: Expression, axes: set[int], count: int = 0) -> Expression:
+    shape = x._shape
+    return _sum_keeping(x, axes) / (count or math.prod(shape[axis] for axis in axes))
+
+
+def _drop(x: Expression, axes: set[int]) -> Expression:
+    shape = x._shape
+    rest = [shape[axis] for axis in range(1, len(shape)) if axis not in axes]
+    return view(x, shape[0], *(rest or [1]))
+
+
+def sum_dim(x: Expression, d: list[int], b: bool = False, n: int = 0) -> Expression:
+    """Over the axes `d`, and with `b` over the batch too."""
+    axes = _axes("sum_dim", x, d, b)
+    return _drop(_sum_keeping(x, axes), axes)
+
+
+def mean_dim(x: Expression, d: list[int], b: bool, n: int = 0) -> Expression:
+    """A positive `n` is the divisor, in place of the number of elements."""
+    axes = _axes("mean_dim", x, d, b)
+    return _drop(_mean_keeping(x, axes, as_whole("mean_dim", "a divisor", n, 0)), axes)
+
+
+def moment_dim(x: Expression, d: list[int], r: int, b: bool, n: int = 0) -> Expression:
+    shape_of("moment_dim", x)
+    return mean_dim(x ** as_whole("moment_dim", "an order", r, 1), d, b, n)
+
+
+def std_dim(x: Expression, d: list[int], b: bool, n: int = 0) -> Expression:
+    """As in DyNet, `n` has no effect."""
+    axes = _axes("std_dim", x, d, b)
+    return _drop(_root(_mean_keeping(square(x - _mean_keeping(x, axes)), axes)), axes)
+
+
+def sum_elems(x: Expression) -> Expression:
+    shape = x._shape if type(x) is Expression else shape_of("sum_elems", x)
+    if len(shape) == 2:
+        return _sum(x)
+    return _sum(_as_vector(x) if shape[0] == 1 else view(x, shape[0], -1))
+
+
+def mean_elems(x: Expression) -> Expression:
+    return mean_dim(flat("mean_elems", x), [0], False)
+
+
+def moment_elems(x: Expression, r: int) -> Expression:
+    return moment_dim(flat("moment_elems", x), [0], r, False)
+
+
+def std_elems(x: Expression) -> Expression:
+    return std_dim(flat("std_elems", x), [0], False)
+
+
+def sum_batches(x: Expression) -> Expression:
+    return _sum.apply((x,), 0, True)
+
+
+def mean_batches(x: Expression) -> Expression:
+    return sum_batches(x) / x._shape[0]
+
+
+def moment_batches(x: Expression, r: int) -> Expression:
+    return moment_dim(x, [], r, True)
+
+
+def std_batches(x: Expression) -> Expression:
+    return std_dim(x, [], True)
+
+
+def squared_norm(x: Expression) -> Expression:
+    return sum_elems(square(x))
+
+
+def _root(x: Expression) -> Expression:
+    """The square root, with a gradient of zero at 0, where `sqrt` has an infinite one."""
+    return sqrt(rectify(x))
+
+
+def l2_norm(x: Expression) -> Expression:
+    return _root(squared_norm(x))
+
+
+def layer_norm(x: Expression, g: Expression, b: Expression) -> Expression:
+    centred = x - mean_elems(x)
+    deviation = _root(mean_elems(square(centred)))
+    return cmult(g, cdiv(centred, deviation + 1e-8)) + b
+
+
+def weight_norm(w: Expression, g: Expression) -> Expression:
+    if math.prod(shape_of("weight_norm", g)[1:]) != 1:
+        raise ValueError(f"[weight_norm] expected one number as the gain, got {g.dim()}")
+    return cmult(w, cdiv(flat("weight_norm", g), l2_norm(w)))

@@ -1,0 +1,83 @@
+"""Picking elements, rows, columns and members of a batch."""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from plait.dynet._expressions.arguments import as_index, as_indices, core_axis
+from plait.dynet._expressions.expression import Expression
+from plait.dynet._expressions.layout import common_batch, move_axis, sliced
+from plait.dynet._expressions.native import dim_of, from_core, operation, shape_of, view
+from plait.engine.internal import shortcut
+
+_pick = operation("column_pick", -1, False, name="pick")
+_take = operation("take", name="select").apply
+_strided = operation("strided", name="pick_range").apply
+
+
+@shortcut(_pick, 2)
+def pick(e: Expression, index: int = 0, dim: int = 0) -> Expression:
+    """One position along an axis, which is dropped."""
+    if not dim:
+        return _pick(e, as_index("pick", index))
+    shape = shape_of("pick", e)
+    return _pick.apply(
+        (e, as_index("pick", index)), core_axis("pick", dim, shape) - len(shape), False
+    )
+
+
+def pick_batch(e: Expression, indices: Sequence[int], dim: int = 0) -> Expression:
+    """One position for each member of the batch."""
+    shape = shape_of("pick_batch", e)
+    axis = core_axis("pick_batch", dim, shape)
+    positions = as_indices("pick_batch", indices, shape[axis])
+    common_batch("pick_batch", shape[0], len(positions))
+    rest = shape[1:axis] + shape[axis + 1 :] or (1,)
+    rows = view(move_axis(e, axis, 1), shape[0] * shape[axis], *rest)
+    return _take((rows, from_core(positions + shape[axis] * np.arange(shape[0]))), 0, False)
+
+
+def pick_range(x: Expression, s: int, e: int, d: int = 0) -> Expression:
+    shape = shape_of("pick_range", x)
+    s, e = as_index("pick_range", s), as_index("pick_range", e)
+    if not d and len(shape) == 2 and 0 <= s < e <= shape[1]:
+        return _strided((x,), s, shape[0], e - s, shape[1], 1)
+    core_axis("pick_range", d, shape)
+    return sliced("pick_range", x, [slice(None)] * d + [slice(s, e)])
+
+
+def pickrange(x: Expression, s: int, e: int) -> Expression:
+    return pick_range(x, s, e)
+
+
+def strided_select(
+    x: Expression, strides: Sequence[int], range_from: Sequence[int], range_to: Sequence[int]
+) -> Expression:
+    """Each list may stop early, or go on past the last axis to the batch."""
+    bounds = itertools.zip_longest(range_from, range_to, strides)
+    return sliced("strided_select", x, [slice(*each) for each in bounds])
+
+
+def _select(owner: str, x: Expression, indices: Sequence[int], axis: int) -> Expression:
+    return _take((x, from_core(as_indices(owner, indices, x._shape[axis]))), axis, False)
+
+
+def select_rows(x: Expression, rs: Sequence[int]) -> Expression:
+    shape_of("select_rows", x)
+    return _select("select_rows", x, rs, -1)
+
+
+def select_cols(x: Expression, cs: Sequence[int]) -> Expression:
+    if len(shape := shape_of("select_cols", x)) != 3:
+        raise ValueError(f"[select_cols] expected a matrix, got {dim_of(shape)}")
+    return _select("select_cols", x, cs, -2)
+
+
+def pick_batch_elem(x: Expression, v: int) -> Expression:
+    shape = shape_of("pick_batch_elem", x)
+    return view(_take((x, as_index("pick_batch_elem", v)), -len(shape), False), 1, *shape[1:])
+
+
+def pick_batch_elems(x: Expression, vs: Sequence[int]) -> Expression:
+    return _select("pick_batch_elems", x, vs, -len(shape_of("pick_batch_elems", x)))

@@ -1,0 +1,101 @@
+"""From scores to distributions, along axis 0 unless another is named."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from plait._base import FLOAT32, Array
+from plait.dynet._expressions.arguments import as_indices, core_axis
+from plait.dynet._expressions.expression import Expression
+from plait.dynet._expressions.layout import alike, move_axis, with_rank
+from plait.dynet._expressions.native import (
+    BATCH_FIRST,
+    from_core,
+    numpy_operation,
+    operation,
+    shape_of,
+)
+from plait.dynet._operations.elementwise import with_gradient_mode
+from plait.engine.internal import shortcut
+
+_softmax, _log_softmax = operation("softmax"), operation("log_softmax")
+_where, _equal = operation("where", BATCH_FIRST), operation("equal", BATCH_FIRST)
+_argmax, _to_float = operation("argmax", -1, True), operation("cast", FLOAT32)
+
+
+@shortcut(_softmax)
+def softmax(x: Expression, d: int = 0) -> Expression:
+    if not d:
+        return _softmax(x)
+    rank = len(shape_of("softmax", x))
+    padded = with_rank(x, max(rank, 3))
+    axis = core_axis("softmax", d, padded._shape)
+    return with_rank(move_axis(_softmax(move_axis(padded, axis, -1)), -1, axis), rank)
+
+
+@shortcut(_log_softmax)
+def log_softmax(x: Expression, restrict: Sequence[int] | None = None) -> Expression:
+    """With `restrict`, only those rows take part, and the others are minus infinity."""
+    if restrict is None:
+        return _log_softmax(x)
+    allowed = np.zeros((1, shape_of("log_softmax", x)[-1]), bool)
+    allowed[0, as_indices("log_softmax", restrict, allowed.size)] = True
+    mask = from_core(allowed)
+    return _where(mask, _log_softmax(_where(mask, x, -np.inf)), -np.inf)
+
+
+def argmax(x: Expression, gradient_mode: str) -> Expression:
+    """One-hot, at the first largest element."""
+    positions = from_core(np.arange(shape_of("argmax", x)[-1])[None])
+    return with_gradient_mode("argmax", _to_float(_equal(_argmax(x), positions)), x, gradient_mode)
+
+
+def _project_to_simplex(x: Array) -> Array:
+    descending = -np.sort(-x.astype(np.float64))
+    thresholds = (np.cumsum(descending, -1) - 1) / np.arange(1, x.shape[-1] + 1)
+    projected: Array = np.maximum(x - thresholds.max(-1, keepdims=True), 0)
+    return projected
+
+
+def _sparsemax_backward(gradient: Array, output: Array, x: Array) -> Array:
+    support = output > 0
+    mean = (gradient * support).sum(-1, keepdims=True) / support.sum(-1, keepdims=True)
+    return np.where(support, gradient - mean, 0)
+
+
+_sparsemax = numpy_operation("sparsemax", _project_to_simplex, _sparsemax_backward)
+
+
+def sparsemax(x: Expression) -> Expression:
+    return _sparsemax(x)
+
+
+def _bounded_softmax(x: Array, bounds: Array) -> Array:
+    """Hold what exceeds its bound at that bound, share the rest out, and repeat until all fit."""
+    held = np.zeros(x.shape, bool)
+    while True:
+        scores = np.where(held, -np.inf, x.astype(np.float64))
+        weights = np.exp(scores - scores.max(-1, keepdims=True))
+        left = 1 - (bounds * held).sum(-1, keepdims=True)
+        shares = np.where(held, bounds, left * weights / weights.sum(-1, keepdims=True))
+        if not (over := shares > bounds).any():
+            return shares
+        held |= over
+
+
+def _bounded_softmax_backward(
+    gradient: Array, output: Array, x: Array, bounds: Array
+) -> tuple[Array, Array]:
+    held = output >= bounds
+    free = np.where(held, 0, output)
+    mass = free.sum(-1, keepdims=True)
+    centred = gradient - (free * gradient).sum(-1, keepdims=True) / np.where(mass > 0, mass, 1)
+    return free * centred, held * centred
+
+
+_constrained = numpy_operation("constrained_softmax", _bounded_softmax, _bounded_softmax_backward)
+
+
+def constrained_softmax(x: Expression, y: Expression) -> Expression:
+    """The distribution nearest to `softmax(x)` that stays under the bounds `y`."""
+    return _constrained(*alike("constrained_softmax", [x, y]))

@@ -1,0 +1,45 @@
+"""What the other packages of plait use of this one. None of it is public."""
+
+from plait.engine import _layout as layout
+from plait.engine import _random as random
+from plait.engine._gradients import Entry, from_entries, gradients_of
+from plait.engine._gradients import _dense as dense
+from plait.engine._graph import Batch, Model, Place, Type, draw_key, graph_for
+from plait.engine._layout import as_shape, strides_of
+from plait.engine._native import as_indices, as_tensor, dialect, operation
+from plait.engine._random import Stream, example_stream, weight_generator
+from plait.engine._reductions import Axes
+from plait.engine._saving import check_state, state_arrays
+from plait.engine._shortcuts import layer_shortcut, list_shortcut, shortcut
+from plait.engine._tensor import TensorLike
+
+__all__ = [
+    "Axes",
+    "Batch",
+    "Entry",
+    "Model",
+    "Place",
+    "Stream",
+    "TensorLike",
+    "Type",
+    "as_indices",
+    "as_shape",
+    "as_tensor",
+    "check_state",
+    "dense",
+    "dialect",
+    "draw_key",
+    "example_stream",
+    "from_entries",
+    "gradients_of",
+    "graph_for",
+    "layer_shortcut",
+    "layout",
+    "list_shortcut",
+    "operation",
+    "random",
+    "shortcut",
+    "state_arrays",
+    "strides_of",
+    "weight_generator",
+]

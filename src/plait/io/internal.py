@@ -1,0 +1,5 @@
+"""What the other packages of plait use of this one. None of it is public."""
+
+from plait.io._atomic import replacing
+
+__all__ = ["replacing"]
