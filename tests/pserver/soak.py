@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 
 from plait import pserver
-from plait.pserver._checkpoint import CheckpointFolder
+from plait.pserver._server.checkpoint import CheckpointFolder
 
 TRAINERS, ROWS, PATIENCE = 2, 20_000, 60
 IDS = np.arange(200) * 977

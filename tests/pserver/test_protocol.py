@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from plait.pserver import ProtocolError, _wire
-from plait.pserver._client import _request
-from plait.pserver._links import Request
+from plait.pserver._client.client import _request
+from plait.pserver._client.links import Request
 
 
 def frame(message, arrays=()):
@@ -156,8 +156,8 @@ def test_keys(pserver):
 
 
 def test_the_server_refuses_a_client_that_trusts_it_but_has_another_key(pserver):
+    from plait.pserver._client.links import Link
     from plait.pserver._keys import tls_context
-    from plait.pserver._links import Link
 
     key = pserver.keygen()
     context = tls_context(pserver.keygen(), server=False)

@@ -60,6 +60,17 @@ MOVED = {
     "plait.engine._machine": "plait._base._machine",
     "plait.engine._rank": "plait._base._rank",
     "plait.nn._vector_files": "plait.io._vector_files",
+    "plait.pserver._barrier": "plait.pserver._server.barrier",
+    "plait.pserver._checkpoint": "plait.pserver._server.checkpoint",
+    "plait.pserver._connection": "plait.pserver._server.connection",
+    "plait.pserver._links": "plait.pserver._client.links",
+    "plait.pserver._listeners": "plait.pserver._server.listeners",
+    "plait.pserver._membership": "plait.pserver._client.membership",
+    "plait.pserver._optimizer": "plait.pserver._client.optimizer",
+    "plait.pserver._session": "plait.pserver._server.session",
+    "plait.pserver._shard": "plait.pserver._server.shard",
+    "plait.pserver._storage": "plait.pserver._server.storage",
+    "plait.pserver._tables": "plait.pserver._client.tables",
 }
 
 

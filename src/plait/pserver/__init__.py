@@ -1,12 +1,12 @@
 """A parameter server: tables of weights that many trainers push gradients to and pull from."""
 
-from plait.pserver._client import Client, Ticket, connect
+from plait.pserver._client.client import Client, Ticket, connect
+from plait.pserver._client.links import status
+from plait.pserver._client.optimizer import Optimizer, Rows
+from plait.pserver._client.tables import DenseTable, SparseTable
 from plait.pserver._errors import ProtocolError, RestoredError, ServerError
 from plait.pserver._keys import keygen
-from plait.pserver._links import status
-from plait.pserver._optimizer import Optimizer, Rows
-from plait.pserver._server import Server, start, stop, wait
-from plait.pserver._tables import DenseTable, SparseTable
+from plait.pserver._server.handle import Server, start, stop, wait
 
 __all__ = [
     "Client",

@@ -14,13 +14,13 @@ import sys
 import threading
 import time
 
-from plait.pserver._barrier import widest
-from plait.pserver._checkpoint import CheckpointFolder
-from plait.pserver._connection import serve
 from plait.pserver._errors import ServerError
 from plait.pserver._keys import tls_context
+from plait.pserver._server.barrier import widest
+from plait.pserver._server.checkpoint import CheckpointFolder
+from plait.pserver._server.connection import serve
+from plait.pserver._server.shard import Shard
 from plait.pserver._settings import Settings
-from plait.pserver._shard import Shard
 
 _GLANCE = 0.1
 _SPARE_CONNECTIONS = 128  # On each listener, beyond one for each trainer.

@@ -9,8 +9,8 @@ import enum
 import time
 from collections.abc import Sequence
 
+from plait.pserver._server.storage import Gradient, apply_round
 from plait.pserver._settings import Settings
-from plait.pserver._storage import Gradient, apply_round
 
 
 class Presence(enum.StrEnum):

@@ -8,14 +8,16 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from plait import _core
 from plait._base import Array, describe
-from plait.pserver._barrier import Presence, Trainer
 from plait.pserver._errors import DisconnectedError, ProtocolError, non_finite
+from plait.pserver._server.barrier import Presence, Trainer
+from plait.pserver._server.shard import Run, Shard
+from plait.pserver._server.storage import DenseStorage, Gradient, Storage, make_storage
 from plait.pserver._settings import LONGEST_WAIT
-from plait.pserver._shard import Run, Shard
 from plait.pserver._spec import Spec
-from plait.pserver._storage import DenseStorage, Gradient, Storage, make_storage
 from plait.pserver._wire import WHOLE, Message, Payload, field
 
 # All in seconds.
@@ -248,7 +250,7 @@ class Session:
         lr = entry[2]
         if type(lr) is not float or not 0 <= lr < math.inf:
             raise ProtocolError(f"[push] expected a learning rate, got {describe(lr)}")
-        if not _core.all_finite(values):
+        if not np.isfinite(_core.euclidean_norm(values)):
             raise non_finite(table.spec.name)
         return Gradient(table, lr, ids, values)
 

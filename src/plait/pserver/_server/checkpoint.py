@@ -21,8 +21,8 @@ import numpy as np
 
 from plait.io.internal import replacing
 from plait.pserver._errors import ServerError
+from plait.pserver._server.storage import Storage, make_storage
 from plait.pserver._spec import Spec
-from plait.pserver._storage import Storage, make_storage
 
 FORMAT_VERSION = 1
 _KEPT = 2

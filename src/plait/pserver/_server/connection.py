@@ -9,8 +9,8 @@ import numpy as np
 
 from plait.pserver import _wire
 from plait.pserver._errors import REPORTABLE, ProtocolError, to_reply
-from plait.pserver._session import Session
-from plait.pserver._shard import Shard
+from plait.pserver._server.session import Session
+from plait.pserver._server.shard import Shard
 
 _TLS_HANDSHAKE = b"\x16"
 _LINGER = 1.0

@@ -13,10 +13,10 @@ from collections.abc import Iterable
 from typing import Any, Self
 
 from plait._base import describe, real_number
-from plait.pserver import _listeners
+from plait.pserver._client.links import status
 from plait.pserver._errors import ServerError
 from plait.pserver._keys import PathLike, tls_context
-from plait.pserver._links import status
+from plait.pserver._server.listeners import hosts_of, listen, ports_of
 from plait.pserver._settings import Settings
 
 _STARTING = 60.0
@@ -105,7 +105,7 @@ class Server:
     def _launch(self) -> None:
         # The sockets are bound here and handed down, so no port is free between choice and use.
         with contextlib.ExitStack() as cleanup:
-            shards = [_listeners.listen(self._hosts, port, cleanup) for port in self._ports]
+            shards = [listen(self._hosts, port, cleanup) for port in self._ports]
             self._ports = [listeners[0].getsockname()[1] for listeners in shards]
             descriptors = [[listener.fileno() for listener in listeners] for listeners in shards]
             self._process = subprocess.Popen(
@@ -209,8 +209,8 @@ def start(
     )
     if key is not None:
         tls_context(key, server=True)
-    hosts = _listeners.hosts_of(nics, has_key=key is not None)
-    return Server(settings, hosts, _listeners.ports_of(port, ports_num))
+    hosts = hosts_of(nics, has_key=key is not None)
+    return Server(settings, hosts, ports_of(port, ports_num))
 
 
 def wait(psid: Server, timeout: float | None = None) -> None:

@@ -104,7 +104,7 @@ class DenseStorage:
     def _apply(
         self, coefficients: _core.Coefficients, weights: Array, total: Array, state: list[Array]
     ) -> None:
-        _core.apply_rule(self.spec.rule.kernel, coefficients, weights, weights, total, state)
+        _core.apply_rule(self.spec.rule.kernel, coefficients, weights, state, None, total)
 
 
 class SparseStorage:
@@ -131,13 +131,14 @@ class SparseStorage:
     def locate(self, ids: Array | None) -> Array:
         assert ids is not None
         places = np.empty(len(ids), np.uint32)
-        self._store.locate(ids, places)
+        self._store.insert(ids, places)
         return places
 
     def read(self, ids: Array | None) -> Array:
         assert ids is not None
         rows = np.empty((len(ids), self.spec.width), np.float32)
-        self._store.read(ids, rows)
+        if self._store.read(ids, rows):
+            self.locate(ids)
         return rows
 
     def update(self, coefficients: _core.Coefficients, gradients: Sequence[Gradient]) -> None:

@@ -12,13 +12,13 @@ import numpy as np
 
 from plait import _core
 from plait._base import Array, as_array, describe, whole_number
-from plait.pserver._barrier import widest
+from plait.pserver._client.links import Request, make_links
+from plait.pserver._client.membership import Membership
+from plait.pserver._client.tables import DenseTable, Part, Pull, SparseTable, Table
 from plait.pserver._errors import RestoredError, ServerError
 from plait.pserver._keys import PathLike
-from plait.pserver._links import Request, make_links
-from plait.pserver._membership import Membership
+from plait.pserver._server.barrier import widest
 from plait.pserver._spec import Spec, check_name
-from plait.pserver._tables import DenseTable, Part, Pull, SparseTable, Table
 from plait.pserver._wire import Message
 
 _T = TypeVar("_T")
@@ -94,7 +94,7 @@ class Client:
         `optimizer` names a class of `plait.optim` in lower case, and `settings` are its arguments.
         """
         values = as_array("dense", initial, np.float32)
-        if not _core.all_finite(values):
+        if not np.isfinite(_core.euclidean_norm(values)):
             raise ValueError(f"[dense] expected finite values for {name!r}, got NaN or infinity")
         table = DenseTable(self, Spec(name, False, values.shape, optimizer, settings), self._shards)
         self._declare(table, [[block] for block in table._cut(values)])

@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from plait.pserver._client.links import Link, Request
 from plait.pserver._errors import DisconnectedError, RestoredError, ServerError
-from plait.pserver._links import Link, Request
 from plait.pserver._wire import Message, payload_size
 
 _T = TypeVar("_T")

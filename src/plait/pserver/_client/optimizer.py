@@ -10,9 +10,9 @@ from plait._base import Array, describe, real_number
 from plait.engine import Gradients, Parameter, Tensor
 from plait.engine.internal import from_entries
 from plait.optim.internal import distinct as _distinct
-from plait.pserver._client import Client, Ticket
+from plait.pserver._client.client import Client, Ticket
+from plait.pserver._client.tables import DenseTable, RowGradient, SparseTable, Table, as_ids
 from plait.pserver._errors import RestoredError, non_finite
-from plait.pserver._tables import DenseTable, RowGradient, SparseTable, Table, as_ids
 
 
 @runtime_checkable

@@ -12,7 +12,7 @@ from plait.pserver._spec import Spec, owners
 from plait.pserver._wire import WHOLE
 
 if TYPE_CHECKING:
-    from plait.pserver._client import Client
+    from plait.pserver._client.client import Client
 
 
 class Part(NamedTuple):
@@ -66,7 +66,7 @@ class Table:
                 f"got {values.shape}"
             )
         # A lone shard gets the whole push and checks it, so it need not be read twice.
-        if self._shards > 1 and not _core.all_finite(values):
+        if self._shards > 1 and not np.isfinite(_core.euclidean_norm(values)):
             raise non_finite(self.name)
         return values
 

@@ -6,11 +6,11 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from plait.pserver._barrier import Barrier
-from plait.pserver._checkpoint import CheckpointFolder
 from plait.pserver._errors import DisconnectedError, ServerError
+from plait.pserver._server.barrier import Barrier
+from plait.pserver._server.checkpoint import CheckpointFolder
+from plait.pserver._server.storage import Storage
 from plait.pserver._settings import Settings
-from plait.pserver._storage import Storage
 
 
 @dataclasses.dataclass

@@ -1,0 +1,1 @@
+"""The trainer's side: connections, tables, and an optimizer for plait models."""
