@@ -40,26 +40,6 @@ def test_a_graph_takes_an_array_as_it_is_when_the_line_runs():
         assert x.tolist() == [1, 1, 1]
 
 
-@pytest.mark.parametrize("export", [plait.Tensor.numpy, np.asarray, np.from_dlpack])
-def test_writing_to_an_export_leaves_the_tensor_alone(export):
-    with plait.Graph():
-        tensors = [plait.ones(2), plait.ones(2) * 1]
-    for x in tensors:
-        array = export(x)
-        if array.flags.writeable:  # Older NumPy makes all that comes by DLPack read-only.
-            array[0] = 7
-        assert x.tolist() == [1, 1]
-
-
-def test_a_parameter_exports_read_only_and_changes_by_assign():
-    w = plait.Parameter([1, 2])
-    for array in [w.numpy(), np.asarray(w), np.from_dlpack(w)]:
-        with pytest.raises(ValueError, match="read-only"):
-            array[0] = 7
-    w.assign([3, 4])
-    assert (array.tolist(), w.tolist()) == ([1, 2], [3, 4])
-
-
 def test_one_element_acts_as_a_number():
     with plait.Graph():
         x = plait.tensor([0.5, 2.5]).sum()

@@ -1,8 +1,11 @@
 """Reductions over any axes, from primitives that reduce one."""
 
-from typing import TYPE_CHECKING, TypeAlias
+import math
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-from plait._base import axis_number
+import numpy as np
+
+from plait._base import INT64, axis_number
 from plait.engine._native import operation
 
 if TYPE_CHECKING:
@@ -11,6 +14,7 @@ if TYPE_CHECKING:
 Axes: TypeAlias = int | tuple[int, ...] | None
 
 _PRIMITIVES = {name: operation(name) for name in ("sum", "max", "min", "argmax", "argmin")}
+_where = operation("where", False)
 
 
 def axis_numbers(owner: str, axes: Axes, shape: tuple[int, ...]) -> list[int]:
@@ -23,7 +27,14 @@ def axis_numbers(owner: str, axes: Axes, shape: tuple[int, ...]) -> list[int]:
     return numbers
 
 
-def reduce(name: str, x: "Tensor", axes: Axes, keepdims: bool) -> "Tensor":
+def reduce(
+    name: str, x: "Tensor", axes: Axes, keepdims: bool, options: dict[str, Any] | None = None
+) -> "Tensor":
+    """`options` are NumPy's further arguments. If they ask for anything, NumPy does the work."""
+    if options and not all(_is_default(x, *option) for option in options.items()):
+        return getattr(x._read(), name)(axes, keepdims=keepdims, **options)  # type: ignore[no-any-return]
+    if name == "mean":
+        return _mean(x, axes, keepdims)
     primitive = _PRIMITIVES[name]
     if axes is None:
         rank = len(x._shape)
@@ -34,3 +45,18 @@ def reduce(name: str, x: "Tensor", axes: Axes, keepdims: bool) -> "Tensor":
     for axis in reversed(axis_numbers(name, axes, x.shape)):
         x = primitive.apply((x,), axis, bool(keepdims))
     return x
+
+
+def _is_default(x: "Tensor", option: str, value: Any) -> bool:
+    if option == "dtype":
+        return value is None or value == x.dtype == np.float32
+    return option == "out" and value is None
+
+
+def _mean(x: "Tensor", axes: Axes, keepdims: bool) -> "Tensor":
+    count = math.prod(x._shape[axis] for axis in axis_numbers("mean", axes, x._shape))
+    total = reduce("sum", x, axes, keepdims)
+    if x._dtype == INT64:  # Their sum is exact, unless it is so large that it wraps around.
+        rounded = reduce("sum", x.astype(float), axes, keepdims)
+        total = _where(abs(rounded) < 2.0**62, total, rounded)
+    return total / float(count)

@@ -1,4 +1,3 @@
-import math
 import numbers
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
@@ -11,7 +10,7 @@ from plait._base import BOOL, DTYPES, FLOAT32, Array, as_array, dtype_number
 from plait.engine import _indexing, _layout
 from plait.engine._graph import Graph
 from plait.engine._native import as_tensor, dialect, operation
-from plait.engine._reductions import Axes, axis_numbers, reduce
+from plait.engine._reductions import Axes, reduce
 
 _cast = operation("cast", name="astype")
 _negative, _absolute, _floor = operation("negative"), operation("abs"), operation("floor")
@@ -129,23 +128,21 @@ class Tensor(_core.Handle):
         """The axes in the order given, or else reversed."""
         return _layout.transpose(self, _unpacked(axes) if axes else None)
 
-    def sum(self, axis: Axes = None, keepdims: bool = False) -> "Tensor":
-        """As `plait.sum`."""
-        return reduce("sum", self, axis, keepdims)
+    def sum(self, axis: Axes = None, keepdims: bool = False, **options: Any) -> "Tensor":
+        """As `plait.sum`. The options are those that `np.sum` passes on."""
+        return reduce("sum", self, axis, keepdims, options)
 
-    def mean(self, axis: Axes = None, keepdims: bool = False) -> "Tensor":
-        """As `plait.mean`."""
-        shape = self._shape
-        count = math.prod(shape[number] for number in axis_numbers("mean", axis, shape))
-        return self.sum(axis, keepdims) / float(count)
+    def mean(self, axis: Axes = None, keepdims: bool = False, **options: Any) -> "Tensor":
+        """As `plait.mean`. The options are those that `np.mean` passes on."""
+        return reduce("mean", self, axis, keepdims, options)
 
-    def max(self, axis: Axes = None, keepdims: bool = False) -> "Tensor":
-        """As `plait.max`."""
-        return reduce("max", self, axis, keepdims)
+    def max(self, axis: Axes = None, keepdims: bool = False, **options: Any) -> "Tensor":
+        """As `plait.max`. The options are those that `np.max` passes on."""
+        return reduce("max", self, axis, keepdims, options)
 
-    def min(self, axis: Axes = None, keepdims: bool = False) -> "Tensor":
-        """As `plait.min`."""
-        return reduce("min", self, axis, keepdims)
+    def min(self, axis: Axes = None, keepdims: bool = False, **options: Any) -> "Tensor":
+        """As `plait.min`. The options are those that `np.min` passes on."""
+        return reduce("min", self, axis, keepdims, options)
 
     def argmax(self, axis: int | None = None, keepdims: bool = False) -> "Tensor":
         """As `plait.argmax`."""
@@ -169,13 +166,18 @@ class Tensor(_core.Handle):
         return self._read().tolist()
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
-        return np.asarray(self.numpy(), dtype, copy=copy)
+        if copy is False and self._graph is not None:
+            raise ValueError(
+                "[asarray] expected to copy a tensor out of its graph, got copy=False; leave it out"
+            )
+        return np.asarray(self.numpy() if copy is None else self._read(), dtype, copy=copy)
 
-    def __dlpack__(self, **options: Any) -> Any:
-        array = self.numpy()
-        if options.get("max_version") is None:  # DLPack before 1.0 cannot say "read-only".
-            array = np.require(array, requirements="W")
-        return array.__dlpack__(**options)
+    def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
+        # PyTorch ignores DLPack's read-only flag. A write through a shared buffer would change
+        # the weights, but not the packed copy of them that products use.
+        if copy is False:
+            raise BufferError("[dlpack] expected to export a copy, got copy=False; leave it out")
+        return self._read().__dlpack__(copy=True, **options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return 1, 0  # The CPU.
