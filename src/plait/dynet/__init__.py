@@ -100,7 +100,6 @@ from plait.dynet._operations.elementwise import (
     selu,
     silu,
     sin,
-    softsign,
     sqrt,
     square,
     tanh,
@@ -227,6 +226,7 @@ from plait.dynet._operations.special import (
     lgamma,
     round,
     sinh,
+    softsign,
     tan,
 )
 from plait.dynet._saving import load, load_generator, save

@@ -15,7 +15,8 @@ from plait.nn._module import Module
 from plait.nn._sequences import as_vectors, graph_of
 
 _NAME = "MultiHeadAttention"
-_HIDDEN = -1e30  # Not infinite, so that a query with nothing to see makes no NaN.
+# The score of a masked key. It is finite, so that a query with no visible key does not give NaN.
+_MASKED_SCORE = float(np.finfo(np.float32).min)
 
 
 @dataclass(frozen=True, eq=False)
@@ -142,7 +143,7 @@ class MultiHeadAttention(Module):
             visible = past if visible is None else visible & past
         if visible is None:
             return ops.softmax(scores)
-        weights = ops.softmax(ops.where(visible, scores, _HIDDEN))
+        weights = ops.softmax(ops.where(visible, scores, _MASKED_SCORE))
         return weights if mask is None else ops.where(visible, weights, 0.0)
 
 

@@ -17,6 +17,9 @@ from plait.nn._sequences import as_vectors, graph_of
 _logsumexp = operation("logsumexp", False)
 _max, _argmax = operation("max", -1, False), operation("argmax", -1, False)
 
+# Totals grow along a sequence and lose digits, so every so many positions their maximum is removed.
+_RESCALE_EVERY = 8
+
 
 class CRF(Module):
     """A linear-chain conditional random field (Lafferty, McCallum and Pereira, 2001).
@@ -56,16 +59,16 @@ class CRF(Module):
         vectors, count = self._vectors(scores), self.start.size
         path = self._path(tags, len(vectors))
         with graph_of(vectors):
+            # The path's own scores are subtracted at each position. Subtracting their sum at the
+            # end would leave a small loss as the difference of two large numbers.
+            vectors = [vector - vector[tag] for vector, tag in zip(vectors, path, strict=True)]
             vectors, transitions = self._with_ends(vectors)
             flat = transitions.reshape(-1)
-            # Scores are taken relative to the path's own, so that the totals stay as small as the
-            # loss, and keep their precision along a long sequence.
-            own = [vectors[0][path[0]]] + [
-                vector[tag] + flat[previous * count + tag]
-                for vector, previous, tag in zip(vectors[1:], path, path[1:], strict=False)
-            ]
+            own = [self.start[path[0]], *(flat[a * count + b] for a, b in itertools.pairwise(path))]
+            own[-1] += self.end[path[-1]]
             relative = [vector - score for vector, score in zip(vectors, own, strict=True)]
-            return _logsumexp(_totals(relative, transitions.T)[-1])
+            totals, removed = _totals(relative, transitions.T)
+            return ops.add_n([*removed, _logsumexp(totals[-1])])
 
     def decode(self, scores: Iterable[TensorLike]) -> Tensor:
         """The best path, by Viterbi's algorithm, as an int64 tensor.
@@ -74,9 +77,11 @@ class CRF(Module):
         """
         vectors = self._vectors(scores)
         with graph_of(vectors):
-            (best, *rest), transitions = self._with_ends(vectors)
+            (best, *rest), transitions = self._with_ends([v - _max(v) for v in vectors])
             incoming, choices = transitions.T, []
-            for vector in rest:
+            for position, vector in enumerate(rest, 1):
+                if position % _RESCALE_EVERY == 0:
+                    best -= _max(best)
                 candidates = best + incoming
                 choices.append(_argmax(candidates))
                 best = _max(candidates) + vector
@@ -89,10 +94,10 @@ class CRF(Module):
         """The probability of each tag at each position, over all paths."""
         vectors = self._vectors(scores)
         with graph_of(vectors):
-            vectors, transitions = self._with_ends(vectors)
-            vectors = [ops.log_softmax(vector) for vector in vectors]  # For precision, too.
-            forward = _totals(vectors, transitions.T)
-            backward = _totals(vectors[:0:-1], transitions)[::-1]
+            # `log_softmax` removes any common offset, which would cost the totals their digits.
+            vectors, transitions = self._with_ends([ops.log_softmax(v) for v in vectors])
+            forward = _totals(vectors, transitions.T)[0]
+            backward = _totals(vectors[:0:-1], transitions)[0][::-1]
             joint = [
                 before + _logsumexp(after + transitions)
                 for before, after in zip(forward[:-1], backward, strict=True)
@@ -134,9 +139,16 @@ class CRF(Module):
         return path
 
 
-def _totals(vectors: list[Tensor], incoming: Tensor) -> list[Tensor]:
-    """For each position and tag, the log of the summed weights of all paths that end there."""
-    totals = vectors[:1]
-    for vector in vectors[1:]:
-        totals.append(_logsumexp(totals[-1] + incoming) + vector)
-    return totals
+def _totals(vectors: list[Tensor], incoming: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+    """For each position and tag, the log of the summed weights of all paths that end there.
+
+    The second list has the numbers that were subtracted on the way, to keep the totals small.
+    """
+    totals, removed = vectors[:1], []
+    for position, vector in enumerate(vectors[1:], 1):
+        previous = totals[-1]
+        if position % _RESCALE_EVERY == 0:
+            removed.append(ops.stop_gradient(_max(previous)))
+            previous -= removed[-1]
+        totals.append(_logsumexp(previous + incoming) + vector)
+    return totals, removed

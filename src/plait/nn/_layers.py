@@ -36,7 +36,8 @@ class LayerNorm(Module):
         x, width = as_tensor("LayerNorm", x), self.weight.size
         if x.shape[-1:] != (width,):
             raise ValueError(f"[LayerNorm] expected a last axis of {width}, got shape {x.shape}")
-        share = 1 / width
+        # A large common offset would cost the mean its digits. Taking it off changes nothing else.
+        x, share = x - ops.stop_gradient(x[..., :1]), 1 / width
         centred = x - x.sum(-1, keepdims=True) * share
         variance = ops.square(centred).sum(-1, keepdims=True) * share
         return centred / ops.sqrt(variance + self.eps) * self.weight + self.bias

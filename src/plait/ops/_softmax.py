@@ -3,7 +3,7 @@
 from plait import _core
 from plait._base import axis_number
 from plait.engine import Tensor
-from plait.engine.internal import TensorLike, as_tensor, operation, shortcut
+from plait.engine.internal import TensorLike, as_indices, as_tensor, operation, shortcut
 
 _softmax, _log_softmax = operation("softmax"), operation("log_softmax")
 _logsumexp = operation("logsumexp", True)
@@ -40,6 +40,8 @@ def cross_entropy(scores: TensorLike, label: TensorLike) -> Tensor:
 
     A vector of scores gives one number. Rows of scores take a label each, and give a loss each.
     """
+    if isinstance(label, list | tuple | range):
+        label = as_indices("cross_entropy", label)
     return _cross_entropy(scores, label)
 
 

@@ -109,10 +109,6 @@ def silu(x: Expression, beta: float = 1.0) -> Expression:
     return _cmult(x, _logistic(x * as_number("silu", "a beta", beta)))
 
 
-def softsign(x: Expression) -> Expression:
-    return _cdiv(x, _abs(x) + 1.0)
-
-
 @shortcut(_cmult, 2)
 def cmult(x: Expression, y: Expression) -> Expression:
     return _cmult(x, y)

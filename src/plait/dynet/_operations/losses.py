@@ -9,7 +9,14 @@ from plait._base import Array
 from plait.dynet._expressions.arguments import as_index, as_indices, as_number, as_whole, core_axis
 from plait.dynet._expressions.expression import Expression
 from plait.dynet._expressions.layout import alike, common_batch, expect_axes, move_axis, with_batch
-from plait.dynet._expressions.native import BATCH_FIRST, from_core, operation, view
+from plait.dynet._expressions.native import (
+    BATCH_FIRST,
+    from_core,
+    numpy_operation,
+    operation,
+    shape_of,
+    view,
+)
 from plait.dynet._operations import elementwise as each
 from plait.dynet._operations.reductions import squared_norm, sum_elems
 from plait.engine.internal import shortcut
@@ -110,9 +117,22 @@ def binary_log_loss(x: Expression, y: Expression) -> Expression:
     return -sum_elems(each.cmult(y, log_yes) + each.cmult(1.0 - y, log_no))
 
 
+def _poisson_loss(log_rate: Array, count: int) -> Array:
+    """In float64, because for a large count the three terms nearly cancel."""
+    log_rate = log_rate.astype(np.float64)
+    loss: Array = np.exp(log_rate) - log_rate * count + math.lgamma(count + 1)
+    return loss
+
+
+_poisson = numpy_operation(
+    "poisson_loss",
+    _poisson_loss,
+    lambda gradient, y, log_rate, count: gradient * (np.exp(log_rate, dtype=np.float64) - count),
+)
+
+
 def poisson_loss(log_lambda: Expression, x: int) -> Expression:
     """The negative log probability of the count `x`."""
-    count, rate = as_whole("poisson_loss", "a count", x, 0), each.exp(log_lambda)
-    if rate._size != rate._shape[0]:
-        raise ValueError(f"[poisson_loss] expected one number, got {rate.dim()}")
-    return rate - log_lambda * count + math.lgamma(count + 1)
+    if math.prod(shape_of("poisson_loss", log_lambda)[1:]) != 1:
+        raise ValueError(f"[poisson_loss] expected one number, got {log_lambda.dim()}")
+    return _poisson(log_lambda, count=as_whole("poisson_loss", "a count", x, 0))

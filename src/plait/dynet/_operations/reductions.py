@@ -10,7 +10,7 @@ from plait.dynet._expressions.arguments import as_whole, core_axis
 from plait.dynet._expressions.expression import Expression
 from plait.dynet._expressions.layout import alike, flat, move_axis
 from plait.dynet._expressions.native import numpy_operation, operation, shape_of, view
-from plait.dynet._operations.elementwise import cdiv, cmult, rectify, sqrt, square
+from plait.dynet._operations.elementwise import abs, cdiv, cmult, nobackprop, rectify, sqrt, square
 from plait.engine.internal import list_shortcut
 
 _add_n = operation("add_n", name="esum", numbers=False)
@@ -20,8 +20,8 @@ _as_vector = operation("reshape", 1, -1)
 _logsumexp = operation("logsumexp", False)
 _cumsum = numpy_operation(
     "cumsum",
-    lambda x, axis: np.cumsum(x, axis),
-    lambda gradient, output, x, axis: np.flip(np.cumsum(np.flip(gradient, axis), axis), axis),
+    lambda x, axis: np.cumsum(x, axis, np.float64),
+    lambda gradient, y, x, axis: np.flip(np.flip(gradient, axis).cumsum(axis, np.float64), axis),
 )
 
 
@@ -84,6 +84,18 @@ def _mean_keeping(x: Expression, axes: set[int], count: int = 0) -> Expression:
     return _sum_keeping(x, axes) / (count or math.prod(shape[axis] for axis in axes))
 
 
+def _centred(x: Expression, axes: set[int]) -> Expression:
+    """`x` less its mean. The second pass removes the first mean's rounding error."""
+    x = x - nobackprop(_mean_keeping(x, axes))
+    return x - _mean_keeping(x, axes)
+
+
+def _root_mean_square(x: Expression, axes: set[int]) -> Expression:
+    """It scales `x` to about 1 first, so that the squares neither overflow nor vanish."""
+    scale = nobackprop(_mean_keeping(abs(x), axes)) + 1e-30
+    return cmult(_root(_mean_keeping(square(cdiv(x, scale)), axes)), scale)
+
+
 def _drop(x: Expression, axes: set[int]) -> Expression:
     shape = x._shape
     rest = [shape[axis] for axis in range(1, len(shape)) if axis not in axes]
@@ -110,7 +122,7 @@ def moment_dim(x: Expression, d: list[int], r: int, b: bool, n: int = 0) -> Expr
 def std_dim(x: Expression, d: list[int], b: bool, n: int = 0) -> Expression:
     """As in DyNet, `n` has no effect."""
     axes = _axes("std_dim", x, d, b)
-    return _drop(_root(_mean_keeping(square(x - _mean_keeping(x, axes)), axes)), axes)
+    return _drop(_root_mean_square(_centred(x, axes), axes), axes)
 
 
 def sum_elems(x: Expression) -> Expression:
@@ -162,9 +174,9 @@ def l2_norm(x: Expression) -> Expression:
 
 
 def layer_norm(x: Expression, g: Expression, b: Expression) -> Expression:
-    centred = x - mean_elems(x)
-    deviation = _root(mean_elems(square(centred)))
-    return cmult(g, cdiv(centred, deviation + 1e-8)) + b
+    axes = set(range(1, len(shape_of("layer_norm", x))))
+    centred = _centred(x, axes)
+    return cmult(g, cdiv(centred, _root_mean_square(centred, axes) + 1e-8)) + b
 
 
 def weight_norm(w: Expression, g: Expression) -> Expression:

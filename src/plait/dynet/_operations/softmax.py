@@ -51,7 +51,8 @@ def argmax(x: Expression, gradient_mode: str) -> Expression:
 
 
 def _project_to_simplex(x: Array) -> Array:
-    descending = -np.sort(-x.astype(np.float64))
+    x = x.astype(np.float64) - x.max(-1, keepdims=True)
+    descending = -np.sort(-x)
     thresholds = (np.cumsum(descending, -1) - 1) / np.arange(1, x.shape[-1] + 1)
     projected: Array = np.maximum(x - thresholds.max(-1, keepdims=True), 0)
     return projected

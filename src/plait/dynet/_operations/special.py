@@ -14,7 +14,8 @@ _Function = Callable[[Array], Array]
 
 
 def _function(name: str, value: _Function, slope: _Function) -> Callable[..., Expression]:
-    apply = numpy_operation(name, value, lambda gradient, output, x: gradient * slope(x))
+    # In float32, a slope such as 1 / sqrt(1 - x * x) cancels or overflows.
+    apply = numpy_operation(name, value, lambda gradient, y, x: gradient * slope(x.astype(float)))
 
     def function(x: Expression) -> Expression:
         return apply(x)
@@ -31,7 +32,6 @@ def _log_gamma(x: Array) -> Array:
 
 def _digamma(x: Array) -> Array:
     """Reflect to the right of 1/2, step up by 6, and there use the asymptotic series."""
-    x = x.astype(np.float64)
     right = np.where(x < 0.5, 1 - x, x)
     far = right + 6
     series = np.log(far) - 1 / (2 * far) - far**-2 / 12 + far**-4 / 120 - far**-6 / 252
@@ -49,6 +49,7 @@ atan = _function("atan", np.arctan, lambda x: 1 / (1 + x * x))
 asinh = _function("asinh", np.arcsinh, lambda x: 1 / np.sqrt(x * x + 1))
 acosh = _function("acosh", np.arccosh, lambda x: 1 / np.sqrt(x * x - 1))
 atanh = _function("atanh", np.arctanh, lambda x: 1 / (1 - x * x))
+softsign = _function("softsign", lambda x: x / (1 + abs(x)), lambda x: (1 + abs(x)) ** -2)
 lgamma = _function("lgamma", _log_gamma, _digamma)
 
 _round = numpy_operation("round", lambda x: np.trunc(x.astype(float) + np.copysign(0.5, x)), None)
