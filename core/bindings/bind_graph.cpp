@@ -8,6 +8,7 @@
 #include "bindings/bind.h"
 #include "bindings/custom.h"
 #include "bindings/handle.h"
+#include "bindings/recording.h"
 
 namespace plait {
 namespace {
@@ -158,11 +159,33 @@ void set_hook(Graph& graph, nb::object hook) {
   std::swap(graph.*member, hook);
 }
 
+// The current graphs are a linked list of (graph, the thread that entered it, the entry before).
+// `with` changes the list in native code, where no signal handler can leave it half changed.
+nb::object current_entry() { return current_graph_variable().attr("get")(); }
+
+nb::object enter_graph(nb::object graph) {
+  current_graph_variable().attr("set")(nb::make_tuple(graph, thread_number(), current_entry()));
+  return graph;
+}
+
+// Generators may leave their graphs out of order, so `graph` need not be the innermost.
+nb::object without_graph(nb::handle entry, nb::handle graph) {
+  if (entry.is_none()) return nb::none();
+  if (graph.is(entry[0])) return entry[2];
+  return nb::make_tuple(entry[0], entry[1], without_graph(entry[2], graph));
+}
+
+void exit_graph(nb::handle graph, nb::args) {
+  current_graph_variable().attr("set")(without_graph(current_entry(), graph));
+}
+
 }  // namespace
 
 void bind_graph(nb::module_& module) {
   nb::class_<Graph>(module, "Graph")
       .def(nb::init<std::shared_ptr<Pool>, bool, bool>(), "pool"_a, "grad"_a, "batching"_a)
+      .def("__enter__", enter_graph)
+      .def("__exit__", exit_graph)
       .def("_evaluate", &Graph::evaluate)
       .def("_release_weights", &Graph::release_weights, "renewable"_a)
       .def("_length", &Graph::length)

@@ -23,20 +23,21 @@ std::vector<std::shared_ptr<Weights>> weights_of(const std::vector<nb::object>& 
   return weights;
 }
 
-void update(const std::string& rule, const Coefficients& coefficients,
+void update(const std::string& rule, const std::vector<Coefficients>& coefficients,
             const std::vector<nb::tuple>& entries, bool hogwild) try {
   std::vector<Update> updates;
   size_t elements = 0;
   for (const nb::tuple& entry : entries) {
     if (entry.size() != 4) fail(Fault::value, "expected (parameter, rows, gradient, state)");
-    Update& next = updates.emplace_back(Update{
-        Handle::of(entry[0]).parameter(), constant_or_null(entry[1]), constant_or_null(entry[2])});
+    Update& next =
+        updates.emplace_back(Update{Handle::of(entry[0]).parameter(), constant_or_null(entry[1]),
+                                    constant_or_null(entry[2]), coefficients.at(updates.size())});
     for (nb::handle state : entry[3]) next.state.push_back(Handle::of(state).constant());
     elements += next.weights->type.size;
   }
   WithoutPython outside(32 * elements >= work_worth_leaving);
   const Timed timed("update");
-  apply_updates(rule, coefficients, updates, hogwild);
+  apply_updates(rule, updates, hogwild);
 } catch (const Error& error) {
   throw error.in("step");
 }
@@ -49,6 +50,28 @@ void assign(const std::vector<nb::object>& parameters, const std::vector<nb::obj
   assign_weights(weights, values);
 } catch (const Error& error) {
   throw error.in("assign");
+}
+
+// As `assign`, but the parameters take over the storage of constants that nothing else will use.
+void adopt(const std::vector<nb::object>& parameters, const std::vector<nb::object>& constants) {
+  const auto weights = weights_of(parameters);
+  std::vector<std::shared_ptr<Array>> values;
+  for (nb::handle constant : constants) values.push_back(Handle::of(constant).constant());
+  WithoutPython outside;
+  assign_weights(weights, values);
+}
+
+// A float32 constant, and a writable array over its elements with which to fill it.
+nb::tuple empty(nb::handle tensor_class, const std::vector<int64_t>& lengths) {
+  const auto array = std::make_shared<Array>(Type(Shape(lengths)));
+  return nb::make_tuple(Handle::make(Handle::checked_class(tensor_class), array),
+                        to_numpy(array, true));
+}
+
+// Adds one to the count of each key. Being native, it cannot be interrupted by a signal handler.
+void increment(nb::dict counts, nb::iterable keys) {
+  const nb::int_ one(1);
+  for (nb::handle key : keys) counts[key] = counts.attr("get")(key, 0) + one;
 }
 
 nb::list read_together(const std::vector<nb::object>& parameters) {
@@ -106,6 +129,19 @@ void bind_weights(nb::module_& module) {
       .def_rw("eps_outside", &Coefficients::eps_outside);
   module.def("update", update, "rule"_a, "coefficients"_a, "entries"_a, "hogwild"_a);
   module.def("assign", assign);
+  module.def("adopt", adopt);
+  module.def("empty", empty);
+  module.def("increment", increment, "counts"_a.lock(), "keys"_a);
+  module.def("requires_grad", [](nb::handle parameter) {
+    return Handle::of(parameter).parameter()->requires_grad.load();
+  });
+  module.def("set_requires_grad", [](nb::handle parameter, bool value) {
+    Handle::of(parameter).parameter()->requires_grad = value;
+  });
+  module.def("is_from_parameters", [](nb::handle tensor) {
+    const auto* constant = std::get_if<Handle::Constant>(&Handle::of(tensor).target);
+    return constant && (*constant)->from_parameters;
+  });
   module.def("read_together", read_together);
   module.def("add_gradients", add_gradients);
   module.def("sum_squares", sum_squares);

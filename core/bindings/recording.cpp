@@ -126,7 +126,20 @@ class Call {
 
   [[gnu::noinline]] nb::object run_at_once() const {
     Graph graph(default_pool(), false, true);
-    return results(record(graph), [&](Graph::Place place) { return graph.read(place); });
+    return results(record(graph), [&](Graph::Place place) {
+      std::shared_ptr<Array> value = graph.read(place);
+      value->from_parameters = would_have_gradient(graph.tape(), place.ref);
+      return value;
+    });
+  }
+
+  // Whether a gradient could have reached a parameter through `result`, had there been a graph.
+  static bool would_have_gradient(const Tape& tape, Ref result) {
+    const Signature* signature = tape[result.node].signature;
+    if (signature && !signature->differentiable) return false;
+    return std::ranges::any_of(tape.sources(), [](const Tape::Source& source) {
+      return source.weights ? source.weights->requires_grad.load() : source.array->from_parameters;
+    });
   }
 
   const Operation& operation_;

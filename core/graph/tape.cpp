@@ -63,7 +63,7 @@ Ref Tape::parameter(const std::shared_ptr<Weights>& weights, bool by_rows) {
   const auto kind = by_rows ? Node::Kind::table : Node::Kind::weights;
   return source_leaf(weights.get(), kind, weights->type, [&](Ref leaf) {
     weights->note_use(!by_rows);
-    nodes_[leaf.node].needs_gradient = with_gradients;
+    nodes_[leaf.node].needs_gradient = with_gradients && weights->requires_grad;
     nodes_[leaf.node].shared = true;
     return Source{nullptr, weights, leaf};
   });

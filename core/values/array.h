@@ -28,6 +28,8 @@ class Array {
   void forget_packed();
 
   const Type type;
+  // Set on a constant that was computed from parameters outside any graph, for a warning.
+  bool from_parameters = false;
 
  private:
   struct Packing {

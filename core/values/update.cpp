@@ -44,13 +44,12 @@ void check(const UpdateKernel& rule, const Update& update) {
   }
 }
 
-void run(const UpdateKernel& rule, const Coefficients& coefficients, const Update& update,
-         const Array& before, Array& after) {
+void run(const UpdateKernel& rule, const Update& update, const Array& before, Array& after) {
   const auto apply = [&](size_t at, size_t gradient_at, size_t count) {
     const float* gradient = update.gradient ? update.gradient->data() + gradient_at : nullptr;
     UpdateRun run{before.data() + at, after.data() + at, gradient, {}, count};
     for (size_t i = 0; i < rule.states; ++i) run.state[i] = update.state[i]->data() + at;
-    rule.apply(coefficients, run);
+    rule.apply(update.coefficients, run);
   };
   if (update.rows) {
     const size_t count = update.rows->type.size;
@@ -69,8 +68,7 @@ void run(const UpdateKernel& rule, const Coefficients& coefficients, const Updat
 
 }  // namespace
 
-void apply_updates(std::string_view name, const Coefficients& coefficients,
-                   const std::vector<Update>& updates, bool hogwild) {
+void apply_updates(std::string_view name, const std::vector<Update>& updates, bool hogwild) {
   const UpdateKernel& rule = find_rule(name);
   std::vector<Step::Target> targets;
   for (const Update& update : updates) {
@@ -80,7 +78,7 @@ void apply_updates(std::string_view name, const Coefficients& coefficients,
   }
   FlushDenormals flush;
   Step(std::move(targets), hogwild).commit([&](size_t index, const Array& before, Array& after) {
-    run(rule, coefficients, updates[index], before, after);
+    run(rule, updates[index], before, after);
   });
 }
 

@@ -27,6 +27,8 @@ class Weights {
       const std::vector<std::shared_ptr<Weights>>& all);
 
   const Type type;
+  // False while the parameter is frozen. A graph reads this when it first uses the parameter.
+  std::atomic<bool> requires_grad{true};
 
  private:
   friend class Snapshot;

@@ -13,7 +13,7 @@ from plait._base._arrays import (
 )
 from plait._base._checks import axis_number, real_number, whole_number
 from plait._base._drawing import to_dot, to_svg
-from plait._base._locks import Lock
+from plait._base._locks import Call, Lock, between_commits, commit
 from plait._base._machine import get_num_threads, instruction_set, set_num_threads
 from plait._base._moved import allow_old_module_names
 from plait._base._rank import RANK_VARIABLE, SIZE_VARIABLE, rank, size
@@ -26,11 +26,14 @@ __all__ = [
     "RANK_VARIABLE",
     "SIZE_VARIABLE",
     "Array",
+    "Call",
     "Lock",
     "allow_old_module_names",
     "as_array",
     "axis_number",
+    "between_commits",
     "check_size",
+    "commit",
     "describe",
     "dtype_number",
     "get_num_threads",

@@ -1,29 +1,67 @@
+"""Changing shared state safely while other threads and signal handlers may look at it.
+
+Python runs a signal handler between any two instructions of the main thread. The handler may raise
+`KeyboardInterrupt`, or save a checkpoint. It cannot run inside native code, so each change that
+must be whole is prepared as a list of native calls, and `commit` makes them all in one go.
+"""
+
+import _thread
+import itertools
+import operator
 import os
-import threading
+import time
 import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias, TypeVar
+
+# A native function, followed by its arguments: `(setattr, optimizer, "lr", 0.1)`.
+Call: TypeAlias = tuple[Any, ...]
+_Result = TypeVar("_Result")
 
 
-class Lock:
-    """A lock that the child of a fork finds free, whichever thread held it."""
+class Lock(_thread.RLock):  # type: ignore[misc]
+    """A re-entrant lock that can be pickled, and that the child of a fork finds free.
+
+    It inherits native `__enter__` and `__exit__` methods, so an interrupt never leaves it held.
+    """
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
         _locks.add(self)
-
-    def __enter__(self) -> None:
-        self._lock.acquire()
-
-    def __exit__(self, *exception: object) -> None:
-        self._lock.release()
 
     def __reduce__(self) -> tuple[type["Lock"], tuple[()]]:
         return Lock, ()
 
 
-def _free_all() -> None:
+def commit(calls: Iterable[Call]) -> None:
+    """Make the calls as one change, which no signal handler and no `between_commits` sees half of.
+
+    Only the first call may fail, since nothing is undone. Several threads can commit at once.
+    """
+    thread = _thread.get_ident()
+    enter = [(_gate.acquire,), (_committing.add, thread), (_gate.release,)]
+    try:
+        list(itertools.starmap(operator.call, [*enter, *calls, (_committing.discard, thread)]))
+    finally:
+        _committing.discard(thread)
+
+
+def between_commits(read: Callable[[], _Result]) -> _Result:
+    """Call `read` once other threads have finished their commits, and hold back new ones."""
+    with _gate:
+        while _committing - {_thread.get_ident()}:
+            time.sleep(1e-4)
+        return read()
+
+
+def _forget_other_threads() -> None:
+    _committing.clear()
+    lock: Any
     for lock in list(_locks):
-        lock._lock = threading.Lock()
+        if not lock._is_owned():
+            lock._at_fork_reinit()
 
 
 _locks: weakref.WeakSet[Lock] = weakref.WeakSet()
-os.register_at_fork(after_in_child=_free_all)
+_gate = Lock()
+_committing: set[int] = set()  # The threads that are inside `commit`.
+os.register_at_fork(after_in_child=_forget_other_threads)

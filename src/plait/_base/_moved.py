@@ -71,6 +71,7 @@ MOVED = {
     "plait.pserver._shard": "plait.pserver._server.shard",
     "plait.pserver._storage": "plait.pserver._server.storage",
     "plait.pserver._tables": "plait.pserver._client.tables",
+    "plait.optim._rules": "plait.optim._algorithms",
 }
 
 

@@ -1,5 +1,5 @@
 from collections.abc import Iterable
-from typing import Any, NamedTuple, NoReturn, Protocol, Self
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 from plait import _core, memory
 from plait._base import to_dot, to_svg, whole_number
@@ -67,21 +67,6 @@ class Graph(_core.Graph):
         super().__init__(pool._native, bool(grad), bool(batching))
         self.train = bool(train)
         self._stream = _random.graph_stream(seed)
-
-    def __enter__(self) -> Self:
-        _core.current_graph.set((self, _core.thread_number(), _core.current_graph.get()))
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        # Generators may leave their graphs out of order, so this one need not be the innermost.
-        entry, inner = _core.current_graph.get(), []
-        while entry is not None and entry[0] is not self:
-            inner.append(entry)
-            entry = entry[2]
-        entry = entry and entry[2]
-        for graph, thread, _ in reversed(inner):
-            entry = (graph, thread, entry)
-        _core.current_graph.set(entry)
 
     def close(self) -> None:
         """Free the graph now. Its tensors can no longer be read or used."""

@@ -3,7 +3,7 @@ from typing import Any, Self
 import numpy as np
 
 from plait import _core
-from plait._base import Array, as_array
+from plait._base import Array, as_array, commit, describe
 from plait.engine._tensor import Tensor, TensorLike
 
 
@@ -11,17 +11,37 @@ class Parameter(Tensor):
     """Trainable float32 weights, copied from `data`. They belong to no graph and no thread."""
 
     __module__ = "plait"
+    # Its dotted name in the module that last listed it. An optimizer copies this when it is made.
+    _name_in_module: str | None = None
 
     def __new__(cls, data: TensorLike) -> Self:
         return _core.parameter(cls, as_array("Parameter", data, np.float32))
 
+    @property
+    def requires_grad(self) -> bool:
+        """`False` freezes the weights: they get no gradient, and no optimizer moves them.
+
+        A graph that has already used the parameter still computes, or omits, its gradient.
+        """
+        return _core.requires_grad(self)
+
+    @requires_grad.setter
+    def requires_grad(self, value: bool) -> None:
+        if not isinstance(value, int | np.bool_):
+            raise TypeError(f"[requires_grad] expected True or False, got {describe(value)}")
+        _core.set_requires_grad(self, bool(value))
+
     def assign(self, data: TensorLike) -> None:
         """Replace the weights. A graph that has begun to use any weights keeps the old ones."""
-        _core.assign([self], [as_array("assign", data, np.float32)])
+        commit([(_core.assign, [self], [as_array("assign", data, np.float32)])])
 
     def numpy(self) -> Array:
         """The current weights, read-only and not copied. Later steps leave this array as it is."""
         return self._read()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.numpy(),), vars(self) or None
+        return type(self), (self.numpy(),), vars(self) | {"requires_grad": self.requires_grad}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.requires_grad = bool(vars(self).pop("requires_grad", True))

@@ -1,8 +1,9 @@
 """Optimizers, which change all of their parameters in one step, and learning-rate schedules."""
 
+from plait.optim._algorithms import SGD, Adagrad, Adam, AdamW, RMSProp
+from plait.optim._groups import ParameterGroup
 from plait.optim._optimizer import Optimizer
 from plait.optim._plateau import ReduceOnPlateau
-from plait.optim._rules import SGD, Adagrad, Adam, AdamW, RMSProp
 from plait.optim._schedules import (
     CosineDecay,
     ExponentialDecay,
@@ -22,6 +23,7 @@ __all__ = [
     "InverseSqrtDecay",
     "LinearDecay",
     "Optimizer",
+    "ParameterGroup",
     "RMSProp",
     "ReduceOnPlateau",
     "Schedule",

@@ -1,5 +1,7 @@
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+import dataclasses
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -7,46 +9,60 @@ from plait import _core
 from plait._base import Array, describe, real_number, whole_number
 from plait.engine import Gradients, Parameter, tensor
 from plait.engine.internal import check_state, state_arrays
+from plait.optim._groups import GroupSettings, ParameterGroup, Parameters, read_groups
 from plait.optim._stepper import Stepper
+from plait.optim._update_rules import UpdateRule
 
 
 class Optimizer:
-    """What every update rule can do. Any number of threads may share one.
+    """The base of the optimizers. Any number of threads may share one.
 
     Args:
-        parameters: What to update.
-        lr: The learning rate. The attribute of that name can be set at any time.
+        parameters: What to update. The list may also hold groups, each a dict with "params" and
+            its own "lr" or "weight_decay".
+        lr: The learning rate. The attribute of that name can be set at any time, and the groups'
+            rates change in proportion.
         weight_decay: How much of each weight is added to its gradient.
         clip: If given, gradients with a larger norm than this are scaled down to it.
-        hogwild: Write in place and take no lock, so that other threads may see a part of a step.
+        hogwild: Write in place without taking turns, so other threads may see a part of a step.
     """
 
-    # The kernel, and the names of the arrays that it keeps for each parameter.
-    _rule: str
-    _state_names: tuple[str, ...]
-    # `plait.distribute` sets these.
+    # Each subclass sets these two.
+    _rule_type: ClassVar[type[UpdateRule]]
+    _rule: UpdateRule
+    # `plait.distribute` sets these two.
     _step_in_job: Callable[[Gradients], None] | None = None
     _on_servers = False
 
     def __init__(
         self,
-        parameters: Iterable[Parameter],
+        parameters: Parameters,
         lr: float,
         *,
         weight_decay: float = 0.0,
         clip: float | None = None,
         hogwild: bool = False,
     ) -> None:
-        self.parameters = _distinct(self._name, parameters)
         self.lr = real_number(self._name, "lr", lr)
         self.weight_decay = real_number(self._name, "weight_decay", weight_decay)
         self.clip = None if clip is None else real_number(self._name, "clip", clip)
-        self._stepper = Stepper(self._rule, len(self._state_names), bool(hogwild))
+        self._group_of = read_groups(self._name, parameters, self.lr)
+        self.parameters = tuple(self._group_of)
+        self._names = {parameter: parameter._name_in_module for parameter in self.parameters}
+        self._stepper = Stepper(self._rule.kernel, len(self._rule.state_names), bool(hogwild))
 
     @property
     def steps(self) -> int:
         """How many steps it has taken."""
         return self._stepper.steps
+
+    @property
+    def groups(self) -> list[ParameterGroup]:
+        """Its parameter groups, in the order given. A plain list of parameters is one group."""
+        members: dict[GroupSettings, list[Parameter]] = {}
+        for parameter, group in self._group_of.items():
+            members.setdefault(group, []).append(parameter)
+        return [ParameterGroup(self, tuple(found), group) for group, found in members.items()]
 
     def step(self, gradients: Gradients) -> None:
         """Update the parameters that have a gradient; of an embedding, only the rows that have.
@@ -56,19 +72,55 @@ class Optimizer:
         """
         if not isinstance(gradients, Gradients):
             raise TypeError(f"[step] expected plait.grad(loss), got {describe(gradients)}")
-        if gradients and gradients._entries.keys().isdisjoint(self.parameters):
-            raise ValueError("[step] expected gradients of this optimizer's parameters, got others")
+        if gradients._entries.keys().isdisjoint(self.parameters):
+            self._check_idle_step(gradients)
         (self._step_in_job or self._step_alone)(gradients)
 
-    def _step_alone(self, gradients: Gradients) -> None:
-        used = [parameter for parameter in self.parameters if parameter in gradients._entries]
-        self._stepper.step(gradients, used, self._coefficients, self.clip)
+    def _check_idle_step(self, gradients: Gradients) -> None:
+        """A step that will move nothing is a mistake, unless freezing explains it."""
+        trainable = [parameter.requires_grad for parameter in self.parameters]
+        if gradients and all(trainable):
+            raise ValueError("[step] expected gradients of this optimizer's parameters, got others")
+        if not all(trainable) and (not gradients or any(trainable)):
+            warnings.warn(
+                "[step] nothing is trained: each of this optimizer's parameters is frozen or has "
+                "no gradient",
+                RuntimeWarning,
+                stacklevel=3,
+            )
 
-    def _coefficients(self, step: int) -> _core.Coefficients:
-        coefficients = _core.Coefficients()
-        coefficients.rate = real_number(self._name, "lr", self.lr)
-        coefficients.l2 = self.weight_decay
-        return coefficients
+    def _step_alone(self, gradients: Gradients) -> None:
+        having = gradients._entries
+        used = [p for p in self.parameters if p in having and _core.requires_grad(p)]
+        self._stepper.step(gradients, used, self._coefficients, self.clip, name_of=self._names.get)
+
+    def _coefficients(
+        self, parameters: Sequence[Parameter], scale: float
+    ) -> list[_core.Coefficients]:
+        lr, counts = real_number(self._name, "lr", self.lr), self._stepper.counts
+        keys = [(self._group_of[parameter], counts.get(parameter, 0)) for parameter in parameters]
+        shared = {}  # Most parameters have the same group and count.
+        for key in set(keys):
+            group, count = key
+            decay = self.weight_decay if group.weight_decay is None else group.weight_decay
+            shared[key] = self._rule.coefficients(count + 1, lr * group.lr_scale, decay)
+            shared[key].scale = scale
+        return [shared[key] for key in keys]
+
+    def _settings(self) -> dict[str, Any]:
+        """The arguments of its rule, but for the learning rate."""
+        settings = self._rule.settings | {"weight_decay": self.weight_decay}
+        del settings["lr"]
+        return settings
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_group_of" not in state:  # The first release kept each setting as an attribute.
+            names = [field.name for field in dataclasses.fields(self._rule_type)]
+            settings = {name: vars(self).pop(f"_{name}") for name in names if f"_{name}" in state}
+            self._rule = self._rule_type(**settings)
+            self._group_of = dict.fromkeys(self.parameters, GroupSettings())
+            self._names = dict.fromkeys(self.parameters)
 
     def state_dict(self) -> dict[str, Array]:
         """The step count, the learning rate and each parameter's running state, by name."""
@@ -83,10 +135,11 @@ class Optimizer:
             steps = whole_number("load", "a number of steps", arrays["steps"].item(), least=0)
             lr = real_number("load", "lr", arrays["lr"].item())
             self._stepper.states = {
-                parameter: [tensor(arrays[f"{i}.{name}"], float) for name in self._state_names]
+                parameter: [tensor(arrays[f"{i}.{name}"], float) for name in self._rule.state_names]
                 for i, parameter in enumerate(self.parameters)
             }
             self._stepper.steps, self.lr = steps, lr
+            self._stepper.counts = dict.fromkeys(self.parameters, steps)
 
     def _state(self) -> dict[str, Array]:
         if self._on_servers:
@@ -97,24 +150,10 @@ class Optimizer:
         state: dict[str, Array] = {"steps": np.array(self.steps), "lr": np.array(self.lr, float)}
         for index, parameter in enumerate(self.parameters):
             arrays = self._stepper.state_of(parameter)
-            for name, array in zip(self._state_names, arrays, strict=True):
+            for name, array in zip(self._rule.state_names, arrays, strict=True):
                 state[f"{index}.{name}"] = array._read()
         return state
 
     @property
     def _name(self) -> str:
         return type(self).__name__
-
-
-def _distinct(owner: str, parameters: Iterable[Parameter]) -> tuple[Parameter, ...]:
-    if isinstance(parameters, _core.Handle) or not isinstance(parameters, Iterable):
-        raise TypeError(
-            f"[{owner}] expected a list such as model.parameters(), got {describe(parameters)}"
-        )
-    given = list(parameters)
-    for parameter in given:
-        if not isinstance(parameter, Parameter):
-            raise TypeError(f"[{owner}] expected parameters, got {describe(parameter)}")
-    if not given:
-        raise ValueError(f"[{owner}] expected at least one parameter, got none")
-    return tuple(dict.fromkeys(given))

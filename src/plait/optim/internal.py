@@ -1,6 +1,7 @@
 """What the other packages of plait use of this one. None of it is public."""
 
-from plait.optim._optimizer import _distinct as distinct
+from plait.optim._groups import distinct
 from plait.optim._stepper import NonFiniteGradientError, Stepper
+from plait.optim._update_rules import UpdateRule, update_rule
 
-__all__ = ["NonFiniteGradientError", "Stepper", "distinct"]
+__all__ = ["NonFiniteGradientError", "Stepper", "UpdateRule", "distinct", "update_rule"]

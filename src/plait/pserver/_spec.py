@@ -9,15 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from plait import _core, optim
 from plait._base import Array, describe, real_number, whole_number
-from plait.engine import Parameter
+from plait.optim.internal import update_rule
 
-_RULES = {
-    name.lower(): rule
-    for name, rule in vars(optim).items()
-    if isinstance(rule, type) and issubclass(rule, optim.Optimizer) and rule is not optim.Optimizer
-}
 # A dense table is cut between rows, into blocks of at least this many elements.
 _BLOCK = 1024
 _MOST_NAME_LENGTH = 256
@@ -43,7 +37,9 @@ class Spec:
             raise ValueError(f"[sparse] expected a width up to {_MOST_WIDTH}, got {self.shape}")
         self.init_scale = real_number(owner, "init_scale", self.init_scale, 0, 1e30)
         self.seed = whole_number(owner, "a seed", self.seed)
-        self.rule = Rule(owner, self.optimizer, self.settings)
+        if local := {"clip", "hogwild"} & set(self.settings):
+            raise ValueError(f"[{owner}] expected settings that a shard can apply, got {local}")
+        self.rule = update_rule(owner, self.optimizer, self.settings)
         self.settings = json.loads(json.dumps(self.settings, default=float))
 
     @functools.cached_property
@@ -86,25 +82,6 @@ class Spec:
         coefficients = self.rule.coefficients(1, self.rule.lr)
         values = [getattr(coefficients, name) for name in dir(coefficients) if name[0] != "_"]
         return self.sparse, self.shape, self.init_scale, self.seed, self.rule.kernel, values
-
-
-class Rule:
-    """An optimizer of `plait.optim`, asked only for its kernel and that kernel's coefficients."""
-
-    def __init__(self, owner: str, name: str, settings: dict[str, Any]) -> None:
-        if not isinstance(name, str) or name.lower() not in _RULES:
-            raise ValueError(
-                f"[{owner}] expected an optimizer among {', '.join(_RULES)}, got {describe(name)}"
-            )
-        if local := {"clip", "hogwild"} & set(settings):
-            raise ValueError(f"[{owner}] expected settings that a shard can apply, got {local}")
-        self._optimizer: optim.Optimizer = _RULES[name.lower()]([Parameter(0)], **settings)
-        self.kernel, self.states = self._optimizer._rule, len(self._optimizer._state_names)
-        self.lr = self._optimizer.lr
-
-    def coefficients(self, step: int, lr: float) -> _core.Coefficients:
-        self._optimizer.lr = lr
-        return self._optimizer._coefficients(step)
 
 
 def check_name(owner: str, name: object) -> None:

@@ -39,7 +39,9 @@ class _AllReduced(Generic[_Rule]):
         """Take rank 0's weights, and the rule's state for them."""
         comm, stepper = self._comm, self.rule._stepper
         started = [parameter in stepper.states for parameter in parameters]
-        stepper.steps, started = comm.bcast((stepper.steps, started))
+        counts = [stepper.counts.get(parameter, 0) for parameter in parameters]
+        stepper.steps, started, counts = comm.bcast((stepper.steps, started, counts))
+        stepper.counts.update(zip(parameters, counts, strict=True))
         for parameter, has_state in zip(parameters, started, strict=True):
             _core.assign([parameter], [self._firsts(parameter)])
             if has_state:
@@ -62,6 +64,8 @@ class OptimizerReplica(_AllReduced[Optimizer]):
         super().__init__(comm, optimizer, mean)
         self._copy_from_first(optimizer.parameters)
         optimizer.lr = comm.bcast(optimizer.lr)
+        for group in optimizer.groups:
+            group._settings.lr_scale = comm.bcast(group._settings.lr_scale)
 
     @property
     def rate(self) -> float:
@@ -105,7 +109,8 @@ def check_alike(comm: Any, rule: "Optimizer | Trainer", options: Sequence[str] =
     """Raise on every rank unless all have the same options and rule, for the same shapes."""
     parameters: Sequence[_core.Handle]
     if isinstance(rule, Optimizer):
-        parameters, settings = rule.parameters, settings_of(rule) | {"clip": rule.clip}
+        parameters, settings = rule.parameters, rule._settings() | {"clip": rule.clip}
+        settings["groups"] = [(len(g.parameters), g.weight_decay) for g in rule.groups]
     else:
         parameters, settings = rule._collection._members(), rule._fixed | {"clip": rule._max_norm}
     mine = [*options, type(rule).__name__, *(f"{name}={value}" for name, value in settings.items())]
@@ -118,12 +123,3 @@ def check_alike(comm: Any, rule: "Optimizer | Trainer", options: Sequence[str] =
                     "[distribute] expected the same model and optimizer on every rank, "
                     f"but rank 0 has {first} and rank {rank} has {other}"
                 )
-
-
-def settings_of(optimizer: Optimizer) -> dict[str, Any]:
-    """The arguments of its rule, but for the learning rate."""
-    names = [
-        name for name in ("momentum", "alpha", "betas", "eps") if hasattr(optimizer, f"_{name}")
-    ]
-    settings = {name: getattr(optimizer, f"_{name}") for name in names}
-    return settings | {"weight_decay": optimizer.weight_decay}

@@ -6,7 +6,6 @@ import threading
 from plait import optim, pserver
 from plait.cluster._training import servers as _servers
 from plait.cluster._training.embedding import RemoteRows
-from plait.cluster._training.replicas import settings_of
 from plait.cluster._training.world import World
 from plait.engine import Gradients, Parameter
 from plait.engine.internal import from_entries
@@ -29,7 +28,7 @@ class ServedReplica:
         self.asynchronous = self._client._membership.settings["mode"] == "async"
 
         optimizer.lr = self._comm.bcast(optimizer.lr)
-        rule, settings = type(optimizer).__name__, settings_of(optimizer) | {"lr": optimizer.lr}
+        rule, settings = type(optimizer).__name__, optimizer._settings() | {"lr": optimizer.lr}
         for rows in self._remote:
             name, width, scale = rows.spec.name, rows.spec.width, rows.spec.init_scale
             rows.table = self._client.sparse(name, width, rule, init_scale=scale, **settings)
@@ -86,6 +85,10 @@ def _check(optimizer: optim.Optimizer, remote: list[RemoteRows]) -> None:
             f"[distribute] expected one of {', '.join(rule.__name__ for rule in _RULES)} "
             f"for via='pserver', got {type(optimizer).__name__}"
         )
+    if any(
+        (g.lr, g.weight_decay) != (optimizer.lr, optimizer.weight_decay) for g in optimizer.groups
+    ):
+        raise ValueError("[distribute] expected via='mpi' for an optimizer with parameter groups")
     if optimizer.steps:
         raise ValueError(
             f"[distribute] expected a new optimizer for via='pserver', got one at step "

@@ -227,7 +227,8 @@ class LookupParameters(Stored):
         replace = _core.Coefficients()
         replace.keep, replace.rate = 0, -1
         release_weights()
-        _core.update("sgd", replace, [(self, tensor(index), tensor(values.T.ravel()), [])], False)
+        row = (self, tensor(index), tensor(values.T.ravel()), ())
+        _core.update("sgd", [replace], [row], False)
 
 
 def _expect(owner: str, given: object, kind: type[Stored]) -> None:

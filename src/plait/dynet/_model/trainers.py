@@ -7,14 +7,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from plait import _core
-from plait._base import real_number
+from plait._base import Call, real_number
 from plait.dynet._expressions.arguments import as_number
 from plait.dynet._expressions.graph import release_weights
 from plait.dynet._model.collection import ParameterCollection, expect_collection
 from plait.dynet._model.parameters import Stored
 from plait.engine import Gradients
 from plait.engine.internal import Entry, from_entries
-from plait.optim.internal import Stepper
+from plait.optim.internal import NonFiniteGradientError, Stepper
 
 
 class Trainer:
@@ -82,25 +82,45 @@ class Trainer:
 
     def update(self) -> None:
         """Step with all the gradients that are pending, from whichever threads."""
-        collection = self._collection
+        collection, pending = self._collection, self._collection._pending
         is_root = collection._parent is None
-        gradients = collection._pending.take(None if is_root else collection._members())
-        (self._step_in_job or self._step_alone)(gradients)
+        with pending._lock:
+            steps, untaken = self._stepper.steps, pending._gradients
+            try:
+                gradients = pending.take(None if is_root else collection._members())
+                (self._step_in_job or self._step_alone)(gradients)
+            except NonFiniteGradientError:  # They are dropped, so that training can go on.
+                raise
+            except BaseException:
+                if self._stepper.steps == steps:  # The next call can still take this step.
+                    pending._gradients = untaken
+                raise
 
     def _step_alone(self, gradients: Gradients) -> None:
-        collection, max_norm = self._collection, self._max_norm
         if not self._sparse:
             gradients = _without_rows(gradients)
         release_weights()
-        norm = self._stepper.step(
-            gradients, self._to_step(gradients), self._coefficients, max_norm, renew_graphs=True
+        self._stepper.step(
+            gradients,
+            self._to_step(gradients),
+            self._coefficients,
+            self._max_norm,
+            name_of=Stored.name,
+            renew_graphs=True,
+            also=self._rest_of_step,
         )
-        if collection._weight_decay:
+
+    def _rest_of_step(self, norm: float) -> list[Call]:
+        """The counts for `status`, and the collection's weight decay."""
+        clipped = self._max_norm is not None and norm > self._max_norm
+        counts = ["_updates", "_clips"] if clipped else ["_updates"]
+        calls: list[Call] = [(_core.increment, vars(self), counts)]
+        if self._collection._weight_decay:
             decay = _core.Coefficients()
-            decay.keep = 1 - collection._weight_decay
-            _core.update("sgd", decay, [(p, None, None, ()) for p in collection._members()], False)
-        self._updates += 1
-        self._clips += max_norm is not None and norm > max_norm
+            decay.keep = 1 - self._collection._weight_decay
+            updates = [(member, None, None, ()) for member in self._collection._members()]
+            calls.append((_core.update, "sgd", [decay] * len(updates), updates, False))
+        return calls
 
     def _to_step(self, gradients: Gradients) -> list[Stored]:
         """A rule with state moves a parameter even without a gradient, but not an unused table."""
@@ -110,11 +130,13 @@ class Trainer:
         tables = [table for table in collection._tables if table in having or not self._sparse]
         return [member for member in (*collection._parameters, *tables) if member._updated]
 
-    def _coefficients(self, step: int) -> _core.Coefficients:
+    def _coefficients(self, parameters: Sequence[Stored], scale: float) -> list[_core.Coefficients]:
+        """As in DyNet, all parameters go by the trainer's count of steps."""
         coefficients = _core.Coefficients()
-        for name, value in (self._fixed | self._changing(step)).items():
+        coefficients.scale = scale
+        for name, value in (self._fixed | self._changing(self._stepper.steps + 1)).items():
             setattr(coefficients, name, value)
-        return coefficients
+        return [coefficients] * len(parameters)
 
     def _changing(self, step: int) -> dict[str, float]:
         return {"rate": self._learning_rate}
@@ -149,11 +171,11 @@ class CyclicalSGDTrainer(Trainer):
             raise ValueError(f"[CyclicalSGDTrainer] expected a positive step_size, got {step_size}")
         self._cycle = learning_rate_min, learning_rate_max, step_size, gamma
 
-    def _step_alone(self, gradients: Gradients) -> None:
-        super()._step_alone(gradients)
-        (lowest, highest, step_size, gamma), done = self._cycle, self._stepper.steps - 1
+    def _rest_of_step(self, norm: float) -> list[Call]:
+        (lowest, highest, step_size, gamma), done = self._cycle, self._stepper.steps
         height = 1 - abs(done / step_size % 2 - 1)
-        self.learning_rate = lowest + (highest - lowest) * height * gamma**done
+        rate = float(lowest + (highest - lowest) * height * gamma**done)
+        return [(setattr, self, "_learning_rate", rate), *super()._rest_of_step(norm)]
 
 
 class MomentumSGDTrainer(Trainer):

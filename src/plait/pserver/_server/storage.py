@@ -31,7 +31,7 @@ class DenseStorage:
         block = spec.block(shard, shards)
         self._first, self.rows = block.start, block.stop - block.start
         self._weights = np.zeros((self.rows, spec.width), np.float32)
-        self._state = [np.zeros_like(self._weights) for _ in range(spec.rule.states)]
+        self._state = [np.zeros_like(self._weights) for _ in range(len(spec.rule.state_names))]
         self._loan: weakref.ref[Array] | None = None
 
     @property
@@ -147,7 +147,9 @@ class SparseStorage:
     def dump(self) -> Iterator[tuple[Array, Array]]:
         for piece in _pieces(self.spec, self.rows):
             ids = np.empty(piece.stop - piece.start, np.int64)
-            records = np.empty((len(ids), 1 + self.spec.rule.states, self.spec.width), np.float32)
+            records = np.empty(
+                (len(ids), 1 + len(self.spec.rule.state_names), self.spec.width), np.float32
+            )
             self._store.dump(piece.start, ids, records)
             yield ids, records
 
@@ -184,5 +186,5 @@ def _joined(gradients: Sequence[Gradient]) -> tuple[Array, Array]:
 
 
 def _pieces(spec: Spec, rows: int) -> Iterator[slice]:
-    stride = 1 + _PIECE_FLOATS // (1 + spec.width * (1 + spec.rule.states))
+    stride = 1 + _PIECE_FLOATS // (1 + spec.width * (1 + len(spec.rule.state_names)))
     return (slice(start, min(start + stride, rows)) for start in range(0, rows, stride))
