@@ -118,11 +118,20 @@ def wrapped(signature: str) -> str:
     return lines.replace("\0", " ")
 
 
+def class_body(cls: type) -> list[ast.stmt]:
+    """A public class's `__module__` does not lead to its source, so this searches the modules."""
+    for name, module in list(sys.modules.items()):
+        defines_it = name.startswith("plait.") and vars(module).get(cls.__name__) is cls
+        if defines_it and module is not plait._core:
+            for node in ast.parse(inspect.getsource(module)).body:
+                if isinstance(node, ast.ClassDef) and node.name == cls.__name__:
+                    return node.body
+    return []
+
+
 def fields(cls: type) -> str:
     """The annotated attributes in a class's body, each with the string that follows it."""
-    home = sys.modules[cls.__module__]
-    nodes = [] if home is plait._core else ast.parse(inspect.getsource(home)).body
-    body = next((node.body for node in nodes if getattr(node, "name", "") == cls.__name__), [])
+    body = class_body(cls)
     lines = []
     for node, following in zip(body, [*body[1:], None], strict=False):
         if isinstance(node, ast.AnnAssign) and not ast.unparse(node).startswith("_"):
