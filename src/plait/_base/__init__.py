@@ -16,6 +16,7 @@ from plait._base._drawing import to_dot, to_svg
 from plait._base._locks import Call, Lock, between_commits, commit
 from plait._base._machine import get_num_threads, instruction_set, set_num_threads
 from plait._base._moved import allow_old_module_names
+from plait._base._public import publish
 from plait._base._rank import RANK_VARIABLE, SIZE_VARIABLE, rank, size
 
 __all__ = [
@@ -38,6 +39,7 @@ __all__ = [
     "dtype_number",
     "get_num_threads",
     "instruction_set",
+    "publish",
     "rank",
     "real_number",
     "set_num_threads",

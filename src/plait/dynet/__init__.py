@@ -1,5 +1,6 @@
 """DyNet's API on plait's engine: `import plait.dynet as dy`. docs/dynet.md has the differences."""
 
+from plait import _base
 from plait.dynet._boxes import FloatValue, FloatVectorValue, UnsignedValue, UnsignedVectorValue
 from plait.dynet._builders.birnn import BiRNNBuilder
 from plait.dynet._builders.coupled_lstms import CoupledLSTMBuilder, FastLSTMBuilder
@@ -455,4 +456,5 @@ __all__ = [
     "zeros",
 ]
 
+_base.publish(globals())
 init()

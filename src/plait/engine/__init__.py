@@ -1,5 +1,6 @@
 """Graphs, tensors and gradients. `plait` exports these names."""
 
+from plait import _base
 from plait._base import get_num_threads, instruction_set, set_num_threads
 from plait.engine._gradients import Gradients, grad
 from plait.engine._graph import Graph
@@ -22,3 +23,5 @@ __all__ = [
     "set_num_threads",
     "tensor",
 ]
+
+_base.publish(globals(), "plait")

@@ -33,7 +33,6 @@ class Gradients:
     depend on it. Gradients add to each other, and multiply and divide by numbers.
     """
 
-    __module__ = "plait"
     __array_ufunc__ = None  # So that a NumPy number times these comes here.
 
     def __init__(self, values: Mapping[Parameter, TensorLike] | None = None) -> None:

@@ -10,7 +10,6 @@ from plait.engine._tensor import Tensor, TensorLike
 class Parameter(Tensor):
     """Trainable float32 weights, copied from `data`. They belong to no graph and no thread."""
 
-    __module__ = "plait"
     # Its dotted name in the module that last listed it. An optimizer copies this when it is made.
     _name_in_module: str | None = None
 

@@ -232,8 +232,5 @@ def tensor(data: TensorLike, dtype: DTypeLike | None = None) -> Tensor:
     return _core.constant(Tensor, as_array("tensor", data, dtype))
 
 
-tensor.__module__ = "plait"  # Pickles name it, and outlive the layout of these files.
-
-
 def _unpacked(given: tuple[Any, ...]) -> Sequence[int]:
     return given[0] if len(given) == 1 and isinstance(given[0], tuple | list) else given

@@ -1,5 +1,6 @@
 """Files: named arrays with metadata, lines of text, and CoNLL-U treebanks."""
 
+from plait import _base
 from plait.io._arrays import read_arrays, write_arrays
 from plait.io._conllu import Sentence, Word, parse_conllu, read_conllu
 from plait.io._lines import read_lines
@@ -15,3 +16,5 @@ __all__ = [
     "read_vectors",
     "write_arrays",
 ]
+
+_base.publish(globals())

@@ -1,5 +1,6 @@
 """Layers. Each handles one example, and keeps no state between calls."""
 
+from plait import _base
 from plait.io import read_vectors
 from plait.nn._attention import AttentionMemory, MultiHeadAttention
 from plait.nn._convolution import Conv1d
@@ -27,3 +28,5 @@ __all__ = [
     "TreeLSTM",
     "read_vectors",
 ]
+
+_base.publish(globals())

@@ -1,5 +1,6 @@
 """The operations, one family a file. `plait` exports these names."""
 
+from plait import _base
 from plait.ops._activations import (
     elu,
     gelu,
@@ -94,3 +95,5 @@ __all__ = [
     "where",
     "zeros",
 ]
+
+_base.publish(globals(), "plait")

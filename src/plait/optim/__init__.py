@@ -1,5 +1,6 @@
 """Optimizers, which change all of their parameters in one step, and learning-rate schedules."""
 
+from plait import _base
 from plait.optim._algorithms import SGD, Adagrad, Adam, AdamW, RMSProp
 from plait.optim._groups import ParameterGroup
 from plait.optim._optimizer import Optimizer
@@ -29,3 +30,5 @@ __all__ = [
     "Schedule",
     "StepDecay",
 ]
+
+_base.publish(globals())

@@ -1,5 +1,6 @@
 """A parameter server: tables of weights that many trainers push gradients to and pull from."""
 
+from plait import _base
 from plait.pserver._client.client import Client, Ticket, connect
 from plait.pserver._client.links import status
 from plait.pserver._client.optimizer import Optimizer, Rows
@@ -26,3 +27,5 @@ __all__ = [
     "stop",
     "wait",
 ]
+
+_base.publish(globals())

@@ -8,19 +8,13 @@ from plait.optim.internal import NonFiniteGradientError
 class ServerError(RuntimeError):
     """A server failed, or could not do what it was asked."""
 
-    __module__ = "plait.pserver"
-
 
 class ProtocolError(ServerError):
     """The other side sent something that is not a frame of this version of the protocol."""
 
-    __module__ = "plait.pserver"
-
 
 class RestoredError(ServerError):
     """The servers went back to a checkpoint. The client is usable again, and is at `step`."""
-
-    __module__ = "plait.pserver"
 
     def __init__(self, step: int) -> None:
         super().__init__(step)

@@ -28,8 +28,6 @@ class Embedding(nn.Embedding):
         name: Its own in the job. The initial rows depend on this, and not on `plait.seed`.
     """
 
-    __module__ = "plait.cluster"
-
     def __new__(cls, *arguments: object, **options: object) -> Self:
         remote = cls is Embedding and has_servers() and (arguments or options)
         return object.__new__(_RemoteEmbedding if remote else cls)  # type: ignore[return-value]

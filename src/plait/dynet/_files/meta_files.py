@@ -19,7 +19,7 @@ def pickled(description: tuple[Any, ...]) -> bytes:
     starts = [*(start for _, _, start in steps), None]
     pieces = []
     for at, (opcode, argument, _) in enumerate(steps):
-        if opcode.name == "SHORT_BINUNICODE" and str(argument).startswith(f"{_PACKAGE}._"):
+        if opcode.name == "SHORT_BINUNICODE" and argument == _PACKAGE:
             pieces.append(pickle.SHORT_BINUNICODE + b"\x06_dynet")
         elif opcode.name != "FRAME":  # Frames are optional, and their lengths would be wrong.
             pieces.append(data[starts[at] : starts[at + 1]])

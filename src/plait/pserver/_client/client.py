@@ -33,8 +33,6 @@ class _Round(NamedTuple):
 class Ticket:
     """An exchange that runs in the background. `Client.submit` makes one."""
 
-    __module__ = "plait.pserver"
-
     def __init__(self, future: futures.Future[dict[Table, Array]]) -> None:
         self._future, self._collected = future, False
 
@@ -55,8 +53,6 @@ class Client:
     Threads may share it, and then take turns. A `with` block that ends normally closes it. One
     that ends in an exception abandons it, so the other trainers do not go on without it.
     """
-
-    __module__ = "plait.pserver"
 
     def __init__(
         self, addresses: str | Iterable[str], rank: int | None, key: PathLike | None, timeout: float

@@ -26,8 +26,6 @@ class Rows(Parameter):
     Call it with ids, as you would an `nn.Embedding`. `Optimizer.step` pushes its gradient.
     """
 
-    __module__ = "plait.pserver"
-
     table: SparseTable
     ids: Array
 
@@ -65,8 +63,6 @@ class Optimizer:
     Attributes:
         lr: The dense tables' learning rate, which can be set at any time.
     """
-
-    __module__ = "plait.pserver"
 
     def __init__(
         self,

@@ -90,8 +90,6 @@ class RowGradient(NamedTuple):
 class DenseTable(Table):
     """An array of a fixed shape, in blocks over the shards. `Client.dense` makes one."""
 
-    __module__ = "plait.pserver"
-
     def __init__(self, client: "Client", spec: Spec, shards: int) -> None:
         super().__init__(client, spec, shards)
         self._blocks = [spec.block(shard, shards) for shard in range(shards)]
@@ -134,8 +132,6 @@ class DenseTable(Table):
 
 class SparseTable(Table):
     """Rows by any int64 id, each made when it is first used. `Client.sparse` makes one."""
-
-    __module__ = "plait.pserver"
 
     @property
     def width(self) -> int:

@@ -29,8 +29,6 @@ class Server:
         addresses: One "host:port" for each shard, on the first interface.
     """
 
-    __module__ = "plait.pserver"
-
     def __init__(self, settings: Settings, hosts: list[str], ports: list[int]) -> None:
         self._settings, self._hosts, self._ports = settings, hosts, ports
         self._parent, self._killed, self._failure = os.getpid(), False, ""

@@ -1,0 +1,49 @@
+"""Public classes and functions carry the names that users import them by."""
+
+import doctest
+import importlib
+import inspect
+import pickle
+import typing
+
+import pytest
+
+import plait
+from plait._base._moved import MOVED
+
+MODULES = [plait, *filter(inspect.ismodule, (getattr(plait, name) for name in dir(plait)))]
+MODULES.append(importlib.import_module("plait.profiling"))
+each_module = pytest.mark.parametrize("module", MODULES, ids=lambda module: module.__name__)
+
+
+def exported(module):
+    return list(filter(callable, (getattr(module, name) for name in module.__all__)))
+
+
+@each_module
+def test_each_has_a_public_module_and_pickles_by_it(module):
+    for thing in exported(module):
+        assert thing.__module__ in {public.__name__ for public in MODULES}, thing
+        assert pickle.loads(pickle.dumps(thing)) is thing
+
+
+@each_module
+def test_annotations_of_classes_still_resolve(module):
+    for cls in filter(inspect.isclass, exported(module)):
+        assert typing.get_type_hints(cls).keys() >= inspect.get_annotations(cls).keys()
+
+
+def test_the_source_of_functions_and_methods_is_found():
+    assert "def tanh(" in inspect.getsource(plait.tanh)
+    assert "def decode(" in inspect.getsource(plait.nn.CRF.decode)
+
+
+def test_doctest_finds_classes_methods_and_functions():
+    found = {test.name for test in doctest.DocTestFinder().find(plait.nn)}
+    assert {"plait.nn.CRF", "plait.nn.CRF.decode", "plait.nn.Embedding.from_vectors"} <= found
+    assert "plait.tanh" in {test.name for test in doctest.DocTestFinder().find(plait)}
+
+
+def test_moved_modules_import_by_their_old_names():
+    for old, new in MOVED.items():
+        assert importlib.import_module(old) is importlib.import_module(new)
