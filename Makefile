@@ -89,6 +89,7 @@ lint: $(VENV)/.lint $(VENV)/.test
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python tools/check_layout.py
 	@$(BIN)/clang-format --dry-run --Werror $(CPP)
 
 lint-workflows: .venv-actionlint/bin/actionlint
