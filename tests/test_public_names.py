@@ -46,4 +46,5 @@ def test_doctest_finds_classes_methods_and_functions():
 
 def test_moved_modules_import_by_their_old_names():
     for old, new in MOVED.items():
-        assert importlib.import_module(old) is importlib.import_module(new)
+        old, new = vars(importlib.import_module(old)), vars(importlib.import_module(new))
+        assert all(old[name] is new[name] for name in new if not name.startswith("__"))

@@ -82,8 +82,11 @@ class _MovedModules(MetaPathFinder, Loader):
         return ModuleSpec(fullname, self) if fullname in MOVED else None
 
     def exec_module(self, module: ModuleType) -> None:
-        # Python returns whatever is in sys.modules once this has run.
-        sys.modules[module.__name__] = importlib.import_module(MOVED[module.__name__])
+        new = importlib.import_module(MOVED[module.__name__])
+        # A public name may have moved on to another file, and its package still has it.
+        package = sys.modules[module.__name__.rpartition(".")[0]]
+        names = {name: getattr(package, name) for name in package.__all__} | vars(new)
+        vars(module).update({k: v for k, v in names.items() if not k.startswith("__")})
 
 
 def allow_old_module_names() -> None:

@@ -16,8 +16,7 @@ from typing import NoReturn
 
 import mpi4py
 
-import plait
-from plait._base import size
+from plait._base import get_num_threads, set_num_threads, size
 from plait.cluster._training import world as _world
 
 _SHUTDOWN_SECONDS = 5
@@ -62,7 +61,7 @@ def _join() -> _world.World:
             f"[run] expected an MPI world of {size()} ranks, got {MPI.COMM_WORLD.size}; "
             f"mpi4py uses {library}, which must be the MPI that mpirun belongs to"
         )
-    plait.set_num_threads(max(plait.get_num_threads() // int(os.environ["LOCAL_WORLD_SIZE"]), 1))
+    set_num_threads(max(get_num_threads() // int(os.environ["LOCAL_WORLD_SIZE"]), 1))
     _world.current = _world.World(MPI.COMM_WORLD.Dup())  # The script may use MPI itself.
     os.register_at_fork(after_in_child=lambda: setattr(_world, "current", None))
     return _world.current
