@@ -1,17 +1,17 @@
-"""What dynamic memory costs against static, on the yardstick's four models at batch 32.
+"""What dynamic memory costs against static, on the race's four models at batch 32.
 
 It needs Linux and a C++ compiler, and compares mimalloc and jemalloc where they are installed.
 """
 
 import argparse
 import ctypes.util
-import importlib
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import plait
@@ -20,7 +20,10 @@ from plait import _core
 from plait.memory import Pool, default_pool
 
 ROOT = Path(__file__).resolve().parent.parent
-MODELS = ["tree", "tagger", "char_tagger", "lm"]
+sys.path.insert(0, str(ROOT / "benchmarks/speed"))
+import corpora  # noqa: E402
+from dynet_models import MODELS  # noqa: E402
+
 BATCH, STEPS = 32, 12
 MOST_EVENTS = 1 << 20
 
@@ -134,13 +137,9 @@ def print_table(title, columns, rows):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--yardstick", type=Path, default=ROOT.parent / "shared/yardstick")
+    corpora.add_data_option(parser)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
     args = parser.parse_args()
-    if not (args.yardstick / "dynet_models.py").exists():
-        parser.error(f"expected dynet_models.py in {args.yardstick}")
-    sys.path.insert(0, str(args.yardstick))
-    models = importlib.import_module("dynet_models")
     os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
 
     allocators = {"bump arena": ("bump", ""), "pool": ("pool", ""), "glibc": ("malloc", "")}
@@ -151,7 +150,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         program = compile_replay(Path(folder))
         for name in args.models:
-            training, events, peak = record(getattr(models, name))
+            training, events, peak = record(partial(MODELS[name], data=args.data))
             replays[name] = replay_row(program, allocators, events, peak)
             trainings[name] = training_row(training)
     print_table(

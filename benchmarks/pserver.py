@@ -16,7 +16,7 @@ import numpy as np
 
 from plait import pserver
 
-YARDSTICK = Path(__file__).resolve().parents[2] / "shared" / "yardstick"
+PEERS = Path(__file__).with_name("pserver_peers")
 FLOATS = {"dense": 4 << 20, "small": 1 << 10}
 TABLE_ROWS, ROWS, WIDTH = 1_000_000, 2048, 64
 
@@ -53,7 +53,7 @@ def one_trainer(key: Path | None) -> dict[str, float]:
 
 
 def peer(python: str, script: str) -> dict[str, float]:
-    output = subprocess.check_output([python, YARDSTICK / script], stderr=subprocess.DEVNULL)
+    output = subprocess.check_output([python, PEERS / script], stderr=subprocess.DEVNULL)
     return json.loads(output.splitlines()[-1])
 
 
@@ -71,7 +71,7 @@ def show_wire(python: str, turns: int = 5) -> None:
     """The four take turns, so that a slow spell of the machine falls on all of them."""
     with tempfile.TemporaryDirectory() as folder:
         pserver.keygen(key := Path(folder, "key"))
-        scripts = [(sys.executable, "raw_tcp.py"), (python, "torch_rpc_ps.py")]
+        scripts = [(sys.executable, "raw_tcp.py"), (python, "torch_rpc.py")]
         runs = [
             [one_trainer(None), *itertools.starmap(peer, scripts), one_trainer(key)]
             for _ in range(turns)

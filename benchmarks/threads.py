@@ -155,8 +155,9 @@ def memory_of_threads(count=8):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    default = ROOT.parent / "shared/data/ud/en_ewt-dev.conllu"
-    parser.add_argument("treebank", type=Path, nargs="?", default=default, help="a CoNLL-U file")
+    parser.add_argument(
+        "treebank", type=Path, help="a CoNLL-U file, such as UD English EWT's development set"
+    )
     parser.add_argument("--widths", type=int, nargs="*", default=[128, 256])
     args = parser.parse_args()
     sentences = example.read_or_exit(args.treebank)

@@ -14,7 +14,7 @@ def draw(ratios: dict[str, float]) -> str:
         'font-family="sans-serif" font-size="13">',
         '<rect width="100%" height="100%" fill="white"/>',
         '<text x="12" y="24" font-size="15">Training speed on one core, as a multiple of the '
-        "fastest of DyNet and PyTorch</text>",
+        "fastest of DyNet, PyTorch and JAX</text>",
     ]
     for row, (name, ratio) in enumerate(ratios.items()):
         y, length = _TOP + _ROW * row, _SPAN * ratio / most

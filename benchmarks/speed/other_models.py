@@ -8,8 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from dynet_models import Model
 
-Model = tuple[list[Any], Callable[[Any], Any]]
 WORDS = 3001
 
 
@@ -38,7 +38,7 @@ def attention(dy: Any, model: Any) -> Model:
     encode, words = _encoder(dy, model, 57, 45), model.add_lookup_parameters((targets, 43))
     decoder = dy.VanillaLSTMBuilder(1, 43 + 90, 107, model)
     key, query = model.add_parameters((61, 90)), model.add_parameters((61, 107))
-    judge = model.add_parameters((1, 61))
+    scorer = model.add_parameters((1, 61))
     output, bias = model.add_parameters((targets, 107 + 90)), model.add_parameters(targets)
 
     def loss(pair: tuple[list[int], list[int]]) -> Any:
@@ -48,7 +48,7 @@ def attention(dy: Any, model: Any) -> Model:
         state, losses = decoder.initial_state(), []
         for before, word in zip([0, *pair[1]], pair[1], strict=False):
             state = state.add_input(dy.concatenate([words[before], context]))
-            scores = judge * dy.tanh(dy.colwise_add(keys, query * state.output()))
+            scores = scorer * dy.tanh(dy.colwise_add(keys, query * state.output()))
             context = memory * dy.softmax(dy.transpose(scores))
             context = dy.reshape(context, (90,))
             features = dy.concatenate([state.output(), context])
@@ -62,14 +62,14 @@ def parser(dy: Any, model: Any) -> Model:
     """Scores every pair of words as head and dependent (Kiperwasser and Goldberg, 2016)."""
     random, encode = np.random.default_rng(0), _encoder(dy, model, 75, 63)
     as_head, as_dependent = (model.add_parameters((83, 126)) for _ in range(2))
-    bias, judge = model.add_parameters(83), model.add_parameters((1, 83))
+    bias, scorer = model.add_parameters(83), model.add_parameters((1, 83))
 
     def loss(example: tuple[list[int], list[int]]) -> Any:
         encoded, losses = encode(example[0]), []
         heads = [as_head * word for word in encoded]
         for word, gold in zip(encoded, example[1], strict=True):
             dependent = dy.affine_transform([bias, as_dependent, word])
-            scores = [judge * dy.tanh(head + dependent) for head in heads]
+            scores = [scorer * dy.tanh(head + dependent) for head in heads]
             losses.append(dy.pickneglogsoftmax(dy.concatenate(scores), gold))
         return dy.esum(losses)
 
@@ -96,3 +96,6 @@ def crf(dy: Any, model: Any) -> Model:
 
     sentences = _sentences(random, WORDS)
     return [(s, random.integers(tags, size=len(s)).tolist()) for s in sentences], loss
+
+
+MODELS = {"attention": attention, "parser": parser, "crf": crf}

@@ -1,0 +1,128 @@
+"""Race plait against DyNet, hand-batched PyTorch, compiled JAX or another plait, on one core.
+
+It exits with 1 if plait's losses differ from DyNet's or from the other plait's.
+"""
+
+import argparse
+import statistics
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import corpora
+import dynet_models
+from lap import Result, run_lap, same_losses
+
+PEERS = ["dynet", "dynet-autobatch", "torch", "jax"]
+IN_JAX = ["tagger", "lm"]  # The others change shape too much to be compiled.
+
+
+@dataclass
+class Row:
+    """One model at one batch size: each side's result in each round."""
+
+    name: str
+    results: dict[str, list[Result]]
+
+    def rate(self, side: str) -> float:
+        return max((result["rate"] for result in self.results[side]), default=0)
+
+    def ratios(self) -> dict[str, float]:
+        """plait's rate over others', by the title of their column."""
+        rates = {}
+        if "dynet" in self.results:
+            rates["x fastest peer"] = max(map(self.rate, PEERS))
+        if "baseline" in self.results:
+            rates["x baseline"] = self.rate("baseline")
+        return {title: self.rate("plait") / rate for title, rate in rates.items()}
+
+    def losses_agree(self) -> bool:
+        others = self.results.get("dynet", []) + self.results.get("baseline", [])
+        return all(same_losses(ours, theirs) for ours in self.results["plait"] for theirs in others)
+
+    def cells(self) -> dict[str, str]:
+        cells = {"examples/s": self.name}
+        cells |= {side: f"{self.rate(side):.0f}" if r else "" for side, r in self.results.items()}
+        cells |= {title: f"{ratio:.2f}" for title, ratio in self.ratios().items()}
+        if "limit" in self.results:
+            cells["of limit"] = f"{self.rate('plait') / self.rate('limit'):.0%}"
+        sides = [side for side in ("plait", "baseline", "torch") if side in self.results]
+        peaks = [str(self.results[side][0]["peak_mb"]) for side in sides]
+        cells[f"peak MB, {' / '.join(sides)}"] = " / ".join(peaks)
+        return cells | {"losses": "same" if self.losses_agree() else "DIFFER"}
+
+
+def race(
+    peers: str | None,
+    data: Path | None,
+    rounds: int,
+    baseline: str | None = None,
+    models: Iterable[str] = dynet_models.MODELS,
+    batches: Sequence[int] = (1, 32),
+    examples: int | None = None,
+    seconds: float = 2,
+    variables: Mapping[str, str] = {},
+) -> Iterator[Row]:
+    """The sides take turns, so that a slow spell of the machine falls on all of them."""
+    pythons = dict.fromkeys([*PEERS, "limit"], peers) if peers else {}
+    pythons |= {"baseline": baseline} if baseline else {}
+    pythons["plait"] = sys.executable
+    for model in models:
+        for batch in batches:
+            usual = (32 if batch == 1 else 128) if model == "lm" else (256 if batch == 1 else 640)
+            flags = {"batch": batch, "examples": examples or usual, "seconds": seconds}
+            row = Row(f"{model}, batch {batch}", {side: [] for side in pythons})
+            for side in [side for side in pythons if side != "jax" or model in IN_JAX] * rounds:
+                engine = "plait" if side == "baseline" else side
+                result = run_lap(pythons[side], engine, model, variables, data=data, **flags)
+                row.results[side].append(result)
+            yield row
+
+
+def table_lines(rows: Iterable[dict[str, str]]) -> Iterator[str]:
+    """Markdown, from each row's cells by the title of their column."""
+    for number, cells in enumerate(rows):
+        lines = [cells.keys(), ["---"] * len(cells)] if number == 0 else []
+        yield from (f"| {' | '.join(line)} |" for line in [*lines, cells.values()])
+
+
+def summary(rows: list[Row], data: Path | None) -> str:
+    sentences = []
+    for title in rows[0].ratios():
+        ratios = [row.ratios()[title] for row in rows]
+        mean = statistics.geometric_mean(ratios)
+        sentences.append(f"{title}: geometric mean {mean:.2f}, lowest {min(ratios):.2f}.")
+    return " ".join([*sentences, f"Trained on {corpora.describe(data)}."])
+
+
+def main() -> None:
+    models = list(dynet_models.MODELS)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--peers", help="a Python that has DyNet, PyTorch and JAX")
+    parser.add_argument("--baseline", help="a Python that has another release of plait")
+    corpora.add_data_option(parser)
+    parser.add_argument("--models", nargs="+", default=models, choices=models)
+    parser.add_argument("--batches", nargs="+", type=int, default=[1, 32])
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--examples", type=int, help="how many a pass has; it suits each row")
+    parser.add_argument("--seconds", type=float, default=2, help="how long a lap repeats its pass")
+    args = parser.parse_args()
+    if not (args.peers or args.baseline):
+        parser.error("expected --peers, --baseline or both")
+
+    rows: list[Row] = []
+
+    def cells_as_measured() -> Iterator[dict[str, str]]:
+        for row in race(**vars(args)):
+            rows.append(row)
+            yield row.cells()
+
+    for line in table_lines(cells_as_measured()):
+        print(line, flush=True)
+    print(f"\n{summary(rows, args.data)}")
+    sys.exit(not all(row.losses_agree() for row in rows))
+
+
+if __name__ == "__main__":
+    main()
