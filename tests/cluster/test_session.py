@@ -42,7 +42,7 @@ def test_a_call_that_hangs_holds_up_no_other(session, tmp_path):
 
 
 def test_its_files_go_when_it_ends(session, tmp_path):
-    session.call(folders.leave_note, str(tmp_path / "note"))
+    session.call(folders.write_probe, str(tmp_path / "note"))
     made = [tmp_path / "note", Path(session.call(folders.scratch_folder))]
     assert all(path.exists() for path in made)
     session.close()

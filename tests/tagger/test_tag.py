@@ -83,7 +83,7 @@ def test_cutting_text_into_words(words):
 
 def test_both_ways_to_type_an_accent_are_one_word():
     composed, decomposed = (unicodedata.normalize(form, "Việt") for form in ["NFC", "NFD"])
-    assert vocabulary.clues(composed) == vocabulary.clues(decomposed)
+    assert vocabulary.features(composed) == vocabulary.features(decomposed)
     assert vocabulary.letters(composed) == vocabulary.letters(decomposed)
 
 

@@ -47,7 +47,7 @@ def test_the_seed_fixes_every_byte(tagger, toy, tmp_path):
 
 def test_threads_share_one_synchronous_step(toy, monkeypatch):
     monkeypatch.setattr("plait.recipes._tagger.model._DROPOUT", 0)
-    monkeypatch.setattr("plait.recipes._tagger.vocabulary._FORGETTING", 0)
+    monkeypatch.setattr("plait.recipes._tagger.vocabulary._FEATURE_DROPOUT", 0)
     examples = list(corpus.read_examples(toy / "dev.conllu"))
 
     def losses(threads):

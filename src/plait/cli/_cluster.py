@@ -19,14 +19,13 @@ def check(
     file: _File = "cluster.toml",
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")] = False,
 ) -> None:
-    """Check that a job would run on these hosts, and say how to mend what would stop it."""
+    """Check that a job would run on these hosts, and say how to fix what would stop it."""
     from plait.cli import _cluster_display as display
-    from plait.cluster.internal import check as _check
-    from plait.cluster.internal import read_cluster
+    from plait.cluster.internal import check_cluster, read_cluster
 
     with _reporting():
         cluster = read_cluster(file)
-        findings = _check.check(cluster)
+        findings = check_cluster(cluster)
     ok = all(finding.state != "failed" for finding in findings)
     if as_json:
         rows = [dataclasses.asdict(finding) for finding in findings]
@@ -58,8 +57,8 @@ def setup(
                 failed |= failure is not None
             plan, applied = make_plan(), True
             display.show_steps("Still to do", [] if failed else plan.steps)
-    display.show_problems("Left to you", plan.left)
-    if failed or plan.left or (applied and plan.steps):
+    display.show_problems("Left to you", plan.manual)
+    if failed or plan.manual or (applied and plan.steps):
         if plan.steps and not apply:
             print("Nothing was changed. With --apply, setup does the plan, and leaves the rest.")
         raise typer.Exit(1)

@@ -32,7 +32,7 @@ def show_findings(cluster: Cluster, findings: Sequence[Finding]) -> None:
 
 
 def show_problems(title: str, findings: Sequence[Finding]) -> None:
-    """Unwrapped, so that a command can be copied."""
+    """Lines are not wrapped, so that a command can be copied."""
     if not findings:
         return
     print(f"{title}:")

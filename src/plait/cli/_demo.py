@@ -14,20 +14,20 @@ def demo(
     seed: Annotated[int, typer.Option(help="Fixes the weights, the order and dropout.")] = 0,
 ) -> None:
     """Train a Tree-LSTM to guess the first word of a function's name from its body."""
-    from plait.recipes.internal import demo as _demo
-    from plait.recipes.internal import python_trees as _python_trees
+    from plait.recipes.internal import demo as recipe
+    from plait.recipes.internal import python_trees
 
     console = Console(highlight=False, markup=False)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-        files = progress.track(_python_trees.source_files(), description="Reading the library")
-        training, held_out = _python_trees.examples(files)
+        files = progress.track(python_trees.source_files(), description="Reading the library")
+        training, held_out = python_trees.examples(files)
         if not training or not held_out:
             console.print(
                 "The demo needs the standard library's .py files, and this Python has none."
             )
             raise typer.Exit(1)
         plait.seed(seed)
-        model = _demo.Namer(training)
+        model = recipe.Namer(training)
         console.print(
             f"Learning from {len(training):,} functions of Python's standard library whether a "
             f"name starts with {', '.join(model.labels[:-1])} or {model.labels[-1]}."
@@ -35,7 +35,7 @@ def demo(
         bar = progress.add_task("Training", total=epochs * len(training))
         steps, epoch_loss, trees = [], 0.0, 0
         start = time.perf_counter()
-        for step in _demo.train(model, training, epochs, seed):
+        for step in recipe.train(model, training, epochs, seed):
             steps.append(step)
             trees += step.trees
             epoch_loss += step.loss * step.trees / len(training)
@@ -47,13 +47,11 @@ def demo(
                 epoch_loss = 0.0
         seconds = time.perf_counter() - start
 
-    commonest, baseline = _demo.baseline(training, held_out)
+    commonest, baseline = recipe.baseline(training, held_out)
     nodes, calls = sum(step.nodes for step in steps), sum(step.kernel_calls for step in steps)
     table = Table(show_header=False, box=None, pad_edge=False)
-    table.add_row(
-        "Accuracy",
-        f"{_demo.accuracy(model, held_out):.1%} on {len(held_out):,} functions of held-out modules",
-    )
+    accuracy = recipe.accuracy(model, held_out)
+    table.add_row("Accuracy", f"{accuracy:.1%} on {len(held_out):,} functions of held-out modules")
     table.add_row("Baseline", f"{baseline:.1%}, by always guessing '{commonest}'")
     table.add_row("Speed", f"{trees / seconds:,.0f} trees a second, on {plait.instruction_set()}")
     table.add_row("Batching", f"{nodes:,} nodes in {calls:,} kernel calls")

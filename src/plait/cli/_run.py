@@ -63,7 +63,7 @@ def run(
             outcome = Launch(job, restart, signals).run()
             for cause in outcome.causes:
                 _say(cause)
-            # A job that could never start has a fault that waiting will not mend.
+            # If the first attempt could not even start, a restart would fail in the same way.
             hopeless = restart == 0 and not outcome.started
             if not outcome.code or outcome.interrupted or hopeless or restart == restarts:
                 raise typer.Exit(outcome.code)
@@ -91,7 +91,7 @@ def _allow_connections(ranks: int) -> None:
 def _catch_signals() -> queue.SimpleQueue[int]:
     signals: queue.SimpleQueue[int] = queue.SimpleQueue()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # As by nohup.
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # Respect nohup.
             signal.signal(number, lambda number, frame: signals.put(number))
     return signals
 

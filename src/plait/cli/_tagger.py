@@ -61,9 +61,9 @@ def train(
     from plait.recipes.internal import corpus, files, training
 
     checkpoint = Path(f"{out}.checkpoint")
-    leading = plait.cluster.rank() == 0  # Under `plait run`, one rank speaks and keeps the files.
-    with _reporting(), Display(quiet=not leading) as display:
-        if leading:
+    is_main_rank = plait.cluster.rank() == 0  # In a job, only this rank prints and saves.
+    with _reporting(), Display(quiet=not is_main_rank) as display:
+        if is_main_rank:
             _check_outputs(out, plot, inputs=[treebank, dev])
         examples = list(corpus.read_examples(treebank))
         if dev:
@@ -76,17 +76,17 @@ def train(
         settings = training.Settings(seed, epochs, patience, batch, width)
         run = training.Training(examples, held_out, settings)
 
-        if leading and checkpoint.exists():
+        if is_main_rank and checkpoint.exists():
             if resume:
                 files.load_checkpoint(run, checkpoint)
             else:
                 display.say(f"Starting afresh. With --resume, this would go on from {checkpoint}.")
         display.begin(run)
         for _ in run.run(threads, display.advance):
-            if leading:
+            if is_main_rank:
                 files.save_checkpoint(run, checkpoint)
             display.end_epoch(run)
-        if leading:
+        if is_main_rank:
             files.save_model(run.model, out)
             display.end(run, out)
             if plot:
@@ -142,7 +142,7 @@ def tag(
 
 
 def _check_outputs(out: Path, plot: Path | None, inputs: list[Path | None]) -> None:
-    """Find out now, and not after the training, that its results cannot be written."""
+    """Fail before training, and not after it, if the results cannot be written."""
     if plot and plot.suffix.lower() not in _PICTURES:
         raise ValueError(f"{plot}: expected a name that ends in one of {', '.join(_PICTURES)}")
     if plot and not importlib.util.find_spec("matplotlib"):
@@ -165,7 +165,7 @@ def _reporting() -> Iterator[None]:
     try:
         yield
     except BrokenPipeError:
-        raise  # As after `| head`. Typer then leaves in silence.
+        raise  # The reader has gone, as with `| head`. Typer then exits quietly.
     except (OSError, ValueError, MemoryError) as error:
         message = str(error)
         if isinstance(error, OSError) and error.filename:

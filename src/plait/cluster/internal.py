@@ -1,6 +1,6 @@
 """What the other packages of plait use of this one. None of it is public."""
 
-from plait.cluster._hosts import check
+from plait.cluster._hosts.check import check_cluster
 from plait.cluster._hosts.check.finding import Finding, listed
 from plait.cluster._hosts.file import Cluster, read_cluster
 from plait.cluster._hosts.session import HostError
@@ -18,7 +18,7 @@ __all__ = [
     "Job",
     "Launch",
     "Step",
-    "check",
+    "check_cluster",
     "find_program",
     "listed",
     "place",

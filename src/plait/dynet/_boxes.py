@@ -1,4 +1,4 @@
-"""DyNet's boxes for numbers, which its Cython layer exposes."""
+"""Mutable wrappers of numbers, such as `FloatValue`, which DyNet's Cython layer exposes."""
 
 from collections.abc import Iterable
 

@@ -1,4 +1,4 @@
-"""Renewing, cutting back, reading and showing the calling thread's graph."""
+"""Renewing, reverting, reading and printing the calling thread's graph."""
 
 import contextlib
 import sys
@@ -11,7 +11,7 @@ from plait import _core
 from plait._base import Array
 from plait.dynet._expressions.arguments import Dim, check_device
 from plait.dynet._expressions.expression import Expression
-from plait.dynet._expressions.graph import current_graph, graph_version, notes_of, renew_graph
+from plait.dynet._expressions.graph import current_graph, graph_state, graph_version, renew_graph
 from plait.dynet._expressions.native import dim_of, shape_of
 from plait.dynet._operations.inputs import from_columns, from_positions
 
@@ -56,17 +56,17 @@ def cg_version() -> int:
 
 def cg_checkpoint() -> None:
     graph = current_graph()
-    notes_of(graph).checkpoints.append(graph._length())
+    graph_state(graph).checkpoints.append(graph._length())
 
 
 def cg_revert() -> None:
     """Drop what was made since the latest checkpoint. Those expressions become stale."""
     graph = current_graph()
-    notes = notes_of(graph)
-    if not notes.checkpoints:
+    state = graph_state(graph)
+    if not state.checkpoints:
         return
-    length = notes.checkpoints.pop()
-    if not notes.shares_graph:  # Else the tail of the tape holds other examples' nodes too.
+    length = state.checkpoints.pop()
+    if not state.shares_graph:  # In a shared graph, other examples' nodes would be dropped too.
         graph._truncate(length)
 
 

@@ -22,7 +22,7 @@ def _flip(array: Array, is_table: bool) -> Array:
 
 
 def text_to_safetensors(source: Path, target: Path) -> int:
-    """Gives the number of entries."""
+    """Returns the number of entries."""
     arrays: dict[str, Array] = {}
 
     def add(key: str, array: Array, is_table: bool) -> str:
@@ -49,7 +49,7 @@ def text_to_safetensors(source: Path, target: Path) -> int:
 def safetensors_to_text(source: Path, target: Path, tables: Collection[str] = ()) -> int:
     """A file that did not come from DyNet is written in the order of its names.
 
-    Its arrays named in `tables` become lookup parameters. Gives the number of entries.
+    Its arrays named in `tables` become lookup parameters. Returns the number of entries.
     """
     arrays, metadata = read_arrays(source)
     if unknown := set(tables) - set(arrays):

@@ -19,8 +19,8 @@ class _Aliases(MetaPathFinder, Loader):
         return ModuleSpec(fullname, self) if fullname in _ALIASES else None
 
     def exec_module(self, module: ModuleType) -> None:
-        # Programs call dynet_config.set after `install` and before this import, so it is now
-        # that the settings count.
+        # Programs call dynet_config.set between `install` and this import, so the settings are
+        # read again here.
         if module.__name__ == "dynet" and not process.given_params:
             process.initialised = False
             init()

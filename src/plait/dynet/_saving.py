@@ -12,30 +12,32 @@ from plait.dynet._expressions.errors import ModelError
 from plait.dynet._files.meta_files import pickled, unpickled
 from plait.dynet._files.text_files import FileName, file_name_of, read_records, write_records
 from plait.dynet._model.collection import ParameterCollection, expect_collection
-from plait.dynet._model.parameters import Stored, fill
+from plait.dynet._model.parameters import ParameterBase, fill
 from plait.io.internal import replacing
 
 
 def _norms_prefix(key: str) -> str:
-    """Beside the builder's own prefix, where DyNet's `load` does not look."""
+    """The key of a builder's layer norms. It is outside the builder's, so DyNet ignores it."""
     return key.removesuffix("/") + ".norms/"
 
 
-def _norms_of(thing: object) -> list[Stored]:
-    """An LSTM's layer norms belong to the collection above its own."""
+def _norms_of(thing: object) -> list[ParameterBase]:
+    """An LSTM's layer norms, which belong to the parent of its collection."""
     return list(thing._norms()) if isinstance(thing, VanillaLSTMBuilder) else []
 
 
 def _keys(objects: list[Any]) -> list[str]:
-    """Each object's own name, unless another's entries could be taken for its own."""
+    """A key for each object: its name, unless that would also match another object's entries."""
     for thing in objects:
-        if not isinstance(thing, Stored) and not hasattr(thing, "spec"):
+        if not isinstance(thing, ParameterBase) and not hasattr(thing, "spec"):
             raise AttributeError(
                 "[save] expected parameters, or objects with spec, from_spec and "
                 f"param_collection, got {describe(thing)}"
             )
     names = [
-        file_name_of((thing if isinstance(thing, Stored) else thing.param_collection()).name())
+        file_name_of(
+            (thing if isinstance(thing, ParameterBase) else thing.param_collection()).name()
+        )
         for thing in objects
     ]
     prefixes = [name for name in names if name.endswith("/")]
@@ -53,7 +55,7 @@ def save(basename: FileName, objects: Iterable[Any]) -> None:
     base, objects = os.fsdecode(basename), list(objects)
     meta, records = b"", []
     for thing, key in zip(objects, _keys(objects), strict=True):
-        if isinstance(thing, Stored):
+        if isinstance(thing, ParameterBase):
             meta += pickled(("LookupParameters" if thing._is_table else "Parameters", key))
             records.append(thing._record(key))
             continue
@@ -61,7 +63,7 @@ def save(basename: FileName, objects: Iterable[Any]) -> None:
         records += thing.param_collection()._records(key)
         for number, norm in enumerate(_norms_of(thing)):
             records.append(norm._record(f"{_norms_prefix(key)}_{number}"))
-    unpickled(meta, "the specs to save")  # What `load` would refuse is better refused now.
+    unpickled(meta, "the specs to save")  # Fail now if `load` would refuse this file.
     with replacing(f"{base}.meta") as file:
         file.write(meta)
         write_records(f"{base}.data", records)

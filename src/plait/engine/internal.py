@@ -1,13 +1,18 @@
 """What the other packages of plait use of this one. None of it is public."""
 
 from plait.engine import _layout as layout
-from plait.engine import _random as random
 from plait.engine._gradients import Entry, from_entries, gradients_of
 from plait.engine._gradients import _dense as dense
 from plait.engine._graph import Batch, Model, Place, Type, draw_key, graph_for
 from plait.engine._layout import as_shape, strides_of
 from plait.engine._native import as_indices, as_tensor, dialect, operation
-from plait.engine._random import Stream, example_stream, weight_generator
+from plait.engine._random import (
+    Stream,
+    eager_stream,
+    example_stream,
+    graph_stream,
+    weight_generator,
+)
 from plait.engine._reductions import Axes
 from plait.engine._saving import check_state, state_arrays
 from plait.engine._shortcuts import layer_shortcut, list_shortcut, shortcut
@@ -29,15 +34,16 @@ __all__ = [
     "dense",
     "dialect",
     "draw_key",
+    "eager_stream",
     "example_stream",
     "from_entries",
     "gradients_of",
     "graph_for",
+    "graph_stream",
     "layer_shortcut",
     "layout",
     "list_shortcut",
     "operation",
-    "random",
     "shortcut",
     "state_arrays",
     "strides_of",

@@ -72,7 +72,7 @@ class Pool:
         return self._native.alloc(_byte_count("a size", size, too_large=MemoryError))
 
     def stats(self) -> Stats:
-        """Its figures now."""
+        """The pool's current figures."""
         return Stats(*self._native.stats())
 
     def trim(self) -> int:
@@ -80,7 +80,7 @@ class Pool:
         return self._native.trim()
 
     def snapshot(self) -> Snapshot:
-        """Its chunks and blocks now, and its use until now."""
+        """The pool's current chunks and blocks, and the history of its use."""
         stats, pieces, history, stride = self._native.snapshot()
         chunks: list[Chunk] = []
         for address, size, used, starts_chunk, tier, huge in pieces:

@@ -26,8 +26,12 @@ def run_batch(
     context: contextvars.Context,
     stop: threading.Event,
 ) -> list[Any]:
-    """`examples` are numbered. A read parks its greenlet, until all are parked."""
-    conductor, thread = greenlet.getcurrent(), _core.thread_number()
+    """Call `function` on each (number, example), and return the results in order.
+
+    An example that reads a value is suspended. Once all are suspended or finished, the graph is
+    evaluated, and they resume.
+    """
+    scheduler, thread = greenlet.getcurrent(), _core.thread_number()
     results: dict[int, Any] = {}
 
     def run(number: int, example: Any) -> None:
@@ -42,15 +46,15 @@ def run_batch(
             if not closing:
                 raise RuntimeError(f"[map] example {number} raised GreenletExit") from None
 
-    def park() -> None:
+    def suspend() -> None:
         if not closing and greenlet.getcurrent() in members:
-            conductor.switch()
+            scheduler.switch()
 
     members = {greenlet.greenlet(run): numbered for numbered in examples}
     for member in members:
         member.gr_context = context.copy()
     closing = False
-    graph._before_computing(park)
+    graph._before_computing(suspend)
     try:
         waiting = list(members)
         while waiting:
@@ -64,7 +68,7 @@ def run_batch(
         closing = True
         graph._before_computing(None)
         for member in members:
-            # Each parked example unwinds, running its `finally` blocks. The first error stands.
+            # Suspended examples run their `finally` blocks. Only the original error is raised.
             with contextlib.suppress(Exception):
                 member.throw()
     return [results[number] for number, _ in examples]

@@ -7,7 +7,7 @@ from typing import TypeVar
 from plait import _core, memory
 from plait._base import describe, whole_number
 from plait.engine import Graph
-from plait.engine.internal import random as _random
+from plait.engine.internal import Stream, example_stream, graph_stream
 from plait.parallel._batch import Stopped, run_batch
 
 _Example = TypeVar("_Example")
@@ -62,7 +62,8 @@ def map(
                     members = list(itertools.islice(numbered, size))
                 if not members:
                     return
-                # Without a seed it would take a graph number, and shift later graphs' draws.
+                # Examples have their own random streams. An unseeded graph would use up a graph
+                # number, and so change the random numbers of later graphs.
                 graph = Graph(train=train, grad=grad, seed=0, pool=pool)
                 results[members[0][0]] = run_batch(function, members, graph, stream, context, stop)
         except Stopped:
@@ -76,21 +77,21 @@ def map(
         try:
             raise next((e for e in errors if not isinstance(e, Exception)), errors[0])
         finally:
-            errors.clear()  # Or the traceback would hold itself, and the batch's graph with it.
+            errors.clear()  # This breaks a reference cycle that would keep the graph alive.
     return [result for first in sorted(results) for result in results[first]]
 
 
-def _stream(seed: int | None) -> _random.Stream:
+def _stream(seed: int | None) -> Stream:
     if seed is not None:
-        return _random.graph_stream(whole_number("map", "a seed", seed))
-    outer = _random.example_stream.get()
+        return graph_stream(whole_number("map", "a seed", seed))
+    outer = example_stream.get()
     if outer is not None and outer[1] == _core.thread_number():
         return outer[0].next_child()
-    return _random.graph_stream(None)
+    return graph_stream(None)
 
 
 def _run_on_threads(work: Callable[[], None], count: int, stop: threading.Event) -> None:
-    """The calling thread is one of them, so that it can be interrupted."""
+    """Run `work` on `count` threads. The caller is one of them, so that Ctrl-C reaches it."""
     if count == 1:
         return work()
     # Ctrl-C inside `start` or `join` loses track of a thread. So helpers do nothing until all have

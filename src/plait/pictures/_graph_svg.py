@@ -9,9 +9,9 @@ from plait.engine.internal import Model
 from plait.pictures._outline import Leaf, Outline, Step, colour, outline, parameter_names, printable
 from plait.pictures._svg import box, document, text
 
-_MOST_NODES, _MOST_BATCHES, _MOST_LANES, _MOST_OPERATIONS = 500, 80, 100, 25
-_MARGIN, _TOP, _ROW, _LANE, _RADIUS = 20, 46, 36, 12, 8
-_LETTER = 7.2  # A generous width, since the font is the viewer's.
+_MOST_NODES, _MOST_BATCHES, _MOST_COLUMNS, _MOST_OPERATIONS = 500, 80, 100, 25
+_MARGIN, _TOP, _ROW, _COLUMN_WIDTH, _RADIUS = 20, 46, 36, 12, 8
+_LETTER_WIDTH = 7.2  # An overestimate, since the viewer chooses the font.
 _STRIPE, _GREY = "#f3f5f8", "#5f6b7c"
 _FAINT, _RIGHT = f'fill="{_GREY}"', 'text-anchor="end"'
 
@@ -24,55 +24,62 @@ def draw(graph: _core.Graph, model: Model | None) -> str:
         title += f", but reads in between made it {calls:,} kernel calls"
     if nodes <= _MOST_NODES and batches <= _MOST_BATCHES:
         whole = outline(graph, names)
-        lanes = _lanes(whole)
-        if max(lanes.values(), default=0) < _MOST_LANES:
-            return _drawing(title, whole, lanes)
+        columns = _columns(whole)
+        if max(columns.values(), default=0) < _MOST_COLUMNS:
+            return _drawing(title, whole, columns)
     return _table(title, tally)
 
 
-def _lanes(whole: Outline) -> dict[int, int]:
-    """Each node's place across the page, as near as can be to the middle of its inputs.
+def _columns(whole: Outline) -> dict[int, int]:
+    """Each node's column, which is as near as possible to the mean column of its inputs.
 
-    A node keeps its lane down to the row above its last reader, so no line runs through a node.
+    A node keeps its column down to the row above its last reader, so no line runs through a node.
     """
     reads = [_computed_inputs(step, whole.leaves) for step in whole.steps]
     last_read = {i: row for row, step in enumerate(reads) for read in step.values() for i in read}
     # The order of recording keeps each example's nodes together.
     first_nodes = sorted(node for step in reads for node, inputs in step.items() if not inputs)
     readers = Counter(i for step in reads for read in step.values() for i in read)
-    lanes: dict[int, int] = {}
+    columns: dict[int, int] = {}
 
-    def wish(node: int, inputs: list[int]) -> float:
+    def preferred_column(node: int, inputs: list[int]) -> float:
         if not inputs:
             return 2 * first_nodes.index(node)
-        # An input that many share would pull all the examples together.
+        # A widely shared input counts for less, or it would pull all the examples together.
         weights = {i: readers[i] ** -2 for i in inputs}
-        return math.fsum(lanes[i] * weights[i] for i in inputs) / math.fsum(weights.values())
+        return math.fsum(columns[i] * weights[i] for i in inputs) / math.fsum(weights.values())
 
     for row, step in enumerate(reads):
-        taken = {lane for node, lane in lanes.items() if last_read.get(node, 0) > row}
-        wishes = {node: wish(node, inputs) for node, inputs in step.items()}
+        taken = {column for node, column in columns.items() if last_read.get(node, 0) > row}
+        wishes = {node: preferred_column(node, inputs) for node, inputs in step.items()}
         for node in sorted(wishes, key=wishes.__getitem__):
-            lane = lanes[node] = _nearest_free(wishes[node], taken)
-            taken |= {lane - 1, lane, lane + 1}
-    leftmost = min(lanes.values(), default=0)
-    return {node: lane - leftmost for node, lane in lanes.items()}
+            column = columns[node] = _nearest_free(wishes[node], taken)
+            taken |= {column - 1, column, column + 1}
+    leftmost = min(columns.values(), default=0)
+    return {node: column - leftmost for node, column in columns.items()}
 
 
 def _computed_inputs(step: Step, leaves: dict[int, Leaf]) -> dict[int, list[int]]:
     return {node: [i for i in inputs if i not in leaves] for node, inputs in step.inputs.items()}
 
 
-def _nearest_free(wish: float, taken: set[int]) -> int:
-    around = (round(wish) + side * distance for distance in itertools.count() for side in (1, -1))
-    return next(lane for lane in around if lane not in taken)
+def _nearest_free(preferred_column: float, taken: set[int]) -> int:
+    around = (
+        round(preferred_column) + side * distance
+        for distance in itertools.count()
+        for side in (1, -1)
+    )
+    return next(column for column in around if column not in taken)
 
 
-def _drawing(title: str, whole: Outline, lanes: dict[int, int]) -> str:
+def _drawing(title: str, whole: Outline, columns: dict[int, int]) -> str:
     captions = [(step.label, _leaves_read(step, whole.leaves)) for step in whole.steps]
     longest = max((len(line) for caption in captions for line in caption), default=0)
-    left = _MARGIN + 26 + _LETTER * longest + _MARGIN
-    width = max(left + _LANE * max(lanes.values(), default=0), _title_width(title)) + 2 * _MARGIN
+    left = _MARGIN + 26 + _LETTER_WIDTH * longest + _MARGIN
+    width = (
+        max(left + _COLUMN_WIDTH * max(columns.values(), default=0), _title_width(title))
+        + 2 * _MARGIN
+    )
     places: dict[int, tuple[float, float]] = {}
     rows, lines, dots = [], [], []
     for row, (step, (label, leaves)) in enumerate(zip(whole.steps, captions, strict=True)):
@@ -84,7 +91,7 @@ def _drawing(title: str, whole: Outline, lanes: dict[int, int]) -> str:
             text(_MARGIN + 26, y + 12, leaves, f'{_FAINT} font-size="11"'),
         ]
         for node, inputs in _computed_inputs(step, whole.leaves).items():
-            x, _ = places[node] = left + _LANE * lanes[node], y
+            x, _ = places[node] = left + _COLUMN_WIDTH * columns[node], y
             lines += [_line(*places[source], x, y) for source in inputs]
             dots.append(f'<circle cx="{x:.0f}" cy="{y:.0f}" r="{_RADIUS}" fill="{step.colour}"/>')
     parts = [_title(title), *rows, f'<g fill="none" stroke="{_GREY}">', *lines, *dots, "</g>"]
@@ -110,7 +117,7 @@ def _table(title: str, tally: dict[str, tuple[int, int]]) -> str:
     rows = [(printable(name), *counts) for name, counts in ranked[:_MOST_OPERATIONS]]
     if rest := [counts for _, counts in ranked[_MOST_OPERATIONS:]]:
         rows.append((f"{len(rest)} others", sum(n for n, _ in rest), sum(b for _, b in rest)))
-    left, top, step, bar = _MARGIN + _LETTER * max(len(row[0]) for row in rows), 84, 22, 200
+    left, top, step, bar = _MARGIN + _LETTER_WIDTH * max(len(row[0]) for row in rows), 84, 22, 200
 
     def cells(y: float, words: list[str], style: str = "") -> list[str]:
         return [
@@ -139,4 +146,4 @@ def _title(words: str) -> str:
 
 
 def _title_width(words: str) -> float:
-    return _MARGIN + _LETTER * 15 / 12 * len(words)
+    return _MARGIN + _LETTER_WIDTH * 15 / 12 * len(words)

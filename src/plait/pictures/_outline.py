@@ -8,7 +8,7 @@ from plait._base import describe
 from plait.engine.internal import Batch, Model
 
 _LONGEST_NAME = 40
-_GOLDEN_TURN = 0.381966  # Each hue lies far from the last few.
+_GOLDEN_ANGLE = 0.381966  # As a share of the colour wheel. It keeps nearby hues distinct.
 
 
 class Leaf(NamedTuple):
@@ -25,7 +25,7 @@ class Step(NamedTuple):
 
 
 class Outline(NamedTuple):
-    leaves: dict[int, Leaf]  # Without plain numbers, which would double the size of a drawing.
+    leaves: dict[int, Leaf]  # Plain numbers are left out: they would double a drawing's size.
     steps: list[Step]
 
 
@@ -48,7 +48,7 @@ def outline(graph: _core.Graph, names: dict[int, str]) -> Outline:
 
 
 def parameter_names(owner: str, model: Model | None) -> dict[int, str]:
-    """By the parameter's `id`."""
+    """The name of each of the model's parameters, keyed by its `id`."""
     if model is None:
         return {}
     if not hasattr(model, "named_parameters"):
@@ -57,11 +57,11 @@ def parameter_names(owner: str, model: Model | None) -> dict[int, str]:
 
 
 def printable(name: str, longest: int = _LONGEST_NAME) -> str:
-    """Users name operations and parameters, and neither XML nor DOT can hold every character."""
+    """A user's name for something, shortened, and without characters that XML or DOT forbid."""
     short = name if len(name) <= longest else name[: longest - 1] + "…"
     return "".join(letter if letter.isprintable() else "?" for letter in short)
 
 
 def colour(number: int) -> str:
-    channels = colorsys.hls_to_rgb((0.58 + number * _GOLDEN_TURN) % 1, 0.7, 0.7)
+    channels = colorsys.hls_to_rgb((0.58 + number * _GOLDEN_ANGLE) % 1, 0.7, 0.7)
     return "#" + "".join(f"{round(255 * channel):02x}" for channel in channels)

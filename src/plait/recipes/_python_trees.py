@@ -14,7 +14,7 @@ _LIBRARY = Path(sysconfig.get_path("stdlib"))
 _LEFT_OUT = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings"}
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _LABELS = {"get", "set", "is", "add", "read", "write", "close", "parse", "check", "find"}
-# Only a function's first nodes, breadth first, are kept: they tell the most.
+# Only a function's first nodes in breadth-first order are kept, since they say most about it.
 _MOST_NODES = 64
 
 

@@ -55,13 +55,13 @@ class ArrayExecutor:
         with np.errstate(all="ignore"):
             for batch in reversed(self._batches):
                 if batch.result_type[1] == FLOAT32:
-                    self._flow_back(batch, gradients)
+                    self._backward(batch, gradients)
         found: dict[Any, Array] = {}
         for node, parameter in self._parameters.items():
             found[parameter] = found.get(parameter, 0) + gradients[node].reshape(parameter._shape)
         return found
 
-    def _flow_back(self, batch: Batch, gradients: dict[int, Array]) -> None:
+    def _backward(self, batch: Batch, gradients: dict[int, Array]) -> None:
         shape = ((batch.parts,) if batch.parts > 1 else ()) + batch.result_type[0]
         own = [(node, 0) for node in batch.nodes]
         gradient, output = _stack(gradients, own, shape), _stack(self._values, own, shape)

@@ -65,7 +65,7 @@ def _elementwise(value: Function, slopes: Function | None = None) -> Callable[[i
 
 
 def _gathering(positions: Function) -> Rule:
-    """From positions(x, *others): where in its member of `x` each element of the result lies."""
+    """The rule of a gather. `positions(x, *others)` gives each result element's index in `x`."""
 
     def places(x: Array, *others: Array) -> Array:
         at = positions(x, *others)
@@ -145,7 +145,7 @@ def _cross_entropy(keep: int) -> Rule:
 
 
 def _product(as_matrices: Function) -> Callable[[], Rule]:
-    """From as_matrices(*inputs), which reshapes them for `first @ second + third`."""
+    """The rule of a product. `as_matrices` reshapes the inputs for `first @ second + third`."""
 
     def forward(*inputs: Array) -> Any:
         a, b, *addend = as_matrices(*inputs)

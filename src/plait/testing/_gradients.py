@@ -54,7 +54,7 @@ def check_gradients(
             rise = loss_at(parameter, weights + _STEP * direction)
             rise -= loss_at(parameter, weights - _STEP * direction)
             expected, got = rise / (2 * _STEP), float(np.vdot(gradient, direction))
-            # Against the gradient's norm, since the terms of one slope may happen to cancel.
+            # The tolerance scales with the gradient's norm, since a slope may happen to be 0.
             if not abs(got - expected) <= atol + rtol * np.linalg.norm(gradient) < np.inf:
                 raise AssertionError(
                     f"[check_gradients] expected a slope of {expected:.6g} for "

@@ -9,7 +9,7 @@ import tomllib
 from ipaddress import IPv4Network
 from typing import Any
 
-from plait.cluster._hosts import values as _values
+from plait.cluster._hosts import validators
 
 _MOST_BYTES = 1 << 20
 
@@ -84,12 +84,12 @@ def _read_toml(text: str) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     for key, value in sorted(table.items(), key=lambda item: item[0] != "version"):
         try:
-            if key not in _values.READERS:
-                raise ValueError(_unknown(key, list(_values.READERS)))
-            settings[key] = _values.READERS[key](value)
+            if key not in validators.READERS:
+                raise ValueError(_unknown(key, list(validators.READERS)))
+            settings[key] = validators.READERS[key](value)
         except ValueError as error:
             line = _line_of(lines, key)
-            if isinstance(error, _values.ItemError):
+            if isinstance(error, validators.ItemError):
                 line = _line_of_item(lines, line, error)
             raise _LineError(line, key if key.isprintable() else repr(key), error) from None
     if "hosts" not in settings:
@@ -106,13 +106,13 @@ def _unknown(key: str, known: list[str]) -> str:
     return f"unknown key; {hint}"
 
 
-# tomllib keeps no positions, so these two find them again in the text.
+# tomllib does not report line numbers, so the next two functions search the text for them.
 def _line_of(lines: list[str], key: str) -> int:
     start = re.compile(rf"""\s*\[*\s*["']?{re.escape(key)}["']?\s*[=.\]]""")
     return next((number for number, line in enumerate(lines, 1) if start.match(line)), 1)
 
 
-def _line_of_item(lines: list[str], first: int, error: _values.ItemError) -> int:
+def _line_of_item(lines: list[str], first: int, error: validators.ItemError) -> int:
     line = first
     for clue in error.clues:
         word = re.compile(rf"(?<![\w.-]){re.escape(clue)}(?![\w.-])")
@@ -141,11 +141,11 @@ def _read_hostfile(text: str) -> dict[str, Any]:
                 raise ValueError("this looks like TOML, but the file's name does not end in .toml")
             login, _, place = words[0].rpartition("@")
             name, colon, count = place.partition(":")
-            name = _values.host_name(name)
+            name = validators.host_name(name)
             key = "user"
             if slots and (login or None) != user:
                 raise ValueError(f"expected one user for all hosts, got {words[0]!r}")
-            user = _values.user(login) if login else None
+            user = validators.user(login) if login else None
             key = "slots"
             fields = {"slots": count} if colon else {}
             for word in words[1:]:
@@ -154,10 +154,10 @@ def _read_hostfile(text: str) -> dict[str, Any]:
                     raise ValueError(f"expected one host a line, then slots=N, got {word!r}")
                 fields[field] = value
             count = fields.get("slots", fields.get("max_slots", "1"))
-            more = _values.slots(int(count) if count.isdecimal() else count)
-            slots[name] = _values.slots(slots.get(name, 0) + more)
+            more = validators.slots(int(count) if count.isdecimal() else count)
+            slots[name] = validators.slots(slots.get(name, 0) + more)
             key = "host"
-            _values.host_count(len(slots))
+            validators.host_count(len(slots))
         except ValueError as error:
             raise _LineError(number, key, error) from None
     if not slots:

@@ -65,7 +65,7 @@ def run_under_mpi(
 ) -> subprocess.CompletedProcess[str]:
     """One rank in each slot. If it hangs, the exit code is negative, and the errors say so.
 
-    Ranks that hang on other hosts may stay, so `argv` should set an alarm of its own.
+    Ranks that hang on other hosts may stay, so `argv` should set a `signal.alarm` of its own.
     """
     with mpirun(cluster, cluster.size, argv) as process:
         try:
@@ -79,18 +79,18 @@ def run_under_mpi(
 
 
 def find_mpirun(cluster: Cluster | None) -> str:
-    """The bundled one lies beside Python, and starts the daemon of the same path on each host."""
+    """The bundled `mpirun` is beside Python. It expects its daemon at that path on every host."""
     if cluster is None:
         found = shutil.which("mpirun", path=sysconfig.get_path("scripts")) or shutil.which("mpirun")
-        cure = "pip install 'plait[cluster]' brings one"
+        fix = "pip install 'plait[cluster]' brings one"
     elif cluster.mpi == "system":
-        found, cure = shutil.which("mpirun"), "install Open MPI"
+        found, fix = shutil.which("mpirun"), "install Open MPI"
     else:
         folder = os.path.dirname(cluster.python)
         found = shutil.which("mpirun", path=folder)
-        cure = f"start the job on a host that has plait[cluster] installed in {folder}"
+        fix = f"start the job on a host that has plait[cluster] installed in {folder}"
     if found is None:
-        raise FileNotFoundError(f"expected Open MPI's mpirun on this machine, found none; {cure}")
+        raise FileNotFoundError(f"expected Open MPI's mpirun on this machine, found none; {fix}")
     return found
 
 
@@ -109,7 +109,7 @@ def end_mpirun(process: subprocess.Popen[bytes]) -> None:
 
 
 def _over_ssh(cluster: Cluster, folder: Path) -> dict[str, str]:
-    # Slower to give up than the job's own watch, which can say which host fell silent.
+    # ssh must time out later than the launcher does, since only the launcher can name a lost host.
     patient = dataclasses.replace(
         cluster, ssh_options=(*cluster.ssh_options, "ServerAliveCountMax=10")
     )

@@ -1,4 +1,4 @@
-"""One login to a host, through which functions of `_remote` are called."""
+"""One login to a host, through which the functions of `remote/` are called."""
 
 import contextlib
 import dataclasses
@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import IO, Any, TypeVar, TypeVarTuple, cast
 
-from plait.cluster._hosts import ssh as _ssh
+from plait.cluster._hosts import ssh
 from plait.cluster._hosts.file import Cluster
 from plait.cluster._hosts.remote import agent, machine
 
@@ -33,11 +33,11 @@ _IN_ANY_PYTHON = (
 
 
 class HostError(Exception):
-    """Something failed on a host. `said` is all of the message, and `str` gives its last line."""
+    """Something failed on a host. `full_text` has its output, and `str` the last line of it."""
 
-    def __init__(self, said: str) -> None:
-        super().__init__(_ssh.last_line(said))
-        self.said = said
+    def __init__(self, full_text: str) -> None:
+        super().__init__(ssh.last_line(full_text))
+        self.full_text = full_text
 
 
 class Session:
@@ -49,7 +49,7 @@ class Session:
         self._requests = cast(IO[bytes], self._process.stdin)
         self._lock, self._ids = threading.Lock(), itertools.count(1)
         self._sent_modules: set[str] = set()
-        self._last_words: str | None = None
+        self._disconnect_reason: str | None = None
         started: Future[Any] = Future()
         self._waiting = {0: started}
         threading.Thread(target=self._read_replies, daemon=True).start()
@@ -73,8 +73,8 @@ class Session:
             "arguments": arguments,
         }
         self._waiting[number] = reply
-        if self._last_words is not None:
-            raise HostError(self._last_words)
+        if self._disconnect_reason is not None:
+            raise HostError(self._disconnect_reason)
         with self._lock:
             if module not in self._sent_modules:
                 self._sent_modules.add(module)
@@ -129,10 +129,10 @@ class Session:
                     else:
                         waiting.set_result(reply["result"])
             self._errors.seek(0)
-            said = self._errors.read().decode(errors="replace").strip()
-        self._last_words = said or "the connection closed"
+            full_text = self._errors.read().decode(errors="replace").strip()
+        self._disconnect_reason = full_text or "the connection closed"
         for waiting in self._waiting.copy().values():
-            waiting.set_exception(HostError(self._last_words))
+            waiting.set_exception(HostError(self._disconnect_reason))
 
 
 class Sessions:
@@ -140,7 +140,7 @@ class Sessions:
 
     def __init__(self, cluster: Cluster) -> None:
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-        with contextlib.suppress(ValueError, OSError):  # Each session holds three.
+        with contextlib.suppress(ValueError, OSError):  # Each session keeps three files open.
             resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         self.cluster = cluster
         self._open, self.refused = _attempt_each(cluster.names, self._log_in)
@@ -149,7 +149,7 @@ class Sessions:
         return self
 
     def __exit__(self, *_: object) -> None:
-        _ssh.on_each(self._open, lambda host: self[host].close())
+        ssh.on_each(self._open, lambda host: self[host].close())
 
     def __getitem__(self, host: str) -> Session:
         return self._open[host]
@@ -165,8 +165,8 @@ class Sessions:
         except HostError as error:
             self.refused[host] = error
 
-    def drop_the_lost(self) -> None:
-        """Count the hosts that no longer answer among the refused."""
+    def drop_lost_hosts(self) -> None:
+        """Move the hosts that no longer answer to `refused`."""
         _, lost = self.each(lambda host: self[host].call(machine.describe))
         for host, error in lost.items():
             self._open.pop(host).close()
@@ -180,7 +180,7 @@ class Sessions:
 
     def _log_in(self, host: str, may_ask: bool = False) -> Session:
         argv = ["sh", "-c", _IN_ANY_PYTHON, "sh", _START, self.cluster.python]
-        command = _ssh.remote_command(without_updates(self.cluster), host, argv, may_ask=may_ask)
+        command = ssh.remote_command(without_updates(self.cluster), host, argv, may_ask=may_ask)
         return Session(command, None if may_ask else 30)
 
 
@@ -203,7 +203,7 @@ def _attempt_each(
         except HostError as error:
             return error
 
-    outcomes = _ssh.on_each(hosts, attempt).items()
+    outcomes = ssh.on_each(hosts, attempt).items()
     return (
         {host: outcome for host, outcome in outcomes if not isinstance(outcome, HostError)},
         {host: outcome for host, outcome in outcomes if isinstance(outcome, HostError)},

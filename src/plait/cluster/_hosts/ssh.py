@@ -41,7 +41,7 @@ def remote_command(
     cluster: Cluster, host: str, argv: Sequence[str], *, may_ask: bool = False
 ) -> list[str]:
     """The local command that runs `argv` on `host`."""
-    # `exec` keeps a first word that has a dash or an equals sign from the remote shell's eyes.
+    # Without `exec`, the remote shell could take the first word for an option or an assignment.
     return [*ssh_command(cluster, may_ask=may_ask), "--", host, f"exec {shlex.join(argv)}"]
 
 
@@ -69,10 +69,10 @@ def on_each(names: Iterable[str], function: Callable[[str], _T]) -> dict[str, _T
 
 
 def last_line(output: str) -> str:
-    """Where ssh and most programs give the cause of a failure."""
+    """The last line, which is where ssh and most programs give the cause of a failure."""
     return printable(output.strip().rpartition("\n")[2].strip())
 
 
 def printable(text: str) -> str:
-    """With control characters spelt out, so that a host cannot command the terminal."""
+    """`text` with control characters escaped, so that a host's output cannot drive the terminal."""
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)

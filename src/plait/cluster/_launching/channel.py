@@ -1,4 +1,4 @@
-"""The connection between the launcher and one rank's keeper, which carries lines of JSON."""
+"""The connection between the launcher and one rank's supervisor, which carries lines of JSON."""
 
 import contextlib
 import json
@@ -9,23 +9,23 @@ from typing import Any
 Message = dict[str, Any]
 
 JOB_VARIABLE = "PLAIT_JOB"  # The launcher's address and port, and the job's token.
-SILENCE_SECONDS = 10
+TIMEOUT_SECONDS = 10
 _LONGEST_MESSAGE = 1 << 24
 
 
 class Channel:
-    """The kernels watch the link, so a busy or a stopped process is not taken for a lost one."""
+    """TCP keepalive detects a lost host, so a busy or stopped process is not mistaken for one."""
 
     def __init__(self, connection: socket.socket) -> None:
         self._socket, self._unread = connection, b""
-        connection.settimeout(SILENCE_SECONDS)
+        connection.settimeout(TIMEOUT_SECONDS)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         if sys.platform == "linux":
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             for option, value in [
                 (socket.TCP_KEEPIDLE, 2),
                 (socket.TCP_KEEPINTVL, 1),
-                (socket.TCP_USER_TIMEOUT, SILENCE_SECONDS * 1000),
+                (socket.TCP_USER_TIMEOUT, TIMEOUT_SECONDS * 1000),
             ]:
                 connection.setsockopt(socket.IPPROTO_TCP, option, value)
 
@@ -33,11 +33,11 @@ class Channel:
         return self._socket.fileno()
 
     def send(self, **message: Any) -> None:
-        with contextlib.suppress(OSError):  # The next `receive` tells of it.
+        with contextlib.suppress(OSError):  # The next `receive` reports a broken connection.
             self._socket.sendall(json.dumps(message).encode() + b"\n")
 
     def receive(self) -> list[Message]:
-        """Whatever has arrived whole. Call it when the channel is readable.
+        """The complete messages that have arrived. Call it when the channel is readable.
 
         Raises `EOFError` if the other process has gone, and `OSError` if its host is silent.
         """

@@ -1,4 +1,4 @@
-"""One run of a job, from `mpirun`'s start to the last keeper's end."""
+"""One run of a job, from `mpirun`'s start to the last supervisor's end."""
 
 import contextlib
 import dataclasses
@@ -18,18 +18,18 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import IO, Any, NamedTuple
 
 from plait.cluster._hosts.mpirun import end_mpirun, mpirun
-from plait.cluster._launching.channel import JOB_VARIABLE, SILENCE_SECONDS, Channel, Message
+from plait.cluster._launching.channel import JOB_VARIABLE, TIMEOUT_SECONDS, Channel, Message
 from plait.cluster._launching.placement import Placement
 from plait.cluster._launching.program import Program
 from plait.cluster._training.servers import ADDRESSES_VARIABLE, fresh_key
 
-_TICK = 0.05
+_POLL_SECONDS = 0.05
 _START_SECONDS = 60
-_INTERRUPT_SECONDS = 20  # For scripts to save.
+_INTERRUPT_SECONDS = 20  # Time for scripts to save after Ctrl-C.
 _FAILED_END_SECONDS = 10
-_END_SECONDS = 150  # For servers to write a last checkpoint.
+_END_SECONDS = 150  # Time for servers to write a last checkpoint.
 _LABEL = re.compile(rb"\[\d+\] ")
-_LOST = 255  # As ssh exits.
+_LOST_HOST = 255  # The exit code that ssh also uses for a lost connection.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,98 +48,104 @@ class Outcome(NamedTuple):
 
 
 @dataclasses.dataclass
-class _Member:
+class _Rank:
+    """What the launcher knows of one rank and its supervisor."""
+
     channel: Channel
     host: str
     ready: Message | None = None
-    orderly: bool = False
+    announced_exit: bool = False
     exited: bool = False
     gone: bool = False
 
 
-class _Evidence(enum.IntEnum):
-    """That a rank's end is the job's failure."""
+class _Certainty(enum.IntEnum):
+    """How sure it is that a rank's exit is what made the job fail."""
 
     IF_OTHERS_HANG = enum.auto()
-    LIKELY = enum.auto()  # But MPI may have aborted it, for the loss of another.
+    LIKELY = enum.auto()  # MPI may have aborted this rank because another one died.
     CERTAIN = enum.auto()
 
 
-# How long the job goes on: for the others to end, for the true cause, or for the script to exit.
-_PATIENCE = {_Evidence.IF_OTHERS_HANG: 15, _Evidence.LIKELY: 2, _Evidence.CERTAIN: 6}
+# How long to wait after a failure: for the other ranks to finish, for a more certain cause to be
+# reported, and for the failed script to exit, in that order.
+_WAIT_SECONDS = {_Certainty.IF_OTHERS_HANG: 15, _Certainty.LIKELY: 2, _Certainty.CERTAIN: 6}
 
 
-class _Culprit(NamedTuple):
-    member: _Member
+class _Failure(NamedTuple):
+    member: _Rank
     code: int
     cause: str
-    evidence: _Evidence
+    certainty: _Certainty
 
 
 class Launch:
-    """`signals` gets the user's. The first is passed to the ranks, and a second ends them."""
+    """Starts a job, watches it and ends it.
+
+    The user's signals arrive in `signals`. The first goes to the ranks, and a second ends them.
+    """
 
     def __init__(self, job: Job, restart: int, signals: queue.SimpleQueue[int]) -> None:
         self._job, self._restart, self._signals = job, restart, signals
         self._size = job.placement.size
         self._token = secrets.token_hex(16)
         self._selector = selectors.DefaultSelector()
-        self._members: dict[int, _Member] = {}
+        self._ranks: dict[int, _Rank] = {}
         self._code, self._causes = 0, dict[str, None]()
         self._started = self._ending = False
-        self._culprit: _Culprit | None = None
+        self._failure: _Failure | None = None
         self._signal: int | None = None
         self._deadline = 0.0
-        self._remarks: list[str] = []  # mpirun's own.
+        self._mpirun_messages: list[str] = []  # Its output that came from no rank.
 
     def run(self) -> Outcome:
         placement = self._job.placement
-        keeper = [placement.python, "-P", "-m", "plait.cluster._launching.supervisor"]
+        supervisor = [placement.python, "-P", "-m", "plait.cluster._launching.supervisor"]
         with (
             self._selector,
             socket.create_server((placement.address, 0), backlog=self._size + 128) as listener,
         ):
             job = f"{placement.address} {listener.getsockname()[1]} {self._token}"
             with (
-                mpirun(placement.cluster, self._size, keeper, {JOB_VARIABLE: job}) as process,
+                mpirun(placement.cluster, self._size, supervisor, {JOB_VARIABLE: job}) as process,
                 self._relaying(process),
             ):
                 try:
-                    self._conduct(listener, process)
+                    self._run_phases(listener, process)
                 finally:
                     for key in list(self._selector.get_map().values()):
                         self._drop(key.fileobj)
                 with contextlib.suppress(subprocess.TimeoutExpired):
-                    process.wait(0 if self._code == _LOST else 3)
+                    process.wait(0 if self._code == _LOST_HOST else 3)
         return Outcome(self._code, list(self._causes), self._started, bool(self._signal))
 
-    def _conduct(self, listener: socket.socket, process: subprocess.Popen[bytes]) -> None:
-        members = self._members.values()
+    def _run_phases(self, listener: socket.socket, process: subprocess.Popen[bytes]) -> None:
+        members = self._ranks.values()
         self._selector.register(listener, selectors.EVENT_READ, lambda: self._accept(listener))
         self._wait(lambda: len(members) == self._size or process.poll() is not None, _START_SECONDS)
         self._drop(listener)
         if len(members) < self._size and not self._code:
             self._explain_failed_start(process)
-        if not self._code and not self._culprit:
+        if not self._code and not self._failure:
             self._prepare()
             self._wait(lambda: all(member.ready or member.gone for member in members))
-        if not self._code and not self._culprit:
+        if not self._code and not self._failure:
             self._start()
             self._wait(self._run_is_over)
-        if (culprit := self._culprit) and not self._code:
+        if (failure := self._failure) and not self._code:
             hanging = not all(member.exited for member in members)
-            if hanging or culprit.evidence > _Evidence.IF_OTHERS_HANG:
-                self._fail(culprit.code, culprit.cause)
+            if hanging or failure.certainty > _Certainty.IF_OTHERS_HANG:
+                self._fail(failure.code, failure.cause)
         self._ending = True
-        self._tell_all(order="end")
-        patience = _FAILED_END_SECONDS if self._code and not self._signal else _END_SECONDS
-        self._wait(lambda: all(member.gone for member in members), patience)
+        self._send_to_all(command="end")
+        seconds = _FAILED_END_SECONDS if self._code and not self._signal else _END_SECONDS
+        self._wait(lambda: all(member.gone for member in members), seconds)
 
     def _wait(self, done: Callable[[], bool], seconds: float = float("inf")) -> None:
-        """Until `done`, or time is up, or a failure or the user cuts it short."""
+        """Handle events until `done()`, the deadline, a failure or a signal."""
         self._deadline = time.monotonic() + seconds
         while not done() and time.monotonic() < self._deadline:
-            for key, _ in self._selector.select(_TICK):
+            for key, _ in self._selector.select(_POLL_SECONDS):
                 key.data()
             if not self._signals.empty():
                 self._interrupt(self._signals.get())
@@ -151,13 +157,13 @@ class Launch:
             self._causes[f"stopped by {signal.Signals(number).name}"] = None
             if self._started:
                 passed_on = number if number == signal.SIGINT else signal.SIGTERM
-                self._tell_all(order="signal", number=passed_on)
+                self._send_to_all(command="signal", number=passed_on)
                 self._deadline = time.monotonic() + _INTERRUPT_SECONDS
 
     def _fail(self, code: int, cause: str) -> None:
         self._code = self._code or code
         self._causes[cause] = None
-        if not self._ending:  # The moment more lets other hosts report the same.
+        if not self._ending:  # Before the start, wait a second for other hosts' errors too.
             self._deadline = min(self._deadline, time.monotonic() + (0 if self._started else 1))
 
     def _accept(self, listener: socket.socket) -> None:
@@ -165,10 +171,10 @@ class Launch:
             connection, (address, _) = listener.accept()
             channel = Channel(connection)
             self._selector.register(
-                channel, selectors.EVENT_READ, lambda: self._greet(channel, address)
+                channel, selectors.EVENT_READ, lambda: self._handshake(channel, address)
             )
 
-    def _greet(self, channel: Channel, address: str) -> None:
+    def _handshake(self, channel: Channel, address: str) -> None:
         try:
             messages = channel.receive()
         except (EOFError, OSError):
@@ -178,30 +184,34 @@ class Launch:
                 return self._drop(channel)
             rank, host = hello["rank"], hello["host"]
             host += "" if address.startswith("127.") else f" ({address})"
-            if hello["size"] != self._size or rank in self._members:
+            if hello["size"] != self._size or rank in self._ranks:
                 self._fail(
                     1, f"expected a world of {self._size} ranks, got {hello['size']} on {host}"
                 )
                 return self._drop(channel)
-            self._members[rank] = _Member(channel, host)
-            self._selector.modify(channel, selectors.EVENT_READ, lambda rank=rank: self._hear(rank))
+            self._ranks[rank] = _Rank(channel, host)
+            self._selector.modify(
+                channel, selectors.EVENT_READ, lambda rank=rank: self._receive(rank)
+            )
 
-    def _hear(self, rank: int) -> None:
-        member = self._members[rank]
+    def _receive(self, rank: int) -> None:
+        member = self._ranks[rank]
         try:
             for message in member.channel.receive():
-                self._note(rank, member, message)
+                self._handle_event(rank, member, message)
         except EOFError:
             member.gone = True
-            self._suspect(rank, 1, "was ended from outside, with its keeper", _Evidence.LIKELY)
+            self._report_failure(
+                rank, 1, "was ended from outside, with its supervisor", _Certainty.LIKELY
+            )
         except OSError:
             member.gone = True
-            silence = f"no answer to {socket.gethostname()} for {SILENCE_SECONDS} s"
-            self._fail(_LOST, f"lost the link to {member.host}: {silence}")
+            silence = f"no answer to {socket.gethostname()} for {TIMEOUT_SECONDS} s"
+            self._fail(_LOST_HOST, f"lost the link to {member.host}: {silence}")
         if member.gone:
             self._drop(member.channel)
 
-    def _note(self, rank: int, member: _Member, message: Message) -> None:
+    def _handle_event(self, rank: int, member: _Rank, message: Message) -> None:
         match message["event"]:
             case "ready":
                 member.ready = message
@@ -210,53 +220,55 @@ class Launch:
             case "server died" if not self._code:
                 self._fail(1, f"a parameter server on {member.host} died")
             case "leaving":
-                member.orderly, code = True, message["code"]
+                member.announced_exit, code = True, message["code"]
                 if code:
-                    self._suspect(rank, code, f"exited with code {code}", _Evidence.CERTAIN)
+                    self._report_failure(rank, code, f"exited with code {code}", _Certainty.CERTAIN)
             case "exited":
                 member.exited, code = True, message["code"]
                 if code > 0:
-                    self._suspect(rank, code, f"exited with code {code}", _Evidence.LIKELY)
+                    self._report_failure(rank, code, f"exited with code {code}", _Certainty.LIKELY)
                 elif code < 0:
-                    self._suspect(rank, 128 - code, _killed_by(-code), _Evidence.CERTAIN)
-                elif not member.orderly:
+                    self._report_failure(rank, 128 - code, _killed_by(-code), _Certainty.CERTAIN)
+                elif not member.announced_exit:
                     how = "left by os._exit or exec, without waiting for the others"
-                    self._suspect(rank, 1, how, _Evidence.IF_OTHERS_HANG)
+                    self._report_failure(rank, 1, how, _Certainty.IF_OTHERS_HANG)
             case "ended":
                 member.gone = True
 
-    def _suspect(self, rank: int, code: int, how: str, evidence: _Evidence) -> None:
-        member, old = self._members[rank], self._culprit
-        new = _Culprit(member, code, f"rank {rank} on {member.host} {how}", evidence)
-        if old and {old.evidence, evidence} == {_Evidence.IF_OTHERS_HANG, _Evidence.LIKELY}:
-            unannounced = old if old.evidence < evidence else new  # It got the other aborted.
-            new = unannounced._replace(evidence=_Evidence.CERTAIN)
-        if not (self._code or self._ending or (old and old.evidence >= new.evidence)):
-            self._culprit, self._deadline = new, time.monotonic() + _PATIENCE[new.evidence]
+    def _report_failure(self, rank: int, code: int, how: str, certainty: _Certainty) -> None:
+        member, old = self._ranks[rank], self._failure
+        new = _Failure(member, code, f"rank {rank} on {member.host} {how}", certainty)
+        if old and {old.certainty, certainty} == {_Certainty.IF_OTHERS_HANG, _Certainty.LIKELY}:
+            unannounced = old if old.certainty < certainty else new  # MPI aborted the other.
+            new = unannounced._replace(certainty=_Certainty.CERTAIN)
+        if not (self._code or self._ending or (old and old.certainty >= new.certainty)):
+            self._failure, self._deadline = new, time.monotonic() + _WAIT_SECONDS[new.certainty]
 
     def _run_is_over(self) -> bool:
-        awaited = list(self._members.values())
-        if self._culprit and self._culprit.evidence is _Evidence.CERTAIN:
-            awaited = [self._culprit.member]
+        awaited = list(self._ranks.values())
+        if self._failure and self._failure.certainty is _Certainty.CERTAIN:
+            awaited = [self._failure.member]
         return all(member.exited or member.gone for member in awaited)
 
     def _prepare(self) -> None:
         job = self._job
-        # Servers go round the hosts, and each is kept with its host's first rank.
-        firsts: dict[str, int] = {}
+        # Servers are assigned to hosts in turn. The supervisor of a host's first rank runs them.
+        first_ranks: dict[str, int] = {}
         for rank in range(self._size):
-            firsts.setdefault(self._members[rank].host, rank)
-        keepers = [list(firsts.values())[number % len(firsts)] for number in range(job.servers)]
-        orders = {
+            first_ranks.setdefault(self._ranks[rank].host, rank)
+        server_ranks = [
+            list(first_ranks.values())[number % len(first_ranks)] for number in range(job.servers)
+        ]
+        details = {
             "program": dataclasses.asdict(job.program),
             "key": fresh_key() if job.servers else None,
             "settings": job.server_settings | {"num_gradient_servers": self._size},
         }
-        for rank, member in self._members.items():
-            member.channel.send(order="prepare", servers=keepers.count(rank), **orders)
+        for rank, member in self._ranks.items():
+            member.channel.send(command="prepare", servers=server_ranks.count(rank), **details)
 
     def _start(self) -> None:
-        replies = [self._members[rank].ready or {} for rank in range(self._size)]
+        replies = [self._ranks[rank].ready or {} for rank in range(self._size)]
         variables = {
             "MASTER_ADDR": replies[0]["address"],
             "MASTER_PORT": str(replies[0]["port"]),
@@ -264,24 +276,24 @@ class Launch:
             ADDRESSES_VARIABLE: ",".join(address for r in replies for address in r["servers"]),
         }
         self._started = True
-        self._tell_all(order="start", variables=variables)
+        self._send_to_all(command="start", variables=variables)
 
     def _explain_failed_start(self, process: subprocess.Popen[bytes]) -> None:
         placement, code = self._job.placement, process.poll()
-        ended = code is not None or self._culprit
+        ended = code is not None or self._failure
         how = "before mpirun gave up" if ended else f"in {_START_SECONDS} s"
-        present = sorted({member.host for member in self._members.values()})
-        count = f"{len(self._members)} of {self._size} ranks started {how}"
+        present = sorted({member.host for member in self._ranks.values()})
+        count = f"{len(self._ranks)} of {self._size} ranks started {how}"
         count += f", on {', '.join(present)}" if present else ""
-        for cause in placement.diagnose() or [count, *self._remarks[-20:]]:
+        for cause in placement.diagnose() or [count, *self._mpirun_messages[-20:]]:
             self._fail(code if code and code > 0 else 1, cause)
         if placement.cluster:
-            self._fail(1, f"`plait cluster check {placement.cluster.path}` says what to mend")
+            self._fail(1, f"`plait cluster check {placement.cluster.path}` says what to fix")
 
-    def _tell_all(self, **order: Any) -> None:
-        for member in self._members.values():
+    def _send_to_all(self, **command: Any) -> None:
+        for member in self._ranks.values():
             if not member.gone:
-                member.channel.send(**order)
+                member.channel.send(**command)
 
     def _drop(self, connection: Any) -> None:
         self._selector.unregister(connection)
@@ -289,7 +301,7 @@ class Launch:
 
     @contextlib.contextmanager
     def _relaying(self, process: subprocess.Popen[bytes]) -> Iterator[None]:
-        """On threads, so that a slow reader of the output holds up neither the watch nor mpirun."""
+        """Copy the job's output on threads, so that a slow reader delays nothing else."""
         assert process.stdout and process.stderr
         with ThreadPoolExecutor(1) as writer, ThreadPoolExecutor(2) as readers:
             readers.submit(self._relay, process.stdout, sys.stdout.fileno(), writer)
@@ -303,8 +315,8 @@ class Launch:
         for line in pipe:
             if _LABEL.match(line):
                 writer.submit(self._write, descriptor, line)
-            elif remark := line.decode(errors="replace").strip("-\0 \r\n"):
-                self._remarks.append(remark)
+            elif message := line.decode(errors="replace").strip("-\0 \r\n"):
+                self._mpirun_messages.append(message)
 
     def _write(self, descriptor: int, line: bytes) -> None:
         try:

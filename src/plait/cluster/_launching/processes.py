@@ -25,7 +25,7 @@ def die_with_parent() -> None:
 
 
 def adopt_orphans() -> None:
-    """So that `kill_children` finds even what has left its parent's group."""
+    """Become a subreaper, so that `kill_children` also finds descendants that were orphaned."""
     if sys.platform == "linux":
         _libc.prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
 
@@ -35,9 +35,9 @@ def signal_group(leader: int, number: int) -> None:
         os.killpg(leader, number)
 
 
-def kill_children(sparing: Collection[int]) -> None:
-    """And those that are adopted as their parents die."""
-    seen = set(sparing)
+def kill_children(excluding: Collection[int]) -> None:
+    """Kill this process's children, and then the orphans that it adopts as a result."""
+    seen = set(excluding)
     while children := set(_children()) - seen:
         seen |= children
         for child in children:
@@ -46,7 +46,7 @@ def kill_children(sparing: Collection[int]) -> None:
                 os.waitpid(child, 0)
 
 
-def starters() -> list[int]:
+def mpi_ancestors() -> list[int]:
     """Open MPI's daemon, which started this process, then the SSH session that started that."""
     daemon = os.getppid()
     name, ancestor = _name_and_parent(daemon)
@@ -62,12 +62,12 @@ def starters() -> list[int]:
     return [daemon]
 
 
-def end(starters: list[int]) -> None:
-    """The daemon gets a moment to remove its files. With its link cut, it would not finish."""
+def end_ancestors(mpi_ancestors: list[int]) -> None:
+    """Give the daemon a moment to remove its files, then kill it: it hangs if its link is cut."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # The daemon passes it on.
-    if not starters or os.getppid() != starters[0]:
+    if not mpi_ancestors or os.getppid() != mpi_ancestors[0]:
         return
-    daemon, *sessions = starters
+    daemon, *sessions = mpi_ancestors
     for pid in [*sessions, daemon]:
         with contextlib.suppress(OSError):
             os.kill(pid, signal.SIGTERM)

@@ -1,4 +1,4 @@
-"""What a job runs, and whether a host sees the same."""
+"""The script or module that a job runs, and checking that each host has the same one."""
 
 import dataclasses
 import hashlib
@@ -17,12 +17,12 @@ class Program:
     variables: dict[str, str]
     digest: str | None = None
 
-    def command(self, alarm: int) -> list[str]:
+    def command(self, exit_pipe: int) -> list[str]:
         kind = "module" if self.is_module else "script"
         runner = [sys.executable, "-P", "-u", "-m", "plait.cluster._launching.rank"]
-        return [*runner, str(alarm), kind, self.target, *self.arguments]
+        return [*runner, str(exit_pipe), kind, self.target, *self.arguments]
 
-    def obstacle(self) -> str | None:
+    def why_not_runnable(self) -> str | None:
         """Why this host cannot run it."""
         if importlib.util.find_spec("mpi4py") is None:
             return f"{sys.executable} lacks mpi4py; pip install 'plait[cluster]' brings it"
@@ -53,7 +53,7 @@ def find_program(
     variables: dict[str, str],
     shared: str | None,
 ) -> Program:
-    """It works in the current folder, unless there is a shared folder and this lies outside it."""
+    """The working folder is the current one, or the shared one if the current is outside that."""
     folder = os.getcwd()
     if shared is not None:
         if not os.path.isdir(shared):
@@ -74,7 +74,7 @@ def digest_of(script: str) -> str:
 
 
 def _in_shared(path: str, shared: str) -> str | None:
-    """As the other hosts know it: the shared folder may be a link on this one."""
+    """`path` as the other hosts see it, since the shared folder may be a symbolic link here."""
     real = os.path.realpath(shared)
     if os.path.commonpath([path, real]) != real:
         return None

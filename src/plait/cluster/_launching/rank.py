@@ -1,7 +1,7 @@
 """A rank's process: it runs a script or a module, as Python would.
 
-It joins the MPI world first. If the script succeeds, the rank follows the others to their end. If
-it fails, the rank leaves without a word to MPI, which would wait for them.
+It initializes MPI first. If the script succeeds, the rank keeps joining the other ranks' steps
+until they finish too. If it fails, it exits without `MPI_Finalize`, which would wait for them.
 """
 
 import atexit
@@ -17,17 +17,17 @@ from typing import NoReturn
 import mpi4py
 
 from plait._base import get_num_threads, set_num_threads, size
-from plait.cluster._training import world as _world
+from plait.cluster._training.world import Operation, World, current_world, set_current_world
 
 _SHUTDOWN_SECONDS = 5
 
 
-def main(alarm: int, kind: str, target: str, *arguments: str) -> None:
-    """`alarm` is a pipe to the keeper, for the code that this process is about to exit with."""
-    os.set_inheritable(alarm, False)
+def main(exit_pipe: int, kind: str, target: str, *arguments: str) -> None:
+    """`exit_pipe` tells the supervisor the code that this process is about to exit with."""
+    os.set_inheritable(exit_pipe, False)
     world = _join()
     # It runs last: after the script's threads have ended, and after its own handlers.
-    atexit.register(_leave, world, alarm)
+    atexit.register(_leave, world, exit_pipe)
     sys.argv = [target, *arguments]
     try:
         if kind == "module":
@@ -40,18 +40,18 @@ def main(alarm: int, kind: str, target: str, *arguments: str) -> None:
         if request.code:
             if not isinstance(request.code, int):
                 print(request.code, file=sys.stderr)
-            _fail(alarm, request.code % 256 or 1 if isinstance(request.code, int) else 1)
+            _fail(exit_pipe, request.code % 256 or 1 if isinstance(request.code, int) else 1)
     except KeyboardInterrupt:
-        _fail(alarm, 128 + signal.SIGINT)
+        _fail(exit_pipe, 128 + signal.SIGINT)
     except BaseException as error:
         frames = error.__traceback__
         while frames and any(frames.tb_frame.f_globals is own for own in (globals(), vars(runpy))):
             frames = frames.tb_next
         sys.excepthook(type(error), error.with_traceback(frames), frames)
-        _fail(alarm, 1)
+        _fail(exit_pipe, 1)
 
 
-def _join() -> _world.World:
+def _join() -> World:
     mpi4py.rc.finalize = False
     from mpi4py import MPI
 
@@ -62,41 +62,42 @@ def _join() -> _world.World:
             f"mpi4py uses {library}, which must be the MPI that mpirun belongs to"
         )
     set_num_threads(max(get_num_threads() // int(os.environ["LOCAL_WORLD_SIZE"]), 1))
-    _world.current = _world.World(MPI.COMM_WORLD.Dup())  # The script may use MPI itself.
-    os.register_at_fork(after_in_child=lambda: setattr(_world, "current", None))
-    return _world.current
+    world = World(MPI.COMM_WORLD.Dup())  # A duplicate, since the script may use MPI itself.
+    set_current_world(world)
+    os.register_at_fork(after_in_child=lambda: set_current_world(None))
+    return world
 
 
-def _fail(alarm: int, code: int) -> NoReturn:
-    if _world.current is None:  # A fork of the rank, whose end is not the rank's.
+def _fail(exit_pipe: int, code: int) -> NoReturn:
+    if current_world() is None:  # This is a forked child, whose exit does not end the rank.
         sys.exit(code)
-    _announce(alarm, code)
+    _announce(exit_pipe, code)
     atexit.unregister(_leave)
-    # Python closes files on its way out, but would wait for ever for a thread.
+    # A normal exit flushes files, but waits for threads with no limit, so it gets a deadline.
     deadline = threading.Timer(_SHUTDOWN_SECONDS, os._exit, [code])
     deadline.daemon = True
     deadline.start()
     sys.exit(code)
 
 
-def _announce(alarm: int, code: int) -> None:
-    """Other ranks may die of this one's end, and sooner, so the launcher hears of it beforehand."""
+def _announce(exit_pipe: int, code: int) -> None:
+    """Report the exit in advance, or the launcher might blame a rank that MPI aborts for it."""
     with contextlib.suppress(OSError):
-        os.write(alarm, bytes([code]))
+        os.write(exit_pipe, bytes([code]))
 
 
-def _leave(world: _world.World, alarm: int) -> None:
+def _leave(world: World, exit_pipe: int) -> None:
     from mpi4py import MPI
 
-    if _world.current is None:
+    if current_world() is None:
         return
     try:
         if not MPI.Is_finalized():
-            with world.meeting(_world.Errand.EXIT):
+            with world.collective(Operation.EXIT):
                 for replica in world.replicas:
                     replica.close()
             MPI.Finalize()
-        _announce(alarm, 0)
+        _announce(exit_pipe, 0)
     except BaseException as error:  # Python ignores an exit handler's exception.
         sys.stderr.writelines(traceback.format_exception_only(error))
         sys.stdout.flush()

@@ -1,4 +1,4 @@
-"""The sum of all ranks' gradients, the same to the bit on each."""
+"""Sums the gradients of all ranks. Every rank gets a result that is identical bit for bit."""
 
 import itertools
 import math
@@ -10,35 +10,37 @@ import numpy as np
 from plait import _core
 from plait._base import Array
 from plait.engine import Gradients
-from plait.engine.internal import Entry, from_entries
-from plait.engine.internal import dense as _dense
+from plait.engine.internal import Entry, dense, from_entries
 
-_WHOLE = -1  # In place of a number of rows.
+_DENSE = -1  # Stands in for the number of rows, when a gradient is dense.
 _MOST_AT_ONCE = 1 << 24  # Elements in one call, which bounds MPI's own scratch space.
 
 
 class _Table(NamedTuple):
-    """A parameter whose gradient is in rows."""
+    """A parameter with a sparse gradient, which covers only the rows that were looked up."""
 
     parameter: _core.Handle
     width: int
-    ids: list[Array]  # Each rank's.
+    ids: list[Array]  # The rows that each rank has a gradient for.
     union: Array
 
     @property
     def mostly_shared(self) -> bool:
-        """Reducing moves each distinct row twice, and gathering moves each rank's copy once."""
+        """Whether an all-reduce would send less than an all-gather.
+
+        An all-reduce sends each distinct row twice, and an all-gather each rank's rows once.
+        """
         return 2 * len(self.union) < sum(map(len, self.ids))
 
 
 def all_reduce(comm: Any, parameters: Sequence[_core.Handle], own: Gradients) -> Gradients:
-    """A parameter or a row that no rank has a gradient for gets none, so its state rests too."""
+    """The result leaves out what no rank has a gradient for, so the optimizer skips that too."""
     layouts = np.empty((comm.size, len(parameters), 2), np.int64)
     comm.Allgather(np.array([_layout(own._entries.get(p)) for p in parameters], np.int64), layouts)
     counts, widths = layouts[:, :, 0], layouts[:, :, 1].max(0)
-    is_whole = (counts == _WHOLE).any(0)
-    whole = list(itertools.compress(parameters, is_whole))
-    by_rows = ~is_whole & counts.any(0)
+    is_dense = (counts == _DENSE).any(0)
+    dense_parameters = list(itertools.compress(parameters, is_dense))
+    by_rows = ~is_dense & counts.any(0)
     tables = _gather_ids(
         comm,
         list(itertools.compress(parameters, by_rows)),
@@ -46,7 +48,7 @@ def all_reduce(comm: Any, parameters: Sequence[_core.Handle], own: Gradients) ->
         counts[:, by_rows],
         own,
     )
-    entries = _reduce_fused(comm, whole, [t for t in tables if t.mostly_shared], own)
+    entries = _reduce_fused(comm, dense_parameters, [t for t in tables if t.mostly_shared], own)
     entries |= _gather_rows(comm, [t for t in tables if not t.mostly_shared], own)
     return from_entries(entries, own._graphs)
 
@@ -54,7 +56,7 @@ def all_reduce(comm: Any, parameters: Sequence[_core.Handle], own: Gradients) ->
 def _layout(entry: Entry | None) -> tuple[int, int]:
     if entry is None:
         return 0, 0
-    return (_WHOLE, 0) if entry.rows is None else (entry.rows._size, entry.values._shape[1])
+    return (_DENSE, 0) if entry.rows is None else (entry.rows._size, entry.values._shape[1])
 
 
 def _gather_ids(
@@ -71,26 +73,30 @@ def _gather_ids(
 
 
 def _reduce_fused(
-    comm: Any, whole: list[_core.Handle], tables: list[_Table], own: Gradients
+    comm: Any, dense_parameters: list[_core.Handle], tables: list[_Table], own: Gradients
 ) -> dict[Any, Entry]:
     from mpi4py import MPI
 
-    shapes = [p._shape for p in whole] + [(len(table.union), table.width) for table in tables]
+    shapes = [p._shape for p in dense_parameters] + [
+        (len(table.union), table.width) for table in tables
+    ]
     fused = np.empty(sum(map(math.prod, shapes)), np.float32)
     pieces = _cut(fused, [math.prod(shape) for shape in shapes])
     views = [piece.reshape(shape) for piece, shape in zip(pieces, shapes, strict=True)]
-    for parameter, view in zip(whole, views, strict=False):
+    for parameter, view in zip(dense_parameters, views, strict=False):
         entry = own._entries.get(parameter)
         if entry and entry.rows is None:
             np.multiply(entry.values._read().reshape(view.shape), np.float32(own._scale), out=view)
         else:
-            view[...] = _dense(parameter, [own])
-    for table, view in zip(tables, views[len(whole) :], strict=True):
+            view[...] = dense(parameter, [own])
+    for table, view in zip(tables, views[len(dense_parameters) :], strict=True):
         view[:] = 0
         view[np.searchsorted(table.union, table.ids[comm.rank])] = _own_rows(table, own)
     for start in range(0, fused.size, _MOST_AT_ONCE):
         comm.Allreduce(MPI.IN_PLACE, fused[start : start + _MOST_AT_ONCE])
-    keys = [(p, None) for p in whole] + [(table.parameter, table.union) for table in tables]
+    keys = [(p, None) for p in dense_parameters] + [
+        (table.parameter, table.union) for table in tables
+    ]
     return {p: Entry.of(rows, view) for (p, rows), view in zip(keys, views, strict=True)}
 
 
@@ -114,7 +120,7 @@ def _own_rows(table: _Table, own: Gradients) -> Array:
 
 
 def _all_gather(comm: Any, mine: list[Array], counts: Array, dtype: type) -> list[list[Array]]:
-    """In one call. `counts` is by rank and table, and the result is by table and rank."""
+    """Gather all tables in one call. Takes `counts[rank, table]`, and returns `[table][rank]`."""
     if not counts.size:
         return []
     received: Array = np.empty(counts.sum(), dtype)

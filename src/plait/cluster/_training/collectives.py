@@ -1,4 +1,4 @@
-"""What a script asks of the other ranks."""
+"""The collective operations that a script can call."""
 
 import itertools
 import threading
@@ -6,16 +6,16 @@ from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
 from plait._base import describe, rank, size
-from plait.cluster._training import world as _world
-from plait.cluster._training.world import Errand, World
+from plait.cluster._training.world import Operation, World, current_world
 
 _T = TypeVar("_T")
 
 
 def shard(batches: Iterable[_T]) -> Iterator[_T]:
-    """Every `size()`th item, from number `rank()`. All ranks must give the same, in one order.
+    """This rank's share of `batches`: every `size()`th item, starting at `rank()`.
 
-    A rank that runs out follows the others' steps, so all leave the loop with the same weights.
+    All ranks must pass the same items in the same order. A rank that runs out of items keeps
+    joining the others' steps, so all ranks leave the loop with the same weights.
     """
     if not isinstance(batches, Iterable):
         raise TypeError(f"[shard] expected a list of batches, got {describe(batches)}")
@@ -23,40 +23,40 @@ def shard(batches: Iterable[_T]) -> Iterator[_T]:
 
 
 def barrier() -> None:
-    """Wait for every rank, following the steps that they take meanwhile."""
+    """Wait for every rank, and join any optimizer steps that they take meanwhile."""
     if world := world_for("barrier"):
-        with world.meeting(Errand.BARRIER):
+        with world.collective(Operation.BARRIER):
             pass
 
 
 def broadcast(value: _T) -> _T:
     """Rank 0's `value`, which must pickle. Every rank must call this."""
     if world := world_for("broadcast"):
-        with world.meeting(Errand.BROADCAST) as comm:
+        with world.collective(Operation.BROADCAST) as comm:
             value = comm.bcast(value)
     return value
 
 
 def gather(value: _T) -> list[_T]:
-    """On every rank, all the ranks' values in order. They must pickle."""
+    """A list of every rank's `value`, in order of rank. Every rank must call this, and gets it."""
     if world := world_for("gather"):
-        with world.meeting(Errand.GATHER) as comm:
+        with world.collective(Operation.GATHER) as comm:
             return list(comm.allgather(value))
     return [value]
 
 
 def world_for(owner: str) -> World | None:
-    if _world.current is None and size() > 1:
+    if current_world() is None and size() > 1:
         raise RuntimeError(
             f"[{owner}] expected to be called by rank {rank()} itself, "
             "got a process that it started"
         )
-    return _world.current
+    return current_world()
 
 
 def _then_wait(share: Iterator[_T]) -> Iterator[_T]:
     yield from share
-    # A thread that reads ahead reaches the end while its rank still has steps to take.
-    if (world := _world.current) and world.training_thread == threading.get_ident():
-        with world.meeting(Errand.END_OF_SHARD):
+    # Only the training thread waits. A prefetching thread gets here while steps are still to come.
+    if (world := current_world()) and world.training_thread == threading.get_ident():
+        with world.collective(Operation.END_OF_SHARD):
             pass

@@ -8,8 +8,8 @@ from plait._base import describe
 from plait.cluster._training.collectives import world_for
 from plait.cluster._training.embedding import RemoteRows
 from plait.cluster._training.replicas import OptimizerReplica, TrainerReplica, check_alike
-from plait.cluster._training.served import ServedReplica
-from plait.cluster._training.world import Errand, Replica, World
+from plait.cluster._training.served import ServerReplica
+from plait.cluster._training.world import Operation, Replica, World
 from plait.optim import Optimizer
 
 if TYPE_CHECKING:
@@ -39,12 +39,12 @@ def distribute(
     if world is None:
         _warn_of_other_launchers()
         return optimizer
-    with world.meeting(Errand.DISTRIBUTE) as comm:
+    with world.collective(Operation.DISTRIBUTE) as comm:
         world.training_thread = threading.get_ident()
         check_alike(comm, optimizer, [f"{reduce=}", f"{via=}"])
         replica = _replica(world, optimizer, reduce == "mean", via)
         world.replicas.append(replica)
-        if isinstance(replica, ServedReplica) and replica.asynchronous:
+        if isinstance(replica, ServerReplica) and replica.asynchronous:
             optimizer._step_in_job = replica.step_alone
         else:
             optimizer._step_in_job = functools.partial(world.step, replica)
@@ -57,7 +57,7 @@ def _replica(world: World, optimizer: "Optimizer | Trainer", mean: bool, via: st
     if optimizer._on_servers:
         raise ValueError("[distribute] expected a new optimizer, got one that is on the servers")
     if via == "pserver":
-        return ServedReplica(world, optimizer, mean)
+        return ServerReplica(world, optimizer, mean)
     if any(isinstance(parameter, RemoteRows) for parameter in optimizer.parameters):
         raise ValueError("[distribute] expected via='pserver' for an Embedding on the servers")
     return OptimizerReplica(world.comm, optimizer, mean)

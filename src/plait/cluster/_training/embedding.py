@@ -25,7 +25,7 @@ class Embedding(nn.Embedding):
     one request. Anywhere else it is an ordinary table with the same initial rows.
 
     Args:
-        name: Its own in the job. The initial rows depend on this, and not on `plait.seed`.
+        name: Must be unique in the job. The initial rows depend on this, and not on `plait.seed`.
     """
 
     def __new__(cls, *arguments: object, **options: object) -> Self:
@@ -43,7 +43,7 @@ class Embedding(nn.Embedding):
 
 
 class RemoteRows(pserver.Rows):
-    """Stands for a remote table among a model's parameters, and has no rows itself."""
+    """A placeholder for a remote table among a model's parameters. It has no rows itself."""
 
     count: int
     spec: Spec
@@ -75,7 +75,7 @@ class RemoteRows(pserver.Rows):
 
 
 class _Page(Parameter):
-    """Rows of zeros. One is added to each vector that is looked up, and so gets its gradient."""
+    """Rows of zeros that collect gradients. Each looked-up vector has one of them added to it."""
 
     owner: RemoteRows
     ids: Array
@@ -90,7 +90,7 @@ class _Lookups:
         self._page: _Page | None = None
         self._wanted: set[int] = set()
         self._fetched: dict[int, Array] = {}
-        # The stand-in is an operand so that the optimizer finds a parameter of its own.
+        # The placeholder is an operand so that the optimizer finds a parameter of its own.
         self._fetch = custom_op(
             lambda ids, rows: self._vectors(ids),
             lambda gradient, output, ids, rows: (None, np.zeros_like(rows)),
@@ -117,7 +117,7 @@ class _Lookups:
 
 
 class _RemoteEmbedding(Embedding):
-    """`parameters()` finds the stand-in under the name `weight`. Saving reads the property."""
+    """`parameters()` finds the placeholder under the name `weight`. Saving reads the property."""
 
     def __init__(self, count: int, width: int, *, name: str) -> None:
         vars(self)["weight"] = self._rows = RemoteRows(*_checked(count, width, name))

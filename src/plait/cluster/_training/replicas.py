@@ -1,4 +1,4 @@
-"""Optimizers and DyNet's trainers whose every rank holds all the weights, and takes every step."""
+"""Data parallelism by all-reduce: every rank holds all the weights, and takes every step."""
 
 import itertools
 from collections.abc import Sequence
@@ -24,10 +24,10 @@ class _AllReduced(Generic[_Rule]):
         self.rule: _Rule = rule
 
     def catch_up(self) -> None:
-        """It is never behind."""
+        """There is nothing to fetch, since every rank has taken every step."""
 
     def close(self) -> None:
-        """It holds nothing open."""
+        """There is no connection to close."""
 
     def _reduce(
         self, parameters: Sequence[_core.Handle], gradients: Gradients, contributors: int
@@ -35,7 +35,7 @@ class _AllReduced(Generic[_Rule]):
         total = all_reduce(self._comm, parameters, gradients)
         return total / contributors if self._mean else total
 
-    def _copy_from_first(self, parameters: Sequence[_core.Handle]) -> None:
+    def _copy_from_rank_zero(self, parameters: Sequence[_core.Handle]) -> None:
         """Take rank 0's weights, and the rule's state for them."""
         comm, stepper = self._comm, self.rule._stepper
         started = [parameter in stepper.states for parameter in parameters]
@@ -43,18 +43,17 @@ class _AllReduced(Generic[_Rule]):
         stepper.steps, started, counts = comm.bcast((stepper.steps, started, counts))
         stepper.counts.update(zip(parameters, counts, strict=True))
         for parameter, has_state in zip(parameters, started, strict=True):
-            _core.assign([parameter], [self._firsts(parameter)])
+            _core.assign([parameter], [self._broadcast(parameter)])
             if has_state:
                 state = stepper.state_of(parameter)
-                stepper.states[parameter] = [tensor(self._firsts(array)) for array in state]
+                stepper.states[parameter] = [tensor(self._broadcast(array)) for array in state]
             else:
                 stepper.states.pop(parameter, None)
 
-    def _firsts(self, values: _core.Handle) -> Array:
+    def _broadcast(self, values: _core.Handle) -> Array:
         array = np.array(values._read(), order="C")
-        for part in np.array_split(
-            array.reshape(-1), 1 + array.size // 2**30
-        ):  # MPI counts in int.
+        # MPI's counts are 32-bit, so a large array goes in parts.
+        for part in np.array_split(array.reshape(-1), 1 + array.size // 2**30):
             self._comm.Bcast(part)
         return array
 
@@ -62,7 +61,7 @@ class _AllReduced(Generic[_Rule]):
 class OptimizerReplica(_AllReduced[Optimizer]):
     def __init__(self, comm: Any, optimizer: Optimizer, mean: bool) -> None:
         super().__init__(comm, optimizer, mean)
-        self._copy_from_first(optimizer.parameters)
+        self._copy_from_rank_zero(optimizer.parameters)
         optimizer.lr = comm.bcast(optimizer.lr)
         for group in optimizer.groups:
             group._settings.lr_scale = comm.bcast(group._settings.lr_scale)
@@ -101,7 +100,7 @@ class TrainerReplica(_AllReduced["Trainer"]):
 
         new = [member for member in self.rule._collection._members() if member not in self._known]
         release_weights()
-        self._copy_from_first(new)
+        self._copy_from_rank_zero(new)
         self._known |= dict.fromkeys(new)
 
 
@@ -115,9 +114,9 @@ def check_alike(comm: Any, rule: "Optimizer | Trainer", options: Sequence[str] =
         parameters, settings = rule._collection._members(), rule._fixed | {"clip": rule._max_norm}
     mine = [*options, type(rule).__name__, *(f"{name}={value}" for name, value in settings.items())]
     mine += [f"parameter {index} of shape {p._shape}" for index, p in enumerate(parameters)]
-    everyones = comm.allgather(mine)
-    for rank, theirs in enumerate(everyones):
-        for first, other in itertools.zip_longest(everyones[0], theirs, fillvalue="nothing more"):
+    by_rank = comm.allgather(mine)
+    for rank, theirs in enumerate(by_rank):
+        for first, other in itertools.zip_longest(by_rank[0], theirs, fillvalue="nothing more"):
             if first != other:
                 raise ValueError(
                     "[distribute] expected the same model and optimizer on every rank, "

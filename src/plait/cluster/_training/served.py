@@ -4,7 +4,7 @@ import math
 import threading
 
 from plait import optim, pserver
-from plait.cluster._training import servers as _servers
+from plait.cluster._training import servers
 from plait.cluster._training.embedding import RemoteRows
 from plait.cluster._training.world import World
 from plait.engine import Gradients, Parameter
@@ -14,15 +14,15 @@ from plait.optim.internal import NonFiniteGradientError
 _RULES = (optim.SGD, optim.Adagrad, optim.RMSProp, optim.Adam, optim.AdamW)
 
 
-class ServedReplica:
-    """In sync mode a rank that is out of batches pushes no rows, so the round need not wait."""
+class ServerReplica:
+    """In sync mode, a rank that has run out of batches pushes an empty gradient for each step."""
 
     def __init__(self, world: World, optimizer: optim.Optimizer, mean: bool) -> None:
-        earlier = [replica for replica in world.replicas if isinstance(replica, ServedReplica)]
+        earlier = [replica for replica in world.replicas if isinstance(replica, ServerReplica)]
         self._remote = [p for p in optimizer.parameters if isinstance(p, RemoteRows)]
         _check(optimizer, [rows for replica in [*earlier, self] for rows in replica._remote])
         self._comm, self._optimizer, self._mean = world.comm, optimizer, mean
-        self._client: pserver.Client = earlier[0]._client if earlier else _servers.connect()
+        self._client: pserver.Client = earlier[0]._client if earlier else servers.connect()
         self._restored_steps: int = earlier[0]._restored_steps if earlier else self._client.step
         self._lock = threading.Lock()
         self.asynchronous = self._client._membership.settings["mode"] == "async"

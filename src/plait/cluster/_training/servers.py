@@ -20,8 +20,8 @@ def fresh_key() -> str:
         return path.read_text()
 
 
-def serving(address: str, key: Path, settings: dict[str, Any]) -> pserver.Server:
-    """On the interface that has `address`. Ranks scale their own gradients, so it adds them."""
+def start_server(address: str, key: Path, settings: dict[str, Any]) -> pserver.Server:
+    """Start a server on the interface that has `address`. It sums, since ranks do the averaging."""
     for _, name in socket.if_nameindex():
         found = []
         with contextlib.suppress(ValueError):  # It has no address.
@@ -40,6 +40,6 @@ def connect() -> pserver.Client:
         raise RuntimeError(
             "[distribute] expected servers for via='pserver'; start it with `plait run --servers 1`"
         )
-    # A dead server ends the job sooner than this, which only has to outlast a large checkpoint.
+    # The timeout only has to outlast a large checkpoint: the launcher notices a dead server itself.
     addresses, key = os.environ[ADDRESSES_VARIABLE], os.environ[KEY_VARIABLE]
     return pserver.connect(addresses, rank(), key=key, timeout=3600)

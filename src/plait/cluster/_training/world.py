@@ -1,7 +1,8 @@
-"""How ranks keep in step, though some take more steps than others.
+"""Keeps the ranks of a job synchronized, even when some have more batches than others.
 
-All that ranks do together begins with a *roll call*, in which each says what it has come for. While
-any has come to step, the others take that step too, with no gradient of their own, and call again.
+Before any collective operation, the ranks all-gather a request that says which operation each one
+wants. If any rank wants an optimizer step, all ranks take that step, the others with an empty
+gradient, and then they exchange requests again. So a rank with extra batches never hangs.
 """
 
 import contextlib
@@ -18,10 +19,12 @@ from plait.engine import Gradients
 from plait.optim.internal import NonFiniteGradientError
 
 _SPIN_SECONDS = 0.02
-_LONGEST_NAP = 0.01
+_LONGEST_SLEEP_SECONDS = 0.01
 
 
-class Errand(enum.IntEnum):
+class Operation(enum.IntEnum):
+    """The collective operations that a rank can request."""
+
     STEP = enum.auto()
     END_OF_SHARD = enum.auto()
     DISTRIBUTE = enum.auto()
@@ -40,17 +43,17 @@ class Replica(Protocol):
     def step_together(self, gradients: Gradients, rate: float, contributors: int) -> None: ...
 
     def catch_up(self) -> None:
-        """Called once no rank is stepping."""
+        """Fetch any newer weights. It is called when no rank is in a step."""
 
     def close(self) -> None:
         """Called once every rank's script has ended."""
 
 
 class World:
-    """The ranks of a job.
+    """All the ranks of a job, as in MPI's `COMM_WORLD`.
 
     Attributes:
-        broken: An exception left a roll call or a step half done, so no other can follow.
+        broken: An exception interrupted a collective operation, so no other can follow it.
     """
 
     def __init__(self, comm: Any) -> None:
@@ -58,38 +61,42 @@ class World:
         self.replicas: list[Replica] = []
         self.training_thread: int | None = None
         self.broken = False
-        self._turn = threading.RLock()
-        self._errands = np.zeros((comm.size, 3))
+        self._lock = threading.RLock()
+        # A row for each rank: its operation, its optimizer's number and its learning rate.
+        self._requests = np.zeros((comm.size, 3))
 
     def step(self, replica: Replica, gradients: Gradients) -> None:
-        with self._turn:
+        with self._lock:
             number = self.replicas.index(replica)
             while True:
-                self._roll_call(Errand.STEP, number, replica.rate)
+                self._exchange_requests(Operation.STEP, number, replica.rate)
                 if self._take_step(number, gradients) == number:
                     return
 
     @contextlib.contextmanager
-    def meeting(self, errand: Errand) -> Iterator[Any]:
-        """Follow the others' steps until all have come for `errand`, and give the communicator."""
-        with self._turn:
+    def collective(self, operation: Operation) -> Iterator[Any]:
+        """Join the other ranks' steps until all request `operation`. Yields the communicator."""
+        with self._lock:
             while True:
-                errands = self._roll_call(errand)
-                if Errand.STEP in errands:
+                operations = self._exchange_requests(operation)
+                if Operation.STEP in operations:
                     self._take_step()
-                # A rank that left its loop early has gone on to something else, and waits there.
-                elif errand is Errand.END_OF_SHARD or Errand.END_OF_SHARD not in errands:
+                # A rank that broke out of its `shard` loop never requests END_OF_SHARD. It waits in
+                # its next operation until the others have finished their loops.
+                elif (
+                    operation is Operation.END_OF_SHARD or Operation.END_OF_SHARD not in operations
+                ):
                     break
-            if errand is not Errand.END_OF_SHARD and len(set(errands)) > 1:
-                raise RuntimeError(_disagreement(errands))
-            if errand is not Errand.EXIT:
+            if operation is not Operation.END_OF_SHARD and len(set(operations)) > 1:
+                raise RuntimeError(_disagreement(operations))
+            if operation is not Operation.EXIT:
                 for replica in self.replicas:
                     replica.catch_up()
             yield self.comm
 
     def _take_step(self, own: int | None = None, gradients: Gradients | None = None) -> int:
-        """Of the first optimizer that any rank has come to step. Gives its number."""
-        stepping: Array = self._errands[self._errands[:, 0] == Errand.STEP]
+        """Step the lowest-numbered optimizer that any rank has requested. Returns its number."""
+        stepping: Array = self._requests[self._requests[:, 0] == Operation.STEP]
         number = int(stepping[:, 1].min())
         rates = stepping[stepping[:, 1] == number, 2]
         share = gradients if gradients is not None and number == own else Gradients()
@@ -103,7 +110,9 @@ class World:
         self.broken = False
         return number
 
-    def _roll_call(self, errand: Errand, number: int = 0, rate: float = 0.0) -> list[int]:
+    def _exchange_requests(
+        self, operation: Operation, number: int = 0, rate: float = 0.0
+    ) -> list[int]:
         from mpi4py import MPI
 
         if self.broken:
@@ -112,21 +121,21 @@ class World:
                 "and cannot rejoin them"
             )
         self.broken = True
-        self._errands[self.comm.rank] = errand, number, rate
-        request, start = self.comm.Iallgather(MPI.IN_PLACE, self._errands), time.monotonic()
-        # MPI's own wait would keep a core busy, and Ctrl-C out, while another rank evaluates.
+        self._requests[self.comm.rank] = operation, number, rate
+        request, start = self.comm.Iallgather(MPI.IN_PLACE, self._requests), time.monotonic()
+        # MPI's own wait would spin on a core and block Ctrl-C for as long as another rank is busy.
         while not request.Test():
             if (waited := time.monotonic() - start) > _SPIN_SECONDS:
-                time.sleep(min(waited / 100, _LONGEST_NAP))
+                time.sleep(min(waited / 100, _LONGEST_SLEEP_SECONDS))
         self.broken = False
-        return [int(errand) for errand in self._errands[:, 0]]
+        return [int(operation) for operation in self._requests[:, 0]]
 
 
-def _disagreement(errands: list[int]) -> str:
-    other = next(rank for rank, errand in enumerate(errands) if errand != errands[0])
+def _disagreement(operations: list[int]) -> str:
+    other = next(rank for rank, operation in enumerate(operations) if operation != operations[0])
     first, second = (
-        "has ended" if errand is Errand.EXIT else f"called {errand.name.lower()}()"
-        for errand in (Errand(errands[0]), Errand(errands[other]))
+        "has ended" if operation is Operation.EXIT else f"called {operation.name.lower()}()"
+        for operation in (Operation(operations[0]), Operation(operations[other]))
     )
     return (
         f"[cluster] expected every rank to make the same call, "
@@ -135,4 +144,14 @@ def _disagreement(errands: list[int]) -> str:
 
 
 # MPI gives a process one world. `plait run` joins it before the script begins.
-current: World | None = None
+_current: World | None = None
+
+
+def current_world() -> World | None:
+    """None outside a job, and in a process that a rank has forked."""
+    return _current
+
+
+def set_current_world(world: World | None) -> None:
+    global _current
+    _current = world

@@ -22,14 +22,14 @@ from plait.dynet._operations.reductions import layer_norm
 
 @functools.lru_cache
 def _cell_with(forget_bias: float) -> Callable[..., Any]:
-    """It takes the gates and, unless it is zero, the old cell. It gives (h, c)."""
+    """The fused cell: from the gates, and the old cell state if there is one, to (h, c)."""
     return operation("lstm_cell", forget_bias, name="add_input", numbers=False)
 
 
 class _FusedLSTMBuilder(MaskedRNNBuilder):
     _has_cell = True
     _forget_bias = 1.0
-    _is_plain = True  # Whether a step is two products with the stored weights, and the cell.
+    _is_plain = True  # Whether a step is just two products and the fused cell.
 
     def _add_layer(self, inputs: int) -> list[Parameters]:
         return self._add_gate(4 * self._hidden, inputs, self._hidden)
@@ -51,7 +51,7 @@ class _FusedLSTMBuilder(MaskedRNNBuilder):
         gates = affine(u, h, affine(w, x, b))
         try:
             return cell(gates, c)
-        except ValueError:  # One of the two may need stretching to the other's batch.
+        except ValueError:  # One of the two may need broadcasting to the other's batch.
             batch = common_batch("add_input", gates._shape[0], c._shape[0])
         return cell(with_batch(gates, batch), with_batch(c, batch))
 
@@ -107,7 +107,7 @@ class VanillaLSTMBuilder(_FusedLSTMBuilder):
         forget_bias: float = 1.0,
     ) -> None:
         self._forget_bias = as_number(self.whoami(), "a forget bias", forget_bias)
-        # As in DyNet the norms go in the collection above, so that saved positions agree.
+        # As in DyNet, the norms go in the parent collection, so that saved files agree.
         self._norm_collection = model if ln_lstm else None
         self._layer_norms: list[list[Parameters]] = []
         super().__init__(layers, input_dim, hidden_dim, model)

@@ -10,7 +10,7 @@ from plait import _core
 from plait._base import describe
 from plait.dynet._expressions.arguments import as_rate, as_whole
 from plait.dynet._expressions.expression import Expression
-from plait.dynet._expressions.graph import current_graph, notes_of
+from plait.dynet._expressions.graph import current_graph, graph_state
 from plait.dynet._expressions.layout import expect_axes
 from plait.dynet._expressions.native import operation, shape_of
 from plait.dynet._model.collection import ParameterCollection, expect_collection
@@ -40,7 +40,7 @@ class GraphUse:
 
 
 class RNNBuilder:
-    """It holds only weights and settings, so threads can share it."""
+    """The base of the recurrent builders. It has only weights and settings, so threads share it."""
 
     _collection_name: ClassVar[str]
     _has_cell: ClassVar[bool] = False
@@ -100,7 +100,7 @@ class RNNBuilder:
         return [list(layer) for layer in self._layers]
 
     def get_parameter_expressions(self) -> list[list[Expression]]:
-        use = notes_of(current_graph()).builders.get(self)
+        use = graph_state(current_graph()).builders.get(self)
         if use is None:
             raise ValueError(f"[{self.whoami()}] expected initial_state() first in this graph")
         return [[p if use.update else nobackprop(p) for p in row] for row in self.get_parameters()]
@@ -112,7 +112,7 @@ class RNNBuilder:
         self._input_rate = self._state_rate = 0.0
 
     def _use_in(self, graph: Graph, update: bool = True) -> GraphUse:
-        builders = notes_of(graph).builders
+        builders = graph_state(graph).builders
         use: GraphUse = builders.get(self) or builders.setdefault(self, GraphUse(update))
         return use
 
@@ -147,7 +147,7 @@ class MaskedRNNBuilder(RNNBuilder):
 
 
 class Run:
-    """A builder at work in one graph."""
+    """A builder's weights and settings as one graph uses them."""
 
     __slots__ = ("builder", "graph", "use")
 
@@ -233,12 +233,12 @@ class RNNState:
         return self._run.builder
 
     def set_h(self, es: Sequence[Expression] | None = None) -> "RNNState":
-        """A following state with these outputs, and this state's cells."""
+        """A successor state with these outputs, and this state's cells."""
         hs = self._checked("set_h", es, {len(self._layers)})
         return self._with(hs, self._part(1)) if self.b()._has_cell else self._with(hs)
 
     def set_s(self, es: Sequence[Expression] | None = None) -> "RNNState":
-        """A following state, from a list like `s()`. An LSTM also takes cells alone."""
+        """A successor state, from a list like `s()`. An LSTM also takes cells alone."""
         count = len(self._layers)
         if not self.b()._has_cell:
             return self._with(self._checked("set_s", es, {count}))

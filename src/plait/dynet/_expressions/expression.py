@@ -1,4 +1,4 @@
-"""DyNet's `Expression`: a second native type over the engine's nodes."""
+"""DyNet's `Expression`. Like `Tensor`, it is a native handle to a node of a graph."""
 
 import array
 import contextlib
@@ -83,7 +83,7 @@ class Expression(_core.Handle):
         return f"expression {(self._place or (0,))[0]}/{graph_version()}"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """It comes back as an input that has the same value."""
+        """An expression is unpickled as an input that has the same value."""
         return from_core, (self._read(),)
 
     def __copy__(self) -> Self:
@@ -140,14 +140,14 @@ class Expression(_core.Handle):
         """Give an input new values, or a lookup new indices. The graph is computed afresh."""
         given = as_array("set", value)
         if given.dtype == np.int64:
-            with contextlib.suppress(ValueError):  # Then they are values, and not indices.
+            with contextlib.suppress(ValueError):  # If this fails they are values, not indices.
                 return _core.set_input(self, given)
         _core.set_input(self, as_array("set", given.T, np.float32))
 
     def backward(self, full: bool = False) -> None:
-        """Add this number's gradients to those that the parameters have pending.
+        """Add the gradients of this scalar to those that the next `update` will apply.
 
-        With `full`, `gradient` also serves expressions that depend on no parameter.
+        With `full`, `gradient` also works for expressions that depend on no parameter.
         """
         loss = in_graph(self)
         if loss._size != 1:
@@ -159,7 +159,7 @@ class Expression(_core.Handle):
         last_backward.set((loss, full))
 
     def gradient(self) -> Array:
-        """The gradient here of the loss on which `backward` was last called."""
+        """The gradient of the latest `backward`'s loss with respect to this expression."""
         loss, full = latest_loss(self)
         if not full and not _core.backward(_total(_flatten(self)), Expression):
             return to_numpy(np.zeros(self._shape))

@@ -1,4 +1,4 @@
-"""Each thread's own graph, which DyNet's programs never name.
+"""Each thread's implicit graph, which DyNet's programs use without naming it.
 
 A current `plait.Graph`, such as that of `plait.map`, takes precedence over it.
 """
@@ -18,8 +18,8 @@ last_backward: ContextVar[Any] = ContextVar("plait.dynet.backward", default=None
 
 
 @dataclass
-class Notes:
-    """What DyNet keeps for as long as a graph lasts.
+class GraphState:
+    """The state that DyNet's API keeps for the lifetime of a graph.
 
     It must hold no expression: the garbage collector cannot see the cycle that one would make.
     """
@@ -49,28 +49,28 @@ def graph_version() -> int:
 
 
 def renew_graph() -> Graph | None:
-    """The thread's new graph. A `plait.Graph` is its maker's to end, so it only loses its notes."""
+    """Start the thread's next graph. Inside a `plait.Graph`, only reset its `GraphState`."""
     last_backward.set(None)
     if (borrowed := _core.graph_in(_core.current_graph)) is not None:
-        _notes_by_example(borrowed).pop(example_stream.get(), None)
+        _states_by_example(borrowed).pop(example_stream.get(), None)
         return None
     if (old := _core.graph_in(own_graph)) is not None:
         old._close("the expression is stale: it was made before the last renew_cg()")
     return start_graph(graph_version() + 1)
 
 
-def notes_of(graph: Graph) -> Notes:
-    """The examples of a `plait.map` share a graph, yet each must behave as if it had its own."""
-    notes, example = _notes_by_example(graph), example_stream.get()
-    return notes.get(example) or notes.setdefault(example, Notes(example is not None))
+def graph_state(graph: Graph) -> GraphState:
+    """The current example's state. Examples of a `plait.map` share a graph, but not a state."""
+    states, example = _states_by_example(graph), example_stream.get()
+    return states.get(example) or states.setdefault(example, GraphState(example is not None))
 
 
-def _notes_by_example(graph: Graph) -> dict[object, Notes]:
-    notes: dict[object, Notes] = vars(graph).setdefault("_dynet_notes", {})
-    return notes
+def _states_by_example(graph: Graph) -> dict[object, GraphState]:
+    states: dict[object, GraphState] = vars(graph).setdefault("_dynet_states", {})
+    return states
 
 
 def release_weights() -> None:
-    """Before a change of weights: finish what is pending, so that what follows sees the change."""
+    """Call it before weights change, so that only later expressions see the new ones."""
     if (graph := existing_graph()) is not None:
         graph._release_weights(True)

@@ -11,7 +11,7 @@ from plait.engine.internal import Entry, from_entries
 
 
 class Pending:
-    """A collection and all of its subcollections share one."""
+    """Accumulated gradients. A collection and all of its subcollections share one of these."""
 
     def __init__(self) -> None:
         self._lock, self._gradients = Lock(), Gradients()

@@ -13,7 +13,7 @@ _PACKAGE = "plait.dynet"
 
 
 def pickled(description: tuple[Any, ...]) -> bytes:
-    """With plait's classes named as DyNet's, so that DyNet can load them too."""
+    """Pickle `description` with plait's classes named as DyNet's, so that DyNet can load it."""
     data = pickle.dumps(description, protocol=4)
     steps = list(pickletools.genops(data))
     starts = [*(start for _, _, start in steps), None]
@@ -43,7 +43,7 @@ class _Unpickler(pickle.Unpickler):
         return _saveable_class(module, name)
 
 
-class _Rehearsal(pickle.Unpickler):
+class _DryRunUnpickler(pickle.Unpickler):
     """Puts inert objects in place of classes. It fails if the pickle calls or changes one."""
 
     def find_class(self, module: str, name: str) -> object:
@@ -52,23 +52,23 @@ class _Rehearsal(pickle.Unpickler):
 
 
 def _check_opcodes(stream: io.BytesIO) -> None:
-    """Going through them shows a length that the file does not hold, before it is allocated."""
+    """Scan the opcodes, to catch a false length before the unpickler allocates that much."""
     size = len(stream.getbuffer())
     for opcode, argument, _ in pickletools.genops(stream):
-        if opcode.name.startswith("EXT"):  # These can come from a cache, past `find_class`.
+        if opcode.name.startswith("EXT"):  # These can bypass `find_class`, through a cache.
             raise pickle.UnpicklingError("it names an object by an extension code")
         if opcode.name.endswith("PUT") and isinstance(argument, int) and argument > size:
             raise pickle.UnpicklingError("its memo is larger than itself")
 
 
 def unpickled(data: bytes, path: str) -> list[Any]:
-    """The pickles that lie end to end in `data`."""
+    """Load the pickles that are concatenated in `data`."""
     stream, found = io.BytesIO(data), []
     try:
         while (start := stream.tell()) < len(data):
             _check_opcodes(stream)
             one = data[start : stream.tell()]
-            _Rehearsal(io.BytesIO(one), encoding="utf-8").load()
+            _DryRunUnpickler(io.BytesIO(one), encoding="utf-8").load()
             found.append(_Unpickler(io.BytesIO(one), encoding="utf-8").load())
     except Exception as error:  # A damaged pickle can raise nearly anything.
         raise ModelError(

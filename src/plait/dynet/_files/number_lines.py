@@ -11,7 +11,7 @@ BYTES_A_NUMBER = 16
 _LOWEST = np.frombuffer(b"+0.00000000e+00 ", np.uint8)
 _SPAN = np.frombuffer(b"-9.99999999e-99 ", np.uint8) - _LOWEST
 _SIGN, _MANTISSA_DIGITS, _EXPONENT_SIGN, _EXPONENT_DIGITS = 0, [1, *range(3, 11)], 12, [13, 14]
-# What each byte's distance from the lowest is worth, in the mantissa and in the exponent.
+# The place value of each character of a number, in the mantissa and in the exponent.
 _PLACES = np.zeros((BYTES_A_NUMBER, 2))
 _PLACES[_MANTISSA_DIGITS, 0] = 10.0 ** np.arange(8, -1, -1)
 _PLACES[_EXPONENT_DIGITS, 1] = 10, 1
@@ -28,7 +28,7 @@ def write_numbers(file: BinaryIO, numbers: Array) -> None:
 
 
 def _formatted(numbers: Array) -> bytes:
-    """What printf gives, by arithmetic on the whole array wherever that is certain to agree."""
+    """The same text as printf's. It uses array arithmetic wherever that is certain to agree."""
     finite = np.isfinite(numbers)
     sizes = np.where(finite & (numbers != 0), np.abs(numbers), 1).astype(np.float64)
     exponents = np.floor(np.log10(sizes)).astype(np.int32)

@@ -100,7 +100,7 @@ class _Reader:
         return self._file.readline(limit)
 
     def _lines(self, count: int, numbers: int, claimed: int) -> list[bytes]:
-        """Line ends and trailing spaces may have changed, so `claimed` is right only nearly."""
+        """`claimed` is the header's byte count. It is inexact if line ends have been converted."""
         left = self._size - self._file.tell()
         needed = max(claimed - 2 * count, count * (2 * numbers - 1))
         if needed > left:

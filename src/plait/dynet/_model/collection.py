@@ -21,10 +21,10 @@ from plait.dynet._files.text_files import (
     write_records,
 )
 from plait.dynet._model.initializers import initializer_for
-from plait.dynet._model.parameters import LookupParameters, Parameters, Stored, fill
+from plait.dynet._model.parameters import LookupParameters, ParameterBase, Parameters, fill
 from plait.dynet._settings import as_weight_decay, process
 
-_Kind = TypeVar("_Kind", bound=Stored)
+_Kind = TypeVar("_Kind", bound=ParameterBase)
 
 
 def _numbered(name: str, counts: Counter[str]) -> str:
@@ -126,7 +126,7 @@ class ParameterCollection:
     def lookup_parameters_list(self) -> list[LookupParameters]:
         return list(self._tables)
 
-    def _members(self) -> list[Stored]:
+    def _members(self) -> list[ParameterBase]:
         return [*self._parameters, *self._tables]
 
     def parameter_count(self) -> int:

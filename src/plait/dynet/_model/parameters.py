@@ -24,7 +24,7 @@ from plait.engine.internal import Entry, gradients_of, shortcut
 _lookup = operation("column_lookup", 1, False, name="lookup")
 
 
-class Stored(Expression):
+class ParameterBase(Expression):
     """What parameters and tables share."""
 
     _is_table: ClassVar[bool]
@@ -32,7 +32,7 @@ class Stored(Expression):
     _pending: Pending
     _updated = True
 
-    # Unlike other expressions, these are copied for real.
+    # Copying a parameter copies its weights, unlike copying any other expression.
     __copy__ = __deepcopy__ = None  # type: ignore[assignment]
 
     @classmethod
@@ -47,7 +47,7 @@ class Stored(Expression):
     def __repr__(self) -> str:
         return f"{type(self).__name__.removesuffix('s')} {self._name}"
 
-    def _shown(self, values: Array) -> Array:
+    def _to_user_layout(self, values: Array) -> Array:
         """From the core's layout to that of `as_array`."""
         return (flip_rows(values[0]) if self._is_table else values[0].T).astype(np.float64)
 
@@ -69,12 +69,12 @@ class Stored(Expression):
         return (dim[-1], *dim[:-1]) if self._is_table else dim
 
     def as_array(self) -> Array:
-        return self._shown(self._read())
+        return self._to_user_layout(self._read())
 
     def grad_as_array(self) -> Array:
         """The gradient that `backward` has added up since the last update."""
         gradient = self._pending.read(self)
-        return self._shown(np.zeros(self._shape) if gradient is None else gradient)
+        return self._to_user_layout(np.zeros(self._shape) if gradient is None else gradient)
 
     def gradient(self) -> Array:
         parameter: Any = self
@@ -113,11 +113,11 @@ class Stored(Expression):
     write_to_textfile, populate_from_textfile = save, populate
 
 
-def _restore(kind: type[Stored], values: Array) -> Stored:
+def _restore(kind: type[ParameterBase], values: Array) -> ParameterBase:
     return _core.parameter(kind, values)
 
 
-def fill(targets: Sequence[Stored], records: Sequence[Record]) -> None:
+def fill(targets: Sequence[ParameterBase], records: Sequence[Record]) -> None:
     """Give each target its record's values and gradient. On an error, none changes."""
     pairs = list(zip(targets, records, strict=True))
     for target, record in pairs:
@@ -134,7 +134,7 @@ def fill(targets: Sequence[Stored], records: Sequence[Record]) -> None:
             _restore_gradient(target, record.gradient)
 
 
-def _restore_gradient(target: Stored, gradient: Array) -> None:
+def _restore_gradient(target: ParameterBase, gradient: Array) -> None:
     if target._is_table:
         by_row = gradient.reshape(len(gradient), -1)
         rows = np.flatnonzero(by_row.any(1))
@@ -152,7 +152,7 @@ def _warn_of_frozen_expr() -> None:
     )
 
 
-class Parameters(Stored):
+class Parameters(ParameterBase):
     _is_table = False
 
     def expr(self, update: bool = False) -> Expression:
@@ -172,7 +172,7 @@ class Parameters(Stored):
         self._assign(self._read().clip(left, right))
 
 
-class LookupParameters(Stored):
+class LookupParameters(ParameterBase):
     _is_table = True
 
     @shortcut(_lookup, 2)
@@ -191,7 +191,7 @@ class LookupParameters(Stored):
         return view(_lookup(self, from_core(indices)), len(indices), *self._shape[2:])
 
     def rows_as_array(self, rows: Sequence[int]) -> Array:
-        return self._shown(self._read()[:, as_indices("rows_as_array", rows, len(self))])
+        return self._to_user_layout(self._read()[:, as_indices("rows_as_array", rows, len(self))])
 
     def row_as_array(self, row: int) -> Array:
         values: Array = self.rows_as_array([row])[0]
@@ -218,12 +218,12 @@ class LookupParameters(Stored):
         )
         if values.shape not in (self.shape()[1:], (self._size // len(self),)):
             raise ValueError(f"[init_row] expected shape {self.shape()[1:]}, got {values.shape}")
-        if not np.isfinite(self._read()[0, index[0]]).all():  # A step cannot get rid of these.
+        if not np.isfinite(self._read()[0, index[0]]).all():  # A step would keep a NaN or infinity.
             table = self._read().copy()
             table[0, index[0]].flat = values.T.ravel()
             return self._assign(table)
-        # A step that keeps nothing of the old row touches that row alone, where `assign` would
-        # copy the table for each word of a file of embeddings.
+        # The row is overwritten by an update step, which touches only that row. `assign` would
+        # copy the whole table for each row that a program sets.
         replace = _core.Coefficients()
         replace.keep, replace.rate = 0, -1
         release_weights()
@@ -231,7 +231,7 @@ class LookupParameters(Stored):
         _core.update("sgd", [replace], [row], False)
 
 
-def _expect(owner: str, given: object, kind: type[Stored]) -> None:
+def _expect(owner: str, given: object, kind: type[ParameterBase]) -> None:
     if not isinstance(given, kind):
         wanted = "LookupParameters" if kind is LookupParameters else "Parameters"
         raise TypeError(f"[{owner}] expected {wanted}, got {describe(given)}")
@@ -247,15 +247,15 @@ def lookup_batch(p: LookupParameters, indices: Sequence[int], update: bool = Tru
     return p.batch(indices) if update else nobackprop(p.batch(indices))
 
 
-def parameter(*args: Stored) -> Any:
+def parameter(*args: ParameterBase) -> Any:
     """The parameter itself, which is an expression already; or a tuple of several."""
     for given in args:
-        _expect("parameter", given, Stored)
+        _expect("parameter", given, ParameterBase)
     return args[0] if len(args) == 1 else args
 
 
-def const_parameter(*args: Stored) -> Any:
+def const_parameter(*args: ParameterBase) -> Any:
     """An expression through which no gradient flows; or a list of several."""
     for given in args:
-        _expect("const_parameter", given, Stored)
+        _expect("const_parameter", given, ParameterBase)
     return nobackprop(args[0]) if len(args) == 1 else [nobackprop(given) for given in args]

@@ -11,7 +11,7 @@ from plait._base import Call, real_number
 from plait.dynet._expressions.arguments import as_number
 from plait.dynet._expressions.graph import release_weights
 from plait.dynet._model.collection import ParameterCollection, expect_collection
-from plait.dynet._model.parameters import Stored
+from plait.dynet._model.parameters import ParameterBase
 from plait.engine import Gradients
 from plait.engine.internal import Entry, from_entries
 from plait.optim.internal import NonFiniteGradientError, Stepper
@@ -81,7 +81,7 @@ class Trainer:
         """Does nothing, as in DyNet. Use `set_updated`, or a trainer of a subcollection."""
 
     def update(self) -> None:
-        """Step with all the gradients that are pending, from whichever threads."""
+        """Apply all the gradients that any thread has accumulated since the last update."""
         collection, pending = self._collection, self._collection._pending
         is_root = collection._parent is None
         with pending._lock:
@@ -105,7 +105,7 @@ class Trainer:
             self._to_step(gradients),
             self._coefficients,
             self._max_norm,
-            name_of=Stored.name,
+            name_of=ParameterBase.name,
             renew_graphs=True,
             also=self._rest_of_step,
         )
@@ -122,7 +122,7 @@ class Trainer:
             calls.append((_core.update, "sgd", [decay] * len(updates), updates, False))
         return calls
 
-    def _to_step(self, gradients: Gradients) -> list[Stored]:
+    def _to_step(self, gradients: Gradients) -> list[ParameterBase]:
         """A rule with state moves a parameter even without a gradient, but not an unused table."""
         having, collection = gradients._entries, self._collection
         if not self._state_count:
@@ -130,7 +130,9 @@ class Trainer:
         tables = [table for table in collection._tables if table in having or not self._sparse]
         return [member for member in (*collection._parameters, *tables) if member._updated]
 
-    def _coefficients(self, parameters: Sequence[Stored], scale: float) -> list[_core.Coefficients]:
+    def _coefficients(
+        self, parameters: Sequence[ParameterBase], scale: float
+    ) -> list[_core.Coefficients]:
         """As in DyNet, all parameters go by the trainer's count of steps."""
         coefficients = _core.Coefficients()
         coefficients.scale = scale

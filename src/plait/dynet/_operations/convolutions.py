@@ -31,7 +31,7 @@ def _pair(owner: str, what: str, given: Sequence[int]) -> list[int]:
 
 
 def _pad(x: Expression, axis: int, window: int, step: int, fill: float) -> Expression:
-    """So that a window starts every `step` elements. An odd element goes after."""
+    """Pad so that a window starts every `step` elements. Odd padding has more at the end."""
     shape = x._shape
     missing = (shape[axis] - 1) // step * step + window - shape[axis]
     if missing <= 0:
@@ -46,7 +46,7 @@ def _pad(x: Expression, axis: int, window: int, step: int, fill: float) -> Expre
 def _windows(
     owner: str, x: Expression, size: Sequence[int], stride: Sequence[int], fill: float | None
 ) -> Expression:
-    """Of the shape (batch, across, down, channels, window's width, window's height)."""
+    """Every window, as (batch, across, down, channels, window's width, window's height)."""
     (high, wide), (down, across) = _pair(owner, "a window", size), _pair(owner, "a stride", stride)
     image = expect_axes(owner, x, 3)
     if fill is not None:

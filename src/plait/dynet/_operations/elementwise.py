@@ -152,7 +152,7 @@ def flip_gradient(x: Expression) -> Expression:
 
 
 def with_gradient_mode(owner: str, steps: Expression, x: Expression, mode: str) -> Expression:
-    """`steps`, which has no gradient, or else `steps` with the gradient that `x` would have."""
+    """`steps` is a step function of `x`. Its gradient is zero or straight-through, by `mode`."""
     if mode == "zero_gradient":
         return steps
     if mode == "straight_through_gradient":

@@ -56,7 +56,7 @@ def pickneglogsoftmax_batch(x: Expression, vs: Sequence[int]) -> Expression:
 
 
 def _hinge(owner: str, scores: Expression, labels: Array, margin: float) -> Expression:
-    """`scores` is (batch, problems, classes), and `labels` stretches to (batch, problems)."""
+    """`scores` is (batch, problems, classes), and `labels` broadcasts to (batch, problems)."""
     batch = common_batch(owner, scores._shape[0], len(labels))
     scores = with_batch(scores, batch)
     _, problems, classes = scores._shape

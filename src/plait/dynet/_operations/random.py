@@ -4,14 +4,14 @@ import math
 
 import numpy as np
 
+from plait import engine
 from plait._base import real_number
 from plait.dynet._expressions.arguments import Dim, as_number, as_rate, as_shape, core_axis
 from plait.dynet._expressions.expression import Expression
 from plait.dynet._expressions.graph import current_graph, existing_graph
 from plait.dynet._expressions.native import BATCH_FIRST, Shape, from_core, operation, shape_of
 from plait.dynet._operations.elementwise import cmult, cos, log, sqrt
-from plait.engine.internal import draw_key
-from plait.engine.internal import random as _random
+from plait.engine.internal import draw_key, eager_stream
 
 _uniform, _less = operation("uniform").apply, operation("less", BATCH_FIRST)
 _dropout = operation("dropout").apply
@@ -19,9 +19,9 @@ _dropout = operation("dropout").apply
 
 def reset_random_seed(seed: int) -> None:
     """Fix the initial weights, and the draws, that come after this call."""
-    _random.seed(seed)
+    engine.seed(seed)
     if (graph := existing_graph()) is not None:
-        graph._stream = _random.eager_stream().next_child()
+        graph._stream = eager_stream().next_child()
 
 
 def _draw(shape: Shape) -> Expression:
@@ -71,7 +71,7 @@ def dropout(x: Expression, p: float) -> Expression:
 
 
 def masked(x: Expression, mask_shape: Shape, rate: float, key: int) -> Expression:
-    """Dropout by a mask that is stretched over `x`. The same key gives the same mask."""
+    """Dropout by a mask that is broadcast over `x`. The same key gives the same mask."""
     if mask_shape == x._shape:
         return _dropout((x, key), rate)
     return cmult(x, _dropout((from_core(np.ones(mask_shape, np.float32)), key), rate))

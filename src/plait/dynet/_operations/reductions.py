@@ -35,12 +35,12 @@ def average(xs: list[Expression]) -> Expression:
 
 
 def logsumexp(xs: list[Expression]) -> Expression:
-    """Over the list, element by element."""
+    """The log of the sum of exponentials over the list, element by element."""
     if type(xs) is list:
         try:
             return _logsumexp(_stack(xs, -1))
         except ValueError:
-            pass  # Batches may need stretching, or axes adding.
+            pass  # The slower path below broadcasts batches and adds axes.
     return _logsumexp(_stack(alike("logsumexp", xs), -1))
 
 

@@ -48,7 +48,7 @@ def concatenate(xs: list[Expression], d: int = 0) -> Expression:
         try:
             return _concat(xs, -1)
         except ValueError:
-            pass  # Batches may need stretching, or axes adding.
+            pass  # The slower path below broadcasts batches and adds axes.
     if not 0 <= as_whole("concatenate", "an axis", d) < MOST_AXES:
         raise ValueError(f"[concatenate] expected an axis from 0 to {MOST_AXES - 1}, got {d}")
     return concatenate_cols(xs) if d == 1 else _join("concatenate", xs, d)

@@ -72,7 +72,7 @@ def sparsemax(x: Expression) -> Expression:
 
 
 def _bounded_softmax(x: Array, bounds: Array) -> Array:
-    """Hold what exceeds its bound at that bound, share the rest out, and repeat until all fit."""
+    """Clamp probabilities to their bounds, renormalize the rest, and repeat until all fit."""
     held = np.zeros(x.shape, bool)
     while True:
         scores = np.where(held, -np.inf, x.astype(np.float64))

@@ -9,8 +9,8 @@ from plait.io import Word, read_conllu
 
 _LONGEST_WORD = 10_000
 _LONGEST_SENTENCE = 10_000
-_HELD_OUT_SHARE = 20  # One sentence in this many,
-_MOST_HELD_OUT = 500  # but no more than this.
+_HELD_OUT_SHARE = 20  # One sentence in this many is held out.
+_MOST_HELD_OUT = 500  # No more sentences than this are held out.
 
 
 class Example(NamedTuple):
@@ -44,7 +44,7 @@ def check_limits(word: str, position: int, name: str, line: int) -> None:
 
 
 def hold_out(examples: list[Example]) -> tuple[list[Example], list[Example]]:
-    """Sentences to learn from, and others to stop by. All seeds get the same, and so compare."""
+    """Split into training and validation sentences. The split is the same for every seed."""
     if len(examples) < 2:
         raise ValueError("expected at least two sentences, to hold one out, or else --dev")
     count = min(max(len(examples) // _HELD_OUT_SHARE, 1), _MOST_HELD_OUT)
@@ -53,7 +53,7 @@ def hold_out(examples: list[Example]) -> tuple[list[Example], list[Example]]:
 
 
 def batches(examples: Iterable[Example], words: int) -> Iterator[list[Example]]:
-    """Each ends with the sentence that brings it up to `words`."""
+    """Batches of whole sentences. Each ends once it has at least `words` words."""
     batch, size = [], 0
     for example in examples:
         batch.append(example)
@@ -66,7 +66,7 @@ def batches(examples: Iterable[Example], words: int) -> Iterator[list[Example]]:
 
 
 def deal(batch: list[Example], count: int) -> list[list[Example]]:
-    """Shares with about as many words each, so that no worker waits long for another."""
+    """Split a batch into `count` parts with similar numbers of words, to balance the workers."""
     shares: list[list[Example]] = [[] for _ in range(count)]
     for example in sorted(batch, key=lambda example: -len(example.words)):
         min(shares, key=count_words).append(example)

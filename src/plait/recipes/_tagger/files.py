@@ -14,8 +14,8 @@ from plait.recipes._tagger.model import Tagger
 from plait.recipes._tagger.training import Epoch, Training
 from plait.recipes._tagger.vocabulary import Vocabulary
 
-# Weights mean nothing without the code that made them. So a change to the network, or to a word's
-# letters or clues, needs a new version.
+# Saved weights only fit the code that trained them. So a change to the network, or to how a word's
+# letters or features are computed, needs a new version.
 _VERSION = "1"
 
 _Arrays = Mapping[str, NDArray[Any]]
@@ -49,7 +49,7 @@ def save_checkpoint(training: Training, path: Path) -> None:
 
 
 def load_checkpoint(training: Training, path: Path) -> None:
-    """Bring a new run to where the saved one stopped, if it is the same run."""
+    """Restore a run's progress. The sentences and settings must be those of the saved run."""
     parts, about = _read(path, "checkpoint")
     if about["sentences"] != _fingerprint(training):
         raise ValueError(f"{path}: expected the TRAIN and DEV that it was made from, got others")
@@ -68,7 +68,7 @@ def _fingerprint(training: Training) -> str:
 
 def _write(path: Path, kind: str, parts: Mapping[str, _Arrays], about: object) -> None:
     arrays = {f"{part}.{name}": parts[part][name] for part in parts for name in parts[part]}
-    # As an array rather than as metadata, the JSON comes under the file's checksum.
+    # The JSON is stored as an array, not as metadata, so that the file's checksum covers it.
     arrays["about"] = np.frombuffer(json.dumps(about).encode(), np.uint8)
     write_arrays(path, arrays, {f"plait_tagger_{kind}": _VERSION})
 

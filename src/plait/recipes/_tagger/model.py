@@ -1,4 +1,4 @@
-"""The network: one LSTM spells out each word, and two more read the sentence."""
+"""The network: a character BiLSTM encodes each word, and two BiLSTM layers read the sentence."""
 
 from collections.abc import Sequence
 from random import Random
@@ -23,20 +23,21 @@ class Tagger(nn.Module):
         word_width = 2 * spelling_width
         self.vocabulary = vocabulary
         self.embed_letter = nn.Embedding(len(vocabulary.alphabet) + 1, letter_width)
+        # "Clue" means feature. Saved models have this name in them.
         self.embed_clue = nn.Embedding(len(vocabulary.counts), word_width)
-        # Most clues are rare, and a few steps would not wash out a random start.
+        # These start at zero: most features are too rare for training to undo a random start.
         self.embed_clue.weight.assign(np.zeros(self.embed_clue.weight.shape))
         self.speller = nn.LSTM(letter_width, spelling_width, bidirectional=True)
         self.reader = nn.LSTM(word_width, width, bidirectional=True)
         self.rereader = nn.LSTM(2 * width, width, bidirectional=True)
         self.head = nn.Linear(2 * width, len(vocabulary.tags))
 
-    def encode(self, word: str, forgetting: Random | None) -> plait.Tensor:
-        """A word's vector: its spelling, read in both directions, plus its clues."""
+    def encode(self, word: str, dropout_rng: Random | None) -> plait.Tensor:
+        """A word's vector: its letters, read in both directions, plus its features' embeddings."""
         _, last_states = self.speller(map(self.embed_letter, self.vocabulary.letter_rows(word)))
         spelling = plait.concat([state[0] for state in last_states if state])
-        clues = map(self.embed_clue, self.vocabulary.clue_rows(word, forgetting))
-        return plait.add_n([spelling, *clues])
+        features = map(self.embed_clue, self.vocabulary.feature_rows(word, dropout_rng))
+        return plait.add_n([spelling, *features])
 
     def score(self, vectors: list[plait.Tensor]) -> plait.Tensor:
         """For one sentence, a row for each word with a score for each tag."""
@@ -44,16 +45,16 @@ class Tagger(nn.Module):
         return self.head(first + _read(self.rereader, first))
 
     def __call__(
-        self, sentences: Sequence[list[str]], forgetting: Random | None = None
+        self, sentences: Sequence[list[str]], dropout_rng: Random | None = None
     ) -> list[plait.Tensor]:
         """Each sentence's scores. A word that recurs is encoded once, and its tensor shared."""
         distinct = dict.fromkeys(word for words in sentences for word in words)
-        vectors = {word: self.encode(word, forgetting) for word in distinct}
+        vectors = {word: self.encode(word, dropout_rng) for word in distinct}
         return [self.score([vectors[word] for word in words]) for words in sentences]
 
-    def loss(self, examples: list[Example], forgetting: Random) -> plait.Tensor:
-        """The sum over all the words."""
-        scores = plait.concat(self([example.words for example in examples], forgetting), axis=0)
+    def loss(self, examples: list[Example], dropout_rng: Random) -> plait.Tensor:
+        """The cross-entropy, summed over all the words."""
+        scores = plait.concat(self([example.words for example in examples], dropout_rng), axis=0)
         labels = self.vocabulary.tag_rows(tag for example in examples for tag in example.tags)
         against_label = plait.cross_entropy(scores, labels).sum()
         against_all = -plait.log_softmax(scores).mean(-1).sum()

@@ -1,4 +1,4 @@
-"""Plain text as CoNLL-U. What the tagger knows, and no one language's rules, cuts it into words."""
+"""Turns plain text into CoNLL-U. It tokenizes by the tagger's vocabulary, in any language."""
 
 import re
 import unicodedata
@@ -6,9 +6,9 @@ from collections.abc import Container, Iterable, Iterator
 
 from plait.recipes._tagger.corpus import check_limits
 
-_MOST_PIECES = 4  # In a known word, such as "U.S." or a Vietnamese compound.
+_MOST_PIECES = 4  # The most tokens that join into one known word, such as "U.S.".
 _APOSTROPHE = re.compile("['\u2019]")
-# It is matched against an outline, in which every letter is "a" and every digit "0".
+# This is matched against a copy of the text in which every letter is "a" and every digit "0".
 _PIECE = re.compile(
     r"""  a+://\S*[a0/]                                              # A web address,
         | [a0]+ (?: (?:['\u2019.@_] | (?<=0)[,:](?=0)) [a0]+ )*      # a word or a number,
@@ -34,7 +34,7 @@ def as_conllu(lines: Iterable[str], name: str, known: Container[str] | None) -> 
 
 
 def cut(text: str, known: Container[str]) -> Iterator[str]:
-    """Part words from punctuation, and then join the longest runs that make a known word."""
+    """Split punctuation off words, and then join the longest runs that make a known word."""
     pieces = [match.span() for match in _PIECE.finditer("".join(map(_outline, text)))]
     # A full stop at the very end is the sentence's, even after "no" or "in".
     joinable = len(pieces) - text.endswith(".")
@@ -54,7 +54,7 @@ def _outline(character: str) -> str:
 
 
 def _without_contraction(word: str, known: Container[str]) -> list[str]:
-    """Part a known piece with an apostrophe, such as "n't", "'s" or "l'", from the rest."""
+    """Split a known piece with an apostrophe, such as "n't", "'s" or "l'", from the rest."""
     if (apostrophe := _APOSTROPHE.search(word)) and word not in known:
         at = apostrophe.start()
         for edge, piece in [(at - 1, word[at - 1 :]), (at, word[at:]), (at + 1, word[: at + 1])]:

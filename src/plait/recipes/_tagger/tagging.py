@@ -32,7 +32,7 @@ def tag_file(model: Tagger, file: BufferedReader, form: str | None) -> Iterator[
 
 
 def _guess_form(name: str, lines: Iterator[str]) -> tuple[str, Iterator[str]]:
-    """By the name, or else by the first lines, which are put back."""
+    """Guess the format from the file's name or first lines. Also returns all the lines."""
     is_conllu, first = ".conll" in Path(name).name.lower(), []
     for line in itertools.islice(lines, _LINES_TO_GUESS_BY):
         first.append(line)
@@ -43,7 +43,7 @@ def _guess_form(name: str, lines: Iterator[str]) -> tuple[str, Iterator[str]]:
 
 
 def _batches(sentences: Iterable[Sentence], file: BufferedReader) -> Iterator[list[Sentence]]:
-    """A batch ends when it is full, or when a person or a program may be waiting for it."""
+    """A batch ends when it is full or no more input is ready, so interactive use never waits."""
     batch, lines, characters = [], 0, 0
     for sentence in sentences:
         for word in sentence.words:
@@ -51,13 +51,13 @@ def _batches(sentences: Iterable[Sentence], file: BufferedReader) -> Iterator[li
         batch.append(sentence)
         lines += len(sentence.lines)
         characters += sum(map(len, sentence.lines.values()))
-        if lines >= WORDS_AT_ONCE or characters >= _CHARACTERS_AT_ONCE or _has_run_dry(file):
+        if lines >= WORDS_AT_ONCE or characters >= _CHARACTERS_AT_ONCE or _no_input_is_ready(file):
             yield batch
             batch, lines, characters = [], 0, 0
     yield batch
 
 
-def _has_run_dry(file: BufferedReader) -> bool:
+def _no_input_is_ready(file: BufferedReader) -> bool:
     return file.closed or not select.select([file], [], [], 0)[0]
 
 

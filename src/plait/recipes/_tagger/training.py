@@ -25,12 +25,12 @@ class Settings(NamedTuple):
 
 
 class Epoch(NamedTuple):
-    loss: float  # For each word of training.
+    loss: float  # The mean over the training words.
     accuracy: float  # On the held-out sentences, in percent.
 
 
 def default_epochs(words: int) -> int:
-    """Enough to see 750,000 words, so a small treebank gets more."""
+    """Enough epochs to see 750,000 words, so a small treebank gets more of them."""
     return min(max(math.ceil(750_000 / words), 4), 20)
 
 
@@ -40,7 +40,7 @@ def default_batch(words: int) -> int:
 
 
 class Training:
-    """A run. Between two epochs, the attributes hold all that it needs to go on."""
+    """One training run. Between epochs, its attributes hold all that a checkpoint needs."""
 
     def __init__(self, examples: list[Example], held_out: list[Example], settings: Settings):
         self.examples, self.held_out, self.settings = examples, held_out, settings
@@ -53,18 +53,18 @@ class Training:
 
     @property
     def best_epoch(self) -> int:
-        """Counted from 1. Of equals it is the last, which has learnt the most."""
+        """The epoch with the best accuracy, counted from 1. The later one wins a tie."""
         return max((epoch.accuracy, number) for number, epoch in enumerate(self.history, 1))[1]
 
     @property
     def finished(self) -> bool:
-        """Whether the epochs have run out, or the patience for a better one."""
+        """Whether all epochs are done, or early stopping has ended the run."""
         accuracies = [epoch.accuracy for epoch in self.history]
         stale = len(accuracies) - 1 - accuracies.index(max(accuracies)) if accuracies else 0
         return len(accuracies) >= self.settings.epochs or stale >= self.settings.patience
 
     def run(self, threads: int, advance: Callable[[int], object]) -> Iterator[Epoch]:
-        """Give each epoch as it ends, and tell `advance` of the words in each step."""
+        """Yield each epoch as it ends. `advance` gets the number of words in each step."""
         # Under `plait run`, all ranks go on from rank 0's state. Otherwise these lines do nothing.
         self.optimizer = plait.distribute(self.optimizer, reduce="sum")
         self.history = cluster.broadcast(self.history)
@@ -100,5 +100,5 @@ class Training:
         # Each share has a seed of its own, so a checkpoint needs no random state.
         random = Random(f"{self.settings.seed} {self.optimizer.steps} {cluster.rank()} {thread}")
         with plait.Graph(seed=random.getrandbits(32)):
-            loss = self.model.loss(share, forgetting=random)
+            loss = self.model.loss(share, dropout_rng=random)
             return loss.item(), plait.grad(loss)

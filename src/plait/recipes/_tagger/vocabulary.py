@@ -1,4 +1,4 @@
-"""What the tagger knows of a word: its letters, and clues such as its ending and its shape."""
+"""What the tagger knows of a word: its letters, and features such as its suffix and its shape."""
 
 import itertools
 import unicodedata
@@ -10,11 +10,11 @@ from typing import Self
 from plait.recipes._tagger.corpus import Example
 
 _ENDS = 8  # Of a longer word, the network reads only this many letters at each end.
-_FORGETTING = 1.2  # Training hides a clue that it saw n times with a chance of this / (this + n).
+_FEATURE_DROPOUT = 1.2  # A feature seen n times is dropped with probability this / (this + n).
 
 
 def normal(word: str) -> str:
-    """An accented letter can be typed in two ways, which must be one to the tagger."""
+    """The word in Unicode's normal form, since an accented letter can be encoded in two ways."""
     return unicodedata.normalize("NFC", word)
 
 
@@ -23,8 +23,8 @@ def letters(word: str) -> str:
     return word if len(word) <= 2 * _ENDS else word[:_ENDS] + word[-_ENDS:]
 
 
-def clues(word: str) -> list[str]:
-    """Each is a kind, a colon and a value."""
+def features(word: str) -> list[str]:
+    """A word's features, each written as "kind:value"."""
     word = normal(word)
     lower = word.lower()
     parts = lower.split(" ")  # In Vietnamese, a long word is several syllables with spaces.
@@ -37,21 +37,21 @@ def clues(word: str) -> list[str]:
 
 
 class Vocabulary:
-    """Numbers the tags, letters and clues of the training text."""
+    """Numbers the tags, letters and features of the training text."""
 
     def __init__(self, tags: list[str], alphabet: list[str], counts: dict[str, int]) -> None:
         self.tags, self.alphabet, self.counts = tags, alphabet, counts
         self._tag_rows = {tag: row for row, tag in enumerate(tags)}
         self._letter_rows = {letter: row for row, letter in enumerate(alphabet, start=1)}
-        self._clue_rows = {clue: row for row, clue in enumerate(counts)}
+        self._feature_rows = {feature: row for row, feature in enumerate(counts)}
 
     @classmethod
     def of(cls, examples: list[Example]) -> Self:
         words = Counter(word for example in examples for word in example.words)
         counts: Counter[str] = Counter()
         for word, count in words.items():
-            counts.update(dict.fromkeys(clues(word), count))
-        # The letters that are left out teach the network what to make of one that it has not seen.
+            counts.update(dict.fromkeys(features(word), count))
+        # Rare letters are left out, so that the network learns to handle unknown ones.
         seen = Counter(letter for word in words for letter in letters(word))
         alphabet = sorted(letter for letter, count in seen.items() if count > 1)
         return cls(sorted({tag for example in examples for tag in example.tags}), alphabet, counts)
@@ -65,9 +65,9 @@ class Vocabulary:
     def letter_rows(self, word: str) -> list[int]:
         return [self._letter_rows.get(letter, 0) for letter in letters(word)]
 
-    def clue_rows(self, word: str, forgetting: Random | None = None) -> list[int]:
-        """With `forgetting`, rare clues go missing at random, as they will for a new word."""
-        # One draw serves all the clues, so that those which only this word taught go together.
-        too_rare = _FORGETTING * (forgetting.paretovariate(1) - 1) if forgetting else 0
-        known = (clue for clue in clues(word) if self.counts.get(clue, 0) > too_rare)
-        return [self._clue_rows[clue] for clue in known]
+    def feature_rows(self, word: str, dropout_rng: Random | None = None) -> list[int]:
+        """Given `dropout_rng`, rare features are dropped at random, to imitate an unknown word."""
+        # One draw serves all the features, so those that only this word has are dropped together.
+        too_rare = _FEATURE_DROPOUT * (dropout_rng.paretovariate(1) - 1) if dropout_rng else 0
+        known = (feature for feature in features(word) if self.counts.get(feature, 0) > too_rare)
+        return [self._feature_rows[feature] for feature in known]

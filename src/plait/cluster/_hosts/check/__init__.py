@@ -16,13 +16,13 @@ from plait.cluster._hosts.check.software import (
 from plait.cluster._hosts.file import Cluster
 from plait.cluster._hosts.remote import machine
 from plait.cluster._hosts.session import Sessions
-from plait.cluster._hosts.values import DEVICES, FRAMEWORKS
+from plait.cluster._hosts.validators import DEVICES, FRAMEWORKS
 
 _NEEDED_BY_MPI = ("login", "trust", "system", "python", "plait", "mpi", "network")
 CHECKS = (*_NEEDED_BY_MPI, "user", "clock", "shared", "all-reduce", *DEVICES, *FRAMEWORKS)
 
 
-def check(cluster: Cluster) -> list[Finding]:
+def check_cluster(cluster: Cluster) -> list[Finding]:
     """At least one finding for each check on each host, in the order of `CHECKS` and the file."""
     with Sessions(cluster) as sessions:
         machines, _ = sessions.each(lambda host: sessions[host].call(machine.describe))
@@ -40,7 +40,7 @@ def check(cluster: Cluster) -> list[Finding]:
             *check_devices(sessions),
             *check_frameworks(sessions, installed),
         ]
-        sessions.drop_the_lost()
+        sessions.drop_lost_hosts()
         findings = [it for it in findings if it.host not in sessions.refused]
         findings += check_login(sessions)
         if not any(it.state == "failed" and it.check in _NEEDED_BY_MPI for it in findings):

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from plait.cluster._hosts.check.finding import Finding, command
 from plait.cluster._hosts.remote import machine, software
 from plait.cluster._hosts.session import Sessions
-from plait.cluster._hosts.values import FRAMEWORKS
+from plait.cluster._hosts.validators import FRAMEWORKS
 
 _DEVICES = {
     "cuda": (machine.cuda_devices, "nvidia-smi lists none", "sudo apt-get install nvidia-driver"),

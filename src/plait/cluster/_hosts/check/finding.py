@@ -15,7 +15,7 @@ State = Literal["ok", "warning", "failed", "skipped"]
 
 @dataclasses.dataclass(frozen=True)
 class Mend:
-    """A shell command, to be run on `host`, or else on this machine."""
+    """A shell command that fixes a problem, to be run on `host`, or else on this machine."""
 
     command: str
     host: str | None = None
@@ -35,16 +35,16 @@ def command(*words: object, on: str | None = None) -> Mend:
     return Mend(shlex.join(map(str, words)), on)
 
 
-def by_setup(cluster: Cluster) -> Mend:
+def run_setup(cluster: Cluster) -> Mend:
     return command("plait", "cluster", "setup", _as_argument(cluster.path), "--apply")
 
 
-def by_editing(cluster: Cluster) -> Mend:
+def edit_cluster_file(cluster: Cluster) -> Mend:
     return Mend(f"${{EDITOR:-vi}} {shlex.quote(_as_argument(cluster.path))}")
 
 
-def usual(values: Mapping[str, _Value]) -> tuple[str, _Value]:
-    """The commonest value, after the first host that has it. In a tie, the earlier host's wins."""
+def most_common(values: Mapping[str, _Value]) -> tuple[str, _Value]:
+    """(The first host that has the commonest value, that value). The earlier host wins a tie."""
     value = collections.Counter(values.values()).most_common(1)[0][0]
     return next(host for host in values if values[host] == value), value
 

@@ -4,7 +4,7 @@ import statistics
 import time
 from collections.abc import Iterator, Mapping
 
-from plait.cluster._hosts.check.finding import Finding, by_editing, command, usual
+from plait.cluster._hosts.check.finding import Finding, command, edit_cluster_file, most_common
 from plait.cluster._hosts.file import Cluster
 from plait.cluster._hosts.remote import machine
 from plait.cluster._hosts.remote.machine import Machine
@@ -15,14 +15,14 @@ _CLOCK_READINGS = 5
 
 
 def check_system(cluster: Cluster, machines: Mapping[str, Machine]) -> Iterator[Finding]:
-    other, system = usual({host: facts["system"] for host, facts in machines.items()})
-    similar, release = usual({host: facts["release"] for host, facts in machines.items()})
+    other, system = most_common({host: facts["system"] for host, facts in machines.items()})
+    similar, release = most_common({host: facts["release"] for host, facts in machines.items()})
     for host, facts in machines.items():
         found = f"{facts['system']}, {facts['release']}"
         if facts["system"] != system or not system.startswith("Linux"):
             expected = f"{system}, as on {other}" if system.startswith("Linux") else "Linux"
             cause = f"expected {expected}, got {facts['system']}; take it out of the cluster file"
-            yield Finding("system", host, "failed", found, cause, by_editing(cluster))
+            yield Finding("system", host, "failed", found, cause, edit_cluster_file(cluster))
         elif facts["release"] != release:
             cause = f"{similar} has {release}, so a library built on one may not load on the other"
             yield Finding("system", host, "warning", found, cause)
@@ -31,7 +31,7 @@ def check_system(cluster: Cluster, machines: Mapping[str, Machine]) -> Iterator[
 
 
 def check_user(machines: Mapping[str, Machine]) -> Iterator[Finding]:
-    other, (uid, gid) = usual({host: (it["uid"], it["gid"]) for host, it in machines.items()})
+    other, (uid, gid) = most_common({host: (it["uid"], it["gid"]) for host, it in machines.items()})
     for host, facts in machines.items():
         user = facts["user"]
         found = f"{user}, uid {facts['uid']}, gid {facts['gid']}"
@@ -53,23 +53,25 @@ def check_clock(sessions: Sessions) -> Iterator[Finding]:
     readings, _ = sessions.each(lambda host: _read_clock(sessions[host]))
     if not readings:
         return
-    # The middle host is the standard. Between two, it is the one nearer to this machine.
+    # The reference is the median clock. Of two medians, it is the one nearer to this machine's.
     offsets = [offset for offset, _ in readings.values()]
     middle = min(statistics.median_low(offsets), statistics.median_high(offsets), key=abs)
-    standard, its_doubt = next((h, doubt) for h, (it, doubt) in readings.items() if it == middle)
-    for host, (offset, doubt) in readings.items():
+    reference, reference_error = next(
+        (h, error) for h, (it, error) in readings.items() if it == middle
+    )
+    for host, (offset, error) in readings.items():
         gap = offset - middle
-        if abs(gap) - doubt - its_doubt <= _MOST_SECONDS_APART:
+        if abs(gap) - error - reference_error <= _MOST_SECONDS_APART:
             yield Finding("clock", host, "ok", f"within {_MOST_SECONDS_APART:g} s")
         else:
-            found = f"{abs(gap):,.1f} s {'ahead of' if gap > 0 else 'behind'} {standard}"
+            found = f"{abs(gap):,.1f} s {'ahead of' if gap > 0 else 'behind'} {reference}"
             cause = f"its clock is {found}, so shared files get misleading times"
             mend = command("sudo", "timedatectl", "set-ntp", "true", on=host)
             yield Finding("clock", host, "failed", found, cause, mend)
 
 
 def _read_clock(session: Session) -> tuple[float, float]:
-    """How far it is ahead of this machine's, and by how much that could be wrong."""
+    """How many seconds the host's clock is ahead of this machine's, and the margin of error."""
     readings = []
     for _ in range(_CLOCK_READINGS):
         before, theirs, after = time.time(), session.call(machine.clock), time.time()

@@ -4,7 +4,7 @@ import collections
 from collections.abc import Iterator, Mapping
 from ipaddress import IPv4Interface, IPv4Network
 
-from plait.cluster._hosts.check.finding import Finding, by_editing, command, listed
+from plait.cluster._hosts.check.finding import Finding, command, edit_cluster_file, listed
 from plait.cluster._hosts.remote import network
 from plait.cluster._hosts.session import Sessions
 
@@ -35,7 +35,7 @@ class Networks:
             host: str(own[0].ip) for host in self.interfaces if (own := self._on(self.chosen, host))
         }
 
-    def gaps(self) -> Iterator[Finding]:
+    def missing_addresses(self) -> Iterator[Finding]:
         """Hosts with no address of their own on the chosen network."""
         for host, error in self._errors.items():
             mend = command("sudo", "apt-get", "install", "iproute2", on=host)
@@ -50,10 +50,12 @@ class Networks:
                 cause = f"{clash}. Set `network` to a subnet where each host has its own address"
             else:
                 continue
-            yield Finding("network", host, "failed", "no address", cause, by_editing(self._cluster))
+            yield Finding(
+                "network", host, "failed", "no address", cause, edit_cluster_file(self._cluster)
+            )
 
     def describe(self, host: str) -> Finding:
-        """For a host without a gap. With no `network`, MPI tries every interface that it finds."""
+        """The finding for a host that has an address. With no `network`, MPI may use any one."""
         found, interfaces = str(self.chosen), self.interfaces[host]
         found += f" on {interfaces[self._on(self.chosen, host)[0]]}"
         if self._cluster.network or len(interfaces) == 1:
@@ -61,7 +63,7 @@ class Networks:
         clash = self._clash(host, list(interfaces))
         cause = f"{clash}, which hangs MPI" if clash else "MPI may pick any of its networks"
         cause += f'. Add the line network = "{self.chosen}"'
-        mend = by_editing(self._cluster)
+        mend = edit_cluster_file(self._cluster)
         return Finding("network", host, "failed" if clash else "warning", found, cause, mend)
 
     def _on(self, subnet: IPv4Network | None, host: str) -> list[IPv4Interface]:
@@ -81,11 +83,11 @@ class Networks:
 
 def check_network(sessions: Sessions) -> Iterator[Finding]:
     networks = Networks(sessions)
-    gaps = list(networks.gaps())
-    yield from gaps
+    missing = list(networks.missing_addresses())
+    yield from missing
     addresses = networks.addresses.copy()
-    for gap in gaps:
-        addresses.pop(gap.host, None)
+    for finding in missing:
+        addresses.pop(finding.host, None)
     ports, _ = sessions.each(
         lambda host: sessions[host].call(network.listen, addresses[host], host), addresses
     )

@@ -2,7 +2,13 @@
 
 from collections.abc import Iterator, Mapping
 
-from plait.cluster._hosts.check.finding import Finding, by_editing, by_setup, command, usual
+from plait.cluster._hosts.check.finding import (
+    Finding,
+    command,
+    edit_cluster_file,
+    most_common,
+    run_setup,
+)
 from plait.cluster._hosts.file import Cluster
 from plait.cluster._hosts.remote import software
 from plait.cluster._hosts.remote.software import Software
@@ -20,10 +26,10 @@ def check_python(
 ) -> Iterator[Finding]:
     for host, error in errors.items():
         cause = f"cannot run {cluster.python}: {error}"
-        yield Finding("python", host, "failed", "does not run", cause, by_setup(cluster))
+        yield Finding("python", host, "failed", "does not run", cause, run_setup(cluster))
     if not installed:
         return
-    other, abi = usual({host: facts["abi"] for host, facts in installed.items()})
+    other, abi = most_common({host: facts["abi"] for host, facts in installed.items()})
     for host, facts in installed.items():
         if facts["abi"] == abi:
             yield Finding("python", host, "ok", facts["python"])
@@ -36,7 +42,7 @@ def other_python(cluster: Cluster, host: str, abi: str, expected: str) -> Findin
         f"{cluster.python} is Python {abi} here, and {expected}. "
         "Set `python` to a new path, such as /opt/plait/bin/python, and run setup"
     )
-    return Finding("python", host, "failed", abi, cause, by_editing(cluster))
+    return Finding("python", host, "failed", abi, cause, edit_cluster_file(cluster))
 
 
 def check_plait(cluster: Cluster, installed: Mapping[str, Software]) -> Iterator[Finding]:
@@ -46,16 +52,16 @@ def check_plait(cluster: Cluster, installed: Mapping[str, Software]) -> Iterator
             builds[host] = f"{plait['version']} ({plait['sources']})"
         else:
             cause = f"{cluster.python} cannot import plait: {last_line(facts['errors']['plait'])}"
-            yield Finding("plait", host, "failed", "missing", cause, by_setup(cluster))
+            yield Finding("plait", host, "failed", "missing", cause, run_setup(cluster))
     if not builds:
         return
-    other, expected = usual(builds)
+    other, expected = most_common(builds)
     for host, build in builds.items():
         if build == expected:
             yield Finding("plait", host, "ok", build)
         else:
             cause = f"plait's code is {build} here, and {expected} on {other}"
-            yield Finding("plait", host, "failed", build, cause, by_setup(cluster))
+            yield Finding("plait", host, "failed", build, cause, run_setup(cluster))
 
 
 def check_mpi(cluster: Cluster, installed: Mapping[str, Software]) -> Iterator[Finding]:
@@ -63,12 +69,12 @@ def check_mpi(cluster: Cluster, installed: Mapping[str, Software]) -> Iterator[F
     for host, facts in installed.items():
         if errors := [facts["errors"][it] for it in ("mpirun", "mpi4py") if it in facts["errors"]]:
             cause = "; ".join(map(last_line, errors))
-            yield Finding("mpi", host, "failed", "missing", cause, by_setup(cluster))
+            yield Finding("mpi", host, "failed", "missing", cause, run_setup(cluster))
         else:
             versions[host] = facts["versions"]["mpirun"], facts["versions"]["mpi4py"]
     if not versions:
         return
-    other, (library, binding) = usual(versions)
+    other, (library, binding) = most_common(versions)
     for host, pair in versions.items():
         found = f"Open MPI {pair[0]}, mpi4py {pair[1]}"
         if pair == (library, binding):

@@ -12,7 +12,7 @@ _SECONDS_TO_CLEAN_UP = 3
 
 
 def serve(mark: str) -> None:
-    """Each reply follows `mark`, which tells it from whatever else the login prints."""
+    """Each reply starts with `mark`, which distinguishes it from anything that the login prints."""
     modules: dict[str, dict[str, Any]] = {}
     cleanup, lock = contextlib.ExitStack(), threading.Lock()
 
@@ -36,7 +36,7 @@ def serve(mark: str) -> None:
                 exec(request["source"], module)
                 if "CLEANUP" in module:
                     cleanup.push(module["CLEANUP"])
-            # A thread each, because anything that touches a dead mount never returns.
+            # Each request gets a thread, because a call that touches a dead mount never returns.
             threading.Thread(target=answer, args=(request,), daemon=True).start()
     cleaning = threading.Thread(target=cleanup.close, daemon=True)
     cleaning.start()

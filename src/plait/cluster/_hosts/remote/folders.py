@@ -80,7 +80,7 @@ def address_of(name: str) -> str:
     return name
 
 
-def leave_note(path: str) -> None:
+def write_probe(path: str) -> None:
     with open(path, "x", encoding="utf-8") as file:
         CLEANUP.callback(os.remove, path)
         file.write(os.path.basename(path))
@@ -88,9 +88,11 @@ def leave_note(path: str) -> None:
         os.fsync(file.fileno())
 
 
-def unreadable_notes(paths: list[str], seconds: float) -> list[str]:
+def unreadable_probes(paths: list[str], seconds: float) -> list[str]:
     deadline = time.monotonic() + seconds
-    while (paths := [path for path in paths if not _is_note(path)]) and time.monotonic() < deadline:
+    while (
+        paths := [path for path in paths if not _is_probe(path)]
+    ) and time.monotonic() < deadline:
         time.sleep(0.2)
     return paths
 
@@ -106,7 +108,7 @@ def append(path: str, encoded: str) -> None:
         file.write(base64.b64decode(encoded))
 
 
-def _is_note(path: str) -> bool:
+def _is_probe(path: str) -> bool:
     with contextlib.suppress(OSError):
         return Path(path).read_text(encoding="utf-8") == os.path.basename(path)
     return False

@@ -31,7 +31,7 @@ class Account(TypedDict):
 
 
 def try_each(commands: dict[str, list[str]]) -> dict[str, str]:
-    """What ssh said of each login that failed."""
+    """ssh's error output for each login that failed."""
     with ThreadPoolExecutor(_AT_ONCE) as pool:
         results = dict(zip(commands, pool.map(_run, commands.values())))  # noqa: B905
     return {
@@ -94,7 +94,7 @@ def make_key(path: str) -> None:
 
 
 def add_lines(path: str, lines: list[str]) -> None:
-    """Append those that the file lacks."""
+    """Append the lines that the file lacks."""
     Path(path).parent.mkdir(mode=0o700, exist_ok=True)
     with open(path, "a+b", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
         file.seek(0)
@@ -123,7 +123,7 @@ def set_modes(modes: dict[str, int]) -> None:
 
 
 def _choose_key(paths: list[str]) -> tuple[str | None, str | None]:
-    """Among those that ssh tries, one that needs no passphrase, or else a name that is free."""
+    """One of ssh's key paths: a key with no passphrase, or else a path with no key yet."""
     paths = sorted(paths, key=lambda path: _KEY_TYPES.index(_type_of(path)))
     paths = [path for path in paths if os.path.basename(path) not in ("id_dsa", "id_xmss")]
     for path in filter(os.path.isfile, paths):

@@ -75,7 +75,7 @@ def succeeds(argv: list[str]) -> bool:
 
 def run(argv: list[str], text: str, seconds: float) -> str:
     """The output of a program that must succeed, given `text` as its input."""
-    # Files, because a daemon that it starts would hold a pipe open.
+    # The output goes to files, because a daemon that the program starts would keep a pipe open.
     with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
         process = subprocess.Popen(
             argv, stdin=subprocess.PIPE, stdout=output, stderr=errors, start_new_session=True

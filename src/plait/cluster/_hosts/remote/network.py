@@ -30,7 +30,7 @@ def addresses() -> dict[str, str]:
 
 
 def listen(address: str, greeting: str) -> int:
-    """Greet whoever connects, until the session ends. Returns the port."""
+    """Send `greeting` to each connection, until the session ends. Returns the port."""
     server = CLEANUP.enter_context(socket.create_server((address, 0), backlog=1024))
 
     def greet() -> None:
@@ -43,7 +43,7 @@ def listen(address: str, greeting: str) -> int:
 
 
 def connect_to_each(peers: dict[str, tuple[str, int]]) -> dict[str, str]:
-    """Why each peer that did not greet with its own name failed."""
+    """The error for each peer that did not answer with its own name."""
 
     def failure(peer: str) -> str:
         address, port = peers[peer]

@@ -63,7 +63,7 @@ def describe(bundled_mpi: bool) -> Software:
 
 
 def abi() -> str:
-    """Such as 3.11 or 3.14t: what a wheel is built for."""
+    """The Python that a wheel must be built for, such as 3.11 or 3.14t."""
     free_threaded = "t" if sysconfig.get_config_var("Py_GIL_DISABLED") else ""
     return ".".join(platform.python_version_tuple()[:2]) + free_threaded
 
@@ -99,7 +99,7 @@ def imported_version(module: str) -> str:
 
 
 def listed_versions(modules: list[str]) -> dict[str, str]:
-    """Of those that are installed. None is imported, which for a framework takes many seconds."""
+    """The versions of the installed `modules`, found without the seconds that an import takes."""
     present = [module for module in modules if importlib.util.find_spec(module)]
     owners = importlib.metadata.packages_distributions() if present else {}
     return {

@@ -22,7 +22,7 @@ _WORTH_ASKING = (Refusal.UNKNOWN_HOST_KEY, Refusal.DENIED)
 
 @contextlib.contextmanager
 def planner(cluster: Cluster, wheel: Path | None, may_ask: bool) -> Iterator[Callable[[], Plan]]:
-    """Log in, once, and give a function that plans from what the hosts have when it is called.
+    """Log in to the hosts, and yield a function that makes a plan from their current state.
 
     With `may_ask`, ssh can ask for a password or about a new host's key.
     """
@@ -39,19 +39,19 @@ def planner(cluster: Cluster, wheel: Path | None, may_ask: bool) -> Iterator[Cal
 
 def _plan(sessions: Sessions, here: Session | None, wheels: Wheels) -> Plan:
     plan, cluster = Plan(), sessions.cluster
-    sessions.drop_the_lost()
-    if sessions.refused:  # A plan without them could, for one, take them off the export.
+    sessions.drop_lost_hosts()
+    if sessions.refused:  # A plan that left these hosts out could drop them from the NFS export.
         asking = _worth_asking(sessions)
         for finding in check_login(sessions):
             if finding.host in asking:
                 cause = f"{finding.cause}. Run setup in a terminal, where ssh can ask, or else"
                 mend = command("ssh-copy-id", *own_options(cluster), finding.host)
-                plan.leave("login", finding.host, cause, mend)
+                plan.add_manual("login", finding.host, cause, mend)
             elif finding.state == "failed":
-                plan.left.append(finding)
+                plan.manual.append(finding)
         return plan
     admin = Admin(sessions, plan)
-    plan.left += [finding for finding in check_user(admin.machines) if finding.state == "failed"]
+    plan.manual += [finding for finding in check_user(admin.machines) if finding.state == "failed"]
     Trust(sessions, here, plan).plan()
     shared_by = Share(sessions, cluster.shared, admin, plan).plan() if cluster.shared else []
     Installation(sessions, wheels, admin, plan).plan(shared_by)
@@ -60,4 +60,4 @@ def _plan(sessions: Sessions, here: Session | None, wheels: Wheels) -> Plan:
 
 def _worth_asking(sessions: Sessions) -> list[str]:
     refused = sessions.refused.items()
-    return [host for host, error in refused if Refusal.of(error.said) in _WORTH_ASKING]
+    return [host for host, error in refused if Refusal.of(error.full_text) in _WORTH_ASKING]

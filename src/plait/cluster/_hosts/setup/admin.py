@@ -31,7 +31,7 @@ class Admin:
         if self._may_sudo[host]:
             return self._plan.add(step)
         mend = Mend(f"sudo sh -ec {shlex.quote(script)}", host)
-        self._plan.leave(topic, host, f"`sudo -n` is refused, so setup cannot {what}", mend)
+        self._plan.add_manual(topic, host, f"`sudo -n` is refused, so setup cannot {what}", mend)
         return step
 
     def has(self, host: str, program: str) -> bool:
@@ -45,7 +45,7 @@ class Admin:
         if not self.has(host, "apt-get"):
             cause = f"{program} is missing, and setup installs only with apt-get"
             mend = Mend(f"sudo dnf install '*bin/{program}'", host)
-            self._plan.leave("packages", host, cause, mend)
+            self._plan.add_manual("packages", host, cause, mend)
             return [Step("packages", host, what, lambda: None)]
         script = (
             "apt-get update -qq\n"

@@ -33,7 +33,7 @@ fi"""
 class Export:
     def __init__(self, session: Session, host: str, folder: str) -> None:
         self._session, self._host, self._folder = session, host, folder
-        # The two servers want the same port, so one that is running stays.
+        # Both NFS servers need the same port, so keep whichever is already running.
         self._ganesha_runs = session.call(machine.succeeds, ["pidof", "ganesha.nfsd"])
         self._in_kernel = kernel_has(session, "nfsd") and not self._ganesha_runs
         name = f"plait-{zlib.crc32(folder.encode()):08x}"
@@ -43,10 +43,10 @@ class Export:
         self._text = session.call(machine.read, self._path)
 
     @property
-    def is_plaits(self) -> bool:
+    def is_managed_by_plait(self) -> bool:
         return self._text is not None
 
-    def is_the_users(self) -> bool:
+    def is_exported_by_user(self) -> bool:
         """Whether the user's own settings export the folder, or one above it."""
         files = ["/etc/exports", "/etc/exports.d/*.exports"] if self._in_kernel else [_GANESHA_CONF]
         text = "\n".join(self._session.call(machine.read, file) or "" for file in files)
@@ -55,7 +55,7 @@ class Export:
 
     def plan(self, admin: Admin, clients: dict[str, str], needs: Sequence[Step]) -> list[Step]:
         """`clients` has each host's address."""
-        if not self.is_plaits and self.is_the_users():
+        if not self.is_managed_by_plait and self.is_exported_by_user():
             return []
         if self._in_kernel:
             text = exports_line(self._folder, clients.values())
@@ -80,7 +80,7 @@ class Export:
 
 
 def kernel_has(session: Session, file_system: str) -> bool:
-    """Built in, loaded, or there to be loaded."""
+    """Whether the file system is built into the kernel, or is available as a module."""
     loaded = (session.call(machine.read, "/proc/filesystems") or "").split()
     modprobe = session.call(machine.which, "modprobe") or "modprobe"
     return file_system in loaded or session.call(machine.succeeds, [modprobe, "-n", file_system])
@@ -93,7 +93,7 @@ def exports_line(folder: str, addresses: Iterable[str]) -> str:
 
 def ganesha_block(folder: str, addresses: Iterable[str]) -> str:
     path = '"' + re.sub(r'["\\]', r"\\\g<0>", folder) + '"'
-    number = 1000 + zlib.crc32(folder.encode()) % 60_000  # Clear of those that people pick.
+    number = 1000 + zlib.crc32(folder.encode()) % 60_000  # Above the ids that people choose.
     return (
         f"EXPORT {{\n  Export_Id = {number}; Path = {path}; Pseudo = {path};\n"
         "  Protocols = 4; SecType = sys; PrivilegedPort = true; FSAL { Name = VFS; }\n"
@@ -103,7 +103,7 @@ def ganesha_block(folder: str, addresses: Iterable[str]) -> str:
 
 
 def exported_folders(text: str) -> list[str]:
-    """Those of an exports file, or of Ganesha's settings."""
+    """The folders that an exports file, or Ganesha's configuration, lists."""
     text = re.sub(r"(?m)(^|\s)#.*", "", text)
     starts = r'(?im)(?:^[ \t]*|\bPath\s*=\s*)(?:"(/[^"\n]*)"|(/[^\s;]*))'
     paths = [(quoted or bare).encode() for quoted, bare in re.findall(starts, text)]
@@ -112,5 +112,5 @@ def exported_folders(text: str) -> list[str]:
 
 
 def in_octal(field: str) -> str:
-    """As /etc/exports and /etc/fstab spell what they would otherwise misread."""
+    """`field` with special characters as the octal escapes of /etc/exports and /etc/fstab."""
     return re.sub(r'[\s"#\\]', lambda match: f"\\{ord(match[0]):03o}", field, flags=re.ASCII)

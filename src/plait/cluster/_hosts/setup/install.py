@@ -7,7 +7,7 @@ import re
 import sys
 from collections.abc import Sequence
 
-from plait.cluster._hosts.check.finding import Mend, by_editing, command
+from plait.cluster._hosts.check.finding import Mend, command, edit_cluster_file
 from plait.cluster._hosts.check.software import other_python, survey_software
 from plait.cluster._hosts.remote import folders, machine, software
 from plait.cluster._hosts.remote.software import Software
@@ -49,34 +49,36 @@ class Installation:
         return (
             facts is not None
             and facts["errors"].keys() <= not_from_wheels
-            and self._wheels.has_the_same(facts["plait"])
+            and self._wheels.match_installed(facts["plait"])
         )
 
     def _can_use_wheels(self, host: str) -> bool:
         theirs, ours = self._admin.machines[host]["system"], machine.describe()["system"]
         if theirs != ours:
             cause = f"it is {theirs}, and wheels built here are for {ours}. Run setup there"
-            self._plan.leave("plait", host, cause, command("plait", "cluster", "setup", on=host))
+            self._plan.add_manual(
+                "plait", host, cause, command("plait", "cluster", "setup", on=host)
+            )
         elif self._wheels.source is None:
             cause = "it needs plait, and the source of this one is gone. Build a wheel, for --wheel"
-            self._plan.leave("plait", host, cause, Mend("pip wheel --no-deps CLONE_OF_PLAIT"))
+            self._plan.add_manual("plait", host, cause, Mend("pip wheel --no-deps CLONE_OF_PLAIT"))
         return theirs == ours and self._wheels.source is not None
 
     def _plan_for(self, host: str, needs: Sequence[Step]) -> None:
-        facts, edit = self._installed.get(host), by_editing(self._cluster)
-        replace = not (facts and self._wheels.has_the_same(facts["plait"]))
+        facts, edit = self._installed.get(host), edit_cluster_file(self._cluster)
+        replace = not (facts and self._wheels.match_installed(facts["plait"]))
         if facts is None:
             if environment := self._make_environment(host, needs):
                 self._install(host, replace, [environment])
         elif facts["abi"] != software.abi():
             expected = f"{software.abi()} on this machine"
-            self._plan.left.append(other_python(self._cluster, host, facts["abi"], expected))
+            self._plan.manual.append(other_python(self._cluster, host, facts["abi"], expected))
         elif not facts["writable"]:
             cause = f"{self._python} is not the user's to install into. {_ELSEWHERE}"
-            self._plan.leave("plait", host, cause, edit)
+            self._plan.add_manual("plait", host, cause, edit)
         elif replace and facts["plait"] and facts["plait"]["editable"]:
             cause = f"its plait differs, but runs from a clone, which setup keeps. {_ELSEWHERE}"
-            self._plan.leave("plait", host, cause, edit)
+            self._plan.add_manual("plait", host, cause, edit)
         else:
             self._install(host, replace, needs)
 
@@ -89,15 +91,17 @@ class Installation:
                 f"cannot run {self._python} ({self._errors[host]}), and setup makes only a "
                 f"FOLDER/bin/python whose folder is new or empty. {_ELSEWHERE}"
             )
-            self._plan.leave("python", host, cause, by_editing(self._cluster))
+            self._plan.add_manual("python", host, cause, edit_cluster_file(self._cluster))
             return None
         base = self._base_python(host)
         if base is None:
             mend = command("sudo", "apt-get", "install", f"python{abi}", on=host)
-            self._plan.leave("python", host, f"it has no Python {abi}, as this machine has", mend)
+            self._plan.add_manual(
+                "python", host, f"it has no Python {abi}, as this machine has", mend
+            )
             return None
         made = needs or self._admin.make_folder("folder", host, self._prefix, folder)
-        # pip comes with the wheels, because Debian's Python cannot bring its own.
+        # pip is sent with the wheels, because Debian's Python lacks `ensurepip`.
         act = functools.partial(session.run, [base, "-m", "venv", "--without-pip", self._prefix])
         what = f"make the environment {self._prefix} from {base}"
         return self._plan.add(

@@ -1,15 +1,15 @@
-"""What setup would do, and doing it."""
+"""The changes that setup plans to make, and applying them."""
 
 import bisect
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
-from plait.cluster._hosts import ssh as _ssh
+from plait.cluster._hosts import ssh
 from plait.cluster._hosts.check.finding import Finding, Mend
 from plait.cluster._hosts.session import HostError
 
-# In the order in which they are done.
+# Steps run in this order of topics.
 _TOPICS = (
     *("permissions", "keys", "host keys", "logins"),
     *("packages", "folder", "export", "mount"),
@@ -19,7 +19,7 @@ _TOPICS = (
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Step:
-    """One change to one host. Hosts do the steps of one `topic` at once, unless `alone`."""
+    """One change to one host. Steps of one `topic` run in parallel, unless they are `alone`."""
 
     topic: str
     host: str
@@ -32,22 +32,22 @@ class Step:
 
 @dataclasses.dataclass
 class Plan:
-    """`left` is what only a person can or should do."""
+    """`steps` are what setup will do, and `manual` is what it leaves to the user."""
 
     steps: list[Step] = dataclasses.field(default_factory=list)
-    left: list[Finding] = dataclasses.field(default_factory=list)
+    manual: list[Finding] = dataclasses.field(default_factory=list)
 
     def add(self, step: Step) -> Step:
-        """Keep a step, unless it needs one that was left to a person."""
+        """Add a step, unless it depends on one that was left to the user."""
         if all(needed in self.steps for needed in step.needs):
             bisect.insort(self.steps, step, key=lambda it: _TOPICS.index(it.topic))
         return step
 
-    def leave(self, topic: str, host: str, cause: str, mend: Mend) -> None:
-        self.left.append(Finding(topic, host, "failed", "", cause, mend))
+    def add_manual(self, topic: str, host: str, cause: str, mend: Mend) -> None:
+        self.manual.append(Finding(topic, host, "failed", "", cause, mend))
 
     def apply(self) -> Iterator[tuple[Step, str | None]]:
-        """Yields each step once it is over, with why it failed if it did."""
+        """Run the steps. Yields each as it finishes, with its error message or None."""
         done: set[Step] = set()
         for batch in self._batches():
             for step, failure in _run_at_once(batch, done):
@@ -75,5 +75,5 @@ def _run_at_once(steps: list[Step], done: set[Step]) -> Iterator[tuple[Step, str
     def attempt_all_on(host: str) -> list[tuple[Step, str | None]]:
         return [(step, attempt(step)) for step in steps if step.host == host]
 
-    outcomes = _ssh.on_each(dict.fromkeys(step.host for step in steps), attempt_all_on)
+    outcomes = ssh.on_each(dict.fromkeys(step.host for step in steps), attempt_all_on)
     return itertools.chain.from_iterable(outcomes.values())

@@ -27,8 +27,8 @@ class Share:
 
     def plan(self) -> list[Step] | None:
         """The steps after which every host has the folder. None if a person must act first."""
-        cluster, problems = self._sessions.cluster, len(self._plan.left)
-        self._plan.left += [unusable(cluster, *failure) for failure in self._errors.items()]
+        cluster, problems = self._sessions.cluster, len(self._plan.manual)
+        self._plan.manual += [unusable(cluster, *failure) for failure in self._errors.items()]
         if self._errors:
             return None
         unmounted = [host for host in self._sessions if host not in self._mounts]
@@ -39,10 +39,10 @@ class Share:
             steps = self._serve_from(server, unmounted)
         else:
             steps = self._join(*next(iter(self._mounts.items())), unmounted)
-        return steps if len(self._plan.left) == problems else None
+        return steps if len(self._plan.manual) == problems else None
 
     def _server_among(self, hosts: list[str]) -> str | None:
-        """The host that the mounts come from, under whatever name."""
+        """The host that serves the existing mounts, which may know it by another name."""
         client, mount = next(iter(self._mounts.items()))
         if not mount["server"]:
             return None
@@ -58,7 +58,7 @@ class Share:
         if not (held["writable"] or held["empty"]):
             user = self._admin.machines[server]["user"]
             mend = command("sudo", "chown", user, path, on=server)
-            self._plan.leave("shared", server, f"{path} has files, and is not writable", mend)
+            self._plan.add_manual("shared", server, f"{path} has files, and is not writable", mend)
             return []
         clients = [
             host
@@ -67,10 +67,10 @@ class Share:
         ]
         steps = self._admin.make_folder("folder", server, path, held)
         export = Export(self._sessions[server], server, path)
-        if not (clients or export.is_plaits):
+        if not (clients or export.is_managed_by_plait):
             return steps
-        if gaps := list(self._networks.gaps()):
-            self._plan.left += gaps
+        if missing := list(self._networks.missing_addresses()):
+            self._plan.manual += missing
             return steps
         addresses = self._networks.addresses
         exported = export.plan(self._admin, addresses, steps)
@@ -92,15 +92,15 @@ class Share:
             else:
                 cause = f"{member} has {point} from {source}, which setup cannot mount here"
                 mend = command("sudo", "mount", "-t", kind, source, point, on=host)
-                self._plan.leave("shared", host, cause, mend)
+                self._plan.add_manual("shared", host, cause, mend)
         folder = self._folders[member]
         if not folder["exists"] and folder["writable"]:
             steps += self._admin.make_folder("folder", member, self._path, folder)
         elif not folder["writable"]:
             user = self._admin.machines[member]["user"]
-            cause = f"{user} cannot write to {self._path}; mend that where {source} is served"
+            cause = f"{user} cannot write to {self._path}; fix that where {source} is served"
             mend = command("sudo", "install", "-d", "-o", user, self._path, on=mount["server"])
-            self._plan.leave("shared", member, cause, mend)
+            self._plan.add_manual("shared", member, cause, mend)
         return steps
 
     def _is_clear(self, host: str, point: str | None = None) -> bool:
@@ -109,7 +109,7 @@ class Share:
             return True
         cause = f"{point} has files of its own, which a mount would hide"
         mend = command("sudo", "mv", "-T", point, f"{point}.old", on=host)
-        self._plan.leave("shared", host, cause, mend)
+        self._plan.add_manual("shared", host, cause, mend)
         return False
 
     def _mount_nfs(self, host: str, source: str, point: str, needs: Sequence[Step]) -> Step:
@@ -133,7 +133,7 @@ class Share:
 
 
 def nfs_mount_script(source: str, point: str) -> str:
-    """It adds to fstab only once the mount has worked, and not if the user has a line for it."""
+    """The script adds a line to fstab only if the mount has worked and has no line yet."""
     # Without `lookupcache`, a file that another host has just made can stay unseen for a minute.
     options, field = "_netdev,nofail,lookupcache=positive", in_octal(point)
     entry = f"{in_octal(source)} {field} nfs {options} 0 0"

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 
 from plait.cluster._hosts.check.finding import Mend, command, listed
 from plait.cluster._hosts.check.logins import (
-    MENDED_BY_SETUP,
+    FIXED_BY_SETUP,
     Refusal,
     describe_refusals,
     own_options,
@@ -33,7 +33,7 @@ class Trust:
         if here and here.call(logins.account)["identity"] not in identities:
             self._sessions[HERE] = here
             refused[HERE] = try_logins(self._cluster, here, list(sessions))
-        self._refused = {host: self._mendable(host, said) for host, said in refused.items()}
+        self._refused = {host: self._fixable(host, said) for host, said in refused.items()}
         self._routes = on_each(self._sessions, self._routes_from)
         # Hosts may share a home, and then must not write to it at once.
         self._homes = on_each(sessions, lambda host: sessions[host].call(folders.describe, "~"))
@@ -47,10 +47,10 @@ class Trust:
         for host in self._accounts:
             self._authorize(host, made, narrowed)
 
-    def _mendable(self, host: str, refused: Mapping[str, str]) -> dict[str, Refusal]:
+    def _fixable(self, host: str, refused: Mapping[str, str]) -> dict[str, Refusal]:
         kinds = {peer: Refusal.of(said) for peer, said in refused.items()}
-        rest = {peer: said for peer, said in refused.items() if kinds[peer] not in MENDED_BY_SETUP}
-        self._plan.left += describe_refusals(self._cluster, host, rest)
+        rest = {peer: said for peer, said in refused.items() if kinds[peer] not in FIXED_BY_SETUP}
+        self._plan.manual += describe_refusals(self._cluster, host, rest)
         return {peer: kind for peer, kind in kinds.items() if peer not in rest}
 
     def _routes_from(self, host: str) -> dict[str, Route]:
@@ -58,7 +58,8 @@ class Trust:
         try:
             return {peer: session.call(logins.route, ssh, peer) for peer in self._refused[host]}
         except HostError as error:
-            if Refusal.of(error.said) is Refusal.OPEN_FILE:  # ssh will not read its own settings.
+            # ssh refuses to read its configuration until the permissions are fixed.
+            if Refusal.of(error.full_text) is Refusal.OPEN_FILE:
                 return {}
             raise
 
@@ -73,7 +74,7 @@ class Trust:
             self._plan.add(Step("permissions", host, f"set the mode of {what}", act))
         elif self._refused[host] and not self._routes[host]:
             mend = Mend('sudo chown -R "$USER" ~/.ssh', host)
-            self._plan.leave("trust", host, "ssh refuses the owner of a file in ~/.ssh", mend)
+            self._plan.add_manual("trust", host, "ssh refuses the owner of a file in ~/.ssh", mend)
         return bool(modes)
 
     def _keys_of(self, host: str) -> dict[str, str | None]:
@@ -83,7 +84,7 @@ class Trust:
         if keyless := [peer for peer, route in self._routes[host].items() if not route["key"]]:
             cause = f"every key that ssh would try for {listed(keyless)} needs a passphrase"
             mend = Mend("printf 'Host *\\n  IdentityFile ~/.ssh/plait\\n' >>~/.ssh/config", host)
-            self._plan.leave("trust", host, f"{cause}. Name one more, for setup to make", mend)
+            self._plan.add_manual("trust", host, f"{cause}. Name one more, for setup to make", mend)
         steps = []
         for key, public in self._keys_of(host).items():
             if not public:
@@ -102,7 +103,7 @@ class Trust:
             else:
                 cause = f"{peer} has no /etc/ssh/ssh_host_*_key.pub, so accept its key in person"
                 mend = command("ssh", *own_options(self._cluster), peer, "true", on=host)
-                self._plan.leave("trust", host, cause, mend)
+                self._plan.add_manual("trust", host, cause, mend)
         for path, peers in files.items():
             lines = [line for own in peers.values() for line in own]
             act = functools.partial(self._sessions[host].call, logins.add_lines, path, lines)
@@ -120,13 +121,13 @@ class Trust:
             if not public or not any(public in entry for entry in entries):
                 keys[source] = key
             elif self._refused[source][host] is Refusal.DENIED and not narrowed & {host, source}:
-                # A second entry would lift whatever limits the user has put on the first.
+                # Adding the key again would bypass any restrictions on the existing entry.
                 cause = (
                     f"it refuses the key of {source}, though {account['authorized_keys']} has it. "
                     "Look at that line's options, and at sshd's log"
                 )
                 mend = command("sudo", "journalctl", "-u", "ssh", "-n", 20, on=host)
-                self._plan.leave("trust", host, cause, mend)
+                self._plan.add_manual("trust", host, cause, mend)
         if not keys:
             return
 

@@ -19,7 +19,7 @@ _WITHOUT_MPI = ["mpi4py", "cryptography"]
 
 
 class Wheels:
-    """From `wheel`, or else from wherever pip took the plait that is running."""
+    """The wheels to install. plait's is `wheel`, or is built from this installation's source."""
 
     def __init__(self, wheel: Path | None, bundled_mpi: bool, folder: Path) -> None:
         self._folder = folder
@@ -35,14 +35,14 @@ class Wheels:
     def requirements(self) -> list[str]:
         return [f"plait{self._extra}", *self._others, "pip"]
 
-    def has_the_same(self, plait: Plait | None) -> bool:
-        """Two builds of one core differ, so it counts only when the wheel is given."""
+    def match_installed(self, plait: Plait | None) -> bool:
+        """Compiled cores are compared only if a wheel was given, since two builds always differ."""
         return bool(
             plait and plait["sources"] == self._sources and self._core in (None, plait["core"])
         )
 
     def gather(self) -> None:
-        """At the versions that this machine has."""
+        """Build or download the wheels, at the versions that this machine has."""
         pins = self._folder / "constraints.txt"
         pins.write_text("".join(f"{pin}\n" for pin in _versions_here()), encoding="utf-8")
         source = self.source.as_uri() if isinstance(self.source, Path) else self.source
@@ -53,14 +53,14 @@ class Wheels:
         command += [f"plait{self._extra} @ {source}", *self.requirements[1:]]
         result = subprocess.run(command, input="", capture_output=True, errors="replace")
         if result.returncode:
-            raise HostError(_complaint(result.stdout, result.stderr))
+            raise HostError(_pip_error(result.stdout, result.stderr))
 
     def files(self) -> list[Path]:
         return sorted(self._folder.glob("*.whl"))
 
 
 def installed_from(origin: str) -> Path | str | None:
-    """A clone, a wheel or a URL. Never the bare name, which on an index may be another's."""
+    """A clone, a wheel or a URL. Never the bare name: on an index, it may be another project."""
     record = json.loads(origin)
     url: str | None = record.get("url")
     if url and "vcs_info" in record:
@@ -72,7 +72,7 @@ def installed_from(origin: str) -> Path | str | None:
 
 
 def digests_of(wheel: Path) -> tuple[str, str]:
-    """Of its Python sources and of its core, as `software.installed_plait` gives them."""
+    """Digests of a wheel's Python sources and core, as `software.installed_plait` computes them."""
     expected = f"{wheel}: expected a wheel of plait, such as `pip wheel --no-deps .` builds"
     try:
         with zipfile.ZipFile(wheel) as archive:
@@ -91,8 +91,8 @@ def digests_of(wheel: Path) -> tuple[str, str]:
     return software.digest(sources), software.digest({"": cores[0]})
 
 
-def _complaint(output: str, errors: str) -> str:
-    """To pip, a pinned version that it cannot find is a conflict, named only in its output."""
+def _pip_error(output: str, errors: str) -> str:
+    """Why pip failed. It reports a missing pinned version as a conflict, on standard output."""
     if conflict := re.search(r"conflict is caused by:\n((?: +.*\n)+)", output):
         clauses = "; ".join(line.strip() for line in conflict[1].splitlines())
         return f"pip found no wheel of the version that this machine has: {clauses}"
@@ -108,6 +108,6 @@ def _versions_here() -> list[str]:
     return [
         f"{name}=={version}"
         for name, version in versions.items()
-        # A version such as 2.1+cpu is some builder's own, and is on no index.
+        # A local version, such as 2.1+cpu, is on no index, so it is not pinned.
         if name not in ("plait", "pip") and re.fullmatch(r"[\d.]+((a|b|rc|\.post)\d+)?", version)
     ]

@@ -1,4 +1,4 @@
-"""What each key of a cluster file may hold."""
+"""Checks the value of each key of a cluster file."""
 
 import posixpath
 import re
@@ -14,7 +14,7 @@ _KEY_CHECKING = {"stricthostkeychecking": "yes", "nohostauthenticationforlocalho
 
 
 class ItemError(ValueError):
-    """A mistake inside a list. `clues` are words of the file that lead to it, in order."""
+    """A mistake inside a list. Searching the file for each of `clues` in turn finds its line."""
 
     def __init__(self, cause: object, *clues: object, repeated: bool = False) -> None:
         super().__init__(cause)
@@ -44,7 +44,7 @@ def slots(value: object) -> int:
 
 
 def _hosts(value: object) -> dict[str, int | None]:
-    """Each host's own slots, if it has them."""
+    """Each host, with its number of slots if the file gives one."""
     if not isinstance(value, list):
         raise _expected('a list such as ["node1", {name = "node2", slots = 4}]', value)
     host_count(len(value))
