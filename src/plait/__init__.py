@@ -8,6 +8,7 @@ from plait import pictures as _pictures  # noqa: F401  It gives graphs and pools
 from plait.engine import (
     Gradients,
     Graph,
+    LoadReport,
     Parameter,
     Tensor,
     get_num_threads,
@@ -37,6 +38,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Gradients",
     "Graph",
+    "LoadReport",
     "Parameter",
     "Tensor",
     "distribute",

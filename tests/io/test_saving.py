@@ -99,8 +99,8 @@ def test_a_file_of_another_kind_is_refused(path, data):
 
 
 def test_a_newer_format_is_refused(path):
-    safetensors.numpy.save_file({"bias": np.ones(3)}, path, {"plait_format": "2"})
-    assert_refused(path, "expected format 1, got '2'")
+    safetensors.numpy.save_file({"bias": np.ones(3)}, path, {"plait_format": "3"})
+    assert_refused(path, "expected format 1 or 2, got '3'")
 
 
 @pytest.mark.parametrize(

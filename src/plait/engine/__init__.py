@@ -6,12 +6,14 @@ from plait.engine._gradients import Gradients, grad
 from plait.engine._graph import Graph
 from plait.engine._parameter import Parameter
 from plait.engine._random import seed
-from plait.engine._saving import load, save
+from plait.engine._saving.files import load, save
+from plait.engine._saving.loading import LoadReport
 from plait.engine._tensor import Tensor, tensor
 
 __all__ = [
     "Gradients",
     "Graph",
+    "LoadReport",
     "Parameter",
     "Tensor",
     "get_num_threads",

@@ -14,27 +14,36 @@ from plait.engine._random import (
     weight_generator,
 )
 from plait.engine._reductions import Axes
-from plait.engine._saving import check_state, state_arrays
+from plait.engine._saving.loading import OPTIONAL_PREFIX, LoadPlan, load_state
+from plait.engine._saving.parts import Checkpointed, Inventory
+from plait.engine._saving.plain_values import decode_value, encode_value
+from plait.engine._saving.sources import Source
 from plait.engine._shortcuts import layer_shortcut, list_shortcut, shortcut
 from plait.engine._tensor import TensorLike
 
 __all__ = [
+    "OPTIONAL_PREFIX",
     "Axes",
     "Batch",
+    "Checkpointed",
     "Entry",
+    "Inventory",
+    "LoadPlan",
     "Model",
     "Place",
+    "Source",
     "Stream",
     "TensorLike",
     "Type",
     "as_indices",
     "as_shape",
     "as_tensor",
-    "check_state",
+    "decode_value",
     "dense",
     "dialect",
     "draw_key",
     "eager_stream",
+    "encode_value",
     "example_stream",
     "from_entries",
     "gradients_of",
@@ -43,9 +52,9 @@ __all__ = [
     "layer_shortcut",
     "layout",
     "list_shortcut",
+    "load_state",
     "operation",
     "shortcut",
-    "state_arrays",
     "strides_of",
     "weight_generator",
 ]

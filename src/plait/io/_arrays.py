@@ -1,19 +1,22 @@
-"""Safetensors files, with a format version and a checksum in their metadata."""
+"""Safetensors files, with a format version and checksums in their metadata."""
 
 import json
 import os
 import zlib
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, BinaryIO
 
 import numpy as np
-import safetensors
-import safetensors.numpy
 from numpy.typing import NDArray
 
+from plait._base import Array
 from plait.io._atomic import replacing
+from plait.io._safetensors import check_storable, format_header, read_header
 
-FORMAT_VERSION = "1"
+FORMAT_VERSION = "2"
+_VERSION_KEY, _CHECKSUMS_KEY = "plait_format", "plait_crc32"
+_PIECE_BYTES = 1 << 20
 
 
 def write_arrays(
@@ -21,55 +24,146 @@ def write_arrays(
     arrays: Mapping[str, NDArray[Any]],
     metadata: Mapping[str, str] | None = None,
 ) -> None:
-    """Write a safetensors file as `plait.save` does: atomically, with a checksum of the arrays.
+    """Write a safetensors file as `plait.save` does: atomically, and with checksums.
 
     The same arrays and metadata always give the same bytes.
     """
-    if "__metadata__" in arrays:
-        raise ValueError("[save] expected any name but __metadata__, which safetensors reserves")
-    contiguous = {name: np.asarray(array, order="C") for name, array in arrays.items()}
-    ours = {"plait_format": FORMAT_VERSION, "plait_crc32": _checksum(contiguous)}
-    data = safetensors.numpy.save(contiguous, {**(metadata or {}), **ours})
-    # The library writes the metadata in a random order. Its header follows eight bytes of length.
-    end = 8 + int.from_bytes(data[:8], "little")
-    header = json.dumps(json.loads(data[8:end]), sort_keys=True, separators=(",", ":")).encode()
-    header += b" " * (-len(header) % 8)
+    arrays = {name: np.asarray(array) for name, array in arrays.items()}
+    metadata = {**(metadata or {}), _VERSION_KEY: FORMAT_VERSION}
+    check_storable(arrays, metadata)
+    # With the widest elements first, every array is aligned for readers that map the file.
+    arrays = {n: arrays[n] for n in sorted(arrays, key=lambda n: (-arrays[n].itemsize, n))}
+
+    def header(checksums: Mapping[str, int]) -> bytes:
+        listed = [_metadata_checksum(metadata), *(checksums[name] for name in sorted(arrays))]
+        text = " ".join(f"{checksum:08x}" for checksum in listed)
+        return format_header(arrays, {**metadata, _CHECKSUMS_KEY: text})
+
+    checksums = {name: _label_checksum(name, a.dtype.name, a.shape) for name, a in arrays.items()}
+    header_length = len(header(checksums))
     with replacing(path) as file:
-        file.writelines([len(header).to_bytes(8, "little"), header, memoryview(data)[end:]])
+        file.seek(header_length)
+        for name, array in arrays.items():
+            for piece in _little_endian_pieces(array):
+                checksums[name] = zlib.crc32(piece, checksums[name])
+                file.write(piece)
+        file.seek(0)
+        file.write(header(checksums))
 
 
 def read_arrays(path: str | os.PathLike[str]) -> tuple[dict[str, NDArray[Any]], dict[str, str]]:
     """The arrays and the metadata of a safetensors file, from plait or from another library.
 
-    A damaged file raises `ValueError`.
+    bfloat16 arrays are read as float32. A damaged file raises `ValueError`.
     """
-    name = os.fspath(path)
-    open(name, "rb").close()  # For the system's own error: missing, a folder, forbidden.
-    try:
-        with safetensors.safe_open(name, framework="numpy") as file:
-            metadata = file.metadata() or {}
-            version = metadata.get("plait_format", FORMAT_VERSION)
-            if version != FORMAT_VERSION:
-                raise ValueError(
-                    f"[load] expected format {FORMAT_VERSION}, got {version!r} in {name}; "
-                    "a newer plait wrote it"
-                )
-            arrays = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
-    except (safetensors.SafetensorError, TypeError, AttributeError) as error:
-        raise ValueError(
-            f"[load] expected a whole safetensors file of NumPy's dtypes, got {name}: {error}"
-        ) from None
-    if "plait_crc32" in metadata and (found := _checksum(arrays)) != metadata["plait_crc32"]:
-        raise ValueError(
-            f"[load] expected checksum {metadata['plait_crc32']}, got {found}: {name} is damaged"
-        )
-    return arrays, metadata
+    with open_arrays(path) as file:
+        return {name: file.read(name) for name in file.arrays}, file.metadata
 
 
-def _checksum(arrays: Mapping[str, NDArray[Any]]) -> str:
-    """It covers the dtypes too, since one wrong letter would turn floats into integers."""
-    checksum = 0
-    for _, array in sorted(arrays.items()):
-        checksum = zlib.crc32(array.dtype.name.encode(), checksum)
-        checksum = zlib.crc32(array.reshape(-1).view(np.uint8).data, checksum)
-    return f"{checksum:08x}"
+@contextmanager
+def open_arrays(path: str | os.PathLike[str]) -> Iterator["ArrayFile"]:
+    with open(os.fspath(path), "rb") as file:
+        yield ArrayFile(file)
+
+
+class ArrayFile:
+    """An open safetensors file. An array is read, and checked for damage, only when asked for.
+
+    Attributes:
+        arrays: The shape and dtype of each array, by name.
+    """
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self.path = file, file.name
+        try:
+            self.arrays, self.metadata = read_header(file)
+        except ValueError as error:
+            raise self._not_whole(str(error)) from None
+        self._checksums: dict[str, str] = {}
+        version, checksums = self.metadata.get(_VERSION_KEY, "1"), self.metadata.get(_CHECKSUMS_KEY)
+        if version == FORMAT_VERSION:
+            first, *others = (checksums or "").split(" ")
+            self._compare("the metadata", first, _metadata_checksum(self.metadata))
+            if len(others) != len(self.arrays):
+                raise self._not_whole(f"{len(self.arrays)} arrays have {len(others)} checksums")
+            self._checksums = dict(zip(self.arrays, others, strict=True))
+        elif version != "1":
+            raise ValueError(
+                f"[load] expected format 1 or {FORMAT_VERSION}, got {version!r} in {self.path}; "
+                "a newer plait wrote it"
+            )
+        elif checksums is not None:
+            self._compare("the arrays", checksums, self._format_1_checksum())
+
+    def read(self, name: str) -> Array:
+        array = np.empty(self.arrays[name].shape, self.arrays[name].dtype)
+        self.read_into(name, array)
+        return array
+
+    def read_into(self, name: str, target: Array) -> None:
+        """Fill a contiguous array of the stored shape, converting to its dtype."""
+        stored = self.arrays[name]
+        if not stored.readable:
+            raise ValueError(
+                f"[load] expected {name} to be bfloat16 or to have one of NumPy's dtypes, "
+                f"got {stored.dtype_name} in {self.path}"
+            )
+        checksum = _label_checksum(name, stored.dtype_name, stored.shape)
+        unfilled = target.reshape(-1)
+        for piece in self._pieces(name):
+            if self._checksums:
+                checksum = zlib.crc32(piece, checksum)
+            values = np.frombuffer(piece, stored.stored_dtype)
+            if stored.dtype_name == "bfloat16":  # It is the upper half of a float32.
+                values = (values.astype(np.uint32) << 16).view(np.float32)
+            unfilled[: len(values)] = values
+            unfilled = unfilled[len(values) :]
+        if self._checksums:
+            self._compare(name, self._checksums[name], checksum)
+
+    def _pieces(self, name: str) -> Iterator[bytes]:
+        start, stop = self.arrays[name].start, self.arrays[name].stop
+        self._file.seek(start)
+        for offset in range(start, stop, _PIECE_BYTES):
+            length = min(_PIECE_BYTES, stop - offset)
+            if len(piece := self._file.read(length)) < length:
+                raise self._not_whole("it was cut short while it was being read")
+            yield piece
+
+    def _format_1_checksum(self) -> int:
+        """That format has one checksum for all the arrays, so all must be read to check it."""
+        checksum = 0
+        for name, stored in self.arrays.items():
+            checksum = zlib.crc32(stored.dtype_name.encode(errors="replace"), checksum)
+            for piece in self._pieces(name):
+                checksum = zlib.crc32(piece, checksum)
+        return checksum
+
+    def _compare(self, what: str, expected: str, found: int) -> None:
+        if f"{found:08x}" != expected:
+            raise ValueError(
+                f"[load] expected checksum {expected[:8]} for {what}, got {found:08x}: "
+                f"{self.path} is damaged"
+            )
+
+    def _not_whole(self, reason: str) -> ValueError:
+        return ValueError(f"[load] expected a whole safetensors file, got {self.path}: {reason}")
+
+
+def _little_endian_pieces(array: Array) -> Iterator[bytes]:
+    """Its bytes in row-major order, without a copy of the whole array."""
+    elements = array.reshape(-1) if array.flags.c_contiguous else array.flat
+    count = _PIECE_BYTES // array.itemsize
+    for start in range(0, array.size, count):
+        piece = elements[start : start + count]
+        yield piece.astype(array.dtype.newbyteorder("<"), copy=False).tobytes()
+
+
+def _label_checksum(name: str, dtype_name: str, shape: Iterable[int]) -> int:
+    """Where an array's checksum starts. One wrong letter here could turn floats into integers."""
+    return zlib.crc32(json.dumps([name, dtype_name, list(shape)]).encode())
+
+
+def _metadata_checksum(metadata: Mapping[str, str]) -> int:
+    others = {key: value for key, value in metadata.items() if key != _CHECKSUMS_KEY}
+    return zlib.crc32(json.dumps(others, sort_keys=True).encode())

@@ -36,7 +36,8 @@ class Embedding(Module):
         Args:
             vectors: A matrix, or a list of rows. A row that is `None` starts at random, with the
                 scale of the others.
-            freeze: Makes `weight` a constant, which is saved and loaded but is no parameter.
+            freeze: Makes `weight` a constant for good: it is saved and loaded, but is not a
+                parameter. For a table that you will train later, call `freeze()` instead.
         """
         if isinstance(vectors, Mapping):
             raise TypeError(

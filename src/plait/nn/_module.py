@@ -1,90 +1,208 @@
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
-
-import numpy as np
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from plait import _core
-from plait._base import Array, as_array
-from plait.engine import Parameter, tensor
-from plait.engine.internal import check_state, state_arrays
+from plait._base import Array, between_commits
+from plait.engine import LoadReport, Parameter, Tensor
+from plait.engine.internal import Checkpointed, Inventory, load_state
 
 
-class Module:
+class Module(Checkpointed):
     """Anything made of parameters. A subclass sets attributes, and needs no `super().__init__()`.
 
     Parameters are found in its attributes, and in the modules, lists, tuples and dicts there.
+    `print(module)` shows its layers and their sizes.
     """
 
+    _only_weights = True
+
     def named_parameters(self) -> list[tuple[str, Parameter]]:
-        """Each parameter once, under the first dotted path that leads to it."""
-        return [(path[1:], value) for path, value in _walk(self) if isinstance(value, Parameter)]
+        """Each parameter once, frozen ones too, under the first dotted path that leads to it."""
+        named = []
+        for member in _walk(self):
+            if isinstance(member.value, Parameter) and member.is_first:
+                member.value._name_in_module = member.path
+                named.append((member.path, member.value))
+            elif not isinstance(member.holder, Module):  # `__setattr__` has seen the others.
+                _warn_if_cut_off(member.path, member.value)
+        return named
 
     def parameters(self) -> list[Parameter]:
         """Each parameter once, for an optimizer."""
         return [parameter for _, parameter in self.named_parameters()]
 
+    def freeze(self) -> Self:
+        """Set `requires_grad = False` on all of its parameters, and return the module."""
+        for parameter in self._inventory().parameters.values():
+            parameter.requires_grad = False
+        return self
+
+    def unfreeze(self) -> Self:
+        """Set `requires_grad = True` on all of its parameters, and return the module."""
+        inventory = self._inventory()
+        for parameter in inventory.parameters.values():
+            parameter.requires_grad = True
+        for name in inventory.constants.keys() - inventory.parameters.keys():
+            warnings.warn(
+                f"[unfreeze] {name} is a constant and stays one; to train a table later, make it "
+                "with Embedding.from_vectors(vectors).freeze()",
+                stacklevel=2,
+            )
+        return self
+
     def state_dict(self) -> dict[str, Array]:
         """The weights by name, frozen ones too, read-only, all from between the same two steps."""
-        named = self._by_name()
-        state = dict(zip(named, _core.read_together(list(named.values())), strict=True))
-        return state | {name: getattr(*place)._read() for name, place in _frozen(self).items()}
+        inventory = self._inventory()
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Replace all the weights at once, or raise and replace none."""
-        named, frozen, arrays = self._by_name(), _frozen(self), state_arrays(state)
-        wanted = named | {name: getattr(*place) for name, place in frozen.items()}
-        check_state(wanted, arrays, "the state")
-        constants = {name: tensor(arrays[name], np.float32) for name in frozen}
-        weights = [as_array("load", arrays[name], np.float32) for name in named]
-        _core.assign(list(named.values()), weights)
-        for name, (module, attribute) in frozen.items():
-            setattr(module, attribute, constants[name])
+        def read() -> dict[str, Array]:
+            weights = _core.read_together(list(inventory.parameters.values()))
+            constants = {n: getattr(*place)._read() for n, place in inventory.constants.items()}
+            return dict(zip(inventory.parameters, weights, strict=True)) | constants
+
+        return between_commits(read)
+
+    def load_state_dict(self, state: Mapping[str, Any], *, strict: bool = True) -> LoadReport:
+        """Replace all the weights at once, or raise and replace none.
+
+        Args:
+            strict: `False` loads the weights that fit, and reports the others instead of raising.
+        """
+        return load_state(self, state, strict)
 
     def _frozen_attributes(self) -> list[str]:
-        """Those that hold weights as constants, which are saved but not trained."""
+        """The attributes that hold weights as constants, which are saved but never trained."""
         return []
 
-    def _by_name(self) -> dict[str, Parameter]:
-        named: dict[str, Parameter] = {}
-        for name, parameter in self.named_parameters():
-            if named.setdefault(name, parameter) is not parameter:
+    def _inventory(self) -> Inventory:
+        found, members = Inventory(), list(_walk(self))
+        for name, parameter in self._named(members):
+            if found.parameters.setdefault(name, parameter) is not parameter:
                 raise ValueError(f"[Module] expected distinct names, got two parameters at {name}")
-        return named
+        for member in members:
+            if isinstance(member.value, Module) and member.is_first:
+                for attribute in member.value._frozen_attributes():
+                    found.constants[_join(member.path, attribute)] = member.value, attribute
+        repeats = [member for member in members if not member.is_first]
+        names = [name.split(".") for name in [*found.parameters, *found.constants]]
+        paths = {".".join(name[:length]) for name in names for length in range(len(name) + 1)}
+        found.aliases = {one.path: one.first_path for one in repeats if one.first_path in paths}
+        return found
+
+    def _named(self, members: Iterable["_Member"]) -> list[tuple[str, Parameter]]:
+        """What `named_parameters` returns, without its warnings and its naming of parameters."""
+        if type(self).named_parameters is not Module.named_parameters:
+            return self.named_parameters()
+        return [(m.path, m.value) for m in members if isinstance(m.value, Parameter) and m.is_first]
+
+    if not TYPE_CHECKING:  # A type checker would let any misspelt attribute be assigned.
+
+        def __setattr__(self, name, value):
+            if type(value) is Tensor:
+                _warn_if_cut_off(f"{type(self).__name__}.{name}", value)
+            elif name == "requires_grad" and isinstance(value, bool):
+                (Module.unfreeze if value else Module.freeze)(self)
+            super().__setattr__(name, value)
 
     def __repr__(self) -> str:
-        count = sum(parameter.size for parameter in self.parameters())
+        count = sum(parameter.size for _, parameter in self._named(_walk(self)))
         return f"<{type(self).__name__} with {count:,} weights>"
 
+    def __str__(self) -> str:
+        return _outline(self) if type(self).__repr__ is Module.__repr__ else repr(self)
 
-_HOLDERS = (Parameter, Module, list, tuple, dict)
+
+class _Member(NamedTuple):
+    """Something that a walk through a module has come to."""
+
+    value: object
+    path: str
+    first_path: str  # Another path, if the walk has been here before.
+    holder: object  # The module, list, tuple or dict that it is in.
+    owners: tuple[str, ...]  # The paths of the modules that it is inside, outermost first.
+    is_first: bool
 
 
-def _walk(root: Module) -> Iterator[tuple[str, object]]:
-    """Each holder once, depth first, with a path that has a dot before each name."""
-    seen = set()
-    stack: list[tuple[str, object]] = [("", root)]
+_WALKED = (Tensor, Module, list, tuple, dict)
+
+
+def _walk(root: Module) -> Iterator[_Member]:
+    """Depth first. What is reached a second time is given again, but its contents are not."""
+    first_paths: dict[int, str] = {}
+    stack: list[tuple[object, str, object, tuple[str, ...]]] = [(root, "", None, ())]
     while stack:
-        path, value = stack.pop()
-        if id(value) in seen:
-            continue
-        seen.add(id(value))
-        yield path, value
-        members = [(f"{path}.{key}", v) for key, v in _members(value) if isinstance(v, _HOLDERS)]
-        stack.extend(reversed(members))
+        value, path, holder, owners = stack.pop()
+        is_first = id(value) not in first_paths
+        first_path = first_paths.setdefault(id(value), path)
+        yield _Member(value, path, first_path, holder, owners, is_first)
+        if is_first:
+            owners = (*owners, path) if isinstance(value, Module) else owners
+            inside = [(key, one) for key, one in _contents(value) if isinstance(one, _WALKED)]
+            stack.extend((one, _join(path, key), value, owners) for key, one in reversed(inside))
 
 
-def _frozen(root: Module) -> dict[str, tuple[Module, str]]:
-    return {
-        f"{path}.{attribute}"[1:]: (module, attribute)
-        for path, module in _walk(root)
-        if isinstance(module, Module)
-        for attribute in module._frozen_attributes()
-    }
-
-
-def _members(value: object) -> Iterable[tuple[object, object]]:
+def _contents(value: object) -> Iterable[tuple[object, object]]:
     if isinstance(value, Module):
         return vars(value).items()
     if isinstance(value, dict):
         return value.items()
     return enumerate(value) if isinstance(value, list | tuple) else ()
+
+
+def _join(path: str, key: object) -> str:
+    return f"{path}.{key}" if path else f"{key}"
+
+
+def _warn_if_cut_off(name: str, value: object) -> None:
+    if isinstance(value, Tensor) and _core.is_from_parameters(value):
+        warnings.warn(
+            f"[Module] {name} was computed from parameters outside a graph, so it is a constant: "
+            "it will not follow them, be trained or be saved. Compute it in __call__, or wrap it "
+            "in plait.Parameter to train it, or in plait.tensor if you mean a constant",
+            stacklevel=3,
+        )
+
+
+def _is_weights(member: _Member) -> bool:
+    holder, attribute = member.holder, member.path.rpartition(".")[2]
+    constant = isinstance(holder, Module) and attribute in holder._frozen_attributes()
+    return constant or isinstance(member.value, Parameter)
+
+
+def _outline(root: Module) -> str:
+    """A line for each module, with the shapes of its own weights and the size of all inside it."""
+    members = [m for m in _walk(root) if isinstance(m.value, Module) or _is_weights(m)]
+    own: dict[str, list[str]] = {member.path: [] for member in members}
+    inside: dict[str, list[Any]] = {member.path: [] for member in members}
+    for member in members:
+        if isinstance(member.value, Tensor):
+            tie = "" if member.is_first else f" tied to {member.first_path}"
+            own[member.owners[-1]].append(f"{_own_name(member)} {member.value.shape}{tie}")
+            for owner in member.owners if member.is_first else ():
+                inside[owner].append(member.value)
+    lines = []
+    for member in members:
+        if isinstance(member.value, Module):
+            label = f"{'  ' * len(member.owners)}{_own_name(member)}: " if member.owners else ""
+            if not member.is_first:
+                lines.append(f"{label}the same as {member.first_path or 'the whole model'}")
+                continue
+            shapes = f": {', '.join(own[member.path])}" if own[member.path] else ""
+            lines.append(
+                f"{label}{type(member.value).__name__}{_size(inside[member.path])}{shapes}"
+            )
+    return "\n".join(lines)
+
+
+def _own_name(member: _Member) -> str:
+    """Its path from the nearest module that it is inside."""
+    return member.path.removeprefix(f"{member.owners[-1]}.")
+
+
+def _size(weights: list[Any]) -> str:
+    total = sum(one.size for one in weights)
+    frozen = sum(one.size for one in weights if not getattr(one, "requires_grad", False))
+    if not total:
+        return ""
+    note = "" if not frozen else " (frozen)" if frozen == total else f" ({frozen:,} frozen)"
+    return f" with {total:,} weights{note}"

@@ -6,15 +6,22 @@ from typing import Any, ClassVar
 import numpy as np
 
 from plait import _core
-from plait._base import Array, describe, real_number, whole_number
-from plait.engine import Gradients, Parameter, tensor
-from plait.engine.internal import check_state, state_arrays
+from plait._base import Array, between_commits, describe, real_number
+from plait.engine import Gradients, Parameter
+from plait.engine.internal import Checkpointed, LoadPlan, Source, load_state
 from plait.optim._groups import GroupSettings, ParameterGroup, Parameters, read_groups
+from plait.optim._state import (
+    Description,
+    match_parameters,
+    read_description,
+    read_progress,
+    state_arrays,
+)
 from plait.optim._stepper import Stepper
 from plait.optim._update_rules import UpdateRule
 
 
-class Optimizer:
+class Optimizer(Checkpointed):
     """The base of the optimizers. Any number of threads may share one.
 
     Args:
@@ -123,36 +130,97 @@ class Optimizer:
             self._names = dict.fromkeys(self.parameters)
 
     def state_dict(self) -> dict[str, Array]:
-        """The step count, the learning rate and each parameter's running state, by name."""
-        with self._stepper.lock:
-            return {name: np.array(value) for name, value in self._state().items()}
+        """The step counts, the settings and each parameter's running state, by name."""
+        self._require_local_state()
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Take the state of an optimizer of the same kind, over parameters of the same shapes."""
-        arrays = state_arrays(state)
-        with self._stepper.lock:
-            check_state(self._state(), arrays, "the state")
-            steps = whole_number("load", "a number of steps", arrays["steps"].item(), least=0)
-            lr = real_number("load", "lr", arrays["lr"].item())
-            self._stepper.states = {
-                parameter: [tensor(arrays[f"{i}.{name}"], float) for name in self._rule.state_names]
-                for i, parameter in enumerate(self.parameters)
-            }
-            self._stepper.steps, self.lr = steps, lr
-            self._stepper.counts = dict.fromkeys(self.parameters, steps)
+        def read() -> dict[str, Array]:
+            names, own = self._rule.state_names, self._description()
+            state = state_arrays(self._stepper, names, self.parameters, own)
+            return state | {"lr": np.array(self.lr, float)}
 
-    def _state(self) -> dict[str, Array]:
+        return between_commits(read)
+
+    def load_state_dict(self, state: Mapping[str, Any], *, strict: bool = True) -> None:
+        """Take the state and the settings of an optimizer of the same kind.
+
+        Args:
+            strict: `False` keeps this optimizer's own settings, but for the learning rates.
+        """
+        load_state(self, state, strict)
+
+    def _trained_parameters(self) -> tuple[Parameter, ...]:
+        return self.parameters
+
+    def _description(self) -> Description:
+        numbers = {group: n for n, group in enumerate(dict.fromkeys(self._group_of.values()))}
+        return Description(
+            rule=self._rule.name,
+            settings=self._settings() | {"clip": self.clip},
+            groups=[(group.lr_scale, group.weight_decay) for group in numbers],
+            group_numbers=[numbers[group] for group in self._group_of.values()],
+            names=list(self._names.values()),
+        )
+
+    def _plan_load(self, state: Source, plan: LoadPlan) -> None:
+        self._require_local_state()
+        in_saved_order: Sequence[Parameter] = self.parameters
+        if (saved := read_description(state)) is not None:
+            if saved.rule != self._rule.name and plan.strict:
+                raise ValueError(
+                    f"[load] expected the state of {self._rule.name}, got that of {saved.rule} in "
+                    f"{state.origin}"
+                )
+            in_saved_order = match_parameters(state, saved, self._names, plan)
+        progress = read_progress(state, self._rule.state_names, in_saved_order)
+        lr = real_number("load", "lr", state.read("lr").item())
+        plan.calls += [(vars(self._stepper).update, progress), (setattr, self, "lr", lr)]
+        plan.locks.append(self._stepper.lock)
+        if saved is not None:
+            self._plan_groups(saved, in_saved_order, plan)
+            if plan.strict:
+                self._plan_settings(saved, plan)
+
+    def _plan_groups(
+        self, saved: Description, in_saved_order: Sequence[Parameter], plan: LoadPlan
+    ) -> None:
+        own = (self._group_of[parameter] for parameter in in_saved_order)
+        pairs = set(zip(own, saved.group_numbers, strict=True))
+        if not len(pairs) == len(saved.groups) == len(self.groups):
+            if not plan.strict:
+                return
+            raise ValueError(
+                f"[load] expected the parameters to be grouped as in the {len(saved.groups)} saved "
+                "groups, got other groups; strict=False keeps this optimizer's"
+            )
+        for group, number in pairs:
+            lr_scale, weight_decay = saved.groups[number]
+            plan.calls.append((setattr, group, "lr_scale", lr_scale))
+            if plan.strict:
+                self._warn_if_changed("a group's weight_decay", group.weight_decay, weight_decay)
+                plan.calls.append((setattr, group, "weight_decay", weight_decay))
+
+    def _plan_settings(self, saved: Description, plan: LoadPlan) -> None:
+        for name, value in self._description().settings.items():
+            self._warn_if_changed(name, value, saved.settings[name])
+        settings = dict(saved.settings)
+        clip, rule = settings.pop("clip"), self._rule_type(**settings)
+        restored = {"clip": clip, "_rule": rule, "weight_decay": rule.weight_decay}
+        plan.calls.append((vars(self).update, restored))
+
+    def _warn_if_changed(self, setting: str, own: object, saved: object) -> None:
+        if own != saved:
+            warnings.warn(
+                f"[load] {self._name} takes {setting} from the saved state, {saved}, in place of "
+                f"{own}; strict=False keeps the optimizer's own settings",
+                stacklevel=6,
+            )
+
+    def _require_local_state(self) -> None:
         if self._on_servers:
             raise RuntimeError(
                 f"[{self._name}] its state is on the parameter servers; "
                 "`plait run --server-checkpoints FOLDER` saves and restores it"
             )
-        state: dict[str, Array] = {"steps": np.array(self.steps), "lr": np.array(self.lr, float)}
-        for index, parameter in enumerate(self.parameters):
-            arrays = self._stepper.state_of(parameter)
-            for name, array in zip(self._rule.state_names, arrays, strict=True):
-                state[f"{index}.{name}"] = array._read()
-        return state
 
     @property
     def _name(self) -> str:

@@ -5,15 +5,15 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from plait._base import Array, describe, real_number, whole_number
-from plait.engine.internal import check_state, state_arrays
+from plait._base import Array, Call, between_commits, commit, describe, real_number, whole_number
+from plait.engine.internal import Checkpointed, LoadPlan, Source, load_state
 
 
 class _HasRate(Protocol):
     lr: float
 
 
-class ReduceOnPlateau:
+class ReduceOnPlateau(Checkpointed):
     """Lowers an optimizer's `lr` when a loss has stopped falling. Save it with the optimizer.
 
     Args:
@@ -40,21 +40,27 @@ class ReduceOnPlateau:
             raise TypeError(
                 f"[ReduceOnPlateau] expected a number such as loss.item(), got {describe(loss)}"
             )
-        if float(loss) < self._best:
-            self._best, self._failures = float(loss), 0
-        elif self._failures < self.patience:
-            self._failures += 1
-        else:
-            lr, self._failures = self.optimizer.lr, 0
-            self.optimizer.lr = min(lr, max(lr * self.factor, self.min_lr))
+        changes: list[Call] = []
+        best, failures = self._best, self._failures + 1
+        if float(loss) < best:
+            best, failures = float(loss), 0
+        elif failures > self.patience:
+            lr, failures = self.optimizer.lr, 0
+            lowered = min(lr, max(lr * self.factor, self.min_lr))
+            changes.append((setattr, self.optimizer, "lr", lowered))
+        commit([*changes, (vars(self).update, {"_best": best, "_failures": failures})])
 
     def state_dict(self) -> dict[str, Array]:
         """The best loss, and how many have failed to beat it since the last reduction."""
-        return {"best": np.array(self._best), "failures": np.array(self._failures)}
+        best, failures = between_commits(lambda: (self._best, self._failures))
+        return {"best": np.array(best), "failures": np.array(failures)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take the state of another. The rate itself is in the optimizer's state."""
-        arrays = state_arrays(state)
-        check_state(self.state_dict(), arrays, "the state")
-        self._failures = whole_number("load", "a count", arrays["failures"].item(), least=0)
-        self._best = float(arrays["best"])
+        load_state(self, state, strict=True)
+
+    def _plan_load(self, state: Source, plan: LoadPlan) -> None:
+        state.check({"best": (), "failures": ()})
+        failures = whole_number("load", "a count", state.read("failures").item(), least=0)
+        restored = {"_best": float(state.read("best")), "_failures": failures}
+        plan.calls.append((vars(self).update, restored))

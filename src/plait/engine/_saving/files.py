@@ -1,0 +1,97 @@
+"""`save` and `load`."""
+
+import os
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from plait._base import Array, between_commits, describe
+from plait.engine._parameter import Parameter
+from plait.engine._saving.loading import LoadReport, load_parts
+from plait.engine._saving.parts import Checkpointed, Stateful, inventory_of, plannable, prefix_of
+from plait.engine._saving.plain_values import encode_value
+from plait.engine._saving.sources import Notes, Source
+from plait.io import write_arrays
+from plait.io.internal import open_arrays
+
+Saveable: TypeAlias = Stateful | Mapping[str, Any]
+
+
+def save(what: Saveable, path: str | os.PathLike[str]) -> None:
+    """Write a module, an optimizer or a dict as one safetensors file.
+
+    A dict may hold modules, optimizers, parameters, NumPy arrays, and plain values such as an epoch
+    or a vocabulary. The weights and the optimizers' states are all from between the same two steps.
+    The write is atomic: whatever goes wrong, `path` is the old file or the whole new one.
+    """
+    parts, path = _parts("save", what), _checked_path("save", path)
+    ours = {key: part for key, part in parts.items() if isinstance(part, Checkpointed | Parameter)}
+    # Steps wait while our own objects are read. Other objects' methods might wait for a step.
+    states = between_commits(lambda: {key: _arrays_of(key, part) for key, part in ours.items()})
+    arrays: dict[str, Array] = {}
+    for key, part in parts.items():
+        for name, array in (states[key] if key in states else _arrays_of(key, part)).items():
+            if arrays.setdefault(name, array) is not array:
+                raise ValueError(f"[save] expected distinct names, got {name} twice")
+    write_arrays(path, arrays, _notes(parts).to_metadata())
+
+
+def load(into: Saveable, path: str | os.PathLike[str], *, strict: bool = True) -> LoadReport:
+    """Fill `into` from a safetensors file. If this raises, nothing has changed.
+
+    A dict may ask for only some of the entries that were saved, and the others are not read. Its
+    plain values and arrays are replaced, in the dict itself, by the saved ones.
+
+    Args:
+        strict: `False` loads the weights that fit, and reports the others instead of raising.
+    """
+    parts, path = _parts("load", into), _checked_path("load", path)
+    with open_arrays(path) as file:
+        return load_parts(parts, plannable(parts), Source.of_file(file), strict)
+
+
+def _checked_path(owner: str, path: object) -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"[{owner}] expected a path, got {describe(path)}")
+    return os.fsdecode(path)
+
+
+def _parts(owner: str, what: object) -> dict[str, Any]:
+    if isinstance(what, Stateful):
+        return {"": what}
+    if not isinstance(what, Mapping):
+        raise TypeError(
+            f"[{owner}] expected a module, an optimizer or a dict, got {describe(what)}"
+        )
+    if isinstance(what, dict) and all(isinstance(key, str) for key in what):
+        return what if owner == "load" else dict(what)  # `load` puts plain values into it.
+    parts = {str(key): part for key, part in what.items()}
+    if owner == "load" and not all(isinstance(p, Stateful | Parameter) for p in parts.values()):
+        raise TypeError(
+            f"[load] expected a dict with string keys to put values in, got {describe(what)}"
+        )
+    if len(parts) < len(what):
+        raise ValueError(f"[{owner}] expected keys that differ as text, got {list(what)}")
+    return parts
+
+
+def _arrays_of(key: str, part: object) -> dict[str, Array]:
+    if isinstance(part, Parameter):
+        return {key: part.numpy()}
+    if isinstance(part, Stateful):
+        return {prefix_of(key) + name: array for name, array in part.state_dict().items()}
+    return {key: part if isinstance(part, np.ndarray) else encode_value(key, part)}
+
+
+def _notes(parts: Mapping[str, Any]) -> Notes:
+    inventory = inventory_of(parts, plannable(parts))
+    name_of = {parameter: name for name, parameter in reversed(inventory.parameters.items())}
+    notes = Notes(aliases=inventory.aliases)
+    notes.frozen = [name for name, p in inventory.parameters.items() if not p.requires_grad]
+    for key, part in parts.items():
+        if isinstance(part, Checkpointed) and (trained := part._trained_parameters()):
+            notes.trained[key] = [name_of.get(parameter) for parameter in trained]
+        elif not isinstance(part, Stateful | Parameter | np.ndarray):
+            notes.values.append(key)
+    return notes

@@ -1,0 +1,228 @@
+"""Loading in two phases: read and check everything, and then change everything at once."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from plait import _core
+from plait._base import Array, Call, Lock, commit
+from plait.engine._parameter import Parameter
+from plait.engine._saving.parts import (
+    Checkpointed,
+    Inventory,
+    Stateful,
+    first_name,
+    inventory_of,
+    prefix_of,
+)
+from plait.engine._saving.plain_values import decode_value
+from plait.engine._saving.sources import Source
+from plait.engine._tensor import Tensor
+
+# An optimizer's state has had entries with this prefix since format 2.
+OPTIONAL_PREFIX = "plait."
+_COMPARED_AT_ONCE = 1 << 20
+
+
+@dataclasses.dataclass(frozen=True)
+class LoadReport:
+    """What a load with `strict=False` left out, as lists of names.
+
+    Attributes:
+        missing: Asked for, but not in the file. These keep their values.
+        mismatched: In the file with another shape. These keep their values too.
+        unused: In the file under an entry that was asked for, but with nowhere to go.
+    """
+
+    missing: list[str] = dataclasses.field(default_factory=list)
+    mismatched: list[str] = dataclasses.field(default_factory=list)
+    unused: list[str] = dataclasses.field(default_factory=list)
+
+
+@dataclasses.dataclass
+class LoadPlan:
+    """The changes that a load will make.
+
+    Attributes:
+        weights: The new value of each parameter.
+        parameters: The parameter that each of the file's names goes to.
+        calls: All other changes.
+        locks: These are held while the changes are made.
+    """
+
+    strict: bool
+    weights: dict[Parameter, Tensor] = dataclasses.field(default_factory=dict)
+    parameters: dict[str, Parameter] = dataclasses.field(default_factory=dict)
+    calls: list[Call] = dataclasses.field(default_factory=list)
+    locks: list[Lock] = dataclasses.field(default_factory=list)
+
+    def carry_out(self) -> None:
+        adopt = (_core.adopt, list(self.weights), list(self.weights.values()))
+        _holding(sorted(self.locks, key=id), lambda: commit([*self.calls, adopt]))
+
+
+def load_state(part: Checkpointed, state: object, strict: bool) -> LoadReport:
+    """The `load_state_dict` of plait's own objects, which a subclass's override may be calling."""
+    return load_parts({"": part}, {"": part}, Source.of_state(state), strict)
+
+
+def load_parts(
+    parts: dict[str, Any], planned: Mapping[str, Checkpointed], source: Source, strict: bool
+) -> LoadReport:
+    """Fill the objects in `parts`, and replace its plain values and arrays; or change nothing.
+
+    Args:
+        planned: Those of the parts that load through the plan, and not by `load_state_dict`.
+    """
+    inventory, plan, report = inventory_of(parts, planned), LoadPlan(strict), LoadReport()
+    stored_as = _stored_names(inventory, source)
+    values = [key for key, part in parts.items() if not isinstance(part, Stateful | Parameter)]
+    shapes: dict[str, Any] = dict.fromkeys(values)
+    for name, stored in stored_as.items():
+        shapes |= dict.fromkeys(stored or [name], _weights_named(inventory, name).shape)
+    states, unused = _divide(parts, planned, source, taken=set(shapes))
+
+    offered = [*(shapes.keys() & source.arrays.keys()), *unused]
+    if strict:
+        asked = dataclasses.replace(source, arrays={n: source.arrays[n] for n in offered})
+        asked.check(shapes, advice="; strict=False loads only what fits")
+    report.unused.extend(unused)
+    report.missing.extend(name for name in shapes if name not in source.arrays)
+    for name, stored in stored_as.items():
+        if not all(source.fits(one, shapes[one]) for one in stored):
+            report.mismatched.append(name)
+        elif stored:
+            _plan_weights(plan, inventory, name, stored, source)
+    for key in values:
+        if key in source.arrays:
+            array = source.read(key)
+            value = decode_value(key, array) if key in source.notes.values else array
+            plan.calls.append((parts.__setitem__, key, value))
+
+    others = []
+    for key, state in states.items():
+        if not state.arrays and not strict:
+            report.missing.append(key)
+        elif key in planned:
+            planned[key]._plan_load(state, plan)
+        else:
+            others.append((parts[key], *_read_other(parts[key], state, strict, report)))
+    if report.missing + report.mismatched and not (plan.weights or plan.calls or others):
+        raise ValueError(
+            f"[load] expected at least one array that fits, such as "
+            f"{(report.missing + report.mismatched)[0]}, but {source.origin} has "
+            f"{', '.join(list(source.arrays)[:5]) or 'none'}"
+        )
+    _load_others(others)
+    plan.carry_out()
+    return report
+
+
+def _weights_named(inventory: Inventory, name: str) -> Tensor:
+    place = inventory.constants.get(name)
+    return inventory.parameters[name] if place is None else getattr(*place)
+
+
+def _stored_names(inventory: Inventory, source: Source) -> dict[str, list[str]]:
+    """The names that each of the weights has in the source. Tied weights may have several."""
+    first: dict[object, str] = {}
+    owner = {name: first.setdefault(p, name) for name, p in inventory.parameters.items()}
+    owner |= {
+        name: first.setdefault((id(m), a), name) for name, (m, a) in inventory.constants.items()
+    }
+    found: dict[str, list[str]] = {name: [] for name in owner.values()}
+    for stored in source.arrays:
+        name = stored if stored in owner else first_name(stored, inventory.aliases)
+        if name in owner:
+            found[owner[name]].append(stored)
+    for name in owner:  # The model that was saved may have listed them under another name.
+        stored = first_name(name, source.notes.aliases)
+        if not found[owner[name]] and stored in source.arrays:
+            found[owner[name]].append(stored)
+    return found
+
+
+def _divide(
+    parts: Mapping[str, Any], planned: Mapping[str, Checkpointed], source: Source, taken: set[str]
+) -> tuple[dict[str, Source], list[str]]:
+    """The arrays of each part that is more than weights, and the names that modules left over."""
+    states, unused = {}, []
+    left = [name for name in source.arrays if name not in taken]
+    for key in sorted(parts, key=len, reverse=True):  # So that "a.b" is served before "a".
+        part, prefix = parts[key], prefix_of(key)
+        if isinstance(part, Stateful):
+            own = [name for name in left if name.startswith(prefix)]
+            left = [name for name in left if not name.startswith(prefix)]
+            if key in planned and planned[key]._only_weights:
+                unused += own
+            else:
+                states[key] = source.within(key, own)
+    return {key: states[key] for key in parts if key in states}, unused
+
+
+def _plan_weights(
+    plan: LoadPlan, inventory: Inventory, name: str, stored: list[str], source: Source
+) -> None:
+    value = source.read_constant(stored[0])
+    for other in stored[1:]:
+        if not _same_bits(value._read(), source.read_constant(other)._read()):
+            raise ValueError(
+                f"[load] expected the same values for {stored[0]} and {other}, which are tied in "
+                f"the model, got different ones in {source.origin}"
+            )
+    if name in inventory.constants:
+        plan.calls.append((object.__setattr__, *inventory.constants[name], value))
+        return
+    parameter = inventory.parameters[name]
+    plan.weights[parameter] = value
+    plan.parameters |= dict.fromkeys(stored, parameter)
+    if any(one in source.notes.frozen for one in stored):
+        plan.calls.append((_core.set_requires_grad, parameter, False))
+
+
+def _same_bits(first: Array, second: Array) -> bool:
+    a, b = (array.reshape(-1).view(np.uint32) for array in (first, second))
+    pieces = (slice(at, at + _COMPARED_AT_ONCE) for at in range(0, len(a), _COMPARED_AT_ONCE))
+    return all(np.array_equal(a[piece], b[piece]) for piece in pieces)
+
+
+def _read_other(
+    part: Stateful, state: Source, strict: bool, report: LoadReport
+) -> tuple[dict[str, Array], dict[str, Array]]:
+    """The present state and the new one, of an object with a `load_state_dict` of its own."""
+    before, prefix = part.state_dict(), prefix_of(state.key)
+    # It may be wrapping an optimizer, whose newer entries are checked when it loads them.
+    optional = {name for name in [*before, *state.arrays] if f".{OPTIONAL_PREFIX}" in f".{name}"}
+    shapes = {name: np.shape(before[name]) for name in before if name not in optional}
+    present = optional & state.arrays.keys()
+    if strict:
+        state.check(shapes | dict.fromkeys(present))
+    after = {name: state.read(name) for name in present}
+    for name, shape in shapes.items():
+        fits = name in state.arrays and state.fits(name, shape)
+        after[name] = state.read(name) if fits else before[name]
+        if not fits:
+            (report.mismatched if name in state.arrays else report.missing).append(prefix + name)
+    report.unused.extend(prefix + name for name in state.arrays if name not in after)
+    return before, after
+
+
+def _load_others(others: Sequence[tuple[Stateful, dict[str, Array], dict[str, Array]]]) -> None:
+    """These cannot be checked beforehand, so a refusal by one is undone in the rest."""
+    try:
+        for part, _, after in others:
+            part.load_state_dict(after)
+    except BaseException:
+        for part, before, _ in others:
+            part.load_state_dict(before)
+        raise
+
+
+def _holding(locks: Sequence[Lock], action: Callable[[], None]) -> None:
+    """Nested `with` statements are safe against interrupts, and an `ExitStack` is not."""
+    if not locks:
+        return action()
+    with locks[0]:
+        return _holding(locks[1:], action)

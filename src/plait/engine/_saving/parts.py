@@ -1,0 +1,93 @@
+"""The things that a checkpoint is made of, and the names of the weights in them."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+
+from plait._base import Array
+from plait.engine._parameter import Parameter
+
+if TYPE_CHECKING:
+    from plait.engine._saving.loading import LoadPlan
+    from plait.engine._saving.sources import Source
+
+
+@runtime_checkable
+class Stateful(Protocol):
+    """Anything with these two methods can be saved and loaded."""
+
+    def state_dict(self) -> dict[str, Array]: ...
+    def load_state_dict(self, state: Mapping[str, Any]) -> object: ...
+
+
+@dataclasses.dataclass
+class Inventory:
+    """The weights that an object holds, by name.
+
+    Attributes:
+        constants: Weights that are no parameters, each as the object and attribute that hold it.
+        aliases: For each further path to a shared module or parameter, the first path to it.
+    """
+
+    parameters: dict[str, Parameter] = dataclasses.field(default_factory=dict)
+    constants: dict[str, tuple[object, str]] = dataclasses.field(default_factory=dict)
+    aliases: dict[str, str] = dataclasses.field(default_factory=dict)
+
+
+class Checkpointed:
+    """The base of plait's own stateful objects, which `load` can change all at the same moment."""
+
+    _only_weights = False  # True if its inventory is its whole state, so it needs no `_plan_load`.
+
+    def _inventory(self) -> Inventory:
+        return Inventory()
+
+    def _trained_parameters(self) -> tuple[Parameter, ...]:
+        """The parameters that its state belongs to. A file records their names."""
+        return ()
+
+    def _plan_load(self, state: "Source", plan: "LoadPlan") -> None:
+        """Check `state`, and add to `plan` the calls that restore it. This changes nothing."""
+        raise NotImplementedError
+
+
+def plannable(parts: Mapping[str, object]) -> dict[str, Checkpointed]:
+    """plait's own objects among the parts, except subclasses that save or load their own way."""
+    methods = {"state_dict", "load_state_dict"}
+    return {
+        key: part
+        for key, part in parts.items()
+        if isinstance(part, Checkpointed)
+        and sum(not methods.isdisjoint(vars(base)) for base in type(part).__mro__) == 1
+    }
+
+
+def prefix_of(key: str) -> str:
+    """What goes before the names of a dict's entry. An object saved by itself has the key ""."""
+    return f"{key}." if key else ""
+
+
+def inventory_of(parts: Mapping[str, object], planned: Mapping[str, Checkpointed]) -> Inventory:
+    """The weights of all the parts, under their names in a file."""
+    total = Inventory()
+    for key, part in parts.items():
+        if isinstance(part, Parameter):
+            total.parameters[key] = part
+        elif key in planned:
+            own, prefix = planned[key]._inventory(), prefix_of(key)
+            total.parameters |= {prefix + name: p for name, p in own.parameters.items()}
+            total.constants |= {prefix + name: place for name, place in own.constants.items()}
+            total.aliases |= {
+                prefix + alias: prefix + first if first else key
+                for alias, first in own.aliases.items()
+            }
+    return total
+
+
+def first_name(name: str, aliases: Mapping[str, str]) -> str:
+    """The name under which a module lists the weights that `name` leads to."""
+    path = ""
+    for step in name.split("."):
+        path = prefix_of(path) + step
+        path = aliases.get(path, path)
+    return path
