@@ -6,8 +6,7 @@ from plait.engine._gradients import Gradients, grad
 from plait.engine._graph import Graph
 from plait.engine._parameter import Parameter
 from plait.engine._random import seed
-from plait.engine._saving.files import load, save
-from plait.engine._saving.loading import LoadReport
+from plait.engine._saving import LoadReport, load, save
 from plait.engine._tensor import Tensor, tensor
 
 __all__ = [
