@@ -6,7 +6,6 @@ When you move a module that a release has shipped, add a row here.
 import importlib
 import sys
 from collections.abc import Sequence
-from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
@@ -75,11 +74,16 @@ MOVED = {
 }
 
 
-class _MovedModules(MetaPathFinder, Loader):
+class _MovedModules:
+    """A finder and loader. It does not derive from `importlib.abc`, which is slow to import."""
+
     def find_spec(
         self, fullname: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        return ModuleSpec(fullname, self) if fullname in MOVED else None
+        return ModuleSpec(fullname, self) if fullname in MOVED else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        """Python makes an empty module."""
 
     def exec_module(self, module: ModuleType) -> None:
         new = importlib.import_module(MOVED[module.__name__])
