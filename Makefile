@@ -26,6 +26,7 @@ test-cluster: $(VENV)/.test dist
 # SOAK=--short takes about half a minute.
 soak: $(VENV)/.test
 	$(BIN)/python tests/pserver/soak.py $(SOAK)
+	$(BIN)/python tests/optim/interrupts.py 5000
 
 # The wheel is built from the source distribution, which shows that it needs no checkout.
 dist: dist/.built

@@ -70,8 +70,10 @@ nb::tuple empty(nb::handle tensor_class, const std::vector<int64_t>& lengths) {
 
 // Adds one to the count of each key. Being native, it cannot be interrupted by a signal handler.
 void increment(nb::dict counts, nb::iterable keys) {
-  const nb::int_ one(1);
-  for (nb::handle key : keys) counts[key] = counts.attr("get")(key, 0) + one;
+  for (nb::handle key : keys) {
+    const nb::handle count = PyDict_GetItem(counts.ptr(), key.ptr());
+    counts[key] = (count ? nb::cast<uint64_t>(count) : 0) + 1;
+  }
 }
 
 nb::list read_together(const std::vector<nb::object>& parameters) {
@@ -92,7 +94,7 @@ double sum_squares(nb::handle constant) {
   return kernels().sum_squares(array.data(), array.type.size);
 }
 
-// The sum of two gradients and its sum of squares, in one trip through the cache.
+// The sum of two gradients and its sum of squares, in one pass over memory.
 nb::tuple add_gradients(nb::handle first, nb::handle second) {
   constexpr size_t piece = 4096;
   const Array &a = *Handle::of(first).constant(), &b = *Handle::of(second).constant();

@@ -29,7 +29,7 @@ Weights::Weights(std::shared_ptr<Array> initial)
 }
 
 std::shared_ptr<Array> Weights::current() {
-  std::shared_lock still(elements_);
+  std::shared_lock reading(elements_);
   std::lock_guard lock(history().mutex);
   return current_;
 }
@@ -62,20 +62,20 @@ Snapshot::Snapshot() {
 Snapshot::~Snapshot() {
   std::lock_guard lock(history().mutex);
   history().open.erase(place_);
-  held_.clear();  // Under the lock, so that a step that finds no holder also sees our reads done.
+  held_.clear();  // Under the lock, so that a step writes in place only after our reads end.
 }
 
 const std::shared_ptr<Array>& Snapshot::whole(Weights& weights) {
-  std::shared_lock still(weights.elements_);
+  std::shared_lock reading(weights.elements_);
   std::lock_guard lock(history().mutex);
   return held_.try_emplace(weights.id_, weights.current_).first->second;
 }
 
 Snapshot::Rows Snapshot::rows(Weights& weights) {
-  std::shared_lock still(weights.elements_);
+  std::shared_lock reading(weights.elements_);
   std::lock_guard lock(history().mutex);
   const auto held = held_.find(weights.id_);
-  return {std::move(still), held == held_.end() ? weights.current_ : held->second};
+  return {std::move(reading), held == held_.end() ? weights.current_ : held->second};
 }
 
 Step::Step(std::vector<Target> targets, bool hogwild)
@@ -158,7 +158,7 @@ void Step::publish() {
       if (holds_[index].versioned) targets_[index].weights->current_ = targets_[index].after;
     }
   }
-  targets_.clear();  // Before the locks go, or the next step would take us for a reader.
+  targets_.clear();  // Before unlocking, or the next step would see these references and copy.
   holds_.clear();
 }
 

@@ -42,7 +42,7 @@ class Weights {
   std::atomic<bool> many_threads_{false};
   // These two are guarded by the history's mutex.
   std::shared_ptr<Array> current_;
-  uint64_t served_;  // Snapshots up to this number need nothing more from a step.
+  uint64_t served_;  // Snapshots up to this number already hold the version that they read.
 };
 
 // All parameters as they were at its construction. It copies nothing: a step that would
@@ -56,7 +56,7 @@ class Snapshot {
   // Valid as long as this snapshot is.
   const std::shared_ptr<Array>& whole(Weights& weights);
 
-  // A table that is read by rows alone is not versioned: this keeps its rows still, briefly.
+  // A table that is read by rows alone is not versioned: this briefly holds off steps.
   struct Rows {
     std::shared_lock<std::shared_mutex> lock;
     std::shared_ptr<const Array> array;

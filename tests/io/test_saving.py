@@ -1,6 +1,9 @@
 import errno
+import json
 import os
 import stat
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -9,7 +12,7 @@ from shared_folder import ROOT
 
 import plait
 from plait import nn
-from plait.io._arrays import write_arrays
+from plait.io import read_arrays, write_arrays
 
 
 @pytest.fixture
@@ -158,3 +161,72 @@ def test_bad_paths_are_named(path):
     for special in [path, path.parent]:
         with pytest.raises(OSError, match="expected the path of an ordinary file"):
             plait.save(layer, special)
+
+
+def test_bfloat16_is_read_exactly_and_an_unknown_dtype_only_matters_if_asked_for(path):
+    values = np.float32([1, -2.5, 2.0**100])
+    header = json.dumps(
+        {
+            "a": {"dtype": "BF16", "shape": [3], "data_offsets": [0, 6]},
+            "b": {"dtype": "F8_E4M3", "shape": [3], "data_offsets": [6, 9]},
+        }
+    ).encode()
+    data = (values.view("<u4") >> 16).astype("<u2").tobytes() + bytes(3)
+    path.write_bytes(len(header).to_bytes(8, "little") + header + data)
+    plait.load({"a": (w := plait.Parameter([0, 0, 0]))}, path)
+    assert w.tolist() == values.tolist()
+    with pytest.raises(ValueError, match="got F8_E4M3"):
+        plait.load({"b": w}, path)
+
+
+def test_whatever_is_written_can_be_read(path):
+    arrays = {
+        "big-endian": np.arange(3, dtype=">f4"),
+        "strided": np.arange(600_000).reshape(3, -1).T[::-1],
+        "語": np.array(True),
+        "": np.zeros((0, 3), np.float16),
+    }
+    write_arrays(path, arrays, {"words": "語\n"})
+    np.testing.assert_equal(safetensors.numpy.load_file(path), arrays)
+    found, metadata = read_arrays(path)
+    np.testing.assert_equal(found, arrays)
+    assert metadata["words"] == "語\n"
+    with pytest.raises(ValueError, match="a dtype that safetensors has, got <U1"):
+        write_arrays(path, {"words": np.array(["a"])})
+    with pytest.raises(ValueError, match="at most 100,000,000 bytes"):
+        write_arrays(path, {}, {"words": "a" * 100_000_000})
+
+
+def test_a_draft_is_private_and_only_a_killed_saves_is_removed(path):
+    path.touch(0o600)
+    program = "import sys, plait\nwith plait.io.internal.replacing(sys.argv[1]): input('open\\n')"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", program, path], **pipes) as writer:
+        writer.stdout.readline()
+        [draft] = set(path.parent.iterdir()) - {path}
+        plait.save({}, path)
+        assert stat.S_IMODE(draft.stat().st_mode) == 0o600
+        writer.kill()
+    plait.save({}, other := path.with_name("other"))
+    assert set(path.parent.iterdir()) == {path, other}
+
+
+SHORT_OF_MEMORY = """
+import resource, sys, numpy as np, plait
+MB = 1 << 20
+w = plait.Parameter(np.broadcast_to(np.float32(1), 16 * MB))  # 64 MB
+for action, spare in [(plait.save, 8), (plait.load, 8), (plait.load, 76)]:
+    used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (used + spare * MB, -1))
+    try:
+        action({"w": w}, sys.argv[1])
+        print("done")
+    except MemoryError:
+        print("MemoryError")
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+def test_saving_needs_no_copy_and_loading_needs_one(path):
+    done = subprocess.run([sys.executable, "-c", SHORT_OF_MEMORY, path], capture_output=True)
+    assert done.stdout.split() == [b"done", b"MemoryError", b"done"], done.stderr

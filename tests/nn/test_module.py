@@ -60,3 +60,49 @@ def test_a_copy_keeps_its_ties_and_shares_nothing(duplicate):
     twin = duplicate(model)
     assert twin.tied is twin.layers[0].weight is not model.tied
     assert np.array_equal(twin.tied, model.tied)
+
+
+def test_printing_shows_the_layers_and_their_sizes():
+    model = Model()
+    model.layers[1][0].freeze()
+    assert str(model).splitlines() == [
+        "Model with 12 weights (4 frozen): heads.tag (2,), tied (2, 2) tied to layers.0.weight",
+        "  layers.0: Linear with 6 weights: weight (2, 2), bias (2,)",
+        "    owner: the same as the whole model",
+        "  layers.1.0: Linear with 4 weights (frozen): weight (2, 2)",
+    ]
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [lambda w: w.T, lambda w: (w * 0.5)[0].reshape(1, 2), lambda w: plait.stack([w, w]) + 1],
+)
+def test_an_expression_of_parameters_warns_that_it_is_a_constant(expression):
+    model = Model()
+    with pytest.warns(UserWarning, match=r"Model\.mix was computed from parameters"):
+        model.mix = expression(model.tied)
+    model.heads["mix"] = expression(model.tied)
+    with pytest.warns(UserWarning, match=r"heads\.mix was computed from parameters"):
+        model.parameters()
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_constant_that_is_meant_does_not_warn():
+    model = Model()
+    w = model.tied
+    for value in [plait.tensor(w.T), plait.stop_gradient(w) * 2, w > 0, plait.ones(2) * 2]:
+        model.kept = value
+    with plait.Graph():
+        model.latest = w * 2
+    model.trained = plait.Parameter(w.T)
+    assert len(model.parameters()) == 5
+
+
+def test_a_subclass_may_list_its_own_parameters():
+    class Hidden(nn.Module):
+        def named_parameters(self):
+            return [("w", weight)]
+
+    weight = plait.Parameter(1)
+    Hidden().load_state_dict({"w": 2})
+    assert Hidden().state_dict() == {"w": 2}

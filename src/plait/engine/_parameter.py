@@ -1,3 +1,4 @@
+from collections.abc import Collection
 from typing import Any, Self
 
 import numpy as np
@@ -12,6 +13,8 @@ class Parameter(Tensor):
 
     # Its dotted name in the module that last listed it. An optimizer copies this when it is made.
     _name_in_module: str | None = None
+    # True once a hogwild optimizer has it. Such steps overwrite even weights that are being read.
+    _hogwild = False
 
     def __new__(cls, data: TensorLike) -> Self:
         return _core.parameter(cls, as_array("Parameter", data, np.float32))
@@ -44,3 +47,9 @@ class Parameter(Tensor):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self.requires_grad = bool(vars(self).pop("requires_grad", True))
+
+
+def read_weights(parameters: Collection[Parameter]) -> list[Array]:
+    """Their weights at one moment, which later steps leave alone. Call this between commits."""
+    arrays = _core.read_together(list(parameters))
+    return [a.copy() if p._hogwild else a for p, a in zip(parameters, arrays, strict=True)]

@@ -6,6 +6,7 @@ from plait.engine._gradients import _dense as dense
 from plait.engine._graph import Batch, Model, Place, Type, draw_key, graph_for
 from plait.engine._layout import as_shape, strides_of
 from plait.engine._native import as_indices, as_tensor, dialect, operation
+from plait.engine._parameter import read_weights
 from plait.engine._random import (
     Stream,
     eager_stream,
@@ -54,6 +55,7 @@ __all__ = [
     "list_shortcut",
     "load_state",
     "operation",
+    "read_weights",
     "shortcut",
     "strides_of",
     "weight_generator",

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 from plait import _core
 from plait._base import Array, between_commits
 from plait.engine import LoadReport, Parameter, Tensor
-from plait.engine.internal import Checkpointed, Inventory, load_state
+from plait.engine.internal import Checkpointed, Inventory, load_state, read_weights
 
 
 class Module(Checkpointed):
@@ -56,7 +56,7 @@ class Module(Checkpointed):
         inventory = self._inventory()
 
         def read() -> dict[str, Array]:
-            weights = _core.read_together(list(inventory.parameters.values()))
+            weights = read_weights(inventory.parameters.values())
             constants = {n: getattr(*place)._read() for n, place in inventory.constants.items()}
             return dict(zip(inventory.parameters, weights, strict=True)) | constants
 

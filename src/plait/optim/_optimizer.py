@@ -1,4 +1,5 @@
 import dataclasses
+import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
@@ -57,6 +58,9 @@ class Optimizer(Checkpointed):
         self.parameters = tuple(self._group_of)
         self._names = {parameter: parameter._name_in_module for parameter in self.parameters}
         self._stepper = Stepper(self._rule.kernel, len(self._rule.state_names), bool(hogwild))
+        if hogwild:
+            for parameter in self.parameters:
+                parameter._hogwild = True
 
     @property
     def steps(self) -> int:
@@ -104,15 +108,17 @@ class Optimizer(Checkpointed):
     def _coefficients(
         self, parameters: Sequence[Parameter], scale: float
     ) -> list[_core.Coefficients]:
-        lr, counts = real_number(self._name, "lr", self.lr), self._stepper.counts
-        keys = [(self._group_of[parameter], counts.get(parameter, 0)) for parameter in parameters]
-        shared = {}  # Most parameters have the same group and count.
-        for key in set(keys):
-            group, count = key
-            decay = self.weight_decay if group.weight_decay is None else group.weight_decay
-            shared[key] = self._rule.coefficients(count + 1, lr * group.lr_scale, decay)
-            shared[key].scale = scale
-        return [shared[key] for key in keys]
+        lr, counts = real_number(self._rule.name, "lr", self.lr), self._stepper.counts
+        found = []
+        last_group = last_count = None
+        for parameter in parameters:
+            group, count = self._group_of[parameter], counts.get(parameter, 0)
+            if group is not last_group or count != last_count:  # Most are like the one before.
+                decay = self.weight_decay if group.weight_decay is None else group.weight_decay
+                coefficients = self._rule.coefficients(count + 1, lr * group.lr_scale, decay)
+                coefficients.scale, last_group, last_count = scale, group, count
+            found.append(coefficients)
+        return found
 
     def _settings(self) -> dict[str, Any]:
         """The arguments of its rule, but for the learning rate."""
@@ -212,7 +218,7 @@ class Optimizer(Checkpointed):
             warnings.warn(
                 f"[load] {self._name} takes {setting} from the saved state, {saved}, in place of "
                 f"{own}; strict=False keeps the optimizer's own settings",
-                stacklevel=6,
+                stacklevel=_level_of_user_code(),
             )
 
     def _require_local_state(self) -> None:
@@ -225,3 +231,11 @@ class Optimizer(Checkpointed):
     @property
     def _name(self) -> str:
         return type(self).__name__
+
+
+def _level_of_user_code() -> int:
+    """The `stacklevel` that makes the caller's warning name the first line outside plait."""
+    level, frame = 1, sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("plait."):
+        level, frame = level + 1, frame.f_back
+    return level

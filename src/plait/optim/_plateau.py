@@ -19,7 +19,7 @@ class ReduceOnPlateau(Checkpointed):
     Args:
         optimizer: Anything with an `lr` that can be set.
         factor: What `lr` is multiplied by.
-        patience: How many losses in a row may fail to beat the best, with no reduction.
+        patience: How many losses in a row may fail to beat the best before `lr` is lowered.
         min_lr: No reduction goes below this.
     """
 

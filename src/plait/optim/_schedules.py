@@ -6,7 +6,7 @@ from plait._base import real_number, whole_number
 
 
 class Schedule:
-    """A learning rate that rises in equal parts to `lr` over `warmup` steps, and then stays.
+    """A learning rate that rises in a straight line to `lr` over `warmup` steps, and then stays.
 
     Call a schedule with the number of steps (or epochs) already taken:
 
@@ -80,7 +80,7 @@ class _Geometric(Schedule):
 
 
 class StepDecay(_Geometric):
-    """Drops by `factor` at the end of `every` steps, and is level in between."""
+    """Drops by `factor` once in `every` steps, and is constant in between."""
 
     def decay(self, step: int) -> float:
         return self.factor ** (step // self.every)

@@ -63,9 +63,10 @@ class Stepper:
         gradients._release_graphs(renew_graphs)
         with contextlib.nullcontext() if self.hogwild else self.lock:
             coefficients = coefficients_for(parameters, gradients._scale * shrink)
+            known = self.states
             updates = [
-                (parameter, entry and entry.rows, entry and entry.values, self.state_of(parameter))
-                for parameter, entry in zip(parameters, entries, strict=True)
+                (p, entry and entry.rows, entry and entry.values, known.get(p) or self.state_of(p))
+                for p, entry in zip(parameters, entries, strict=True)
             ]
             commit(
                 [

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from plait._base import Array, between_commits, describe
-from plait.engine._parameter import Parameter
+from plait.engine._parameter import Parameter, read_weights
 from plait.engine._saving.loading import LoadReport, load_parts
 from plait.engine._saving.parts import Checkpointed, Stateful, inventory_of, plannable, prefix_of
 from plait.engine._saving.plain_values import encode_value
@@ -78,7 +78,7 @@ def _parts(owner: str, what: object) -> dict[str, Any]:
 
 def _arrays_of(key: str, part: object) -> dict[str, Array]:
     if isinstance(part, Parameter):
-        return {key: part.numpy()}
+        return {key: read_weights([part])[0]}
     if isinstance(part, Stateful):
         return {prefix_of(key) + name: array for name, array in part.state_dict().items()}
     return {key: part if isinstance(part, np.ndarray) else encode_value(key, part)}

@@ -1,0 +1,99 @@
+"""Parameter groups and freezing."""
+
+import copy
+
+import numpy as np
+import pytest
+
+import plait
+from plait import nn, optim
+
+
+class Model(nn.Module):
+    def __init__(self):
+        self.embed, self.lstm, self.head = nn.Embedding(5, 3), nn.LSTM(3, 4), nn.Linear(4, 2)
+
+    def gradients(self):
+        with plait.Graph():
+            outputs, _ = self.lstm([self.embed(word) for word in (1, 2)])
+            return plait.grad(plait.cross_entropy(self.head(outputs[-1]), 1))
+
+
+@pytest.mark.parametrize("kind", [optim.SGD, optim.Adam, optim.AdamW])
+def test_groups_step_as_separate_optimizers_do(kind):
+    a, b, c, x, y, z = (plait.Parameter([1, -2]) for _ in range(6))
+    groups = [{"params": [a], "lr": 0.02}, {"params": b, "weight_decay": 0}, c]
+    together = kind(groups, lr=0.1, weight_decay=0.5)
+    settings = [(0.02, 0.5), (0.1, 0), (0.1, 0.5)]
+    assert np.allclose([(group.lr, group.weight_decay) for group in together.groups], settings)
+    apart = [kind([w], lr, weight_decay=d) for w, (lr, d) in zip((x, y, z), settings, strict=True)]
+    for _ in range(3):
+        for optimizer in [together, *apart]:
+            optimizer.step(plait.Gradients(dict.fromkeys(optimizer.parameters, (3, 1))))
+            optimizer.lr /= 2
+    assert np.allclose([w.numpy() for w in (a, b, c)], [w.numpy() for w in (x, y, z)])
+
+
+def test_a_groups_rate_is_saved_and_other_groups_are_refused():
+    a, b = plait.Parameter(1), plait.Parameter(2)
+    first, second = optim.SGD([{"params": a}, b], lr=1), optim.SGD([b, {"params": a}])
+    first.groups[0].lr = 0.25
+    second.load_state_dict(first.state_dict())
+    assert [group.lr for group in second.groups] == [1, 0.25]
+    with pytest.raises(ValueError, match="grouped as in the 2 saved groups"):
+        optim.SGD([a, b]).load_state_dict(first.state_dict())
+
+
+def test_bad_groups_are_refused():
+    layer = nn.Linear(2, 2)
+    for groups, message in [
+        ([{"params": layer.parameters()}, layer.bias], "in one group, got bias in two"),
+        ([{"params": [layer.bias], "betas": (0, 0)}], r"got \['params', 'betas'\]"),
+        ([{"params": [layer.bias], "lr": -1}], "lr of at least 0"),
+        ([{"params": []}], "at least one parameter"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            optim.Adam(groups)
+
+
+@pytest.mark.parametrize("part", ["embed", "lstm", "head"])
+def test_a_frozen_module_gets_no_gradient_and_the_others_get_the_same(part):
+    model = Model()
+    whole, optimizer = model.gradients(), optim.AdamW(model.parameters())
+    module = getattr(model, part).freeze()
+    gradients, before = model.gradients(), module.state_dict()
+    assert set(gradients) == set(model.parameters()) - set(module.parameters())
+    assert all(np.allclose(gradient, whole[w]) for w, gradient in gradients.items())
+    optimizer.step(whole)
+    np.testing.assert_equal(module.state_dict(), before)
+    module.unfreeze()
+    assert set(model.gradients()) == set(whole)
+
+
+def test_frozen_weights_stay_frozen_in_a_file_and_in_a_copy(tmp_path):
+    model, loaded = Model(), Model()
+    model.embed.requires_grad = False
+    plait.save(model, tmp_path / "file")
+    plait.load(loaded, tmp_path / "file")
+    for twin in (loaded, copy.deepcopy(model)):
+        assert [n for n, w in twin.named_parameters() if not w.requires_grad] == ["embed.weight"]
+        assert np.array_equal(twin.embed.weight, model.embed.weight)
+
+
+def test_loading_pretrained_weights_does_not_unfreeze(tmp_path):
+    plait.save(Model(), tmp_path / "file")
+    plait.load(model := Model().freeze(), tmp_path / "file")
+    assert not model.head.weight.requires_grad
+
+
+def test_a_step_that_trains_nothing_says_so():
+    model = Model().freeze()
+    with pytest.warns(RuntimeWarning, match="nothing is trained"):
+        optim.SGD(model.parameters()).step(model.gradients())
+
+
+def test_a_refusal_names_the_parameter():
+    model = Model()
+    gradients = plait.Gradients({model.head.bias: [0, np.nan]})
+    with pytest.raises(FloatingPointError, match=r"for head\.bias, of shape \(2,\)"):
+        optim.SGD(model.parameters()).step(gradients)
