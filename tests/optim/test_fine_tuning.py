@@ -97,3 +97,17 @@ def test_a_refusal_names_the_parameter():
     gradients = plait.Gradients({model.head.bias: [0, np.nan]})
     with pytest.raises(FloatingPointError, match=r"for head\.bias, of shape \(2,\)"):
         optim.SGD(model.parameters()).step(gradients)
+
+
+def test_parameters_can_be_added_later():
+    a, b = plait.Parameter(0), plait.Parameter(0)
+    optimizer = optim.SGD([{"params": a, "lr": 2}], lr=1)
+    optimizer.parameters += (b,)
+    optimizer.step(plait.Gradients({a: 1, b: 1}))
+    assert (a.item(), b.item()) == (-2, -1)
+
+
+def test_the_gradient_check_passes_over_frozen_parameters():
+    layer = nn.Linear(2, 2)
+    layer.weight.requires_grad = False
+    plait.testing.check_gradients(lambda x: plait.tanh(layer(x)).sum(), np.ones(2))

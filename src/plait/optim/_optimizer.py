@@ -1,7 +1,7 @@
 import dataclasses
 import sys
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,7 +10,7 @@ from plait import _core
 from plait._base import Array, between_commits, describe, real_number
 from plait.engine import Gradients, Parameter
 from plait.engine.internal import Checkpointed, LoadPlan, Source, load_state
-from plait.optim._groups import GroupSettings, ParameterGroup, Parameters, read_groups
+from plait.optim._groups import GroupSettings, ParameterGroup, Parameters, distinct, read_groups
 from plait.optim._state import (
     Description,
     match_parameters,
@@ -55,11 +55,22 @@ class Optimizer(Checkpointed):
         self.weight_decay = real_number(self._name, "weight_decay", weight_decay)
         self.clip = None if clip is None else real_number(self._name, "clip", clip)
         self._group_of = read_groups(self._name, parameters, self.lr)
-        self.parameters = tuple(self._group_of)
-        self._names = {parameter: parameter._name_in_module for parameter in self.parameters}
+        self._names: dict[Parameter, str | None] = {}
         self._stepper = Stepper(self._rule.kernel, len(self._rule.state_names), bool(hogwild))
-        if hogwild:
-            for parameter in self.parameters:
+        self.parameters = tuple(self._group_of)
+
+    @property
+    def parameters(self) -> tuple[Parameter, ...]:
+        """What it updates. If you set it, any new parameters get the optimizer's own settings."""
+        return tuple(self._group_of)
+
+    @parameters.setter
+    def parameters(self, parameters: Iterable[Parameter]) -> None:
+        given, new_group = distinct(self._name, parameters), GroupSettings()
+        self._group_of = {p: self._group_of.get(p, new_group) for p in given}
+        self._names = {p: self._names.get(p, p._name_in_module) for p in given}
+        if self._stepper.hogwild:
+            for parameter in given:
                 parameter._hogwild = True
 
     @property
@@ -83,7 +94,7 @@ class Optimizer(Checkpointed):
         """
         if not isinstance(gradients, Gradients):
             raise TypeError(f"[step] expected plait.grad(loss), got {describe(gradients)}")
-        if gradients._entries.keys().isdisjoint(self.parameters):
+        if gradients._entries.keys().isdisjoint(self._group_of):
             self._check_idle_step(gradients)
         (self._step_in_job or self._step_alone)(gradients)
 
@@ -102,7 +113,7 @@ class Optimizer(Checkpointed):
 
     def _step_alone(self, gradients: Gradients) -> None:
         having = gradients._entries
-        used = [p for p in self.parameters if p in having and _core.requires_grad(p)]
+        used = [p for p in self._group_of if p in having and _core.requires_grad(p)]
         self._stepper.step(gradients, used, self._coefficients, self.clip, name_of=self._names.get)
 
     def _coefficients(
@@ -132,8 +143,8 @@ class Optimizer(Checkpointed):
             names = [field.name for field in dataclasses.fields(self._rule_type)]
             settings = {name: vars(self).pop(f"_{name}") for name in names if f"_{name}" in state}
             self._rule = self._rule_type(**settings)
-            self._group_of = dict.fromkeys(self.parameters, GroupSettings())
-            self._names = dict.fromkeys(self.parameters)
+            self._group_of, self._names = {}, {}
+            self.parameters = vars(self).pop("parameters")
 
     def state_dict(self) -> dict[str, Array]:
         """The step counts, the settings and each parameter's running state, by name."""

@@ -49,7 +49,7 @@ class ArrayExecutor:
         return _part(self._values, self._place(tensor), tensor._shape)
 
     def grad(self, loss: _core.Handle) -> dict[Any, Array]:
-        """The gradient of `loss` for each parameter that the graph uses."""
+        """The gradient of `loss` for each parameter that the graph uses and that is not frozen."""
         gradients = {node: np.zeros(v.size, self._float) for node, v in self._values.items()}
         _part(gradients, self._place(loss), ())[...] = 1
         with np.errstate(all="ignore"):
@@ -59,7 +59,7 @@ class ArrayExecutor:
         found: dict[Any, Array] = {}
         for node, parameter in self._parameters.items():
             found[parameter] = found.get(parameter, 0) + gradients[node].reshape(parameter._shape)
-        return found
+        return {p: gradient for p, gradient in found.items() if _core.requires_grad(p)}
 
     def _backward(self, batch: Batch, gradients: dict[int, Array]) -> None:
         shape = ((batch.parts,) if batch.parts > 1 else ()) + batch.result_type[0]

@@ -103,6 +103,7 @@ class _Lookups:
         if page is None or page.used + ids.size > len(page.ids):
             page = self._page = _Page(np.zeros((max(ids.size, _PAGE_ROWS), self._width), "f"))
             page.owner, page.ids = self._rows, np.zeros(len(page), np.int64)
+            page.requires_grad = self._rows.requires_grad
         slots = np.arange(page.used, page.used + ids.size).reshape(ids.shape)
         page.ids[slots], page.used = ids, page.used + ids.size
         self._wanted.update(ids.ravel().tolist())
