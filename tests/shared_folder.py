@@ -1,16 +1,17 @@
-"""Data and reference programs that lie beside the clone, and are not part of it."""
+"""Where the tests find the clone, and the public data that is not part of it."""
 
+import os
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
-SHARED = ROOT.parent / "shared"
+DATA = Path(os.environ.get("PLAIT_DATA") or ROOT.parent / "shared/data").resolve()
 
 
-def shared(relative):
-    """The path, or else a skip of the calling test."""
-    path = SHARED / relative
+def public_data(relative):
+    """The path, or else a skip of the calling test. CONTRIBUTING.md lists the data."""
+    path = DATA / relative
     if not path.exists():
-        pytest.skip(f"needs ../shared/{relative}")
+        pytest.skip(f"needs public data: {relative}, in the folder that PLAIT_DATA names")
     return path

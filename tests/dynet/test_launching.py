@@ -39,6 +39,11 @@ def test_install_lets_the_config_come_later(seeded):
     assert output("-c", program + REPORT, "--dynet-weight-decay=0.25") == seeded
 
 
+def test_setting_the_seed_keeps_the_command_lines_flags(seeded):
+    program = "import plait.dynet_config as c; c.set(random_seed=3); import plait.dynet as dy"
+    assert output("-c", program + REPORT, "--dynet-weight-decay", "0.25") == seeded
+
+
 @pytest.mark.parametrize("how", [["app/main.py"], ["-m", "app.main"]])
 def test_a_program_runs_untouched(seeded, tmp_path, how):
     (tmp_path / "app").mkdir()

@@ -3,31 +3,17 @@
 import copy
 import gc
 import pickle
-import subprocess
-import sys
 import threading
 import weakref
 
 import dynet_programs as programs
 import numpy as np
 import pytest
-from shared_folder import shared
+from closeness import assert_close
+from concurrency import PATIENCE, in_threads
 
 import plait
 import plait.dynet as dy
-
-CASES = """autobatch_memory autobatch_values bad_arguments config_flags model_memory nan_l2_norm
-    number_on_left pickle_model save_weight_decay stale_expression threads_inference two_graphs"""
-
-
-@pytest.mark.parametrize("name", CASES.split())
-def test_users_program(name):
-    if name == "model_memory" and sys.platform != "linux":
-        pytest.skip("it reads /proc")
-    command = [sys.executable, shared(f"dynet/cases/{name}.py"), "plait.dynet"]
-    finished = subprocess.run(command, capture_output=True, text=True)
-    assert finished.returncode == 0, finished.stdout + finished.stderr
-
 
 REFUSED_BY_DYNET = """
     x(2) + x(3)
@@ -259,3 +245,67 @@ def test_every_reader_sees_decayed_weights(pc, tmp_path):
     pc.save(tmp_path / "model")
     pc.populate(tmp_path / "model")
     assert [table[1].value(), table.as_array()[0, 0], table.row_as_array(1)[0]] == [0.5] * 3
+
+
+def test_a_model_with_weight_decay_loads_as_it_was_saved(pc, tmp_path):
+    pc.set_weight_decay(0.1)
+    p, trainer = pc.add_parameters(1, 1), dy.SimpleSGDTrainer(pc)
+    (p * 1).backward()
+    trainer.update()
+    dy.renew_cg()
+    dy.save(str(tmp_path / "model"), [p])
+    (loaded,) = dy.load(str(tmp_path / "model"), dy.ParameterCollection())
+    assert [p.value(), p.as_array()[0], loaded.value()] == pytest.approx([0.81] * 3)
+
+
+def test_a_graph_may_outgrow_dynets_default_memory(pc):
+    """DyNet starts with 128 MB for values, and these take 160 MB."""
+    p = pc.add_parameters(100_000, 0)
+    vectors = [p * 1 for _ in range(10)]
+    for _ in range(40):
+        vectors = [x + 1 for x in vectors]
+    loss = dy.esum(vectors)[0]
+    loss.backward()
+    assert (loss.value(), p.grad_as_array()[0]) == (400, 10)
+
+
+def test_nodes_that_differ_in_a_constant_a_size_or_a_matrix_keep_their_own_values():
+    normal = np.random.default_rng(0).normal
+    pairs = [(dy.inputVector([1]) + constant, [1 + constant]) for constant in (1.1, 1.2, 1.3)]
+    for scores in (normal(size=3), normal(size=5), normal(size=3)):
+        loss = np.logaddexp.reduce(scores) - scores[1]
+        pairs.append((dy.pickneglogsoftmax(dy.inputVector(scores), 1), [loss]))
+    for matrix in normal(size=(3, 2, 2)):
+        left = dy.tanh(dy.inputTensor(matrix))
+        pairs += [(left * dy.inputVector(x), np.tanh(matrix) @ x) for x in normal(size=(3, 2))]
+    expressions, expected = zip(*pairs, strict=True)
+    assert_close(dy.concatenate(list(expressions)).npvalue(), np.concatenate(expected))
+
+
+def test_dropped_models_give_their_memory_back():
+    def use_and_drop(count):
+        for _ in range(count):
+            assert dy.sum_elems(dy.ParameterCollection().add_parameters((1000, 1000), 1)).value()
+            dy.renew_cg()
+            gc.collect()
+        return plait.memory.default_pool().stats().used
+
+    before = use_and_drop(2)
+    assert use_and_drop(5) - before < 4e6  # The size of one model.
+
+
+def test_threads_that_share_a_model_get_one_threads_results(pc):
+    table, lstm = pc.add_lookup_parameters((50, 16)), dy.LSTMBuilder(1, 16, 16, pc)
+
+    def last_states(words, after_each_word):
+        dy.renew_cg()
+        state = lstm.initial_state()
+        for word in words:
+            state = state.add_input(table[word])
+            after_each_word()
+        return state.output().npvalue()
+
+    # The barrier makes the threads interleave at every word.
+    sentences, barrier = np.arange(48).reshape(4, 12).tolist(), threading.Barrier(4)
+    got = in_threads(4, lambda n: last_states(sentences[n], lambda: barrier.wait(PATIENCE)))
+    assert_close(got, [last_states(words, lambda: None) for words in sentences])

@@ -2,7 +2,7 @@ import subprocess
 import sys
 
 import pytest
-from shared_folder import ROOT, shared
+from shared_folder import ROOT, public_data
 
 
 def figures(script, *arguments):
@@ -12,7 +12,7 @@ def figures(script, *arguments):
 
 
 def test_the_recommender_beats_each_films_mean():
-    ours, baseline = figures("pserver_recommender.py", shared("data/ratings/ratings.csv"))
+    ours, baseline = figures("pserver_recommender.py", public_data("ratings/ratings.csv"))
     assert ours < baseline - 0.05
 
 

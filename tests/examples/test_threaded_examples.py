@@ -6,7 +6,7 @@ from http.client import HTTPConnection
 
 import pytest
 from concurrency import PATIENCE, in_threads
-from shared_folder import ROOT, shared
+from shared_folder import ROOT, public_data
 
 
 def command(name, *arguments):
@@ -74,7 +74,7 @@ def test_the_parser_learns_a_file_as_windows_saves_it(tmp_path):
 
 
 def test_the_parser_learns_real_sentences(tmp_path):
-    sentences = shared("data/ud/en_ewt-dev.conllu").read_text(encoding="utf-8").split("\n\n")
+    sentences = public_data("ud/en_ewt-dev.conllu").read_text(encoding="utf-8").split("\n\n")
     for name, part in [("train", sentences[::8]), ("dev", sentences[1::40])]:
         (tmp_path / name).write_text("\n\n".join(part), encoding="utf-8")
     output = run("parser.py", tmp_path / "train", tmp_path / "dev", "--epochs", 2).stdout

@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 import pytest
-from shared_folder import ROOT, shared
+from shared_folder import ROOT, public_data
 
 SCRIPT = ROOT / "examples/tree_sentiment.py"
 example = runpy.run_path(str(SCRIPT))
@@ -35,7 +35,7 @@ def test_it_learns_that_not_turns_a_phrase_around(tmp_path):
 
 
 def test_it_reads_the_treebank():
-    assert len(example["read_trees"](shared("data/sst/dev.txt"))) == 1101
+    assert len(example["read_trees"](public_data("sst/dev.txt"))) == 1101
 
 
 @pytest.mark.parametrize(

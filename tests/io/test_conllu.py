@@ -2,7 +2,7 @@ import gzip
 import re
 
 import pytest
-from shared_folder import shared
+from shared_folder import public_data
 
 from plait import io
 
@@ -107,7 +107,7 @@ def test_sentences_come_before_the_rest_is_read():
 
 
 def test_the_formats_own_valid_files():
-    paths = sorted(shared("data/conllu-valid").glob("*.conllu"))
+    paths = sorted(public_data("conllu-valid").glob("*.conllu"))
     assert paths
     for path in paths:
         forms = [word.form for words, _ in io.read_conllu(path) for word in words]

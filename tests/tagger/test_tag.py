@@ -6,7 +6,7 @@ import unicodedata
 
 import pytest
 from concurrency import on_linux, run_script, unsanitized
-from shared_folder import shared
+from shared_folder import public_data
 
 from plait.recipes._tagger import plain_text, vocabulary
 
@@ -38,7 +38,7 @@ def test_only_the_upos_column_changes(tagger, model, tmp_path, pack):
 
 
 def test_the_formats_own_valid_files_pass_through(tagger, model):
-    paths = sorted(shared("data/conllu-valid").glob("*.conllu"))
+    paths = sorted(public_data("conllu-valid").glob("*.conllu"))
     assert paths
     for path in paths:
         tagged = tagger("tag", model, path).stdout_bytes

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from shared_folder import shared
+from shared_folder import public_data
 
 from plait import io
 from plait.recipes._tagger import corpus, files, training
@@ -31,7 +31,7 @@ def test_it_learns_from_context_and_from_spelling(tagger, toy, model):
 
 
 def test_it_learns_a_real_language(tagger, tmp_path):
-    ud, out = shared("data/ud"), tmp_path / "vi.model"
+    ud, out = public_data("ud"), tmp_path / "vi.model"
     tagger("train", ud / "vi_vtb-train.conllu", "--out", out, "--width", 32, "--epochs", 2)
     assert accuracy(tagger, out, ud / "vi_vtb-dev.conllu") > 80
 

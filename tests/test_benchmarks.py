@@ -1,0 +1,50 @@
+"""The race runs from a clone alone. These check its plumbing, and never a speed."""
+
+import json
+import runpy
+import subprocess
+import sys
+
+import pytest
+from concurrency import on_linux
+from shared_folder import ROOT, public_data
+
+SPEED = ROOT / "benchmarks/speed"
+
+pytestmark = on_linux
+
+
+def run(script, *arguments):
+    command = [sys.executable, "-B", SPEED / script, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def test_plait_races_another_plait_on_random_text():
+    tiny = ["--batches", 2, "--examples", 2, "--rounds", 1, "--seconds", 0]
+    done = run("race.py", "--baseline", sys.executable, "--models", "char_tagger", *tiny)
+    assert done.returncode == 0, done.stderr
+    titles, _, row, _, summary = done.stdout.splitlines()
+    assert "| baseline | plait | x baseline |" in titles
+    assert row.startswith("| char_tagger, batch 2 |") and row.endswith("| same |")
+    assert summary.endswith("Trained on random text.")
+
+
+def test_a_lap_reads_a_data_folder(tmp_path):
+    for folder in ("sst", "wikiner"):
+        (tmp_path / folder).mkdir()
+    (tmp_path / "sst/train.txt").write_text("(3 (2 It) (4 works))\n" * 2)
+    assert (
+        "expected wikiner/sample.txt" in run("lap.py", "plait", "tree", "--data", tmp_path).stderr
+    )
+    (tmp_path / "wikiner/sample.txt").touch()
+    done = run("lap.py", "plait", "tree", "--data", tmp_path, "--batch", 1)
+    # Three nodes, each of which starts out undecided among five labels: 3 log 5.
+    assert json.loads(done.stdout)["first_loss"] == pytest.approx(4.83, rel=0.02)
+
+
+@pytest.mark.parametrize("corpus", ["trees", "tagged"])
+def test_the_random_text_is_the_size_of_the_public_data(corpus):
+    read = runpy.run_path(SPEED / "corpora.py")[corpus]
+    real, made = read(public_data("sst").parent), read(None)
+    assert len(made.examples) == len(real.examples)
+    assert made.words == pytest.approx(real.words, rel=0.05)
