@@ -36,7 +36,7 @@ def lines_of(rank, output):
 
 
 def await_ranks(job, count):
-    """The process ids that `fail.py` prints once all its ranks are training."""
+    """The process ids that `fail.py` or `interrupted.py` prints once all its ranks are ready."""
     lines = [job.stdout.readline() for _ in range(count)]
     assert all(lines), job.communicate()
     return [int(pid) for line in sorted(lines) for pid in line.split()[1:]]

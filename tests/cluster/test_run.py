@@ -65,7 +65,7 @@ def test_one_ranks_exception_ends_the_job():
 
 
 def test_ctrl_c_reaches_every_rank_and_is_no_cause_for_a_restart(tmp_path):
-    with start("-n", 2, "--restarts", 3, FAIL, cwd=tmp_path) as job:
+    with start("-n", 2, "--restarts", 3, SCRIPTS / "interrupted.py", cwd=tmp_path) as job:
         pids = await_ranks(job, 2)
         job.send_signal(signal.SIGINT)
         assert job.communicate(timeout=60) == ("", "plait run: stopped by SIGINT\n")

@@ -26,12 +26,12 @@ MISTAKES = [
     (lambda x: x.transpose(0, 0), ValueError, "transpose", "(0, 0)"),
     (lambda x: x.sum(2), ValueError, "sum", "2"),
     (lambda x: x.mean((0, 0)), ValueError, "mean", "(0, 0)"),
-    (lambda x: x[:0].max(), ValueError, "max", ""),
+    (lambda x: x[:0].max(), ValueError, "max", "shape (0,)"),
     (lambda x: plait.softmax(x, 2), ValueError, "softmax", "2"),
     (lambda x: plait.split(x, 2, 1), ValueError, "split", "3"),
     (lambda x: plait.broadcast_to(x, 3), ValueError, "broadcast_to", "(3,)"),
     (lambda x: plait.cross_entropy(x, [0, 1, 2]), ValueError, "cross_entropy", "(3,)"),
-    (lambda x: plait.tensor([[1], [1, 2]]), ValueError, "tensor", ""),
+    (lambda x: plait.tensor([[1], [1, 2]]), ValueError, "tensor", "list [[1], [1, 2]]"),
     (lambda x: x.item(), ValueError, "item", "(2, 3)"),
     (lambda x: bool(x), ValueError, "bool", "(2, 3)"),
     (lambda x: plait.grad(x), ValueError, "grad", "(2, 3); sum or average it"),
@@ -93,7 +93,7 @@ def test_a_mistake_is_named_and_does_no_harm(mistake, kind, name, got):
         x = w * 2
         with pytest.raises(kind, match=rf"^\[{name}\] expected ") as caught:
             mistake(x)
-        assert got in str(caught.value).partition("got ")[2]
+        assert got and got in str(caught.value).partition("got ")[2]
         assert plait.grad((x * x).sum())[w].tolist() == [[8] * 3] * 2
 
 

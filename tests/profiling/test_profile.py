@@ -1,5 +1,6 @@
 import json
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ def train_step(layer, count):
         plait.optim.SGD(layer.parameters()).step(plait.grad(loss))
 
 
-def test_rows_give_each_kernel_its_batches_and_account_for_the_time():
+def test_rows_give_each_kernel_its_batches():
     layer = nn.Linear(6, 4)
     with plait.profile() as report:
         train_step(layer, 10)
@@ -26,9 +27,22 @@ def test_rows_give_each_kernel_its_batches_and_account_for_the_time():
     assert product.gflops == pytest.approx(30 * 2 * 6 * 4 / product.seconds / 1e9, rel=0.1)
     assert rows["tanh forward"].gflops is None
     assert {"recording", "scheduling", "affine weight gradient", "update"} < rows.keys()
-    assert sum(row.seconds for row in rows.values()) == pytest.approx(report.seconds)
     assert report.unbatched() == []
     assert "affine forward (6,) (6, 4) (4,)" in str(report)
+
+
+def test_time_is_counted_once_and_where_it_was_spent():
+    """A sleep lasts at least as long as it was asked to, so no load can break these bounds."""
+    slow = plait.custom_op(lambda x: time.sleep(0.05) or x, name="slow")
+    start = time.perf_counter()
+    with plait.profile() as report, plait.Graph():
+        slow(np.ones(2)).numpy()
+        time.sleep(0.02)
+    elapsed = time.perf_counter() - start
+    seconds = {row.name: row.seconds for row in report.rows()}
+    assert seconds["slow forward"] >= 0.05
+    assert seconds["Python and the rest"] >= 0.02
+    assert sum(seconds.values()) <= elapsed
 
 
 def different_shapes():

@@ -112,17 +112,37 @@ def test_asynchronous_steps_are_never_lost(shared):
 
 
 @pytest.mark.parametrize("hogwild", [False, True], ids=["whole steps", "hogwild"])
-def test_threads_learn_together(hogwild):
+def test_threads_learn_together_from_stale_gradients(hogwild):
+    """All four compute from the same weights, and then step in turn, so every run is the same."""
     model, held_out = Tagger(), sentences(200, seed=99)
     optimizer = plait.optim.Adam(model.parameters(), lr=0.01, hogwild=hogwild)
+    barrier = threading.Barrier(4)
 
     def work(thread):
         for batch in batches_of(16, sentences(640, thread)):
             with plait.Graph():
-                optimizer.step(plait.grad(model.loss(batch)))
+                gradients = plait.grad(model.loss(batch))
+            barrier.wait(PATIENCE)
+            for turn in range(4):
+                if turn == thread:
+                    optimizer.step(gradients)
+                barrier.wait(PATIENCE)
 
     in_threads(4, work)
     assert np.mean(model.scores(held_out).argmax(1) == [words[-1] % 5 for words in held_out]) > 0.95
+
+
+def test_hogwild_steps_that_race_on_different_rows_are_never_lost():
+    table = plait.Parameter(np.zeros((4, 16 * WIDTH)))
+    optimizer = plait.optim.SGD([table], lr=1, hogwild=True)
+
+    def work(thread):
+        for _ in range(200):
+            with plait.Graph():
+                optimizer.step(plait.grad(-(thread + 1) * table[thread].sum()))
+
+    in_threads(4, work)
+    assert (table.numpy().T == [200, 400, 600, 800]).all()
 
 
 def test_hogwild_writes_in_place_even_under_a_reader():

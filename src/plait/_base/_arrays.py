@@ -41,7 +41,9 @@ def as_array(owner: str, data: Any, dtype: Any = None) -> Array:
     except ValueError as error:
         if str(error).startswith("["):  # A tensor could not be read, and has said why.
             raise
-        raise ValueError(f"[{owner}] expected rows of equal lengths: {error}") from None
+        raise ValueError(
+            f"[{owner}] expected rows of equal lengths, got {describe(data)}"
+        ) from error
     if array.dtype.kind not in _BY_KIND:
         raise TypeError(f"[{owner}] expected a tensor, an array or a number, got {describe(data)}")
     check_size(owner, array.shape)

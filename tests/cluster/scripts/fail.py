@@ -4,8 +4,6 @@ import itertools
 import os
 import subprocess
 import sys
-import time
-from pathlib import Path
 
 import plait
 from plait import cluster
@@ -14,14 +12,8 @@ weights = plait.Parameter([0.0] * 1000)
 via = "pserver" if os.environ["PLAIT_SERVERS"] else "mpi"
 optimizer = plait.distribute(plait.optim.SGD([weights]), via=via)
 helper = subprocess.Popen(["sleep", "300"], start_new_session=True)
-try:
-    print(os.getpid(), os.getppid(), helper.pid)
-    for step in itertools.count():
-        if step == 3 and cluster.rank() == cluster.size() - 1 and sys.argv[1:]:
-            exec(sys.argv[1])
-        optimizer.step(plait.Gradients({weights: [1.0] * 1000}))
-        time.sleep(0.05)
-except KeyboardInterrupt:
-    time.sleep(0.5 * (cluster.rank() == 0))  # It saves after the others have gone.
-    Path(f"saved by {cluster.rank()}").touch()
-    raise
+print(os.getpid(), os.getppid(), helper.pid)
+for step in itertools.count():
+    if step == 3 and cluster.rank() == cluster.size() - 1 and sys.argv[1:]:
+        exec(sys.argv[1])
+    optimizer.step(plait.Gradients({weights: [1.0] * 1000}))
