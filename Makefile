@@ -3,13 +3,22 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # Arguments for CMake, such as -DPLAIT_SANITIZE=thread. Give each such build its own VENV.
 CMAKE_ARGS ?=
+# Further arguments for pip, and the tests to run.
+PIP_FLAGS ?=
+TESTS ?=
+# The benchmarks' public data. Without it they use random text.
+DATA ?= $(or $(PLAIT_DATA),$(wildcard ../shared/data))
+
+INSTALL := $(BIN)/pip install --quiet $(PIP_FLAGS)
 CORE_TESTS := $(wildcard $(addprefix tests/,engine ops nn optim memory threads))
+LOWEST_TESTS := $(addprefix tests/,cli tagger io released engine/test_exports.py \
+	threads/test_map.py pserver/test_processes.py cluster/test_run.py cluster/test_distribute.py)
 
 CORE := $(wildcard core/*/*.cpp core/*/*.h)
 CPP := $(CORE) $(wildcard tests/*/*.cpp benchmarks/*.cpp)
 
-.PHONY: build demo test soak bench dist lint lint-workflows format clean
-.PHONY: test-cluster test-install test-races test-memory-errors test-free-threaded test-arm sanitized
+.PHONY: build demo test torch soak bench dist lint lint-workflows format clean sanitized
+.PHONY: test-cluster test-install test-lowest test-races test-memory-errors test-free-threaded test-arm
 
 build: $(VENV)/.built
 
@@ -17,7 +26,18 @@ demo: build
 	$(BIN)/plait demo
 
 test: $(VENV)/.test
-	$(BIN)/pytest -n auto -m "not hosts"
+	$(BIN)/pytest -n auto -m "not hosts" $(TESTS)
+
+# Adds PyTorch, without which the tests that compare with it skip.
+torch: $(VENV)/.tools
+	$(INSTALL) $(call requirements,["dependency-groups"]["torch"])
+
+# Builds with the lowest versions that pyproject.toml allows, and runs what uses those packages.
+test-lowest:
+	mkdir -p build
+	$(PYTHON) tools/lowest_versions.py > build/lowest.txt
+	$(MAKE) test VENV=.venv-lowest PIP_FLAGS='--constraint build/lowest.txt' \
+		TESTS='$(LOWEST_TESTS)'
 
 # Hosts in network namespaces. It needs root, and the packages that .ci/run lists.
 test-cluster: $(VENV)/.test dist
@@ -42,11 +62,12 @@ test-install: dist
 
 # It rewrites the tables and the chart of docs/performance.md.
 bench: build .venv-peers/.installed
-	$(BIN)/python benchmarks/speed/run.py --peers .venv-peers/bin/python
+	$(BIN)/python benchmarks/speed/run.py --peers .venv-peers/bin/python $(if $(DATA),--data "$(DATA)")
 
-.venv-peers/.installed:
+.venv-peers/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv-peers
-	.venv-peers/bin/pip install --quiet numpy dynet38 torch==2.13.0
+	.venv-peers/bin/pip install --quiet \
+		$(foreach group,peers torch,$(call requirements,["dependency-groups"]["$(group)"]))
 	touch $@
 
 # The next three each build the core again, in an environment of their own.
@@ -110,17 +131,17 @@ clean:
 # The build tools stay in the environment, so that a rebuild compiles only what changed.
 $(VENV)/.tools: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet build cmake ninja $(call requirements,["build-system"]["requires"])
+	$(INSTALL) build cmake ninja $(call requirements,["build-system"]["requires"])
 	touch $@
 
 $(VENV)/.built: $(VENV)/.tools CMakeLists.txt $(CORE)
 	@echo "Compiling the core. The first time takes about a minute."
-	PATH="$(abspath $(BIN)):$$PATH" CMAKE_ARGS="$(CMAKE_ARGS)" $(BIN)/pip install --quiet \
+	PATH="$(abspath $(BIN)):$$PATH" CMAKE_ARGS="$(CMAKE_ARGS)" $(INSTALL) \
 		--no-build-isolation --config-settings=build-dir=$(VENV)/build --editable .
 	touch $@
 
 $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: pyproject.toml | build
-	$(BIN)/pip install --quiet $(call requirements,["project"]["optional-dependencies"]["$*"])
+	$(INSTALL) $(call requirements,["project"]["optional-dependencies"]["$*"])
 	touch $@
 
 requirements = $(shell $(PYTHON) -c 'import shlex, tomllib; \

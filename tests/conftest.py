@@ -1,6 +1,33 @@
-"""Hooks for the whole suite."""
+"""Where PLAIT_EXPECTED_SKIPS is set, a skip fails unless that pattern is found in its reason.
+
+CI sets it, so that a missing package or program cannot turn tests off unnoticed.
+"""
+
+import os
+import re
 
 import pytest
+
+
+def fail_if_unexpected_skip(report):
+    expected = os.environ.get("PLAIT_EXPECTED_SKIPS")
+    if expected is not None and report.skipped and not hasattr(report, "wasxfail"):
+        _, _, reason = report.longrepr
+        if not (expected and re.search(expected, reason)):
+            report.outcome = "failed"
+            report.longrepr = f"{reason}\nPLAIT_EXPECTED_SKIPS={expected!r} does not allow this."
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport():
+    return fail_if_unexpected_skip((yield))
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_make_collect_report():
+    return fail_if_unexpected_skip((yield))
+
 
 # Accuracy tests that wait for a kernel to be mended.
 KERNEL_FAULTS = {

@@ -9,11 +9,11 @@ from plait.cluster._hosts.setup.wheels import Wheels
 
 @pytest.fixture(scope="session")
 def needs():
-    """`needs("sshfs")` skips unless test hosts can be made and have it. In CI it fails instead."""
+    """`needs("sshfs")` skips unless test hosts can be made and have it."""
 
     def needs(*programs):
         if reason := what_is_missing(*programs):
-            _cannot_run(reason)
+            pytest.skip(reason)
 
     return needs
 
@@ -40,11 +40,7 @@ def wheel(needs, tmp_path_factory):
     """The one that PLAIT_WHEEL names, beside all that it needs: test hosts reach no index."""
     needs()
     if "PLAIT_WHEEL" not in os.environ:
-        _cannot_run("needs PLAIT_WHEEL, the path of a wheel from `pip wheel --no-deps .`")
+        pytest.skip("needs PLAIT_WHEEL, the path of a wheel from `pip wheel --no-deps .`")
     wheels = Wheels(Path(os.environ["PLAIT_WHEEL"]), True, tmp_path_factory.mktemp("wheels"))
     wheels.gather()
     return next(path for path in wheels.files() if path.name.startswith("plait-"))
-
-
-def _cannot_run(reason):
-    (pytest.fail if os.environ.get("PLAIT_NO_SKIPS") == "1" else pytest.skip)(reason)
