@@ -1,4 +1,7 @@
-"""Attention. Each position's projections are nodes of their own, so they batch at any length."""
+"""Attention.
+
+Each position is projected separately, so projections batch across sequences of any length.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -91,7 +94,7 @@ class MultiHeadAttention(Module):
         mask: TensorLike | None = None,
         causal: bool = False,
     ) -> Tensor:
-        """The attention weights of that call, before dropout, of shape (heads, queries, keys)."""
+        """The weights that a call would use, before dropout, of shape (heads, queries, keys)."""
         vectors = as_vectors(_NAME, inputs, self._width)
         with graph_of(vectors):
             return self._weights(
@@ -101,7 +104,7 @@ class MultiHeadAttention(Module):
     def remember(
         self, inputs: Iterable[TensorLike], earlier: AttentionMemory | None = None
     ) -> AttentionMemory:
-        """Project keys and values once, for many calls. They follow those of `earlier`."""
+        """Project keys and values once, for many calls. They are appended to `earlier`'s."""
         vectors = as_vectors(_NAME, inputs, self._memory_width)
         keys = self._by_head(self.key, vectors).transpose(1, 2, 0)
         values = self._by_head(self.value, vectors).transpose(1, 0, 2)
@@ -119,7 +122,7 @@ class MultiHeadAttention(Module):
         return given
 
     def _by_head(self, projection: Linear, vectors: list[Tensor]) -> Tensor:
-        """Of shape (length, heads, width of a head)."""
+        """The projected vectors, in the shape (length, heads, width of a head)."""
         if not vectors:
             raise ValueError(f"[{_NAME}] expected at least one vector, got none")
         return ops.stack(list(map(projection.__call__, vectors))).reshape(

@@ -67,6 +67,7 @@ class Conv1d(Module):
 
 
 def _margins(padding: str | int, reach: int) -> tuple[int, int]:
+    """How many zeros go before and after. A window spans `reach` positions beyond its first."""
     if not isinstance(padding, str):
         zeros = whole_number("Conv1d", "a padding", padding, least=0)
         return zeros, zeros

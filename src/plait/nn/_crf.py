@@ -1,4 +1,7 @@
-"""A linear-chain CRF. Each position is a few nodes of its own, so examples of any length batch."""
+"""A linear-chain CRF.
+
+It works position by position, so that sequences of different lengths batch together.
+"""
 
 import itertools
 from collections.abc import Callable, Iterable
@@ -13,7 +16,7 @@ from plait.nn import _initial
 from plait.nn._module import Module
 from plait.nn._sequences import as_vectors, graph_of
 
-# Along the last axis.
+# These reduce the last axis.
 _logsumexp = operation("logsumexp", False)
 _max, _argmax = operation("max", -1, False), operation("argmax", -1, False)
 
@@ -73,20 +76,21 @@ class CRF(Module):
     def decode(self, scores: Iterable[TensorLike]) -> Tensor:
         """The best path, by Viterbi's algorithm, as an int64 tensor.
 
-        It reads no value. If every path is ruled out, the result means nothing.
+        It computes nothing until the result is read, so many calls batch together. If every path is
+        ruled out, the result is arbitrary.
         """
         vectors = self._vectors(scores)
         with graph_of(vectors):
             (best, *rest), transitions = self._with_ends([v - _max(v) for v in vectors])
-            incoming, choices = transitions.T, []
+            incoming, backpointers = transitions.T, []
             for position, vector in enumerate(rest, 1):
                 if position % _RESCALE_EVERY == 0:
                     best -= _max(best)
                 candidates = best + incoming
-                choices.append(_argmax(candidates))
+                backpointers.append(_argmax(candidates))
                 best = _max(candidates) + vector
             path = [_argmax(best)]
-            for previous in reversed(choices):
+            for previous in reversed(backpointers):
                 path.append(previous[path[-1]])
             return ops.stack(path[::-1])
 
@@ -111,7 +115,7 @@ class CRF(Module):
         return vectors
 
     def _with_ends(self, vectors: list[Tensor]) -> tuple[list[Tensor], Tensor]:
-        """The scores with `start` and `end` added in, and the transitions, all as allowed."""
+        """The scores with `start` and `end` added, and the transitions. Forbidden ones are -inf."""
         weights: list[Tensor] = [self.start, self.transitions, self.end]
         if self._forbidden:
             weights = [w + penalty for w, penalty in zip(weights, self._penalties, strict=True)]

@@ -36,7 +36,8 @@ class LayerNorm(Module):
         x, width = as_tensor("LayerNorm", x), self.weight.size
         if x.shape[-1:] != (width,):
             raise ValueError(f"[LayerNorm] expected a last axis of {width}, got shape {x.shape}")
-        # A large common offset would cost the mean its digits. Taking it off changes nothing else.
+        # Subtracting any number leaves the result as it is, and this one removes a large common
+        # offset, which would make the mean inexact.
         x, share = x - ops.stop_gradient(x[..., :1]), 1 / width
         centred = x - x.sum(-1, keepdims=True) * share
         variance = ops.square(centred).sum(-1, keepdims=True) * share

@@ -1,4 +1,8 @@
-"""LSTMs and GRUs. The input's product is a node of its own, so a whole sequence's run as one."""
+"""LSTMs and GRUs.
+
+A cell multiplies its input and its state separately. The input's products do not wait for earlier
+steps, so those of a whole sequence run as one batch.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, TypeVar, cast
@@ -27,12 +31,13 @@ class LSTMCell(Module):
         inputs, width = _initial.sizes(self, inputs=inputs, width=width)
         self.input_weight = _initial.glorot(inputs, width, gates=4)
         self.state_weight = _initial.glorot(width, width, gates=4)
-        self.bias = Parameter(np.repeat([0, 1, 0, 0], width))  # Remember, at first.
+        # The forget gate starts mostly open, so that a new cell keeps its state.
+        self.bias = Parameter(np.repeat([0, 1, 0, 0], width))
 
     def __call__(
         self, x: TensorLike, state: tuple[Tensor, Tensor] | None = None
     ) -> tuple[Tensor, Tensor]:
-        """The next state, (h, c). The first is zero unless it is given."""
+        """The next state, (h, c). Without `state`, it starts from zeros."""
         gates = _lstm_affine(x, self.input_weight, self.bias)
         if state is None:
             return _lstm_cell(gates)
@@ -56,10 +61,10 @@ class GRUCell(Module):
         self.state_bias = _initial.constant(3 * width)
 
     def __call__(self, x: TensorLike, state: Tensor | None = None) -> Tensor:
-        """The next state. The first is zero unless it is given."""
+        """The next state. Without `state`, it starts from zeros."""
         from_input = _gru_affine(x, self.input_weight, self.input_bias)
         if state is None:
-            # Made from the input, so that it joins the input's graph even if that is not current.
+            # These zeros are computed from the input, so that they belong to the input's graph.
             state = ops.where(False, from_input[..., : len(self.state_weight)], 0.0)
         return _gru_cell(from_input, _gru_affine(state, self.state_weight, self.state_bias), state)
 
@@ -112,7 +117,7 @@ class _Recurrent(Module, Generic[_State]):
         return sequence, last
 
     def _run(self, index: int, sequence: list[Any], last: list[_State | None]) -> list[Tensor]:
-        # A bound method is called at half the cost of the object itself.
+        # Calling the bound `__call__` method costs half as much as calling the cell.
         step, state = self.cells[index].__call__, last[index]  # type: ignore[operator]
         states = [state := step(x, state) for x in sequence]
         last[index] = state

@@ -1,4 +1,4 @@
-"""Sequences as lists of vectors, whose nodes have the same shapes in examples of any length."""
+"""Sequences as lists of vectors. Unlike matrices, these have one shape at any length, and batch."""
 
 import contextlib
 from collections.abc import Iterable
@@ -9,7 +9,7 @@ from plait.engine.internal import TensorLike, as_tensor
 
 
 def as_vectors(owner: str, sequence: Iterable[TensorLike], width: int) -> list[Tensor]:
-    """From a list of vectors, or from the rows of a matrix."""
+    """Checks a list of vectors, or splits a matrix into its rows."""
     shape = getattr(sequence, "shape", None)
     if not isinstance(sequence, Iterable):
         raise TypeError(f"[{owner}] expected a sequence of vectors, got {describe(sequence)}")
@@ -29,5 +29,8 @@ def as_vectors(owner: str, sequence: Iterable[TensorLike], width: int) -> list[T
 
 
 def graph_of(tensors: Iterable[Tensor]) -> contextlib.AbstractContextManager[object]:
-    """Makes their graph current. Or work on weights alone would run at once, with no gradient."""
+    """A context in which the tensors' graph is current.
+
+    Outside it, an operation on weights alone would run at once, and get no gradient.
+    """
     return next(filter(None, (x._graph for x in tensors)), contextlib.nullcontext())
