@@ -1,10 +1,11 @@
 """A parameter server: tables of weights that many trainers push gradients to and pull from."""
 
 from plait import _base
-from plait.pserver._client.client import Client, Ticket, connect
+from plait.pserver._client.client import Client, connect
 from plait.pserver._client.links import status
 from plait.pserver._client.optimizer import Optimizer, Rows
 from plait.pserver._client.tables import DenseTable, SparseTable
+from plait.pserver._client.tickets import Ticket
 from plait.pserver._errors import ProtocolError, RestoredError, ServerError
 from plait.pserver._keys import keygen
 from plait.pserver._server.handle import Server, start, stop, wait

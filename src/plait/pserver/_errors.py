@@ -32,7 +32,7 @@ class CutOffError(ProtocolError, ConnectionError):
 
 
 class DisconnectedError(ConnectionError):
-    """A connection is gone, or is of no more use. Joining again may mend that."""
+    """A connection is gone, or is of no more use. Joining again may fix that."""
 
 
 # An error travels as the first of these that it is an instance of.
@@ -41,6 +41,7 @@ _KINDS: dict[str, type[Exception]] = {
     "protocol": ProtocolError,
     "timeout": TimeoutError,
     "key": PermissionError,
+    "full": ConnectionRefusedError,
     "value": ValueError,
     "memory": MemoryError,
     "server": ServerError,
@@ -50,7 +51,10 @@ REPORTABLE = tuple(_KINDS.values())
 
 def to_reply(error: Exception) -> dict[str, Any]:
     kind = next(name for name, kind in _KINDS.items() if isinstance(error, kind))
-    return {"error": kind, "text": str(error)}
+    text = str(error)
+    if isinstance(error, MemoryError):
+        text = f"[pserver] the server is out of memory. {text}".strip()
+    return {"error": kind, "text": text}
 
 
 def from_reply(reply: dict[str, Any], shard: str) -> Exception:
@@ -61,4 +65,11 @@ def non_finite(table: str) -> NonFiniteGradientError:
     return NonFiniteGradientError(
         f"[push] expected finite gradients, got NaN or infinity for table {table!r}; "
         "no weight has changed"
+    )
+
+
+def too_large(table: str, size: float) -> NonFiniteGradientError:
+    return NonFiniteGradientError(
+        f"[push] expected gradients whose update fits in float32, got {size:.3g} for table "
+        f"{table!r}; no weight has changed"
     )

@@ -40,7 +40,7 @@ def keygen(path: PathLike) -> None:
 def tls_context(key: PathLike, *, server: bool) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)
     context.minimum_version = ssl.TLSVersion.TLSv1_3
-    context.check_hostname = False  # The certificate stands for the job, whichever its hosts.
+    context.check_hostname = False  # The certificate stands for the job, whatever its hosts are.
     context.verify_mode = ssl.CERT_REQUIRED
     if server:
         context.num_tickets = 0

@@ -6,6 +6,7 @@ It reads one line of JSON, and writes a line when it is ready, and another if it
 import contextlib
 import json
 import os
+import resource
 import secrets
 import signal
 import socket
@@ -16,25 +17,25 @@ import time
 
 from plait.pserver._errors import ServerError
 from plait.pserver._keys import tls_context
-from plait.pserver._server.barrier import widest
 from plait.pserver._server.checkpoint import CheckpointFolder
 from plait.pserver._server.connection import serve
 from plait.pserver._server.shard import Shard
 from plait.pserver._settings import Settings
 
-_GLANCE = 0.1
-_SPARE_CONNECTIONS = 128  # On each listener, beyond one for each trainer.
-_ENDINGS = {signal.SIGTERM, signal.SIGINT}
+_POLL_SECONDS = 0.02
+_MAX_READERS = 256
+_SPARE_CONNECTIONS = 128  # For `status`, and for clients that have yet to say who they are.
+_STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT}
 
 
 def main() -> None:
     # Blocked in every thread, they stay pending until the main one looks.
-    signal.pthread_sigmask(signal.SIG_BLOCK, _ENDINGS)
+    signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
     orders = json.loads(sys.stdin.readline())
     try:
         _run(Settings(**orders["settings"]), orders["listeners"], orders["parent"])
     except (OSError, ServerError) as error:
-        _tell(str(error))
+        _report(str(error))
         os._exit(1)
     os._exit(0)  # Sessions may still be blocked on their sockets.
 
@@ -45,52 +46,63 @@ def _run(settings: Settings, listeners: list[list[int]], parent: int) -> None:
     if folder is not None and (latest := folder.latest()) is not None:
         latest.manifests()  # If it cannot be restored, `start` should be the one to say so.
     boot = secrets.token_hex(8)
-    shards = [Shard(settings, f"{boot}-{index}", folder) for index in range(len(listeners))]
+    readers = _max_readers(settings.trainers, len(listeners))
+    shards = [Shard(settings, f"{boot}-{i}", folder, readers) for i in range(len(listeners))]
     for shard, descriptors in zip(shards, listeners, strict=True):
         for descriptor in descriptors:
             listener = socket.socket(fileno=descriptor)
             threading.Thread(target=_accept, args=(listener, shard, tls), daemon=True).start()
-    _tell("")
+    _report("")
 
-    while os.getppid() == parent and not signal.sigpending() & _ENDINGS:
+    while os.getppid() == parent and not signal.sigpending() & _STOP_SIGNALS:
         if settings.stop_when_done and all(shard.run.barrier.done for shard in shards):
             break
-        time.sleep(_GLANCE / 5)
-    _finish(shards)
+        time.sleep(_POLL_SECONDS)
+    _stop(shards)
+
+
+def _max_readers(trainers: int, shards: int) -> int:
+    """How many readers each shard can take, and still have a file descriptor for each trainer."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):  # macOS refuses its own hard limit.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return max(1, min(_MAX_READERS, (descriptors // shards - trainers) // 2))
 
 
 def _accept(listener: socket.socket, shard: Shard, tls: ssl.SSLContext | None) -> None:
-    threads: list[threading.Thread] = []
-    listener.setblocking(True)
-    while True:
+    """Serve each connection on a thread. Those beyond the limit wait in the kernel's queue."""
+    places = threading.Semaphore(shard.settings.trainers + shard.max_readers + _SPARE_CONNECTIONS)
+
+    def serve_one(connection: socket.socket) -> None:
         try:
-            connection, _ = listener.accept()
-        except OSError:  # Out of descriptors, for now.
-            time.sleep(_GLANCE)
-            continue
-        threads = [thread for thread in threads if thread.is_alive()]
-        if len(threads) >= shard.settings.trainers + _SPARE_CONNECTIONS:
-            connection.close()
-            continue
-        threads.append(threading.Thread(target=serve, args=(connection, shard, tls), daemon=True))
-        threads[-1].start()
+            serve(connection, shard, tls)
+        finally:
+            places.release()
+
+    listener.setblocking(True)
+    while places.acquire():
+        try:
+            with contextlib.ExitStack() as cleanup:
+                connection = cleanup.enter_context(listener.accept()[0])
+                threading.Thread(target=serve_one, args=(connection,), daemon=True).start()
+                cleanup.pop_all()
+        except (OSError, MemoryError, RuntimeError):  # Out of descriptors or memory, for now.
+            places.release()
+            time.sleep(_POLL_SECONDS)
 
 
-def _finish(shards: list[Shard]) -> None:
-    """Stop serving, and save what has been learnt."""
+def _stop(shards: list[Shard]) -> None:
     for shard in shards:
         with shard.changed:
             shard.stopped = True
-    newest = max(shard.run.number for shard in shards)
-    used = [shard for shard in shards if shard.place is not None and shard.run.number == newest]
-    if used and used[0].folder is not None:
-        cut = widest([shard.run.barrier.cut() for shard in used])
-        for shard in used:
-            with shard.changed:
-                shard.save(cut)
+    for shard in shards:
+        with shard.changed:
+            shard.save_final()
 
 
-def _tell(failure: str) -> None:
+def _report(failure: str) -> None:
+    """Write a line to the parent. An empty one says that the server is ready."""
     with contextlib.suppress(BrokenPipeError):
         print(json.dumps(failure), flush=True)
 

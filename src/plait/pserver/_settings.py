@@ -2,8 +2,8 @@ import dataclasses
 
 from plait._base import describe, real_number, whole_number
 
-_MOST_TRAINERS = 4096
-_MOST_COMMENT_LENGTH = 10_000
+_MAX_TRAINERS = 4096
+_MAX_COMMENT_LENGTH = 10_000
 LONGEST_WAIT = 1e6  # In seconds. Sockets and locks cannot wait for every float.
 
 
@@ -25,13 +25,13 @@ class Settings:
 
     def __post_init__(self) -> None:
         self.trainers = whole_number("start", "num_gradient_servers", self.trainers, 1)
-        if self.trainers > _MOST_TRAINERS:
+        if self.trainers > _MAX_TRAINERS:
             raise ValueError(
-                f"[start] expected up to {_MOST_TRAINERS} trainers, got {self.trainers}"
+                f"[start] expected up to {_MAX_TRAINERS} trainers, got {self.trainers}"
             )
-        if not isinstance(self.comment, str) or len(self.comment) > _MOST_COMMENT_LENGTH:
+        if not isinstance(self.comment, str) or len(self.comment) > _MAX_COMMENT_LENGTH:
             raise ValueError(
-                f"[start] expected a comment of up to {_MOST_COMMENT_LENGTH:,} characters, "
+                f"[start] expected a comment of up to {_MAX_COMMENT_LENGTH:,} characters, "
                 f"got {describe(self.comment)}"
             )
         if self.mode not in ("sync", "async"):

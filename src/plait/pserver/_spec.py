@@ -1,4 +1,4 @@
-"""What a table is, and which shard holds which part of it. Clients and servers both ask."""
+"""What a table is, and which shard holds which part of it. Clients and servers both use this."""
 
 import dataclasses
 import functools
@@ -14,12 +14,14 @@ from plait.optim.internal import update_rule
 
 # A dense table is cut between rows, into blocks of at least this many elements.
 _BLOCK = 1024
-_MOST_NAME_LENGTH = 256
-_MOST_WIDTH = 1 << 20
+_MAX_NAME_LENGTH = 256
+_MAX_WIDTH = 1 << 20
 
 
 @dataclasses.dataclass
 class Spec:
+    """A table's declaration, checked."""
+
     name: str
     sparse: bool
     shape: tuple[int, ...]  # Of a dense table, or of one row of a sparse one.
@@ -33,8 +35,8 @@ class Spec:
         check_name(owner, self.name)
         least, what = (1, "a width") if self.sparse else (0, "a length")
         self.shape = tuple(whole_number(owner, what, length, least) for length in self.shape)
-        if self.sparse and (len(self.shape) != 1 or self.width > _MOST_WIDTH):
-            raise ValueError(f"[sparse] expected a width up to {_MOST_WIDTH}, got {self.shape}")
+        if self.sparse and (len(self.shape) != 1 or self.width > _MAX_WIDTH):
+            raise ValueError(f"[sparse] expected a width up to {_MAX_WIDTH}, got {self.shape}")
         self.init_scale = real_number(owner, "init_scale", self.init_scale, 0, 1e30)
         self.seed = whole_number(owner, "a seed", self.seed)
         if local := {"clip", "hogwild"} & set(self.settings):
@@ -53,19 +55,20 @@ class Spec:
 
     def block(self, shard: int, shards: int) -> slice:
         """The rows of a dense table that a shard holds."""
-        rows_a_block = -(-_BLOCK // max(self.width, 1))
-        blocks = -(-self.rows // rows_a_block)
+        rows_per_block = -(-_BLOCK // max(self.width, 1))
+        blocks = -(-self.rows // rows_per_block)
         # Each table starts on a shard of its own, so that small ones spread out.
         place = (shard - zlib.crc32(self.name.encode())) % shards
-        start, stop = (-(-blocks * edge // shards) * rows_a_block for edge in (place, place + 1))
+        start, stop = (-(-blocks * edge // shards) * rows_per_block for edge in (place, place + 1))
         return slice(min(start, self.rows), min(stop, self.rows))
 
     def check_same(self, other: "Spec") -> None:
         if self._meaning() != other._meaning():
-            raise ValueError(
-                f"[pserver] expected table {self.name!r} as it was first declared, {self}, "
-                f"got {other}"
-            )
+            raise self._clash(other)
+
+    def check_same_shape(self, other: "Spec") -> None:
+        if (self.sparse, self.shape) != (other.sparse, other.shape):
+            raise self._clash(other)
 
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -77,6 +80,11 @@ class Spec:
             form = f"sparse of width {self.width}, init_scale {self.init_scale}, seed {self.seed},"
         return f"{form} with {self.optimizer}({settings})"
 
+    def _clash(self, other: "Spec") -> ValueError:
+        return ValueError(
+            f"[pserver] expected table {self.name!r} as it was first declared, {self}, got {other}"
+        )
+
     def _meaning(self) -> tuple[object, ...]:
         """Equal for two declarations that differ only in spelling out a default."""
         coefficients = self.rule.coefficients(1, self.rule.lr)
@@ -85,10 +93,9 @@ class Spec:
 
 
 def check_name(owner: str, name: object) -> None:
-    if not isinstance(name, str) or not 0 < len(name) <= _MOST_NAME_LENGTH:
+    if not isinstance(name, str) or not 0 < len(name) <= _MAX_NAME_LENGTH:
         raise ValueError(
-            f"[{owner}] expected a name of 1 to {_MOST_NAME_LENGTH} characters, "
-            f"got {describe(name)}"
+            f"[{owner}] expected a name of 1 to {_MAX_NAME_LENGTH} characters, got {describe(name)}"
         )
 
 

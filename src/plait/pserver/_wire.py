@@ -21,9 +21,9 @@ from plait._base import Array, describe
 from plait.pserver._errors import CutOffError, ProtocolError
 
 MAGIC = b"PLPS"
-VERSION = 1
+VERSION = 2
 HEADER = struct.Struct("<4sIIQ")
-MOST_MESSAGE_BYTES = 4 << 20
+MAX_MESSAGE_BYTES = 4 << 20
 WHOLE = -1  # In place of a number of rows: all of a dense table's block, with no ids.
 
 Message: TypeAlias = dict[str, Any]
@@ -32,8 +32,8 @@ _T = TypeVar("_T")
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _decode = json.JSONDecoder().decode
 
-# Waking a thread costs as much as a small round, so a frame that is due this soon is polled for.
-_SOON = 0.001
+# Waking a thread costs as much as a small round, so a channel polls this long before it sleeps.
+_POLL_SECONDS = 0.001
 
 # A peer whose host has vanished is given up after about 20 seconds.
 _KEEPALIVE = {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 3, "TCP_KEEPCNT": 5}
@@ -67,9 +67,9 @@ def read_message(stream: io.BufferedIOBase, limit: int) -> tuple[Message, int]:
             f"[pserver] expected protocol version {VERSION}, got {version}; "
             "install the same plait on both sides"
         )
-    if length > MOST_MESSAGE_BYTES or size > limit:
+    if length > MAX_MESSAGE_BYTES or size > limit:
         raise ProtocolError(
-            f"[pserver] expected a frame within the limit of {MOST_MESSAGE_BYTES:,} bytes of "
+            f"[pserver] expected a frame within the limit of {MAX_MESSAGE_BYTES:,} bytes of "
             f"message and {limit:,} of arrays, got {length:,} and {size:,}"
         )
     text = stream.read(length)
@@ -118,16 +118,16 @@ class Payload:
 
     def finish(self) -> None:
         if self._at != len(self._data):
-            raise self._misfit(self._at)
+            raise self._size_error(self._at)
 
     def _take(self, shape: tuple[int, ...], dtype: type, size: int) -> Array:
         start = self._at
         if not 0 <= size <= len(self._data) - start:
-            raise self._misfit(start + size)
+            raise self._size_error(start + size)
         self._at += (size + 7) & ~7
         return np.ndarray(shape, dtype, self._data, start)
 
-    def _misfit(self, expected: int) -> ProtocolError:
+    def _size_error(self, expected: int) -> ProtocolError:
         return ProtocolError(
             f"[pserver] expected {expected:,} bytes of arrays, got {len(self._data):,}"
         )
@@ -142,7 +142,7 @@ class Channel:
         self.writer = cast(io.BufferedWriter, connection.makefile("wb", 1 << 14))
         self._poller = select.poll()
         self._poller.register(connection, select.POLLIN)
-        self._pause = 1  # In frames. It doubles with each poll that was in vain.
+        self._pause = 1  # In frames. It doubles each time that polling finds nothing.
         self._frames_to_skip = 0
 
     def readable(self) -> bool:
@@ -153,7 +153,7 @@ class Channel:
         if self._frames_to_skip:
             self._frames_to_skip -= 1
             return False
-        deadline = time.perf_counter() + _SOON
+        deadline = time.perf_counter() + _POLL_SECONDS
         while time.perf_counter() < deadline:
             if self._poller.poll(0):
                 self._pause = 1

@@ -1,23 +1,24 @@
 """A trainer's side of the parameter server."""
 
-import contextlib
+import atexit
 import functools
-import threading
+import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from concurrent import futures
 from typing import Any, NamedTuple, Self, TypeVar, cast
 
 import numpy as np
 
 from plait import _core
-from plait._base import Array, as_array, describe, whole_number
+from plait._base import Array, Lock, as_array, describe, whole_number
+from plait.pserver._client.connection import Connection
 from plait.pserver._client.links import Request, make_links
 from plait.pserver._client.membership import Membership
-from plait.pserver._client.tables import DenseTable, Part, Pull, SparseTable, Table
+from plait.pserver._client.rounds import Change, Pull, Push, copied
+from plait.pserver._client.tables import DenseTable, SparseTable, Table
+from plait.pserver._client.tickets import Pulled, Task, Ticket
 from plait.pserver._errors import RestoredError, ServerError
 from plait.pserver._keys import PathLike
-from plait.pserver._server.barrier import widest
 from plait.pserver._spec import Spec, check_name
 from plait.pserver._wire import Message
 
@@ -25,33 +26,17 @@ _T = TypeVar("_T")
 _Table = TypeVar("_Table", bound=Table)
 
 
-class _Round(NamedTuple):
-    pushes: list[tuple[str, float, list[Part]]]  # With each table's name and learning rate.
+class Round(NamedTuple):
+    push: Push | None
     pulls: dict[Table, Pull]
-
-
-class Ticket:
-    """An exchange that runs in the background. `Client.submit` makes one."""
-
-    def __init__(self, future: futures.Future[dict[Table, Array]]) -> None:
-        self._future, self._collected = future, False
-
-    def done(self) -> bool:
-        """Whether `result` would return, or raise, at once."""
-        return self._future.done()
-
-    def result(self) -> dict[Table, Array]:
-        """Wait for what was pulled. The client's timeout holds for the exchange itself."""
-        futures.wait([self._future])
-        self._collected = True
-        return self._future.result()
 
 
 class Client:
     """One trainer's connections to all the shards. `connect` makes one.
 
-    Threads may share it, and then take turns. A `with` block that ends normally closes it. One
-    that ends in an exception abandons it, so the other trainers do not go on without it.
+    Threads may share it, and then take turns. A signal handler may use it too. A `with` block that
+    ends normally closes it. One that ends in an exception abandons it, so the other trainers do not
+    go on without it.
     """
 
     def __init__(
@@ -59,15 +44,15 @@ class Client:
     ) -> None:
         links = make_links(addresses, key, timeout)
         rank = None if rank is None else whole_number("connect", "a rank", rank, 0)
-        self._membership = Membership(links, rank, float(timeout), self._declare_again)
+        self._membership = Membership(links, rank, float(timeout), self._after_joining)
         self._shards = len(links)
         self._tables: dict[str, Table] = {}
         self._declarations: dict[str, list[Request]] = {}
-        self._turn = threading.RLock()
-        self._background = futures.ThreadPoolExecutor(1, "plait.pserver")
+        self._lock = Lock()
         self._ticket: Ticket | None = None
-        self._closed = False
-        self._membership.persist(lambda: None)
+        self._closed = self._waits_at_exit = False
+        self._pid = os.getpid()
+        self._membership.persist(lambda connection: None)
 
     @property
     def rank(self) -> int | None:
@@ -81,7 +66,13 @@ class Client:
 
     @property
     def step(self) -> int:
-        """The number of this rank's last push. A trainer that rejoins goes on from here."""
+        """The number of this rank's last push. A trainer that rejoins goes on from here.
+
+        After a push has raised, this says whether it counts. It may take a second to find out.
+        """
+        if self._membership.in_doubt:
+            with self._lock:
+                self._membership.settle()
         return self._membership.step
 
     def dense(self, name: str, initial: Any, optimizer: str = "sgd", **settings: Any) -> DenseTable:
@@ -93,8 +84,7 @@ class Client:
         if not np.isfinite(_core.euclidean_norm(values)):
             raise ValueError(f"[dense] expected finite values for {name!r}, got NaN or infinity")
         table = DenseTable(self, Spec(name, False, values.shape, optimizer, settings), self._shards)
-        self._declare(table, [[block] for block in table._cut(values)])
-        return self._register(table)
+        return self._declare(table, [[block] for block in table._cut(values)])
 
     def sparse(
         self,
@@ -108,18 +98,17 @@ class Client:
     ) -> SparseTable:
         """Declare a table of rows. A new row is uniform in ±`init_scale`, by seed, name and id."""
         spec = Spec(name, True, (width,), optimizer, settings, init_scale, seed)
-        table = SparseTable(self, spec, self._shards)
-        self._declare(table, [[]] * self._shards)
-        return self._register(table)
+        return self._declare(SparseTable(self, spec, self._shards), [[]] * self._shards)
 
     def table(self, name: str) -> DenseTable | SparseTable:
         """A table that another trainer declares. Waits for that, up to the timeout."""
         check_name("table", name)
-        replies = self._perform(lambda: self._membership.call_all({"op": "describe", "name": name}))
-        spec = Spec(**replies[0]["spec"])
+        message = {"op": "describe", "name": name}
+        reply = self._perform(lambda connection: connection.call_all(message))[0]
+        spec = Spec(**reply["spec"])
         if spec.sparse:
-            return self._register(SparseTable(self, spec, self._shards))
-        return self._register(DenseTable(self, spec, self._shards))
+            return self._register(SparseTable(self, spec, self._shards), reply["lr"])
+        return self._register(DenseTable(self, spec, self._shards), reply["lr"])
 
     def exchange(
         self, push: Mapping[Any, Any] | None = None, pull: Mapping[Any, Any] | None = None
@@ -130,10 +119,7 @@ class Client:
             push: For each dense table its gradient, and for each sparse one `(ids, gradients)`.
             pull: For each dense table `None`, and for each sparse one its ids.
         """
-        prepared = self._prepare(push, pull)
-        with self._turn:
-            self._settle()
-            return self._run(prepared)
+        return self._run(self._prepare(push, pull))
 
     def submit(
         self, push: Mapping[Any, Any] | None = None, pull: Mapping[Any, Any] | None = None
@@ -142,14 +128,7 @@ class Client:
 
         The client's next call waits for it, and raises its error if `result` has not done so.
         """
-        prepared = self._prepare(push, pull)
-        lists = [parts for _, _, parts in prepared.pushes]
-        for parts in lists + [pull.parts for pull in prepared.pulls.values()]:
-            parts[:] = [Part(rows, [array.copy() for array in arrays]) for rows, arrays in parts]
-        with self._turn:
-            self._settle()
-            self._ticket = Ticket(self._background.submit(self._run, prepared))
-            return self._ticket
+        return self._start(self._prepare(push, pull))
 
     def checkpoint(self) -> None:
         """Save every shard now, with all of this trainer's pushes, and wait until it is on disk."""
@@ -157,13 +136,12 @@ class Client:
 
     def close(self) -> None:
         """Leave the job: from now on, rounds neither wait for this rank nor count it."""
-        with self._turn:
+        with self._lock:
             if self._closed:
                 return
             try:
-                self._settle()
-                with contextlib.suppress(OSError):  # Servers that are gone need no goodbye.
-                    self._membership.leave()
+                self._wait_for_ticket()
+                self._membership.leave(self._new_rates())
             finally:
                 self.abandon()
 
@@ -171,64 +149,40 @@ class Client:
         """Disconnect at once without leaving. To the other trainers, this rank has died."""
         self._closed = True
         self._membership.abandon()
-        self._background.shutdown()
-        with self._turn:
+        atexit.unregister(self._finish_at_exit)
+        with self._lock:
             self._membership.disconnect()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
-        if kind is None:
-            self.close()
-        else:
+        try:
+            if kind is None:
+                self.close()
+            else:
+                _ = self.step  # This is the last chance to learn whether a push arrived.
+        finally:
             self.abandon()
 
     def __repr__(self) -> str:
-        return f"<Client of rank {self.rank} at step {self.step}, on {self._shards} shards>"
+        step = self._membership.step
+        return f"<Client of rank {self.rank} at step {step}, on {self._shards} shards>"
 
-    def _settle(self) -> None:
-        if self._closed:
-            raise ValueError("[pserver] expected an open client, got one that is closed")
-        if self._ticket is not None:
-            futures.wait([self._ticket._future])
-            ticket, self._ticket = self._ticket, None
-            if not ticket._collected:
-                ticket.result()
-
-    def _perform(self, action: Callable[[], _T]) -> _T:
-        with self._turn:
-            self._settle()
-            return self._membership.persist(action)
-
-    def _register(self, table: _Table) -> _Table:
-        return cast(_Table, self._tables.setdefault(table.name, table))
-
-    def _declare(self, table: Table, arrays: list[list[Array]]) -> None:
-        message = {"op": "declare", "spec": table._spec.to_json()}
-        self._perform(lambda: self._send_declaration([Request(message, part) for part in arrays]))
-        if self._membership.settings["checkpoint_dir"] is not None:
-            # The servers may go back to a checkpoint from before this table was declared.
-            copies = [Request(message, [array.copy() for array in part]) for part in arrays]
-            self._declarations.setdefault(table.name, copies)
-
-    def _send_declaration(self, requests: list[Request]) -> None:
-        # Shard 0 decides whose initial values count, so that the blocks all come from one trainer.
-        (reply,) = self._membership.call(requests[:1])
-        second = {"second": reply["second"]}
-        self._membership.call([Request(r.message | second, r.arrays) for r in requests[1:]], 1)
-
-    def _declare_again(self) -> None:
-        for requests in self._declarations.values():
-            self._send_declaration(requests)
-
-    def _prepare(self, push: Mapping[Any, Any] | None, pull: Mapping[Any, Any] | None) -> _Round:
+    def _prepare(
+        self,
+        push: Mapping[Any, Any] | None,
+        pull: Mapping[Any, Any] | None,
+        new_weights: Mapping[DenseTable, Array] | None = None,
+    ) -> Round:
+        """With `new_weights`, which go in before the gradients, even an empty push is a step."""
         if push is not None and self.rank is None:
             raise ValueError("[push] expected a trainer, got a client with rank=None")
-        return _Round(
-            [(table.name, table.lr, table._split(value)) for table, value in self._items(push)],
-            {table: table._plan(wanted) for table, wanted in self._items(pull)},
-        )
+        changes = [Change(t.name, t.lr, t._split(value)) for t, value in self._items(push)]
+        changes += [Change(t.name, None, t._split(value)) for t, value in self._items(new_weights)]
+        pulls = {table: table._plan(wanted) for table, wanted in self._items(pull)}
+        is_step = changes or new_weights is not None
+        return Round(Push(changes, self._new_rates()) if is_step else None, pulls)
 
     def _items(self, given: Mapping[Any, Any] | None) -> Iterable[tuple[Table, Any]]:
         if given is None:
@@ -240,61 +194,111 @@ class Client:
                 raise TypeError(f"[exchange] expected this client's tables, got {describe(table)}")
         return given.items()
 
-    def _run(self, prepared: _Round) -> dict[Table, Array]:
-        membership = self._membership
-        membership.pushing = membership.step + 1 if prepared.pushes else None
-        try:
-            replies = membership.persist(functools.partial(self._attempt, prepared))
-        finally:
-            membership.pushing = None
-        if "checkpoint" in replies[0]:
+    def _new_rates(self) -> dict[str, float]:
+        return {t.name: t.lr for t in list(self._tables.values()) if t._lr != t._servers_lr}
+
+    def _run(self, prepared: Round) -> Pulled:
+        with self._lock:
+            self._wait_for_ticket()
+            return self._exchange(prepared)
+
+    def _start(self, prepared: Round) -> Ticket:
+        if prepared.push is not None:
+            prepared.push.copy_arrays()
+        for pull in prepared.pulls.values():
+            pull.parts[:] = copied(pull.parts)
+        task = Task(functools.partial(self._exchange, prepared), self._lock)
+        with self._lock:
+            self._wait_for_ticket()
+            if not self._waits_at_exit:
+                atexit.register(self._finish_at_exit)
+                self._waits_at_exit = True
+            ticket = self._ticket = Ticket(task)
+            task.start()
+        return ticket
+
+    def _exchange(self, prepared: Round) -> Pulled:
+        push, pulls = prepared
+        checkpoint_due = self._membership.exchange(push, list(pulls.values()))
+        for name, lr in push.rates.items() if push else ():
+            self._tables[name]._servers_lr = lr
+        if checkpoint_due:
             self._checkpoint_or_warn()
-        return {table: pull.result() for table, pull in prepared.pulls.items()}
+        return {table: pull.result() for table, pull in pulls.items()}
 
-    def _attempt(self, prepared: _Round) -> list[Message]:
-        step, pushes, shards = self._membership.pushing, prepared.pushes, range(self._shards)
-        orders: Message = {"op": "exchange"}
-        if step is None or step <= self.step:  # It arrived before the connection broke.
-            pushes = []
-        elif self._shards == 1:
-            orders |= {"stage": step, "commit": step}
-        else:
-            staging = orders | {"stage": step}
-            self._membership.call([_request(staging, shard, pushes, {}) for shard in shards])
-            orders, pushes = orders | {"commit": step}, []
-        return self._membership.call([_request(orders, s, pushes, prepared.pulls) for s in shards])
+    def _perform(self, action: Callable[[Connection], _T]) -> _T:
+        with self._lock:
+            self._wait_for_ticket()
+            return self._membership.persist(action)
 
-    def _checkpoint(self) -> None:
-        # Shard 0 first, so that two trainers who save at once take turns.
-        held = self._membership.call([Request({"op": "hold"})])
-        held += self._membership.call_all({"op": "hold"}, first=1)
-        self._membership.call_all({"op": "save", "cut": widest([reply["cut"] for reply in held])})
+    def _wait_for_ticket(self) -> None:
+        if self._closed:
+            raise ValueError("[pserver] expected an open client, got one that is closed")
+        while (ticket := self._ticket) is not None:
+            if ticket._collected:
+                self._ticket = None
+            else:
+                ticket.result()
+
+    def _finish_at_exit(self) -> None:
+        if self._ticket is not None and os.getpid() == self._pid:
+            self._ticket._task.finish()
+
+    def _register(self, table: _Table, lr: float) -> _Table:
+        table._lr = table._servers_lr = lr
+        return cast(_Table, self._tables.setdefault(table.name, table))
+
+    def _declare(self, table: _Table, arrays: list[list[Array]]) -> _Table:
+        message = {"op": "declare", "spec": table._spec.to_json()}
+        requests = [Request(message, part) for part in arrays]
+        reply = self._perform(functools.partial(_send_declaration, requests=requests))
+        # The servers forget it if they go back to an earlier checkpoint, and a reader's own table
+        # lasts only as long as its connection.
+        private = self.rank is None and not reply["exists"]
+        if private or self._membership.settings["checkpoint_dir"] is not None:
+            copies = [Request(message, [array.copy() for array in part]) for part in arrays]
+            self._declarations.setdefault(table.name, copies)
+        return self._register(table, reply["lr"])
+
+    def _after_joining(
+        self, connection: Connection, restored_rates: dict[str, float] | None, steps_lost: bool
+    ) -> None:
+        if restored_rates is None and self.rank is not None:
+            return
+        for requests in list(self._declarations.values()):
+            _send_declaration(connection, requests)
+        for table in list(self._tables.values()):
+            table._servers_lr = (restored_rates or {}).get(table.name, table._spec.rule.lr)
+            if steps_lost:
+                table._lr = table._servers_lr
+
+    def _checkpoint(self, connection: Connection) -> None:
+        # Shard 0 is paused first, so that two trainers who save at once take turns.
+        pause = {"op": "pause", "rates": (rates := self._new_rates())}
+        replies = connection.call([Request(pause)]) + connection.call_all(pause, first=1)
+        for name, lr in rates.items():
+            self._tables[name]._servers_lr = lr
+        # The checkpoint holds every push that any shard has applied.
+        cut = [max(steps) for steps in zip(*(reply["cut"] for reply in replies), strict=True)]
+        connection.call_all({"op": "save", "steps": cut})
 
     def _checkpoint_or_warn(self) -> None:
-        """The push that made it due has succeeded, so a full disk should not undo that call."""
+        """The push that made it due has succeeded, so a full disk should not fail that call."""
         try:
             self._membership.persist(self._checkpoint)
         except RestoredError:
             raise
-        except (ServerError, TimeoutError) as error:
-            warnings.warn(f"{error}; training goes on unsaved", RuntimeWarning, stacklevel=5)
+        except (ServerError, TimeoutError, MemoryError) as error:
+            warnings.warn(f"{error}; training goes on unsaved", RuntimeWarning, stacklevel=6)
 
 
-def _request(
-    orders: Message,
-    shard: int,
-    pushes: list[tuple[str, float, list[Part]]],
-    pulls: dict[Table, Pull],
-) -> Request:
-    message: Message = orders | {"push": [], "pull": []}
-    arrays: list[Array] = []
-    for name, lr, parts in pushes:
-        message["push"].append((name, parts[shard].rows, lr))
-        arrays += parts[shard].arrays
-    for table, pull in pulls.items():
-        message["pull"].append((table.name, pull.parts[shard].rows))
-        arrays += pull.parts[shard].arrays
-    return Request(message, arrays, [pull.targets[shard] for pull in pulls.values()])
+def _send_declaration(connection: Connection, requests: list[Request]) -> Message:
+    # Shard 0 decides whose initial values count, so that the blocks all come from one trainer.
+    connection.check_sizes(requests)
+    (reply,) = connection.call(requests[:1])
+    exists = {"exists": reply["exists"]}
+    connection.call([Request(each.message | exists, each.arrays) for each in requests[1:]], 1)
+    return reply
 
 
 def connect(
@@ -308,8 +312,8 @@ def connect(
 
     Args:
         addresses: Every shard of every server, in the same order for all trainers.
-        rank: From 0 to `num_gradient_servers - 1`. With `None`, the client can pull but not push,
-            and nobody waits for it.
+        rank: From 0 to `num_gradient_servers - 1`. With `None`, the client is a reader: it
+            can pull, but it changes nothing, and nobody waits for it.
         key: The servers' key file.
         timeout: The most seconds that any wait lasts, for a trainer or for a shard.
     """

@@ -1,6 +1,7 @@
-"""A client's connections, one to each shard, and errors that say which shard is at fault."""
+"""A client's link to one shard, with errors that say which shard is at fault."""
 
 import contextlib
+import copy
 import ipaddress
 import re
 import socket
@@ -16,7 +17,7 @@ from plait.pserver._settings import LONGEST_WAIT
 from plait.pserver._wire import Message
 
 _ADDRESS = re.compile(r"([^\s:/]+):([0-9]{1,5})")
-# A shard that waits for a trainer gives up first, since it can name the one that is missing.
+# A client waits this much longer than a shard does, since the shard can name the missing trainer.
 _GRACE = 2.0
 
 
@@ -36,7 +37,20 @@ class Link:
         self.address, self.name = match[0], f"shard {index} at {match[0]}"
         self._host, self._port = match[1], int(match[2])
         self._tls, self._timeout = tls, timeout
+        self._limit: float | None = None
         self._channel: _wire.Channel | None = None
+
+    def unopened(self) -> "Link":
+        """Another link to the same shard."""
+        link = copy.copy(self)
+        link._channel = link._limit = None
+        return link
+
+    def limit_waits(self, seconds: float | None) -> None:
+        """Give up this soon, or with `None` after the client's timeout."""
+        self._limit = seconds
+        if self._channel is not None:
+            self._channel.socket.settimeout(seconds or self._timeout + _GRACE)
 
     def open(self) -> None:
         try:
@@ -49,10 +63,12 @@ class Link:
             raise PermissionError(f"[connect] expected key= for {self.name}, which is not loopback")
         try:
             with contextlib.ExitStack() as cleanup:
-                connection = socket.create_connection((host, self._port), self._timeout)
+                connection = socket.create_connection(
+                    (host, self._port), self._limit or self._timeout
+                )
                 cleanup.enter_context(connection)
                 _wire.tune(connection)
-                connection.settimeout(self._timeout + _GRACE)
+                connection.settimeout(self._limit or self._timeout + _GRACE)
                 if self._tls is not None:
                     connection = self._tls.wrap_socket(connection)
                 cleanup.pop_all()
@@ -83,23 +99,23 @@ class Link:
             raise ProtocolError(f"{error} (from {self.name})") from None
         return reply
 
-    def check(self, reply: Message) -> Message:
-        if "error" in reply:
-            raise from_reply(reply, self.name)
-        return reply
+    def error_in(self, reply: Message) -> Exception:
+        return from_reply(reply, self.name)
 
     def ask(self, message: Message) -> Message:
         self.send(Request(message))
-        return self.check(self.receive(()))
+        if "error" in (reply := self.receive(())):
+            raise self.error_in(reply)
+        return reply
 
     def interrupt(self) -> None:
         if (channel := self._channel) is not None:
             channel.interrupt()
 
     def close(self) -> None:
-        if self._channel is not None:
-            self._channel.close()
-            self._channel = None
+        channel, self._channel = self._channel, None
+        if channel is not None:
+            channel.close()
 
     def _explained(self, error: OSError) -> OSError:
         if isinstance(error, ssl.SSLCertVerificationError):

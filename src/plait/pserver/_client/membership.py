@@ -1,149 +1,243 @@
-"""A client's place in a job: joining every shard, and joining again when a connection breaks."""
+"""A client's place in a job: it joins again after any failure, and sends each push exactly once.
 
-import hashlib
+Joining ends the rank's earlier session on every shard, so the step that they then report settles
+whether a commit arrived. If they cannot be reached when `step` is read, the push is *promised*: it
+counts, and it is sent again, if need be, before anything else.
+
+A signal handler may raise between any two instructions, or may itself use the client. Neither needs
+a case of its own: the next call finds the connection still in use, and so makes a new one.
+"""
+
+import contextlib
+import dataclasses
+import functools
 import secrets
+import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
-from plait.pserver._client.links import Link, Request
+from plait.pserver._client.connection import Commit, Connection, Progress
+from plait.pserver._client.links import Link
+from plait.pserver._client.rounds import Pull, Push, requests_for
 from plait.pserver._errors import DisconnectedError, RestoredError, ServerError
-from plait.pserver._wire import Message, payload_size
+from plait.pserver._wire import Message
 
 _T = TypeVar("_T")
+# It gets the new connection, the servers' learning rates if they were restored, and whether that
+# lost any of this trainer's steps.
+OnJoin: TypeAlias = Callable[[Connection, dict[str, float] | None, bool], None]
+
 _LONGEST_PAUSE = 0.25
+_BRIEF_TIMEOUT = 1.0  # For joining when the caller has only read `step`, or is leaving.
+_FAILURES = (OSError, ServerError, MemoryError, ValueError)
 
 
 class Membership:
-    def __init__(
-        self, links: list[Link], rank: int | None, timeout: float, on_restore: Callable[[], None]
-    ) -> None:
-        self.links, self.rank, self.timeout = links, rank, timeout
-        self.step = 0
-        self.settings: dict[str, Any] = {}  # Those that all the servers share.
-        self.pushing: int | None = None  # The number of a push that may or may not have arrived.
-        self._on_restore = on_restore
-        self._token = secrets.token_hex(8)  # Tells a client that is back from a rival for its rank.
-        self._run: int | None = None
-        self._left: list[int] = []
-        self._joined = self._abandoned = False
+    """Hold the client's lock to call anything here but the properties and `abandon`."""
 
-    def persist(self, action: Callable[[], _T]) -> _T:
+    def __init__(
+        self, links: list[Link], rank: int | None, timeout: float, on_join: OnJoin
+    ) -> None:
+        self.rank, self._timeout, self._on_join = rank, timeout, on_join
+        self._token = secrets.token_hex(8)  # It tells this client from a rival for its rank.
+        self.connection = Connection(links, Progress())
+        self._promised: Push | None = None
+        self._unreported: Exception | None = None  # The next call raises it.
+        self._abandoned = False
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.connection.progress.settings
+
+    @property
+    def step(self) -> int:
+        push, confirmed = self._promised, self.connection.progress.step
+        return max(confirmed, push.promised_as or 0) if push else confirmed
+
+    @property
+    def in_doubt(self) -> bool:
+        """Whether a push has neither arrived nor failed, and no other thread is seeing to it."""
+        commit = self.connection.progress.commit
+        push = commit.push if commit else self._promised
+        return not self._abandoned and bool(push and push.thread in (None, threading.get_ident()))
+
+    def settle(self) -> None:
+        """Make `step` true: ask the shards about the last push, or else promise it."""
+        try:
+            self._attempt(lambda connection: None, _BRIEF_TIMEOUT)
+        except _FAILURES:
+            commit = self.connection.progress.commit
+            if commit and not commit.settled and commit.push.is_finite():
+                commit.push.promised_as, self._promised = commit.number, commit.push
+
+    def persist(self, action: Callable[[Connection], _T]) -> _T:
         """Do `action`, which must be safe to repeat, joining again as often as it takes."""
+
+        def report_or_act(connection: Connection) -> _T:
+            error, self._unreported = self._unreported, None
+            if error is not None:
+                connection.refusal = error
+                raise error
+            return action(connection)
+
         deadline, pause = None, 0.005
         while True:
             try:
-                if not self._joined:
-                    self._join()
-                return action()
+                return self._attempt(report_or_act)
             except DisconnectedError as error:
-                self.disconnect()
                 if self._abandoned:
                     raise
-                deadline = deadline or time.monotonic() + self.timeout
+                deadline = deadline or time.monotonic() + self._timeout
                 if time.monotonic() >= deadline:
-                    raise TimeoutError(f"{error}; gave up after {self.timeout:g} s") from None
+                    raise TimeoutError(f"{error}; gave up after {self._timeout:g} s") from None
             time.sleep(pause)
             pause = min(2 * pause, _LONGEST_PAUSE)
 
-    def call(self, requests: Sequence[Request], first: int = 0) -> list[Message]:
-        """Send a request to each shard from `first` on, and only then read their replies."""
-        pairs = list(zip(self.links[first:], requests, strict=False))
-        for link, request in pairs:
-            if (size := payload_size(request.arrays)) > self.settings["max_frame"]:
-                raise ValueError(
-                    f"[pserver] expected at most max_frame={self.settings['max_frame']:,} bytes "
-                    f"for {link.name}, got {size:,}"
-                )
+    def exchange(self, push: Push | None, pulls: Sequence[Pull]) -> bool:
+        """Gives whether a periodic checkpoint is due."""
+        if push is not None:
+            push.thread = threading.get_ident()
         try:
-            for link, request in pairs:
-                link.send(request)
-            replies = [link.receive(request.targets) for link, request in pairs]
+            return self.persist(lambda connection: _exchange(connection, push, pulls))
         except BaseException:
-            self.disconnect()  # A frame may be half sent or half read.
+            if push is not None:
+                push.thread = None
+                if self.in_doubt:  # It may have to be sent again.
+                    push.copy_arrays()
             raise
-        if replies and self._joined:
-            self._note(replies[0])
-        for (link, _), reply in zip(pairs, replies, strict=True):
-            link.check(reply)
-        return replies
 
-    def call_all(self, message: Message, first: int = 0) -> list[Message]:
-        return self.call([Request(message)] * len(self.links), first)
-
-    def leave(self) -> None:
-        if self._joined and self.rank is not None:
-            self.call_all({"op": "leave"})
+    def leave(self, rates: dict[str, float]) -> None:
+        if self.rank is None:
+            return
+        if self._promised is not None:
+            self.persist(lambda connection: None)
+        # The first request finds a broken link, so that the second is sent on a sound one.
+        for message in [{"op": "exchange"}, {"op": "leave", "rates": rates}]:
+            with contextlib.suppress(*_FAILURES):  # Servers that are gone need not be told.
+                self._attempt(
+                    functools.partial(Connection.call_all, message=message), _BRIEF_TIMEOUT
+                )
 
     def abandon(self) -> None:
-        """From any thread: make the call that is under way fail, and try no more."""
+        """Make the call that is under way fail, and try no more."""
         self._abandoned = True
-        for link in self.links:
-            link.interrupt()
+        self.connection.interrupt()
 
     def disconnect(self) -> None:
-        self._joined = False
-        for link in self.links:
-            link.close()
+        if not self.connection.in_use:  # Or else a signal handler is calling, and its user will.
+            self.connection.close()
 
-    def _note(self, reply: Message) -> None:
-        self.step, self._left = reply.get("step", self.step), reply.get("left", self._left)
-
-    def _join(self) -> None:
+    def _attempt(self, action: Callable[[Connection], _T], brief: float | None = None) -> _T:
+        connection = self._claim_connection()
         try:
-            run, step = self._join_shards(self._greet())
-            if self.rank is not None:
-                # A push that reached only some shards is staged on the rest. This completes it.
-                self.call_all({"op": "resume", "step": step})
-            restored = self._run not in (None, run)
-            if restored:
-                self._on_restore()
-        except BaseException:
-            self.disconnect()
+            if not connection.joined or self._promised is not None:
+                self._recover(connection, brief)
+            result = action(connection)
+        except BaseException as error:
+            if error is not connection.refusal or not connection.joined:
+                connection.close()
+            connection.refusal, connection.in_use = None, False
             raise
-        surprising = restored and step not in (self.step, self.pushing)
-        self._run, self.step, self._joined = run, step, True
-        if surprising:
-            raise RestoredError(step)
+        connection.in_use = False
+        return result
 
-    def _greet(self) -> str:
-        """Connect, and return a name for this set of server processes."""
-        boots: dict[str, Link] = {}
-        settings = None
-        for link in self.links:
-            link.open()
-            hello = link.ask({"op": "hello"})
-            if boots.setdefault(hello["boot"], link) is not link:
-                raise ValueError(f"[connect] expected each shard once, got {link.address} again")
-            settings = settings or hello["settings"]
-            for name, value in settings.items():
-                if hello["settings"][name] != value:
-                    raise ValueError(
-                        f"[connect] expected the same {name} on every server, got {value} on "
-                        f"{self.links[0].name} and {hello['settings'][name]} on {link.name}"
-                    )
-        assert settings is not None
-        self.settings = settings
-        return hashlib.blake2b(" ".join(boots).encode(), digest_size=8).hexdigest()
+    def _claim_connection(self) -> Connection:
+        old = self.connection
+        was_in_use, old.in_use = old.in_use, True
+        if old.joined and not was_in_use:
+            return old
+        if was_in_use:
+            old.interrupt()  # A call that a signal has suspended may still be inside it.
+        else:
+            old.close()
+        new = Connection([link.unopened() for link in old.links], dataclasses.replace(old.progress))
+        new.in_use = True
+        replaced, self.connection = self.connection, new
+        replaced.interrupt()  # It is not `old` if a signal handler has just used the client.
+        if self._abandoned:
+            raise DisconnectedError("[pserver] the client was abandoned")
+        return new
 
-    def _join_shards(self, servers: str) -> tuple[int, int]:
-        request = {
-            "op": "join",
-            "rank": self.rank,
-            "token": self._token,
-            "timeout": self.timeout,
-            "servers": servers,
-            "count": len(self.links),
-            "left": self._left,
-        }
-        # Shard 0 goes first: it settles who has the rank, and which checkpoint to start from.
-        (leader,) = self.call([Request(request | {"index": 0})])
-        if self._run not in (None, leader["run"]) and self.settings["checkpoint_dir"] is None:
-            raise ServerError(
-                f"[pserver] {self.links[0].name} was restarted, and has lost its tables; "
-                "with checkpoint_dir= it would have restored them"
-            )
-        request |= {"run": leader["run"], "base": leader["base"]}
-        others = [Request(request | {"index": index}) for index in range(1, len(self.links))]
-        replies = [leader, *self.call(others, first=1)]
-        return leader["run"], max(reply.get("step", 0) for reply in replies)
+    def _recover(self, connection: Connection, brief: float | None) -> None:
+        for link in connection.links:
+            link.limit_waits(brief)
+        if not connection.joined:
+            self._join(connection)
+        try:
+            if (push := self._promised) is not None and not push.taken:
+                _exchange(connection, push, ())
+        except ValueError as error:  # No later attempt could succeed.
+            self._unreported = error
+        finally:
+            for link in connection.links:
+                link.limit_waits(None)
+        self._promised = None
+
+    def _join(self, connection: Connection) -> None:
+        progress, rates = connection.progress, {}
+        run, step = connection.join(self.rank, self._token, self._timeout)
+        if self.rank is not None:
+            # A commit that reached only some shards is staged on the rest. This completes it.
+            rates = connection.call_all({"op": "resume", "step": step})[0]["rates"]
+        commit, restored = progress.commit, progress.run not in (None, run)
+        lost = restored and step not in (progress.step, commit and commit.number)
+        self._on_join(connection, rates if restored else None, lost)
+        if lost:
+            self._unreported, self._promised = RestoredError(step), None
+        if commit is not None:
+            commit.settle(step)
+        progress.run, progress.step, progress.commit = run, step, None
+        connection.joined = True
+
+
+def _exchange(connection: Connection, push: Push | None, pulls: Sequence[Pull]) -> bool:
+    progress, shards = connection.progress, len(connection.links)
+    if push is None or push.taken:
+        requests = requests_for({}, (), pulls, shards)
+        connection.check_sizes(requests)
+        replies = connection.ask(requests)
+    else:
+        replies = _push_and_pull(connection, push, pulls)
+    progress.left = replies[0].get("left", progress.left)
+    if shards > 1 and _complete_pushes_of_the_dead(connection, replies) and pulls:
+        connection.call(requests_for({}, (), pulls, shards))
+    else:
+        connection.check(replies)
+    return "checkpoint" in replies[0]
+
+
+def _push_and_pull(connection: Connection, push: Push, pulls: Sequence[Pull]) -> list[Message]:
+    progress, shards = connection.progress, len(connection.links)
+    commit = Commit(push, progress.step + 1)
+    stage = {"stage": commit.number} | ({"rates": push.rates} if push.rates else {})
+    if shards == 1:  # A lone shard needs nobody's agreement, so one request does it all.
+        requests = requests_for(stage | {"commit": commit.number}, push.changes, pulls, 1)
+        connection.check_sizes(requests)
+    else:
+        staging = requests_for(stage, push.changes, (), shards)
+        requests = requests_for({"commit": commit.number}, (), pulls, shards)
+        connection.check_sizes(staging)
+        connection.check_sizes(requests)
+        connection.call(staging)
+    progress.commit = commit
+    replies = connection.ask(requests)
+    step, *others = {reply.get("step") for reply in replies}
+    if step is None or others:  # Joining again will bring all the shards to one step.
+        connection.joined = False
+    else:
+        commit.settle(step)
+        progress.step, progress.commit = step, None
+    return replies
+
+
+def _complete_pushes_of_the_dead(connection: Connection, replies: list[Message]) -> bool:
+    """If a trainer died with its commit on only some shards, tell the rest. Gives whether it did."""
+    reported = {(rank, step) for reply in replies for rank, step in reply.get("lost", ())}
+    if len(reported) == len(dict(reported)) or not connection.joined:
+        return False
+    steps = [0] * connection.progress.settings["num_gradient_servers"]
+    for rank, step in reported:
+        steps[rank] = max(steps[rank], step)
+    connection.call_all({"op": "complete", "steps": steps})
+    return True

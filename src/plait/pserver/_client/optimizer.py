@@ -1,18 +1,26 @@
 """Training a plait model whose weights live on the servers."""
 
-from collections.abc import Iterable, Mapping
+import warnings
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, Protocol, Self, runtime_checkable
 
 import numpy as np
 
 from plait import _core
-from plait._base import Array, describe, real_number
+from plait._base import Array, commit, describe, real_number
 from plait.engine import Gradients, Parameter, Tensor
 from plait.engine.internal import from_entries
-from plait.optim.internal import distinct as _distinct
-from plait.pserver._client.client import Client, Ticket
+from plait.optim.internal import distinct, update_rule
+from plait.pserver._client.client import Client
+from plait.pserver._client.rounds import Push
+from plait.pserver._client.tickets import Ticket
 from plait.pserver._client.tables import DenseTable, RowGradient, SparseTable, Table, as_ids
 from plait.pserver._errors import RestoredError, non_finite
+
+_NO_DENSE_TABLES = (
+    "[Optimizer] its settings are for dense parameters, and the model has none; "
+    "a sparse table has its own, from client.sparse(...) and table.lr"
+)
 
 
 @runtime_checkable
@@ -32,9 +40,9 @@ class Rows(Parameter):
     def __new__(cls, table: SparseTable, ids: Any) -> Self:
         if not isinstance(table, SparseTable):
             raise TypeError(f"[Rows] expected a sparse table, got {describe(table)}")
-        distinct = np.unique(as_ids("Rows", ids))
-        rows = super().__new__(cls, table.pull(distinct))
-        rows.table, rows.ids = table, distinct
+        unique = np.unique(as_ids("Rows", ids))
+        rows = super().__new__(cls, table.pull(unique))
+        rows.table, rows.ids = table, unique
         return rows
 
     def __call__(self, ids: Any) -> Tensor:
@@ -50,18 +58,17 @@ class Rows(Parameter):
 class Optimizer:
     """Like the optimizers of `plait.optim`, but a step is one round with the servers.
 
-    It starts every trainer from rank 0's weights, or from the servers' if they have some.
+    It starts every trainer from rank 0's weights, or from the servers' if they have some. Weights
+    that you load into the model later replace the servers' at the next step.
 
     Args:
         client: This trainer's.
         model: A module, whose parameters become dense tables of the same names; or a list of them.
+            It needs none if all its weights are in sparse tables.
         optimizer: The rule, as for `Client.dense`, with its `settings`.
         clip: If given, this trainer's gradients are scaled down to this norm before they are sent.
         overlap: Let `step` return while its round is under way. The weights are then one step old.
         prefix: Goes before each table's name, to keep two models apart.
-
-    Attributes:
-        lr: The dense tables' learning rate, which can be set at any time.
     """
 
     def __init__(
@@ -87,8 +94,27 @@ class Optimizer:
                 initial = table.pull() if table.shape == initial.shape else initial
             self._tables[parameter] = client.dense(prefix + name, initial, optimizer, **settings)
         self.parameters = tuple(self._tables)
-        self.lr = self._tables[self.parameters[0]].lr
+        self._lr_without_tables = update_rule("Optimizer", optimizer, settings).lr
+        if not self._tables and settings:
+            warnings.warn(_NO_DENSE_TABLES, RuntimeWarning, stacklevel=2)
+        # A parameter whose weights are not among these has been loaded by the user.
+        self._from_servers: dict[Parameter, list[Array]] = {p: [] for p in self.parameters}
+        self._uploading: tuple[Push, dict[Parameter, Array]] | None = None
         self.pull()
+
+    @property
+    def lr(self) -> float:
+        """The dense tables' learning rate. You can set it, and a checkpoint restores it."""
+        return self._tables[self.parameters[0]].lr if self._tables else self._lr_without_tables
+
+    @lr.setter
+    def lr(self, value: float) -> None:
+        value = real_number("Optimizer", "lr", value)
+        if not self._tables and value != self.lr:
+            warnings.warn(_NO_DENSE_TABLES, RuntimeWarning, stacklevel=2)
+        self._lr_without_tables = value
+        for table in self._tables.values():
+            table._lr = value
 
     @property
     def steps(self) -> int:
@@ -102,18 +128,28 @@ class Optimizer:
         """
         push = self._push_of(gradients)
         gradients._release_graphs()
-        pull = dict.fromkeys(self._tables.values())
         try:
-            self._collect()
+            pulled = self._collect()
+            loaded = self._loaded_weights()
+            if pulled is not None:
+                self._assign(pulled, keep=loaded)
+            new_weights = {self._tables[parameter]: array for parameter, array in loaded.items()}
+            prepared = self._client._prepare(
+                push, dict.fromkeys(self._tables.values()), new_weights
+            )
+            self._uploading = (prepared.push, loaded) if prepared.push and loaded else None
             if self._overlap:
-                self._ticket = self._client.submit(push, pull)
+                self._ticket = self._client._start(prepared)
             else:
-                self._assign(self._client.exchange(push, pull))
+                self._assign(self._client._run(prepared))
         except RestoredError as error:
             self._recover(error)
 
     def pull(self) -> None:
-        """Give the model the servers' weights. With `overlap`, call it after the last step."""
+        """Give the model the servers' weights.
+
+        Call it after the last step with `overlap`, and before saving a model whose step raised.
+        """
         self._collect()
         self._assign(self._client.exchange(pull=dict.fromkeys(self._tables.values())))
 
@@ -126,13 +162,32 @@ class Optimizer:
             else:
                 raise error
 
-    def _collect(self) -> None:
+    def _collect(self) -> Mapping[Table, Array] | None:
         ticket, self._ticket = self._ticket, None
-        if ticket is not None:
-            self._assign(ticket.result())
+        return None if ticket is None else ticket.result()
 
-    def _assign(self, pulled: Mapping[Table, Array]) -> None:
-        _core.assign(self.parameters, [pulled[table] for table in self._tables.values()])
+    def _assign(self, pulled: Mapping[Table, Array], keep: Collection[Parameter] = ()) -> None:
+        parameters = [parameter for parameter in self.parameters if parameter not in keep]
+        arrays = [pulled[self._tables[parameter]] for parameter in parameters]
+        for parameter, array in zip(parameters, arrays, strict=True):
+            self._from_servers[parameter].append(array)  # First, in case of an interrupt.
+        commit([(_core.assign, parameters, arrays)])
+        for parameter, array in zip(parameters, _core.read_together(parameters), strict=True):
+            self._from_servers[parameter] = [array]
+
+    def _loaded_weights(self) -> dict[Parameter, Array]:
+        """The weights that the user has changed, and that the servers do not have yet."""
+        if self._uploading is not None:
+            push, uploaded = self._uploading
+            _ = self._client.step  # This settles a push that an error left in doubt.
+            for parameter in uploaded if push.taken or push.promised_as else ():
+                self._from_servers[parameter].append(uploaded[parameter])
+        current = zip(self.parameters, _core.read_together(self.parameters), strict=True)
+        return {
+            parameter: array
+            for parameter, array in current
+            if not any(_same(array, known) for known in self._from_servers[parameter])
+        }
 
     def _push_of(self, gradients: Gradients) -> dict[Table, Any]:
         if not isinstance(gradients, Gradients):
@@ -142,6 +197,7 @@ class Optimizer:
         }
         if gradients and not ours:
             raise ValueError("[step] expected gradients of this optimizer's parameters, got others")
+        ours = {parameter: entry for parameter, entry in ours.items() if parameter.requires_grad}
         for parameter, entry in ours.items():
             if not np.isfinite(entry.sum_squares):
                 raise non_finite((self._tables.get(parameter) or parameter.table).name)
@@ -151,10 +207,9 @@ class Optimizer:
 
         push: dict[Table, Any] = {}
         for parameter, table in self._tables.items():
-            table.lr = self.lr
-            if parameter not in ours:  # No rows, so that every table counts the same steps.
-                push[table] = RowGradient(np.zeros(0, np.int64), np.zeros((0, *table.shape[1:])))
-            elif ours[parameter].rows is None:
+            if parameter not in ours:  # Then Adam does not count this step for it.
+                continue
+            if ours[parameter].rows is None:
                 push[table] = gradients[parameter]
             else:
                 push[table] = RowGradient(*gradients.rows(parameter))
@@ -168,11 +223,18 @@ class Optimizer:
         return push
 
 
+def _same(first: Array, second: Array) -> bool:
+    """A parameter's arrays never change while they are held, so one address means one value."""
+    return np.may_share_memory(first, second) or np.array_equal(first, second, equal_nan=True)
+
+
 def _named(model: _Model | Iterable[Parameter]) -> list[tuple[str, Parameter]]:
     if not isinstance(model, _Model):
-        return [(str(i), parameter) for i, parameter in enumerate(_distinct("Optimizer", model))]
-    named = model.named_parameters()
-    _distinct("Optimizer", [parameter for _, parameter in named])
+        is_empty = isinstance(model, list | tuple) and not model
+        parameters = () if is_empty else distinct("Optimizer", model)
+        return [(str(index), parameter) for index, parameter in enumerate(parameters)]
+    if named := model.named_parameters():
+        distinct("Optimizer", [parameter for _, parameter in named])
     if len(dict(named)) != len(named):
         raise ValueError("[Optimizer] expected a distinct name for each of the model's parameters")
     return named

@@ -1,12 +1,12 @@
 """A client's view of a table: it checks arrays, and cuts them into one part for each shard."""
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from plait import _core
 from plait._base import Array, as_array, describe, real_number
+from plait.pserver._client.rounds import Part, Pull
 from plait.pserver._errors import non_finite
 from plait.pserver._spec import Spec, owners
 from plait.pserver._wire import WHOLE
@@ -15,25 +15,18 @@ if TYPE_CHECKING:
     from plait.pserver._client.client import Client
 
 
-class Part(NamedTuple):
-    """One shard's share of a push or a pull: a number of rows, and the arrays to send."""
-
-    rows: int
-    arrays: list[Array]
-
-
-class Pull(NamedTuple):
-    parts: list[Part]
-    targets: list[Array]  # For each shard's reply.
-    result: Callable[[], Array]
-
-
 class Table:
     """What dense and sparse tables share."""
+
+    # A module that holds a table gives this warning when it is saved.
+    _why_not_saved = (
+        "its rows are on the parameter servers; start them with checkpoint_dir= to keep those"
+    )
 
     def __init__(self, client: "Client", spec: Spec, shards: int) -> None:
         self._client, self._spec, self._shards = client, spec, shards
         self._lr: float = spec.rule.lr
+        self._servers_lr = self._lr  # The one that the servers last heard of.
 
     @property
     def name(self) -> str:
@@ -42,7 +35,7 @@ class Table:
 
     @property
     def lr(self) -> float:
-        """The learning rate, which can be set. A sync round takes the lowest rank's."""
+        """The learning rate, which you can set. A sync round uses the lowest rank's."""
         return self._lr
 
     @lr.setter
@@ -65,7 +58,7 @@ class Table:
                 f"[push] expected a gradient of shape {shape} for table {self.name!r}, "
                 f"got {values.shape}"
             )
-        # A lone shard gets the whole push and checks it, so it need not be read twice.
+        # A lone shard checks the whole push itself, so the client need not read it too.
         if self._shards > 1 and not np.isfinite(_core.euclidean_norm(values)):
             raise non_finite(self.name)
         return values
@@ -127,7 +120,9 @@ class DenseTable(Table):
         if wanted is not None:
             raise TypeError(f"[pull] expected None for a dense table, got {describe(wanted)}")
         weights = np.empty(self.shape, np.float32)
-        return Pull([Part(WHOLE, [])] * self._shards, self._cut(weights), lambda: weights)
+        return Pull(
+            self.name, [Part(WHOLE, [])] * self._shards, self._cut(weights), lambda: weights
+        )
 
 
 class SparseTable(Table):
@@ -165,7 +160,7 @@ class SparseTable(Table):
         ids, result = shaped.reshape(-1), np.empty((*shaped.shape, self.width), np.float32)
         rows = result.reshape(-1, self.width)
         if self._shards == 1:
-            return Pull([Part(len(ids), [ids])], [rows], lambda: result)
+            return Pull(self.name, [Part(len(ids), [ids])], [rows], lambda: result)
         shares = self._shares(ids)
         targets = [np.empty((len(share), self.width), np.float32) for share in shares]
 
@@ -174,7 +169,9 @@ class SparseTable(Table):
                 rows[share] = target
             return result
 
-        return Pull([Part(len(share), [ids[share]]) for share in shares], targets, gathered)
+        return Pull(
+            self.name, [Part(len(share), [ids[share]]) for share in shares], targets, gathered
+        )
 
 
 def as_ids(owner: str, given: Any) -> Array:

@@ -9,17 +9,17 @@ import numpy as np
 
 from plait.pserver import _wire
 from plait.pserver._errors import REPORTABLE, ProtocolError, to_reply
-from plait.pserver._server.session import Session
+from plait.pserver._server.session import TIMEOUT_BEFORE_JOINING, Session
 from plait.pserver._server.shard import Shard
 
 _TLS_HANDSHAKE = b"\x16"
-_LINGER = 1.0
+_LINGER = 1.0  # Seconds for which a refused client's bytes are still read.
 
 
 def serve(connection: socket.socket, shard: Shard, tls: ssl.SSLContext | None) -> None:
-    with contextlib.suppress(OSError), connection:
+    with contextlib.suppress(OSError, MemoryError), connection:
         _wire.tune(connection)
-        connection.settimeout(Session.STRANGERS_TIMEOUT)
+        connection.settimeout(TIMEOUT_BEFORE_JOINING)
         if tls is None or connection.recv(1, socket.MSG_PEEK) == _TLS_HANDSHAKE:
             secured = connection if tls is None else tls.wrap_socket(connection, server_side=True)
             _Connection(secured, shard).run()
@@ -47,7 +47,7 @@ class _Connection:
                 _refuse(self._channel, error)
 
     def _request_arrives(self) -> bool:
-        """A client may think for as long as it likes between frames, but not inside one."""
+        """A client may be silent for as long as it likes between frames, but not inside one."""
         channel, session = self._channel, self._session
         if session.joined and channel.frame_comes_soon():
             return bool(channel.reader.peek(1))

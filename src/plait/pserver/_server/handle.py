@@ -19,7 +19,7 @@ from plait.pserver._keys import PathLike, tls_context
 from plait.pserver._server.listeners import hosts_of, listen, ports_of
 from plait.pserver._settings import Settings
 
-_STARTING = 60.0
+_START_SECONDS = 60.0
 
 
 class Server:
@@ -31,7 +31,7 @@ class Server:
 
     def __init__(self, settings: Settings, hosts: list[str], ports: list[int]) -> None:
         self._settings, self._hosts, self._ports = settings, hosts, ports
-        self._parent, self._killed, self._failure = os.getpid(), False, ""
+        self._parent = os.getpid()
         self._launch()
         self.addresses = [f"{hosts[0]}:{port}" for port in self._ports]
 
@@ -57,6 +57,7 @@ class Server:
         except subprocess.TimeoutExpired:
             raise TimeoutError(f"[wait] {self._name} is still running after {timeout} s") from None
         self._collect()
+        self._end_known = True
         if code != 0 and not self._killed:
             how = f"was ended by signal {-code}" if code < 0 else f"exited with status {code}"
             raise ServerError(f"[wait] {self._name} failed: {self._failure or f'it {how}'}")
@@ -66,6 +67,8 @@ class Server:
         timeout = real_number("stop", "a timeout", timeout)
         if not self.running:
             self._collect()
+            if self._settings.checkpoint_dir is not None and not self._end_known:
+                self.wait()  # If it crashed, the last checkpoint is missing.
             return
         self._process.send_signal(signal.SIGTERM)
         self._process.send_signal(signal.SIGCONT)
@@ -77,14 +80,16 @@ class Server:
 
     def kill(self) -> None:
         """End the server at once, as a crash would. For testing what survives one."""
-        self._killed = self._killed or self.running
+        self._killed, self._end_known = self._killed or self.running, True
         self._process.kill()
         self._process.wait()
         self._collect()
 
     def restart(self) -> None:
         """Stop the server if it runs, and start it again on the same addresses."""
-        self.stop()
+        if self.running:
+            self.stop()
+        self._collect()
         self._launch()
 
     def __enter__(self) -> Self:
@@ -115,6 +120,7 @@ class Server:
                 start_new_session=True,  # Ctrl-C is for the parent to handle.
             )
         self._killed, self._failure = False, ""
+        self._end_known = False  # Whether the caller ended it, or has been told how it ended.
         try:
             self._await_ready(descriptors)
         except BaseException:
@@ -130,21 +136,21 @@ class Server:
             pipe.write(json.dumps(orders).encode() + b"\n")
         with selectors.DefaultSelector() as selector:
             selector.register(self._process.stdout, selectors.EVENT_READ)
-            if not selector.select(_STARTING):
-                raise TimeoutError(f"[start] {self._name} was not ready after {_STARTING:g} s")
+            if not selector.select(_START_SECONDS):
+                raise TimeoutError(f"[start] {self._name} was not ready after {_START_SECONDS:g} s")
         line = self._process.stdout.readline()
         if failure := json.loads(line) if line else "its process ended; see its standard error":
             raise ServerError(f"[start] {self._name} could not start: {failure}")
 
     def _collect(self) -> None:
-        """After the process has ended, read its last words."""
+        """After the process has ended, read why it failed."""
         atexit.unregister(self._stop_at_exit)
         assert self._process.stdout
-        with contextlib.suppress(ValueError), self._process.stdout as pipe:  # If it has any.
+        with contextlib.suppress(ValueError), self._process.stdout as pipe:  # It may say nothing.
             self._failure = json.loads(pipe.readline())
 
     def _stop_at_exit(self) -> None:
-        if os.getpid() == self._parent:
+        if os.getpid() == self._parent and self.running:
             self.stop()
 
 

@@ -1,4 +1,4 @@
-"""From interfaces and ports to sockets that listen."""
+"""Turning names of interfaces and numbers of ports into sockets that listen."""
 
 import contextlib
 import fcntl
@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from plait._base import describe, whole_number
 
 LOOPBACK = "127.0.0.1"
-_MOST_PORTS = 256
+_MAX_PORTS = 256
 _SIOCGIFADDR = 0x8915 if sys.platform == "linux" else 0xC0206921
 
 
@@ -41,9 +41,9 @@ def ports_of(port: int, count: int) -> list[int]:
         whole_number("start", "a port", port, 0),
         whole_number("start", "ports_num", count, 1),
     )
-    if count > _MOST_PORTS or port + count > 65536:
+    if count > _MAX_PORTS or port + count > 65536:
         raise ValueError(
-            f"[start] expected up to {_MOST_PORTS} ports below 65536, got {count} from {port}"
+            f"[start] expected up to {_MAX_PORTS} ports below 65536, got {count} from {port}"
         )
     return [port and port + index for index in range(count)]
 

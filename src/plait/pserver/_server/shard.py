@@ -1,16 +1,24 @@
 """A shard: the tables and the barrier behind one port. Its sessions take turns with it."""
 
+import contextlib
 import dataclasses
 import threading
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from plait.pserver._errors import DisconnectedError, ServerError
 from plait.pserver._server.barrier import Barrier
-from plait.pserver._server.checkpoint import CheckpointFolder
+from plait.pserver._server.checkpoint import Checkpoint, CheckpointFolder
 from plait.pserver._server.storage import Storage
 from plait.pserver._settings import Settings
+
+
+class Place(NamedTuple):
+    """Where a shard stands in its job's list of addresses."""
+
+    shard: int
+    shards: int
 
 
 @dataclasses.dataclass
@@ -18,75 +26,107 @@ class Run:
     """A stretch of training. A new one starts, from a checkpoint, when any server restarts."""
 
     number: int
-    base: str  # The checkpoint that it started from, if any.
-    servers: str  # Stands for the server processes that take part.
+    base: str  # The name of the checkpoint that it started from, if any.
+    servers: str  # A digest of the server processes that take part.
+    place: Place
     barrier: Barrier
     tables: dict[str, Storage] = dataclasses.field(default_factory=dict)
-    sessions: dict[int, Any] = dataclasses.field(default_factory=dict)  # By rank.
-    last_due: int = 0
+    sessions: dict[int, object] = dataclasses.field(default_factory=dict)  # By rank.
+    checked_step: int = 0  # When `claim_checkpoint` last looked.
+    had_trainer: bool = False
+    ended: bool = False
 
 
 class Shard:
-    def __init__(self, settings: Settings, boot: str, folder: CheckpointFolder | None) -> None:
-        self.settings, self.boot, self.folder = settings, boot, folder
-        self.changed = threading.Condition()  # Guards all but the counts of traffic.
-        self.run = Run(0, "", "", Barrier(settings))
-        # Its index and the number of shards. It learns them from its first client.
-        self.place: tuple[int, int] | None = None
+    def __init__(
+        self, settings: Settings, boot: str, folder: CheckpointFolder | None, max_readers: int
+    ) -> None:
+        self.settings, self.folder, self.max_readers = settings, folder, max_readers
+        self.boot = boot  # A random name, which changes when the server restarts.
+        self.changed = threading.Condition()  # It guards everything but the counts of traffic.
+        self.run = Run(0, "", "", Place(0, 1), Barrier(settings))
+        self.readers: set[object] = set()  # The sessions with rank=None.
         self.stopped = False
-        self.held_until = 0.0  # Until then, pushes wait for a checkpoint to choose its cut.
+        self.paused_until = 0.0  # Until then, commits wait for a checkpoint to choose its cut.
+        self._place_fixed = False  # The first trainer fixes it. A reader's choice binds nobody.
         self._traffic = threading.Lock()
         self._received = self._sent = 0
 
-    def take_part(
-        self, place: tuple[int, int], servers: str, leader: tuple[int, str] | None
-    ) -> None:
-        """Be in the run that a joining client is in. Shard 0 chooses it, and others follow."""
-        if self.place not in (None, place):
+    def enter_run(self, place: Place, servers: str, chosen: tuple[int, str] | None) -> Run:
+        """Switch to the run that a joining client is in, if it is not the current one.
+
+        Args:
+            chosen: The run's number and base. Shard 0 chooses them, and gets `None`.
+        """
+        run = self.run
+        if self._place_fixed and place != run.place:
             raise ValueError(
                 "[connect] expected the addresses in the order that the first trainer gave, where "
-                f"this is shard {self.place[0]} of {self.place[1]}, "
-                f"got it as shard {place[0]} of {place[1]}"
+                f"this is shard {run.place.shard} of {run.place.shards}, "
+                f"got it as shard {place.shard} of {place.shards}"
             )
-        if servers == self.run.servers and (leader is None or leader[0] == self.run.number):
-            return
-        if self.place is not None and self.folder is None:
+        if servers == run.servers and (chosen is None or chosen[0] == run.number):
+            return run
+        if self._place_fixed and self.folder is None:
             raise ServerError(
                 "[connect] expected the servers that this job began with, but one is new, and "
                 "there is no checkpoint_dir to restore its tables from; restart them all"
             )
-        number, base = leader or self._choose_run()
-        if number < self.run.number:
+        number, base = chosen or self._choose_run()
+        if number < run.number and run.had_trainer:
             raise DisconnectedError("a newer run has begun")
         tables: dict[str, Storage] = {}
         steps: list[int] = []
         if base and self.folder is not None:
             tables, steps = self.folder.named(base).load(*place)
         barrier = Barrier(self.settings, steps)
-        self.run = Run(number, base, servers, barrier, tables, last_due=barrier.step)
-        self.place, self.held_until = place, 0.0
+        self.run = Run(number, base, servers, place, barrier, tables, checked_step=barrier.step)
+        run.ended, self.paused_until = True, 0.0
+        self.changed.notify_all()
+        return self.run
+
+    def note_trainer(self) -> None:
+        self._place_fixed = self.run.had_trainer = True
+
+    def apply_updates(self) -> None:
+        """Apply what is due, and wake the sessions that wait for it."""
+        with contextlib.suppress(MemoryError):  # The next request tries again, and reports it.
+            self.run.barrier.backlog.apply()
         self.changed.notify_all()
 
     def claim_checkpoint(self) -> bool:
-        """True for one caller each time that a checkpoint falls due."""
+        """True for one caller each time that a periodic checkpoint falls due."""
         every, run = self.settings.checkpoint_every, self.run
-        if self.folder is None or every is None or self.place is None or self.place[0] != 0:
+        if self.folder is None or every is None or run.place.shard != 0:
             return False
-        last, run.last_due = run.last_due, run.barrier.step
-        return run.last_due // every > last // every
+        last, run.checked_step = run.checked_step, run.barrier.step
+        return run.checked_step // every > last // every
 
     def save(self, cut: Sequence[int]) -> None:
         """Write this shard's file of the checkpoint that holds just the pushes up to `cut`."""
-        assert self.folder is not None and self.place is not None
-        barrier = self.run.barrier
-        barrier.catch_up(cut)
-        if barrier.cut() != cut:
+        assert self.folder is not None
+        run = self.run
+        run.barrier.catch_up(cut)
+        if run.barrier.cut() != cut:
             raise TimeoutError("[checkpoint] training went on before every shard was told to save")
-        checkpoint = self.folder.plan(self.run.number, barrier.step, cut, self.place[1])
-        try:
-            self.folder.write(checkpoint, self.place[0], self.run.tables, cut)
-        except OSError as error:
-            raise ServerError(f"[checkpoint] could not write {checkpoint.path}: {error}") from None
+        self._write(self.folder.at_cut(run.number, run.barrier.step, cut, run.place.shards))
+
+    def save_final(self) -> None:
+        """End the run, and write this shard's file of its final checkpoint."""
+        run = self.run
+        run.ended = True
+        if self.folder is not None and run.had_trainer:
+            checkpoint = self.folder.final(run.number, run.place.shards)
+            if not checkpoint.file(run.place.shard).exists():
+                self._write(checkpoint)
+
+    def save_if_another_has_stopped(self) -> None:
+        """Finish the final checkpoint that another server began, so its restart loses nothing."""
+        run = self.run
+        if self.folder and self.folder.final(run.number, run.place.shards).path.exists():
+            # If this fails, the job goes back to an older checkpoint, and its trainers are told.
+            with contextlib.suppress(ServerError):
+                self.save_final()
 
     def count_traffic(self, received: int, sent: int) -> None:
         with self._traffic:
@@ -120,6 +160,17 @@ class Shard:
             "bytes_received": self._received,
             "bytes_sent": self._sent,
         }
+
+    def _write(self, checkpoint: Checkpoint) -> None:
+        assert self.folder is not None
+        run = self.run
+        try:
+            run.barrier.backlog.apply()
+            checkpoint.write(run.place.shard, run.tables, run.barrier)
+            self.folder.remove_old()
+        except (OSError, MemoryError) as error:
+            reason = str(error) or "out of memory"
+            raise ServerError(f"[checkpoint] could not write {checkpoint.path}: {reason}") from None
 
     def _choose_run(self) -> tuple[int, str]:
         latest = self.folder and self.folder.latest()

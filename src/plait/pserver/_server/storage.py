@@ -1,9 +1,9 @@
-"""One shard's part of a table: its weights, its rule's state, and the update."""
+"""One shard's part of a table: its weights, its update rule's state, and how they change."""
 
+import abc
 import hashlib
 import weakref
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -12,108 +12,139 @@ from plait._base import Array
 from plait.pserver._errors import ProtocolError
 from plait.pserver._spec import Spec, owners
 
-# Checkpoints pass through memory this many floats at a time.
+# A checkpoint passes through memory this many floats at a time.
 _PIECE_FLOATS = 1 << 21
 
 
-class Gradient(NamedTuple):
-    """What one push holds for one table, checked, so that applying it cannot fail."""
+class Storage(abc.ABC):
+    """Rows are named by *ids*, which are the same on every shard, and by this shard's *places*.
 
-    table: "Storage"
-    lr: float
-    places: Array | None  # Where each row of `values` goes. None for all of a dense block.
-    values: Array
+    A *record* is a row's weights, followed by its state.
 
+    Attributes:
+        updates: How many updates it has had. Adam corrects its means by this.
+        rates: The learning rate that each rank last set.
+        default_rate: The learning rate of the other ranks.
+    """
 
-class DenseStorage:
-    def __init__(self, spec: Spec, shard: int, shards: int) -> None:
+    def __init__(self, spec: Spec) -> None:
         self.spec, self.updates = spec, 0
-        block = spec.block(shard, shards)
-        self._first, self.rows = block.start, block.stop - block.start
-        self._weights = np.zeros((self.rows, spec.width), np.float32)
-        self._state = [np.zeros_like(self._weights) for _ in range(len(spec.rule.state_names))]
-        self._loan: weakref.ref[Array] | None = None
+        self.rates: dict[int, float] = {}
+        self.default_rate = spec.rule.lr
+
+    def rate_of(self, rank: int | None) -> float:
+        return self.default_rate if rank is None else self.rates.get(rank, self.default_rate)
+
+    @property
+    @abc.abstractmethod
+    def rows(self) -> int:
+        """How many rows this shard stores."""
+
+    @property
+    @abc.abstractmethod
+    def bytes(self) -> int:
+        """The memory that they take."""
+
+    @abc.abstractmethod
+    def holds(self, ids: Array) -> Array:
+        """For each id, whether its row belongs on this shard."""
+
+    @abc.abstractmethod
+    def check(self, ids: Array | None) -> None:
+        """Raise unless a request may name these rows. `None` is all of a dense block."""
+
+    @abc.abstractmethod
+    def locate(self, ids: Array) -> Array:
+        """The place of each id. A sparse table stores the rows that it lacks."""
+
+    @abc.abstractmethod
+    def read(self, ids: Array | None, *, store: bool = False) -> Array:
+        """The weights. A sparse table keeps the rows that this makes only if `store` is set."""
+
+    @abc.abstractmethod
+    def update(self, coefficients: _core.Coefficients, places: Array | None, values: Array) -> None:
+        """Apply the rule to gradients, adding those of a repeated row; or change nothing."""
+
+    @abc.abstractmethod
+    def dump(self) -> Iterator[tuple[Array, Array]]:
+        """All ids and their records, a piece at a time."""
+
+    @abc.abstractmethod
+    def load(self, ids: Array, records: Array) -> None:
+        """Take this shard's share of a piece that any shard dumped."""
+
+    def _pieces(self) -> Iterator[slice]:
+        record = self.spec.width * (1 + len(self.spec.rule.state_names))
+        stride, rows = 1 + _PIECE_FLOATS // (1 + record), self.rows
+        return (slice(start, min(start + stride, rows)) for start in range(0, rows, stride))
+
+
+class DenseStorage(Storage):
+    def __init__(self, spec: Spec, shard: int, shards: int) -> None:
+        super().__init__(spec)
+        self.block = spec.block(shard, shards)
+        self._weights = np.zeros((self.block.stop - self.block.start, spec.width), np.float32)
+        self._state = [np.zeros_like(self._weights) for _ in spec.rule.state_names]
+        self._view: weakref.ref[Array] | None = None  # It lives while a reply is being sent.
+
+    @property
+    def rows(self) -> int:
+        return len(self._weights)
 
     @property
     def bytes(self) -> int:
         return self._weights.nbytes * (1 + len(self._state))
 
-    def fill(self, initial: Array) -> None:
-        self._weights[...] = initial
+    def holds(self, ids: Array) -> Array:
+        return (ids >= self.block.start) & (ids < self.block.stop)
 
     def check(self, ids: Array | None) -> None:
-        if ids is not None and ((ids < self._first) | (ids >= self._first + self.rows)).any():
+        if ids is not None and not self.holds(ids).all():
             raise ProtocolError(f"[push] expected rows of {self.spec.name!r} that this shard holds")
 
-    def locate(self, ids: Array | None) -> Array | None:
-        return None if ids is None else ids - self._first
+    def locate(self, ids: Array) -> Array:
+        return (ids - self.block.start).astype(np.uint32)
 
-    def read(self, ids: Array | None) -> Array:
-        """The weights, not copied. While the result lives, updates go to another buffer."""
+    def read(self, ids: Array | None, *, store: bool = False) -> Array:
         if ids is not None:
-            rows: Array = self._weights[ids - self._first]
-            return rows
-        view = self._lent()
+            return self._weights[self.locate(ids)]
+        view = self._view and self._view()
         if view is None:
             view = self._weights[:]
-            self._loan = weakref.ref(view)
+            self._view = weakref.ref(view)
         return view
 
-    def update(self, coefficients: _core.Coefficients, gradients: Sequence[Gradient]) -> None:
-        if self._lent() is not None:
-            self._weights, self._loan = self._weights.copy(), None
-        if any(gradient.places is None for gradient in gradients):
-            self._apply(coefficients, self._weights, self._sum(gradients), self._state)
-            return
-        places, values = _joined(gradients)
-        rows, repeats = np.unique(places, return_inverse=True)
-        total = np.zeros((len(rows), self.spec.width), np.float32)
-        np.add.at(total, repeats, values)
-        weights, state = self._weights[rows], [array[rows] for array in self._state]
-        self._apply(coefficients, weights, total, state)
-        for array, part in zip([self._weights, *self._state], [weights, *state], strict=True):
-            array[rows] = part
+    def assign(self, places: Array | None, weights: Array) -> None:
+        self._writable()[slice(None) if places is None else places] = weights
+
+    def update(self, coefficients: _core.Coefficients, places: Array | None, values: Array) -> None:
+        kernel = self.spec.rule.kernel
+        _core.apply_rule(kernel, coefficients, self._writable(), self._state, places, values)
 
     def dump(self) -> Iterator[tuple[Array, Array]]:
-        """Row numbers, and for each a record: its weights and then its state."""
-        for piece in _pieces(self.spec, self.rows):
+        for piece in self._pieces():
             records = np.stack([array[piece] for array in [self._weights, *self._state]], axis=1)
-            yield np.arange(piece.start, piece.stop) + self._first, records
+            yield np.arange(piece.start, piece.stop) + self.block.start, records
 
     def load(self, ids: Array, records: Array) -> None:
-        """Take this shard's share of what any shard dumped."""
-        ours = (ids >= self._first) & (ids < self._first + self.rows)
+        ours = self.holds(ids)
         for index, array in enumerate([self._weights, *self._state]):
-            array[ids[ours] - self._first] = records[ours, index]
+            array[self.locate(ids[ours])] = records[ours, index]
 
-    def _lent(self) -> Array | None:
-        return None if self._loan is None else self._loan()
-
-    def _sum(self, gradients: Sequence[Gradient]) -> Array:
-        first, *others = gradients
-        total = first.values  # It lies in the buffer that received it, which is ours to change.
-        if first.places is not None:
-            total, others = np.zeros_like(self._weights), list(gradients)
-        for gradient in others:
-            if gradient.places is None:
-                total += gradient.values
-            else:
-                np.add.at(total, gradient.places, gradient.values)
-        return total
-
-    def _apply(
-        self, coefficients: _core.Coefficients, weights: Array, total: Array, state: list[Array]
-    ) -> None:
-        _core.apply_rule(self.spec.rule.kernel, coefficients, weights, state, None, total)
+    def _writable(self) -> Array:
+        """Copy on write: a pull sends the weights from where they lie, so those must not change."""
+        if self._view is not None and self._view() is not None:
+            self._weights, self._view = self._weights.copy(), None
+        return self._weights
 
 
-class SparseStorage:
+class SparseStorage(Storage):
     def __init__(self, spec: Spec, shard: int, shards: int) -> None:
-        self.spec, self.updates = spec, 0
+        super().__init__(spec)
         self._shard, self._shards = shard, shards
-        key = hashlib.blake2b(f"{spec.seed} {spec.name}".encode(), digest_size=8).digest()
+        seed = hashlib.blake2b(f"{spec.seed} {spec.name}".encode(), digest_size=8).digest()
         self._store = _core.RowStore(
-            spec.rule.kernel, spec.width, int.from_bytes(key), spec.init_scale
+            spec.rule.kernel, spec.width, int.from_bytes(seed), spec.init_scale
         )
 
     @property
@@ -124,67 +155,43 @@ class SparseStorage:
     def bytes(self) -> int:
         return self._store.bytes
 
+    def holds(self, ids: Array) -> Array:
+        ours: Array = owners(ids, self._shards) == self._shard
+        return ours
+
     def check(self, ids: Array | None) -> None:
         if ids is None:
             raise ProtocolError(f"[pserver] expected ids for the sparse table {self.spec.name!r}")
 
-    def locate(self, ids: Array | None) -> Array:
-        assert ids is not None
+    def locate(self, ids: Array) -> Array:
         places = np.empty(len(ids), np.uint32)
         self._store.insert(ids, places)
         return places
 
-    def read(self, ids: Array | None) -> Array:
+    def read(self, ids: Array | None, *, store: bool = False) -> Array:
         assert ids is not None
         rows = np.empty((len(ids), self.spec.width), np.float32)
-        if self._store.read(ids, rows):
+        missing = self._store.read(ids, rows)
+        if missing and store:
             self.locate(ids)
         return rows
 
-    def update(self, coefficients: _core.Coefficients, gradients: Sequence[Gradient]) -> None:
-        self._store.update(coefficients, *_joined(gradients))
+    def update(self, coefficients: _core.Coefficients, places: Array | None, values: Array) -> None:
+        assert places is not None
+        self._store.update(coefficients, places, values)
 
     def dump(self) -> Iterator[tuple[Array, Array]]:
-        for piece in _pieces(self.spec, self.rows):
+        arrays = 1 + len(self.spec.rule.state_names)
+        for piece in self._pieces():
             ids = np.empty(piece.stop - piece.start, np.int64)
-            records = np.empty(
-                (len(ids), 1 + len(self.spec.rule.state_names), self.spec.width), np.float32
-            )
+            records = np.empty((len(ids), arrays, self.spec.width), np.float32)
             self._store.dump(piece.start, ids, records)
             yield ids, records
 
     def load(self, ids: Array, records: Array) -> None:
-        ours = owners(ids, self._shards) == self._shard
+        ours = self.holds(ids)
         self._store.load(ids[ours], records[ours])
-
-
-Storage: TypeAlias = DenseStorage | SparseStorage
 
 
 def make_storage(spec: Spec, shard: int, shards: int) -> Storage:
     return (SparseStorage if spec.sparse else DenseStorage)(spec, shard, shards)
-
-
-def apply_round(pushes: Sequence[Sequence[Gradient]], scale: float) -> None:
-    """Update each table once, with `scale` times the sum of its gradients in their order."""
-    by_table: dict[Storage, list[Gradient]] = {}
-    for push in pushes:
-        for gradient in push:
-            by_table.setdefault(gradient.table, []).append(gradient)
-    for table, gradients in by_table.items():
-        table.updates += 1
-        coefficients = table.spec.rule.coefficients(table.updates, gradients[0].lr)
-        coefficients.scale = scale
-        table.update(coefficients, gradients)
-
-
-def _joined(gradients: Sequence[Gradient]) -> tuple[Array, Array]:
-    places = [gradient.places for gradient in gradients if gradient.places is not None]
-    if len(gradients) == 1:
-        return places[0], gradients[0].values
-    return np.concatenate(places), np.concatenate([gradient.values for gradient in gradients])
-
-
-def _pieces(spec: Spec, rows: int) -> Iterator[slice]:
-    stride = 1 + _PIECE_FLOATS // (1 + spec.width * (1 + len(spec.rule.state_names)))
-    return (slice(start, min(start + stride, rows)) for start in range(0, rows, stride))

@@ -1,0 +1,74 @@
+"""A push and its pulls, checked and cut into one part for each shard."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from plait import _core
+from plait._base import Array
+from plait.pserver._client.links import Request
+from plait.pserver._wire import Message
+
+
+class Part(NamedTuple):
+    """One shard's share of a push or a pull: a number of rows, and the arrays to send."""
+
+    rows: int
+    arrays: list[Array]
+
+
+class Change(NamedTuple):
+    """What a push does to one table: a gradient, or with `lr=None` new weights."""
+
+    table: str
+    lr: float | None
+    parts: list[Part]
+
+
+class Pull(NamedTuple):
+    table: str
+    parts: list[Part]
+    targets: list[Array]  # Each shard's reply is read into one.
+    result: Callable[[], Array]
+
+
+@dataclasses.dataclass(eq=False)
+class Push:
+    """One step. It keeps its identity over retries, while its number is chosen on each."""
+
+    changes: list[Change]
+    rates: dict[str, float]  # The learning rates that the shards have yet to hear of.
+    taken: bool = False  # Whether the shards are known to have it.
+    promised_as: int | None = None  # The step that `client.step` gave it while they were silent.
+    thread: int | None = None  # The thread that is sending it, if one still is.
+
+    def copy_arrays(self) -> None:
+        """Let the caller change its own."""
+        for change in self.changes:
+            change.parts[:] = copied(change.parts)
+
+    def is_finite(self) -> bool:
+        values = [part.arrays[-1] for change in self.changes for part in change.parts]
+        return all(math.isfinite(_core.euclidean_norm(array)) for array in values)
+
+
+def copied(parts: list[Part]) -> list[Part]:
+    return [Part(rows, [array.copy() for array in arrays]) for rows, arrays in parts]
+
+
+def requests_for(
+    orders: Mapping[str, object], changes: Sequence[Change], pulls: Sequence[Pull], shards: int
+) -> list[Request]:
+    requests = []
+    for shard in range(shards):
+        message: Message = {"op": "exchange", **orders, "push": [], "pull": []}
+        arrays: list[Array] = []
+        for table, lr, parts in changes:
+            message["push"].append((table, parts[shard].rows, lr))
+            arrays += parts[shard].arrays
+        for pull in pulls:
+            message["pull"].append((pull.table, pull.parts[shard].rows))
+            arrays += pull.parts[shard].arrays
+        requests.append(Request(message, arrays, [pull.targets[shard] for pull in pulls]))
+    return requests

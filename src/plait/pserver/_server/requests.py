@@ -1,0 +1,107 @@
+"""Reading and checking what a request pushes and pulls. Nothing here changes a table."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from plait import _core
+from plait._base import Array, describe
+from plait.pserver._errors import ProtocolError, non_finite, too_large
+from plait.pserver._server.storage import Storage
+from plait.pserver._server.updates import LARGEST_FLOAT32, Change, Push
+from plait.pserver._wire import WHOLE, Message, Payload, field
+
+FindTable: TypeAlias = Callable[[str], Storage]
+
+
+class Selection(NamedTuple):
+    table: Storage
+    ids: Array | None  # None means all of a dense block.
+
+    @property
+    def rows(self) -> int:
+        return self.table.rows if self.ids is None else len(self.ids)
+
+
+def read_push(message: Message, payload: Payload, find: FindTable, summed: int) -> Push:
+    """An entry is a table's name, a number of rows, and a rate, or `None` for new weights.
+
+    Args:
+        summed: How many trainers' gradients a round may add up without dividing them.
+    """
+    push = []
+    for name, rows, lr in _entries(message, "push", 3):
+        table, ids = selection = _select(name, rows, payload, find)
+        values = payload.floats(selection.rows, table.spec.width)
+        norm = _core.euclidean_norm(values)
+        if not math.isfinite(norm):
+            raise non_finite(name)
+        if lr is None and ids is None:
+            push.append(Change(table, None, None, values))
+            continue
+        growth = summed * max(_checked_rate(lr), 1)
+        bound = norm if ids is None else norm * math.sqrt(len(ids))
+        if bound * growth >= LARGEST_FLOAT32:  # Rare, so it can afford a closer look.
+            bound = _largest_sum(ids, values)
+            if bound * growth >= LARGEST_FLOAT32:
+                raise too_large(name, bound)
+        push.append(Change(table, lr, ids, values, bound))
+    if len(push) > 1 and len({(c.table, c.lr is None) for c in push}) != len(push):
+        raise ProtocolError("[push] expected each table once in a push")
+    return push
+
+
+def read_pulls(message: Message, payload: Payload, find: FindTable, limit: int) -> list[Selection]:
+    pulls = [_select(name, rows, payload, find) for name, rows in _entries(message, "pull", 2)]
+    if (size := sum([4 * pull.rows * pull.table.spec.width for pull in pulls])) > limit:
+        raise ValueError(
+            f"[pull] expected at most max_frame={limit:,} bytes from one shard, got {size:,}"
+        )
+    return pulls
+
+
+def read_rates(message: Message, find: FindTable) -> list[tuple[Storage, float]]:
+    """The learning rates that a trainer has set since its last request."""
+    if "rates" not in message:
+        return []
+    return [(find(name), _checked_rate(lr)) for name, lr in field(message, "rates", dict).items()]
+
+
+def read_steps(message: Message, trainers: int) -> list[int]:
+    """A step for each trainer."""
+    steps = field(message, "steps", list)
+    if [*map(type, steps)] != [int] * trainers:
+        raise ProtocolError(f"[pserver] expected a step for each trainer, got {describe(steps)}")
+    return steps
+
+
+def _select(name: object, rows: object, payload: Payload, find: FindTable) -> Selection:
+    if type(name) is not str or type(rows) is not int:
+        raise ProtocolError(f"[pserver] expected a name and a count, got {describe([name, rows])}")
+    table, ids = find(name), None if rows == WHOLE else payload.ids(rows)
+    table.check(ids)
+    return Selection(table, ids)
+
+
+def _entries(message: Message, name: str, length: int) -> list[list[Any]]:
+    entries = field(message, name, list) if name in message else []
+    for entry in entries:
+        if type(entry) is not list or len(entry) != length:
+            raise ProtocolError(f"[{name}] expected {length} fields, got {describe(entry)}")
+    return entries
+
+
+def _checked_rate(lr: object) -> float:
+    if type(lr) is not float or not 0 <= lr < math.inf:
+        raise ProtocolError(f"[push] expected a learning rate, got {describe(lr)}")
+    return lr
+
+
+def _largest_sum(ids: Array | None, values: Array) -> float:
+    """The most that any weight's gradients can come to, while repeated rows are added up."""
+    sizes = np.abs(values).max(axis=1, initial=0)
+    if ids is not None:
+        sizes = np.bincount(np.unique(ids, return_inverse=True)[1], sizes)
+    return float(sizes.max(initial=0))
