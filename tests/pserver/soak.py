@@ -1,4 +1,4 @@
-"""Kill servers and trainers at random moments, then run copies of the distributed tests at once.
+"""Run 10,000 random operations, kill servers and trainers, and run copies of the tests at once.
 
 Each trainer subtracts 1 from its own column of every row, once a step. So every row must hold
 exactly minus each trainer's step, or a push was lost, torn or applied twice.
@@ -15,6 +15,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import random_operations
 
 from plait import pserver
 from plait.pserver._server.checkpoint import CheckpointFolder
@@ -123,17 +124,20 @@ def run_suites(copies, *options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--short", action="store_true", help="12 kills, and the copies once")
-    parser.add_argument("--only", choices=["kills", "suites"])
+    parser.add_argument("--short", action="store_true", help="a tenth as much, roughly")
+    parser.add_argument("--only", choices=["operations", "kills", "suites"])
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--trainer", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.trainer:
         train(options.trainer[0], int(options.trainer[1]))
-    if options.only != "suites":
+    if options.only in (None, "operations"):
+        for job in random_operations.JOBS:
+            random_operations.run(job, 250 if options.short else 2500, options.seed)
+    if options.only in (None, "kills"):
         for mode in ("sync", "async"):
             kill_rounds(mode, 6 if options.short else 50, random.Random(options.seed))
-    if options.only != "kills":
+    if options.only in (None, "suites"):
         for _ in range(1 if options.short else 5):
             print(f"Four copies of the suite at once: {run_suites(4):.0f} s", flush=True)
         if not options.short:

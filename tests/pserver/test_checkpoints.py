@@ -63,3 +63,31 @@ def test_format_1_still_loads_and_damage_is_named(pserver, tmp_path):
     file.write_bytes(file.read_bytes()[:-30])
     with pytest.raises(ServerError, match=r"whole checkpoint file.*shard-1"):
         pserver(checkpoint_dir=folder)
+
+
+def test_format_2_still_loads_with_its_rates_and_its_push_in_flight(pserver, tmp_path):
+    """Step 2 was committed on one of its two shards, and only staged on the other."""
+    folder = shutil.copytree(KEPT.with_name("pserver_checkpoint_2"), tmp_path / "kept")
+    server = pserver(checkpoint_dir=folder)
+    client = pserver.connect(server)
+    assert client.step == server.status()[0]["checkpoint_step"] == 2
+    assert client.table("slowed").lr == 0.25
+    np.testing.assert_allclose(train(client, 3, 8), train(pserver.connect(), 3, 8), atol=1e-7)
+
+
+def test_learning_rates_are_restored(pserver, tmp_path):
+    server = pserver(checkpoint_dir=tmp_path)
+    with pserver.connect(server) as client:
+        w = client.dense("w", 0, lr=1)
+        w.lr = 0.5
+        client.checkpoint()
+        w.lr = 0.125
+        w.push(1)
+        server.kill()
+        server.restart()
+        with pytest.raises(RestoredError):
+            w.pull()
+        assert w.lr == 0.5
+        w.lr = 0.25
+    server.restart()
+    assert pserver.connect(server).dense("w", 0, lr=1).push_pull(1) == -0.25

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from plait.pserver import ProtocolError, _wire
-from plait.pserver._client.client import _request
 from plait.pserver._client.links import Request
+from plait.pserver._client.rounds import requests_for
 
 
 def frame(message, arrays=()):
@@ -61,8 +61,8 @@ def test_bad_frames_are_answered(pserver):
     host, port = pserver.addresses[0].split(":")
     for data, text in [
         (b"GET / HTTP/1.1\r\nHost: here\r\n\r\n", "expected a frame of plait's protocol"),
-        (_wire.HEADER.pack(_wire.MAGIC, 99, 0, 0), "version 1, got 99"),
-        (_wire.HEADER.pack(_wire.MAGIC, 1, 2, 1 << 60), "within the limit"),
+        (_wire.HEADER.pack(_wire.MAGIC, 99, 0, 0), "version 2, got 99"),
+        (_wire.HEADER.pack(_wire.MAGIC, 2, 2, 1 << 60), "within the limit"),
         (frame({"op": "hello"})[:-3], "cut off"),
         (frame({"op": "exchange"}), "a request that is due"),
     ]:
@@ -92,12 +92,12 @@ def test_fuzzed_requests_leave_the_tables_alone(pserver):
 
     @settings(derandomize=True, deadline=None, max_examples=200)
     @given(
-        st.sampled_from(["exchange", "declare", "hold", "save", "join"]),
-        st.dictionaries(st.sampled_from(["push", "stage", "spec", "cut"]), values),
+        st.sampled_from(["exchange", "declare", "pause", "save", "complete", "join"]),
+        st.dictionaries(st.sampled_from(["push", "stage", "spec", "steps", "rates"]), values),
         st.integers(0, 4),
     )
     def check(op, fields, floats):
-        link = client._membership.links[0]
+        link = client._membership.connection.links[0]
         link.send(Request({"op": op, **fields}, [np.ones(floats, np.float32)]))
         assert link.receive([])["step"] == 0
 
@@ -108,31 +108,51 @@ def test_fuzzed_requests_leave_the_tables_alone(pserver):
 def test_a_retried_push_is_applied_once(pserver):
     client = pserver.connect()
     w = client.dense("w", 0, lr=1)
-    orders = {"op": "exchange", "stage": 1, "commit": 1}
+    orders = {"stage": 1, "commit": 1}
+    changes = client._prepare({w: 1}, None).push.changes
     for _ in range(2):
-        client._membership.call([_request(orders, 0, client._prepare({w: 1}, None).pushes, {})])
-    client._membership.links[0].interrupt()
-    assert w.push_pull(1) == -2
+        client._membership.connection.call(requests_for(orders, changes, (), 1))
+    assert w.pull() == -1
+
+
+def test_a_push_is_not_mistaken_for_that_of_another_client_of_its_rank(pserver):
+    client = pserver.connect()
+    w = client.dense("w", 0, lr=1)
+    client._membership.connection.links[0].interrupt()
+    with pserver.connect() as other:
+        other.table("w").push(1)
+    assert w.push_pull(10) == -11 and client.step == 2
 
 
 @pytest.mark.parametrize("committed", [0, 1])
-def test_a_trainer_that_dies_in_mid_push_has_pushed_all_or_nothing(pserver, committed):
-    server = pserver(ports_num=3)
+@pytest.mark.parametrize("then", ["it rejoins", "it stays dead", "the servers stop"])
+def test_a_trainer_that_dies_in_mid_push_has_pushed_all_or_nothing(
+    pserver, tmp_path, committed, then
+):
+    server = pserver(ports_num=3, checkpoint_dir=tmp_path)
     client = pserver.connect(server)
-    pushes = client._prepare({client.dense("w", np.zeros(9999), lr=1): np.ones(9999)}, None).pushes
-    call = client._membership.call
-    call([_request({"op": "exchange", "stage": 1}, shard, pushes, {}) for shard in range(3)])
+    w, rows = client.dense("w", np.zeros(9999), lr=1), client.sparse("rows", 1, lr=1, init_scale=0)
+    ids = np.arange(50)
+    push = client._prepare({w: np.ones(9999), rows: (ids, np.ones((50, 1)))}, None).push
+    call = client._membership.connection.call
+    call(requests_for({"stage": 1}, push.changes, (), 3))
     call([Request({"op": "exchange", "commit": 1})] * committed)
     client.abandon()
-    back = pserver.connect(server)
-    assert back.step == committed
+    while any(shard["trainers"][0]["state"] != "lost" for shard in server.status()):
+        pass
+    if then == "the servers stop":
+        server.stop()
+        server = pserver(ports_num=2, checkpoint_dir=tmp_path)
+    back = pserver.connect(server, None if then == "it stays dead" else 0)
+    assert back.rank is None or back.step == committed
     assert (back.table("w").pull() == -committed).all()
+    assert (back.table("rows").pull(ids) == -committed).all()
 
 
 def test_a_client_that_does_not_read_holds_up_nobody(pserver):
     server, ones = pserver(num_gradient_servers=2, mode="async"), np.ones(1 << 22, np.float32)
     w, slow = pserver.connect(server, 0).dense("w", ones, lr=1), pserver.connect(server, 1)
-    link, late = slow._membership.links[0], np.empty_like(ones)
+    link, late = slow._membership.connection.links[0], np.empty_like(ones)
     link.send(Request({"op": "exchange", "pull": [["w", _wire.WHOLE]]}))
     link._channel.reader.peek(1)
     assert (w.push_pull(ones) == 0).all()

@@ -146,3 +146,42 @@ def test_the_optimizer_pushes_fetched_rows_while_overlapping(pserver):
     assert table.pull([4, 9]).tolist() == [[0, 0], [-6, -6]]
     with pytest.raises(IndexError, match="fetched, got 5"):
         rows([5])
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_weights_that_are_loaded_later_reach_the_servers(pserver, overlap):
+    client, model = pserver.connect(pserver(ports_num=2)), nn.Module()
+    model.w, model.unused = plait.Parameter(np.zeros(4096)), plait.Parameter(0.0)
+    optimizer = Optimizer(client, model, lr=1, overlap=overlap)
+    gradients = plait.Gradients({model.w: np.ones(4096)})
+    optimizer.step(gradients)
+    model.load_state_dict({"w": np.full(4096, 7.0), "unused": np.array(3.0)})
+    for _ in range(3):
+        optimizer.step(gradients)
+    optimizer.pull()
+    assert (model.w.numpy() == 4).all() and model.unused.item() == 3
+
+
+def test_a_model_of_sparse_tables_alone_trains_and_warns_when_saved(pserver, tmp_path):
+    client, model = pserver.connect(), nn.Module()
+    model.tables = {"users": client.sparse("users", 2, lr=1, init_scale=0)}
+    optimizer = Optimizer(client, model)
+    with plait.Graph():
+        optimizer.step(plait.grad(Rows(model.tables["users"], [7])(7).sum()))
+    optimizer.step(plait.Gradients())
+    assert model.tables["users"].pull(7).tolist() == [-1, -1] and optimizer.steps == 2
+    with pytest.warns(RuntimeWarning, match="the model has none"):
+        optimizer.lr = 0.5
+    with pytest.warns(UserWarning, match=r"tables\.users is left out"):
+        plait.save(model, tmp_path / "model.safetensors")
+
+
+def test_adam_corrects_by_a_parameters_own_steps(pserver):
+    local, served = ([plait.Parameter(0.0), plait.Parameter(0.0)] for _ in "ab")
+    optimizers = plait.optim.Adam(local, 0.1), Optimizer(pserver.connect(), served, "adam", lr=0.1)
+    for optimizer in optimizers:
+        for step in range(12):
+            used = optimizer.parameters[: 1 + (step % 5 == 4)]
+            optimizer.step(plait.Gradients(dict.fromkeys(used, 1.0)))
+    np.testing.assert_allclose([p.item() for p in served], [-1.2, -0.2], rtol=1e-4)
+    assert [p.item() for p in served] == [p.item() for p in local]

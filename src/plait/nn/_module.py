@@ -8,6 +8,12 @@ from plait.engine import LoadReport, Parameter, Tensor
 from plait.engine.internal import Checkpointed, Inventory, load_state, read_weights
 
 
+class KeptElsewhere:
+    """Weights that a module may refer to but cannot save, such as a table on a server."""
+
+    _why_not_saved: str
+
+
 class Module(Checkpointed):
     """Anything made of parameters. A subclass sets attributes, and needs no `super().__init__()`.
 
@@ -54,6 +60,9 @@ class Module(Checkpointed):
     def state_dict(self) -> dict[str, Array]:
         """The weights by name, frozen ones too, read-only, all from between the same two steps."""
         inventory = self._inventory()
+        for value, path, *_ in _walk(self):
+            if isinstance(value, KeptElsewhere):
+                warnings.warn(f"[save] {path} is left out: {value._why_not_saved}", stacklevel=2)
 
         def read() -> dict[str, Array]:
             weights = read_weights(inventory.parameters.values())
@@ -123,7 +132,7 @@ class _Member(NamedTuple):
     is_first: bool
 
 
-_WALKED = (Tensor, Module, list, tuple, dict)
+_WALKED = (Tensor, Module, KeptElsewhere, list, tuple, dict)
 
 
 def _walk(root: Module) -> Iterator[_Member]:

@@ -1,13 +1,13 @@
 """An optimizer whose weights and state are on the job's parameter servers."""
 
 import math
-import threading
 
 from plait import optim, pserver
+from plait._base import Lock
 from plait.cluster._training import servers
 from plait.cluster._training.embedding import RemoteRows
 from plait.cluster._training.world import World
-from plait.engine import Gradients, Parameter
+from plait.engine import Gradients
 from plait.engine.internal import from_entries
 from plait.optim.internal import NonFiniteGradientError
 
@@ -24,7 +24,7 @@ class ServerReplica:
         self._comm, self._optimizer, self._mean = world.comm, optimizer, mean
         self._client: pserver.Client = earlier[0]._client if earlier else servers.connect()
         self._restored_steps: int = earlier[0]._restored_steps if earlier else self._client.step
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self.asynchronous = self._client._membership.settings["mode"] == "async"
 
         optimizer.lr = self._comm.bcast(optimizer.lr)
@@ -34,8 +34,10 @@ class ServerReplica:
             rows.table = self._client.sparse(name, width, rule, init_scale=scale, **settings)
         dense = [p for p in optimizer.parameters if not isinstance(p, RemoteRows)]
         self._served = pserver.Optimizer(
-            self._client, dense or [Parameter([0])], rule, prefix=f"{len(earlier)}.", **settings
+            self._client, dense, rule, prefix=f"{len(earlier)}.", **(settings if dense else {})
         )
+        # This is the rate that was declared, unless the servers have restored a later one.
+        optimizer.lr = self._comm.bcast((self._served if dense else self._remote[0].table).lr)
         self._comm.Barrier()  # Or one rank could step before another has pulled.
         optimizer._on_servers, optimizer._stepper.steps = True, self._restored_steps
 
@@ -67,16 +69,20 @@ class ServerReplica:
 
     def _own(self, gradients: Gradients) -> Gradients:
         entries = {p: gradients._entries[p] for p in self._served.parameters if p in gradients}
-        entries |= {rows: rows.collect(gradients) for rows in self._remote}
+        entries |= {rows: rows.collect(gradients) for rows in self._remote if rows in gradients}
         own = from_entries(entries, gradients._graphs, gradients._scale)
         return own if self._optimizer.clip is None else own.clip(self._optimizer.clip)
 
     def _push(self, gradients: Gradients) -> None:
-        self._served.lr = self._optimizer.lr
+        if self._served.parameters:
+            self._served.lr = self._optimizer.lr
         for rows in self._remote:
             rows.table.lr = self._optimizer.lr
-        self._served.step(gradients)
-        self._optimizer._stepper.steps += 1
+        steps, before = self._optimizer.steps, self._client.step
+        try:
+            self._served.step(gradients)
+        finally:  # A step that raises may still have been taken.
+            self._optimizer._stepper.steps = steps + self._client.step - before
 
 
 def _check(optimizer: optim.Optimizer, remote: list[RemoteRows]) -> None:

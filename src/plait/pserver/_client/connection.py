@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from plait.pserver._client.links import Link, Request
 from plait.pserver._client.rounds import Push
@@ -34,6 +34,12 @@ class Progress:
     step: int = 0  # As the shards last confirmed it.
     left: list[int] = dataclasses.field(default_factory=list)  # The ranks that have left.
     commit: Commit | None = None  # Until it is settled.
+
+
+class Joined(NamedTuple):
+    run: int
+    step: int  # The rank's.
+    own_step: int  # Of this client's last commit in the run. Another may have had the rank since.
 
 
 class Connection:
@@ -83,8 +89,7 @@ class Connection:
                 )
                 raise self.refusal
 
-    def join(self, rank: int | None, token: str, timeout: float) -> tuple[int, int]:
-        """Connect to every shard. Gives the run's number, and the rank's step in it."""
+    def join(self, rank: int | None, token: str, timeout: float) -> Joined:
         request = {
             "op": "join",
             "rank": rank,
@@ -105,7 +110,8 @@ class Connection:
         request |= {"run": first["run"], "base": first["base"]}
         others = [Request(request | {"index": index}) for index in range(1, len(self.links))]
         replies = [first, *self.call(others, first=1)]
-        return first["run"], max(reply.get("step", 0) for reply in replies)
+        step = max(reply.get("step", 0) for reply in replies)
+        return Joined(first["run"], step, max(reply["own_step"] for reply in replies))
 
     def interrupt(self) -> None:
         """Make the call that is under way fail. Any thread or signal handler may do this."""

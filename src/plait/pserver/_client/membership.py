@@ -113,7 +113,8 @@ class Membership:
         if self._promised is not None:
             self.persist(lambda connection: None)
         # The first request finds a broken link, so that the second is sent on a sound one.
-        for message in [{"op": "exchange"}, {"op": "leave", "rates": rates}]:
+        messages: list[Message] = [{"op": "exchange"}, {"op": "leave", "rates": rates}]
+        for message in messages:
             with contextlib.suppress(*_FAILURES):  # Servers that are gone need not be told.
                 self._attempt(
                     functools.partial(Connection.call_all, message=message), _BRIEF_TIMEOUT
@@ -176,7 +177,7 @@ class Membership:
 
     def _join(self, connection: Connection) -> None:
         progress, rates = connection.progress, {}
-        run, step = connection.join(self.rank, self._token, self._timeout)
+        run, step, own_step = connection.join(self.rank, self._token, self._timeout)
         if self.rank is not None:
             # A commit that reached only some shards is staged on the rest. This completes it.
             rates = connection.call_all({"op": "resume", "step": step})[0]["rates"]
@@ -186,7 +187,7 @@ class Membership:
         if lost:
             self._unreported, self._promised = RestoredError(step), None
         if commit is not None:
-            commit.settle(step)
+            commit.settle(step if restored else own_step)
         progress.run, progress.step, progress.commit = run, step, None
         connection.joined = True
 
@@ -232,7 +233,7 @@ def _push_and_pull(connection: Connection, push: Push, pulls: Sequence[Pull]) ->
 
 
 def _complete_pushes_of_the_dead(connection: Connection, replies: list[Message]) -> bool:
-    """If a trainer died with its commit on only some shards, tell the rest. Gives whether it did."""
+    """If a dead trainer's commit reached only some shards, tell the rest, and give True."""
     reported = {(rank, step) for reply in replies for rank, step in reply.get("lost", ())}
     if len(reported) == len(dict(reported)) or not connection.joined:
         return False

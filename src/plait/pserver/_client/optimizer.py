@@ -13,8 +13,8 @@ from plait.engine.internal import from_entries
 from plait.optim.internal import distinct, update_rule
 from plait.pserver._client.client import Client
 from plait.pserver._client.rounds import Push
-from plait.pserver._client.tickets import Ticket
 from plait.pserver._client.tables import DenseTable, RowGradient, SparseTable, Table, as_ids
+from plait.pserver._client.tickets import Ticket
 from plait.pserver._errors import RestoredError, non_finite
 
 _NO_DENSE_TABLES = (

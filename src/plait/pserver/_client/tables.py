@@ -6,6 +6,7 @@ import numpy as np
 
 from plait import _core
 from plait._base import Array, as_array, describe, real_number
+from plait.nn.internal import KeptElsewhere
 from plait.pserver._client.rounds import Part, Pull
 from plait.pserver._errors import non_finite
 from plait.pserver._spec import Spec, owners
@@ -15,10 +16,9 @@ if TYPE_CHECKING:
     from plait.pserver._client.client import Client
 
 
-class Table:
+class Table(KeptElsewhere):
     """What dense and sparse tables share."""
 
-    # A module that holds a table gives this warning when it is saved.
     _why_not_saved = (
         "its rows are on the parameter servers; start them with checkpoint_dir= to keep those"
     )

@@ -31,7 +31,7 @@ class Server:
 
     def __init__(self, settings: Settings, hosts: list[str], ports: list[int]) -> None:
         self._settings, self._hosts, self._ports = settings, hosts, ports
-        self._parent = os.getpid()
+        self._parent, self._killed, self._failure = os.getpid(), False, ""
         self._launch()
         self.addresses = [f"{hosts[0]}:{port}" for port in self._ports]
 

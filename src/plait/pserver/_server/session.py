@@ -128,7 +128,8 @@ class Session:
         else:
             self._take_rank(run, run.barrier.trainers[rank], left)
         self._run, self.timeout = run, timeout
-        return {"run": run.number, "base": run.base}, ()
+        own_step = run.last_commits.get(self._token, 0)
+        return {"run": run.number, "base": run.base, "own_step": own_step}, ()
 
     def _take_rank(self, run: Run, trainer: Trainer, left: list[int]) -> None:
         """From here on, no request of the rank's earlier session has any effect."""
@@ -219,6 +220,7 @@ class Session:
             self._set_rates(rates + [(c.table, c.lr) for c in push if c.lr is not None])
         if "commit" in message:
             self._commit(self._own_trainer(), field(message, "commit", int))
+            self._shard.run.last_commits[self._token] = message["commit"]
         trainer = self._trainer
         if trainer is not None and pulls:
             self._wait_for_trainers("pull", barrier.blocking_pull, trainer)

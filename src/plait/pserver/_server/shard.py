@@ -32,6 +32,7 @@ class Run:
     barrier: Barrier
     tables: dict[str, Storage] = dataclasses.field(default_factory=dict)
     sessions: dict[int, object] = dataclasses.field(default_factory=dict)  # By rank.
+    last_commits: dict[str, int] = dataclasses.field(default_factory=dict)  # By client's token.
     checked_step: int = 0  # When `claim_checkpoint` last looked.
     had_trainer: bool = False
     ended: bool = False

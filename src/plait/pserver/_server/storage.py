@@ -96,19 +96,20 @@ class DenseStorage(Storage):
         return self._weights.nbytes * (1 + len(self._state))
 
     def holds(self, ids: Array) -> Array:
-        return (ids >= self.block.start) & (ids < self.block.stop)
+        ours: Array = (ids >= self.block.start) & (ids < self.block.stop)
+        return ours
 
     def check(self, ids: Array | None) -> None:
         if ids is not None and not self.holds(ids).all():
             raise ProtocolError(f"[push] expected rows of {self.spec.name!r} that this shard holds")
 
     def locate(self, ids: Array) -> Array:
-        return (ids - self.block.start).astype(np.uint32)
+        return np.asarray(ids - self.block.start, np.uint32)
 
     def read(self, ids: Array | None, *, store: bool = False) -> Array:
         if ids is not None:
             return self._weights[self.locate(ids)]
-        view = self._view and self._view()
+        view = None if self._view is None else self._view()
         if view is None:
             view = self._weights[:]
             self._view = weakref.ref(view)

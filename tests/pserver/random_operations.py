@@ -1,0 +1,255 @@
+"""Drive real servers with random pushes and failures, against a plain model of what was accepted.
+
+The model is a list of each trainer's accepted gradients. A push is accepted if it returns, or if it
+raises and `client.step` has gone up. Every table must hold exactly their sum. Only a crash may take
+steps back, never past a checkpoint, and never without a `RestoredError`.
+
+It uses only public names, so it runs on any release. It needs the main thread, for its signals.
+"""
+
+import argparse
+import collections
+import contextlib
+import functools
+import os
+import random
+import signal
+import socket
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import numpy as np
+
+from plait import pserver
+
+# The mode, the number of trainers, and each server's number of shards.
+JOBS = {
+    "one-shard": ("sync", 1, [1]),
+    "one-shard-async": ("async", 2, [1]),
+    "three-shards": ("sync", 2, [2, 1]),
+    "three-shards-async": ("async", 2, [1, 2]),
+}
+QUICK = {"push": 40, "submit": 6, "interrupt": 30, "break_link": 8, "handler": 6, "check": 8}
+QUICK |= {"checkpoint": 1, "reconnect": 1}
+SLOW = ["time_out", "stop", "kill", "restart_one", "stop", "kill"]
+SLOW_SHARE = 0.008
+ROWS, IDS = 2000, np.arange(40) * 977
+TIMEOUT, PATIENCE = 0.5, 60
+
+
+@contextlib.contextmanager
+def signal_within(seconds, handler):
+    armed = [True]
+    signal.signal(signal.SIGALRM, lambda *_: armed and armed.pop() and handler())
+    try:
+        signal.setitimer(signal.ITIMER_REAL, seconds)
+        yield
+    finally:
+        armed.clear()
+
+
+def patiently(action):
+    """The clients' timeout is short, so a busy machine may exceed it with nothing wrong."""
+    deadline = time.monotonic() + PATIENCE
+    while True:
+        try:
+            return action()
+        except TimeoutError:
+            if time.monotonic() > deadline:
+                raise
+
+
+class Job:
+    def __init__(self, name, seed, cleanup):
+        mode, trainers, shards = JOBS[name]
+        self.random, self.sync, self.ranks = random.Random(seed), mode == "sync", range(trainers)
+        settings = {"mode": mode, "num_gradient_servers": trainers, "reduce": "sum"}
+        settings["checkpoint_dir"] = cleanup.enter_context(tempfile.TemporaryDirectory())
+        self.servers = [pserver.start(ports_num=count, **settings) for count in shards]
+        for server in self.servers:
+            cleanup.callback(server.kill)
+        self.addresses = [address for server in self.servers for address in server.addresses]
+        self.sockets = collections.deque(maxlen=trainers * sum(shards))
+        cleanup.enter_context(mock.patch("socket.create_connection", self._recording_sockets()))
+        self.clients, self.tables = {}, {}
+        cleanup.callback(lambda: [client.abandon() for client in self.clients.values()])
+        for rank in self.ranks:
+            patiently(lambda rank=rank: self._connect(rank))
+        self.accepted = [[] for _ in self.ranks]
+        self.saved = [0 for _ in self.ranks]  # The steps that not even a crash may lose.
+        self.told = set()  # The ranks that have had a RestoredError since the last outage began.
+
+    def push(self, around=lambda client: contextlib.nullcontext(), background=False):
+        rank = self.random.choice(self.ranks)
+        if self.sync:  # One thread plays every trainer, so none may wait for another.
+            rank = min(self.ranks, key=lambda rank: len(self.accepted[rank]))
+        client, accepted, (dense, sparse) = (
+            self.clients[rank],
+            self.accepted[rank],
+            self.tables[rank],
+        )
+        value = self.random.randrange(1, 100)
+        gradient = np.zeros((ROWS, len(self.ranks)), np.float32)
+        gradient[:, rank] = value
+        push = {dense: gradient, sparse: (IDS, gradient[: len(IDS)])}
+        try:
+            with around(client):
+                client.submit(push).result() if background else client.exchange(push)
+        except pserver.RestoredError:
+            self.told.add(rank)
+            return False
+        except (KeyboardInterrupt, TimeoutError):
+            gradient[...] = 1000  # The caller's arrays are its own again.
+            if client.step == len(accepted) + 1:
+                accepted.append(value)
+            return False
+        accepted.append(value)
+        assert client.step == len(accepted), f"step {client.step} after {len(accepted)} pushes"
+        return True
+
+    def submit(self):
+        self.push(background=True)
+
+    def interrupt(self):
+        def ctrl_c():
+            raise KeyboardInterrupt
+
+        self.push(lambda client: signal_within(self._instant(), ctrl_c))
+
+    def break_link(self):
+        def cut(link=self.random.choice(self.sockets)):  # noqa: B008
+            with contextlib.suppress(OSError):
+                link.shutdown(socket.SHUT_RDWR)
+
+        self.push(lambda client: signal_within(self._instant(), cut))
+
+    def handler(self):
+        """A signal handler uses the client in the middle of its push."""
+        self.push(lambda client: signal_within(self._instant(), lambda: client.table("dense")))
+
+    def time_out(self):
+        pid = self.random.choice(self.servers).pid
+        pause = lambda: os.kill(pid, signal.SIGSTOP)  # noqa: E731
+        while self.push(lambda client: signal_within(self._instant(), pause)):
+            pass
+        os.kill(pid, signal.SIGCONT)
+        self.push()
+        self.check()
+
+    def checkpoint(self):
+        self.check()
+        patiently(self.random.choice(self.clients).checkpoint)
+        self.saved = [len(values) for values in self.accepted]
+
+    def reconnect(self):
+        """A trainer dies, and another process takes its rank."""
+        self.check()
+        rank = self.random.choice(self.ranks)
+        self.clients[rank].abandon()
+        patiently(lambda: self._connect(rank))
+        self.check()
+
+    def stop(self):
+        servers = self.random.sample(self.servers, len(self.servers))
+        self._outage([s.stop for s in servers] + [s.restart for s in servers], clean=True)
+
+    def restart_one(self):
+        self._outage([self.random.choice(self.servers).restart], clean=True)
+
+    def kill(self):
+        server = self.random.choice(self.servers)
+        self._outage([server.kill, server.restart], clean=False)
+
+    def check(self):
+        self._call_on_every_client()
+        while self.sync and len({len(values) for values in self.accepted}) > 1:
+            self.push()
+        self._call_on_every_client()
+        expected = [-sum(values) for values in self.accepted]
+        for rank, client in self.clients.items():
+            dense, sparse = self.tables[rank]
+            pulled = patiently(functools.partial(client.exchange, pull={dense: None, sparse: IDS}))
+            assert client.step == len(self.accepted[rank]), (client.step, len(self.accepted[rank]))
+            for weights in pulled.values():
+                assert (weights == expected).all(), (np.unique(weights, axis=0), expected)
+
+    def _outage(self, actions, clean):
+        """Another thread acts on the servers while this one pushes."""
+        self.check()
+        self.told.clear()
+        returned = [len(values) for values in self.accepted]
+        with ThreadPoolExecutor(1) as pool:
+            done = pool.submit(lambda: [action() for action in actions])
+            while not done.done():
+                if not self.push():
+                    break
+                returned = [len(values) for values in self.accepted]
+            done.result()
+        self._call_on_every_client()
+        reached = [len(values) for values in self.accepted]
+        if clean:  # Only a sync round that some trainer was still joining can be lost.
+            self.saved = [min(returned) if self.sync else step for step in reached]
+        for rank, client in self.clients.items():
+            step = client.step
+            assert self.saved[rank] <= step <= reached[rank], (self.saved, step, reached)
+            assert step == reached[rank] or rank in self.told, "steps were lost in silence"
+            del self.accepted[rank][step:]
+        self.check()
+
+    def _call_on_every_client(self):
+        """This waits for no trainer, but it makes each client rejoin if it has to."""
+        for rank, client in self.clients.items():
+            try:
+                patiently(functools.partial(client.table, "dense"))
+            except pserver.RestoredError:
+                self.told.add(rank)
+
+    def _connect(self, rank):
+        client = pserver.connect(self.addresses, rank, timeout=TIMEOUT)
+        self.clients[rank], width = client, len(self.ranks)
+        self.tables[rank] = (
+            patiently(lambda: client.dense("dense", np.zeros((ROWS, width)), lr=1)),
+            patiently(lambda: client.sparse("sparse", width, lr=1, init_scale=0)),
+        )
+
+    def _instant(self):
+        """From 10 µs to 3 ms, so that some fall in each part of a push, or of rejoining."""
+        return 1e-5 * 300 ** self.random.random()
+
+    def _recording_sockets(self):
+        create = socket.create_connection
+
+        def create_and_record(*arguments):
+            self.sockets.append(link := create(*arguments))
+            return link
+
+        return create_and_record
+
+
+def run(name, operations, seed=0):
+    chance = random.Random(seed)
+    slow = [SLOW[i % len(SLOW)] for i in range(max(4, round(SLOW_SHARE * operations)))]
+    plan = slow + chance.choices(list(QUICK), list(QUICK.values()), k=operations - len(slow))
+    chance.shuffle(plan)
+    with contextlib.ExitStack() as cleanup:
+        job = Job(name, seed, cleanup)
+        for number, operation in enumerate(plan):
+            try:
+                getattr(job, operation)()
+            except Exception as error:
+                error.add_note(f"{name}, seed {seed}, operation {number}: {operation}")
+                raise
+        job.check()
+    steps = [len(values) for values in job.accepted]
+    print(f"{name}: reached steps {steps} through {dict(collections.Counter(plan))}", flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("job", choices=JOBS)
+    parser.add_argument("operations", type=int)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    run(options.job, options.operations, options.seed)

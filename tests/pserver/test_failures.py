@@ -1,0 +1,160 @@
+"""Time-outs, signals, stops and a lack of memory: each accepted push counts once, and whole."""
+
+import contextlib
+import os
+import random
+import resource
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import plait
+from plait.pserver import Optimizer, ServerError
+
+# The tests that set timers of their own keep the time limit off SIGALRM.
+pytestmark = pytest.mark.timeout(240, method="thread")
+
+
+@contextlib.contextmanager
+def signal_after(seconds, handler):
+    armed = [True]
+    before = signal.signal(signal.SIGALRM, lambda *_: armed and armed.pop() and handler())
+    try:
+        signal.setitimer(signal.ITIMER_REAL, seconds)
+        yield
+    finally:
+        armed.clear()
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, before)
+
+
+def ctrl_c():
+    raise KeyboardInterrupt
+
+
+def pause(server):
+    os.kill(server.pid, signal.SIGSTOP)
+    os.waitid(os.P_PID, server.pid, os.WSTOPPED)
+
+
+@pytest.mark.parametrize("job", ["one-shard", "three-shards"])
+def test_random_operations_agree_with_a_plain_model(job):
+    script = Path(__file__).with_name("random_operations.py")
+    subprocess.run([sys.executable, script, job, "200"], check=True)
+
+
+@pytest.mark.parametrize("size", [1, 1 << 22])
+def test_a_push_that_counts_while_its_shard_is_silent_arrives_once(pserver, size):
+    server = pserver()
+    client = pserver.connect(server)
+    w, gradient = client.dense("w", np.zeros(size), lr=1), np.ones(size, np.float32)
+    pause(server)
+    with pytest.raises(KeyboardInterrupt), signal_after(0.3, ctrl_c):
+        w.push(gradient)
+    gradient[...], step = 100, client.step
+    os.kill(server.pid, signal.SIGCONT)
+    assert (w.push_pull(gradient) == -100 - step).all() and client.step == step + 1
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_an_optimizer_under_interrupts_takes_each_step_or_none(pserver, overlap):
+    client, weight = pserver.connect(), plait.Parameter(0.0)
+    optimizer, chance = Optimizer(client, [weight], lr=1, overlap=overlap), random.Random(0)
+    gradients, fired = plait.Gradients({weight: 1.0}), []
+
+    def interrupt():
+        fired.append(True)
+        ctrl_c()
+
+    while len(fired) < 150:
+        with contextlib.suppress(KeyboardInterrupt):  # noqa: SIM117
+            with signal_after(chance.uniform(1e-5, 2e-3), interrupt):
+                for _ in range(20):
+                    optimizer.step(gradients)
+    optimizer.step(gradients)
+    optimizer.pull()
+    assert weight.item() == -optimizer.steps < 0
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_a_signal_handler_can_push_and_save_in_mid_push(pserver, tmp_path, shards):
+    client = pserver.connect(pserver(ports_num=shards, checkpoint_dir=tmp_path))
+    w, chance, handled = client.dense("w", np.zeros(4096), lr=1), random.Random(0), []
+
+    def handler():
+        w.push(np.full(4096, 1000))
+        handled.append(len(handled) % 20 or client.checkpoint())
+
+    for _ in range(150):
+        with signal_after(chance.uniform(1e-5, 5e-4), handler):
+            w.push(np.ones(4096))
+    assert handled and client.step == 150 + len(handled)
+    assert (w.pull() == -150 - 1000 * len(handled)).all()
+
+
+def test_a_client_that_was_interrupted_still_leaves(pserver):
+    server = pserver(num_gradient_servers=2)
+    first, second = (pserver.connect(server, rank) for rank in (0, 1))
+    with pytest.raises(KeyboardInterrupt), signal_after(0.05, ctrl_c):
+        first.table("never declared")
+    first.close()
+    assert second.dense("w", 0, lr=1).push_pull(1) == -1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs prlimit")
+def test_a_round_that_runs_out_of_memory_is_never_seen_in_part(pserver):
+    server = pserver(num_gradient_servers=2, reduce="sum")
+    clients = [pserver.connect(server, rank) for rank in (0, 1)]
+    ids, ones = np.arange(10_000), np.ones((10_000, 1024), np.float32)
+    tables = [(c.dense("w", 0, lr=1), c.sparse("rows", 1024, lr=1, init_scale=0)) for c in clients]
+
+    def push_on_both():
+        for client, (w, rows) in zip(clients, tables, strict=True):
+            client.exchange({w: 1, rows: (ids, ones)})
+
+    push_on_both(), push_on_both()
+    pages = int(Path(f"/proc/{server.pid}/statm").read_text().split()[0])
+    unlimited = resource.prlimit(server.pid, resource.RLIMIT_AS)
+    # There is room for one more buffer, but not for joining the two trainers' rows.
+    limit = pages * resource.getpagesize() + ones.nbytes * 3 // 2
+    resource.prlimit(server.pid, resource.RLIMIT_AS, (limit, unlimited[1]))
+    push_on_both()
+    w, rows = tables[0]
+    for call in (w.pull, lambda: w.push(1)):
+        with pytest.raises(MemoryError, match="server is out of memory"):
+            call()
+    resource.prlimit(server.pid, resource.RLIMIT_AS, unlimited)
+    assert clients[0].step == 3 and w.pull() == -6 and (rows.pull(ids) == -6).all()
+
+
+def test_huge_gradients_give_finite_weights_or_are_refused(pserver):
+    server = pserver(num_gradient_servers=2)
+    clients = [pserver.connect(server, rank) for rank in (0, 1)]
+    for client in clients:
+        w, rows = client.dense("w", 0, lr=1e-30), client.sparse("rows", 1, lr=1e-30, init_scale=0)
+        client.exchange({w: 3e38, rows: ([5, 6], [[3e38], [3e38]])})
+    np.testing.assert_allclose([w.pull(), *rows.pull([5, 6]).flat], -3e8, rtol=1e-6)
+    summed = pserver.connect(pserver(num_gradient_servers=2, reduce="sum")).dense("w", 0)
+    for push in [
+        lambda: rows.push([5, 5], [[3e38], [3e38]]),
+        lambda: client.dense("fast", 0, lr=10).push(3e38),
+        lambda: summed.push(3e38),
+    ]:
+        with pytest.raises(FloatingPointError, match="fits in float32"):
+            push()
+    assert client.step == 1
+
+
+def test_stopping_a_server_that_crashed_says_that_it_saved_nothing(pserver, tmp_path):
+    server = pserver(checkpoint_dir=tmp_path)
+    os.kill(server.pid, signal.SIGKILL)
+    while server.running:
+        time.sleep(0.01)
+    with pytest.raises(ServerError, match="signal 9"):
+        server.stop()
+    server.stop()
