@@ -189,8 +189,11 @@ class Job:
             done.result()
         self._call_on_every_client()
         reached = [len(values) for values in self.accepted]
-        if clean:  # Only a sync round that some trainer was still joining can be lost.
-            self.saved = [min(returned) if self.sync else step for step in reached]
+        if clean:
+            # A push that raised may be sent after the restart, and then no checkpoint has it.
+            self.saved = [min(returned) if self.sync else step for step in returned]
+            # Only a sync round that some trainer was still joining can be lost.
+            assert not self.told or (self.sync and len(self.ranks) > 1), "a clean stop lost steps"
         for rank, client in self.clients.items():
             step = client.step
             assert self.saved[rank] <= step <= reached[rank], (self.saved, step, reached)
