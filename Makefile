@@ -43,7 +43,7 @@ test-lowest:
 test-cluster: $(VENV)/.test dist
 	PLAIT_WHEEL=$$(realpath dist/*.whl) $(BIN)/pytest -n auto -m hosts
 
-# SOAK=--short takes about half a minute.
+# SOAK=--short is the form for CI.
 soak: $(VENV)/.test
 	$(BIN)/python tests/pserver/soak.py $(SOAK)
 	$(BIN)/python tests/optim/interrupts.py 5000

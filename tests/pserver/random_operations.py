@@ -179,7 +179,7 @@ class Job:
         """Another thread acts on the servers while this one pushes."""
         self.check()
         self.told.clear()
-        returned = [len(values) for values in self.accepted]
+        before = returned = [len(values) for values in self.accepted]
         with ThreadPoolExecutor(1) as pool:
             done = pool.submit(lambda: [action() for action in actions])
             while not done.done():
@@ -189,14 +189,13 @@ class Job:
             done.result()
         self._call_on_every_client()
         reached = [len(values) for values in self.accepted]
-        if clean:
-            # A push that raised may be sent after the restart, and then no checkpoint has it.
-            self.saved = [min(returned) if self.sync else step for step in returned]
-            # Only a sync round that some trainer was still joining can be lost.
-            assert not self.told or (self.sync and len(self.ranks) > 1), "a clean stop lost steps"
+        least = self.saved
+        if clean:  # Only a sync round that some trainer was still joining can be lost.
+            least = [min(returned)] * len(reached) if self.sync and len(reached) > 1 else reached
+            self.saved = before  # Later pushes may have come after the restart.
         for rank, client in self.clients.items():
             step = client.step
-            assert self.saved[rank] <= step <= reached[rank], (self.saved, step, reached)
+            assert least[rank] <= step <= reached[rank], (least, step, reached)
             assert step == reached[rank] or rank in self.told, "steps were lost in silence"
             del self.accepted[rank][step:]
         self.check()

@@ -1,7 +1,7 @@
 """Run 10,000 random operations, kill servers and trainers, and run copies of the tests at once.
 
-Each trainer subtracts 1 from its own column of every row, once a step. So every row must hold
-exactly minus each trainer's step, or a push was lost, torn or applied twice.
+While processes are killed, each trainer subtracts 1 from its own column of every row, once a step.
+So every row must hold minus each trainer's step, or a push was lost, torn or applied twice.
 """
 
 import argparse

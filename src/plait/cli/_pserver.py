@@ -133,5 +133,5 @@ def _grid(*headers: str) -> Table:
 
 
 def _printable(text: str) -> str:
-    """With control characters spelt out, so that a comment cannot command the terminal."""
+    """The text with its control characters escaped, so that a terminal does not act on them."""
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)

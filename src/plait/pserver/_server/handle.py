@@ -116,7 +116,7 @@ class Server:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 pass_fds=[descriptor for group in descriptors for descriptor in group],
-                env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},  # It multiplies no matrices.
+                env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},  # It needs no BLAS threads.
                 start_new_session=True,  # Ctrl-C is for the parent to handle.
             )
         self._killed, self._failure = False, ""
