@@ -117,9 +117,9 @@ def import_cost():
     source = """if True:
         import mmap, numpy, time
         resident = lambda: int(open("/proc/self/statm").read().split()[1]) * mmap.PAGESIZE
-        before, start = resident(), time.perf_counter()
+        before, start = resident(), time.process_time()
         import plait
-        print(time.perf_counter() - start, resident() - before)
+        print(time.process_time() - start, resident() - before)
     """
     with tempfile.TemporaryDirectory() as cache:  # An installed package has its bytecode.
         command = [sys.executable, "-E", "-X", f"pycache_prefix={cache}", "-c", source]

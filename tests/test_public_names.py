@@ -4,6 +4,8 @@ import doctest
 import importlib
 import inspect
 import pickle
+import subprocess
+import sys
 import typing
 
 import pytest
@@ -48,3 +50,10 @@ def test_moved_modules_import_by_their_old_names():
     for old, new in MOVED.items():
         old, new = vars(importlib.import_module(old)), vars(importlib.import_module(new))
         assert all(old[name] is new[name] for name in new if not name.startswith("__"))
+
+
+def test_importing_plait_leaves_the_slow_packages_until_they_are_used():
+    code = "import sys, plait; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert "plait.engine" in loaded
+    assert not {"plait.io", "plait.saving", "plait.nn", "plait.cluster"} & set(loaded)

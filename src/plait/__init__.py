@@ -8,14 +8,11 @@ from plait import pictures as _pictures  # noqa: F401  It gives graphs and pools
 from plait.engine import (
     Gradients,
     Graph,
-    LoadReport,
     Parameter,
     Tensor,
     get_num_threads,
     grad,
     instruction_set,
-    load,
-    save,
     seed,
     set_num_threads,
     tensor,
@@ -33,6 +30,7 @@ if _typing.TYPE_CHECKING:
     from plait.cluster import distribute
     from plait.parallel import map
     from plait.profiling import profile
+    from plait.saving import LoadReport, load, save
 
 __version__ = "0.1.0"
 __all__ = [
@@ -61,14 +59,21 @@ __all__ += _operations
 _base.allow_old_module_names()
 
 _LAZY_MODULES = {"cluster", "dynet", "io", "nn", "optim", "pserver", "testing"}
-_LAZY_FUNCTIONS = {"distribute": "cluster", "map": "parallel", "profile": "profiling"}
+_LAZY_NAMES = {
+    "LoadReport": "saving",
+    "distribute": "cluster",
+    "load": "saving",
+    "map": "parallel",
+    "profile": "profiling",
+    "save": "saving",
+}
 
 
 def _import_lazily(name: str) -> _typing.Any:
     if name in _LAZY_MODULES:
         return _importlib.import_module(f"plait.{name}")
-    if name in _LAZY_FUNCTIONS:
-        return getattr(_importlib.import_module(f"plait.{_LAZY_FUNCTIONS[name]}"), name)
+    if name in _LAZY_NAMES:
+        return getattr(_importlib.import_module(f"plait.{_LAZY_NAMES[name]}"), name)
     raise AttributeError(f"module 'plait' has no attribute {name!r}")
 
 

@@ -199,7 +199,9 @@ def test_whatever_is_written_can_be_read(path):
 
 def test_a_draft_is_private_and_only_a_killed_saves_is_removed(path):
     path.touch(0o600)
-    program = "import sys, plait\nwith plait.io.internal.replacing(sys.argv[1]): input('open\\n')"
+    program = (
+        "import sys, plait.io.internal as io\nwith io.replacing(sys.argv[1]): input('open\\n')"
+    )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", program, path], **pipes) as writer:
         writer.stdout.readline()

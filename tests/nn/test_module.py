@@ -1,5 +1,6 @@
 import copy
 import pickle
+from collections import deque
 
 import numpy as np
 import pytest
@@ -21,6 +22,24 @@ def test_each_parameter_is_found_once_whatever_holds_it():
     names = [name for name, _ in Model().named_parameters()]
     assert names == ["layers.0.weight", "layers.0.bias", "layers.1.0.weight", "heads.tag"]
     assert repr(Model()) == "<Model with 12 weights>"
+
+
+def test_a_deque_is_searched_like_a_list():
+    model = nn.Module()
+    model.layers = deque([nn.Linear(2, 3)])
+    assert list(model.state_dict()) == ["layers.0.weight", "layers.0.bias"]
+
+
+@pytest.mark.parametrize("kind", [set, frozenset])
+@pytest.mark.filterwarnings("error")
+def test_parameters_that_only_a_set_holds_get_a_warning(kind):
+    model, layer = nn.Module(), nn.Linear(2, 3)
+    model.words, model.held = kind(["a", ("b", 1)]), [kind([layer])]
+    for method in model.parameters, model.state_dict:
+        with pytest.warns(UserWarning, match=r"held\.0 is a set.*Keep them in a list"):
+            assert not method()
+    model.layer = layer
+    assert len(model.parameters()) == 2
 
 
 def test_a_state_is_a_snapshot():

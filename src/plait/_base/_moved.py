@@ -58,6 +58,7 @@ MOVED = {
     "plait.engine._locks": "plait._base._locks",
     "plait.engine._machine": "plait._base._machine",
     "plait.engine._rank": "plait._base._rank",
+    "plait.engine._saving": "plait.saving._files",
     "plait.nn._vector_files": "plait.io._vector_files",
     "plait.pserver._barrier": "plait.pserver._server.barrier",
     "plait.pserver._checkpoint": "plait.pserver._server.checkpoint",

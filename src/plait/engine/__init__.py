@@ -6,20 +6,16 @@ from plait.engine._gradients import Gradients, grad
 from plait.engine._graph import Graph
 from plait.engine._parameter import Parameter
 from plait.engine._random import seed
-from plait.engine._saving import LoadReport, load, save
 from plait.engine._tensor import Tensor, tensor
 
 __all__ = [
     "Gradients",
     "Graph",
-    "LoadReport",
     "Parameter",
     "Tensor",
     "get_num_threads",
     "grad",
     "instruction_set",
-    "load",
-    "save",
     "seed",
     "set_num_threads",
     "tensor",

@@ -15,36 +15,25 @@ from plait.engine._random import (
     weight_generator,
 )
 from plait.engine._reductions import Axes
-from plait.engine._saving.loading import OPTIONAL_PREFIX, LoadPlan, load_state
-from plait.engine._saving.parts import Checkpointed, Inventory
-from plait.engine._saving.plain_values import decode_value, encode_value
-from plait.engine._saving.sources import Source
 from plait.engine._shortcuts import layer_shortcut, list_shortcut, shortcut
 from plait.engine._tensor import TensorLike
 
 __all__ = [
-    "OPTIONAL_PREFIX",
     "Axes",
     "Batch",
-    "Checkpointed",
     "Entry",
-    "Inventory",
-    "LoadPlan",
     "Model",
     "Place",
-    "Source",
     "Stream",
     "TensorLike",
     "Type",
     "as_indices",
     "as_shape",
     "as_tensor",
-    "decode_value",
     "dense",
     "dialect",
     "draw_key",
     "eager_stream",
-    "encode_value",
     "example_stream",
     "from_entries",
     "gradients_of",
@@ -53,7 +42,6 @@ __all__ = [
     "layer_shortcut",
     "layout",
     "list_shortcut",
-    "load_state",
     "operation",
     "read_weights",
     "shortcut",

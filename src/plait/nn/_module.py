@@ -1,11 +1,14 @@
 import warnings
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from plait import _core
 from plait._base import Array, between_commits
-from plait.engine import LoadReport, Parameter, Tensor
-from plait.engine.internal import Checkpointed, Inventory, load_state, read_weights
+from plait.engine import Parameter, Tensor
+from plait.engine.internal import read_weights
+from plait.saving import LoadReport
+from plait.saving.internal import Checkpointed, Inventory, load_state
 
 
 class KeptElsewhere:
@@ -17,7 +20,8 @@ class KeptElsewhere:
 class Module(Checkpointed):
     """Anything made of parameters. A subclass sets attributes, and needs no `super().__init__()`.
 
-    Parameters are found in its attributes, and in the modules, lists, tuples and dicts there.
+    Parameters are found in its attributes, and in the modules, lists, tuples, deques and dicts
+    there. A set has no order to name them by, so parameters that only a set holds get a warning.
     `print(module)` shows its layers and their sizes.
     """
 
@@ -25,8 +29,9 @@ class Module(Checkpointed):
 
     def named_parameters(self) -> list[tuple[str, Parameter]]:
         """Each parameter once, frozen ones too, under the first dotted path that leads to it."""
-        named = []
-        for member in _walk(self):
+        named, members = [], list(_walk(self))
+        _warn_if_only_in_sets(members)
+        for member in members:
             if isinstance(member.value, Parameter) and member.is_first:
                 member.value._name_in_module = member.path
                 named.append((member.path, member.value))
@@ -85,6 +90,7 @@ class Module(Checkpointed):
 
     def _inventory(self) -> Inventory:
         found, members = Inventory(), list(_walk(self))
+        _warn_if_only_in_sets(members)
         for name, parameter in self._named(members):
             if found.parameters.setdefault(name, parameter) is not parameter:
                 raise ValueError(f"[Module] expected distinct names, got two parameters at {name}")
@@ -127,15 +133,15 @@ class _Member(NamedTuple):
     value: object
     path: str
     first_path: str  # Another path, if the walk has been here before.
-    holder: object  # The module, list, tuple or dict that it is in.
+    holder: object  # The module, list, tuple, deque or dict that it is in.
     owners: tuple[str, ...]  # The paths of the modules that it is inside, outermost first.
     is_first: bool
 
 
-_WALKED = (Tensor, Module, KeptElsewhere, list, tuple, dict)
+_WALKED = (Tensor, Module, KeptElsewhere, list, tuple, deque, dict, set, frozenset)
 
 
-def _walk(root: Module) -> Iterator[_Member]:
+def _walk(root: object) -> Iterator[_Member]:
     """Depth first. What is reached a second time is given again, but its contents are not."""
     first_paths: dict[int, str] = {}
     stack: list[tuple[object, str, object, tuple[str, ...]]] = [(root, "", None, ())]
@@ -155,7 +161,7 @@ def _contents(value: object) -> Iterable[tuple[object, object]]:
         return vars(value).items()
     if isinstance(value, dict):
         return value.items()
-    return enumerate(value) if isinstance(value, list | tuple) else ()
+    return enumerate(value) if isinstance(value, list | tuple | deque) else ()
 
 
 def _join(path: str, key: object) -> str:
@@ -170,6 +176,19 @@ def _warn_if_cut_off(name: str, value: object) -> None:
             "in plait.Parameter to train it, or in plait.tensor if you mean a constant",
             stacklevel=3,
         )
+
+
+def _warn_if_only_in_sets(members: list[_Member]) -> None:
+    found = {id(member.value) for member in members}
+    for member in members:
+        if isinstance(member.value, set | frozenset) and member.is_first:
+            inside = (one.value for one in _walk(list(member.value)))
+            if any(isinstance(value, Parameter) and id(value) not in found for value in inside):
+                warnings.warn(
+                    f"[Module] {member.path} is a set, which has no order to name parameters by, "
+                    "so those in it will not be trained or saved. Keep them in a list or a dict",
+                    stacklevel=3,
+                )
 
 
 def _is_weights(member: _Member) -> bool:

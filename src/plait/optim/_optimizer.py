@@ -9,7 +9,6 @@ import numpy as np
 from plait import _core
 from plait._base import Array, between_commits, describe, real_number
 from plait.engine import Gradients, Parameter
-from plait.engine.internal import Checkpointed, LoadPlan, Source, load_state
 from plait.optim._groups import GroupSettings, ParameterGroup, Parameters, distinct, read_groups
 from plait.optim._state import (
     Description,
@@ -20,6 +19,7 @@ from plait.optim._state import (
 )
 from plait.optim._stepper import Stepper
 from plait.optim._update_rules import UpdateRule
+from plait.saving.internal import Checkpointed, LoadPlan, Source, load_state
 
 
 class Optimizer(Checkpointed):

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from plait._base import Array, Call, between_commits, commit, describe, real_number, whole_number
-from plait.engine.internal import Checkpointed, LoadPlan, Source, load_state
+from plait.saving.internal import Checkpointed, LoadPlan, Source, load_state
 
 
 class _HasRate(Protocol):

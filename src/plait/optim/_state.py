@@ -14,8 +14,8 @@ import numpy as np
 
 from plait._base import Array, whole_number
 from plait.engine import Parameter, Tensor
-from plait.engine.internal import OPTIONAL_PREFIX, LoadPlan, Source, decode_value, encode_value
 from plait.optim._stepper import Stepper, count_in_format_1
+from plait.saving.internal import OPTIONAL_PREFIX, LoadPlan, Source, decode_value, encode_value
 
 _DESCRIPTION, _COUNTS, _FINGERPRINTS = (
     OPTIONAL_PREFIX + name for name in ("description", "counts", "fingerprints")

@@ -7,13 +7,14 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from plait._base import Array, between_commits, describe
-from plait.engine._parameter import Parameter, read_weights
-from plait.engine._saving.loading import LoadReport, load_parts
-from plait.engine._saving.parts import Checkpointed, Stateful, inventory_of, plannable, prefix_of
-from plait.engine._saving.plain_values import encode_value
-from plait.engine._saving.sources import Notes, Source
+from plait.engine import Parameter
+from plait.engine.internal import read_weights
 from plait.io import write_arrays
 from plait.io.internal import open_arrays
+from plait.saving._loading import LoadReport, load_parts
+from plait.saving._parts import Checkpointed, Stateful, inventory_of, plannable, prefix_of
+from plait.saving._plain_values import encode_value
+from plait.saving._sources import Notes, Source
 
 Saveable: TypeAlias = Stateful | Mapping[str, Any]
 

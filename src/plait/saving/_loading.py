@@ -8,8 +8,8 @@ import numpy as np
 
 from plait import _core
 from plait._base import Array, Call, Lock, commit
-from plait.engine._parameter import Parameter
-from plait.engine._saving.parts import (
+from plait.engine import Parameter, Tensor
+from plait.saving._parts import (
     Checkpointed,
     Inventory,
     Stateful,
@@ -17,9 +17,8 @@ from plait.engine._saving.parts import (
     inventory_of,
     prefix_of,
 )
-from plait.engine._saving.plain_values import decode_value
-from plait.engine._saving.sources import Source
-from plait.engine._tensor import Tensor
+from plait.saving._plain_values import decode_value
+from plait.saving._sources import Source
 
 # An optimizer's state has had entries with this prefix since format 2.
 OPTIONAL_PREFIX = "plait."

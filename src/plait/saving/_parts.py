@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 from plait._base import Array
-from plait.engine._parameter import Parameter
+from plait.engine import Parameter
 
 if TYPE_CHECKING:
-    from plait.engine._saving.loading import LoadPlan
-    from plait.engine._saving.sources import Source
+    from plait.saving._loading import LoadPlan
+    from plait.saving._sources import Source
 
 
 @runtime_checkable

@@ -9,7 +9,7 @@ import numpy as np
 
 from plait import _core
 from plait._base import Array, describe
-from plait.engine._tensor import Tensor
+from plait.engine import Tensor
 from plait.io.internal import ArrayFile
 
 _NOTES_KEY = "plait_contents"
