@@ -190,8 +190,10 @@ class Job:
         self._call_on_every_client()
         reached = [len(values) for values in self.accepted]
         least = self.saved
-        if clean:  # Only a sync round that some trainer was still joining can be lost.
-            least = [min(returned)] * len(reached) if self.sync and len(reached) > 1 else reached
+        if clean:
+            least = reached
+            if self.sync and len(reached) > 1:  # A round that some had yet to join is dropped.
+                least = [max(*before, min(returned) - 1)] * len(reached)
             self.saved = before  # Later pushes may have come after the restart.
         for rank, client in self.clients.items():
             step = client.step

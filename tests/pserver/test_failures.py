@@ -1,6 +1,7 @@
 """Time-outs, signals, stops and a lack of memory: each accepted push counts once, and whole."""
 
 import contextlib
+import itertools
 import os
 import random
 import resource
@@ -82,19 +83,47 @@ def test_an_optimizer_under_interrupts_takes_each_step_or_none(pserver, overlap)
 
 
 @pytest.mark.parametrize("shards", [1, 2])
-def test_a_signal_handler_can_push_and_save_in_mid_push(pserver, tmp_path, shards):
-    client = pserver.connect(pserver(ports_num=shards, checkpoint_dir=tmp_path))
-    w, chance, handled = client.dense("w", np.zeros(4096), lr=1), random.Random(0), []
+@pytest.mark.parametrize("handler", ["raises", "pushes"])
+def test_a_signal_is_safe_at_any_call_or_return_in_a_push(pserver, shards, handler):
+    client = pserver.connect(pserver(ports_num=shards))
+    w, total = client.dense("w", np.zeros(4096), lr=1), 0
+
+    def signal_at(events_left):
+        def on_event(frame, event, argument):
+            # Polling makes any number of calls, which are all alike.
+            counts = event in ("call", "c_return") and frame.f_code.co_name != "frame_comes_soon"
+            if counts and not next(events_left):
+                sys.setprofile(None)
+                fired.append(True)
+                ctrl_c() if handler == "raises" else w.push(np.full(4096, 1000))
+
+        return on_event
+
+    for instant in itertools.count(0, 1 if shards == 1 else 5):
+        before, fired = client.step, []
+        with contextlib.suppress(KeyboardInterrupt):
+            sys.setprofile(signal_at(itertools.count(instant, -1)))
+            w.push(np.ones(4096))
+            sys.setprofile(None)
+        total += client.step - before if handler == "raises" else 1 + 1000 * len(fired)
+        assert (w.pull() == -total).all()
+        if not fired:
+            break
+    assert instant > 50
+
+
+def test_a_signal_handler_can_save_while_a_push_waits(pserver, tmp_path):
+    server = pserver(num_gradient_servers=2, checkpoint_dir=tmp_path)
+    first, second = (pserver.connect(server, rank) for rank in (0, 1))
+    w = first.dense("w", 0, lr=1)
 
     def handler():
-        w.push(np.full(4096, 1000))
-        handled.append(len(handled) % 20 or client.checkpoint())
+        second.close()
+        first.checkpoint()
 
-    for _ in range(150):
-        with signal_after(chance.uniform(1e-5, 5e-4), handler):
-            w.push(np.ones(4096))
-    assert handled and client.step == 150 + len(handled)
-    assert (w.pull() == -150 - 1000 * len(handled)).all()
+    with signal_after(0.2, handler):
+        assert w.push_pull(1) == -1
+    assert first.step == 1 and server.status()[0]["checkpoint_step"] is not None
 
 
 def test_a_client_that_was_interrupted_still_leaves(pserver):
