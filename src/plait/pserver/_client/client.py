@@ -179,7 +179,8 @@ class Client:
         if push is not None and self.rank is None:
             raise ValueError("[push] expected a trainer, got a client with rank=None")
         changes = [Change(t.name, t.lr, t._split(value)) for t, value in self._items(push)]
-        changes += [Change(t.name, None, t._split(value)) for t, value in self._items(new_weights)]
+        if new_weights:
+            changes += [Change(t.name, None, t._split(value)) for t, value in new_weights.items()]
         pulls = {table: table._plan(wanted) for table, wanted in self._items(pull)}
         is_step = changes or new_weights is not None
         return Round(Push(changes, self._new_rates()) if is_step else None, pulls)

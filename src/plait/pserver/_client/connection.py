@@ -82,7 +82,10 @@ class Connection:
     def check_sizes(self, requests: Sequence[Request]) -> None:
         limit = self.progress.settings["max_frame"]
         for link, request in zip(self.links, requests, strict=True):
-            if (size := max(payload_size(request.arrays), payload_size(request.targets))) > limit:
+            size = payload_size(request.arrays)
+            if len(requests) > 1:  # One shard must not refuse a pull while the others commit.
+                size = max(size, payload_size(request.targets))
+            if size > limit:
                 self.refusal = ValueError(
                     f"[pserver] expected at most max_frame={limit:,} bytes to or from {link.name}, "
                     f"got {size:,}"

@@ -211,7 +211,9 @@ def _exchange(connection: Connection, push: Push | None, pulls: Sequence[Pull]) 
 def _push_and_pull(connection: Connection, push: Push, pulls: Sequence[Pull]) -> list[Message]:
     progress, shards = connection.progress, len(connection.links)
     commit = Commit(push, progress.step + 1)
-    stage = {"stage": commit.number} | ({"rates": push.rates} if push.rates else {})
+    stage: Message = {"stage": commit.number}
+    if push.rates:
+        stage["rates"] = push.rates
     if shards == 1:  # A lone shard needs nobody's agreement, so one request does it all.
         requests = requests_for(stage | {"commit": commit.number}, push.changes, pulls, 1)
         connection.check_sizes(requests)

@@ -216,15 +216,14 @@ class Session:
         rates = read_rates(message, self._table)
         payload.finish()
         if "stage" in message:
-            self._stage(field(message, "stage", int), push)
-            self._set_rates(rates + [(c.table, c.lr) for c in push if c.lr is not None])
+            self._stage(field(message, "stage", int), push, rates)
         if "commit" in message:
             self._commit(self._own_trainer(), field(message, "commit", int))
             self._shard.run.last_commits[self._token] = message["commit"]
         trainer = self._trainer
-        if trainer is not None and pulls:
-            self._wait_for_trainers("pull", barrier.blocking_pull, trainer)
         if pulls:
+            if trainer is not None:
+                self._wait_for_trainers("pull", barrier.blocking_pull, trainer)
             barrier.backlog.apply()
         weights = [table.read(ids, store=trainer is not None) for table, ids in pulls]
         if trainer is not None and "commit" in message and not barrier.blocking_pull(trainer):
@@ -234,7 +233,7 @@ class Session:
                 self.keeps_payload = False
         return reply, weights
 
-    def _stage(self, step: int, push: Push) -> None:
+    def _stage(self, step: int, push: Push, rates: list[tuple[Storage, float]]) -> None:
         trainer, barrier = self._own_trainer(), self._shard.run.barrier
         if step <= trainer.step:
             return  # It has been committed already.
@@ -242,8 +241,12 @@ class Session:
             raise ProtocolError(f"[push] expected step {trainer.step + 1}, got {step}")
         self._wait_for_trainers("push", barrier.blocking_push, trainer)
         barrier.backlog.apply()
+        if rates:
+            self._set_rates(rates)
         for change in push:
             change.locate()
+            if change.lr is not None:
+                change.table.rates[trainer.rank] = change.lr
         trainer.staged, self.keeps_payload = push, True
 
     def _commit(self, trainer: Trainer, step: int) -> None:

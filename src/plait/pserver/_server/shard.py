@@ -91,9 +91,11 @@ class Shard:
 
     def apply_updates(self) -> None:
         """Apply what is due, and wake the sessions that wait for it."""
-        with contextlib.suppress(MemoryError):  # The next request tries again, and reports it.
-            self.run.barrier.backlog.apply()
         self.changed.notify_all()
+        try:
+            self.run.barrier.backlog.apply()
+        except MemoryError:
+            return  # The next request tries again, and reports it.
 
     def claim_checkpoint(self) -> bool:
         """True for one caller each time that a periodic checkpoint falls due."""
