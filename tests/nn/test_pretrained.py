@@ -1,5 +1,7 @@
+import bz2
 import gzip
 import io
+import lzma
 import struct
 import zipfile
 
@@ -32,6 +34,10 @@ FILES = {
     "glove.txt": GLOVE.encode(),
     "fasttext.vec": FASTTEXT.encode(),
     "fasttext.vec.gz": gzip.compress(FASTTEXT.encode()),
+    "fasttext.vec.bz2": bz2.compress(FASTTEXT.encode()),
+    "glove.xz": lzma.compress(GLOVE.encode()),
+    "word2vec.bin.bz2": bz2.compress(word2vec()),
+    "word2vec.bin.xz": lzma.compress(word2vec()),
     "windows.txt": FASTTEXT.replace("\n", "\r\n").encode("utf-8-sig"),
     "tabs.tsv": GLOVE.replace(" ", "\t").rstrip("\n").encode(),
     "loose.txt": f"\n{GLOVE}\n\nthe 9 9 9\n".replace(" ", "  ").encode(),
@@ -79,6 +85,51 @@ def test_words_with_spaces_and_other_encodings():
     assert nn.read_vectors(io.BytesIO(data), [". . ."], errors="replace")[". . ."][0] == 3
 
 
+ODD_WORDS = ["apollo 11", "web 2.0", "area 51 base", "chen nan", "", " ", "\u3000", "BZh", "1 2"]
+
+
+@pytest.mark.parametrize("first", ODD_WORDS)
+@pytest.mark.parametrize("header", ["", "19 2\n"])
+def test_phrases_and_blank_words_keep_the_width(first, header):
+    others = [word for word in ODD_WORDS if word != first]
+    words = [first, "apollo", *(f"w{n}" for n in range(9)), *others]
+    data = (header + "".join(f"{word} {n}.125 -0.5\n" for n, word in enumerate(words))).encode()
+    for wanted in [None, ["apollo"], *([word] for word in ODD_WORDS)]:
+        found = nn.read_vectors(io.BytesIO(data), wanted, width=None if header else 2)
+        assert {word: vector.tolist() for word, vector in found.items()} == {
+            word: [words.index(word) + 0.125, -0.5] for word in wanted or words
+        }
+
+
+def test_a_blank_first_word_does_not_set_the_width():
+    found = nn.read_vectors(io.BytesIO(b" 0.5 1\na 2 3\n"))
+    assert {word: vector.tolist() for word, vector in found.items()} == {"": [0.5, 1], "a": [2, 3]}
+
+
+@pytest.mark.parametrize("options", [{}, {"words": ["apollo"]}, {"limit": 1}])
+@pytest.mark.parametrize(
+    "data",
+    [
+        b"apollo 11 0.3 0.4\nb 0.5 0.6\n",
+        b"apollo 0.3 0.4\nb 11 0.5 0.6\n",
+        b"2 2\napollo 0.3 0.4\nb 0.25 0.5 0.6\n",
+        b"2 2\napollo 1 2 3\nb 4 5 6\n",
+        b"2 2\napollo 0.3 0.4\nb 0.1 0.2 c 0.5 0.6\n",
+    ],
+    ids=["first line", "no header", "one too many", "wrong header", "joined lines"],
+)
+def test_a_line_that_may_have_another_width_is_refused_unless_it_is_given(data, options):
+    with pytest.raises(ValueError, match=r"line \d: expected a word and \d numbers.*pass width="):
+        nn.read_vectors(io.BytesIO(data), **options)
+    assert [len(vector) for vector in nn.read_vectors(io.BytesIO(data), width=2).values()] == [2, 2]
+
+
+@pytest.mark.parametrize("name", ["fasttext.vec", "word2vec.bin"])
+def test_a_given_width_must_be_the_headers(name):
+    with pytest.raises(ValueError, match="expected a width of 2, got 3 in the header"):
+        nn.read_vectors(io.BytesIO(FILES[name]), width=2, binary=name.endswith("bin"))
+
+
 @pytest.mark.parametrize(
     ("name", "data", "complaint"),
     [
@@ -91,7 +142,14 @@ def test_words_with_spaces_and_other_encodings():
         ("a.txt", b"a" * 1_000_001, "line 1: expected at most 1,000,000 characters"),
         ("a.vec", b"3 2\na 1 2\n", "the 3 vectors that the header promises, got 1"),
         ("a.txt", GLOVE.encode("utf-16"), "pass encoding="),
-        ("a.gz", FILES["fasttext.vec.gz"][:-9], "a whole compressed file"),
+        ("a.gz", FILES["fasttext.vec.gz"][:-9], "a whole gzip file"),
+        ("a.bz2", FILES["fasttext.vec.bz2"][:12] + bytes(99), "a whole bzip2 file"),
+        ("a.xz", FILES["glove.xz"][:30] + b"?" * 99, "a whole xz file"),
+        (
+            "a.bin",
+            b"2 2\nnew york %b\nb %b\n" % (bytes(8), bytes(8)),
+            "vector 2: .* word has a space",
+        ),
         ("a.zip", b"PK\x03\x04", "a zip archive"),
         ("a.bin", struct.pack("<2i", 793712314, 12), "a fastText model"),
         ("a.w2v", word2vec(), "binary=True"),
