@@ -1,12 +1,16 @@
 """Predict film ratings, with embeddings that live only on the parameter server.
 
-The file is a CSV with the columns userId, movieId and rating, such as MovieLens's ratings.csv
-(GroupLens; Harper and Konstan, 2015).
+The file is a table with the columns userId, movieId and rating, such as MovieLens's ratings.csv
+(GroupLens; Harper and Konstan, 2015). Commas, semicolons, tabs, bars, colons or spaces may separate
+them, and the header may be in any case.
 """
 
 import argparse
 import csv
+import itertools
+import re
 import sys
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
@@ -20,22 +24,46 @@ RATING = np.dtype([("userId", np.int64), ("movieId", np.int64), ("rating", np.fl
 WIDTH, BATCH, DECAY = 16, 1024, 0.1
 
 
+def read_rows(lines: Iterable[str], separator: str) -> Iterator[list[str]]:
+    if separator == " ":
+        lines = (" ".join(line.split()) for line in lines)
+    lines = (line.replace("::", ":") for line in lines)  # The older MovieLens sets use "::".
+    return csv.reader(lines, delimiter=separator, skipinitialspace=True)
+
+
+def find_header(lines: Iterator[str]) -> tuple[int, str, list[str]]:
+    """The header's line number, its separator and its names. A title may come before it."""
+    for number, line in enumerate(itertools.islice(lines, 20), start=1):
+        for separator in " " if "\t\t" in line.strip() else ",;\t|: ":
+            cells = next(read_rows([line], separator))
+            names = [re.sub(r"[\W_]", "", cell).lower() for cell in cells]  # "User ID" is userId.
+            if all(names.count(name.lower()) == 1 for name in RATING.names):
+                return number, separator, names
+    raise ValueError(f"expected a header that names each of {', '.join(RATING.names)} once")
+
+
+def as_rating(row: list[str], names: list[str]) -> tuple[np.int64, np.int64, float]:
+    if "".join(row[len(names) :]).strip():
+        raise ValueError("more cells than the header has")
+    # A spreadsheet may write 4.5 as "4,5", and the id 7 as "7.0".
+    cells = (row[names.index(name.lower())].strip().replace(",", ".") for name in RATING.names)
+    user, film, rating = (cell.removesuffix(".0") for cell in cells)
+    if not 0 <= float(rating) <= 100:
+        raise ValueError("out of range")
+    return np.int64(user), np.int64(film), float(rating)
+
+
 def read_ratings(path: Path) -> np.ndarray:
-    with path.open(encoding="utf-8-sig", newline="") as file:
-        reader = csv.DictReader(file, restval="")
-        if not set(RATING.names) <= set(reader.fieldnames or ()):
-            raise ValueError(f"line 1: expected {','.join(RATING.names)}, got {reader.fieldnames}")
+    with path.open(encoding="utf-8-sig") as file:
+        header, separator, names = find_header(file)
+        rows = read_rows(file, separator)
         ratings = []
-        for row in reader:
-            user, film, rating = cells = [row[name].strip() for name in RATING.names]
+        for row in filter(lambda row: "".join(row).strip(), rows):
             try:
-                if any(cells):
-                    ratings.append((np.int64(user), np.int64(film), float(rating)))
-                    if not 0 <= float(rating) <= 100:
-                        raise ValueError
-            except (ValueError, OverflowError):
-                expected = "expected two ids and a rating from 0 to 100"
-                raise ValueError(f"line {reader.line_num}: {expected}, got {cells}") from None
+                ratings.append(as_rating(row, names))
+            except (ValueError, OverflowError, IndexError):
+                expected = f"expected {len(names)} cells, with two ids and a rating from 0 to 100"
+                raise ValueError(f"line {header + rows.line_num}: {expected}, got {row}") from None
     if len(ratings) < 10:
         raise ValueError(f"expected at least 10 ratings, got {len(ratings)}")
     return np.array(ratings, RATING)
