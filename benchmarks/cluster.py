@@ -35,7 +35,7 @@ def own_core() -> None:
 def tagger_on(treebank: str):
     import plait
     from plait.recipes._tagger.corpus import read_examples
-    from plait.recipes._tagger.model import Tagger
+    from plait.recipes._tagger.model import Network
     from plait.recipes._tagger.vocabulary import Vocabulary
 
     examples = list(read_examples(Path(treebank)))
@@ -43,7 +43,7 @@ def tagger_on(treebank: str):
 
     def new():
         plait.seed(0)
-        model = Tagger(vocabulary, TAGGER_WIDTH)
+        model = Network(vocabulary, TAGGER_WIDTH)
         return model, plait.optim.Adam(model.parameters(), clip=5)
 
     return examples, new

@@ -26,6 +26,7 @@ if _typing.TYPE_CHECKING:
     from plait import io as io
     from plait import nn, optim
     from plait import pserver as pserver
+    from plait import recipes as recipes
     from plait import testing as testing
     from plait.cluster import distribute
     from plait.parallel import map
@@ -58,7 +59,7 @@ __all__ += _operations
 
 _base.allow_old_module_names()
 
-_LAZY_MODULES = {"cluster", "dynet", "io", "nn", "optim", "pserver", "testing"}
+_LAZY_MODULES = {"cluster", "dynet", "io", "nn", "optim", "pserver", "recipes", "testing"}
 _LAZY_NAMES = {
     "LoadReport": "saving",
     "distribute": "cluster",

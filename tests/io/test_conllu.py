@@ -1,4 +1,6 @@
+import bz2
 import gzip
+import lzma
 import re
 
 import pytest
@@ -34,6 +36,8 @@ FIRST, SECOND = (half + "\n\n" for half in TEXT.split("\n\n")[:2])
 SAVED_AS = {
     "clean": TEXT.encode(),
     "gzip": gzip.compress(TEXT.encode()),
+    "bzip2": bz2.compress(TEXT.encode()),
+    "xz": lzma.compress(TEXT.encode()),
     "joined gzips": gzip.compress(FIRST.encode()) + gzip.compress(SECOND.encode()),
     "byte-order mark": TEXT.encode("utf-8-sig"),
     "joined marks": FIRST.encode("utf-8-sig") + SECOND.encode("utf-8-sig"),
@@ -63,7 +67,7 @@ def test_the_words_are_the_same_however_the_file_was_saved(read, how):
     assert all(word.misc == "_" for words, _ in sentences for word in words)
 
 
-@pytest.mark.parametrize("how", [how for how in SAVED_AS if "gzip" not in how])
+@pytest.mark.parametrize("how", [how for how in SAVED_AS if not re.search("zip|xz", how)])
 def test_no_line_is_lost(tmp_path, how):
     (path := tmp_path / "treebank").write_bytes(SAVED_AS[how])
     with path.open("rb") as file:
@@ -72,22 +76,37 @@ def test_no_line_is_lost(tmp_path, how):
     assert kept == SAVED_AS[how].decode().replace("\ufeff", "")
 
 
+def test_conllu_plus_is_read_by_its_declared_columns(read):
+    first = "# global.columns = ID UPOS FORM PARSEME:MWE\n1-2\t_\tdu\t*\n1\tADP\tde\t*\n\n"
+    second = "# global.columns = FORM UPOS\n# A note\n#\tSYM\nb\tX\n\nc\tX\n"
+    words = [word for words, _ in read((first + second).encode()) for word in words]
+    assert words[0] == (3, "1", "de", "_", "ADP", *"______")
+    assert [word.id + word.form + word.upos for word in words[1:]] == ["1#SYM", "2bX", "1cX"]
+
+
 def test_a_word_knows_its_line(read):
     assert [word.line for words, _ in read(TEXT.encode()) for word in words] == [3, 4, 6, 8, 9, 10]
 
 
 FAULTS = {
-    "spaces": (TEXT.replace("\t", " ").encode(), "line 2: expected 10 columns between tabs, got 1"),
+    "spaces": (
+        TEXT.replace("\t", " ").encode(),
+        "line 2: expected 10 columns .* spaces in place of tabs",
+    ),
     "a tab in a word": (
         row(1, "a\tb").encode(),
         "line 1: expected 10 columns between tabs, got 11",
     ),
     "no blank line": ((FIRST[:-1] + SECOND).encode(), "line 7: expected word 4 or a blank line"),
     "a bad ID": (row("one", "a").encode(), "line 1: expected word 1 .* got the ID 'one'"),
-    "no word": (row(1, "").encode(), "line 1: expected a word in the second column"),
+    "no word": (row(1, "").encode(), "line 1: expected a word in the FORM column"),
     "Latin-1": ((row(1, "a") + row(2, "é")).encode("latin-1"), "line 2: expected UTF-8"),
     "UTF-16": (TEXT.encode("utf-16"), "line 1: expected UTF-8"),
     "cut gzip": (gzip.compress(TEXT.encode())[:-9], r"line \d+: expected a whole gzip file"),
+    "cut xz": (lzma.compress(TEXT.encode())[:-9], r"line \d+: expected a whole xz file"),
+    "no FORM": (b"# global.columns = ID UPOS\n", "line 1: expected global.columns .* FORM"),
+    "a column twice": (b"# global.columns = FORM FORM\n", "line 1: expected .* distinct columns"),
+    "other columns": (b"# global.columns = ID FORM\n1\ta\tX\n", "line 2: expected 2 columns"),
     "endless line": (gzip.compress(b"a" * 2_000_000), "line 1: expected at most 1,000,000"),
     "endless comments": ((b"#" * 999 + b"\n") * 6000, "line 5001: expected a sentence of at most"),
 }

@@ -1,16 +1,20 @@
 import gzip
+import itertools
 import re
 import subprocess
 import sys
 import unicodedata
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from concurrency import on_linux, run_script, unsanitized
 from shared_folder import public_data
 
-from plait.recipes._tagger import plain_text, vocabulary
+from plait.recipes import Tagger
+from plait.recipes._tagger import vocabulary
 
 TAG = [sys.executable, "-m", "plait", "tagger", "tag"]
+SEEMS = "expected plain text or CoNLL-U, got what seems to be CoNLL-U"
 CONLLU = (
     "# text = they fish\r\n"
     "1-2\ttheyfish\t_\t_\t_\t_\t_\t_\t_\t_\r\n"
@@ -69,16 +73,59 @@ def test_plain_text_becomes_conllu(tagger, model, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "words",
+    ("given", "expected"),
     [
-        ["I", " ", "do", "n't", " ", "know", ",", " ", "Mr.", " ", "O'Neil", "..."],
-        ["(", "1,000.50", " ", "at", " ", "https://example.org/a?b=1", ")"],
-        ["l'", "eau", " ", "học sinh", " ", "हिन्दी", " ", "no", "."],
+        (
+            "ID FORM UPOS HEAD\n1|they|_|2\n2|fish|X|0",
+            "ID FORM UPOS HEAD\n1|they|PRON|2\n2|fish|VERB|0",
+        ),
+        ("form upos\r\nthey|_\r\nfish|_\r\n", "form upos\r\nthey|PRON\r\nfish|VERB\r\n"),
+        (
+            "ID FORM\n# A note\n1-2|theyfish\n1|they\n2|fish\n\n",
+            "ID FORM UPOS\n# A note\n1-2|theyfish|_\n1|they|PRON\n2|fish|VERB\n\n",
+        ),
+    ],
+    ids=["in the middle", "last", "absent"],
+)
+def test_conllu_plus_gets_tags_in_its_own_upos_column(tagger, model, tmp_path, given, expected):
+    def file(text):
+        declaration, _, rows = text.replace("|", "\t").partition("\n")
+        return f"# global.columns = {declaration}\n{rows.rstrip()}\n\n{rows}".encode()
+
+    (path := tmp_path / "input").write_bytes(file(given))
+    assert tagger("tag", model, path).stdout_bytes == file(expected)
+
+
+def test_prose_that_starts_with_a_number_is_prose(tagger, model, tmp_path):
+    (path := tmp_path / "input").write_text("1 cup of sugar and then 2 eggs go in\n")
+    assert len(column(tagger("tag", model, path).stdout, 2)) == 10
+    path.write_text("1 they _ _ _ _ _ _ _ _\n")
+    assert len(column(tagger("tag", model, path, "--format", "text").stdout, 2)) == 10
+
+
+def test_the_python_call_tags_text_and_words(model):
+    tagger, words = Tagger.load(str(model)), ["they", "ice skate", "a", "duck", "slowly", "."]
+    expected = list(zip(words, ["PRON", "VERB", "DET", "NOUN", "ADV", "PUNCT"], strict=True))
+    assert tagger.tag("they ice  skate a duck slowly.\n") == tagger.tag(words) == expected
+    assert list(tagger.tag_all([words, "", [], " ".join(words)])) == [expected, [], [], expected]
+    assert next(tagger.tag_all(itertools.repeat(words))) == expected
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(tagger.tag, [words] * 6)) == [expected] * 6
+
+
+@pytest.mark.parametrize(
+    ("method", "argument", "complaint"),
+    [
+        ("tag", [["they"]], "for several sentences, call tag_all"),
+        ("tag", None, "expected text or its words, got None"),
+        ("tag_all", "they fish", "for one sentence, call tag"),
+        ("tag_all", ["they", ["fish", ""]], "sentence 2: expected words, got an empty string"),
+        ("tag", itertools.repeat("a"), "a sentence of at most 10,000 words"),
     ],
 )
-def test_cutting_text_into_words(words):
-    known = {"n't", "Mr.", "l'", "học sinh", "no."}
-    assert list(plain_text.cut("".join(words), known)) == [word for word in words if word != " "]
+def test_mistakes_in_the_python_call(model, method, argument, complaint):
+    with pytest.raises((TypeError, ValueError), match=complaint):
+        list(getattr(Tagger.load(model), method)(argument))
 
 
 def test_both_ways_to_type_an_accent_are_one_word():
@@ -94,7 +141,7 @@ def test_standard_input_is_answered_before_it_ends(model):
     ) as process:
         for verb in ["fish", "duck"]:
             print("they", verb, "a park .", file=process.stdin, flush=True)
-            answer = "".join(process.stdout.readline() for _ in range(7))
+            answer = "".join(process.stdout.readline() for _ in range(8))
             assert column(answer, 4) == ["PRON", "VERB", "DET", "NOUN", "PUNCT"]
         process.stdout.close()  # As `| head` does.
         print("they fish", file=process.stdin, flush=True)
@@ -105,11 +152,14 @@ def test_standard_input_is_answered_before_it_ends(model):
     ("text", "complaint"),
     [
         ("# sent_id = 1\n1 they _ _\n", "line 2: expected 10 columns"),
+        ("1 they _ _ _ _ _ _ _ _\n", f"line 1: {SEEMS} with spaces in place of tabs"),
+        ("# A note\n1  I  I  PRON  PRP  Case=Nom  2  nsubj  2:nsubj  _\n", f"line 2: {SEEMS} with"),
+        ("A title\n1\tthey" + "\t_" * 8, f"line 2: {SEEMS} after other text"),
         ("fine\n\n" + "a" * 10_001, "line 3: expected a word of at most 10,000 characters"),
         ("fine\n" + "a " * 10_001, "line 2: expected a sentence of at most 10,000 words"),
         ("fine\n\0", "line 2: expected UTF-8 text"),
     ],
-    ids=["malformed", "long word", "long sentence", "binary"],
+    ids=["malformed", "spaces", "aligned", "title", "long word", "long sentence", "binary"],
 )
 def test_bad_input_is_reported_with_its_line(tagger, model, tmp_path, text, complaint):
     (path := tmp_path / "input").write_text(text)

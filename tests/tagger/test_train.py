@@ -9,8 +9,12 @@ import numpy as np
 import pytest
 from shared_folder import public_data
 
+import plait
 from plait import io
+from plait.recipes import Tagger
 from plait.recipes._tagger import corpus, files, training
+from plait.recipes._tagger.model import Network
+from plait.recipes._tagger.vocabulary import Vocabulary
 
 PLAIT = [sys.executable, "-m", "plait"]
 SMALL = ["--width", "16", "--epochs", "3"]
@@ -69,7 +73,7 @@ def test_it_stops_early_and_keeps_the_best_epoch(tagger, toy, tmp_path, monkeypa
     options = ["--out", tmp_path / "m", "--width", 16, "--patience", 2, "--epochs", 50]
     assert "Stopped early" in tagger("train", toy / "train.conllu", *options).stdout
     assert len(weights) == 4
-    np.testing.assert_equal(files.load_model(tmp_path / "m").state_dict(), weights[1])
+    np.testing.assert_equal(files.load_model(tmp_path / "m")[0].state_dict(), weights[1])
     assert not np.array_equal(weights[1]["head.weight"], weights[3]["head.weight"])
 
 
@@ -119,10 +123,33 @@ def word(position=1, form="a", tag="X"):
     return f"{position}\t{form}\t_\t{tag}\t_\t_\t_\t_\t_\t_\n"
 
 
+def test_untagged_words_are_context_but_add_no_loss():
+    words = ["we", "fish", "here"]
+    whole = corpus.Example(words, ["PRON", "VERB", "ADV"])
+    model = Network(Vocabulary.of([whole]), width=8)
+
+    def loss(tags):
+        with plait.Graph(train=False):
+            return model.loss([corpus.Example(words, tags)], dropout_rng=None).item()
+
+    parts = loss(["PRON", None, "ADV"]) + loss([None, "VERB", None])
+    assert parts == pytest.approx(loss(whole.tags), rel=1e-5)
+
+
+def test_a_partly_tagged_treebank_is_trained_and_scored_on_its_tags(tagger, tmp_path):
+    partly, untagged = word() + word(2, "b", "_") + "\n", word(tag="_") + "\n"
+    (path := tmp_path / "train.conllu").write_text(partly * 2 + untagged * 30)
+    said = tagger("train", path, "--out", tmp_path / "m", *SMALL).stdout
+    assert "left out of the loss: 32." in said
+    assert Tagger.load(tmp_path / "m").tags == ["X"]
+    score = json.loads(tagger("eval", tmp_path / "m", path, "--json").stdout)
+    assert (score["words"], score["untagged_words"], score["accuracy"]) == (2, 32, 100)
+
+
 BAD_TREEBANKS = {
     "empty": ("", ": expected sentences, got none"),
     "one sentence": (word(), "expected at least two sentences"),
-    "untagged": (word() + word(2, tag="_"), ", line 2: expected a tag in column 4"),
+    "untagged": (word(tag="_") + word(2, tag="_"), ": expected tags in the UPOS column"),
     "malformed": (word() + "2 b\n", ", line 2: expected 10 columns"),
     "long word": (word(form="a" * 10_001), ", line 1: expected a word of at most 10,000"),
     "long sentence": ("".join(map(word, range(1, 10_002))), ", line 10001: expected a sentence"),
@@ -155,8 +182,11 @@ def test_bad_paths_are_refused_before_training(tagger, toy, monkeypatch, options
     assert "epoch" not in result.stdout
 
 
-def test_a_model_file_of_version_1_still_tags(request):
-    model = files.load_model(request.config.rootpath / "tests/data/tagger-1.safetensors")
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_model_file_of_each_version_still_tags(request, version):
+    model, _ = files.load_model(
+        request.config.rootpath / f"tests/data/tagger-{version}.safetensors"
+    )
     words = ["they", "park", "a", "famous", "park", "slowly", "."]
     assert model.tag([words]) == [["PRON", "VERB", "DET", "ADJ", "NOUN", "ADV", "PUNCT"]]
 
@@ -176,10 +206,13 @@ def test_other_files_are_not_taken_for_models(tagger, toy, model, tmp_path):
         return tagger("eval", path, toy / "dev.conllu", status=1).stderr
 
     arrays, metadata = io.read_arrays(model)
-    io.write_arrays(tmp_path / "newer", arrays, metadata | {"plait_tagger_model": "2"})
+    io.write_arrays(tmp_path / "newer", arrays, metadata | {"plait_tagger_model": "3"})
+    about = np.frombuffer(arrays["about"].tobytes().replace(b'"bilstm"', b'"novel"'), np.uint8)
+    io.write_arrays(tmp_path / "novel", arrays | {"about": about}, metadata)
+    assert "expected a bilstm network, got 'novel'" in complaint(tmp_path / "novel")
     io.write_arrays(tmp_path / "other", {"weight": np.zeros(3)})
     (tmp_path / "damaged").write_bytes(model.read_bytes()[:-1] + b"?")
-    assert "expected version 1, got '2'" in complaint(tmp_path / "newer")
+    assert "expected version 1 or 2, got '3'" in complaint(tmp_path / "newer")
     assert "expected a model from `plait tagger train`" in complaint(tmp_path / "other")
     assert "is damaged" in complaint(tmp_path / "damaged")
     assert "expected a whole safetensors file" in complaint(toy / "dev.conllu")

@@ -29,7 +29,7 @@ class Form(enum.StrEnum):
 @app.command()
 def train(
     treebank: Annotated[
-        Path, typer.Argument(metavar="TRAIN", help="Tagged sentences in CoNLL-U, maybe gzipped.")
+        Path, typer.Argument(metavar="TRAIN", help="Tagged sentences in CoNLL-U, maybe compressed.")
     ],
     out: Annotated[Path, typer.Option(metavar="MODEL", help="Where to write the model.")],
     dev: Annotated[
@@ -58,16 +58,19 @@ def train(
 ) -> None:
     """Learn to tag from a treebank."""
     from plait.cli._tagger_display import Display
-    from plait.recipes.internal import corpus, files, training
+    from plait.recipes.internal import MultiwordTokens, corpus, files, training
 
     checkpoint = Path(f"{out}.checkpoint")
     is_main_rank = plait.cluster.rank() == 0  # In a job, only this rank prints and saves.
     with _reporting(), Display(quiet=not is_main_rank) as display:
         if is_main_rank:
             _check_outputs(out, plot, inputs=[treebank, dev])
-        examples = list(corpus.read_examples(treebank))
+        sentences = list(corpus.read_examples(treebank))
+        if untagged := corpus.count_words(sentences) - corpus.count_tags(sentences):
+            display.say(f"Words with no tag, which are left out of the loss: {untagged:,}.")
+        examples = corpus.with_tags(sentences)
         if dev:
-            held_out = list(corpus.read_examples(dev))
+            held_out = corpus.with_tags(corpus.read_examples(dev))
         else:
             examples, held_out = corpus.hold_out(examples)
         words = corpus.count_words(examples)
@@ -87,7 +90,7 @@ def train(
                 files.save_checkpoint(run, checkpoint)
             display.end_epoch(run)
         if is_main_rank:
-            files.save_model(run.model, out)
+            files.save_model(run.model, MultiwordTokens.of(sentences), out)
             display.end(run, out)
             if plot:
                 from plait.cli._learning_curve import draw
@@ -106,7 +109,8 @@ def evaluate(
     from plait.recipes.internal import corpus, files, scoring
 
     with _reporting():
-        score = scoring.evaluate(files.load_model(model), corpus.read_examples(file))
+        network, _ = files.load_model(model)
+        score = scoring.evaluate(network, corpus.read_examples(file))
     if as_json:
         percents = {"accuracy": score.accuracy, "unknown_accuracy": score.unknown_accuracy}
         print(json.dumps(percents | dataclasses.asdict(score)))
@@ -114,6 +118,8 @@ def evaluate(
     print(f"All words      {score.accuracy:6.2f}% of {score.words:,}")
     if score.unknown_words:
         print(f"Unknown words  {score.unknown_accuracy:6.2f}% of {score.unknown_words:,}")
+    if score.untagged_words:
+        print(f"Words with no tag, which are not counted: {score.untagged_words:,}")
 
 
 @app.command()
@@ -132,11 +138,12 @@ def tag(
     ] = None,
 ) -> None:
     """Tag CoNLL-U or plain text, and print CoNLL-U."""
-    from plait.recipes.internal import files, tagging
+    from plait.recipes import Tagger
+    from plait.recipes.internal import tagging
 
     stdin = cast(BufferedReader, sys.stdin.buffer)
     with _reporting(), stdin if file == "-" else open(file, "rb") as source:
-        for piece in tagging.tag_file(files.load_model(model), source, form):
+        for piece in tagging.tag_file(Tagger.load(model), source, form):
             sys.stdout.buffer.write(piece.encode())
             sys.stdout.buffer.flush()
 

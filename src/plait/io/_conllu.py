@@ -1,19 +1,27 @@
-"""CoNLL-U, the format of Universal Dependencies: https://universaldependencies.org/format.html."""
+"""CoNLL-U, the format of Universal Dependencies: https://universaldependencies.org/format.html.
+
+CoNLL-U Plus (https://universaldependencies.org/ext-format.html) is the same with other columns,
+which a first line names.
+"""
 
 import os
 import re
 import reprlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from plait.io._lines import fault, read_lines
 
 _LONGEST = 5_000_000  # Characters in a sentence.
 _NOT_A_WORD = re.compile("[0-9]+[-.][0-9]+")  # The ID of a multiword token or an empty node.
+_DECLARATION = re.compile(r"#\s*global\.columns\s*=(.*)", re.IGNORECASE)
 
 
 class Word(NamedTuple):
-    """A word of CoNLL-U: the number of its line in the file, and its ten columns as written."""
+    """A word of CoNLL-U: the number of its line in the file, and its ten columns as written.
+
+    A column that a CoNLL-U Plus file lacks is "_", except that a missing ID is the word's position.
+    """
 
     line: int
     id: str
@@ -26,6 +34,9 @@ class Word(NamedTuple):
     deprel: str
     deps: str
     misc: str
+
+
+_STANDARD_COLUMNS = [field.upper() for field in Word._fields[1:]]
 
 
 class Sentence(NamedTuple):
@@ -41,7 +52,9 @@ class Sentence(NamedTuple):
 
 
 def read_conllu(path: str | os.PathLike[str]) -> Iterator[Sentence]:
-    """Stream the sentences of a CoNLL-U file, gzipped or not.
+    """Stream the sentences of a CoNLL-U file, which may be compressed with gzip, bzip2 or xz.
+
+    A CoNLL-U Plus file is read by the columns that it declares.
 
     A malformed line raises a `ValueError` that names the file and the line. So does a sentence of
     over five million characters, its comments and all its columns included.
@@ -56,7 +69,7 @@ def parse_conllu(lines: Iterable[str], name: str) -> Iterator[Sentence]:
 
     No line is lost: spare blank lines, and comments that stand alone, make sentences of no words.
     """
-    sentence, size = Sentence([], {}), 0
+    sentence, size, columns = Sentence([], {}), 0, _STANDARD_COLUMNS
     for number, line in enumerate(lines, start=1):
         sentence.lines[number] = line
         size += len(line)
@@ -65,24 +78,67 @@ def parse_conllu(lines: Iterable[str], name: str) -> Iterator[Sentence]:
         if not line.strip():
             yield sentence
             sentence, size = Sentence([], {}), 0
-        elif not line.startswith("#"):
-            columns = line.rstrip().split("\t")
-            if complaint := _complaint(columns, position=len(sentence.words) + 1):
-                raise fault(name, number, complaint)
-            if columns[0].isdigit():
-                sentence.words.append(Word(number, *columns))
+            continue
+        try:
+            if not _is_comment(line, columns):
+                if word := _word(number, line, columns, position=len(sentence.words) + 1):
+                    sentence.words.append(word)
+            elif _DECLARATION.match(line):
+                if sentence.words:
+                    raise ValueError("expected a blank line before global.columns")
+                columns = conllu_columns([line])
+        except ValueError as error:
+            raise fault(name, number, str(error)) from None
     if sentence.lines:
         yield sentence
 
 
-def _complaint(columns: list[str], position: int) -> str | None:
-    if len(columns) != 10:
-        return f"expected 10 columns between tabs, got {len(columns)}"
-    word_id, form = columns[:2]
-    if word_id != str(position):
-        if _NOT_A_WORD.fullmatch(word_id):
+def conllu_columns(lines: Iterable[str], before: Sequence[str] | None = None) -> list[str]:
+    """The names of a sentence's columns, in capitals, for reading or changing its `lines`.
+
+    Args:
+        lines: The sentence's lines, of which one may be CoNLL-U Plus's `# global.columns = ...`.
+        before: The previous sentence's columns, which hold if no line declares others. By default,
+            the ten of CoNLL-U.
+    """
+    columns = list(before or _STANDARD_COLUMNS)
+    for declaration in filter(None, map(_DECLARATION.match, lines)):
+        columns = declaration[1].upper().split()
+        if "FORM" not in columns or len(set(columns)) < len(columns):
+            raise ValueError(
+                "expected global.columns to name distinct columns, with FORM among them, "
+                f"got {declaration[1].strip()[:200]!r}"
+            )
+    return columns
+
+
+def _is_comment(line: str, columns: list[str]) -> bool:
+    """Where the first column is not ID, a word's line may begin with "#" as well."""
+    if not line.startswith("#"):
+        return False
+    if columns[0] == "ID" or _DECLARATION.match(line):
+        return True
+    cells = line.rstrip().split("\t")
+    return len(cells) != len(columns) or (len(cells) == 1 and " " in cells[0])
+
+
+def _word(number: int, line: str, columns: list[str], position: int) -> Word | None:
+    """The word on a line, or None if the line is a multiword token or an empty node."""
+    cells = line.rstrip().split("\t")
+    if len(cells) != len(columns):
+        has_spaces = line[0].isdigit() and len(line.split()) >= len(columns) > len(cells)
+        advice = "; it seems to have spaces in place of tabs" if has_spaces else ""
+        raise ValueError(f"expected {len(columns)} columns between tabs, got {len(cells)}{advice}")
+    if columns is not _STANDARD_COLUMNS:
+        by_name = {"ID": str(position)} | dict(zip(columns, cells, strict=True))
+        cells = [by_name.get(column, "_") for column in _STANDARD_COLUMNS]
+    word = Word(number, *cells)
+    if word.id != str(position):
+        if _NOT_A_WORD.fullmatch(word.id):
             return None
-        return f"expected word {position} or a blank line, got the ID {reprlib.repr(word_id)}"
-    if not form:
-        return "expected a word in the second column, got nothing"
-    return None
+        raise ValueError(
+            f"expected word {position} or a blank line, got the ID {reprlib.repr(word.id)}"
+        )
+    if not word.form:
+        raise ValueError("expected a word in the FORM column, got nothing")
+    return word

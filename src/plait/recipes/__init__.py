@@ -1,3 +1,8 @@
-"""Whole programs on the public API. The command line runs them."""
+"""Whole programs on the public API, which the command line runs, and the models that they train."""
 
-__all__: list[str] = []
+from plait import _base
+from plait.recipes._tagger.tagger import Tagger
+
+__all__ = ["Tagger"]
+
+_base.publish(globals())

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,28 +11,36 @@ import numpy as np
 from numpy.typing import NDArray
 
 from plait.io import read_arrays, write_arrays
-from plait.recipes._tagger.model import Tagger
+from plait.recipes._tagger.model import Network
+from plait.recipes._tagger.multiword import MultiwordTokens
 from plait.recipes._tagger.training import Epoch, Training
 from plait.recipes._tagger.vocabulary import Vocabulary
 
 # Saved weights only fit the code that trained them. So a change to the network, or to how a word's
 # letters or features are computed, needs a new version.
-_VERSION = "1"
+_VERSIONS = {"model": ["1", "2"], "checkpoint": ["1"]}  # The last of each is written.
+_NETWORK = "bilstm"
 
 _Arrays = Mapping[str, NDArray[Any]]
 
 
-def save_model(model: Tagger, path: Path) -> None:
+def save_model(model: Network, multiword: MultiwordTokens, path: Path) -> None:
     words = model.vocabulary
-    about = {"tags": words.tags, "alphabet": words.alphabet, "counts": words.counts}
+    about = {
+        "network": {"kind": _NETWORK, "width": model.width},
+        "vocabulary": {"tags": words.tags, "alphabet": words.alphabet, "counts": words.counts},
+        "multiword_tokens": {"expansions": multiword.expansions, "clitics": multiword.clitics},
+    }
     _write(path, "model", {"model": model.state_dict()}, about)
 
 
-def load_model(path: Path) -> Tagger:
+def load_model(path: str | os.PathLike[str]) -> tuple[Network, MultiwordTokens]:
     parts, about = _read(path, "model")
-    model = Tagger(Vocabulary(**about), width=len(parts["model"]["reader.cells.0.state_weight"]))
+    if (kind := about["network"]["kind"]) != _NETWORK:
+        raise ValueError(f"{path}: expected a {_NETWORK} network, got {kind!r}; upgrade plait")
+    model = Network(Vocabulary(**about["vocabulary"]), about["network"]["width"])
     model.load_state_dict(parts["model"])
-    return model
+    return model, MultiwordTokens(**about["multiword_tokens"])
 
 
 def save_checkpoint(training: Training, path: Path) -> None:
@@ -63,26 +72,34 @@ def load_checkpoint(training: Training, path: Path) -> None:
 
 
 def _fingerprint(training: Training) -> str:
-    return hashlib.sha256(json.dumps([training.examples, training.held_out]).encode()).hexdigest()
+    parts = training.examples, training.held_out
+    text = json.dumps([[(example.words, example.tags) for example in part] for part in parts])
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def _write(path: Path, kind: str, parts: Mapping[str, _Arrays], about: object) -> None:
     arrays = {f"{part}.{name}": parts[part][name] for part in parts for name in parts[part]}
     # The JSON is stored as an array, not as metadata, so that the file's checksum covers it.
     arrays["about"] = np.frombuffer(json.dumps(about).encode(), np.uint8)
-    write_arrays(path, arrays, {f"plait_tagger_{kind}": _VERSION})
+    write_arrays(path, arrays, {f"plait_tagger_{kind}": _VERSIONS[kind][-1]})
 
 
-def _read(path: Path, kind: str) -> tuple[dict[str, dict[str, NDArray[Any]]], Any]:
+def _read(
+    path: str | os.PathLike[str], kind: str
+) -> tuple[dict[str, dict[str, NDArray[Any]]], Any]:
     arrays, metadata = read_arrays(path)
     version = metadata.get(f"plait_tagger_{kind}")
     if version is None or "about" not in arrays:
         raise ValueError(f"{path}: expected a {kind} from `plait tagger train`, got other arrays")
-    if version != _VERSION:
-        raise ValueError(f"{path}: expected version {_VERSION}, got {version!r}; upgrade plait")
+    if version not in _VERSIONS[kind]:
+        known = " or ".join(_VERSIONS[kind])
+        raise ValueError(f"{path}: expected version {known}, got {version!r}; upgrade plait")
     about = json.loads(arrays.pop("about").tobytes())
     parts: dict[str, dict[str, NDArray[Any]]] = {}
     for key, array in arrays.items():
         part, _, name = key.partition(".")
         parts.setdefault(part, {})[name] = array
+    if (kind, version) == ("model", "1"):  # It held only the vocabulary.
+        network = {"kind": _NETWORK, "width": len(parts["model"]["reader.cells.0.state_weight"])}
+        about = {"network": network, "vocabulary": about, "multiword_tokens": {}}
     return parts, about

@@ -15,13 +15,13 @@ _DROPOUT = 0.2
 _SMOOTHING = 0.1  # This share of each label is spread over all the tags.
 
 
-class Tagger(nn.Module):
+class Network(nn.Module):
     """Written for one word and one sentence at a time. The graph does the batching."""
 
     def __init__(self, vocabulary: Vocabulary, width: int) -> None:
         letter_width, spelling_width = width // 4, 3 * width // 8
         word_width = 2 * spelling_width
-        self.vocabulary = vocabulary
+        self.vocabulary, self.width = vocabulary, width
         self.embed_letter = nn.Embedding(len(vocabulary.alphabet) + 1, letter_width)
         # "Clue" means feature. Saved models have this name in them.
         self.embed_clue = nn.Embedding(len(vocabulary.counts), word_width)
@@ -53,9 +53,12 @@ class Tagger(nn.Module):
         return [self.score([vectors[word] for word in words]) for words in sentences]
 
     def loss(self, examples: list[Example], dropout_rng: Random) -> plait.Tensor:
-        """The cross-entropy, summed over all the words."""
+        """The cross-entropy, summed over the words that have a tag."""
         scores = plait.concat(self([example.words for example in examples], dropout_rng), axis=0)
-        labels = self.vocabulary.tag_rows(tag for example in examples for tag in example.tags)
+        tags = [tag for example in examples for tag in example.tags]
+        if None in tags:
+            scores = scores[[row for row, tag in enumerate(tags) if tag]]
+        labels = self.vocabulary.tag_rows(filter(None, tags))
         against_label = plait.cross_entropy(scores, labels).sum()
         against_all = -plait.log_softmax(scores).mean(-1).sum()
         return (1 - _SMOOTHING) * against_label + _SMOOTHING * against_all

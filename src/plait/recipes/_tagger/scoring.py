@@ -4,18 +4,22 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from plait.recipes._tagger.corpus import Example, batches
-from plait.recipes._tagger.model import WORDS_AT_ONCE, Tagger
+from plait.recipes._tagger.model import WORDS_AT_ONCE, Network
 
 
 @dataclass
 class Score:
-    """A word is unknown if the training text did not have it, in upper or lower case."""
+    """A word is unknown if the training text did not have it, in upper or lower case.
+
+    Words that the treebank leaves untagged count only in `untagged_words`.
+    """
 
     sentences: int = 0
     words: int = 0
     correct: int = 0
     unknown_words: int = 0
     unknown_correct: int = 0
+    untagged_words: int = 0
 
     @property
     def accuracy(self) -> float:
@@ -26,13 +30,16 @@ class Score:
         return 100 * self.unknown_correct / self.unknown_words if self.unknown_words else None
 
 
-def evaluate(model: Tagger, examples: Iterable[Example]) -> Score:
+def evaluate(model: Network, examples: Iterable[Example]) -> Score:
     score = Score()
     for batch in batches(examples, WORDS_AT_ONCE):
         guesses = model.tag([example.words for example in batch])
-        for (words, tags), guessed in zip(batch, guesses, strict=True):
+        for example, guessed in zip(batch, guesses, strict=True):
             score.sentences += 1
-            for word, tag, guess in zip(words, tags, guessed, strict=True):
+            for word, tag, guess in zip(example.words, example.tags, guessed, strict=True):
+                if tag is None:
+                    score.untagged_words += 1
+                    continue
                 score.words += 1
                 score.correct += guess == tag
                 if word not in model.vocabulary:

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import plait
 from plait import cluster
-from plait.recipes._tagger.corpus import Example, batches, count_words, deal
-from plait.recipes._tagger.model import Tagger
+from plait.recipes._tagger.corpus import Example, batches, count_tags, count_words, deal
+from plait.recipes._tagger.model import Network
 from plait.recipes._tagger.scoring import evaluate
 from plait.recipes._tagger.vocabulary import Vocabulary
 
@@ -25,7 +25,7 @@ class Settings(NamedTuple):
 
 
 class Epoch(NamedTuple):
-    loss: float  # The mean over the training words.
+    loss: float  # The mean over the tagged training words.
     accuracy: float  # On the held-out sentences, in percent.
 
 
@@ -46,7 +46,7 @@ class Training:
         self.examples, self.held_out, self.settings = examples, held_out, settings
         self.words = count_words(examples)
         plait.seed(settings.seed)
-        self.model = Tagger(Vocabulary.of(examples), settings.width)
+        self.model = Network(Vocabulary.of(examples), settings.width)
         self.optimizer = plait.optim.Adam(self.model.parameters(), clip=5)
         self.history: list[Epoch] = []
         self.best_weights = self.model.state_dict()
@@ -69,9 +69,9 @@ class Training:
         self.optimizer = plait.distribute(self.optimizer, reduce="sum")
         self.history = cluster.broadcast(self.history)
         while not self.finished:
-            loss = sum(cluster.gather(self._pass_over_examples(threads, advance))) / self.words
+            loss = sum(cluster.gather(self._pass_over_examples(threads, advance)))
             accuracy = cluster.broadcast(evaluate(self.model, self.held_out).accuracy)
-            self.history.append(Epoch(loss, accuracy))
+            self.history.append(Epoch(loss / count_tags(self.examples), accuracy))
             if self.best_epoch == len(self.history):
                 self.best_weights = self.model.state_dict()
             yield self.history[-1]

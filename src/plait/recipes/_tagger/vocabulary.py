@@ -54,10 +54,15 @@ class Vocabulary:
         # Rare letters are left out, so that the network learns to handle unknown ones.
         seen = Counter(letter for word in words for letter in letters(word))
         alphabet = sorted(letter for letter, count in seen.items() if count > 1)
-        return cls(sorted({tag for example in examples for tag in example.tags}), alphabet, counts)
+        tags = sorted({tag for example in examples for tag in example.tags if tag})
+        return cls(tags, alphabet, counts)
 
     def __contains__(self, word: object) -> bool:
         return f"word:{normal(str(word)).lower()}" in self.counts
+
+    def has_form(self, word: str) -> bool:
+        """Whether the training text had this word with exactly these capitals."""
+        return f"form:{normal(word)}" in self.counts
 
     def tag_rows(self, tags: Iterable[str]) -> list[int]:
         return [self._tag_rows[tag] for tag in tags]
