@@ -24,19 +24,15 @@ def test_each_parameter_is_found_once_whatever_holds_it():
     assert repr(Model()) == "<Model with 12 weights>"
 
 
-def test_a_deque_is_searched_like_a_list():
-    model = nn.Module()
-    model.layers = deque([nn.Linear(2, 3)])
-    assert list(model.state_dict()) == ["layers.0.weight", "layers.0.bias"]
-
-
-@pytest.mark.parametrize("kind", [set, frozenset])
+@pytest.mark.parametrize("kind", [set, frozenset, deque])
 @pytest.mark.filterwarnings("error")
-def test_parameters_that_only_a_set_holds_get_a_warning(kind):
+def test_parameters_that_only_a_set_or_a_deque_holds_get_a_warning(kind):
     model, layer = nn.Module(), nn.Linear(2, 3)
     model.words, model.held = kind(["a", ("b", 1)]), [kind([layer])]
     for method in model.parameters, model.state_dict:
-        with pytest.warns(UserWarning, match=r"held\.0 is a set.*Keep them in a list"):
+        with pytest.warns(
+            UserWarning, match=rf"held\.0 is a {kind.__name__},.*Keep them in a list"
+        ):
             assert not method()
     model.layer = layer
     assert len(model.parameters()) == 2

@@ -20,8 +20,8 @@ class KeptElsewhere:
 class Module(Checkpointed):
     """Anything made of parameters. A subclass sets attributes, and needs no `super().__init__()`.
 
-    Parameters are found in its attributes, and in the modules, lists, tuples, deques and dicts
-    there. A set has no order to name them by, so parameters that only a set holds get a warning.
+    Parameters are found in its attributes, and in the modules, lists, tuples and dicts there.
+    Those that only a set or a deque holds are left out, with a warning.
     `print(module)` shows its layers and their sizes.
     """
 
@@ -30,13 +30,13 @@ class Module(Checkpointed):
     def named_parameters(self) -> list[tuple[str, Parameter]]:
         """Each parameter once, frozen ones too, under the first dotted path that leads to it."""
         named, members = [], list(_walk(self))
-        _warn_if_only_in_sets(members)
         for member in members:
             if isinstance(member.value, Parameter) and member.is_first:
                 member.value._name_in_module = member.path
                 named.append((member.path, member.value))
             elif not isinstance(member.holder, Module):  # `__setattr__` has seen the others.
                 _warn_if_cut_off(member.path, member.value)
+        _warn_if_left_out(members, (parameter for _, parameter in named))
         return named
 
     def parameters(self) -> list[Parameter]:
@@ -90,10 +90,10 @@ class Module(Checkpointed):
 
     def _inventory(self) -> Inventory:
         found, members = Inventory(), list(_walk(self))
-        _warn_if_only_in_sets(members)
         for name, parameter in self._named(members):
             if found.parameters.setdefault(name, parameter) is not parameter:
                 raise ValueError(f"[Module] expected distinct names, got two parameters at {name}")
+        _warn_if_left_out(members, found.parameters.values())
         for member in members:
             if isinstance(member.value, Module) and member.is_first:
                 for attribute in member.value._frozen_attributes():
@@ -133,12 +133,13 @@ class _Member(NamedTuple):
     value: object
     path: str
     first_path: str  # Another path, if the walk has been here before.
-    holder: object  # The module, list, tuple, deque or dict that it is in.
+    holder: object  # The module, list, tuple or dict that it is in.
     owners: tuple[str, ...]  # The paths of the modules that it is inside, outermost first.
     is_first: bool
 
 
-_WALKED = (Tensor, Module, KeptElsewhere, list, tuple, deque, dict, set, frozenset)
+_NOT_SEARCHED = (set, frozenset, deque)
+_WALKED = (Tensor, Module, KeptElsewhere, list, tuple, dict, *_NOT_SEARCHED)
 
 
 def _walk(root: object) -> Iterator[_Member]:
@@ -161,7 +162,7 @@ def _contents(value: object) -> Iterable[tuple[object, object]]:
         return vars(value).items()
     if isinstance(value, dict):
         return value.items()
-    return enumerate(value) if isinstance(value, list | tuple | deque) else ()
+    return enumerate(value) if isinstance(value, list | tuple) else ()
 
 
 def _join(path: str, key: object) -> str:
@@ -178,15 +179,16 @@ def _warn_if_cut_off(name: str, value: object) -> None:
         )
 
 
-def _warn_if_only_in_sets(members: list[_Member]) -> None:
-    found = {id(member.value) for member in members}
+def _warn_if_left_out(members: list[_Member], listed: Iterable[Parameter]) -> None:
+    """A set has no order to name parameters by, and saved files have never had a deque's."""
+    found = set(map(id, listed))
     for member in members:
-        if isinstance(member.value, set | frozenset) and member.is_first:
+        if isinstance(member.value, _NOT_SEARCHED) and member.is_first:
             inside = (one.value for one in _walk(list(member.value)))
             if any(isinstance(value, Parameter) and id(value) not in found for value in inside):
                 warnings.warn(
-                    f"[Module] {member.path} is a set, which has no order to name parameters by, "
-                    "so those in it will not be trained or saved. Keep them in a list or a dict",
+                    f"[Module] {member.path} is a {type(member.value).__name__}, so the parameters "
+                    "in it will not be trained or saved. Keep them in a list or a dict",
                     stacklevel=3,
                 )
 
