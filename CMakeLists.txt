@@ -26,15 +26,15 @@ else()
 endif()
 
 # Everything that needs no Python.
-file(GLOB engine_sources CONFIGURE_DEPENDS core/*/*.cpp)
-list(FILTER engine_sources EXCLUDE REGEX "core/bindings/|core/kernels/compiled.cpp")
+file(GLOB engine_sources CONFIGURE_DEPENDS core/*/*.cpp core/backend/*/*.cpp)
+list(FILTER engine_sources EXCLUDE REGEX core/bindings/)
 add_library(engine STATIC ${engine_sources})
 target_include_directories(engine PUBLIC core)
 target_compile_options(engine PUBLIC -Wall)
 target_link_libraries(engine PUBLIC Threads::Threads)
 
 function(add_kernels name lanes)
-  add_library(${name} OBJECT core/kernels/compiled.cpp)
+  add_library(${name} OBJECT core/backend/cpu/kernels/compiled.cpp)
   target_include_directories(${name} PRIVATE core)
   target_compile_definitions(${name} PRIVATE
     PLAIT_TABLE=${name}_kernels PLAIT_NAME="${name}" PLAIT_LANES=${lanes})

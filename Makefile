@@ -14,7 +14,7 @@ CORE_TESTS := $(wildcard $(addprefix tests/,engine ops nn optim memory threads))
 LOWEST_TESTS := $(addprefix tests/,cli tagger io released engine/test_exports.py \
 	threads/test_map.py pserver/test_processes.py cluster/test_run.py cluster/test_distribute.py)
 
-CORE := $(wildcard core/*/*.cpp core/*/*.h)
+CORE := $(shell find core -name "*.cpp" -o -name "*.h")
 CPP := $(CORE) $(wildcard tests/*/*.cpp benchmarks/*.cpp)
 
 .PHONY: build demo test torch soak bench dist lint lint-workflows format clean sanitized

@@ -19,9 +19,13 @@ SOURCE_SUFFIXES = {".py", ".pyi", ".h", ".cpp", ".cu", ".cuh"}
 CORE_LAYERS = [
     ["bindings"],
     ["tables"],
-    ["graph", "schedule", "primitives"],
+    ["schedule"],
+    ["passes"],
+    ["ops"],
+    ["graph"],
     ["values"],
-    ["kernels"],
+    ["backend/cpu"],
+    ["backend"],
     ["memory"],
     ["base"],
 ]

@@ -23,9 +23,19 @@ DType buffer_dtype(const Py_buffer& buffer) {
   fail(Fault::type, "expected an array of float32, int64 or bool");
 }
 
+// Keeps an array alive for NumPy.
+struct Holder {
+  explicit Holder(std::shared_ptr<Array> held) : array(std::move(held)) {
+    array->packed.add_view();
+  }
+  ~Holder() { array->packed.drop_view(); }
+  Holder(const Holder&) = delete;
+
+  std::shared_ptr<Array> array;
+};
+
 template <class... Traits>
 nb::object share(std::shared_ptr<Array> array) {
-  using Holder = std::shared_ptr<Array>;
   const Type& type = array->type;
   std::array<size_t, Shape::max_rank> lengths;
   std::ranges::copy(type.shape, lengths.begin());
@@ -49,7 +59,7 @@ std::shared_ptr<Array> from_numpy(nb::handle given) {
   const std::unique_ptr<Py_buffer, decltype(&PyBuffer_Release)> held(&buffer, PyBuffer_Release);
   const std::vector<int64_t> lengths(buffer.shape, buffer.shape + buffer.ndim);
   const Type type(Shape(lengths), buffer_dtype(buffer));
-  auto copy = Array::copy_of(type, buffer.buf);
+  auto copy = Array::from_host(type, buffer.buf);
   if (type.dtype != DType::boolean) return copy;
   // NumPy takes any byte but zero as true; C++ allows only 1.
   for (uint8_t& byte : std::span(copy->data<uint8_t>(), type.size)) byte = byte != 0;

@@ -6,7 +6,7 @@
 #include "base/error.h"
 #include "bindings/arrays.h"
 #include "bindings/bind.h"
-#include "bindings/custom.h"
+#include "bindings/export.h"
 #include "bindings/handle.h"
 #include "bindings/recording.h"
 
@@ -15,108 +15,11 @@ namespace {
 
 using namespace nb::literals;
 
-nb::tuple describe(const Type& type) {
-  return nb::make_tuple(shape_tuple(type.shape), int(type.dtype));
-}
-
-// node -> (its value, its parameter or None)
-nb::dict export_leaves(Graph& graph) {
-  Tape& tape = graph.tape();
-  nb::dict leaves;
-  for (uint32_t index = 0; index < tape.sources().size(); ++index) {
-    const Tape::Source& source = tape.sources()[index];
-    std::shared_ptr<Array> array =
-        source.weights ? tape.snapshot().whole(*source.weights) : source.array;
-    const nb::handle parameter = source.weights ? graph.parameter_at(index) : nb::none();
-    leaves[nb::int_(source.leaf.node)] = nb::make_tuple(to_numpy(array, false), parameter);
-  }
-  for (NodeId id = 0; id < tape.size(); ++id) {
-    const Node& node = tape[id];
-    for (size_t slot = 0; node.signature && slot < node.signature->operands.size(); ++slot) {
-      const NodeId input = tape.operand(node, slot).node;
-      if (tape[input].kind != Node::Kind::literal) continue;
-      const auto array =
-          Array::copy_of({{}, node.signature->operands[slot]->dtype}, tape[input].value);
-      leaves[nb::int_(input)] = nb::make_tuple(to_numpy(array, false), nb::none());
-    }
-  }
-  return leaves;
-}
-
-// The fields of `Batch` in array_executor.py.
-nb::tuple export_batch(const Tape& tape, std::span<const NodeId> members) {
-  const Signature& signature = *tape[members[0]].signature;
-  nb::list attributes, types, nodes, operands;
-  for (int64_t value : signature.attributes) {
-    const bool real = signature.primitive->has_float_attributes();
-    attributes.append(real ? nb::cast(attribute_float(value)) : nb::cast(value));
-  }
-  for (NodeId id : members) nodes.append(id);
-  for (size_t slot = 0; slot < signature.operands.size(); ++slot) {
-    nb::list places;
-    for (NodeId id : members) {
-      const Operand operand = tape.operand(tape[id], slot);
-      places.append(nb::make_tuple(operand.node, operand.offset));
-    }
-    types.append(describe(*signature.operands[slot]));
-    operands.append(places);
-  }
-  const auto* custom = dynamic_cast<const Custom*>(signature.primitive.get());
-  return nb::make_tuple(signature.primitive->name, custom ? custom->rule : nb::none(), attributes,
-                        nodes, operands, types, describe(*signature.result), signature.parts);
-}
-
-nb::list export_batches(Graph& graph) {
-  nb::list batches;
-  for (auto members : graph.whole_schedule().batches)
-    batches.append(export_batch(graph.tape(), members));
-  return batches;
-}
-
-nb::tuple export_graph(Graph& graph) {
-  Graph::Use use(graph);
-  const nb::list batches = export_batches(graph);
-  return nb::make_tuple(export_leaves(graph), batches);
-}
-
-// As `export_graph`, with each leaf's shape in place of a value that the graph may no longer have.
-nb::tuple export_outline(Graph& graph) {
-  Graph::Use use(graph);
-  nb::dict leaves;
-  for (uint32_t index = 0; index < graph.tape().sources().size(); ++index) {
-    const Tape::Source& source = graph.tape().sources()[index];
-    const nb::handle parameter = source.weights ? graph.parameter_at(index) : nb::none();
-    leaves[nb::int_(source.leaf.node)] =
-        nb::make_tuple(shape_tuple(source.leaf.type->shape), parameter);
-  }
-  return nb::make_tuple(leaves, export_batches(graph));
-}
-
-// primitive -> (its nodes, its batches)
-std::map<std::string, std::pair<size_t, size_t>> tally(Graph& graph) {
-  Graph::Use use(graph);
-  std::map<std::string, std::pair<size_t, size_t>> counts;
-  for (auto members : graph.whole_schedule().batches) {
-    auto& [nodes, batches] = counts[graph.tape()[members[0]].signature->primitive->name];
-    nodes += members.size();
-    ++batches;
-  }
-  return counts;
-}
-
 const Handle::InGraph& recorded(nb::handle tensor, const char* role) {
   if (const Handle::InGraph* place = Handle::of(tensor).in_graph()) return *place;
   fail(Fault::state, "expected ", role,
        " that was computed in a graph, got a constant or a parameter; compute it inside `with "
        "plait.Graph():`");
-}
-
-nb::object gradient_of(nb::handle loss, nb::handle target) try {
-  const Handle::InGraph &from = recorded(loss, "a loss"), &to = recorded(target, "a tensor");
-  if (from.graph != to.graph) fail(Fault::state, "expected a tensor of the loss's graph");
-  return to_numpy(from.graph->gradient_at(from, to), true);
-} catch (const Error& error) {
-  throw error.in("gradient");
 }
 
 void set_input(nb::handle input, nb::handle array) try {
@@ -126,18 +29,52 @@ void set_input(nb::handle input, nb::handle array) try {
   throw error.in("set");
 }
 
-nb::list backward(nb::handle loss, nb::handle tensor_class) try {
-  PyTypeObject* type = Handle::checked_class(tensor_class);
-  const Handle::InGraph& place = recorded(loss, "a loss");
-  nb::list found;
-  for (const auto& [parameter, gradient] : place.graph->backward(place)) {
-    found.append(nb::make_tuple(parameter,
-                                gradient.rows ? Handle::make(type, gradient.rows) : nb::none(),
-                                Handle::make(type, gradient.values), gradient.sum_squares));
+// With no cotangent, the output is a loss.
+GradientRequest::Seed seed_of(Ref output, nb::handle cotangent) {
+  const Type& type = *output.type;
+  if (cotangent.is_none()) {
+    if (type.size == 1 && type.dtype == DType::float32) return {output, nullptr};
+    fail(Fault::value, "expected a loss of one float32 number, got ", dtype_name(type.dtype),
+         " of shape ", type.shape, "; sum or average it first");
   }
-  return found;
+  const std::shared_ptr<Array>& given = Handle::of(cotangent).constant();
+  if (type.dtype == DType::float32 && given->type == type) return {output, given};
+  fail(Fault::value, "expected a float32 output and a cotangent of its shape, got ",
+       dtype_name(type.dtype), " of shape ", type.shape, " and ", given->type.shape);
+}
+
+// Gives a list of (parameter, rows, values, sum of squares), and a list of the targets' gradients.
+nb::tuple backward(nb::handle tensor_class, const std::string& name, nb::list outputs,
+                   nb::list cotangents, nb::list targets, bool parameters) try {
+  PyTypeObject* type = Handle::checked_class(tensor_class);
+  Graph& graph = *recorded(outputs[0], cotangents[0].is_none() ? "a loss" : "an output").graph;
+  const Graph::Use use(graph);
+  const auto find = [&](nb::handle tensor) {
+    const Handle::InGraph& place = recorded(tensor, "a tensor");
+    if (place.graph != &graph)
+      fail(Fault::state, "expected tensors of one graph, got tensors of two");
+    return graph.find(place);
+  };
+  GradientRequest request{.parameters = parameters};
+  for (size_t at = 0; at < outputs.size(); ++at) {
+    request.seeds.push_back(seed_of(find(outputs[at]), cotangents[at]));
+  }
+  for (nb::handle target : targets) {
+    const auto* constant = std::get_if<Handle::Constant>(&Handle::of(target).target);
+    request.targets.push_back(constant ? graph.tape().constant(*constant) : find(target));
+  }
+  const GradientResult result = graph.backward(request);
+  nb::list of_parameters, of_targets;
+  for (const Gradient& gradient : result.parameters) {
+    of_parameters.append(
+        nb::make_tuple(graph.parameter_at(gradient.source),
+                       gradient.rows ? Handle::make(type, gradient.rows) : nb::none(),
+                       Handle::make(type, gradient.values), gradient.sum_squares));
+  }
+  for (const auto& gradient : result.targets) of_targets.append(Handle::make(type, gradient));
+  return nb::make_tuple(of_parameters, of_targets);
 } catch (const Error& error) {
-  throw error.in("grad");
+  throw error.in(name);
 }
 
 nb::object tensor_at(nb::handle tensor_class, nb::object owner, NodeId node) {
@@ -145,9 +82,8 @@ nb::object tensor_at(nb::handle tensor_class, nb::object owner, NodeId node) {
   Graph& graph = nb::cast<Graph&>(owner);
   const auto locate = [&] {
     const Graph::Use use(graph);
-    const Ref ref = graph.tape().whole_of(node);
-    graph.add_reader(node);
-    return graph.place(ref);
+    graph.evaluator().undo_passes();
+    return graph.add_handle(graph.tape().whole_of(node));
   };
   return Handle::make(type, Handle::InGraph{locate(), owner, &graph});
 }
@@ -183,12 +119,13 @@ void exit_graph(nb::handle graph, nb::args) {
 
 void bind_graph(nb::module_& module) {
   nb::class_<Graph>(module, "Graph")
-      .def(nb::init<std::shared_ptr<Pool>, bool, bool>(), "pool"_a, "grad"_a, "batching"_a)
+      .def(nb::init<std::shared_ptr<Pool>, bool, bool, bool>(), "pool"_a, "grad"_a, "batching"_a,
+           "passes"_a)
       .def("__enter__", enter_graph)
       .def("__exit__", exit_graph)
       .def("_evaluate", &Graph::evaluate)
       .def("_release_weights", &Graph::release_weights, "renewable"_a)
-      .def("_length", &Graph::length)
+      .def("_checkpoint", &Graph::checkpoint)
       .def("_truncate", &Graph::truncate, "length"_a)
       .def("_forget", &Graph::forget)
       .def("_close", &Graph::close, "reason"_a)
@@ -203,10 +140,10 @@ void bind_graph(nb::module_& module) {
       .def("_export", export_graph)
       .def("_outline", export_outline)
       .def("_tally", tally);
-  module.def("gradient_of", gradient_of);
   module.def("tensor_at", tensor_at);
   module.def("set_input", set_input);
-  module.def("backward", backward, "loss"_a.none(), "tensor_class"_a);
+  module.def("backward", backward, "tensor_class"_a, "name"_a, "outputs"_a, "cotangents"_a,
+             "targets"_a, "parameters"_a = true);
 }
 
 }  // namespace plait

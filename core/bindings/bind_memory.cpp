@@ -78,19 +78,6 @@ nb::tuple snapshot(const Pool& pool) {
   return nb::make_tuple(stats_tuple(taken.stats), pieces, history, taken.stride);
 }
 
-nb::list trace(Pool& pool, size_t most) {
-  nb::list events;
-  for (const auto [address, size] : pool.trace(most)) {
-    events.append(nb::make_tuple(reinterpret_cast<uintptr_t>(address), size));
-  }
-  return events;
-}
-
-// Room for the arenas of one forward and one backward pass.
-std::shared_ptr<Pool> make_fixed_pool(size_t arena) {
-  return std::make_shared<Pool>(Pool::Settings{.max_chunk = 2 * arena, .fixed_arena = arena});
-}
-
 std::shared_ptr<Pool> make_pool(size_t min_chunk, size_t max_chunk, std::optional<size_t> limit,
                                 std::optional<nb::bytes> spill_folder, bool free_idle) {
   Pool::Settings settings{min_chunk, max_chunk, limit, free_idle};
@@ -128,11 +115,9 @@ void bind_memory(nb::module_& module) {
       .def("alloc", allocate)
       .def("stats", [](const Pool& self) { return stats_tuple(self.stats()); })
       .def("trim", &Pool::trim)
-      .def("snapshot", snapshot)
-      .def("trace", trace);
+      .def("snapshot", snapshot);
   module.def("make_pool", make_pool, "min_chunk"_a, "max_chunk"_a, "limit"_a.none(),
              "spill_folder"_a.none(), "free_idle"_a);
-  module.def("make_fixed_pool", make_fixed_pool);
   module.def("default_pool", [] { return default_pool(); });
 }
 

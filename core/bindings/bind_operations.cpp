@@ -8,7 +8,7 @@
 #include "bindings/bind.h"
 #include "bindings/custom.h"
 #include "bindings/shortcut.h"
-#include "primitives/registry.h"
+#include "ops/registry.h"
 
 namespace plait {
 namespace {
@@ -29,15 +29,21 @@ PyTypeObject* callable_type = nullptr;
 Operation& operation_in(PyObject* self) { return reinterpret_cast<Callable*>(self)->operation; }
 
 int64_t attribute(const Operation& operation, PyObject* value) {
-  if (PyFloat_Check(value) && operation.primitive->has_float_attributes()) {
-    return float_attribute(PyFloat_AS_DOUBLE(value));
-  }
   if (!PyIndex_Check(value)) {
     fail(Fault::type, "[", operation.name, "] expected an integer, got ", Py_TYPE(value)->tp_name);
   }
   const auto number = int64_t(PyNumber_AsSsize_t(value, nullptr));
   if (number == -1 && PyErr_Occurred()) throw nb::python_error();
   return number;
+}
+
+size_t attribute_position(const Operation& operation, PyObject* name) {
+  const Primitive& primitive = *operation.primitive;
+  for (size_t at = 0; at < primitive.named_attribute_count(); ++at) {
+    if (PyUnicode_CompareWithASCIIString(name, primitive.attribute_names[at].c_str()) == 0)
+      return at;
+  }
+  fail(Fault::type, "[", operation.name, "] has no attribute ", PyUnicode_AsUTF8(name));
 }
 
 // operation(*operands)
@@ -49,16 +55,25 @@ PyObject* call(PyObject* self, PyObject* const* arguments, size_t count, PyObjec
   });
 }
 
-// operation.apply(operands, *attributes)
-PyObject* apply(PyObject* self, PyObject* const* arguments, Py_ssize_t count) {
+// operation.apply(operands, *lengths, **attributes)
+PyObject* apply(PyObject* self, PyObject* const* arguments, Py_ssize_t count, PyObject* keywords) {
   return guarded([=] {
     const Operation& operation = operation_in(self);
     std::array<int64_t, 1 + 2 * Shape::max_rank> attributes;
-    if (count < 1 || size_t(count - 1) > attributes.size()) {
+    size_t attribute_count = operation.attributes.size();
+    if (count < 1 || (count > 1 && !operation.primitive->takes_any_number_of_attributes())) {
+      fail(Fault::type, "[", operation.name, "] expected the operands, and attributes by name");
+    }
+    if (attribute_count + count - 1 > attributes.size()) {
       fail(Fault::value, "[", operation.name, "] expected at most ", Shape::max_rank, " axes");
     }
+    std::ranges::copy(operation.attributes, attributes.begin());
     for (Py_ssize_t at = 1; at < count; ++at) {
-      attributes[at - 1] = attribute(operation, arguments[at]);
+      attributes[attribute_count++] = attribute(operation, arguments[at]);
+    }
+    for (Py_ssize_t at = 0; keywords && at < PyTuple_GET_SIZE(keywords); ++at) {
+      attributes[attribute_position(operation, PyTuple_GET_ITEM(keywords, at))] =
+          attribute(operation, arguments[count + at]);
     }
     if (!Py_TYPE(arguments[0])->tp_iter && !PySequence_Check(arguments[0])) {
       fail(Fault::type, "[", operation.name, "] expected a list of tensors, got ",
@@ -70,7 +85,7 @@ PyObject* apply(PyObject* self, PyObject* const* arguments, Py_ssize_t count) {
                                                        nb::handle(arguments[0]));
     return operation.record(
         {&PyTuple_GET_ITEM(operands.ptr(), 0), size_t(PyTuple_GET_SIZE(operands.ptr()))},
-        {attributes.data(), size_t(count - 1)});
+        {attributes.data(), attribute_count});
   });
 }
 
@@ -89,7 +104,9 @@ nb::object make_callable(Operation operation) {
 
 void add_callable_type(nb::module_& module) {
   static PyMethodDef methods[] = {
-      {"apply", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(apply)), METH_FASTCALL}, {}};
+      {"apply", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(apply)),
+       METH_FASTCALL | METH_KEYWORDS},
+      {}};
   static PyMemberDef members[] = {
       {"__vectorcalloffset__", T_PYSSIZET, offsetof(Head, call), READONLY}, {}};
   PyType_Slot slots[] = {{Py_tp_call, reinterpret_cast<void*>(PyVectorcall_Call)},
@@ -106,25 +123,33 @@ void add_callable_type(nb::module_& module) {
 
 nb::object unless_none(nb::object object) { return object.is_none() ? nb::object() : object; }
 
-nb::object make_operation(std::shared_ptr<Dialect> dialect, const std::string& primitive,
-                          nb::args attributes, const std::string& name, bool numbers, bool swapped,
-                          nb::object otherwise) {
+nb::object make_operation(std::shared_ptr<Frontend> frontend, const std::string& primitive,
+                          const std::string& name, bool numbers, bool swapped, nb::object otherwise,
+                          nb::kwargs attributes) {
   Operation operation{name.empty() ? primitive : name,
                       find_primitive(primitive),
-                      std::move(dialect),
+                      std::move(frontend),
                       {},
                       numbers,
                       swapped,
                       unless_none(otherwise)};
-  for (nb::handle value : attributes)
-    operation.attributes.push_back(attribute(operation, value.ptr()));
+  operation.attributes.resize(operation.primitive->named_attribute_count());
+  for (const auto [key, value] : attributes) {
+    if (operation.primitive->takes_any_number_of_attributes()) {
+      for (nb::handle each : value)
+        operation.attributes.push_back(attribute(operation, each.ptr()));
+    } else {
+      operation.attributes[attribute_position(operation, key.ptr())] =
+          attribute(operation, value.ptr());
+    }
+  }
   return make_callable(std::move(operation));
 }
 
-nb::object make_custom(std::shared_ptr<Dialect> dialect, const std::string& name,
+nb::object make_custom(std::shared_ptr<Frontend> frontend, const std::string& name,
                        const std::vector<int64_t>& shape, uint8_t dtype, nb::object rule) try {
   const Type result(Shape(shape), std::min(DType(dtype), DType::float32));
-  return make_callable({name, std::make_shared<Custom>(name, result, rule), std::move(dialect)});
+  return make_callable({name, std::make_shared<Custom>(name, result, rule), std::move(frontend)});
 } catch (const Error& error) {
   throw error.in(name);
 }
@@ -150,18 +175,18 @@ void bind_operations(nb::module_& module) {
   bind_shortcut(module);
   module.def("shortcut", shortcut);
   add_callable_type(module);
-  nb::class_<Dialect>(module, "Dialect")
+  nb::class_<Frontend>(module, "Frontend")
       .def(
           "__init__",
-          [](Dialect* self, nb::object coerce, nb::object own_graph, nb::object start_graph) {
-            std::construct_at(self, Dialect{{}, coerce, unless_none(own_graph), start_graph});
+          [](Frontend* self, nb::object coerce, nb::object own_graph, nb::object start_graph) {
+            std::construct_at(self, Frontend{{}, coerce, unless_none(own_graph), start_graph});
           },
           "coerce"_a, "own_graph"_a = nb::none(), "start_graph"_a = nb::none())
-      .def_ro("tensor_class", &Dialect::tensor_class)
-      .def("adopt",
-           [](Dialect& self, nb::handle model) { return self.tensor_class = lighten_class(model); })
-      .def("operation", make_operation, "primitive"_a, "attributes"_a, nb::kw_only(), "name"_a = "",
-           "numbers"_a = true, "swapped"_a = false, "otherwise"_a = nb::none())
+      .def_ro("tensor_class", &Frontend::tensor_class)
+      .def("adopt", [](Frontend& self,
+                       nb::handle model) { return self.tensor_class = lighten_class(model); })
+      .def("operation", make_operation, "primitive"_a, nb::kw_only(), "name"_a = "",
+           "numbers"_a = true, "swapped"_a = false, "otherwise"_a = nb::none(), "attributes"_a)
       .def("custom", make_custom);
   module.def("primitive_names", primitive_names);
   module.attr("current_graph") = current_graph_variable();

@@ -3,7 +3,7 @@
 #include <unordered_map>
 
 #include "bindings/bind.h"
-#include "schedule/trace.h"
+#include "graph/trace.h"
 
 namespace plait {
 namespace {
@@ -11,14 +11,13 @@ namespace {
 // The fields that `Profile` reads.
 nb::tuple export_trace() {
   const Trace trace = stop_trace();
-  // One tuple for each signature, so that Python can tell signatures apart by identity.
-  std::unordered_map<const TraceLabel*, nb::object> labels{{nullptr, nb::make_tuple("", "", 0)}};
+  // One tuple for each class of batches, so that Python can tell them apart by identity.
+  std::unordered_map<const TraceLabel*, nb::object> labels{{nullptr, nb::make_tuple("", "")}};
   nb::list events;
   for (const TraceEvent& event : trace.events) {
     nb::object& label = labels[event.label.get()];
-    if (!label)
-      label = nb::make_tuple(event.label->primitive, event.label->shapes, event.label->flops);
-    events.append(nb::make_tuple(event.phase, label, event.nodes, event.thread,
+    if (!label) label = nb::make_tuple(event.label->primitive, event.label->weights);
+    events.append(nb::make_tuple(event.phase, label, event.nodes, event.flops, event.thread,
                                  event.start - trace.start, event.duration));
   }
   return nb::make_tuple(events, trace.events_dropped, trace.duration, trace.recording_time,

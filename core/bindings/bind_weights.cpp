@@ -5,7 +5,7 @@
 #include "bindings/arrays.h"
 #include "bindings/bind.h"
 #include "bindings/handle.h"
-#include "schedule/trace.h"
+#include "graph/trace.h"
 #include "values/update.h"
 
 namespace plait {
@@ -25,13 +25,13 @@ std::vector<std::shared_ptr<Weights>> weights_of(const std::vector<nb::object>& 
 
 void update(const std::string& rule, const std::vector<Coefficients>& coefficients,
             const std::vector<nb::tuple>& entries, bool hogwild) try {
-  std::vector<Update> updates;
+  std::vector<ParameterUpdate> updates;
   size_t elements = 0;
   for (const nb::tuple& entry : entries) {
     if (entry.size() != 4) fail(Fault::value, "expected (parameter, rows, gradient, state)");
-    Update& next =
-        updates.emplace_back(Update{Handle::of(entry[0]).parameter(), constant_or_null(entry[1]),
-                                    constant_or_null(entry[2]), coefficients.at(updates.size())});
+    ParameterUpdate& next = updates.emplace_back(
+        ParameterUpdate{Handle::of(entry[0]).parameter(), constant_or_null(entry[1]),
+                        constant_or_null(entry[2]), coefficients.at(updates.size())});
     for (nb::handle state : entry[3]) next.state.push_back(Handle::of(state).constant());
     elements += next.weights->type.size;
   }
@@ -91,26 +91,21 @@ nb::list read_together(const std::vector<nb::object>& parameters) {
 double sum_squares(nb::handle constant) {
   const Array& array = *Handle::of(constant).constant();
   if (array.type.dtype != DType::float32) fail(Fault::type, "expected float32");
-  return kernels().sum_squares(array.data(), array.type.size);
+  return array.sum_squares();
 }
 
-// The sum of two gradients and its sum of squares, in one pass over memory.
+// The sum of two gradients, and its sum of squares.
 nb::tuple add_gradients(nb::handle first, nb::handle second) {
-  constexpr size_t piece = 4096;
   const Array &a = *Handle::of(first).constant(), &b = *Handle::of(second).constant();
   if (a.type != b.type || a.type.dtype != DType::float32) {
     fail(Fault::value, "expected two float32 gradients of one shape");
   }
-  const auto sum = std::make_shared<Array>(a.type);
+  const auto sum = std::make_shared<Array>(a.type, a.device);
   double squares = 0;
   {
     WithoutPython outside(8 * a.type.size >= work_worth_leaving);
-    for (size_t at = 0; at < a.type.size; at += piece) {
-      const size_t count = std::min(piece, a.type.size - at);
-      kernels().pour(a.data() + at, {sum->data() + at, true}, count);
-      kernels().pour(b.data() + at, {sum->data() + at}, count);
-      squares += kernels().sum_squares(sum->data() + at, count);
-    }
+    a.device.submit(Sum{{{{sum->data(), true}, a.type.size, 2}}, {a.data(), b.data()}});
+    squares = sum->sum_squares();
   }
   return nb::make_tuple(Handle::make(Py_TYPE(first.ptr()), sum), squares);
 }

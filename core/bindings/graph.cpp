@@ -3,11 +3,13 @@
 #include <thread>
 
 #include "base/error.h"
+#include "ops/registry.h"
 
 namespace plait {
 
-Graph::Graph(std::shared_ptr<Pool> pool, bool with_gradients, bool batching)
-    : tape_(with_gradients), evaluator_(std::in_place, tape_, std::move(pool), batching) {}
+Graph::Graph(std::shared_ptr<Pool> pool, bool with_gradients, bool batching, bool passes)
+    : tape_(with_gradients, host(), find_primitive("cast")),
+      evaluator_(std::in_place, tape_, std::move(pool), Evaluator::Settings{batching, passes}) {}
 
 void Graph::wait_for_turn() {
   for (int tries = 0;; ++tries) {
@@ -15,8 +17,7 @@ void Graph::wait_for_turn() {
     if (user_.compare_exchange_strong(user, thread_number())) return;
     if (user == thread_number()) {
       fail(Fault::state,
-           "the graph is being evaluated; a custom operation works on arrays, and cannot use the "
-           "graph that runs it");
+           "the graph is being evaluated, so a custom operation or a signal handler cannot use it");
     }
     if (lost_in_fork(user)) {
       fail(Fault::state, "another thread was using this graph when the process forked");
@@ -40,20 +41,24 @@ Ref Graph::add_parameter(nb::handle owner, const std::shared_ptr<Weights>& weigh
   return leaf;
 }
 
-void Graph::drop_reader(NodeId node) noexcept {
-  if (tape_.with_gradients) return;
-  std::lock_guard lock(dropped_mutex_);
-  try {
-    dropped_.push_back(node);
-  } catch (const std::bad_alloc&) {
-    // The buffer stays until the graph goes.
+void Graph::drop_handle(const Place& place) noexcept try {
+  if (uint64_t nobody = 0; user_.compare_exchange_strong(nobody, thread_number())) {
+    if (evaluator_ && is_uncut(place)) evaluator_->drop_handle(place.ref.node);
+    user_.store(0, std::memory_order_release);
+  } else {
+    std::lock_guard lock(dropped_mutex_);
+    dropped_.push_back(place);
   }
+} catch (const std::bad_alloc&) {
+  // The node counts as held until the graph goes.
 }
 
 // Says whether there is enough to do to be worth leaving Python for.
 bool Graph::prepare_to_compute() {
   std::lock_guard lock(dropped_mutex_);
-  for (NodeId node : dropped_) evaluator_->drop_reader(node);
+  for (const Place& place : dropped_) {
+    if (is_uncut(place)) evaluator_->drop_handle(place.ref.node);
+  }
   dropped_.clear();
   return evaluator_->pending_work() >= work_worth_leaving;
 }
@@ -74,29 +79,20 @@ std::shared_ptr<Array> Graph::read(const Place& place) {
   Use use(*this);
   const Ref ref = find(place);
   WithoutPython outside(prepare_to_compute() && tape_[ref.node].state != Node::State::ready);
-  return Array::copy_of(*ref.type, evaluator_->value(ref));
+  evaluator_->compute(ref.node);
+  return Array::from_host(*ref.type, tape_.read(ref));
 }
 
-std::vector<std::pair<nb::object, Gradient>> Graph::backward(const Place& loss) {
-  Use use(*this);
-  std::vector<Gradient> gradients;
-  {
-    WithoutPython outside(tape_.work() >= work_worth_leaving);
-    gradients = evaluator_->backward(find(loss));
-  }
-  std::vector<std::pair<nb::object, Gradient>> found;
-  for (Gradient& gradient : gradients) found.emplace_back(parameters_[gradient.source], gradient);
-  return found;
-}
-
-std::shared_ptr<Array> Graph::gradient_at(const Place& loss, const Place& target) {
-  Use use(*this);
+GradientResult Graph::backward(const GradientRequest& request) {
+  prepare_to_compute();
   WithoutPython outside(tape_.work() >= work_worth_leaving);
-  return evaluator_->gradient_at(find(loss), find(target));
+  return evaluator_->backward(request);
 }
 
-size_t Graph::length() {
+// The passes run now, so that none of their changes will lie across the cut.
+size_t Graph::checkpoint() {
   Use use(*this);
+  evaluator_->rewrite();
   return tape_.size();
 }
 
@@ -114,9 +110,13 @@ void Graph::truncate(NodeId length) {
   }
 }
 
+bool Graph::is_uncut(const Place& place) const {
+  return place.cuts == cut_count_ ||
+         place.ref.node < std::ranges::upper_bound(cuts_, place.cuts, {}, &Cut::number)->length;
+}
+
 void Graph::check_uncut(const Place& place) const {
-  if (place.ref.node < std::ranges::upper_bound(cuts_, place.cuts, {}, &Cut::number)->length)
-    return;
+  if (is_uncut(place)) return;
   fail(Fault::state, "the expression is stale: the graph has been reverted to before it was made");
 }
 
@@ -127,7 +127,7 @@ void Graph::forget() {
 
 void Graph::start_over() {
   tape_.require_weights();
-  evaluator_->forget(0);
+  evaluator_->forget();
   tape_.release_weights(true);
   recent_ = {};
 }

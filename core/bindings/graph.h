@@ -9,7 +9,7 @@ namespace plait {
 // A tape and its evaluator, as Python holds them: one thread at a time, and closable.
 class Graph {
  public:
-  Graph(std::shared_ptr<Pool> pool, bool with_gradients, bool batching);
+  Graph(std::shared_ptr<Pool> pool, bool with_gradients, bool batching, bool passes);
 
   // The right to use the graph, for a scope. It waits for other threads, and throws if closed.
   class Use {
@@ -33,7 +33,6 @@ class Graph {
   };
 
   // These need a Use.
-  Place place(Ref ref) const { return {ref, cut_count_}; }
   // Throws if the tensor has been cut off the tape.
   Ref find(const Place& place) const {
     if (place.cuts != cut_count_) check_uncut(place);
@@ -49,17 +48,20 @@ class Graph {
     return recent.leaf;
   }
   nb::handle parameter_at(uint32_t source) const { return parameters_[source]; }
-  void add_reader(NodeId node) {
-    if (!tape_.with_gradients) ++tape_[node].readers;
+  Evaluator& evaluator() { return *evaluator_; }
+  // Counts a new tensor of the user's, and gives its place.
+  Place add_handle(Ref ref) {
+    ++tape_[ref.node].handles;
+    return {ref, cut_count_};
   }
-  const Schedule& whole_schedule() { return evaluator_->whole_schedule(); }
+  // The request is made from this graph's own tensors. Other Python threads may run meanwhile.
+  GradientResult backward(const GradientRequest& request);
 
-  // These take their own.
+  // These take a Use of their own.
   void evaluate();
   std::shared_ptr<Array> read(const Place& place);
-  std::vector<std::pair<nb::object, Gradient>> backward(const Place& loss);
-  std::shared_ptr<Array> gradient_at(const Place& loss, const Place& target);
-  size_t length();
+  // A length that the tape can be cut back to cheaply.
+  size_t checkpoint();
   void truncate(NodeId length);
   // Makes every value pending again, to be computed from the newest weights.
   void forget();
@@ -70,7 +72,7 @@ class Graph {
   Evaluator::Counts counts();
 
   // A tensor has died. Any thread may say so at any time.
-  void drop_reader(NodeId node) noexcept;
+  void drop_handle(const Place& place) noexcept;
 
   // Hooks, which need a Use. One is called before a read that would have to compute, and the
   // other with each operation's result.
@@ -96,6 +98,7 @@ class Graph {
   [[gnu::noinline]] void wait_for_turn();
   [[noreturn]] void refuse_closed();
   void start_over();
+  bool is_uncut(const Place& place) const;
   bool prepare_to_compute();
 
   Tape tape_;
@@ -108,7 +111,7 @@ class Graph {
   std::string closed_reason_;
   Evaluator::Counts final_counts_;
   std::mutex dropped_mutex_;
-  std::vector<NodeId> dropped_;
+  std::vector<Place> dropped_;  // While another thread, or an outer call, had the graph.
 };
 
 }  // namespace plait

@@ -16,7 +16,7 @@ constexpr unsigned class_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE;
 Handle& self_of(PyObject* self) { return *reinterpret_cast<Handle*>(self); }
 
 void deallocate(PyObject* self) {
-  if (const auto* place = self_of(self).in_graph()) place->graph->drop_reader(place->ref.node);
+  if (const auto* place = self_of(self).in_graph()) place->graph->drop_handle(*place);
   std::destroy_at(&self_of(self).target);
   PyTypeObject* type = Py_TYPE(self);
   type->tp_free(self);

@@ -6,6 +6,8 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/float_mode.h"
+#include "base/interrupt.h"
 #include "base/process.h"
 #include "base/workers.h"
 #include "memory/system.h"
@@ -17,6 +19,7 @@ thread_local PyThreadState* left_state = nullptr;
 std::atomic<int> threads_outside{0};
 uint64_t threads_before_fork = 0;
 uint64_t forking_thread = 0;
+unsigned long main_thread = 0;
 nb::handle graph_error, out_of_range;
 
 // At shutdown CPython ends a daemon thread by unwinding its stack, which C++ frames do not
@@ -53,6 +56,15 @@ void after_fork_in_child() {
   forking_thread = thread_number();
   threads_before_fork = threads_numbered;
   forget_workers();
+  main_thread = PyThread_get_thread_ident();
+}
+
+// Python runs signal handlers on its main thread only, so the others need not take the GIL.
+void run_signal_handlers() {
+  if (PyThread_get_thread_ident() != main_thread) return;
+  const WithPython inside;
+  const FlushDenormals as_python_has_it(false);
+  if (PyErr_CheckSignals() < 0) throw nb::python_error();
 }
 
 PyObject* python_type(Fault fault) {
@@ -141,6 +153,9 @@ void bind_interpreter(nb::module_& module) {
       raise_error(error);
     }
   });
+  main_thread = nb::cast<unsigned long>(
+      nb::module_::import_("threading").attr("main_thread")().attr("ident"));
+  handle_signals = run_signal_handlers;
   pthread_atfork(before_fork, nullptr, after_fork_in_child);
 }
 

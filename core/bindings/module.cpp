@@ -1,10 +1,11 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "backend/cpu/dispatch.h"
+#include "backend/cpu/kernels/kernels.h"
 #include "base/workers.h"
 #include "bindings/bind.h"
 #include "bindings/handle.h"
-#include "kernels/dispatch.h"
 
 NB_MODULE(_core, module) {
   using namespace plait;

@@ -1,13 +1,13 @@
 #include "bindings/recording.h"
 
 #include "base/error.h"
-#include "schedule/trace.h"
+#include "graph/trace.h"
 
 namespace plait {
 namespace {
 
 PyTypeObject* tensor_class(const Operation& operation) {
-  return reinterpret_cast<PyTypeObject*>(operation.dialect->tensor_class.ptr());
+  return reinterpret_cast<PyTypeObject*>(operation.frontend->tensor_class.ptr());
 }
 
 bool is_number(PyObject* object) { return PyLong_Check(object) || PyFloat_Check(object); }
@@ -40,9 +40,9 @@ class Call {
     if (const Handle::InGraph* place = operands_graph())
       return record_in(place->owner, *place->graph);
     nb::object owner = graph_in(current_graph_variable());
-    if (const Dialect& dialect = *operation_.dialect; !owner && dialect.own_graph) {
-      owner = graph_in(dialect.own_graph);
-      if (!owner) owner = call_python_with(dialect.start_graph);
+    if (const Frontend& frontend = *operation_.frontend; !owner && frontend.own_graph) {
+      owner = graph_in(frontend.own_graph);
+      if (!owner) owner = call_python_with(frontend.start_graph);
     }
     return owner ? record_in(owner, nb::cast<Graph&>(owner)) : run_at_once();
   }
@@ -99,8 +99,8 @@ class Call {
     }
     const Tape::Recorded recorded =
         graph.tape().record(operation_.primitive, attributes_, operands);
-    for (size_t part = 0; part < recorded.parts; ++part) graph.add_reader(recorded.first.node);
-    return {graph.place(recorded.first), recorded.parts, graph.after_recording};
+    for (size_t part = 1; part < recorded.parts; ++part) graph.add_handle(recorded.first);
+    return {graph.add_handle(recorded.first), recorded.parts, graph.after_recording};
   }
 
   // One tensor, or a tuple of them, from target_for(place).
@@ -125,7 +125,7 @@ class Call {
   }
 
   [[gnu::noinline]] nb::object run_at_once() const {
-    Graph graph(default_pool(), false, true);
+    Graph graph(default_pool(), false, true, false);
     return results(record(graph), [&](Graph::Place place) {
       std::shared_ptr<Array> value = graph.read(place);
       value->from_parameters = would_have_gradient(graph.tape(), place.ref);
@@ -160,7 +160,7 @@ class Call {
   for (size_t at = 0; at < coerced.size(); ++at) {
     if (is_operand(operation, coerced[at], operation.numbers && at > 0)) continue;
     const nb::str name(operation.name.c_str());
-    kept.push_back(call_python_with(operation.dialect->coerce, name, nb::handle(coerced[at])));
+    kept.push_back(call_python_with(operation.frontend->coerce, name, nb::handle(coerced[at])));
     coerced[at] = kept.back().ptr();
     if (!is_operand(operation, coerced[at], operation.numbers)) {
       fail(Fault::type, "expected a tensor, got ", Py_TYPE(arguments[at])->tp_name);
@@ -174,8 +174,8 @@ class Call {
 nb::object Operation::record(std::span<PyObject* const> arguments,
                              std::span<const int64_t> given) const {
   try {
-    if (!dialect->tensor_class)
-      fail(Fault::state, "expected a dialect that has a class of tensors");
+    if (!frontend->tensor_class)
+      fail(Fault::state, "expected a frontend that has a class of tensors");
     for (size_t at = 0; at < arguments.size(); ++at) {
       if (is_operand(*this, arguments[at], numbers && at > 0)) continue;
       return otherwise ? call_python(otherwise, arguments)

@@ -6,11 +6,11 @@
 namespace plait {
 
 // One of the Python faces of the engine: plait's Tensor, or DyNet's Expression.
-struct Dialect {
+struct Frontend {
   nb::object tensor_class;
   // coerce(operation's name, object) gives a tensor or a number for anything else, or raises.
   nb::object coerce;
-  // With no graph current, an operation runs at once, unless the dialect has a graph of its own:
+  // With no graph current, an operation runs at once, unless the frontend has a graph of its own:
   // the one in this context variable, or else a new one from start_graph().
   nb::object own_graph;
   nb::object start_graph;
@@ -24,7 +24,7 @@ struct Operation {
 
   std::string name;
   std::shared_ptr<const Primitive> primitive;
-  std::shared_ptr<const Dialect> dialect;
+  std::shared_ptr<const Frontend> frontend;
   std::vector<int64_t> attributes;
   bool numbers = true;   // Whether a Python number is an operand, after the first argument.
   bool swapped = false;  // The first two arguments change places.

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <bit>
 #include <memory>
 #include <optional>
 #include <string>
@@ -12,27 +11,28 @@ namespace plait {
 
 class Batch;
 class Primitive;
+struct TraceLabel;
 
 using NodeId = uint32_t;
 inline constexpr NodeId no_node = UINT32_MAX;
 
-// Attributes are integers, so a float travels as the bits of its double.
-inline int64_t float_attribute(double value) { return std::bit_cast<int64_t>(value); }
-inline float attribute_float(int64_t bits) { return float(std::bit_cast<double>(bits)); }
-
-// How a profile names a signature, which it outlives.
-struct TraceLabel {
-  std::string primitive, shapes;
-  size_t flops;  // Of one node, if it is a product.
+// The nodes that may run in one batch: those of one primitive, dtype and batch key.
+struct BatchClass {
+  uint32_t id;
+  const Primitive* primitive;
+  uint64_t key;
+  DType operand_dtype, result_dtype;
+  mutable std::shared_ptr<const TraceLabel> label;
 };
 
-// What the nodes of one batch have in common: a primitive, its attributes, the operands' types
-// and any parameters among them. It is worked out once, and a node only points to it.
+// A primitive with its attributes, its operands' types, and any shared nodes among them. What
+// follows from those is worked out once, and a node only points to it.
 struct Signature {
   const Shape& shape(size_t slot) const { return operands[slot]->shape; }
   size_t size(size_t slot) const { return operands[slot]->size; }
-  void expect(size_t least_operands, size_t most_operands, size_t attribute_count) const;
+  void expect_operands(size_t least, size_t most) const;
 
+  // A plan is whatever the primitive works out for its own use.
   template <class Plan>
   void set_plan(Plan plan) {
     stored_plan = std::make_shared<Plan>(std::move(plan));
@@ -44,25 +44,30 @@ struct Signature {
 
   // Given by the tape.
   std::shared_ptr<const Primitive> primitive;
-  std::vector<int64_t> attributes;
   std::vector<const Type*> operands;
-  std::vector<NodeId> shared;  // By slot: the one node that is there throughout, or no_node.
+  std::vector<int64_t> attributes;
+  std::vector<NodeId> shared;  // By slot: the shared node that is there, or no_node.
 
   // Set by Primitive::infer, where the default does not hold.
   bool differentiable = true;
-  bool gains_from_batching = false;
   bool pure = true;          // The same operands always give the same result.
+  bool is_identity = false;  // The result has the value of operand 0.
+  bool fusable = false;      // The primitive is an Elementwise, and computes in float32.
+  // How much it gains from a larger batch. The scheduler runs what gains least first.
+  enum class Gain : uint8_t { none, some, much } gain = Gain::none;
+  uint64_t batch_key = 0;    // What the members of a batch must have in common. Shapes need not be.
   size_t parts = 1;          // Results of the one type, end to end.
-  size_t scratch = 0;        // Floats after them, which forward leaves for backward.
+  size_t saved = 0;          // Floats after them, which forward leaves for backward.
   size_t work = 0;           // Multiply-adds, if more than a few an element.
-  bool defers = false;       // Part of backward is in backward_deferred.
-  size_t deferred_rows = 0;  // If not 0, that waits for about 256 of these.
-  // Set if all other operands are shared, and the work is worth sparing when this one repeats.
+  bool is_product = false;   // Then part of its backward is in backward_deferred.
+  size_t deferred_rows = 0;  // If not 0, that part waits for more rows than these.
+  // For a product whose operands are all shared but one: that one.
   std::optional<size_t> only_varying_slot;
-  struct Bounds {
-    int64_t low, high;
+  struct Indices {
+    size_t length;
+    bool wraps;  // Whether negative ones count from the end.
   };
-  std::optional<Bounds> index_bounds;  // Operand 1 holds indices, with low <= index < high.
+  std::optional<Indices> indices;  // Operand 1 holds indices into an axis.
   // The result is the part of operand 0 that starts at offset + index * stride, and needs no node.
   struct View {
     size_t offset, stride;
@@ -71,25 +76,32 @@ struct Signature {
   std::shared_ptr<const void> stored_plan;
 
   // Set by the tape afterwards.
-  uint32_t id = 0;
   const Type* result = nullptr;
+  const BatchClass* batch_class = nullptr;
   size_t bytes = 0;
-  NodeId only_node = no_node;  // If all operands are shared, one node serves the whole graph.
-  bool meets_lookups = false;  // Some node's only varying operand is picked by an index.
-  mutable std::shared_ptr<const TraceLabel> label;
+  mutable NodeId only_node = no_node;  // If all operands are shared, one node serves the graph.
+
+  // What the passes have made of it so far, when they combined it with another.
+  struct Combination {
+    size_t slot;
+    const Signature* other;
+    const Signature* result;  // Null if the two cannot be combined.
+  };
+  mutable std::vector<Combination> combinations;
 };
 
-// One kind of operation, whole: its shape rule, and its forward and backward over a batch.
+// One kind of operation: its shape rule, and its forward and backward as commands for a batch.
 class Primitive {
  public:
-  explicit Primitive(std::string name) : name(std::move(name)) {}
+  // The last attribute's name starts with a star if it stands for any number of them.
+  explicit Primitive(std::string name, std::vector<std::string> attribute_names = {})
+      : name(std::move(name)), attribute_names(std::move(attribute_names)) {}
   virtual ~Primitive() = default;
 
   // What an operand is converted to first. `common` is the highest dtype among the operands.
   virtual DType operand_dtype(size_t /*slot*/, DType /*given*/, DType /*common*/) const {
     return DType::float32;
   }
-  virtual bool has_float_attributes() const { return false; }
   // Whether a parameter in slot 0 is read by rows alone, and so gets a sparse gradient.
   virtual bool reads_rows(std::span<const int64_t> /*attributes*/) const { return false; }
 
@@ -100,7 +112,15 @@ class Primitive {
   // The share of backward that is best done over many batches at once.
   virtual void backward_deferred(Batch&) const {}
 
+  bool takes_any_number_of_attributes() const {
+    return !attribute_names.empty() && attribute_names.back()[0] == '*';
+  }
+  size_t named_attribute_count() const {
+    return attribute_names.size() - takes_any_number_of_attributes();
+  }
+
   const std::string name;
+  const std::vector<std::string> attribute_names;
 };
 
 }  // namespace plait

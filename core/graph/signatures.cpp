@@ -28,19 +28,37 @@ Signature& Signatures::add(const std::shared_ptr<const Primitive>& primitive, co
 
   signature.result = intern(primitive->infer(signature));
   const Type& result = *signature.result;
-  signature.bytes = signature.parts * result.bytes() + signature.scratch * sizeof(float);
+  signature.bytes = signature.parts * result.bytes() + signature.saved * sizeof(float);
   signature.differentiable = signature.differentiable && result.dtype == DType::float32;
   size_t elements = result.size;
   for (const Type* operand : signature.operands) elements = std::max(elements, operand->size);
   if (signature.work == 0) signature.work = 8 * elements;
+  signature.batch_class = batch_class_of(signature);
 
-  signature.id = uint32_t(entries_.size());
   entries_.push_back(std::move(entry));
-  signature_index_.insert(key.hash(), signature.id);
+  signature_index_.insert(key.hash(), uint32_t(entries_.size() - 1));
   return signature;
 }
 
+const BatchClass* Signatures::batch_class_of(const Signature& signature) {
+  const BatchClass wanted{uint32_t(batch_classes_.size()), signature.primitive.get(),
+                          signature.batch_key, signature.operands[0]->dtype,
+                          signature.result->dtype};
+  const auto fields = [](const BatchClass& of) {
+    return std::tie(of.primitive, of.key, of.operand_dtype, of.result_dtype);
+  };
+  const uint64_t hash = hash_step(hash_step(0, wanted.key), uintptr_t(wanted.primitive));
+  const uint32_t id = batch_class_index_.find(
+      hash, [&](uint32_t other) { return fields(*batch_classes_[other]) == fields(wanted); });
+  if (id != HashIndex::absent) return batch_classes_[id].get();
+  batch_classes_.push_back(std::make_unique<BatchClass>(wanted));
+  batch_class_index_.insert(hash, wanted.id);
+  return batch_classes_.back().get();
+}
+
 void Signatures::clear() {
+  batch_class_index_ = {};
+  batch_classes_.clear();
   signature_index_ = {};
   entries_.clear();
 }

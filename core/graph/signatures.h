@@ -7,7 +7,8 @@
 
 namespace plait {
 
-// One tape's types and signatures, each kept once. They are its own, so it needs no lock for them.
+// One tape's types, signatures and batch classes, each kept once. They are its own, so it needs no
+// lock for them.
 class Signatures {
  public:
   // What tells one signature from another. An operand's word is its type and its shared node.
@@ -18,6 +19,9 @@ class Signatures {
 
     static uint64_t word(const Type& type, NodeId shared) {
       return uint64_t(shared) << 32 | type.id;
+    }
+    static uint64_t word(const Signature& signature, size_t slot) {
+      return word(*signature.operands[slot], signature.shared[slot]);
     }
     uint64_t hash() const {
       auto hash = hash_step(0, reinterpret_cast<uintptr_t>(primitive));
@@ -41,7 +45,16 @@ class Signatures {
   // Runs the primitive's shape rule, which may throw.
   Signature& add(const std::shared_ptr<const Primitive>& primitive, const Key& key);
 
+  // As `find`, and then `add` if need be. The operands must have the dtypes that it wants.
+  const Signature& get(const std::shared_ptr<const Primitive>& primitive,
+                       std::span<const int64_t> attributes, std::span<const uint64_t> operands) {
+    const Key key{primitive.get(), attributes, operands};
+    const Signature* known = find(key);
+    return known ? *known : add(primitive, key);
+  }
+
   size_t size() const { return entries_.size(); }
+  size_t batch_class_count() const { return batch_classes_.size(); }
   Signature& operator[](size_t id) { return entries_[id]->signature; }
   // Keeps the types, which tensors still point to.
   void clear();
@@ -61,10 +74,14 @@ class Signatures {
     return true;
   }
 
+  const BatchClass* batch_class_of(const Signature& signature);
+
   std::deque<Type> types_;
   HashIndex type_index_;
   std::vector<std::unique_ptr<Entry>> entries_;
   HashIndex signature_index_;
+  std::vector<std::unique_ptr<BatchClass>> batch_classes_;
+  HashIndex batch_class_index_;
 };
 
 }  // namespace plait

@@ -1,26 +1,15 @@
 #include "graph/tape.h"
 
 #include "base/error.h"
-#include "primitives/registry.h"
 
 namespace plait {
 
-void check_indices(const Signature& signature, const std::byte* indices) {
-  const auto [low, high] = *signature.index_bounds;
-  for (int64_t index : std::span(reinterpret_cast<const int64_t*>(indices), signature.size(1))) {
-    if (index >= low && index < high) continue;
-    if (high == 0) fail(Fault::index, "expected an axis with elements, got an empty one");
-    fail(Fault::index, "expected an index from ", low, " to ", high - 1, ", got ", index);
-  }
-}
-
-void Tape::grow(size_t operand_count) {
-  constexpr size_t most_entries = 4'000'000'000;
-  if (std::max(nodes_.size(), operands_.size() + operand_count) >= most_entries) {
-    fail(Fault::memory, "expected fewer than ", most_entries, " nodes and operands in one graph");
+void Tape::grow() {
+  constexpr size_t most_nodes = 4'000'000'000;
+  if (nodes_.size() >= most_nodes) {
+    fail(Fault::memory, "expected fewer than ", most_nodes, " nodes in one graph");
   }
   nodes_.reserve_more(1);
-  operands_.reserve_more(operand_count);
 }
 
 namespace {
@@ -64,7 +53,7 @@ Ref Tape::parameter(const std::shared_ptr<Weights>& weights, bool by_rows) {
   return source_leaf(weights.get(), kind, weights->type, [&](Ref leaf) {
     weights->note_use(!by_rows);
     nodes_[leaf.node].needs_gradient = with_gradients && weights->requires_grad;
-    nodes_[leaf.node].shared = true;
+    nodes_[leaf.node].shared_depth = 1;
     return Source{nullptr, weights, leaf};
   });
 }
@@ -72,12 +61,10 @@ Ref Tape::parameter(const std::shared_ptr<Weights>& weights, bool by_rows) {
 Tape::Recorded Tape::record(const std::shared_ptr<const Primitive>& primitive,
                             std::span<const int64_t> attributes, std::span<Ref> operands) {
   Signature& signature = signature_for(primitive, attributes, operands);
-  if (signature.index_bounds) {
-    // Indices that are known already are checked now, so that the traceback shows the line.
-    const Node& indices = nodes_[operands[1].node];
-    if (indices.state == Node::State::ready) {
-      check_indices(signature, indices.value + operands[1].offset * sizeof(int64_t));
-    }
+  // Indices that are given as inputs are checked now, so that the traceback shows the line.
+  if (signature.indices && nodes_[operands[1].node].is_input()) {
+    check_indices({reinterpret_cast<const int64_t*>(read(operands[1])), signature.size(1)},
+                  signature.indices->length, signature.indices->wraps);
   }
   if (signature.view) {
     if (const std::optional<Ref> part = view(signature, operands)) return {*part, 1};
@@ -93,7 +80,7 @@ Signature& Tape::signature_for(const std::shared_ptr<const Primitive>& primitive
   for (size_t slot = 0; slot < operands.size(); ++slot) {
     const Ref& operand = operands[slot];
     const Node& node = nodes_[operand.node];
-    const bool shared = node.shared && node.size == operand.type->size;
+    const bool shared = node.is_shared() && node.size == operand.type->size;
     key_words_[slot] = Signatures::Key::word(*operand.type, shared ? operand.node : no_node);
   }
   const Signatures::Key key{primitive.get(), attributes, {key_words_.data(), operands.size()}};
@@ -120,16 +107,16 @@ Ref Tape::convert(Ref ref, DType dtype) {
     return literal(float(node.literal));
   }
   const int64_t target[] = {int64_t(dtype)};
-  return record(find_primitive("cast"), target, {&ref, 1}).first;
+  return record(cast_, target, {&ref, 1}).first;
 }
 
 std::optional<Ref> Tape::view(const Signature& signature, std::span<Ref> operands) {
   size_t offset = signature.view->offset;
-  if (signature.index_bounds) {
+  if (signature.indices) {
     const Node& index = nodes_[operands[1].node];
     if (index.kind != Node::Kind::literal) return std::nullopt;
     const int64_t from_start =
-        index.literal + (index.literal < 0 ? signature.index_bounds->high : 0);
+        index.literal + (index.literal < 0 ? int64_t(signature.indices->length) : 0);
     offset += size_t(from_start) * signature.view->stride;
   }
   Ref whole = operands[0];
@@ -140,38 +127,36 @@ std::optional<Ref> Tape::view(const Signature& signature, std::span<Ref> operand
 }
 
 NodeId Tape::add_node(Signature& signature, std::span<const Ref> operands) {
-  reserve(operands.size());
+  reserve();
+  Operand* stored = operands_.allocate(operands.size());
   const auto id = NodeId(nodes_.size());
   Node& node = nodes_.append({});
   node.signature = &signature;
-  node.first_operand = uint32_t(operands_.size());
+  node.operands = stored;
   node.size = uint32_t(signature.parts * signature.result->size);
   bool needs_gradient = false, shared = signature.pure;
   for (size_t slot = 0; slot < operands.size(); ++slot) {
     Node& input = nodes_[operands[slot].node];
-    operands_.append(operands[slot]);
+    stored[slot] = operands[slot];
     needs_gradient |= input.needs_gradient;
     shared &= signature.shared[slot] != no_node;
-    if (!with_gradients) ++input.readers;
+    ++input.uses;
   }
   node.needs_gradient = needs_gradient && signature.differentiable;
   if (shared) share(node, id, signature);
-  if (signature.only_varying_slot) {
-    const Signature* input = nodes_[operands[*signature.only_varying_slot].node].signature;
-    signature.meets_lookups |= input && input->index_bounds;
-  }
   work_ += signature.work + 256;
   return id;
 }
 
-// Each user of a shared node has a signature of its own, which is too dear for a long chain.
+// Each user of a shared node needs a signature of its own. A long chain of work on parameters
+// alone would make one for every node, so sharing stops at some depth.
 void Tape::share(Node& node, NodeId id, Signature& signature) {
   constexpr uint8_t deepest = 12;
-  for_each_operand(node, [&](NodeId input) {
-    node.shared_depth = std::max<uint8_t>(node.shared_depth, nodes_[input].shared_depth + 1);
-  });
-  node.shared = node.shared_depth <= deepest;
-  if (node.shared) signature.only_node = id;
+  uint8_t depth = 0;
+  for (Operand input : node.inputs()) depth = std::max(depth, nodes_[input.node].shared_depth);
+  if (depth > deepest) return;
+  node.shared_depth = depth + 1;
+  signature.only_node = id;
 }
 
 Snapshot& Tape::snapshot() {
@@ -213,8 +198,8 @@ void Tape::release_weights(bool renewable) {
 void Tape::truncate(NodeId length) {
   for (NodeId id = NodeId(size()); id-- > length;) {
     if (!nodes_[id].signature) continue;
-    operands_.truncate(nodes_[id].first_operand);
-    NodeId& only_node = signatures[nodes_[id].signature->id].only_node;
+    operands_.rewind(nodes_[id].operands);
+    NodeId& only_node = nodes_[id].signature->only_node;
     if (only_node == id) only_node = no_node;
   }
   nodes_.truncate(length);
@@ -226,18 +211,13 @@ void Tape::truncate(NodeId length) {
 }
 
 void Tape::replace_input(Ref input, std::shared_ptr<Array> array) {
-  const auto made_by = [&](const char* name) {
-    const Signature* signature = nodes_[input.node].signature;
-    return signature && signature->primitive->name == name;
-  };
-  const auto follow = [&](size_t slot) {
-    const Node& node = nodes_[input.node];
-    input = {operand(node, slot), node.signature->operands[slot]};
-  };
-  if (made_by("stop_gradient")) follow(0);
-  if (made_by("column_lookup")) follow(1);
+  while (const Signature* signature = nodes_[input.node].signature) {
+    const bool is_lookup = signature->primitive->reads_rows(signature->attributes);
+    if (!is_lookup && !signature->is_identity) break;
+    input = {nodes_[input.node].operands[is_lookup], signature->operands[is_lookup]};
+  }
   Node& node = nodes_[input.node];
-  if (node.kind != Node::Kind::constant && node.kind != Node::Kind::literal) {
+  if (!node.is_input()) {
     fail(Fault::type, "expected an input or a lookup");
   }
   if (array->type.size != node.size || array->type.dtype != input.type->dtype) {
@@ -245,7 +225,7 @@ void Tape::replace_input(Ref input, std::shared_ptr<Array> array) {
          ", got ", array->type.size, " of ", dtype_name(array->type.dtype));
   }
   if (node.kind == Node::Kind::literal) {
-    std::memcpy(node.value, array->data(), array->type.bytes());
+    std::memcpy(&node.literal, array->data(), array->type.bytes());
   } else {
     node.value = array->data<std::byte>();
     sources_[node.source].array = std::move(array);
@@ -258,6 +238,12 @@ Ref Tape::whole_of(NodeId id) const {
   if (with_gradients && node.signature) return {{id, 0}, node.signature->result};
   if (node.kind == Node::Kind::constant) return sources_[node.source].leaf;
   fail(Fault::value, "expected an input, or a node of a graph that keeps its values");
+}
+
+const std::byte* Tape::read(Ref ref) const {
+  const Node& node = nodes_[ref.node];
+  if (node.kind == Node::Kind::literal) return reinterpret_cast<const std::byte*>(&node.literal);
+  return device.read(node.value + ref.offset * item_size(ref.type->dtype), ref.type->bytes());
 }
 
 void Tape::clear() {

@@ -13,14 +13,10 @@ constexpr size_t largest_slab = 256 << 10;
 // A slab is a small part of a chunk, and a buffer a small part of a slab, so little is left over.
 Arena::Arena(std::shared_ptr<Pool> pool)
     : pool_(std::move(pool)),
-      fixed_(pool_->settings().fixed_arena > 0),
       largest_slab_(std::min(largest_slab, pool_->settings().max_chunk / 16)),
-      largest_small_(largest_slab_ / 16) {
-  if (fixed_) add_slab(pool_->settings().fixed_arena);
-}
+      largest_small_(largest_slab_ / 16) {}
 
 std::byte* Arena::allocate_large(size_t bytes) {
-  if (fixed_ && bytes <= size_t(end_ - next_)) return cut(lines_for(bytes));
   Block block = pool_->allocate(bytes);
   std::byte* buffer = block.data();
   large_.emplace(buffer, std::move(block));
@@ -32,11 +28,7 @@ void Arena::refill(size_t lines) {
   const size_t bytes = lines * Pool::alignment;
   if (bytes <= size_t(end_ - next_)) return;
   const size_t doubled = slabs_.empty() ? first_slab : 2 * slabs_.back().size();
-  add_slab(std::max(bytes, std::min(doubled, largest_slab_)));
-}
-
-void Arena::add_slab(size_t bytes) {
-  slabs_.push_back(pool_->allocate(bytes));
+  slabs_.push_back(pool_->allocate(std::max(bytes, std::min(doubled, largest_slab_))));
   next_ = slabs_.back().data();
   end_ = next_ + slabs_.back().size();
   ASAN_POISON_MEMORY_REGION(next_, end_ - next_);

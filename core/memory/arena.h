@@ -10,7 +10,8 @@
 namespace plait {
 
 // One graph's buffers. Small ones are cut side by side from slabs of the pool, with no lock, and
-// a recycled one is the next to be handed out, while it is still in cache.
+// a recycled one is the next to be handed out, while it is still in cache. Its records lie
+// outside the buffers, which may be a device's.
 class Arena {
  public:
   explicit Arena(std::shared_ptr<Pool> pool);
@@ -18,32 +19,28 @@ class Arena {
   std::byte* allocate(size_t bytes) {
     if (bytes > largest_small_) return allocate_large(bytes);
     const size_t lines = lines_for(bytes);
-    if (lines < recycled_.size() && recycled_[lines]) {
-      Recycled* buffer = recycled_[lines];
+    if (lines < recycled_.size() && !recycled_[lines].empty()) {
+      std::byte* buffer = recycled_[lines].back();
+      recycled_[lines].pop_back();
       ASAN_UNPOISON_MEMORY_REGION(buffer, lines * Pool::alignment);
-      recycled_[lines] = buffer->next;
-      return reinterpret_cast<std::byte*>(buffer);
+      return buffer;
     }
     if (lines * Pool::alignment > size_t(end_ - next_) || lines >= recycled_.size()) refill(lines);
     return cut(lines);
   }
 
-  void recycle(void* buffer, size_t bytes) noexcept {
-    if (fixed_) return;
+  void recycle(void* buffer, size_t bytes) noexcept try {
     if (bytes > largest_small_) {
       large_.erase(buffer);
     } else {
-      Recycled*& first = recycled_[lines_for(bytes)];
-      first = std::construct_at(static_cast<Recycled*>(buffer), Recycled{first});
       ASAN_POISON_MEMORY_REGION(buffer, lines_for(bytes) * Pool::alignment);
+      recycled_[lines_for(bytes)].push_back(static_cast<std::byte*>(buffer));
     }
+  } catch (const std::bad_alloc&) {
+    // The buffer stays unused until the arena goes.
   }
 
  private:
-  struct Recycled {
-    Recycled* next;
-  };
-
   static size_t lines_for(size_t bytes) {
     return bytes == 0 ? 1 : (bytes + Pool::alignment - 1) / Pool::alignment;
   }
@@ -53,16 +50,14 @@ class Arena {
   }
   std::byte* allocate_large(size_t bytes);
   void refill(size_t lines);
-  void add_slab(size_t bytes);
 
   std::shared_ptr<Pool> pool_;
-  bool fixed_;
   size_t largest_slab_;
   size_t largest_small_;
   std::vector<Block> slabs_;
   std::byte* next_ = nullptr;
   std::byte* end_ = nullptr;
-  std::vector<Recycled*> recycled_;  // By size in cache lines.
+  std::vector<std::vector<std::byte*>> recycled_;  // By size in cache lines.
   std::unordered_map<void*, Block> large_;
 };
 

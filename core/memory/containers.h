@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "memory/pool.h"
@@ -53,6 +54,58 @@ class Paged {
   std::vector<Buffer<T>> pages_;
   size_t size_ = 0;
   size_t capacity_ = 0;
+};
+
+// Hands out runs of consecutive entries that never move, and takes the latest ones back.
+template <class T>
+class Stack {
+ public:
+  // A state of the stack, to which it can go back.
+  struct Mark {
+    size_t pages;
+    T* next;
+  };
+
+  T* allocate(size_t count) {
+    if (count > size_t(end_ - next_)) add_page(count);
+    return std::exchange(next_, next_ + count);
+  }
+
+  Mark mark() const { return {pages_.size(), next_}; }
+  void rewind(Mark mark) {
+    pages_.resize(mark.pages);
+    next_ = mark.next;
+    end_ = pages_.empty() ? nullptr : pages_.back().end;
+  }
+  // Takes back the run that starts at `first`, and all later ones.
+  void rewind(T* first) {
+    size_t pages = pages_.size();
+    while (!pages_[pages - 1].holds(first)) --pages;
+    rewind({pages, first});
+  }
+
+ private:
+  static constexpr size_t page_length = 2048;
+
+  struct Page {
+    bool holds(const T* entry) const {
+      return !std::less<>()(entry, entries.data()) && std::less<>()(entry, end);
+    }
+
+    Buffer<T> entries;
+    T* end;
+  };
+
+  void add_page(size_t count) {
+    const size_t length = std::max(count, page_length);
+    Buffer<T> entries(length);
+    T* first = entries.data();
+    pages_.push_back({std::move(entries), first + length});
+    next_ = first, end_ = first + length;
+  }
+
+  std::vector<Page> pages_;
+  T *next_ = nullptr, *end_ = nullptr;
 };
 
 }  // namespace plait

@@ -60,7 +60,6 @@ Block Pool::allocate(size_t bytes) {
   place->used = true;
   stats_.used += size;
   ASAN_UNPOISON_MEMORY_REGION(place->address, size);
-  note_event({place->address, size});
   note_use();
   return Block(shared_from_this(), place);
 }
@@ -116,7 +115,6 @@ void Pool::release(Place place) noexcept {
   stats_.used -= place->size;
   place->used = false;
   ASAN_POISON_MEMORY_REGION(place->address, place->size);
-  note_event({place->address, 0});
   if (place->huge) {
     give_back(place);
     release_surplus();
@@ -201,18 +199,6 @@ void Pool::list_free(Place place) noexcept {
 }
 
 void Pool::unlist(Place place) noexcept { place->spare_node = free_.extract(place->fit); }
-
-void Pool::note_event(Event event) noexcept {
-  if (trace_.size() < trace_.capacity()) trace_.push_back(event);
-}
-
-std::vector<Pool::Event> Pool::trace(size_t most) {
-  std::vector<Event> events;
-  events.reserve(most);
-  std::lock_guard lock(mutex_);
-  events.swap(trace_);
-  return events;
-}
 
 // The history covers the pool's whole life in bounded space: when full, it halves its detail.
 void Pool::note_use() noexcept {

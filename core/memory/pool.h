@@ -28,8 +28,6 @@ class Pool : public std::enable_shared_from_this<Pool> {
     bool free_idle = false;
     std::shared_ptr<SystemAllocator> first = host_memory();
     std::shared_ptr<SystemAllocator> fallback;
-    // For comparison with static memory: each arena takes this much at once, and reuses nothing.
-    size_t fixed_arena = 0;
   };
 
   struct Stats {
@@ -65,12 +63,6 @@ class Pool : public std::enable_shared_from_this<Pool> {
     size_t stride;
   };
 
-  // An allocation, or with a size of zero a free.
-  struct Event {
-    std::byte* address;
-    size_t size;
-  };
-
   explicit Pool(Settings settings);
   ~Pool();
 
@@ -79,8 +71,6 @@ class Pool : public std::enable_shared_from_this<Pool> {
   size_t trim();
   Stats stats() const;
   Snapshot snapshot() const;
-  // Returns the events recorded since the last call, and records up to `most` from now on.
-  std::vector<Event> trace(size_t most);
   const Settings& settings() const { return settings_; }
 
  private:
@@ -117,7 +107,6 @@ class Pool : public std::enable_shared_from_this<Pool> {
   void drop_record(Place place) noexcept;
   void list_free(Place place) noexcept;
   void unlist(Place place) noexcept;
-  void note_event(Event event) noexcept;
   void note_use() noexcept;
   Stats current_stats() const;
   SystemAllocator& system(size_t tier) const;
@@ -131,7 +120,6 @@ class Pool : public std::enable_shared_from_this<Pool> {
   std::vector<Sample> history_;
   size_t stride_ = 1;
   size_t events_ = 0;
-  std::vector<Event> trace_;
 };
 
 // Owns one allocation, and keeps its pool alive.

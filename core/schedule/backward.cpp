@@ -1,129 +1,173 @@
 #include "schedule/backward.h"
 
-#include <utility>
+#include <unordered_set>
 
 #include "base/float_mode.h"
-#include "schedule/batch.h"
-#include "schedule/repeats.h"
-#include "schedule/trace.h"
+#include "base/interrupt.h"
+#include "graph/batch.h"
+#include "graph/trace.h"
 
 namespace plait {
 namespace {
 
-// With this many rows a weight's gradient runs at full speed, and waiting only costs memory.
-constexpr size_t enough_rows = 256;
-
-// The nodes of one signature whose deferred work is still to do.
-struct Deferred {
-  std::vector<NodeId> nodes;
-  size_t batches_left = 0;
-};
+std::unordered_set<const Node*> target_nodes(const Tape& tape, const GradientRequest& request) {
+  std::unordered_set<const Node*> nodes;
+  for (const Ref& target : request.targets) {
+    if (target.type->dtype == DType::float32) nodes.insert(&tape[target.node]);
+  }
+  return nodes;
+}
 
 class BackwardPass {
  public:
-  // The gradient of `kept` stays in the store, and flows no further.
-  BackwardPass(Tape& tape, GradientStore& gradients, NodeId kept = no_node)
-      : tape_(tape), gradients_(gradients), kept_(kept), deferred_(tape.signatures.size()) {}
+  BackwardPass(Tape& tape, GradientStore& gradients, const GradientRequest& request)
+      : tape_(tape),
+        gradients_(gradients),
+        targets_(target_nodes(tape, request)),
+        deferred_(tape.signatures.batch_class_count()) {}
 
-  void run(const Schedule& schedule, Ref loss) {
-    const FlushDenormals flush;
-    if (const Sink seed = gradients_.sink(loss, 1); seed.data) *seed.data = 1;
-    for (std::span<NodeId> nodes : schedule.batches) {
-      ++deferred_[tape_[nodes[0]].signature->id].batches_left;
-    }
-    for (auto nodes = schedule.batches.rbegin(); nodes != schedule.batches.rend(); ++nodes) {
-      const Signature& signature = *tape_[nodes->front()].signature;
-      Deferred& deferred = deferred_[signature.id];
-      flow(signature, *nodes, deferred);
-      // A signature's last batch comes before the backward of any node that its members share.
-      const size_t rows = deferred.nodes.size() * signature.deferred_rows;
-      const bool can_wait = --deferred.batches_left > 0 && rows > 0 && rows < enough_rows;
-      if (!can_wait) finish(signature, deferred);
+  void seed(const GradientRequest::Seed& seed) {
+    static constexpr float one = 1;
+    const size_t size = seed.output.type->size;
+    const void* cotangent =
+        seed.cotangent ? seed.cotangent->data<std::byte>() : tape_.device.stage(&one, sizeof one);
+    Copy& copy = new_command<Copy>();
+    copy.add_run(static_cast<const float*>(cotangent), gradients_.destination(seed.output, size),
+                 size);
+    tape_.device.submit(copy);
+  }
+
+  void run(const Schedule& schedule) {
+    const size_t enough_rows = tape_.device.policy().rows_per_weight_gradient;
+    for (std::span<NodeId> batch : schedule.batches) ++deferred_for(batch).batches_left;
+    for (auto batch = schedule.batches.rbegin(); batch != schedule.batches.rend(); ++batch) {
+      Deferred& deferred = deferred_for(*batch);
+      propagate(*batch, deferred);
+      // A matrix that is itself computed needs its gradient whole before its own batch comes, and
+      // the last batch that uses the matrix comes before that one.
+      const bool can_wait = --deferred.batches_left > 0 && deferred.rows < enough_rows;
+      if (!can_wait) finish(deferred);
     }
   }
 
  private:
-  void flow(const Signature& signature, std::span<const NodeId> nodes, Deferred& deferred) {
+  // The nodes of one batch class whose matrices are still owed a gradient.
+  struct Deferred {
+    std::vector<Node*> nodes;
+    size_t rows = 0, work = 0;
+    size_t batches_left = 0;
+  };
+
+  Deferred& deferred_for(std::span<const NodeId> batch) {
+    return deferred_[tape_[batch[0]].signature->batch_class->id];
+  }
+
+  void propagate(std::span<const NodeId> batch, Deferred& deferred) {
     reached_.clear();
-    for (NodeId id : nodes) {
-      if (gradients_.of(id) && id != kept_) reached_.push_back(id);
+    size_t rows = 0, work = 0;
+    for (NodeId id : batch) {
+      Node& node = tape_[id];
+      if (!node.gradient || is_end_of_path(node)) continue;
+      reached_.push_back(&node);
+      rows += node.signature->deferred_rows;
+      work += node.signature->work + 256;
     }
     if (reached_.empty()) return;
-    const Timed timed("backward", &signature, reached_.size());
-    const std::span<const NodeId> members = kept_ == no_node ? merge_repeats(signature) : reached_;
-    Batch batch(tape_, members, links_, &gradients_);
-    signature.primitive->backward(batch);
-    deferred.nodes.insert(deferred.nodes.end(), members.begin(), members.end());
+    const Signature& signature = *reached_[0]->signature;
+    {
+      const Timed timed("backward", reached_);
+      Batch members(tape_, reached_, gradients_.arena, &gradients_);
+      signature.primitive->backward(members);
+    }
+    if (signature.is_product) {
+      deferred.nodes.insert(deferred.nodes.end(), reached_.begin(), reached_.end());
+      deferred.rows += rows, deferred.work += work;
+      if (rows == 0) finish(deferred);
+    } else {
+      recycle(reached_);
+    }
+    interrupts_.advance(work);
   }
 
-  std::span<const NodeId> merge_repeats(const Signature& signature) {
-    const std::span<const NodeId> distinct = repeats_.sift(tape_, reached_);
-    for (const auto [node, original] : repeats_.found) {
-      kernels().pour(gradients_.of(node), {gradients_.of(original)}, signature.result->size);
-      gradients_.recycle(node, signature);
-    }
-    return distinct;
+  // Only a target can have a gradient though none of its operands needs one.
+  bool is_end_of_path(const Node& node) const {
+    return !targets_.empty() && (!node.signature->differentiable ||
+                                 std::ranges::none_of(node.inputs(), [&](Operand input) {
+                                   return tape_[input.node].needs_gradient;
+                                 }));
   }
 
-  void finish(const Signature& signature, Deferred& deferred) {
-    if (signature.defers && !deferred.nodes.empty()) {
-      const Timed timed("weight gradient", &signature, deferred.nodes.size());
-      Batch batch(tape_, deferred.nodes, links_, &gradients_);
-      signature.primitive->backward_deferred(batch);
+  void finish(Deferred& deferred) {
+    if (deferred.nodes.empty()) return;
+    {
+      const Timed timed("weight gradient", deferred.nodes);
+      Batch members(tape_, deferred.nodes, gradients_.arena, &gradients_);
+      deferred.nodes[0]->signature->primitive->backward_deferred(members);
     }
-    for (NodeId id : deferred.nodes) gradients_.recycle(id, signature);
+    recycle(deferred.nodes);
     deferred.nodes.clear();
+    deferred.rows = 0;
+    interrupts_.advance(std::exchange(deferred.work, 0));
+  }
+
+  void recycle(std::span<Node* const> nodes) {
+    for (Node* node : nodes) {
+      if (targets_.empty() || !targets_.contains(node)) gradients_.recycle(*node);
+    }
   }
 
   Tape& tape_;
   GradientStore& gradients_;
-  NodeId kept_;
-  std::vector<Deferred> deferred_;  // By signature.
-  std::vector<NodeId> reached_;
-  Batch::Links links_;
-  Repeats repeats_;
+  const std::unordered_set<const Node*> targets_;
+  std::vector<Deferred> deferred_;  // By batch class.
+  std::vector<Node*> reached_;
+  InterruptPoller interrupts_;
 };
 
-// For a scope, gradients are needed for one node and for what depends on it, and for no other.
-class OnlyNeeding {
- public:
-  OnlyNeeding(Tape& tape, NodeId target) : tape_(tape), before_(tape.size()) {
-    for (NodeId id = 0; id < tape.size(); ++id) {
-      Node& node = tape[id];
-      before_[id] = std::exchange(node.needs_gradient, id == target);
-      if (!node.signature || !node.signature->differentiable) continue;
-      tape.for_each_operand(
-          node, [&](NodeId input) { node.needs_gradient |= tape[input].needs_gradient; });
-    }
-  }
-  ~OnlyNeeding() {
-    for (NodeId id = 0; id < tape_.size(); ++id) tape_[id].needs_gradient = before_[id];
-  }
-
- private:
-  Tape& tape_;
-  Buffer<bool> before_;
-};
+std::shared_ptr<Array> gradient_at(const Tape& tape, Ref target) {
+  const Type type(target.type->shape);
+  const float* gradient = tape[target.node].gradient;
+  if (!gradient) return Array::zeros(type, tape.device);
+  auto array = std::make_shared<Array>(type, tape.device);
+  tape.device.copy(array->data(), gradient + target.offset, type.bytes());
+  return array;
+}
 
 }  // namespace
 
-std::vector<Gradient> parameter_gradients(Tape& tape, const Schedule& schedule, Ref loss,
-                                          std::shared_ptr<Pool> pool) {
-  GradientStore gradients(tape, std::move(pool));
-  BackwardPass(tape, gradients).run(schedule, loss);
-  const Timed timed("collecting gradients");
-  return gradients.collect();
+GradientPaths::GradientPaths(Tape& tape, const NodeList& nodes, const GradientRequest& request)
+    : tape_(tape), nodes_(nodes), before_(nodes.size()) {
+  const std::unordered_set<const Node*> targets = target_nodes(tape, request);
+  for (size_t at = 0; at < nodes.size(); ++at) {
+    Node& node = tape[nodes[at]];
+    before_[at] = node.needs_gradient;
+    if (node.signature) {
+      node.needs_gradient =
+          node.signature->differentiable && std::ranges::any_of(node.inputs(), [&](Operand input) {
+            return tape[input.node].needs_gradient;
+          });
+    } else {
+      node.needs_gradient &= request.parameters;
+    }
+    node.needs_gradient |= targets.contains(&node);
+  }
 }
 
-std::shared_ptr<Array> tensor_gradient(Tape& tape, const Schedule& schedule, Ref loss, Ref target,
-                                       std::shared_ptr<Pool> pool) {
-  const Type type(target.type->shape);
-  if (target.type->dtype != DType::float32) return Array::zeros(type);
+GradientPaths::~GradientPaths() {
+  for (size_t at = 0; at < nodes_.size(); ++at) tape_[nodes_[at]].needs_gradient = before_[at];
+}
+
+GradientResult run_backward(Tape& tape, const Schedule& schedule, const GradientRequest& request,
+                            std::shared_ptr<Pool> pool) {
+  const FlushDenormals flush;
   GradientStore gradients(tape, std::move(pool));
-  const OnlyNeeding needing(tape, target.node);
-  BackwardPass(tape, gradients, target.node).run(schedule, loss);
-  const float* found = gradients.of(target.node);
-  return found ? Array::copy_of(type, found + target.offset) : Array::zeros(type);
+  BackwardPass pass(tape, gradients, request);
+  for (const GradientRequest::Seed& seed : request.seeds) pass.seed(seed);
+  pass.run(schedule);
+  const Timed timed("collecting gradients");
+  GradientResult result{gradients.collect()};
+  for (const Ref& target : request.targets) result.targets.push_back(gradient_at(tape, target));
+  return result;
 }
 
 }  // namespace plait

@@ -1,14 +1,42 @@
 #pragma once
 
-#include "schedule/gradient_store.h"
+#include "graph/gradient_store.h"
 #include "schedule/scheduler.h"
 
 namespace plait {
 
-// Both run the schedule in reverse from `loss`, whose value is ready, and leave the tape as it was.
-std::vector<Gradient> parameter_gradients(Tape& tape, const Schedule& schedule, Ref loss,
-                                          std::shared_ptr<Pool> pool);
-std::shared_ptr<Array> tensor_gradient(Tape& tape, const Schedule& schedule, Ref loss, Ref target,
-                                       std::shared_ptr<Pool> pool);
+// What a backward pass starts from, and what it is to find.
+struct GradientRequest {
+  struct Seed {
+    Ref output;
+    std::shared_ptr<Array> cotangent;  // Null stands for 1.
+  };
+
+  std::vector<Seed> seeds;
+  std::vector<Ref> targets;  // Tensors whose gradients are wanted.
+  bool parameters = true;    // Whether the parameters' are.
+};
+
+struct GradientResult {
+  std::vector<Gradient> parameters;
+  std::vector<std::shared_ptr<Array>> targets;
+};
+
+// For a scope, gradients flow through just those of the listed nodes that the request needs.
+class GradientPaths {
+ public:
+  GradientPaths(Tape& tape, const NodeList& nodes, const GradientRequest& request);
+  ~GradientPaths();
+  GradientPaths(const GradientPaths&) = delete;
+
+ private:
+  Tape& tape_;
+  const NodeList& nodes_;
+  Buffer<bool> before_;
+};
+
+// Runs the schedule in reverse. The outputs' values must be ready. It leaves the tape as it was.
+GradientResult run_backward(Tape& tape, const Schedule& schedule, const GradientRequest& request,
+                            std::shared_ptr<Pool> pool);
 
 }  // namespace plait

@@ -4,119 +4,137 @@
 
 #include "base/error.h"
 #include "base/float_mode.h"
+#include "base/interrupt.h"
 #include "base/workers.h"
-#include "schedule/backward.h"
-#include "schedule/trace.h"
+#include "graph/batch.h"
+#include "graph/trace.h"
+#include "passes/passes.h"
 
 namespace plait {
 
-Evaluator::Evaluator(Tape& tape, std::shared_ptr<Pool> pool, bool batching)
-    : tape_(tape), pool_(std::move(pool)), arena_(pool_), scheduler_(batching) {}
+Evaluator::Evaluator(Tape& tape, std::shared_ptr<Pool> pool, Settings settings)
+    : tape_(tape),
+      pool_(std::move(pool)),
+      settings_(settings),
+      arena_(pool_),
+      rewrites_(tape),
+      selected_(tape),
+      scheduler_(tape, settings.batching) {}
+
+void Evaluator::rewrite() {
+  const NodeRange range{first_unrewritten_, NodeId(tape_.size())};
+  // Work that needs weights which the graph has let go must fail alone, and so is not fused.
+  if (settings_.passes && range.end > range.first + 1 && !tape_.weights_ended()) {
+    const Timed timed("passes");
+    run_passes(rewrites_, range);
+  }
+  first_unrewritten_ = range.end;
+}
 
 void Evaluator::evaluate() {
   if (!has_pending()) return;
   const CoreClaim claim;
-  FlushDenormals flush;
+  const FlushDenormals flush;
   tape_.bind_weights();
-  const bool from_scratch = counts_.nodes == 0 && !any_failed_;
-  Schedule schedule = scheduler_.plan(tape_, first_pending_, Scheduler::Nodes::pending);
-  for (std::span<NodeId> batch : schedule.batches) run(batch);
+  rewrite();
+  forward_schedule_.reset();
+  const bool whole_tape = counts_.kernel_calls == 0 && !any_failed_;
+  selected_.select_from(first_pending_,
+                        [](const Node& node) { return node.state == Node::State::pending; });
+  Schedule schedule = scheduler_.plan(selected_);
+  InterruptPoller interrupts;
+  for (std::span<NodeId> batch : schedule.batches) interrupts.advance(run(batch));
   first_pending_ = NodeId(tape_.size());
   work_done_ = tape_.work();
-  if (from_scratch && tape_.with_gradients) {
-    whole_schedule_ = std::move(schedule);
-    scheduled_size_ = tape_.size();
-  }
+  if (whole_tape && tape_.with_gradients) forward_schedule_ = std::move(schedule);
 }
 
-void Evaluator::run(std::span<NodeId> batch) {
+// Gives the work that it did. If the batch fails, its members run one by one to find which do.
+size_t Evaluator::run(std::span<NodeId> batch) {
   if (any_failed_) {
     const auto spoiled = std::ranges::stable_partition(
         batch, [&](NodeId id) { return failed_input(id) == no_node; });
     for (NodeId id : spoiled) tape_[id].state = Node::State::failed;
     batch = batch.first(batch.size() - spoiled.size());
-    if (batch.empty()) return;
+    if (batch.empty()) return 0;
   }
   try {
     return attempt(batch, false);
   } catch (const Error& error) {
     if (error.fault == Fault::memory) throw;
   }
+  size_t work = 0;
   if (batch.size() > 1) {
-    for (size_t i = 0; i < batch.size(); ++i) run(batch.subspan(i, 1));
+    for (size_t i = 0; i < batch.size(); ++i) work += run(batch.subspan(i, 1));
   } else {
     tape_[batch[0]].state = Node::State::failed;
     any_failed_ = true;
   }
+  return work;
 }
 
 // Either all of the nodes become ready, or none changes.
-void Evaluator::attempt(std::span<const NodeId> nodes, bool reporting) {
-  const Signature& signature = *tape_[nodes[0]].signature;
-  const Timed timed("forward", &signature, nodes.size());
+size_t Evaluator::attempt(std::span<const NodeId> ids, bool reporting) {
+  members_.resize(ids.size());
+  for (size_t i = 0; i < ids.size(); ++i) __builtin_prefetch(members_[i] = &tape_[ids[i]], 1);
+  const Timed timed("forward", members_);
+  size_t work = 0;
   try {
-    const bool doubtful = signature.index_bounds || tape_.weights_ended();
-    for (size_t i = 0; i < nodes.size(); ++i) {
-      if (i + 16 < nodes.size()) __builtin_prefetch(&tape_[nodes[i + 16]], 1);
-      if (doubtful) check_inputs(tape_[nodes[i]]);
-      tape_[nodes[i]].value = arena_.allocate(signature.bytes);
+    for (Node* node : members_) {
+      if (tape_.weights_ended()) require_weights_of(*node);
+      node->value = arena_.allocate(node->signature->bytes);
+      work += node->signature->work + 256;
     }
-    Batch batch(tape_, repeats_.sift(tape_, nodes), links_);
+    Batch batch(tape_, members_, arena_);
     batch.reporting = reporting;
-    signature.primitive->forward(batch);
-    for (const auto [node, original] : repeats_.found) {
-      std::memcpy(tape_[node].value, tape_[original].value, signature.bytes);
-    }
+    members_[0]->signature->primitive->forward(batch);
   } catch (...) {
-    for (NodeId id : nodes) {
-      if (auto* value = std::exchange(tape_[id].value, nullptr))
-        arena_.recycle(value, signature.bytes);
+    for (Node* node : members_) {
+      if (auto* value = std::exchange(node->value, nullptr))
+        arena_.recycle(value, node->signature->bytes);
     }
     throw;
   }
-  for (NodeId id : nodes) {
-    Node& node = tape_[id];
-    node.state = Node::State::ready;
+  for (Node* node : members_) {
+    node->state = Node::State::ready;
     if (tape_.with_gradients) continue;
-    tape_.for_each_operand(node, [&](NodeId input) { drop_reader(input); });
-    if (node.readers == 0) recycle_unread(node);
+    for (Operand input : node->inputs()) {
+      if (--tape_[input.node].uses == 0) recycle_if_unused(tape_[input.node]);
+    }
+    recycle_if_unused(*node);
   }
-  counts_.nodes += nodes.size();
+  counts_.nodes += ids.size();
   ++counts_.kernel_calls;
+  return work;
 }
 
-void Evaluator::check_inputs(const Node& node) const {
-  if (node.signature->index_bounds) {
-    const Operand indices = tape_.operand(node, 1);
-    check_indices(*node.signature, tape_[indices.node].value + indices.offset * sizeof(int64_t));
+void Evaluator::require_weights_of(const Node& node) const {
+  for (Operand input : node.inputs()) {
+    if (tape_[input.node].kind == Node::Kind::weights) tape_.require_weights();
   }
-  if (!tape_.weights_ended()) return;
-  tape_.for_each_operand(node, [&](NodeId input) {
-    if (tape_[input].kind == Node::Kind::weights) tape_.require_weights();
-  });
 }
 
-void Evaluator::recycle_unread(Node& node) {
-  if (!node.signature || node.shared || !node.value) return;
+void Evaluator::recycle_if_unused(Node& node) {
+  if (node.uses > 0 || node.handles > 0 || !node.signature || node.is_shared() || !node.value)
+    return;
   arena_.recycle(std::exchange(node.value, nullptr), node.signature->bytes);
 }
 
 NodeId Evaluator::failed_input(NodeId id) const {
-  NodeId failed = no_node;
-  tape_.for_each_operand(tape_[id], [&](NodeId input) {
-    if (tape_[input].state == Node::State::failed) failed = input;
-  });
-  return failed;
+  for (Operand input : tape_[id].inputs()) {
+    if (tape_[input.node].state == Node::State::failed) return input.node;
+  }
+  return no_node;
 }
 
-void Evaluator::retry(NodeId culprit) {
-  for (NodeId input; (input = failed_input(culprit)) != no_node;) culprit = input;
+void Evaluator::retry(NodeId failed) {
+  for (NodeId input; (input = failed_input(failed)) != no_node;) failed = input;
   try {
-    FlushDenormals flush;
+    const FlushDenormals flush;
     tape_.bind_weights();
-    attempt({&culprit, 1}, true);
+    attempt({&failed, 1}, true);
   } catch (const Error& error) {
-    throw error.in(tape_[culprit].signature->primitive->name);
+    throw error.in(tape_[failed].signature->primitive->name);
   }
   // A custom operation has worked this time, so all that failed gets another chance.
   for (NodeId id = 0; id < tape_.size(); ++id) {
@@ -125,68 +143,90 @@ void Evaluator::retry(NodeId culprit) {
   first_pending_ = 0;
 }
 
-const std::byte* Evaluator::value(Ref ref) {
-  const Node& node = tape_[ref.node];
+void Evaluator::compute(NodeId id) {
+  const Node& node = tape_[id];
   while (node.state != Node::State::ready) {
     evaluate();
-    if (node.state == Node::State::failed) retry(ref.node);
+    if (node.state == Node::State::failed) retry(id);
   }
-  return node.value + ref.offset * item_size(ref.type->dtype);
 }
 
-const Schedule& Evaluator::whole_schedule() {
-  if (scheduled_size_ != tape_.size()) {
-    whole_schedule_ = scheduler_.plan(tape_, 0, Scheduler::Nodes::all);
-    scheduled_size_ = tape_.size();
-  }
-  return whole_schedule_;
-}
-
-void Evaluator::forget(NodeId first) {
+GradientResult Evaluator::backward(const GradientRequest& request) {
   if (!tape_.with_gradients) {
-    fail(Fault::state, "expected a graph that keeps its values, got one made with grad=False");
+    fail(Fault::state, "expected a graph that allows gradients, got one made with grad=False");
   }
-  for (NodeId id = first; id < tape_.size(); ++id) {
-    Node& node = tape_[id];
-    if (!node.signature) continue;
-    if (node.value) arena_.recycle(std::exchange(node.value, nullptr), node.signature->bytes);
-    node.state = Node::State::pending;
+  tape_.require_weights();
+  evaluate();
+  std::vector<NodeId> roots;
+  for (const GradientRequest::Seed& seed : request.seeds) {
+    compute(seed.output.node);
+    roots.push_back(seed.output.node);
   }
+  tape_.bind_weights();
+  const CoreClaim claim;
+  if (!request.targets.empty() || !request.parameters) {
+    selected_.select_ancestors(roots, [](const Node&) { return true; });
+    const GradientPaths paths(tape_, selected_, request);
+    return run_backward(tape_, scheduler_.plan(selected_), request, pool_);
+  }
+  // Only once, or many small losses in one graph would each pay for skipping all the others.
+  std::optional<Schedule> schedule = std::exchange(forward_schedule_, std::nullopt);
+  if (!schedule) {
+    selected_.select_ancestors(roots, [](const Node& node) { return node.needs_gradient; });
+    schedule = scheduler_.plan(selected_);
+  }
+  return run_backward(tape_, *schedule, request, pool_);
+}
+
+void Evaluator::with_recorded_schedule(const std::function<void(const Schedule&)>& use) {
+  const Rewrites::AsRecorded as_recorded(rewrites_);
+  selected_.select_from(0, [](const Node&) { return true; });
+  use(scheduler_.plan(selected_));
+}
+
+void Evaluator::require_kept_values() const {
+  if (tape_.with_gradients) return;
+  fail(Fault::state, "expected a graph that keeps its values, got one made with grad=False");
+}
+
+void Evaluator::discard_value(Node& node) {
+  if (node.value) arena_.recycle(std::exchange(node.value, nullptr), node.signature->bytes);
+  node.state = Node::State::pending;
+}
+
+void Evaluator::undo_rewrites(NodeId first) {
+  first = rewrites_.undo(first, [this](Node& node) { discard_value(node); });
   first_pending_ = std::min(first_pending_, first);
-  if (first == 0) work_done_ = 0;
+  forward_schedule_.reset();
+}
+
+void Evaluator::undo_passes() {
+  if (tape_.with_gradients && std::exchange(settings_.passes, false)) undo_rewrites(0);
+}
+
+void Evaluator::forget() {
+  require_kept_values();
+  undo_rewrites(0);
+  for (NodeId id = 0; id < tape_.size(); ++id) {
+    Node& node = tape_[id];
+    node.uses = 0;
+    if (!node.signature) continue;
+    discard_value(node);
+    for (Operand input : node.inputs()) ++tape_[input.node].uses;
+  }
+  first_unrewritten_ = 0;
+  work_done_ = 0;
 }
 
 void Evaluator::truncate(NodeId length) {
   if (length >= tape_.size()) return;
-  forget(length);
+  require_kept_values();
+  undo_rewrites(length);
+  for (NodeId id = length; id < tape_.size(); ++id) {
+    if (tape_[id].signature) discard_value(tape_[id]);
+  }
   tape_.truncate(length);
-  whole_schedule_ = {};
-  scheduled_size_ = 0;
-}
-
-void Evaluator::prepare_backward(Ref loss) {
-  if (!tape_.with_gradients) {
-    fail(Fault::state, "expected a graph that allows gradients, got one made with grad=False");
-  }
-  if (loss.type->size != 1 || loss.type->dtype != DType::float32) {
-    fail(Fault::value, "expected a loss of one float32 number, got ", dtype_name(loss.type->dtype),
-         " of shape ", loss.type->shape, "; sum or average it first");
-  }
-  tape_.require_weights();
-  value(loss);
-  tape_.bind_weights();
-}
-
-std::vector<Gradient> Evaluator::backward(Ref loss) {
-  prepare_backward(loss);
-  const CoreClaim claim;
-  return parameter_gradients(tape_, whole_schedule(), loss, pool_);
-}
-
-std::shared_ptr<Array> Evaluator::gradient_at(Ref loss, Ref target) {
-  prepare_backward(loss);
-  const CoreClaim claim;
-  return tensor_gradient(tape_, whole_schedule(), loss, target, pool_);
+  first_unrewritten_ = std::min(first_unrewritten_, length);
 }
 
 }  // namespace plait

@@ -1,68 +1,79 @@
 #pragma once
 
 #include "memory/arena.h"
-#include "schedule/batch.h"
-#include "schedule/repeats.h"
-#include "schedule/scheduler.h"
+#include "passes/rewrites.h"
+#include "schedule/backward.h"
 
 namespace plait {
 
-// Computes a tape's values, each once, and owns them.
+// Computes a tape's values, each once, and owns them: it rewrites what is pending, schedules it,
+// and has each batch's primitive lower it to commands.
 //
 // A node that fails (on an index out of range, say) spoils only the nodes that depend on it.
-// Reading one of those runs the culprit again, so that its error is raised anew for each reader.
+// Reading one of those runs the failed node again, so that each reader gets its error anew.
 class Evaluator {
  public:
+  struct Settings {
+    bool batching = true;
+    bool passes = true;
+  };
   struct Counts {
     size_t nodes = 0;
     size_t kernel_calls = 0;
   };
 
-  Evaluator(Tape& tape, std::shared_ptr<Pool> pool, bool batching);
+  Evaluator(Tape& tape, std::shared_ptr<Pool> pool, Settings settings);
 
+  // Runs the passes on the nodes that they have not seen yet.
+  void rewrite();
   // Runs everything that is pending.
   void evaluate();
-  const std::byte* value(Ref ref);
-  std::vector<Gradient> backward(Ref loss);
+  // Makes the node ready, or throws the reason why it cannot be.
+  void compute(NodeId id);
+  GradientResult backward(const GradientRequest& request);
 
-  // The gradient at any one tensor, even one that no parameter leads to.
-  std::shared_ptr<Array> gradient_at(Ref loss, Ref target);
-
-  // Makes the nodes from `first` on pending again.
-  void forget(NodeId first);
+  // Makes every node pending again.
+  void forget();
   void truncate(NodeId length);
+  // Brings back the nodes that the passes have removed, and runs no more passes.
+  void undo_passes();
 
-  // Batches for the whole tape, however many evaluations it took.
-  const Schedule& whole_schedule();
+  // Calls use(schedule) with batches for the whole tape, as it was recorded.
+  void with_recorded_schedule(const std::function<void(const Schedule&)>& use);
 
-  // For a tape without gradients: one reader of the node has gone.
-  void drop_reader(NodeId id) {
+  // The user has dropped a tensor of this node.
+  void drop_handle(NodeId id) {
     Node& node = tape_[id];
-    if (node.readers == 0 || --node.readers == 0) recycle_unread(node);
+    if (--node.handles == 0 && !tape_.with_gradients) recycle_if_unused(node);
   }
 
   bool has_pending() const { return first_pending_ < tape_.size(); }
   size_t pending_work() const { return tape_.work() - work_done_; }
-  Counts counts() const { return counts_; }
+  Counts counts() const { return {counts_.nodes + rewrites_.removed_count, counts_.kernel_calls}; }
 
  private:
-  void run(std::span<NodeId> batch);
-  void attempt(std::span<const NodeId> batch, bool reporting);
-  void check_inputs(const Node& node) const;
+  size_t run(std::span<NodeId> batch);
+  size_t attempt(std::span<const NodeId> batch, bool reporting);
+  void require_weights_of(const Node& node) const;
   NodeId failed_input(NodeId id) const;
-  void prepare_backward(Ref loss);
   void retry(NodeId failed);
-  void recycle_unread(Node& node);
+  void recycle_if_unused(Node& node);
+  void discard_value(Node& node);
+  void undo_rewrites(NodeId first);
+  void require_kept_values() const;
 
   Tape& tape_;
   std::shared_ptr<Pool> pool_;
+  Settings settings_;
   Arena arena_;
+  Rewrites rewrites_;
+  NodeList selected_;
   Scheduler scheduler_;
-  Batch::Links links_;
-  Repeats repeats_;
-  Schedule whole_schedule_;
-  size_t scheduled_size_ = 0;  // Of the tape that `whole_schedule_` covers.
+  std::vector<Node*> members_;
+  // If one evaluation computed the whole tape, the first backward pass follows its schedule.
+  std::optional<Schedule> forward_schedule_;
   NodeId first_pending_ = 0;
+  NodeId first_unrewritten_ = 0;
   bool any_failed_ = false;
   size_t work_done_ = 0;
   Counts counts_;

@@ -3,31 +3,32 @@
 #include <queue>
 #include <utility>
 
-#include "schedule/trace.h"
+#include "graph/trace.h"
 
 namespace plait {
 namespace {
 
 constexpr uint32_t none = UINT32_MAX;
 
-// The nodes of one signature, in their part of the schedule: run, then ready, then still empty.
+// The nodes of one batch class. They have a stretch of the schedule, in which those that have been
+// batched come first, then those that are ready, and then room for the rest.
 struct Queue {
-  const Signature* signature;
+  const BatchClass* batch_class;
+  Signature::Gain gain;
   uint32_t count = 0;
   int64_t lateness = 0;  // The sum of its nodes' depths, less their heights.
   NodeId* ready = nullptr;
   NodeId* end = nullptr;
 
-  std::pair<bool, double> priority() const {
-    return {signature->gains_from_batching, double(lateness) / count};
-  }
+  using Priority = std::pair<Signature::Gain, double>;
+  Priority priority() const { return {gain, double(lateness) / count}; }
 };
 
 struct Visit {
-  uint32_t queue;   // Or none, if the node is not being scheduled.
-  uint32_t depth;   // The longest path that leads to it.
-  uint32_t height;  // The longest that leads from it.
-  uint32_t waiting;
+  uint32_t queue;    // Or none, for a leaf.
+  uint32_t depth;    // The longest path that leads to it.
+  uint32_t height;   // The longest that leads from it.
+  uint32_t waiting;  // For this many of its operands.
   uint32_t first_use;
 };
 
@@ -41,30 +42,33 @@ struct Use {
 
 class Planner {
  public:
-  Planner(const Tape& tape, NodeId first)
+  Planner(const Tape& tape, const NodeList& nodes)
       : tape_(tape),
-        first_(first),
-        count_(uint32_t(tape.size() - first)),
+        nodes_(nodes),
+        count_(uint32_t(nodes.size())),
         visits_(count_),
-        uses_(tape.operand_count_from(first)) {}
+        uses_(nodes.operand_count()) {}
 
-  // The one pass over the tape itself.
-  void survey(Scheduler::Nodes which, std::vector<uint32_t>& queue_of) {
+  // The one pass over the tape itself. It finds each node's queue, depth and dependencies.
+  void survey(std::vector<uint32_t>& queue_of) {
+    const bool products_wait = tape_.device.policy().batch_all_products;
     for (uint32_t at = 0; at < count_; ++at) {
-      const Node& node = tape_[first_ + at];
+      const Node& node = tape_[nodes_[at]];
       visits_[at] = {none, 0, 0, 0, none};
       if (!node.signature) continue;
-      if (which == Scheduler::Nodes::pending && node.state != Node::State::pending) continue;
       uint32_t depth = 0, waiting = 0;
-      tape_.for_each_operand(node, [&](NodeId input) {
-        if (input < first_ || visits_[input - first_].queue == none) return;
-        depth = std::max(depth, visits_[input - first_].depth + 1);
-        uses_[use_count_ + waiting++] = {at, {input - first_}};
-      });
-      uint32_t& queue = queue_of[node.signature->id];
-      if (queue >= queues_.size() || queues_[queue].signature != node.signature) {
+      for (Operand operand : node.inputs()) {
+        const uint32_t input = nodes_.position_of(operand.node);
+        if (input >= at || visits_[input].queue == none) continue;
+        depth = std::max(depth, visits_[input].depth + 1);
+        uses_[use_count_ + waiting++] = {at, {input}};
+      }
+      const Signature& signature = *node.signature;
+      uint32_t& queue = queue_of[signature.batch_class->id];
+      if (queue >= queues_.size() || queues_[queue].batch_class != signature.batch_class) {
         queue = uint32_t(queues_.size());
-        queues_.push_back({node.signature});
+        const bool waits = products_wait && signature.is_product;
+        queues_.push_back({signature.batch_class, waits ? Signature::Gain::much : signature.gain});
       }
       visits_[at] = {queue, depth, 0, waiting, none};
       use_count_ += waiting;
@@ -74,7 +78,7 @@ class Planner {
   Schedule one_by_one() const {
     Schedule schedule{Buffer<NodeId>(count_), {}};
     for (uint32_t at = 0; at < count_; ++at) {
-      schedule.nodes[at] = first_ + at;
+      schedule.nodes[at] = nodes_[at];
       if (visits_[at].queue != none) schedule.batches.emplace_back(&schedule.nodes[at], 1);
     }
     return schedule;
@@ -102,8 +106,9 @@ class Planner {
       runnable_.pop();
       const std::span batch = schedule.batches.emplace_back(queue.ready, queue.end);
       queue.ready = queue.end;
-      for (NodeId node : batch) {
-        for (uint32_t use = visits_[node - first_].first_use; use != none; use = uses_[use].next) {
+      for (NodeId& entry : batch) {
+        const uint32_t at = std::exchange(entry, nodes_[entry]);
+        for (uint32_t use = visits_[at].first_use; use != none; use = uses_[use].next) {
           if (--visits_[uses_[use].user].waiting == 0) make_ready(uses_[use].user);
         }
       }
@@ -124,13 +129,13 @@ class Planner {
   void make_ready(uint32_t at) {
     Queue& queue = queues_[visits_[at].queue];
     if (queue.ready == queue.end) runnable_.emplace(queue.priority(), visits_[at].queue);
-    *queue.end++ = first_ + at;
+    *queue.end++ = at;  // Its position in the list, until it is batched.
   }
 
-  using Entry = std::pair<std::pair<bool, double>, uint32_t>;
+  using Entry = std::pair<Queue::Priority, uint32_t>;
 
   const Tape& tape_;
-  NodeId first_;
+  const NodeList& nodes_;
   uint32_t count_;
   Buffer<Visit> visits_;
   Buffer<Use> uses_;
@@ -141,11 +146,11 @@ class Planner {
 
 }  // namespace
 
-Schedule Scheduler::plan(const Tape& tape, NodeId first, Nodes which) {
-  const Timed timed("scheduling", nullptr, tape.size() - first);
-  queue_of_.resize(tape.signatures.size(), none);
-  Planner planner(tape, first);
-  planner.survey(which, queue_of_);
+Schedule Scheduler::plan(const NodeList& nodes) {
+  const Timed timed("scheduling");
+  queue_of_.resize(tape_.signatures.batch_class_count(), none);
+  Planner planner(tape_, nodes);
+  planner.survey(queue_of_);
   return batching_ ? planner.in_batches() : planner.one_by_one();
 }
 

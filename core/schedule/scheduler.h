@@ -1,6 +1,6 @@
 #pragma once
 
-#include "graph/tape.h"
+#include "schedule/node_list.h"
 
 namespace plait {
 
@@ -12,22 +12,21 @@ struct Schedule {
 
 // Groups nodes into batches, in time linear in their number.
 //
-// Nodes that are ready wait by signature. The signature whose nodes lie earliest on average runs
+// Nodes that are ready wait by batch class. The class whose nodes lie earliest on average runs
 // first, so that the others gather (Neubig, Goldberg and Dyer, 2017). Early means near the inputs
 // and far from the outputs: by depth alone, an output layer on a tree's leaves would not wait.
-// Signatures that gain nothing from batching go before all others, to ready more costly nodes.
+// Classes that gain least from batching go before all others, to ready more of the costly nodes.
 class Scheduler {
  public:
-  enum class Nodes { pending, all };
+  Scheduler(const Tape& tape, bool batching) : tape_(tape), batching_(batching) {}
 
-  explicit Scheduler(bool batching) : batching_(batching) {}
-
-  // Orders those computed nodes, from `first` on, that `which` selects.
-  Schedule plan(const Tape& tape, NodeId first, Nodes which);
+  // Orders the computed nodes of the list.
+  Schedule plan(const NodeList& nodes);
 
  private:
+  const Tape& tape_;
   bool batching_;
-  // By signature. It is kept between calls so that a read costs nothing for unrelated signatures.
+  // By batch class. It is kept between calls so that a read costs nothing for unrelated classes.
   std::vector<uint32_t> queue_of_;
 };
 

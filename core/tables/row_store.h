@@ -40,7 +40,7 @@ class RowStore {
   void initial_weights(int64_t id, float* weights) const;
   uint32_t find_or_make(int64_t id);
 
-  const UpdateKernel& rule_;
+  const UpdateKernel rule_;
   const size_t width_, record_size_, chunk_shift_;
   const uint64_t seed_;
   const float scale_;

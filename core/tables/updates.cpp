@@ -4,11 +4,9 @@
 
 namespace plait::tables {
 
-const UpdateKernel& rule_named(std::string_view name) {
-  const UpdateKernel* rule = kernels().updates;
-  while (rule->name && name != rule->name) ++rule;
-  if (!rule->name) fail(Fault::value, "expected an update rule, got '", name, "'");
-  return *rule;
+UpdateKernel rule_named(std::string_view name) {
+  const size_t rule = find_update_rule(name);
+  return {update_rules[rule].states, kernels().update[rule]};
 }
 
 void expect_size(size_t expected, size_t got) {
@@ -34,7 +32,7 @@ RepeatedRows::RepeatedRows(std::span<const uint32_t> numbers, size_t row_count)
 
 void DenseBlock::update(const Coefficients& coefficients, std::span<const float> gradient) const {
   expect_size(rows * width, gradient.size());
-  UpdateRun run{arrays[0], arrays[0], gradient.data(), {}, gradient.size()};
+  Update::Run run{arrays[0], arrays[0], gradient.data(), {}, gradient.size()};
   for (size_t s = 0; s < rule.states; ++s) run.state[s] = arrays[s + 1];
   FlushDenormals flush;
   rule.apply(coefficients, run);

@@ -6,13 +6,18 @@
 #include <span>
 #include <string_view>
 
+#include "backend/cpu/kernels/kernels.h"
 #include "base/float_mode.h"
-#include "kernels/kernels.h"
 #include "tables/id_index.h"
 
 namespace plait::tables {
 
-const UpdateKernel& rule_named(std::string_view name);
+struct UpdateKernel {
+  size_t states;
+  void (*apply)(const Coefficients&, const Update::Run&);
+};
+
+UpdateKernel rule_named(std::string_view name);
 void expect_size(size_t expected, size_t got);
 
 inline void prefetch_row(const float* row, size_t floats) {
@@ -43,7 +48,7 @@ void update_rows(const UpdateKernel& rule, const Coefficients& coefficients,
     }
     if (!repeats.is_first[i]) continue;
     float* weights = array_row(numbers[i], 0);
-    UpdateRun run{weights, weights, gradients.data() + i * width, {}, width};
+    Update::Run run{weights, weights, gradients.data() + i * width, {}, width};
     for (size_t s = 0; s < rule.states; ++s) run.state[s] = array_row(numbers[i], s + 1);
     for (size_t j = repeats.next[i]; j != IdIndex::absent; j = repeats.next[j]) {
       const float* term = gradients.data() + j * width;
@@ -60,7 +65,7 @@ struct DenseBlock {
   void update(const Coefficients& coefficients, std::span<const uint32_t> numbers,
               std::span<const float> gradients) const;
 
-  const UpdateKernel& rule;
+  const UpdateKernel rule;
   size_t rows, width;
   std::vector<float*> arrays;  // The weights come first.
 };

@@ -13,10 +13,6 @@ void check_rank(size_t rank) {
 
 }  // namespace
 
-const char* dtype_name(DType dtype) {
-  return dtype == DType::float32 ? "float32" : dtype == DType::int64 ? "int64" : "bool";
-}
-
 Shape::Shape(std::span<const int64_t> lengths) : rank_(lengths.size()) {
   check_rank(rank_);
   std::ranges::copy(lengths, lengths_.begin());

@@ -2,23 +2,11 @@
 
 #include "base/error.h"
 #include "base/float_mode.h"
-#include "base/workers.h"
 
 namespace plait {
 namespace {
 
-// What updating one element costs, in multiply-adds.
-constexpr size_t work_per_element = 32;
-constexpr size_t line_floats = Pool::alignment / sizeof(float);
-
-const UpdateKernel& find_rule(std::string_view name) {
-  for (const UpdateKernel* rule = kernels().updates; rule->name; ++rule) {
-    if (name == rule->name) return *rule;
-  }
-  fail(Fault::value, "expected the name of an update rule, got '", name, "'");
-}
-
-void check(const UpdateKernel& rule, const Update& update) {
+void check(const UpdateRule& rule, const ParameterUpdate& update) {
   const Type& type = update.weights->type;
   const auto fits = [&](const auto& array) {
     return array && array->type.dtype == DType::float32 && array->type.size == type.size;
@@ -44,35 +32,27 @@ void check(const UpdateKernel& rule, const Update& update) {
   }
 }
 
-void run(const UpdateKernel& rule, const Update& update, const Array& before, Array& after) {
-  const auto apply = [&](size_t at, size_t gradient_at, size_t count) {
-    const float* gradient = update.gradient ? update.gradient->data() + gradient_at : nullptr;
-    UpdateRun run{before.data() + at, after.data() + at, gradient, {}, count};
-    for (size_t i = 0; i < rule.states; ++i) run.state[i] = update.state[i]->data() + at;
-    rule.apply(update.coefficients, run);
-  };
+void run(size_t rule, const ParameterUpdate& update, const Array& before, Array& after) {
+  const float* gradient = update.gradient ? update.gradient->data() : nullptr;
+  Update command{
+      rule, update.coefficients, {before.data(), after.data(), gradient, {}, before.type.size}};
+  for (size_t i = 0; i < update.state.size(); ++i) command.run.state[i] = update.state[i]->data();
   if (update.rows) {
-    const size_t count = update.rows->type.size;
-    for (size_t i = 0; i < count; ++i) {
-      const size_t width = update.gradient->type.size / count;
-      apply(size_t(update.rows->data<int64_t>()[i]) * width, i * width, width);
-    }
-    return;
+    command.by_rows = true;
+    command.rows = {update.rows->data<int64_t>(), update.rows->type.size};
+    command.run.count = command.rows.empty() ? 0 : update.gradient->type.size / command.rows.size();
   }
-  const size_t size = before.type.size, lines = (size + line_floats - 1) / line_floats;
-  share_range(lines, size * work_per_element, [&](size_t begin, size_t end) {
-    const size_t at = begin * line_floats;
-    apply(at, at, std::min(size, end * line_floats) - at);
-  });
+  after.device.submit(command);
 }
 
 }  // namespace
 
-void apply_updates(std::string_view name, const std::vector<Update>& updates, bool hogwild) {
-  const UpdateKernel& rule = find_rule(name);
+void apply_updates(std::string_view name, const std::vector<ParameterUpdate>& updates,
+                   bool hogwild) {
+  const size_t rule = find_update_rule(name);
   std::vector<Step::Target> targets;
-  for (const Update& update : updates) {
-    check(rule, update);
+  for (const ParameterUpdate& update : updates) {
+    check(update_rules[rule], update);
     const auto extent = update.rows ? Step::Extent::rows : Step::Extent::whole;
     targets.push_back({update.weights.get(), extent, nullptr});
   }

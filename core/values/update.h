@@ -7,16 +7,18 @@
 namespace plait {
 
 // One parameter's part in an optimizer's step.
-struct Update {
+struct ParameterUpdate {
   std::shared_ptr<Weights> weights;
-  std::shared_ptr<Array> rows;      // Null for a dense gradient. Otherwise distinct row numbers.
+  std::shared_ptr<Array>
+      rows;  // Null for a dense gradient. Otherwise distinct row numbers, on the host.
   std::shared_ptr<Array> gradient;  // Null means zero.
   Coefficients coefficients;
   std::vector<std::shared_ptr<Array>> state;
 };
 
 // Applies the named rule to all of the parameters as one step, or throws and changes nothing.
-void apply_updates(std::string_view rule, const std::vector<Update>& updates, bool hogwild);
+void apply_updates(std::string_view rule, const std::vector<ParameterUpdate>& updates,
+                   bool hogwild);
 
 // Replaces the parameters' values as one step. The arrays become theirs.
 void assign_weights(const std::vector<std::shared_ptr<Weights>>& weights,

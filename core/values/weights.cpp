@@ -105,9 +105,9 @@ Step::Step(std::vector<Target> targets, bool hogwild)
     if (holds_[index].versioned ? in_place_ : !held[index]) {
       target.after = target.before;
     } else if (target.extent == Extent::rows) {
-      target.after = Array::copy_of(target.before->type, target.before->data());
+      target.after = target.before->copy();
     } else {
-      target.after = std::make_shared<Array>(target.before->type);
+      target.after = std::make_shared<Array>(target.before->type, target.before->device);
     }
   }
 }
@@ -134,7 +134,7 @@ void Step::finish(size_t index) {
   Target& target = targets_[index];
   Hold& hold = holds_[index];
   if (target.after == target.before) {
-    target.after->forget_packed();
+    target.after->packed.clear();
   } else if (!hold.versioned) {
     std::lock_guard lock(history().mutex);
     target.weights->current_ = target.after;

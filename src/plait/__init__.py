@@ -16,6 +16,7 @@ from plait.engine import (
     seed,
     set_num_threads,
     tensor,
+    vjp,
 )
 from plait.ops import *  # noqa: F403
 from plait.ops import __all__ as _operations
@@ -54,6 +55,7 @@ __all__ = [
     "seed",
     "set_num_threads",
     "tensor",
+    "vjp",
 ]
 __all__ += _operations
 

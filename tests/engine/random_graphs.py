@@ -9,8 +9,7 @@ import plait
 from plait.engine._native import operation
 
 affine, column_affine = operation("affine"), operation("column_affine")
-lstm_cell, tree_cell = operation("lstm_cell", 0.5), operation("tree_cell")
-gru_cell = operation("gru_cell")
+lstm_cell, standardize = operation("lstm_cell"), operation("standardize")
 
 # On both sides of each vector width.
 LENGTHS = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 33]
@@ -112,6 +111,8 @@ def smooth(g):
         [
             *(plait.tanh, plait.sigmoid, plait.sin, plait.cos, plait.erf, plait.softplus),
             *(plait.square, plait.stop_gradient, plait.dropout, lambda x: -x),
+            *(plait.gelu, plait.silu, plait.log_sigmoid, lambda x: plait.expm1(plait.cos(x))),
+            lambda x: plait.log1p(plait.square(x)),
             lambda x: plait.exp(plait.sin(x)),
             lambda x: plait.log(x * x + 1),
             lambda x: plait.sqrt(x * x + 1),
@@ -178,18 +179,50 @@ def column_layer(g):
 
 
 def cell(g):
-    state, children = g.shape(1, 2), g.random.randint(0, 2)
+    state, first = g.shape(1, 2), g.random.random() < 0.3
+    return lambda: lstm_cell(
+        g.pick((*state[:-1], 4 * state[-1])), 0.5, 0.0 if first else g.pick(state)
+    )
 
-    def gates(count):
-        return g.pick((*state[:-1], count * state[-1]))
 
-    return g.random.choice(
+def gates(g):
+    """Products of one input, which a pass merges."""
+    rows, (k, m) = g.shape(most=1), g.shape(2, 2)
+    addends = g.random.choice([[], [(m,)]])
+    layers = [[g.parameter(s) for s in [(k, m), *addends]] for _ in range(g.random.randint(2, 4))]
+
+    def move():
+        x = g.pick((*rows, k))
+        first, *others = [affine(x, *weights) for weights in layers]
+        return [first, plait.sigmoid(first) * plait.tanh(plait.add_n(others))][
+            g.random.randrange(2) :
+        ]
+
+    return move
+
+
+def repeated_words(g):
+    """Work on the same few rows of a table, which a pass does once."""
+    k, m = g.shape(2, 2)
+    table, weight = g.parameter((2, k)), g.parameter((k, m))
+    return lambda: plait.tanh(table[g.random.randrange(2)] @ weight)[m // 2 :] * g.pick(())
+
+
+def any_lengths(g):
+    """Matrices with a different number of rows each time, which still make one batch."""
+    (k,) = g.shape(1, 1)
+    weight, bias = g.parameter((k, k)), g.parameter((k,))
+    function = g.random.choice(
         [
-            lambda: lstm_cell(gates(4), *[gates(1)][:children]),
-            lambda: tree_cell(gates(3), *[gates(1) for _ in range(2 * children)]),
-            lambda: gru_cell(gates(3), gates(3), gates(1)),
+            lambda x: plait.tanh(affine(x, weight, bias)) * bias,
+            lambda x: plait.softmax(x @ x.T) @ x,
+            lambda x: standardize(x, 0.5),
+            lambda x: plait.concat([x, x * x], 1).mean(0),
+            lambda x: plait.segment_sum(x, g.numbers.integers(3, size=len(x)), 3),
+            lambda x: x[g.numbers.integers(len(x), size=len(x) + 1)],
         ]
     )
+    return lambda: function(g.pick((g.random.randint(1, 9), k)))
 
 
 def joining(g):
@@ -238,5 +271,6 @@ def reduction(g):
 
 MOVES = [
     *(smooth, kinked, arithmetic, arithmetic, product, product, repeated_product, layer),
+    *(gates, repeated_words, any_lengths, any_lengths),
     *(column_layer, cell, joining, rearranging, reduction),
 ]

@@ -1,5 +1,6 @@
 """Products on both sides of every edge of a tile, a panel, a block and a thread's share."""
 
+import ctypes
 import random
 
 import numpy as np
@@ -75,3 +76,16 @@ def test_packed_weights_follow_every_change(rows, inner, columns, hogwild):
             w.assign(numbers.normal(size=w.shape))
         elif step > 0:
             optimizer.step(by_rows if step == 3 else gradients)
+
+
+def test_weights_written_through_a_view_compute_as_they_read():
+    weight, x = plait.Parameter(np.ones((64, 64))), np.ones((40, 64), np.float32)
+    for _ in range(5):  # Enough uses for the weights to be kept packed.
+        x @ weight
+    view = weight.numpy()
+    for value in 2, 3:
+        ctypes.c_float.from_address(view.ctypes.data).value = value
+        for _ in range(5):
+            assert_close(x @ weight, x @ view)
+    del view
+    assert (x @ weight)[0, 0].item() == 66

@@ -14,6 +14,7 @@ SEEDS = range(int(os.environ.get("PLAIT_TEST_GRAPHS", 60)))
 WAYS = [
     {},
     {"batching": False},
+    {"passes": False},
     {"reads": 0.2},
     {"grad": False},
     {"grad": False, "reads": 0.2},

@@ -108,7 +108,7 @@ def test_using_its_own_graph_raises():
     with plait.Graph():
         x = plait.ones(2) * 1
         y = plait.custom_op(lambda array: array + x.numpy(), shape=lambda shape: shape)(x)
-        with pytest.raises(RuntimeError, match="cannot use the graph that runs it"):
+        with pytest.raises(RuntimeError, match="the graph is being evaluated"):
             y.numpy()
 
 

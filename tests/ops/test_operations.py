@@ -64,6 +64,8 @@ CASES = [
     case("sqrt", np.sqrt, POSITIVE),
     case("exp", np.exp, M),
     case("log", np.log, POSITIVE),
+    case("expm1", np.expm1, np.concatenate([V, 1e-9 * V])),
+    case("log1p", np.log1p, POSITIVE - 1),
     case("sin", np.sin, 5 * M),
     case("cos", np.cos, 5 * M),
     case("erf", erf, M),
@@ -111,6 +113,7 @@ CASES = [
     case("max", np.max, T, axis=(1, 2)),
     case("min", np.min, INTS),
     case("argmax", np.argmax, MASK, axis=1),
+    case("segment_sum", lambda x, ids, count: np.eye(count)[ids].T @ x, M, LABELS, count=40),
     case("softmax", lambda x: np.exp(log_softmax(x)), V),
     case("softmax", lambda x, axis: np.exp(log_softmax(x, axis)), T, axis=0),
     case("log_softmax", log_softmax, M),
@@ -169,8 +172,10 @@ CASES = [
     same("index", lambda x: x[1:, ::-2, 3], T),
     other("affine", operation("affine"), lambda x, w, b: x @ w + b, M, W, normal(19)),
     other("column_affine", operation("column_affine"), column_affine, W[None], M, normal(1, 19)),
-    other("column_lookup", operation("column_lookup", 1, 0), lambda x, i: x[:, i], M[:1], LABELS),
-    other("column_pick", operation("column_pick", 1, 0), lambda x, i: x[:, i, None], M, LABELS[2]),
+    other("column_lookup", operation("column_lookup", axis=1), lambda x, i: x[:, i], M[:1], LABELS),
+    other(
+        "column_pick", operation("column_pick", axis=1), lambda x, i: x[:, i, None], M, LABELS[2]
+    ),
 ]
 
 
@@ -221,6 +226,7 @@ GRADIENT_ONLY = {
     "dropout": lambda x: plait.dropout(x, 0.3),
     "uniform": lambda x: x * plait.uniform(37),
     "stop_gradient": lambda x: x * plait.stop_gradient(V),
+    "layer norm": nn.LayerNorm(37),
     "lstm": lambda x: plait.concat(lstm(x, lstm(x))),
     "gru": lambda x: gru(x, gru(x)),
     "tree": lambda x: plait.concat(tree(x, [tree(x), tree(-x)])),

@@ -23,12 +23,12 @@ def test_rows_give_each_kernel_its_batches():
     rows = {row.name: row for row in report.rows()}
     product = rows["affine forward"]
     assert (product.calls, product.nodes, product.largest_batch) == (2, 30, 20)
-    assert product.shapes == "(6,) (6, 4) (4,)"
+    assert product.shapes == "(6, 4)"
     assert product.gflops == pytest.approx(30 * 2 * 6 * 4 / product.seconds / 1e9, rel=0.1)
     assert rows["tanh forward"].gflops is None
     assert {"recording", "scheduling", "affine weight gradient", "update"} < rows.keys()
     assert report.unbatched() == []
-    assert "affine forward (6,) (6, 4) (4,)" in str(report)
+    assert "affine forward (6, 4)" in str(report)
 
 
 def test_time_is_counted_once_and_where_it_was_spent():
@@ -45,18 +45,21 @@ def test_time_is_counted_once_and_where_it_was_spent():
     assert sum(seconds.values()) <= elapsed
 
 
+custom_tanh = plait.custom_op(np.tanh)
+
+
 def different_shapes():
-    plait.add_n([plait.tanh(np.ones(size)).sum() for size in range(1, 20)]).item()
+    plait.add_n([custom_tanh(np.ones(size)).sum() for size in range(1, 20)]).item()
 
 
 def different_parameters():
-    plait.add_n([plait.tanh(plait.Parameter([1.0])) for _ in range(20)]).item()
+    plait.add_n([nn.Linear(1, 1)([1.0]) for _ in range(20)]).item()
 
 
 def a_chain():
     x = plait.tensor(1.0)
     for _ in range(20):
-        x = plait.tanh(x)
+        x = custom_tanh(x)
     x.item()
 
 
@@ -68,7 +71,7 @@ def reads_between():
 @pytest.mark.parametrize(
     ("program", "cause"),
     [
-        (different_shapes, "shapes differ"),
+        (different_shapes, "shapes or settings differ"),
         (different_parameters, "parameters"),
         (a_chain, "waits for the one before"),
         (reads_between, "plait.map"),
@@ -77,9 +80,9 @@ def reads_between():
 def test_it_names_what_failed_to_batch_and_why(program, cause):
     with plait.profile() as report, plait.Graph():
         program()
-    [entry] = [entry for entry in report.unbatched() if entry.name == "tanh"]
+    [entry] = [entry for entry in report.unbatched() if entry.name in ("tanh", "affine")]
     assert cause in entry.cause
-    assert f"tanh: {entry.nodes} of {entry.nodes} nodes ran alone" in str(report)
+    assert f"{entry.name}: {entry.nodes} of {entry.nodes} nodes ran alone" in str(report)
 
 
 def test_the_chrome_trace_has_every_thread_and_keeps_names_as_text(tmp_path):

@@ -56,7 +56,7 @@ def cg_version() -> int:
 
 def cg_checkpoint() -> None:
     graph = current_graph()
-    graph_state(graph).checkpoints.append(graph._length())
+    graph_state(graph).checkpoints.append(graph._checkpoint())
 
 
 def cg_revert() -> None:

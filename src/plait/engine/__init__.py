@@ -2,7 +2,7 @@
 
 from plait import _base
 from plait._base import get_num_threads, instruction_set, set_num_threads
-from plait.engine._gradients import Gradients, grad
+from plait.engine._gradients import Gradients, grad, vjp
 from plait.engine._graph import Graph
 from plait.engine._parameter import Parameter
 from plait.engine._random import seed
@@ -19,6 +19,7 @@ __all__ = [
     "seed",
     "set_num_threads",
     "tensor",
+    "vjp",
 ]
 
 _base.publish(globals(), "plait")

@@ -1,7 +1,8 @@
 import math
 import numbers
+import types
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,10 +31,13 @@ class Gradients:
     """The gradients of some parameters: a value, owned by the caller, that never changes.
 
     `gradients[parameter]` is a constant of the parameter's shape, and zero if the loss did not
-    depend on it. Gradients add to each other, and multiply and divide by numbers.
+    depend on it. So is `gradients[tensor]`, for a tensor that was given as `wrt`. Gradients add to
+    each other, and multiply and divide by numbers.
     """
 
     __array_ufunc__ = None  # So that a NumPy number times these comes here.
+    # Those of the tensors given as `wrt`. No optimizer and no norm looks at them.
+    _of_tensors: Mapping[Tensor, Tensor] = types.MappingProxyType({})
 
     def __init__(self, values: Mapping[Parameter, TensorLike] | None = None) -> None:
         self._entries: dict[Any, Entry] = {}
@@ -47,7 +51,9 @@ class Gradients:
                 raise ValueError(f"[Gradients] expected shape {shape}, got {array.shape}")
             self._entries[parameter] = Entry.of(None, array)
 
-    def __getitem__(self, parameter: Parameter) -> Tensor:
+    def __getitem__(self, parameter: Tensor) -> Tensor:
+        if isinstance(parameter, Tensor) and parameter in self._of_tensors:
+            return self._of_tensors[parameter]
         entry = self._entries.get(_checked(parameter))
         if entry is not None and entry.rows is None and self._scale == 1:
             return entry.values
@@ -78,7 +84,7 @@ class Gradients:
         return self * (max_norm / norm) if max_norm < norm < math.inf else self
 
     def __contains__(self, parameter: object) -> bool:
-        return parameter in self._entries
+        return parameter in self._entries or parameter in self._of_tensors
 
     def __iter__(self) -> Iterator[Parameter]:
         return iter(self._entries)
@@ -95,7 +101,13 @@ class Gradients:
             return NotImplemented
         entries = {key: _sum(key, self, other) for key in self._entries | other._entries}
         graphs = [graph for graph in self._graphs + other._graphs if graph() is not None]
-        return from_entries(entries, graphs)
+        total = from_entries(entries, graphs)
+        if self._of_tensors or other._of_tensors:
+            total._of_tensors = {
+                key: tensor(sum(t._of_tensors[key]._read() for t in (self, other) if key in t))
+                for key in [*self._of_tensors, *other._of_tensors]
+            }
+        return total
 
     def __radd__(self, zero: int) -> "Gradients":
         """For the built-in `sum`."""
@@ -104,7 +116,12 @@ class Gradients:
     def __mul__(self, factor: float) -> "Gradients":
         if not isinstance(factor, numbers.Real):
             return NotImplemented
-        return from_entries(self._entries, self._graphs, self._scale * float(factor))
+        scaled = from_entries(self._entries, self._graphs, self._scale * float(factor))
+        if self._of_tensors:
+            scaled._of_tensors = {
+                key: tensor(value._read() * factor) for key, value in self._of_tensors.items()
+            }
+        return scaled
 
     __rmul__ = __mul__
 
@@ -117,7 +134,7 @@ class Gradients:
         return f"<Gradients of {len(self)} parameters, with norm {self.norm():.4g}>"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_graphs": []}
+        return {"_entries": self._entries, "_scale": self._scale, "_graphs": []}
 
     def _release_graphs(self, renewable: bool = False) -> None:
         """Finish the graphs that these came from, and end their hold on the weights."""
@@ -126,17 +143,72 @@ class Gradients:
                 graph._release_weights(renewable)
 
 
-def grad(loss: Tensor) -> Gradients:
-    """The gradient of `loss`, one number, for every parameter that it depends on."""
-    return gradients_of(loss)
+def grad(loss: Tensor, wrt: Iterable[Tensor] = ()) -> Gradients:
+    """The gradient of `loss`, one number, for every parameter that it depends on.
+
+    Args:
+        loss: It must have been computed in a graph.
+        wrt: Other tensors of that graph, or constants that it uses, whose gradients are wanted too.
+            A reshape or a plain slice shares its elements with its source, and so their gradient.
+    """
+    return _backward("grad", [loss], [None], wrt)
+
+
+def vjp(
+    outputs: Tensor | Sequence[Tensor],
+    cotangents: TensorLike | Sequence[TensorLike],
+    wrt: Iterable[Tensor] = (),
+) -> Gradients:
+    """The gradients of any outputs, each weighted by its cotangent, in one backward pass.
+
+    They are those of the sum of `(output * cotangent).sum()`, with the cotangents as constants.
+
+    Args:
+        outputs: A tensor of a graph, or a list of them.
+        cotangents: An array or a tensor of the output's shape, or a list with one for each output.
+        wrt: As for `grad`.
+    """
+    if not isinstance(outputs, list | tuple):
+        return _backward("vjp", [outputs], [_cotangent(cotangents)], wrt)
+    if not outputs:
+        raise ValueError("[vjp] expected at least one output, got none")
+    if not isinstance(cotangents, list | tuple) or len(cotangents) != len(outputs):
+        raise ValueError(
+            f"[vjp] expected a list of {len(outputs)} cotangents, got {describe(cotangents)}"
+        )
+    return _backward("vjp", list(outputs), [_cotangent(given) for given in cotangents], wrt)
+
+
+def _cotangent(given: object) -> Tensor:
+    return tensor(as_array("vjp", given, np.float32))
 
 
 def gradients_of(loss: _core.Handle) -> Gradients:
-    found = _core.backward(loss, Tensor)
-    entries = {
-        parameter: Entry(rows, values, squares) for parameter, rows, values, squares in found
-    }
-    return from_entries(entries, [weakref.ref(loss._graph)])
+    return _backward("grad", [loss], [None], ())
+
+
+def _backward(
+    name: str, outputs: list[Any], cotangents: list[Tensor | None], wrt: Iterable[Tensor]
+) -> Gradients:
+    targets = _targets(name, wrt) if type(wrt) is not tuple or wrt else []
+    of_parameters, of_targets = _core.backward(Tensor, name, outputs, cotangents, targets)
+    entries = {found[0]: Entry(*found[1:]) for found in of_parameters}
+    gradients = from_entries(entries, [weakref.ref(outputs[0]._graph)])
+    if targets:
+        gradients._of_tensors = dict(zip(targets, of_targets, strict=True))
+    return gradients
+
+
+def _targets(name: str, wrt: Iterable[Tensor]) -> list[Tensor]:
+    if isinstance(wrt, _core.Handle) or not isinstance(wrt, Iterable):
+        raise TypeError(f"[{name}] expected a list of tensors as wrt, got {describe(wrt)}")
+    targets = list(wrt)
+    for target in targets:
+        if not isinstance(target, Tensor) or target.dtype != np.float32:
+            raise TypeError(f"[{name}] expected float32 tensors in wrt, got {describe(target)}")
+        if isinstance(target, Parameter) and not target.requires_grad:
+            raise ValueError(f"[{name}] expected no frozen parameter in wrt; unfreeze it first")
+    return [target for target in targets if not target._is_parameter]
 
 
 def from_entries(
@@ -149,7 +221,8 @@ def from_entries(
 
 def _checked(parameter: object) -> _core.Handle:
     if not isinstance(parameter, _core.Handle) or not parameter._is_parameter:
-        raise TypeError(f"[Gradients] expected a Parameter, got {describe(parameter)}")
+        hint = "; for a tensor's gradient, use wrt=" if isinstance(parameter, Tensor) else ""
+        raise TypeError(f"[Gradients] expected a Parameter, got {describe(parameter)}{hint}")
     return parameter
 
 

@@ -9,8 +9,8 @@ Place = tuple[int, int]  # A node, and an offset into its elements.
 Type = tuple[tuple[int, ...], int]  # A shape, and the number of a dtype.
 
 
-class Batch(NamedTuple):
-    """One batch of a graph's schedule, as the core exports it to pictures and to the oracle."""
+class RecordedNodes(NamedTuple):
+    """The nodes of one batch that have one signature, as pictures and the oracle get them."""
 
     primitive: str
     custom_rule: Any
@@ -20,6 +20,7 @@ class Batch(NamedTuple):
     operand_types: list[Type]
     result_type: Type
     parts: int
+    batch: int
 
 
 class Model(Protocol):
@@ -47,6 +48,8 @@ class Graph(_core.Graph):
         seed: Fixes this graph's random draws, whatever else the process does.
         pool: Where its values live.
         batching: `False` runs one node at a time, for comparison.
+        passes: `False` runs the operations just as they were recorded, with nothing fused, merged
+            or spared, for comparison.
     """
 
     def __init__(
@@ -57,6 +60,7 @@ class Graph(_core.Graph):
         seed: int | None = None,
         pool: memory.Pool | None = None,
         batching: bool = True,
+        passes: bool = True,
     ) -> None:
         if pool is None:
             pool = memory.default_pool()
@@ -64,7 +68,7 @@ class Graph(_core.Graph):
             raise TypeError(f"[Graph] expected a plait.memory.Pool, got {type(pool).__name__}")
         if seed is not None:
             seed = whole_number("Graph", "a seed", seed)
-        super().__init__(pool._native, bool(grad), bool(batching))
+        super().__init__(pool._native, bool(grad), bool(batching), bool(passes and batching))
         self.train = bool(train)
         self._stream = _random.graph_stream(seed)
 

@@ -1,5 +1,6 @@
 """`tensor[key]`, by NumPy's rules. A lone integer or tensor of indices never gets this far."""
 
+import functools
 import math
 from typing import TYPE_CHECKING, Any
 
@@ -8,12 +9,12 @@ import numpy as np
 from plait import _core
 from plait._base import BOOL, FLOAT32, describe
 from plait.engine import _layout
-from plait.engine._native import as_indices, operation
+from plait.engine._native import as_indices, as_tensor, operation
 
 if TYPE_CHECKING:
     from plait.engine._tensor import Tensor
 
-_take = operation("take", name="index")
+_take = operation("take", wrap_negative=True, name="index")
 
 
 def index(x: "Tensor", key: Any) -> "Tensor":
@@ -21,7 +22,7 @@ def index(x: "Tensor", key: Any) -> "Tensor":
         return _slice(x, [key])
     given = [_entry(entry) for entry in (key if isinstance(key, tuple) else (key,))]
     if len(given) == 1 and _picks(given[0]):
-        return _take.apply((x, given[0]), 0, True)  # A parameter is read by rows.
+        return _take(x, given[0])  # A parameter is read by rows.
     entries = _without_ellipsis(given, x.shape)
     if not any(isinstance(entry, _core.Handle) for entry in entries):
         return _slice(x, entries)
@@ -91,15 +92,21 @@ def _slice(x: "Tensor", entries: list[Any]) -> "Tensor":
     return _layout.strided(x, offset, shape, strides)
 
 
+@functools.lru_cache(16)
+def _positions(length: int) -> "Tensor":
+    """Kept, so that picking a few elements of a tall tensor does not cost its whole height."""
+    return as_tensor("index", np.arange(length))
+
+
 def _pick(x: "Tensor", first: int, indices: list[Any]) -> "Tensor":
     """Index neighbouring axes together, by treating them as one."""
     if len(indices) == 1:
-        return _take.apply((x, indices[0]), first, True)
+        return _take.apply((x, indices[0]), axis=first)
     end = first + len(indices)
     lengths = x.shape[first:end]
     flat: Any = 0
     for entry, length in zip(indices, lengths, strict=True):
         # Picking from a range checks each index against its own axis, and makes it positive.
-        flat = flat * length + _take.apply((np.arange(length), entry), 0, True)
+        flat = flat * length + _take(_positions(length), entry)
     merged = x.reshape(*x.shape[:first], math.prod(lengths), *x.shape[end:])
-    return _take.apply((merged, flat), first, False)
+    return _take.apply((merged, flat), axis=first)

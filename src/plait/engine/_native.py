@@ -21,27 +21,27 @@ def _coerce(operation: str, value: Any) -> object:
     return as_tensor(operation, value)
 
 
-dialect: "_core.Dialect[Tensor]" = _core.Dialect(_coerce)
-operation = dialect.operation
+frontend: "_core.Frontend[Tensor]" = _core.Frontend(_coerce)
+operation = frontend.operation
 
 
 def as_tensor(owner: str, value: Any) -> "Tensor":
     """`value` itself if it is a tensor, and otherwise a constant made from it."""
-    if isinstance(value, dialect.tensor_class):
+    if isinstance(value, frontend.tensor_class):
         return value
     if isinstance(value, _core.Handle):
         raise TypeError(f"[{owner}] expected a tensor, got {describe(value)}")
     if isinstance(value, list | tuple) and any(isinstance(v, _core.Handle) for v in value):
         # Reading them into a constant would silently cut their gradients off.
         raise TypeError(f"[{owner}] expected a tensor, got a list of them; join them with stack")
-    return _core.constant(dialect.tensor_class, as_array(owner, value))
+    return _core.constant(frontend.tensor_class, as_array(owner, value))
 
 
 def as_indices(owner: str, value: Any) -> "Tensor":
     """As `as_tensor`, but quick for a list of integers, which an empty list is taken to be."""
     if isinstance(value, _LISTS) and set(map(type, value)) <= {int}:
         try:
-            return _core.constant(dialect.tensor_class, np.array(value, np.int64))
+            return _core.constant(frontend.tensor_class, np.array(value, np.int64))
         except OverflowError:
             raise IndexError(
                 f"[{owner}] expected integers that fit int64, got {describe(value)}"

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 Axes: TypeAlias = int | tuple[int, ...] | None
 
 _PRIMITIVES = {name: operation(name) for name in ("sum", "max", "min", "argmax", "argmin")}
-_where = operation("where", False)
+_where = operation("where")
 
 
 def axis_numbers(owner: str, axes: Axes, shape: tuple[int, ...]) -> list[int]:
@@ -38,12 +38,12 @@ def reduce(
     primitive = _PRIMITIVES[name]
     if axes is None:
         rank = len(x._shape)
-        result = primitive.apply((x if rank == 1 else x.reshape(-1),), 0, False)
+        result = primitive(x if rank == 1 else x.reshape(-1))
         return result.reshape((1,) * rank) if keepdims else result
     if not isinstance(axes, tuple | list) or name.startswith("arg"):
-        return primitive.apply((x,), axes, bool(keepdims))  # type: ignore[arg-type]
+        return primitive.apply((x,), axis=axes, keep_axis=bool(keepdims))  # type: ignore[arg-type]
     for axis in reversed(axis_numbers(name, axes, x.shape)):
-        x = primitive.apply((x,), axis, bool(keepdims))
+        x = primitive.apply((x,), axis=axis, keep_axis=bool(keepdims))
     return x
 
 

@@ -9,17 +9,17 @@ from plait import _core
 from plait._base import BOOL, DTYPES, FLOAT32, Array, as_array, dtype_number
 from plait.engine import _indexing, _layout
 from plait.engine._graph import Graph
-from plait.engine._native import as_tensor, dialect, operation
+from plait.engine._native import frontend, operation
 from plait.engine._reductions import Axes, reduce
 
 _cast = operation("cast", name="astype")
-_negative, _absolute, _floor = operation("negative"), operation("abs"), operation("floor")
-_equal, _not_equal = operation("equal", False), operation("not_equal", False)
-_maximum, _floor_divide = operation("maximum", False), operation("floor_divide", False)
+_negative, _absolute = operation("negative"), operation("abs")
+_equal, _not_equal = operation("equal"), operation("not_equal")
+_maximum = operation("maximum")
 _COMPARABLE = (_core.Handle, numbers.Real, np.ndarray, np.bool_, list, tuple)
 
 
-@dialect.adopt
+@frontend.adopt
 class Tensor(_core.Handle):
     """An array of float32, int64 or bool, which follows NumPy's rules and never changes.
 
@@ -28,25 +28,31 @@ class Tensor(_core.Handle):
 
     __array_priority__ = 1000  # So that `array + tensor` comes here.
 
-    __add__ = operation("add", False)
-    __radd__ = operation("add", False, swapped=True)
-    __sub__ = operation("subtract", False)
-    __rsub__ = operation("subtract", False, swapped=True)
-    __mul__ = operation("multiply", False)
-    __rmul__ = operation("multiply", False, swapped=True)
-    __truediv__ = operation("divide", False)
-    __rtruediv__ = operation("divide", False, swapped=True)
-    __pow__ = operation("power", False)
-    __rpow__ = operation("power", False, swapped=True)
+    __add__ = operation("add")
+    __radd__ = operation("add", swapped=True)
+    __sub__ = operation("subtract")
+    __rsub__ = operation("subtract", swapped=True)
+    __mul__ = operation("multiply")
+    __rmul__ = operation("multiply", swapped=True)
+    __truediv__ = operation("divide")
+    __rtruediv__ = operation("divide", swapped=True)
+    __floordiv__ = operation("floor_divide")
+    __rfloordiv__ = operation("floor_divide", swapped=True)
+    __mod__ = operation("remainder")
+    __rmod__ = operation("remainder", swapped=True)
+    __pow__ = operation("power")
+    __rpow__ = operation("power", swapped=True)
     __matmul__ = operation("matmul")
     __rmatmul__ = operation("matmul", swapped=True)
-    __lt__ = operation("less", False)
-    __gt__ = operation("less", False, swapped=True)
-    __le__ = operation("less_equal", False)
-    __ge__ = operation("less_equal", False, swapped=True)
-    __and__ = __rand__ = operation("logical_and", False)
-    __or__ = __ror__ = operation("logical_or", False)
-    __getitem__ = operation("take", 0, True, name="index", otherwise=_indexing.index)
+    __lt__ = operation("less")
+    __gt__ = operation("less", swapped=True)
+    __le__ = operation("less_equal")
+    __ge__ = operation("less_equal", swapped=True)
+    __and__ = __rand__ = operation("logical_and")
+    __or__ = __ror__ = operation("logical_or")
+    __getitem__ = operation(
+        "take", axis=0, wrap_negative=True, name="index", otherwise=_indexing.index
+    )
 
     def __eq__(self, other: object) -> "Tensor":  # type: ignore[override]
         return _equal(self, other) if isinstance(other, _COMPARABLE) else NotImplemented
@@ -69,21 +75,6 @@ class Tensor(_core.Handle):
         if self._dtype != BOOL:
             raise TypeError(f"[invert] expected a bool tensor, got {self.dtype}")
         return _equal(self, False)
-
-    def __floordiv__(self, other: "TensorLike") -> "Tensor":
-        other = as_tensor("floor_divide", other)
-        if FLOAT32 in (self._dtype, other._dtype):
-            return _floor(self / other)
-        return _floor_divide(self, other)
-
-    def __rfloordiv__(self, other: "TensorLike") -> "Tensor":
-        return as_tensor("floor_divide", other) // self
-
-    def __mod__(self, other: "TensorLike") -> "Tensor":
-        return self - self // other * other
-
-    def __rmod__(self, other: "TensorLike") -> "Tensor":
-        return as_tensor("remainder", other) % self
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -118,7 +109,7 @@ class Tensor(_core.Handle):
 
     def astype(self, dtype: DTypeLike) -> "Tensor":
         """The elements as floats, integers or bools."""
-        return _cast.apply((self,), dtype_number("astype", dtype))
+        return _cast.apply((self,), dtype=dtype_number("astype", dtype))
 
     def reshape(self, *shape: int | Sequence[int]) -> "Tensor":
         """The same elements in another shape, one of whose lengths may be -1."""

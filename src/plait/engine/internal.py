@@ -3,9 +3,9 @@
 from plait.engine import _layout as layout
 from plait.engine._gradients import Entry, from_entries, gradients_of
 from plait.engine._gradients import _dense as dense
-from plait.engine._graph import Batch, Model, Place, Type, draw_key, graph_for
+from plait.engine._graph import Model, Place, RecordedNodes, Type, draw_key, graph_for
 from plait.engine._layout import as_shape, strides_of
-from plait.engine._native import as_indices, as_tensor, dialect, operation
+from plait.engine._native import as_indices, as_tensor, frontend, operation
 from plait.engine._parameter import read_weights
 from plait.engine._random import (
     Stream,
@@ -20,10 +20,10 @@ from plait.engine._tensor import TensorLike
 
 __all__ = [
     "Axes",
-    "Batch",
     "Entry",
     "Model",
     "Place",
+    "RecordedNodes",
     "Stream",
     "TensorLike",
     "Type",
@@ -31,11 +31,11 @@ __all__ = [
     "as_shape",
     "as_tensor",
     "dense",
-    "dialect",
     "draw_key",
     "eager_stream",
     "example_stream",
     "from_entries",
+    "frontend",
     "gradients_of",
     "graph_for",
     "graph_stream",

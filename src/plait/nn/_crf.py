@@ -17,8 +17,8 @@ from plait.nn._module import Module
 from plait.nn._sequences import as_vectors, graph_of
 
 # These reduce the last axis.
-_logsumexp = operation("logsumexp", False)
-_max, _argmax = operation("max", -1, False), operation("argmax", -1, False)
+_logsumexp = operation("logsumexp")
+_max, _argmax = operation("max", axis=-1), operation("argmax", axis=-1)
 
 # Totals grow along a sequence and lose digits, so every so many positions their maximum is removed.
 _RESCALE_EVERY = 8

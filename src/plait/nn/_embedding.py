@@ -17,7 +17,7 @@ from plait.engine.internal import (
 from plait.nn import _initial
 from plait.nn._module import Module
 
-_lookup = operation("take", 0, False, name="Embedding")
+_lookup = operation("take", axis=0, name="Embedding")
 
 
 class Embedding(Module):

@@ -6,8 +6,7 @@ from plait.nn import _initial
 from plait.nn._module import Module
 
 _affine = operation("affine", name="Linear")
-# These reduce the last axis, and keep it with length 1.
-_sum, _max = operation("sum", -1, True), operation("max", -1, True)
+_standardize = operation("standardize", name="LayerNorm")
 
 
 class Linear(Module):
@@ -38,12 +37,7 @@ class LayerNorm(Module):
         x, width = as_tensor("LayerNorm", x), self.weight.size
         if x.shape[-1:] != (width,):
             raise ValueError(f"[LayerNorm] expected a last axis of {width}, got shape {x.shape}")
-        # Subtracting any number leaves the result as it is, and this one removes a large common
-        # offset, which would make the mean inexact.
-        x, share = x - ops.stop_gradient(_max(x)), 1 / width
-        centred = x - _sum(x) * share
-        variance = _sum(ops.square(centred)) * share
-        return centred / ops.sqrt(variance + self.eps) * self.weight + self.bias
+        return _standardize(x, self.eps) * self.weight + self.bias
 
 
 class Dropout(Module):

@@ -19,9 +19,8 @@ from plait.nn._module import Module
 _State = TypeVar("_State")
 
 _lstm_affine, _gru_affine = operation("affine", name="LSTM"), operation("affine", name="GRU")
-_lstm_cell = cast(Callable[..., tuple[Tensor, Tensor]], operation("lstm_cell", 0.0, name="LSTM"))
-_join = operation("concat", -1)
-_gru_cell = operation("gru_cell", name="GRU")
+_lstm_cell = cast(Callable[..., tuple[Tensor, Tensor]], operation("lstm_cell", name="LSTM"))
+_join = operation("concat", axis=-1)
 
 
 class LSTMCell(Module):
@@ -40,11 +39,11 @@ class LSTMCell(Module):
         """The next state, (h, c). Without `state`, it starts from zeros."""
         gates = _lstm_affine(x, self.input_weight, self.bias)
         if state is None:
-            return _lstm_cell(gates)
+            return _lstm_cell(gates, 0.0, 0.0)
         if not isinstance(state, (tuple, list)) or len(state) != 2:
             raise TypeError(f"[LSTM] expected a state (h, c), got {describe(state)}")
         gates = _lstm_affine(state[0], self.state_weight, gates)
-        return _lstm_cell(gates, state[1])
+        return _lstm_cell(gates, 0.0, state[1])
 
 
 class GRUCell(Module):
@@ -66,7 +65,12 @@ class GRUCell(Module):
         if state is None:
             # These zeros are computed from the input, so that they belong to the input's graph.
             state = ops.where(False, from_input[..., : len(self.state_weight)], 0.0)
-        return _gru_cell(from_input, _gru_affine(state, self.state_weight, self.state_bias), state)
+        from_state = _gru_affine(state, self.state_weight, self.state_bias)
+        resets, updates, (given, recalled) = zip(
+            ops.split(from_input, 3, -1), ops.split(from_state, 3, -1), strict=True
+        )
+        candidate = ops.tanh(given + ops.sigmoid(ops.add_n(resets)) * recalled)
+        return candidate + ops.sigmoid(ops.add_n(updates)) * (state - candidate)
 
 
 class _Recurrent(Module, Generic[_State]):

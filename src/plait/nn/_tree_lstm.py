@@ -1,5 +1,5 @@
-from collections.abc import Callable, Sequence
-from typing import Any, cast
+from collections.abc import Sequence
+from typing import Any
 
 from plait import ops
 from plait._base import describe
@@ -9,7 +9,14 @@ from plait.nn import _initial
 from plait.nn._module import Module
 
 _affine = operation("affine", name="TreeLSTM")
-_tree_cell = cast(Callable[..., tuple[Tensor, Tensor]], operation("tree_cell", name="TreeLSTM"))
+
+
+def _tree_cell(gates: Tensor, *rest: Tensor) -> tuple[Tensor, Tensor]:
+    admit, emit, candidate = ops.split(gates, 3, -1)
+    cell = ops.sigmoid(admit) * ops.tanh(candidate)
+    for forget, child in zip(rest[: len(rest) // 2], rest[len(rest) // 2 :], strict=True):
+        cell = cell + ops.sigmoid(forget) * child
+    return ops.sigmoid(emit) * ops.tanh(cell), cell
 
 
 class TreeLSTM(Module):

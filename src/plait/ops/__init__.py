@@ -19,8 +19,10 @@ from plait.ops._arithmetic import (
     cos,
     erf,
     exp,
+    expm1,
     floor,
     log,
+    log1p,
     matmul,
     maximum,
     minimum,
@@ -32,7 +34,7 @@ from plait.ops._arithmetic import (
 )
 from plait.ops._custom import custom_op
 from plait.ops._random import dropout, uniform
-from plait.ops._reductions import argmax, argmin, max, mean, min, sum
+from plait.ops._reductions import argmax, argmin, max, mean, min, segment_sum, sum
 from plait.ops._shapes import (
     broadcast_to,
     concat,
@@ -61,10 +63,12 @@ __all__ = [
     "elu",
     "erf",
     "exp",
+    "expm1",
     "floor",
     "gelu",
     "leaky_relu",
     "log",
+    "log1p",
     "log_sigmoid",
     "log_softmax",
     "logsumexp",
@@ -77,6 +81,7 @@ __all__ = [
     "ones",
     "relu",
     "reshape",
+    "segment_sum",
     "sigmoid",
     "silu",
     "sin",

@@ -1,13 +1,12 @@
 """Activation functions, element by element."""
 
-import math
-
 from plait.engine import Tensor
-from plait.engine.internal import TensorLike, as_tensor, operation, shortcut
-from plait.ops._arithmetic import erf, exp, minimum, where
+from plait.engine.internal import TensorLike, operation, shortcut
 
 _tanh, _sigmoid = operation("tanh"), operation("sigmoid")
 _relu, _softplus = operation("relu"), operation("softplus")
+_log_sigmoid, _gelu, _silu = operation("log_sigmoid"), operation("gelu"), operation("silu")
+_leaky_relu, _elu = operation("leaky_relu"), operation("elu")
 
 
 @shortcut(_tanh)
@@ -28,35 +27,35 @@ def relu(x: TensorLike) -> Tensor:
     return _relu(x)
 
 
+@shortcut(_softplus)
 def softplus(x: TensorLike) -> Tensor:
     """`log(1 + exp(x))`, without overflow."""
     return _softplus(x)
 
 
+@shortcut(_log_sigmoid)
 def log_sigmoid(x: TensorLike) -> Tensor:
     """`log(sigmoid(x))`, without underflow."""
-    return -_softplus(-as_tensor("log_sigmoid", x))
+    return _log_sigmoid(x)
 
 
 def leaky_relu(x: TensorLike, slope: float = 0.01) -> Tensor:
     """`x` where it is positive, and `slope * x` elsewhere."""
-    x = as_tensor("leaky_relu", x)
-    return where(x > 0.0, x, x * slope)
+    return _leaky_relu(x, slope)
 
 
 def elu(x: TensorLike, alpha: float = 1.0) -> Tensor:
     """`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
-    x = as_tensor("elu", x)
-    return where(x > 0.0, x, (exp(minimum(x, 0.0)) - 1.0) * alpha)
+    return _elu(x, alpha)
 
 
+@shortcut(_gelu)
 def gelu(x: TensorLike) -> Tensor:
     """`x` times the normal distribution function at `x`."""
-    x = as_tensor("gelu", x)
-    return x * (erf(x * math.sqrt(0.5)) * 0.5 + 0.5)
+    return _gelu(x)
 
 
+@shortcut(_silu)
 def silu(x: TensorLike) -> Tensor:
     """`x * sigmoid(x)`."""
-    x = as_tensor("silu", x)
-    return x * _sigmoid(x)
+    return _silu(x)

@@ -5,11 +5,12 @@ from collections.abc import Iterable
 from plait.engine import Tensor
 from plait.engine.internal import TensorLike, as_tensor, list_shortcut, operation, shortcut
 
-_add_n, _matmul, _where = operation("add_n"), operation("matmul"), operation("where", False)
-_maximum, _minimum = operation("maximum", False), operation("minimum", False)
+_add_n, _matmul, _where = operation("add_n"), operation("matmul"), operation("where")
+_maximum, _minimum = operation("maximum"), operation("minimum")
 _exp, _log, _sqrt = operation("exp"), operation("log"), operation("sqrt")
 _square, _sin, _cos = operation("square"), operation("sin"), operation("cos")
 _erf, _floor = operation("erf"), operation("floor")
+_expm1, _log1p = operation("expm1"), operation("log1p")
 _stop_gradient = operation("stop_gradient")
 
 
@@ -81,6 +82,18 @@ def exp(x: TensorLike) -> Tensor:
 def log(x: TensorLike) -> Tensor:
     """The natural logarithm."""
     return _log(x)
+
+
+@shortcut(_expm1)
+def expm1(x: TensorLike) -> Tensor:
+    """`exp(x) - 1`, which keeps its digits when `x` is near zero."""
+    return _expm1(x)
+
+
+@shortcut(_log1p)
+def log1p(x: TensorLike) -> Tensor:
+    """`log(1 + x)`, which keeps its digits when `x` is near zero."""
+    return _log1p(x)
 
 
 def sin(x: TensorLike) -> Tensor:

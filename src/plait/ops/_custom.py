@@ -9,7 +9,7 @@ import numpy as np
 from plait import _core
 from plait._base import DTYPES, FLOAT32, Array, as_array, describe, dtype_number
 from plait.engine import Tensor
-from plait.engine.internal import as_shape, as_tensor, dialect
+from plait.engine.internal import as_shape, as_tensor, frontend
 
 _Types = tuple[tuple[tuple[int, ...], int], ...]
 _Settings = tuple[tuple[str, type, Any], ...]
@@ -43,7 +43,7 @@ def custom_op(
                 f"[custom_op] expected {role} to be a function, got {describe(function)}"
             )
     label = name or getattr(forward, "__name__", "<lambda>").replace("<lambda>", "custom_op")
-    return CustomOperation(dialect, str(label), forward, backward, shape)
+    return CustomOperation(frontend, str(label), forward, backward, shape)
 
 
 class CustomOperation:
@@ -51,13 +51,13 @@ class CustomOperation:
 
     def __init__(
         self,
-        dialect: "_core.Dialect[Any]",
+        frontend: "_core.Frontend[Any]",
         name: str,
         forward: Callable[..., Any],
         backward: Callable[..., Any] | None,
         shape: Callable[..., Sequence[int]] | None = None,
     ) -> None:
-        self._definition = dialect, name, forward, backward, shape
+        self._definition = frontend, name, forward, backward, shape
         self._specialised = functools.lru_cache(1024)(
             functools.partial(_specialise, *self._definition)
         )
@@ -87,7 +87,7 @@ def _hashable(name: str, settings: dict[str, Any]) -> _Settings:
 
 
 def _specialise(
-    dialect: "_core.Dialect[Any]",
+    frontend: "_core.Frontend[Any]",
     name: str,
     forward: Callable[..., Any],
     backward: Callable[..., Any] | None,
@@ -103,7 +103,7 @@ def _specialise(
         given = shape(*[operand_shape for operand_shape, _ in types], **keywords)
         result_shape, dtype = as_shape(name, given), FLOAT32
     backward = backward and functools.partial(backward, **keywords)
-    return dialect.custom(name, result_shape, dtype, _Rule(name, dtype, forward, backward))
+    return frontend.custom(name, result_shape, dtype, _Rule(name, dtype, forward, backward))
 
 
 def _try_out(name: str, forward: Callable[..., Any], types: _Types) -> tuple[tuple[int, ...], int]:

@@ -18,7 +18,7 @@ def dropout(x: TensorLike, rate: float = 0.5) -> Tensor:
     graph = graph_for(x)
     if rate == 0 or graph is None or not graph.train:
         return x
-    return _dropout.apply((x, draw_key(graph)), rate)
+    return _dropout(x, rate, draw_key(graph))
 
 
 def uniform(shape: int | Sequence[int] = ()) -> Tensor:

@@ -10,7 +10,11 @@ from plait.engine import Tensor, tensor
 from plait.engine.internal import TensorLike, as_indices, as_tensor, list_shortcut, operation
 from plait.engine.internal import layout as _layout
 
-_concat, _stack, _take = operation("concat", 0), operation("stack", 0), operation("take")
+_concat, _stack, _take = (
+    operation("concat", axis=0),
+    operation("stack", axis=0),
+    operation("take", wrap_negative=True),
+)
 
 
 def zeros(shape: int | Sequence[int], dtype: DTypeLike = float) -> Tensor:
@@ -32,13 +36,13 @@ def _filled(owner: str, shape: int | Sequence[int], value: int, dtype: DTypeLike
 @list_shortcut(_concat)
 def concat(tensors: Iterable[TensorLike], axis: int = 0) -> Tensor:
     """Join tensors along an axis that they have."""
-    return _concat.apply(tensors, axis)
+    return _concat.apply(tensors, axis=axis)
 
 
 @list_shortcut(_stack)
 def stack(tensors: Iterable[TensorLike], axis: int = 0) -> Tensor:
     """Join tensors of one shape along a new axis."""
-    return _stack.apply(tensors, axis)
+    return _stack.apply(tensors, axis=axis)
 
 
 def split(x: TensorLike, parts: int, axis: int = 0) -> list[Tensor]:
@@ -55,7 +59,7 @@ def split(x: TensorLike, parts: int, axis: int = 0) -> list[Tensor]:
 
 def take(x: TensorLike, indices: TensorLike, axis: int = 0) -> Tensor:
     """The entries of `x` at `indices` along an axis."""
-    return _take.apply((x, as_indices("take", indices)), axis, True)
+    return _take.apply((x, as_indices("take", indices)), axis=axis)
 
 
 def reshape(x: TensorLike, shape: int | Sequence[int]) -> Tensor:

@@ -6,9 +6,9 @@ from plait.engine import Tensor
 from plait.engine.internal import TensorLike, as_indices, as_tensor, operation, shortcut
 
 _softmax, _log_softmax = operation("softmax"), operation("log_softmax")
-_logsumexp = operation("logsumexp", True)
-_logsumexp_of_rows = operation("logsumexp", False)
-_cross_entropy = operation("cross_entropy", False)
+_logsumexp = operation("logsumexp", keep_axis=True)
+_logsumexp_of_rows = operation("logsumexp")
+_cross_entropy = operation("cross_entropy")
 
 
 @shortcut(_softmax)

@@ -1,11 +1,12 @@
 """A graph's nodes and batches, with the labels and colours that both kinds of drawing use."""
 
 import colorsys
+import itertools
 from typing import NamedTuple
 
 from plait import _core
 from plait._base import describe
-from plait.engine.internal import Batch, Model
+from plait.engine.internal import Model, RecordedNodes
 
 _LONGEST_NAME = 40
 _GOLDEN_ANGLE = 0.381966  # As a share of the colour wheel. It keeps nearby hues distinct.
@@ -36,13 +37,16 @@ def outline(graph: _core.Graph, names: dict[int, str]) -> Outline:
         unnamed = f"{'constant' if parameter is None else 'parameter'} {shape}"
         leaves[node] = Leaf(names.get(id(parameter), unnamed), parameter is not None)
     known, steps = set(leaves), []
-    for number, batch in enumerate(map(Batch._make, batches)):
-        inputs = {}
-        for member, node in enumerate(batch.nodes):
-            operands = dict.fromkeys(slot[member][0] for slot in batch.operands)
-            inputs[node] = [operand for operand in operands if operand in known]
-        known.update(batch.nodes)
-        label = f"{printable(batch.primitive)} {batch.result_type[0] or ''}".rstrip()
+    for number, groups in itertools.groupby(map(RecordedNodes._make, batches), lambda g: g.batch):
+        inputs, shapes = {}, set()
+        for group in groups:
+            shapes.add(group.result_type[0])
+            for member, node in enumerate(group.nodes):
+                operands = dict.fromkeys(slot[member][0] for slot in group.operands)
+                inputs[node] = [operand for operand in operands if operand in known]
+        known.update(inputs)
+        shape = shapes.pop() if len(shapes) == 1 else ()
+        label = f"{printable(group.primitive)} {shape or ''}".rstrip()
         steps.append(Step(label, colour(number), inputs))
     return Outline(leaves, steps)
 

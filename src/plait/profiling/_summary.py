@@ -9,8 +9,9 @@ _FEW_CALLS = 4
 
 class Event(NamedTuple):
     phase: str
-    label: tuple[str, str, int]  # Primitive, shapes, operations a node. One object a signature.
+    label: tuple[str, str]  # The primitive, and its weights' shape. One object a batch class.
     nodes: int
+    flops: int
     thread: int
     start: int  # In nanoseconds.
     duration: int
@@ -21,7 +22,7 @@ class Event(NamedTuple):
 
 
 class Row(NamedTuple):
-    """One kernel on one combination of shapes, or one of the other things that take time."""
+    """One operation, with the shape of its weights if it has any, or another use of time."""
 
     name: str
     shapes: str
@@ -44,13 +45,12 @@ class Unbatched(NamedTuple):
 def kernel_rows(events: list[Event]) -> list[Row]:
     groups: dict[tuple[str, str], list[Event]] = defaultdict(list)
     for event in events:
-        # Only a product's shapes say much, and a sum of losses has new ones in every graph.
-        groups[event.name, event.label[1] if event.label[2] else ""].append(event)
+        groups[event.name, event.label[1]].append(event)
     rows = []
     for (name, shapes), group in groups.items():
         nanoseconds = sum(event.duration for event in group)
         nodes, largest = sum(e.nodes for e in group), max(e.nodes for e in group)
-        flops = sum(event.nodes * event.label[2] for event in group)
+        flops = sum(event.flops for event in group)
         rate = flops / nanoseconds if flops and nanoseconds else None
         rows.append(Row(name, shapes, nanoseconds / 1e9, len(group), nodes, largest, rate))
     return rows
@@ -76,14 +76,14 @@ def unbatched(events: list[Event]) -> list[Unbatched]:
 def _cause(lone: list[tuple[tuple[int, int], Event]]) -> str | None:
     """What kept the most calls apart. Each count splits the one before it further."""
     evaluations = len({evaluation for evaluation, _ in lone})
-    shapes = len({(evaluation, event.label[1]) for evaluation, event in lone})
-    signatures = len({(evaluation, id(event.label)) for evaluation, event in lone})
+    classes = len({(evaluation, id(event.label)) for evaluation, event in lone})
+    has_weights = any(event.label[1] for _, event in lone)
     factors = {
-        "their shapes differ": shapes / evaluations,
-        "their parameters or settings differ": signatures / shapes,
-        "each waits for the one before; put more examples in a graph": len(lone) / signatures,
+        f"their {'parameters' if has_weights else 'shapes or settings'} differ": classes
+        / evaluations,
+        "each waits for the one before; put more examples in a graph": len(lone) / classes,
         "values are read in between; try plait.map": (
-            signatures / len({id(event.label) for _, event in lone})
+            classes / len({id(event.label) for _, event in lone})
         ),
     }
     cause = max(factors, key=factors.__getitem__)

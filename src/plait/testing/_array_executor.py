@@ -8,7 +8,7 @@ import numpy as np
 
 from plait import _core
 from plait._base import DTYPES, FLOAT32, Array, describe
-from plait.engine.internal import Batch, Place, Type
+from plait.engine.internal import Place, RecordedNodes, Type
 from plait.testing._array_rules import RULES, Rule
 
 
@@ -29,7 +29,7 @@ class ArrayExecutor:
     ) -> None:
         self._graph, self._float = graph, np.dtype(dtype)
         leaves, batches = graph._export()
-        self._batches = [Batch(*fields) for fields in batches]
+        self._batches = [RecordedNodes(*fields) for fields in batches]
         self._parameters = {node: owner for node, (_, owner) in leaves.items() if owner is not None}
         self._values: dict[int, Array] = {}
         for node, (array, owner) in leaves.items():
@@ -61,7 +61,7 @@ class ArrayExecutor:
             found[parameter] = found.get(parameter, 0) + gradients[node].reshape(parameter._shape)
         return {p: gradient for p, gradient in found.items() if _core.requires_grad(p)}
 
-    def _backward(self, batch: Batch, gradients: dict[int, Array]) -> None:
+    def _backward(self, batch: RecordedNodes, gradients: dict[int, Array]) -> None:
         shape = ((batch.parts,) if batch.parts > 1 else ()) + batch.result_type[0]
         own = [(node, 0) for node in batch.nodes]
         gradient, output = _stack(gradients, own, shape), _stack(self._values, own, shape)
@@ -73,7 +73,7 @@ class ArrayExecutor:
                 if flow is not None and gradient[member].any():
                     _part(gradients, place, shape)[...] += flow[member]
 
-    def _inputs(self, batch: Batch) -> list[Array]:
+    def _inputs(self, batch: RecordedNodes) -> list[Array]:
         slots = zip(batch.operands, batch.operand_types, strict=True)
         return [_stack(self._values, places, shape) for places, (shape, _) in slots]
 
@@ -90,7 +90,7 @@ class ArrayExecutor:
         return place
 
 
-def _rule(batch: Batch) -> Rule:
+def _rule(batch: RecordedNodes) -> Rule:
     return batch.custom_rule or RULES[batch.primitive](*batch.attributes)
 
 

@@ -32,8 +32,8 @@ def _sigmoid(x: Array) -> Any:
     return 1 / (1 + np.exp(-x))
 
 
-def _unary(value: Function, slope: Function) -> Callable[[], Rule]:
-    return lambda: Rule(value, lambda g, y, x: [np.where(g == 0, 0, g * slope(x, y))])
+def _unary(value: Function, slope: Function) -> Callable[[int], Rule]:
+    return lambda batch_first: Rule(value, lambda g, y, x: [np.where(g == 0, 0, g * slope(x, y))])
 
 
 def _padded(x: Array, rank: int, kept: int = 0) -> Array:
@@ -131,7 +131,7 @@ def _softmax(x: Array, axis: int = -1) -> Any:
     return np.exp(x - _logsumexp(x, axis))
 
 
-def _cross_entropy(keep: int) -> Rule:
+def _cross_entropy(keep_axis: int, one_row: int) -> Rule:
     def chosen(x: Array, labels: Array) -> Any:
         return np.arange(x.shape[-1]) == _padded(labels, x.ndim - 1)[..., None]
 
@@ -144,7 +144,7 @@ def _cross_entropy(keep: int) -> Rule:
     )
 
 
-def _product(as_matrices: Function) -> Callable[[], Rule]:
+def _product(as_matrices: Function) -> Callable[[int], Rule]:
     """The rule of a product. `as_matrices` reshapes the inputs for `first @ second + third`."""
 
     def forward(*inputs: Array) -> Any:
@@ -157,7 +157,7 @@ def _product(as_matrices: Function) -> Callable[[], Rule]:
         flows = [g @ b.swapaxes(-1, -2), a.swapaxes(-1, -2) @ g, g]
         return [_unbroadcast(*three) for three in zip(flows, matrices, inputs, strict=False)]
 
-    return lambda: Rule(forward, backward)
+    return lambda merged: Rule(forward, backward)
 
 
 def _numpy_matrices(a: Array, b: Array, *addend: Array) -> list[Array]:
@@ -165,9 +165,9 @@ def _numpy_matrices(a: Array, b: Array, *addend: Array) -> list[Array]:
     return [_padded(x, max(a.ndim, b.ndim)) for x in (a, b, *addend)]
 
 
-def _column_affine() -> Rule:
+def _column_affine(merged: int) -> Rule:
     """In row-major terms the operands change places."""
-    rule = _product(lambda *inputs: [_padded(x, 4, kept=1) for x in inputs])()
+    rule = _product(lambda *inputs: [_padded(x, 4, kept=1) for x in inputs])(merged)
 
     def swapped(items: Sequence[Any]) -> list[Any]:
         return [items[1], items[0], *items[2:]]
@@ -178,71 +178,49 @@ def _column_affine() -> Rule:
     )
 
 
-def _lstm_cell(forget_bias: float) -> Rule:
-    def step(gates: Array, cell: Array | int = 0) -> tuple[Array, ...]:
+def _lstm_cell() -> Rule:
+    def step(gates: Array, forget_bias: Array, cell: Array) -> tuple[Array, ...]:
         i, f, o, u = np.split(gates, 4, -1)
-        i, f, o, u = _sigmoid(i), _sigmoid(f + forget_bias), _sigmoid(o), np.tanh(u)
-        return i, f, o, u, f * cell + i * u
+        f, cell = f + _padded(forget_bias.ravel(), f.ndim), _padded(cell, f.ndim)
+        i, f, o, u = _sigmoid(i), _sigmoid(f), _sigmoid(o), np.tanh(u)
+        return i, f, o, u, cell, f * cell + i * u
 
     def forward(*inputs: Array) -> Array:
-        _, _, o, _, new_cell = step(*inputs)
+        _, _, o, _, _, new_cell = step(*inputs)
         return np.stack([o * np.tanh(new_cell), new_cell], 1)
 
-    def backward(g: Array, y: Array, gates: Array, *cell: Array) -> list[Array]:
-        i, f, o, u, new_cell = step(gates, *cell)
+    def backward(g: Array, y: Array, *inputs: Array) -> list[Array | None]:
+        i, f, o, u, cell, new_cell = step(*inputs)
         dh, squashed = g[:, 0], np.tanh(new_cell)
         dc = g[:, 1] + dh * o * (1 - squashed**2)
-        di, df = dc * u * i * (1 - i), dc * sum(cell) * f * (1 - f)
+        di, df = dc * u * i * (1 - i), dc * cell * f * (1 - f)
         do, du = dh * squashed * o * (1 - o), dc * i * (1 - u**2)
-        return [np.concatenate([di, df, do, du], -1), dc * f][: 1 + len(cell)]
+        return [np.concatenate([di, df, do, du], -1), None, _unbroadcast(dc * f, cell, inputs[2])]
 
     return Rule(forward, backward)
 
 
-def _tree_cell() -> Rule:
-    def step(gates: Array, *children: Array) -> tuple[Any, ...]:
-        i, o, u = np.split(gates, 3, -1)
-        forgets, cells = children[: len(children) // 2], children[len(children) // 2 :]
-        return (
-            _sigmoid(i),
-            _sigmoid(o),
-            np.tanh(u),
-            list(zip(map(_sigmoid, forgets), cells, strict=True)),
-        )
+def _standardize() -> Rule:
+    def deviation(x: Array, eps: Array) -> Any:
+        return np.sqrt(x.var(-1, keepdims=True) + _padded(eps.ravel(), x.ndim))
 
-    def forward(*inputs: Array) -> Array:
-        i, o, u, children = step(*inputs)
-        new_cell = i * u + sum(f * cell for f, cell in children)
-        return np.stack([o * np.tanh(new_cell), new_cell], 1)
+    def backward(g: Array, y: Array, x: Array, eps: Array) -> list[Array | None]:
+        centred = g - g.mean(-1, keepdims=True) - y * (g * y).mean(-1, keepdims=True)
+        return [centred / deviation(x, eps), None]
 
-    def backward(g: Array, y: Array, *inputs: Array) -> list[Array]:
-        i, o, u, children = step(*inputs)
-        dh, squashed = g[:, 0], np.tanh(y[:, 1])
-        dc = g[:, 1] + dh * o * (1 - squashed**2)
-        di, do, du = dc * u * i * (1 - i), dh * squashed * o * (1 - o), dc * i * (1 - u**2)
-        d_forgets = [dc * cell * f * (1 - f) for f, cell in children]
-        return [np.concatenate([di, do, du], -1), *d_forgets, *[dc * f for f, _ in children]]
-
-    return Rule(forward, backward)
+    return Rule(lambda x, eps: (x - x.mean(-1, keepdims=True)) / deviation(x, eps), backward)
 
 
-def _gru_cell() -> Rule:
-    def step(from_input: Array, from_state: Array) -> tuple[Array, ...]:
-        (xr, xz, xn), (hr, hz, hn) = np.split(from_input, 3, -1), np.split(from_state, 3, -1)
-        r = _sigmoid(xr + hr)
-        return r, _sigmoid(xz + hz), np.tanh(xn + r * hn), hn
+def _segment_sum(count: int) -> Rule:
+    def places(ids: Array) -> tuple[Array, Array]:
+        return np.arange(len(ids))[:, None], ids
 
-    def forward(from_input: Array, from_state: Array, state: Array) -> Any:
-        _, z, n, _ = step(from_input, from_state)
-        return (1 - z) * n + z * state
+    def forward(rows: Array, ids: Array) -> Array:
+        sums = np.zeros((len(rows), count, *rows.shape[2:]), rows.dtype)
+        np.add.at(sums, places(ids), rows)
+        return sums
 
-    def backward(g: Array, y: Array, from_input: Array, from_state: Array, h: Array) -> list[Array]:
-        r, z, n, hn = step(from_input, from_state)
-        dn = g * (1 - z) * (1 - n**2)
-        dr, dz = dn * hn * r * (1 - r), g * (h - n) * z * (1 - z)
-        return [np.concatenate([dr, dz, dn], -1), np.concatenate([dr, dz, dn * r], -1), g * z]
-
-    return Rule(forward, backward)
+    return Rule(forward, lambda g, y, rows, ids: [g[places(ids)], None])
 
 
 def _draw(keys: Array, shape: tuple[int, ...]) -> Array:
@@ -257,11 +235,16 @@ def _draw(keys: Array, shape: tuple[int, ...]) -> Array:
     return np.reshape((bits >> 8) / 2**24, (len(keys), *shape))
 
 
-def _dropout(rate: float) -> Rule:
-    def masked(x: Array, keys: Array) -> Array:
-        return np.where(_draw(keys, x.shape[1:]) >= rate, x / x.dtype.type(1 - rate), 0)
+def _dropout(batch_first: int) -> Rule:
+    def masked(x: Array, rate: Array, keys: Array) -> Array:
+        rate = _padded(rate, x.ndim)
+        return np.where(_draw(keys, x.shape[1:]) >= rate, x / (1 - rate), 0)
 
-    return Rule(masked, lambda g, y, x, keys: [masked(g, keys), None])
+    return Rule(masked, lambda g, y, x, rate, keys: [masked(g, rate, keys), None, None])
+
+
+def _normal_distribution(x: Array) -> Any:
+    return np.vectorize(math.erfc, [float])(-x / math.sqrt(2)) / 2
 
 
 def _cast(dtype: int) -> Rule:
@@ -275,6 +258,22 @@ RULES: dict[str, Callable[..., Rule]] = {
     "sqrt": _unary(np.sqrt, lambda x, y: 0.5 / y),
     "exp": _unary(np.exp, lambda x, y: y),
     "log": _unary(np.log, lambda x, y: 1 / x),
+    "expm1": _unary(np.expm1, lambda x, y: np.exp(x)),
+    "log1p": _unary(np.log1p, lambda x, y: 1 / (1 + x)),
+    "log_sigmoid": _unary(lambda x: -np.logaddexp(-x, 0), lambda x, y: _sigmoid(-x)),
+    "silu": _unary(lambda x: x * _sigmoid(x), lambda x, y: _sigmoid(x) + y * _sigmoid(-x)),
+    "gelu": _unary(
+        lambda x: x * _normal_distribution(x),
+        lambda x, y: _normal_distribution(x) + x * np.exp(-(x**2) / 2) / math.sqrt(math.tau),
+    ),
+    "leaky_relu": _elementwise(
+        lambda x, slope: np.where(x > 0, x, x * slope),
+        lambda x, slope: (np.where(x > 0, 1, slope), np.minimum(x, 0)),
+    ),
+    "elu": _elementwise(
+        lambda x, alpha: np.where(x > 0, x, alpha * np.expm1(x)),
+        lambda x, alpha: (np.where(x > 0, 1, alpha * np.exp(x)), np.expm1(np.minimum(x, 0))),
+    ),
     "tanh": _unary(np.tanh, lambda x, y: 1 - y**2),
     "sigmoid": _unary(_sigmoid, lambda x, y: y * (1 - y)),
     "relu": _unary(lambda x: np.maximum(x, 0), lambda x, y: x > 0),
@@ -284,7 +283,7 @@ RULES: dict[str, Callable[..., Rule]] = {
     ),
     "sin": _unary(np.sin, lambda x, y: np.cos(x)),
     "cos": _unary(np.cos, lambda x, y: -np.sin(x)),
-    "floor": lambda: Rule(np.floor),
+    "floor": _elementwise(np.floor),
     "add": _elementwise(np.add, lambda a, b: (1, 1)),
     "subtract": _elementwise(np.subtract, lambda a, b: (1, -1)),
     "multiply": _elementwise(np.multiply, lambda a, b: (b, a)),
@@ -301,8 +300,9 @@ RULES: dict[str, Callable[..., Rule]] = {
         for name in ("less", "less_equal", "equal", "not_equal", "logical_and", "logical_or")
     },
     "floor_divide": _elementwise(np.floor_divide),
+    "remainder": _elementwise(np.remainder, lambda a, b: (1, -(a // b))),
     "cast": _cast,
-    "stop_gradient": lambda: Rule(lambda x: x),
+    "stop_gradient": _elementwise(lambda x: x),
     "strided": _strided,
     "take": _take,
     "column_lookup": _take,
@@ -325,8 +325,8 @@ RULES: dict[str, Callable[..., Rule]] = {
     "affine": _product(_numpy_matrices),
     "column_affine": _column_affine,
     "lstm_cell": _lstm_cell,
-    "tree_cell": _tree_cell,
-    "gru_cell": _gru_cell,
+    "standardize": _standardize,
+    "segment_sum": _segment_sum,
     "uniform": lambda *shape: Rule(lambda keys: _draw(keys, shape)),
     "dropout": _dropout,
 }

@@ -1,6 +1,5 @@
 """The LSTMs that have four gates, side by side in one pair of matrices."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,11 +18,8 @@ from plait.dynet._operations.lstm_steps import split_gates
 from plait.dynet._operations.random import noise
 from plait.dynet._operations.reductions import layer_norm
 
-
-@functools.lru_cache
-def _cell_with(forget_bias: float) -> Callable[..., Any]:
-    """The fused cell: from the gates, and the old cell state if there is one, to (h, c)."""
-    return operation("lstm_cell", forget_bias, name="add_input", numbers=False)
+# It takes the gates, the forget bias and the old cell, and gives (h, c).
+_cell: Callable[..., Any] = operation("lstm_cell", name="add_input")
 
 
 class _FusedLSTMBuilder(MaskedRNNBuilder):
@@ -40,37 +36,37 @@ class _FusedLSTMBuilder(MaskedRNNBuilder):
     def _step(self, run: Run, layer: int, x: Expression, old: LayerState) -> Any:
         as_stored = self._is_plain and run.use.update
         w, u, b = self._layers[layer] if as_stored else self._weights(run, layer)
-        cell = _cell_with(self._forget_bias)
+        bias = self._forget_bias
         if self._input_rate:
             x = run.drop(x, self._input_rate, layer, "x")
         if not old:
-            return cell(affine(w, x, b))
+            return _cell(affine(w, x, b), bias, 0.0)
         h, c = old
         if self._state_rate:
             h = run.drop(h, self._state_rate, layer, "h")
         gates = affine(u, h, affine(w, x, b))
         try:
-            return cell(gates, c)
+            return _cell(gates, bias, c)
         except ValueError:  # One of the two may need broadcasting to the other's batch.
             batch = common_batch("add_input", gates._shape[0], c._shape[0])
-        return cell(with_batch(gates, batch), with_batch(c, batch))
+        return _cell(with_batch(gates, batch), bias, with_batch(c, batch))
 
     def _transduce(
         self, run: Run, xs: list[Expression], states: Sequence[LayerState]
     ) -> list[Expression]:
         if self._input_rate or self._state_rate or not self._is_plain:
             return super()._transduce(run, xs, states)
-        cell = _cell_with(self._forget_bias)
+        bias = self._forget_bias
         state: Any
         for layer, state in enumerate(states):
             w, u, b = run.weights(self._layers[layer])
             outputs = []
             for x in xs:
                 if state is None:
-                    state = cell(affine(w, x, b))
+                    state = _cell(affine(w, x, b), bias, 0.0)
                 else:
                     try:
-                        state = cell(affine(u, state[0], affine(w, x, b)), state[1])
+                        state = _cell(affine(u, state[0], affine(w, x, b)), bias, state[1])
                     except ValueError:
                         state = self._step(run, layer, x, state)
                 outputs.append(state[0])

@@ -12,10 +12,9 @@ from plait.dynet._expressions.errors import IndexTypeError, OperandError
 from plait.dynet._expressions.graph import current_graph, graph_version, last_backward
 from plait.dynet._expressions.layout import sliced
 from plait.dynet._expressions.native import (
-    BATCH_FIRST,
     Shape,
-    dialect,
     from_core,
+    frontend,
     in_graph,
     operation,
 )
@@ -37,10 +36,13 @@ def _slice(x: "Expression", key: object) -> "Expression":
     return sliced("index", x, slices)
 
 
-_scale = operation("multiply", BATCH_FIRST, name="*", otherwise=_refuse_operand)
-_divide = operation("divide", BATCH_FIRST, name="/")
-_power = operation("power", BATCH_FIRST, name="pow", otherwise=_refuse_operand)
-_flatten, _total = operation("reshape", -1, name="dim"), operation("sum", 0, True)
+_scale = operation("multiply", batch_first=True, name="*", otherwise=_refuse_operand)
+_divide = operation("divide", batch_first=True, name="/")
+_power = operation("power", batch_first=True, name="pow", otherwise=_refuse_operand)
+_flatten, _total = (
+    operation("reshape", shape=[-1], name="dim"),
+    operation("sum", axis=0, keep_axis=True),
+)
 
 _FLOAT64 = np.dtype(np.float64)
 
@@ -50,22 +52,24 @@ def to_numpy(values: Array) -> Array:
     return (values if len(values) > 1 else values[0]).T.astype(np.float64)
 
 
-@dialect.adopt
+@frontend.adopt
 class Expression(_core.Handle):
     """A value in a graph, computed when it is first read."""
 
     __array_ufunc__ = None  # So that a NumPy number on the left defers to us.
 
-    __add__ = operation("add", BATCH_FIRST, name="+", otherwise=_refuse_operand)
-    __radd__ = operation("add", BATCH_FIRST, name="+", swapped=True)
-    __sub__ = operation("subtract", BATCH_FIRST, name="-", otherwise=_refuse_operand)
-    __rsub__ = operation("subtract", BATCH_FIRST, name="-", swapped=True)
+    __add__ = operation("add", batch_first=True, name="+", otherwise=_refuse_operand)
+    __radd__ = operation("add", batch_first=True, name="+", swapped=True)
+    __sub__ = operation("subtract", batch_first=True, name="-", otherwise=_refuse_operand)
+    __rsub__ = operation("subtract", batch_first=True, name="-", swapped=True)
     __mul__ = operation("column_affine", name="*", numbers=False, otherwise=_scale)
-    __rmul__ = operation("multiply", BATCH_FIRST, name="*")
-    __rtruediv__ = operation("divide", BATCH_FIRST, name="/", swapped=True)
-    __rpow__ = operation("power", BATCH_FIRST, name="pow", swapped=True)
+    __rmul__ = operation("multiply", batch_first=True, name="*")
+    __rtruediv__ = operation("divide", batch_first=True, name="/", swapped=True)
+    __rpow__ = operation("power", batch_first=True, name="pow", swapped=True)
     __neg__ = operation("negative")
-    __getitem__ = operation("column_pick", -1, True, name="index", otherwise=_slice)
+    __getitem__ = operation(
+        "column_pick", axis=-1, wrap_negative=True, name="index", otherwise=_slice
+    )
 
     def __truediv__(self, divisor: float) -> "Expression":
         if not isinstance(divisor, int | float):
@@ -161,9 +165,16 @@ class Expression(_core.Handle):
     def gradient(self) -> Array:
         """The gradient of the latest `backward`'s loss with respect to this expression."""
         loss, full = latest_loss(self)
-        if not full and not _core.backward(_total(_flatten(self)), Expression):
+        if not full and not _depends_on_parameters(self):
             return to_numpy(np.zeros(self._shape))
-        return to_numpy(_core.gradient_of(loss, self))
+        _, (found,) = _core.backward(
+            Expression, "gradient", [loss], [None], [self], parameters=False
+        )
+        return to_numpy(found._read())
+
+
+def _depends_on_parameters(x: Expression) -> bool:
+    return bool(_core.backward(Expression, "gradient", [_total(_flatten(x))], [None], [])[0])
 
 
 def latest_loss(x: Expression) -> tuple[Expression, bool]:

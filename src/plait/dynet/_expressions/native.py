@@ -19,9 +19,6 @@ if TYPE_CHECKING:
 
 Shape = tuple[int, ...]
 
-# The attribute that makes broadcasting pad shapes after the batch axis.
-BATCH_FIRST = True
-
 
 def not_an_expression(owner: str, value: object) -> TypeError:
     return TypeError(f"[{owner}] expected an Expression, got {describe(value)}")
@@ -35,14 +32,14 @@ def _coerce(owner: str, value: object) -> object:
     raise not_an_expression(owner, value)
 
 
-dialect: "_core.Dialect[Expression]" = _core.Dialect(_coerce, own_graph, start_graph)
-operation = dialect.operation
+frontend: "_core.Frontend[Expression]" = _core.Frontend(_coerce, own_graph, start_graph)
+operation = frontend.operation
 
 _reshape = operation("reshape")
 
 
 def shape_of(owner: str, x: "Expression") -> Shape:
-    if not isinstance(x, dialect.tensor_class):
+    if not isinstance(x, frontend.tensor_class):
         raise not_an_expression(owner, x)
     return x._shape
 
@@ -62,7 +59,7 @@ def in_graph(x: "Expression") -> "Expression":
 
 def from_core(array: Array) -> "Expression":
     """An input of the current graph, from a C-ordered array."""
-    return _reshape.apply((_core.constant(dialect.tensor_class, array),), *array.shape)
+    return _reshape.apply((_core.constant(frontend.tensor_class, array),), *array.shape)
 
 
 def same_shape(*shapes: Shape, **settings: object) -> Shape:
@@ -77,4 +74,4 @@ def numpy_operation(
 ) -> Callable[..., "Expression"]:
     """A `plait.custom_op` on expressions. As in DyNet, a NaN comes without a warning."""
     quietly = np.errstate(all="ignore")
-    return CustomOperation(dialect, name, quietly(forward), backward and quietly(backward), shape)
+    return CustomOperation(frontend, name, quietly(forward), backward and quietly(backward), shape)

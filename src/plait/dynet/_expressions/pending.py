@@ -45,7 +45,7 @@ class Pending:
 
 def add_gradients_of(loss: _core.Handle) -> None:
     by_owner: dict[Pending, dict[Any, Entry]] = {}
-    for parameter, rows, values, squares in _core.backward(loss, Tensor):
+    for parameter, rows, values, squares in _core.backward(Tensor, "grad", [loss], [None], [])[0]:
         by_owner.setdefault(parameter._pending, {})[parameter] = Entry(rows, values, squares)
     for pending, entries in by_owner.items():
         pending.add(from_entries(entries, [weakref.ref(loss._graph)]))

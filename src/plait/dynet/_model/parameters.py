@@ -21,7 +21,7 @@ from plait.dynet._operations.elementwise import nobackprop
 from plait.engine import tensor
 from plait.engine.internal import Entry, gradients_of, shortcut
 
-_lookup = operation("column_lookup", 1, False, name="lookup")
+_lookup = operation("column_lookup", axis=1, name="lookup")
 
 
 class ParameterBase(Expression):

@@ -19,7 +19,7 @@ from plait.dynet._expressions.native import (
 )
 
 _concat = operation("concat").apply
-_max, _sum = operation("max", -1, False), operation("sum", -1, False)
+_max, _sum = operation("max", axis=-1), operation("sum", axis=-1)
 
 _LOWEST = float(np.finfo(np.float32).min)
 
@@ -40,7 +40,7 @@ def _pad(x: Expression, axis: int, window: int, step: int, fill: float) -> Expre
         from_core(np.full((*shape[:axis], length, *shape[axis + 1 :]), fill, np.float32))
         for length in (missing // 2, missing - missing // 2)
     )
-    return _concat((before, x, after), axis)
+    return _concat((before, x, after), axis=axis)
 
 
 def _windows(

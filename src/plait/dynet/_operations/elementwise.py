@@ -5,22 +5,21 @@ import functools
 from plait.dynet._expressions.arguments import as_number, check_device
 from plait.dynet._expressions.expression import Expression
 from plait.dynet._expressions.layout import alike
-from plait.dynet._expressions.native import BATCH_FIRST, numpy_operation, operation, shape_of
+from plait.dynet._expressions.native import numpy_operation, operation, shape_of
 from plait.engine.internal import shortcut
 
 _abs, _exp, _log = operation("abs"), operation("exp"), operation("log")
 _sqrt, _square, _erf = operation("sqrt"), operation("square"), operation("erf")
 _sin, _cos, _tanh = operation("sin"), operation("cos"), operation("tanh")
 _logistic, _rectify = operation("sigmoid", name="logistic"), operation("relu", name="rectify")
-_softplus, _floor = operation("softplus"), operation("floor")
+_log_sigmoid, _floor = operation("log_sigmoid"), operation("floor")
 _stop_gradient = operation("stop_gradient", name="nobackprop")
-_negative = operation("negative", name="log_sigmoid")
-_cmult = operation("multiply", BATCH_FIRST, name="cmult", numbers=False)
-_cdiv = operation("divide", BATCH_FIRST, name="cdiv", numbers=False)
+_elu = operation("elu")
+_cmult = operation("multiply", batch_first=True, name="cmult", numbers=False)
+_cdiv = operation("divide", batch_first=True, name="cdiv", numbers=False)
 # Swapped, because at a tie DyNet gives the gradient to the second operand.
-_maximum = operation("maximum", BATCH_FIRST, swapped=True)
-_minimum = operation("minimum", BATCH_FIRST, swapped=True)
-_at_most = operation("minimum", BATCH_FIRST)
+_maximum = operation("maximum", batch_first=True, swapped=True)
+_minimum = operation("minimum", batch_first=True, swapped=True)
 
 # Sums such as `fixed + (x - fixed) * factor` would turn an infinity into NaN.
 _scale_gradient = numpy_operation(
@@ -87,8 +86,9 @@ def logistic(x: Expression) -> Expression:
     return _logistic(x)
 
 
+@shortcut(_log_sigmoid)
 def log_sigmoid(x: Expression) -> Expression:
-    return -_softplus(_negative(x))
+    return _log_sigmoid(x)
 
 
 @shortcut(_rectify)
@@ -97,7 +97,7 @@ def rectify(x: Expression) -> Expression:
 
 
 def elu(x: Expression, alpha: float = 1.0) -> Expression:
-    return _rectify(x) + (_exp(_at_most(x, 0.0)) - 1.0) * as_number("elu", "an alpha", alpha)
+    return _elu(x, as_number("elu", "an alpha", alpha))
 
 
 def selu(x: Expression) -> Expression:

@@ -12,7 +12,7 @@ from plait.dynet._expressions.arguments import Dim, as_dim, as_indices, as_shape
 from plait.dynet._expressions.expression import Expression
 from plait.dynet._expressions.native import dim_of, from_core, operation
 
-_as_vector = operation("reshape", 1, -1)
+_as_vector = operation("reshape", shape=[1, -1])
 
 
 def scalarInput(s: float, device: str = "") -> Expression:

@@ -7,7 +7,6 @@ from plait.dynet._expressions.arguments import check_list
 from plait.dynet._expressions.expression import Expression
 from plait.dynet._expressions.layout import alike, expect_axes
 from plait.dynet._expressions.native import (
-    BATCH_FIRST,
     dim_of,
     numpy_operation,
     operation,
@@ -18,8 +17,8 @@ from plait.dynet._operations.reductions import esum, sum_elems
 from plait.engine.internal import list_shortcut
 
 _affine = operation("column_affine", name="affine_transform", numbers=False)
-_multiply = operation("multiply", BATCH_FIRST, name="dot_product", numbers=False)
-_sum_rows = operation("sum", -1, True)
+_multiply = operation("multiply", batch_first=True, name="dot_product", numbers=False)
+_sum_rows = operation("sum", axis=-1, keep_axis=True)
 
 
 @list_shortcut(_affine, (1, 2, 0))

@@ -10,7 +10,6 @@ from plait.dynet._expressions.arguments import as_index, as_indices, as_number, 
 from plait.dynet._expressions.expression import Expression
 from plait.dynet._expressions.layout import alike, common_batch, expect_axes, move_axis, with_batch
 from plait.dynet._expressions.native import (
-    BATCH_FIRST,
     from_core,
     numpy_operation,
     operation,
@@ -21,12 +20,14 @@ from plait.dynet._operations import elementwise as each
 from plait.dynet._operations.reductions import squared_norm, sum_elems
 from plait.engine.internal import shortcut
 
-_cross_entropy = operation("cross_entropy", True, name="pickneglogsoftmax_batch")
-# With this attribute, it refuses anything but one vector of scores.
-_one_cross_entropy = operation("cross_entropy", 2, name="pickneglogsoftmax")
-_take, _sum = operation("take", 0, False), operation("sum", -1, False)
-_where = operation("where", BATCH_FIRST)
-_at_most, _at_least = operation("minimum", BATCH_FIRST), operation("maximum", BATCH_FIRST)
+_cross_entropy = operation("cross_entropy", keep_axis=True, name="pickneglogsoftmax_batch")
+_one_cross_entropy = operation(
+    "cross_entropy", keep_axis=True, one_row=True, name="pickneglogsoftmax"
+)
+_take, _sum = operation("take", axis=0), operation("sum", axis=-1)
+_log1p, _less = operation("log1p"), operation("less", batch_first=True)
+_where = operation("where", batch_first=True)
+_at_most, _at_least = operation("minimum", batch_first=True), operation("maximum", batch_first=True)
 
 _SMALLEST = float(np.finfo(np.float32).tiny)
 
@@ -113,7 +114,8 @@ def pairwise_rank_loss(x: Expression, y: Expression, m: float = 1.0) -> Expressi
 def binary_log_loss(x: Expression, y: Expression) -> Expression:
     """`x` holds probabilities, and `y` targets. Probabilities of 0 and 1 give finite losses."""
     x, y = alike("binary_log_loss", [x, y])
-    log_yes, log_no = (each.log(_at_least(p, _SMALLEST)) for p in (x, 1.0 - x))
+    log_yes = each.log(_at_least(x, _SMALLEST))
+    log_no = _where(_less(x, 1.0), _log1p(-x), math.log(_SMALLEST))
     return -sum_elems(each.cmult(y, log_yes) + each.cmult(1.0 - y, log_no))
 
 

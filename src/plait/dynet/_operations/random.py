@@ -9,12 +9,12 @@ from plait._base import real_number
 from plait.dynet._expressions.arguments import Dim, as_number, as_rate, as_shape, core_axis
 from plait.dynet._expressions.expression import Expression
 from plait.dynet._expressions.graph import current_graph, existing_graph
-from plait.dynet._expressions.native import BATCH_FIRST, Shape, from_core, operation, shape_of
+from plait.dynet._expressions.native import Shape, from_core, operation, shape_of
 from plait.dynet._operations.elementwise import cmult, cos, log, sqrt
 from plait.engine.internal import draw_key, eager_stream
 
-_uniform, _less = operation("uniform").apply, operation("less", BATCH_FIRST)
-_dropout = operation("dropout").apply
+_uniform, _less = operation("uniform").apply, operation("less", batch_first=True)
+_dropout = operation("dropout")
 
 
 def reset_random_seed(seed: int) -> None:
@@ -67,14 +67,14 @@ def dropout(x: Expression, p: float) -> Expression:
     """Zero each element with probability `p`, and scale the others by `1 / (1 - p)`."""
     shape_of("dropout", x)
     rate, graph = as_rate("dropout", p), x._graph or current_graph()
-    return _dropout((x, draw_key(graph)), rate) if rate and graph.train else x
+    return _dropout(x, rate, draw_key(graph)) if rate and graph.train else x
 
 
 def masked(x: Expression, mask_shape: Shape, rate: float, key: int) -> Expression:
     """Dropout by a mask that is broadcast over `x`. The same key gives the same mask."""
     if mask_shape == x._shape:
-        return _dropout((x, key), rate)
-    return cmult(x, _dropout((from_core(np.ones(mask_shape, np.float32)), key), rate))
+        return _dropout(x, rate, key)
+    return cmult(x, _dropout(from_core(np.ones(mask_shape, np.float32)), rate, key))
 
 
 def _drop_together(owner: str, x: Expression, mask_shape: Shape, p: float) -> Expression:

@@ -15,9 +15,9 @@ from plait.engine.internal import list_shortcut
 
 _add_n = operation("add_n", name="esum", numbers=False)
 _stack = operation("stack", name="logsumexp", numbers=False).apply
-_sum, _max, _min = operation("sum", -1, True), operation("max"), operation("min")
-_as_vector = operation("reshape", 1, -1)
-_logsumexp = operation("logsumexp", False)
+_sum, _max, _min = operation("sum", axis=-1, keep_axis=True), operation("max"), operation("min")
+_as_vector = operation("reshape", shape=[1, -1])
+_logsumexp = operation("logsumexp")
 _cumsum = numpy_operation(
     "cumsum",
     lambda x, axis: np.cumsum(x, axis, np.float64),
@@ -38,27 +38,27 @@ def logsumexp(xs: list[Expression]) -> Expression:
     """The log of the sum of exponentials over the list, element by element."""
     if type(xs) is list:
         try:
-            return _logsumexp(_stack(xs, -1))
+            return _logsumexp(_stack(xs, axis=-1))
         except ValueError:
             pass  # The slower path below broadcasts batches and adds axes.
-    return _logsumexp(_stack(alike("logsumexp", xs), -1))
+    return _logsumexp(_stack(alike("logsumexp", xs), axis=-1))
 
 
 def logsumexp_dim(x: Expression, d: int = 0) -> Expression:
     shape = shape_of("logsumexp_dim", x)
     if d:
         x = move_axis(x, core_axis("logsumexp_dim", d, shape), -1)
-    return _logsumexp.apply((x,), len(shape) == 2)
+    return _logsumexp.apply((x,), keep_axis=len(shape) == 2)
 
 
 def max_dim(x: Expression, d: int = 0) -> Expression:
     shape = shape_of("max_dim", x)
-    return _max.apply((x,), core_axis("max_dim", d, shape), len(shape) == 2)
+    return _max.apply((x,), axis=core_axis("max_dim", d, shape), keep_axis=len(shape) == 2)
 
 
 def min_dim(x: Expression, d: int = 0) -> Expression:
     shape = shape_of("min_dim", x)
-    return _min.apply((x,), core_axis("min_dim", d, shape), len(shape) == 2)
+    return _min.apply((x,), axis=core_axis("min_dim", d, shape), keep_axis=len(shape) == 2)
 
 
 def cumsum(x: Expression, d: int = 0) -> Expression:
@@ -75,7 +75,7 @@ def _axes(owner: str, x: Expression, d: Sequence[int], with_batch: bool) -> set[
 
 def _sum_keeping(x: Expression, axes: set[int]) -> Expression:
     for axis in axes:
-        x = _sum.apply((x,), axis, True)
+        x = _sum.apply((x,), axis=axis)
     return x
 
 
@@ -145,7 +145,7 @@ def std_elems(x: Expression) -> Expression:
 
 
 def sum_batches(x: Expression) -> Expression:
-    return _sum.apply((x,), 0, True)
+    return _sum.apply((x,), axis=0)
 
 
 def mean_batches(x: Expression) -> Expression:

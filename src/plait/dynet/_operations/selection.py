@@ -11,7 +11,7 @@ from plait.dynet._expressions.layout import common_batch, move_axis, sliced
 from plait.dynet._expressions.native import dim_of, from_core, operation, shape_of, view
 from plait.engine.internal import shortcut
 
-_pick = operation("column_pick", -1, False, name="pick")
+_pick = operation("column_pick", axis=-1, name="pick")
 _take = operation("take", name="select").apply
 _strided = operation("strided", name="pick_range").apply
 
@@ -23,7 +23,7 @@ def pick(e: Expression, index: int = 0, dim: int = 0) -> Expression:
         return _pick(e, as_index("pick", index))
     shape = shape_of("pick", e)
     return _pick.apply(
-        (e, as_index("pick", index)), core_axis("pick", dim, shape) - len(shape), False
+        (e, as_index("pick", index)), axis=core_axis("pick", dim, shape) - len(shape)
     )
 
 
@@ -35,7 +35,7 @@ def pick_batch(e: Expression, indices: Sequence[int], dim: int = 0) -> Expressio
     common_batch("pick_batch", shape[0], len(positions))
     rest = shape[1:axis] + shape[axis + 1 :] or (1,)
     rows = view(move_axis(e, axis, 1), shape[0] * shape[axis], *rest)
-    return _take((rows, from_core(positions + shape[axis] * np.arange(shape[0]))), 0, False)
+    return _take((rows, from_core(positions + shape[axis] * np.arange(shape[0]))), axis=0)
 
 
 def pick_range(x: Expression, s: int, e: int, d: int = 0) -> Expression:
@@ -60,7 +60,7 @@ def strided_select(
 
 
 def _select(owner: str, x: Expression, indices: Sequence[int], axis: int) -> Expression:
-    return _take((x, from_core(as_indices(owner, indices, x._shape[axis]))), axis, False)
+    return _take((x, from_core(as_indices(owner, indices, x._shape[axis]))), axis=axis)
 
 
 def select_rows(x: Expression, rs: Sequence[int]) -> Expression:
@@ -76,7 +76,7 @@ def select_cols(x: Expression, cs: Sequence[int]) -> Expression:
 
 def pick_batch_elem(x: Expression, v: int) -> Expression:
     shape = shape_of("pick_batch_elem", x)
-    return view(_take((x, as_index("pick_batch_elem", v)), -len(shape), False), 1, *shape[1:])
+    return view(_take((x, as_index("pick_batch_elem", v)), axis=-len(shape)), 1, *shape[1:])
 
 
 def pick_batch_elems(x: Expression, vs: Sequence[int]) -> Expression:

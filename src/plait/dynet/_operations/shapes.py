@@ -12,7 +12,7 @@ from plait.engine.internal import list_shortcut
 _concat = operation("concat", name="concatenate", numbers=False).apply
 _stack = operation("stack", name="concatenate_cols", numbers=False).apply
 _reshape = operation("reshape").apply
-_as_row = operation("reshape", 1, -1, 1)
+_as_row = operation("reshape", shape=[1, -1, 1])
 
 _SWAP = [1, 0]
 
@@ -42,11 +42,11 @@ def transpose(x: Expression, dims: Sequence[int] = _SWAP) -> Expression:
     return permute(with_rank(x, count + 1), [0, *[count - d for d in reversed(dims)]])
 
 
-@list_shortcut(operation("concat", -1, numbers=False))
+@list_shortcut(operation("concat", axis=-1, numbers=False))
 def concatenate(xs: list[Expression], d: int = 0) -> Expression:
     if type(xs) is list and not d:
         try:
-            return _concat(xs, -1)
+            return _concat(xs, axis=-1)
         except ValueError:
             pass  # The slower path below broadcasts batches and adds axes.
     if not 0 <= as_whole("concatenate", "an axis", d) < MOST_AXES:
@@ -58,14 +58,14 @@ def concatenate_cols(xs: list[Expression]) -> Expression:
     check_list("concatenate_cols", xs)
     are_vectors = len(shape_of("concatenate_cols", xs[0])) == 2
     try:
-        return _stack(xs, 1) if are_vectors else _concat(xs, -2)
+        return _stack(xs, axis=1) if are_vectors else _concat(xs, axis=-2)
     except ValueError:
         pass
     return _join("concatenate_cols", xs, 1)
 
 
 def _join(owner: str, xs: list[Expression], d: int) -> Expression:
-    joined = _concat(aligned(owner, xs, d + 2, free=d), -1 - d)
+    joined = _concat(aligned(owner, xs, d + 2, free=d), axis=-1 - d)
     return with_rank(joined, max(len(xs[0]._shape), d + 2))
 
 
@@ -78,4 +78,4 @@ def concatenate_to_batch(xs: list[Expression]) -> Expression:
                 f"[concatenate_to_batch] expected one shape, "
                 f"got {dim_of(shapes[0])} and {dim_of(shape)}"
             )
-    return _concat(xs, 0)
+    return _concat(xs, axis=0)

@@ -9,7 +9,6 @@ from plait.dynet._expressions.arguments import as_indices, core_axis
 from plait.dynet._expressions.expression import Expression
 from plait.dynet._expressions.layout import alike, move_axis, with_rank
 from plait.dynet._expressions.native import (
-    BATCH_FIRST,
     from_core,
     numpy_operation,
     operation,
@@ -19,8 +18,8 @@ from plait.dynet._operations.elementwise import with_gradient_mode
 from plait.engine.internal import shortcut
 
 _softmax, _log_softmax = operation("softmax"), operation("log_softmax")
-_where, _equal = operation("where", BATCH_FIRST), operation("equal", BATCH_FIRST)
-_argmax, _to_float = operation("argmax", -1, True), operation("cast", FLOAT32)
+_where, _equal = operation("where", batch_first=True), operation("equal", batch_first=True)
+_argmax, _to_float = operation("argmax", axis=-1, keep_axis=True), operation("cast", dtype=FLOAT32)
 
 
 @shortcut(_softmax)

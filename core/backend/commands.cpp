@@ -1,0 +1,23 @@
+#include "backend/commands.h"
+
+#include "base/error.h"
+
+namespace plait {
+
+void check_indices(std::span<const int64_t> indices, size_t length, bool wraps) {
+  const auto high = int64_t(length), low = wraps ? -high : 0;
+  for (int64_t index : indices) {
+    if (index >= low && index < high) continue;
+    if (high == 0) fail(Fault::index, "expected an axis with elements, got an empty one");
+    fail(Fault::index, "expected an index from ", low, " to ", high - 1, ", got ", index);
+  }
+}
+
+size_t find_update_rule(std::string_view name) {
+  for (const UpdateRule& rule : update_rules) {
+    if (name == rule.name) return size_t(&rule - update_rules);
+  }
+  fail(Fault::value, "expected the name of an update rule, got '", name, "'");
+}
+
+}  // namespace plait

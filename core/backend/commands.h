@@ -1,0 +1,291 @@
+// The few kinds of work that a back end runs. A command lists addresses in the device's memory,
+// and extents, for all the members of one batch. Members may differ in their extents.
+//
+// The entries of a command take effect as if in order. Several may add to the same elements, and
+// the first of those may overwrite them. No entry reads what another writes.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+
+#include "backend/expression.h"
+#include "base/dtype.h"
+#include "memory/pool.h"
+
+namespace plait {
+
+// Where a result goes, or nowhere if `data` is null.
+struct Destination {
+  float* data = nullptr;
+  bool overwrite = false;  // Otherwise the result is added to what is there.
+
+  Destination operator+(size_t offset) const { return {data ? data + offset : nullptr, overwrite}; }
+};
+
+// Evaluates an expression at each element of some two-dimensional blocks.
+struct Map {
+  struct Block {
+    uint32_t rows, width;
+    // For random numbers: the position of its first element, and the distance between its rows.
+    uint32_t position, position_stride;
+  };
+  struct Argument {
+    std::byte* data;  // An output whose data is null is not stored.
+    uint32_t row_stride;
+    bool repeated;  // One element stands for a whole row. An output gets the row's sum.
+    bool add;       // For float32 outputs. Those that are broadcast always add.
+  };
+
+  size_t arguments_per_block() const { return dtypes.size(); }
+  void clear() { dtypes.clear(), blocks.clear(), arguments.clear(); }
+
+  const Expression* expression;
+  // What the arithmetic is done in, float32 or int64. Arguments are converted to it and from it.
+  // An integer division by zero throws, and so does storing a float that no int64 can hold.
+  DType domain;
+  uint32_t wanted;            // A bit for each output that some block stores.
+  std::vector<DType> dtypes;  // Of the expression's inputs, and then of its outputs.
+  std::vector<Block> blocks;
+  std::vector<Argument> arguments;  // For each block, in the order of `dtypes`.
+};
+
+// Copies two-dimensional blocks, or adds them to their destinations.
+struct Copy {
+  struct Strides {
+    int64_t row, element;
+  };
+  struct Block {
+    const std::byte* from;
+    std::byte* to;
+    uint32_t rows, width;
+    Strides from_strides, to_strides;  // A destination's stride of zero sums, and needs `add`.
+    bool add;                          // Only for float32.
+  };
+
+  void add_run(const void* from, void* to, size_t count, bool add = false) {
+    blocks.push_back({static_cast<const std::byte*>(from),
+                      static_cast<std::byte*>(to),
+                      1,
+                      uint32_t(count),
+                      {0, 1},
+                      {0, 1},
+                      add});
+  }
+  void add_run(const float* from, Destination to, size_t count) {
+    if (to.data) add_run(from, to.data, count, !to.overwrite);
+  }
+  void clear() { dtype = DType::float32, blocks.clear(); }
+
+  DType dtype;
+  std::vector<Block> blocks;
+};
+
+// An array seen as outer x length x inner, where `length` is that of one chosen axis.
+struct AxisExtents {
+  size_t outer, length, inner;
+};
+
+// Picks entries along an axis by their indices, or adds entries to the places that indices pick.
+// It throws if an index is out of range.
+struct Gather {
+  struct Item {
+    std::byte* whole;   // Has the `extents`.
+    std::byte* picked;  // The same, with `count` in place of the length.
+    const int64_t* indices;
+    size_t count;
+    AxisExtents extents;
+    bool wraps;  // Whether a negative index counts from the end.
+  };
+
+  void clear() { dtype = DType::float32, scatter = false, items.clear(); }
+
+  DType dtype;
+  bool scatter;  // Adds `picked`, which is float32, into `whole`.
+  std::vector<Item> items;
+};
+
+// Throws unless each index picks one of `length` entries. The indices are in the host's memory.
+void check_indices(std::span<const int64_t> indices, size_t length, bool wraps);
+
+// Sums lists of float32 vectors that may lie anywhere.
+struct Sum {
+  struct Item {
+    Destination total;
+    size_t width;
+    size_t count;  // Its terms follow those of the item before.
+  };
+
+  void clear() { items.clear(), terms.clear(); }
+
+  std::vector<Item> items;
+  std::vector<const float*> terms;
+};
+
+// Reduces one axis. The first of equal elements wins, and NaN beats any number.
+struct Reduce {
+  enum class Kind { sum, max, min, argmax, argmin };
+  struct Item {
+    const std::byte* x;
+    std::byte* result;
+    AxisExtents extents;
+    // If given, `result` has the shape of `x`, and the winners' places have these added to them.
+    const float* gradient = nullptr;
+  };
+
+  void clear() { items.clear(); }
+
+  Kind kind;
+  DType dtype;  // Of x.
+  std::vector<Item> items;
+};
+
+// Softmax and its relatives, or their gradients, on each row of some matrices.
+struct Normalize {
+  enum class Kind {
+    softmax,
+    log_softmax,
+    logsumexp,      // One number a row.
+    cross_entropy,  // One number a row. It throws if a label is out of range.
+    standardize,    // To zero mean and unit variance.
+  };
+  static constexpr size_t saved_per_row = 2;
+  struct Item {
+    size_t rows, width;
+    const float* x;
+    float* y;
+    float* saved;  // Statistics of each row, which forward leaves for backward.
+    // The second operand: int64 labels, or the float32 that is added to the variance.
+    const std::byte* extra;
+    bool extra_repeated;  // Whether one serves all the rows.
+    const float* dy;
+    Destination dx;
+  };
+
+  void clear() { items.clear(); }
+
+  Kind kind;
+  bool backward;
+  std::vector<Item> items;
+};
+
+// Copies of a stored matrix in layouts that a back end prefers, shared by all threads.
+class PackedCopies {
+ public:
+  // After the matrix has changed.
+  void clear() {
+    std::lock_guard lock(mutex);
+    ++version;
+    copies[0] = copies[1] = {};
+  }
+
+  // While the host has a view of the matrix it might write there, so no copy is used or kept.
+  void add_view() { ++views; }
+  void drop_view() { clear(), --views; }
+
+  struct Packed {
+    std::shared_ptr<const Block> block;
+    size_t inner = 0;
+    size_t demand = 0;
+  };
+  std::mutex mutex;
+  Packed copies[2];  // Plain, transposed.
+  size_t version = 0;
+  std::atomic<size_t> views = 0;
+};
+
+// The right side of a product, of `inner` rows and `columns` columns.
+struct Matrix {
+  enum Layout { plain, transposed, packed, scattered };
+
+  Layout layout;
+  size_t inner;
+  size_t columns;
+  const float* data;
+  size_t stride;                       // Between its rows, or its columns if it is transposed.
+  const float* const* rows = nullptr;  // Instead of `data`, when it is scattered.
+};
+
+// Matrix products whose rows may lie anywhere. In each group, out[i] = addend[i] + left[i] * right.
+struct Product {
+  // How the rows of one group's result coincide. Those that do are added to in order.
+  enum class Overlap : uint8_t { none, whole_rows, partial };
+  struct Group {
+    size_t rows;
+    // With a scattered matrix, `left` lists columns in place of rows, and `right_rows` lists as
+    // many rows: the result is a sum of outer products.
+    Matrix right;
+    PackedCopies* packed = nullptr;  // Given if the matrix is the whole of a stored array.
+    Overlap overlap = Overlap::none;
+  };
+
+  void add_row(const float* row, float* result, const float* term) {
+    left.push_back(row);
+    add_result_row(result, term);
+  }
+  void add_result_row(float* result, const float* term) {
+    out.push_back(result);
+    addend.push_back(term);
+  }
+  void clear() { groups.clear(), left.clear(), right_rows.clear(), addend.clear(), out.clear(); }
+
+  // Each group takes its entries of these lists after those of the group before.
+  std::vector<Group> groups;
+  std::vector<const float*> left, right_rows, addend;  // An addend may be null.
+  std::vector<float*> out;
+};
+
+// The sum of the squares of each array. It is finite exactly when every element is.
+struct SumSquares {
+  struct Item {
+    const float* data;
+    size_t count;
+  };
+
+  std::vector<Item> items;
+};
+
+// What the update rules are made of; each reads the ones that it needs.
+struct Coefficients {
+  float scale = 1;  // Of the gradient: clipping, averaging.
+  float l2 = 0;     // Adds this much of the weight to the gradient.
+  float keep = 1;   // Of the weight: decoupled decay.
+  float rate = 0;
+  float gain = 1;    // Of the gradient, as it enters a velocity.
+  double beta1 = 0;  // These two are doubles because 1 - beta loses digits in a float.
+  double beta2 = 0;
+  float eps_inside = 0;  // Inside the square root.
+  float eps_outside = 0;
+};
+
+struct UpdateRule {
+  const char* name;
+  size_t states;  // How many arrays it keeps for each parameter.
+};
+
+inline constexpr UpdateRule update_rules[] = {{"sgd", 0},     {"momentum", 1}, {"adagrad", 1},
+                                              {"rmsprop", 1}, {"adam", 2},     {"amsgrad", 3},
+                                              {"adadelta", 2}};
+
+// Gives the rule's position in `update_rules`, or throws.
+size_t find_update_rule(std::string_view name);
+
+// Applies an optimizer's rule to weights and to their state.
+struct Update {
+  struct Run {
+    const float* weights;
+    float* updated;         // May be the same as `weights`.
+    const float* gradient;  // Null means zero.
+    float* state[3];
+    size_t count;
+  };
+
+  size_t rule;
+  Coefficients coefficients;
+  Run run;
+  // If given, the gradient has just these distinct rows, each of `run.count` elements.
+  std::span<const int64_t> rows;
+  bool by_rows = false;
+};
+
+}  // namespace plait

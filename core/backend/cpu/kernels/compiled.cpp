@@ -1,0 +1,25 @@
+// Built once for each instruction set, with PLAIT_TABLE, PLAIT_NAME and PLAIT_LANES defined.
+#include "backend/cpu/kernels/map.h"
+#include "backend/cpu/kernels/normalize.h"
+#include "backend/cpu/kernels/product.h"
+#include "backend/cpu/kernels/updates.h"
+
+namespace plait {
+
+extern constinit const Kernels PLAIT_TABLE = {
+    .instruction_set = PLAIT_NAME,
+    .map = map,
+    .copy_or_add = copy_or_add,
+    .transpose = transpose_matrix,
+    .sum = sum,
+    .sum_squares = sum_squares,
+    .sum_rows = sum_rows,
+    .panel_width = panel_width,
+    .pack = pack,
+    .multiply = multiply,
+    .normalize = normalize,
+    .uniform = uniform,
+    .update = update_kernels,
+};
+
+}  // namespace plait

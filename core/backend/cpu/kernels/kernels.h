@@ -1,0 +1,89 @@
+// The loops that run per element. Their one source, `compiled.cpp`, is built once for each
+// instruction set, and `kernels()` is the table that suits this processor.
+//
+// They take plain pointers and call no inline function from outside this folder: the linker keeps
+// one copy of such a function, and might keep the one that needs AVX-512.
+#pragma once
+
+#include "backend/commands.h"
+
+namespace plait {
+
+// The float32 part of a Map command, for some of its blocks.
+struct MapTask {
+  const Instruction* code;
+  size_t code_length;
+  const uint16_t* output_registers;
+  size_t inputs, outputs;
+  uint32_t wanted;
+  const DType* dtypes;
+  const Map::Block* blocks;
+  size_t block_count;
+  const Map::Argument* arguments;
+};
+
+// One group of a Product command.
+struct Gemm {
+  const float* const* left;
+  bool left_transposed;  // If so, `left` lists the columns.
+  size_t rows;
+  Matrix right;
+  float* const* out;
+  const float* const* addend;
+};
+
+// The part of a product's result that one thread computes. `left` is a multiple of the panel.
+struct Window {
+  size_t top, bottom, left, right;
+};
+
+// The two cases where a matrix is read as it lies, because too few rows share the cost of packing.
+static constexpr bool multiplies_by_dots(const Matrix& right, size_t rows) {
+  return right.layout == Matrix::transposed && (rows <= 12 || right.columns < 4);
+}
+static constexpr bool multiplies_in_place(const Matrix& right, size_t rows) {
+  return right.layout == Matrix::plain && (rows <= 6 || (rows <= 36 && right.columns < 256));
+}
+
+// The vectors that `sum_rows` adds: at the addresses listed, or else evenly spaced from `first`.
+struct Rows {
+  const float* const* listed;
+  const float* first;
+  int64_t stride;
+  size_t count;
+};
+
+// How much working memory `map` and `multiply` may use.
+inline constexpr size_t scratch_floats = 290 << 10;
+
+struct Kernels {
+  const char* instruction_set;
+
+  // Gives false if a float did not fit the int64 that it was stored in.
+  bool (*map)(const MapTask& task, float* scratch);
+
+  void (*copy_or_add)(const float* x, Destination to, size_t count);
+  // Writes element (i, j) of `from` to element (j, i) of `to`.
+  void (*transpose)(const float* from, int64_t from_stride, Destination to, int64_t to_stride,
+                    size_t rows, size_t columns);
+  double (*sum)(const float* x, size_t count);
+  double (*sum_squares)(const float* x, size_t count);
+  void (*sum_rows)(Rows rows, size_t width, Destination total);
+
+  size_t panel_width;
+  void (*pack)(const Matrix& matrix, float* packed);
+  void (*multiply)(const Gemm& product, Window window, float* scratch);
+
+  void (*normalize)(Normalize::Kind kind, bool backward, const Normalize::Item& item,
+                    size_t first_row, size_t end_row);
+
+  // What the `random` opcode gives at the first `count` positions.
+  void (*uniform)(uint64_t key, float* y, size_t count);
+
+  // In the order of `update_rules`.
+  void (*const* update)(const Coefficients&, const Update::Run&);
+};
+
+const Kernels& kernels();
+
+}  // namespace plait

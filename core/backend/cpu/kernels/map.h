@@ -1,0 +1,257 @@
+// Interprets an expression on tiles of elements. Each register is an array that stays in the
+// first-level cache, and each instruction is one vector loop over a tile, so that choosing the
+// instruction costs little. Short rows of many blocks share one tile.
+#pragma once
+
+#include "backend/cpu/kernels/random.h"
+#include "backend/cpu/kernels/sums.h"
+#include "backend/cpu/kernels/transcendental.h"
+
+namespace plait {
+namespace {
+
+// NumPy's remainder has the sign of the divisor.
+float float_remainder(float a, float b) {
+  const float rest = __builtin_fmodf(a, b);
+  return rest == 0 ? __builtin_copysignf(0, b) : (rest < 0) != (b < 0) ? rest + b : rest;
+}
+
+float float_floor_divide(float a, float b) {
+  if (b == 0) return a / b;
+  const float rest = __builtin_fmodf(a, b);
+  const bool rounds_down = rest != 0 && (rest < 0) != (b < 0);
+  return float(__builtin_round((double(a) - rest) / b) - rounds_down);
+}
+
+PLAIT_INLINE Vec by_lane(Vec a, Vec b, auto function) {
+  for (size_t lane = 0; lane < lanes; ++lane) a[lane] = function(a[lane], b[lane]);
+  return a;
+}
+
+PLAIT_INLINE Vec truth(Ints mask) { return Vec(mask & Ints(splat(1))); }
+
+class TileInterpreter {
+ public:
+  TileInterpreter(const MapTask& task, float* scratch) : task_(task), scratch_(scratch) {}
+
+  bool run() {
+    const Map::Argument* arguments = task_.arguments;
+    const size_t argument_count = task_.inputs + task_.outputs;
+    for (size_t at = 0; at < task_.block_count; ++at, arguments += argument_count) {
+      const Map::Block& block = task_.blocks[at];
+      if (at + 2 < task_.block_count) prefetch(arguments + 2 * argument_count, (&block)[2].width);
+      for (uint32_t row = 0; row < block.rows; ++row) {
+        for (uint32_t column = 0; column < block.width; column += tile_size) {
+          add({&block, arguments, row, column, uint32_t(min(tile_size, block.width - column))});
+        }
+      }
+    }
+    if (filled_ > 0) run_tile();
+    return fits_;
+  }
+
+ private:
+  static constexpr size_t tile_size = 256;
+  // A segment's last vector may be stored past the end of the tile.
+  static constexpr size_t register_floats = tile_size + 16;
+  static_assert(Expression::most_registers * register_floats <= scratch_floats);
+
+  // Consecutive elements of one row.
+  struct Segment {
+    const Map::Block* block;
+    const Map::Argument* arguments;
+    uint32_t row, column, count;
+
+    PLAIT_INLINE size_t offset(const Map::Argument& argument) const {
+      return size_t(row) * argument.row_stride + (argument.repeated ? 0 : column);
+    }
+  };
+
+  PLAIT_INLINE void prefetch(const Map::Argument* arguments, size_t width) const {
+    const size_t bytes = min(width, 128) * sizeof(float);
+    for (size_t k = 0; k < task_.inputs + task_.outputs; ++k) {
+      if (!arguments[k].data || arguments[k].repeated) continue;
+      for (size_t at = 0; at < bytes; at += 64) __builtin_prefetch(arguments[k].data + at);
+    }
+  }
+
+  PLAIT_INLINE void add(Segment segment) {
+    if (filled_ + segment.count > tile_size) run_tile();
+    segments_[segment_count_++] = segment;
+    filled_ += segment.count;
+    // A long segment runs alone, since its inputs can then be read where they lie.
+    if (segment.count >= tile_size / 2) run_tile();
+  }
+
+  void run_tile() {
+    for (size_t at = 0; at < task_.code_length; ++at) {
+      if (task_.code[at].needed_by & task_.wanted) execute(task_.code[at]);
+    }
+    size_t start = 0;
+    for (size_t at = 0; at < segment_count_; start += segments_[at++].count) {
+      for (size_t output = 0; output < task_.outputs; ++output) {
+        const size_t number = task_.inputs + output;
+        if (!segments_[at].arguments[number].data) continue;
+        store(registers_[task_.output_registers[output]] + start, segments_[at], number);
+      }
+    }
+    segment_count_ = filled_ = 0;
+  }
+
+  template <size_t arity>
+  PLAIT_INLINE void loop(const Instruction& instruction, float* result, auto function) const {
+    const float* x[3] = {};
+    for (size_t k = 0; k < arity; ++k) x[k] = registers_[instruction.operands[k]];
+#pragma GCC unroll 2
+    for (size_t at = 0, end = filled_; at < end; at += lanes) {
+      const FullVector vector{at};
+      if constexpr (arity == 0) vector.store(result, function());
+      if constexpr (arity == 1) vector.store(result, function(vector.load(x[0])));
+      if constexpr (arity == 2)
+        vector.store(result, function(vector.load(x[0]), vector.load(x[1])));
+      if constexpr (arity == 3) {
+        vector.store(result, function(vector.load(x[0]), vector.load(x[1]), vector.load(x[2])));
+      }
+    }
+  }
+
+  PLAIT_INLINE void execute(const Instruction& instruction) {
+    float* result = scratch_ + instruction.result * register_floats;
+    const float* place = result;
+#define PLAIT_CASE(opcode, arity, parameters, value)                              \
+  case Opcode::opcode:                                                            \
+    loop<arity>(instruction, result,                                              \
+                [&] parameters __attribute__((always_inline)) { return value; }); \
+    break;
+#define PLAIT_UNARY(opcode, value) PLAIT_CASE(opcode, 1, (Vec x), value)
+#define PLAIT_BINARY(opcode, value) PLAIT_CASE(opcode, 2, (Vec a, Vec b), value)
+    const float constant = instruction.constant;
+    switch (instruction.opcode) {
+      case Opcode::input:
+        place = load(instruction.input, result);
+        break;
+      case Opcode::random:
+        draw_random(instruction.input, result);
+        break;
+        PLAIT_CASE(constant, 0, (), splat(constant))
+        PLAIT_UNARY(negate, -x)
+        PLAIT_UNARY(absolute, absolute(x))
+        PLAIT_UNARY(square_root, square_root(x))
+        PLAIT_UNARY(exp, exp(x))
+        PLAIT_UNARY(log, log(x))
+        PLAIT_UNARY(tanh, tanh(x))
+        PLAIT_UNARY(sigmoid, sigmoid(x))
+        PLAIT_UNARY(erfc, erfc(x))
+        PLAIT_UNARY(sin, by_lane(x, [](float v) { return __builtin_sinf(v); }))
+        PLAIT_UNARY(cos, by_lane(x, [](float v) { return __builtin_cosf(v); }))
+        PLAIT_UNARY(floor, by_lane(x, [](float v) { return __builtin_floorf(v); }))
+        PLAIT_BINARY(add, a + b)
+        PLAIT_BINARY(subtract, a - b)
+        PLAIT_BINARY(multiply, a * b)
+        PLAIT_BINARY(divide, a / b)
+        PLAIT_BINARY(power, by_lane(a, b, float_power))
+        PLAIT_BINARY(floor_divide, by_lane(a, b, float_floor_divide))
+        PLAIT_BINARY(remainder, by_lane(a, b, float_remainder))
+        PLAIT_BINARY(maximum, a != a ? a : larger(a, b))
+        PLAIT_BINARY(minimum, a != a ? a : smaller(a, b))
+        PLAIT_BINARY(less, truth(a < b))
+        PLAIT_BINARY(less_equal, truth(a <= b))
+        PLAIT_BINARY(equal, truth(a == b))
+        PLAIT_CASE(select, 3, (Vec condition, Vec a, Vec b), condition != 0 ? a : b)
+    }
+#undef PLAIT_CASE
+#undef PLAIT_UNARY
+#undef PLAIT_BINARY
+    registers_[instruction.result] = place;
+  }
+
+  static float float_power(float a, float b) {
+    return b == 2 ? a * a : b == 1 ? a : __builtin_powf(a, b);
+  }
+
+  // Gives where the input's elements are: in `tile`, or where they lay already.
+  PLAIT_INLINE const float* load(size_t number, float* tile) const {
+    const DType dtype = task_.dtypes[number];
+    float* to = tile;
+    for (size_t at = 0; at < segment_count_; to += segments_[at++].count) {
+      const Segment& segment = segments_[at];
+      const Map::Argument& argument = segment.arguments[number];
+      if (dtype != DType::float32) {
+        dtype == DType::int64 ? convert<int64_t>(segment, argument, to)
+                              : convert<bool>(segment, argument, to);
+        continue;
+      }
+      const float* from = reinterpret_cast<const float*>(argument.data) + segment.offset(argument);
+      if (argument.repeated) {
+        const Vec value = splat(*from);
+        for (size_t k = 0; k < segment.count; k += lanes) FullVector{k}.store(to, value);
+      } else if (segment_count_ == 1 && segment.count % lanes == 0) {
+        return from;
+      } else {
+        for_each_vector(segment.count,
+                        [=](auto vector) { FullVector{vector.at}.store(to, vector.load(from)); });
+      }
+    }
+    return tile;
+  }
+
+  template <class T>
+  static void convert(const Segment& segment, const Map::Argument& argument, float* to) {
+    const T* from = reinterpret_cast<const T*>(argument.data) + segment.offset(argument);
+    const size_t count = segment.count;
+    if (argument.repeated) {
+      for (size_t k = 0; k < count; ++k) to[k] = float(*from);
+    } else {
+      for (size_t k = 0; k < count; ++k) to[k] = float(from[k]);
+    }
+  }
+
+  void draw_random(size_t key_input, float* to) const {
+    for (size_t at = 0; at < segment_count_; to += segments_[at++].count) {
+      const Segment& segment = segments_[at];
+      const auto key = *reinterpret_cast<const uint64_t*>(segment.arguments[key_input].data);
+      const size_t first =
+          segment.block->position + segment.row * segment.block->position_stride + segment.column;
+      for (size_t k = 0; k < segment.count; k += lanes)
+        FullVector{k}.store(to, draw(key, first + k));
+    }
+  }
+
+  PLAIT_INLINE void store(const float* from, const Segment& segment, size_t number) {
+    const Map::Argument& argument = segment.arguments[number];
+    const size_t offset = segment.offset(argument), count = segment.count;
+    if (task_.dtypes[number] == DType::float32) {
+      float* to = reinterpret_cast<float*>(argument.data) + offset;
+      if (argument.repeated) {
+        *to += float(sum(from, count));
+      } else if (argument.add) {
+        for_each_vector(count,
+                        [=](auto v) { v.store(to, v.load(to) + FullVector{v.at}.load(from)); });
+      } else {
+        for_each_vector(count, [=](auto v) { v.store(to, FullVector{v.at}.load(from)); });
+      }
+    } else if (task_.dtypes[number] == DType::boolean) {
+      bool* to = reinterpret_cast<bool*>(argument.data) + offset;
+      for (size_t k = 0; k < count; ++k) to[k] = from[k] != 0;
+    } else {
+      int64_t* to = reinterpret_cast<int64_t*>(argument.data) + offset;
+      for (size_t k = 0; k < count; ++k) {
+        const bool fits = from[k] >= -0x1p63f && from[k] < 0x1p63f;
+        to[k] = fits ? int64_t(from[k]) : 0;
+        fits_ &= fits;
+      }
+    }
+  }
+
+  const MapTask task_;
+  float* const scratch_;
+  const float* registers_[Expression::most_registers];
+  Segment segments_[tile_size];
+  size_t segment_count_ = 0, filled_ = 0;
+  bool fits_ = true;
+};
+
+bool map(const MapTask& task, float* scratch) { return TileInterpreter(task, scratch).run(); }
+
+}  // namespace
+}  // namespace plait

@@ -1,0 +1,230 @@
+// The matrix product. A block of the right side stays in the second-level cache, and a tile of
+// rows moves across it with its sums in registers.
+#pragma once
+
+#include "backend/cpu/kernels/dots.h"
+#include "backend/cpu/kernels/packing.h"
+#include "backend/cpu/kernels/prefetcher.h"
+
+namespace plait {
+namespace {
+
+constexpr size_t block_depth = 256;
+constexpr size_t steps_per_fetch = 24;
+constexpr size_t block_floats = 32 << 10;
+// A transposed left side is copied tile by tile, this many rows at a time, after the block.
+constexpr size_t most_gathered_rows = 171 * tile_rows;
+static_assert(block_floats + block_depth * (most_gathered_rows + 1) <= scratch_floats);
+
+// A tile of rows against some neighbouring panels.
+struct Strip {
+  const float* left[tile_rows];
+  float* const* out;
+  const float* const* addend;
+  size_t depth;
+  const float* right;
+  size_t row_step, panel_step;  // Within `right`.
+  size_t column, width;         // Within `out`.
+};
+
+template <size_t rows, size_t vectors, size_t step>
+PLAIT_INLINE void tile(const Strip& strip, size_t at, Prefetcher& ahead) {
+  const float* right = strip.right + at / panel_width * strip.panel_step;
+  const size_t row_step = strip.row_step, panel_step = strip.panel_step;
+  const size_t soon = 16 * row_step;
+  const float* left[rows];
+  Vec sums[rows][vectors];
+#pragma GCC unroll 6
+  for (size_t i = 0; i < rows; ++i) {
+    left[i] = step == 1 ? strip.left[i] : strip.left[0] + i;
+#pragma GCC unroll 8
+    for (size_t v = 0; v < vectors; ++v) sums[i][v] = Vec{};
+  }
+  for (size_t i = 0; i < rows && strip.depth >= 16; ++i) {
+    __builtin_prefetch(strip.out[i] + strip.column + at, 1);
+    if (strip.addend[i]) __builtin_prefetch(strip.addend[i] + strip.column + at);
+  }
+  for (size_t k = 0, end = strip.depth * step; k != end;) {
+    const size_t pause =
+        rows > 2 && ahead.fetch_next() ? min(end, k + steps_per_fetch * step) : end;
+#pragma GCC unroll 2
+    for (; k != pause; k += step, right += row_step) {
+      Vec w[vectors];
+#pragma GCC unroll 8
+      for (size_t v = 0; v < vectors; ++v) {
+        const float* from = right + v / panel_vectors * panel_step + v % panel_vectors * lanes;
+        if (step == 1 && rows > 1 && v * lanes % line_floats == 0) __builtin_prefetch(from + soon);
+        w[v] = FullVector{0}.load(from);
+      }
+#pragma GCC unroll 6
+      for (size_t i = 0; i < rows; ++i) {
+        const Vec x = splat(left[i][k]);
+#pragma GCC unroll 8
+        for (size_t v = 0; v < vectors; ++v) sums[i][v] += x * w[v];
+      }
+    }
+  }
+  const size_t column = strip.column + at, last = strip.width - at - (vectors - 1) * lanes;
+#pragma GCC unroll 6
+  for (size_t i = 0; i < rows; ++i) {
+    const float* addend = strip.addend[i];
+    float* out = strip.out[i];
+    const auto finish = [&](auto vector, Vec sum) __attribute__((always_inline)) {
+      vector.store(out, addend ? sum + vector.load(addend) : sum);
+    };
+#pragma GCC unroll 8
+    for (size_t v = 0; v < vectors; ++v) {
+      if (v + 1 < vectors || last >= lanes) {
+        finish(FullVector{column + v * lanes}, sums[i][v]);
+      } else {
+        finish(PartialVector{column + v * lanes, last}, sums[i][v]);
+      }
+    }
+  }
+}
+
+template <size_t rows, size_t vectors, size_t step>
+PLAIT_INLINE void narrow_tile(const Strip& strip, size_t at, Prefetcher& ahead) {
+  if (strip.width - at > (vectors - 1) * lanes) return tile<rows, vectors, step>(strip, at, ahead);
+  if constexpr (vectors > 1) narrow_tile<rows, vectors - 1, step>(strip, at, ahead);
+}
+
+template <size_t rows, size_t step>
+void run_strip(const Strip& strip, Prefetcher& ahead) {
+  // Few rows take several panels at once, to have enough independent sums in flight.
+  constexpr size_t vectors = rows == 1 ? 8 : rows == 2 ? 4 : panel_vectors;
+  size_t at = 0;
+  if constexpr (vectors > panel_vectors) {
+    for (; at + vectors * lanes <= strip.width; at += vectors * lanes) {
+      tile<rows, vectors, step>(strip, at, ahead);
+    }
+  }
+  for (; at < strip.width; at += panel_width)
+    narrow_tile<rows, panel_vectors, step>(strip, at, ahead);
+}
+
+template <size_t step>
+constexpr void (*strip_runners[])(const Strip&, Prefetcher&) = {
+    run_strip<1, step>, run_strip<2, step>, run_strip<3, step>,
+    run_strip<4, step>, run_strip<5, step>, run_strip<6, step>,
+};
+
+// Shares the last rows evenly between two tiles, since a tile of one or two rows is slow.
+PLAIT_INLINE size_t next_tile_rows(size_t remaining) {
+  return remaining <= tile_rows ? remaining : min(tile_rows, (remaining + 1) / 2);
+}
+
+// Where the columns go on, each copy is a whole 8 floats, and the next overwrites its excess.
+void gather_left(const float* const* columns, size_t depth, size_t top, size_t rows, size_t length,
+                 float* to) {
+  for (size_t k = 0; k < depth; ++k, to += tile_rows) {
+    if (top + 8 <= length) {
+      __builtin_prefetch(columns[k] + top + line_floats, 0, 2);
+      __builtin_memcpy(to, columns[k] + top, 8 * sizeof(float));
+    } else {
+      for (size_t i = 0; i < rows; ++i) to[i] = columns[k][top + i];
+    }
+  }
+}
+
+// All of the window's rows against one block, whose place is already in `strip`.
+void run_block(const Gemm& product, Window window, size_t first_inner, Strip& strip,
+               Prefetcher& ahead, float* gathered) {
+  const bool is_first = strip.column == window.left;
+  const bool is_only = is_first && strip.column + strip.width == window.right;
+  const bool is_first_or_large =
+      is_first || (window.bottom - window.top) * strip.depth > block_floats;
+  for (size_t top = window.top, rows; top < window.bottom; top += rows) {
+    rows = next_tile_rows(window.bottom - top);
+    strip.out = product.out + top;
+    strip.addend = first_inner == 0 ? product.addend + top : strip.out;
+    if (product.left_transposed) {
+      strip.left[0] = gathered;
+      if (is_first)
+        gather_left(product.left + first_inner, strip.depth, top, rows, product.rows, gathered);
+      if (!is_only) gathered += strip.depth * tile_rows;
+      if (!is_first && strip.depth >= 64) ahead.add(gathered, strip.depth * tile_rows);
+      strip_runners<tile_rows>[rows - 1](strip, ahead);
+      continue;
+    }
+    for (size_t i = 0; i < rows; ++i) strip.left[i] = product.left[top + i] + first_inner;
+    for (size_t next = min(window.bottom, top + rows + tile_rows);
+         is_first_or_large && next-- > top + rows;) {
+      ahead.add(product.left[next] + first_inner, strip.depth);
+    }
+    strip_runners<1>[rows - 1](strip, ahead);
+  }
+}
+
+// Cuts a window's share of the right side into blocks: across, and then down.
+class Blocks {
+ public:
+  Blocks(const Matrix& right, Window window, bool in_place)
+      : inner_(right.inner),
+        window_(window),
+        in_place_(in_place),
+        layers_(inner_ == 0 ? 1 : (inner_ + block_depth - 1) / block_depth) {}
+
+  // An empty block follows the last.
+  Window next() {
+    if (column_ == window_.right) ++layer_, column_ = window_.left;
+    if (layer_ >= layers_) return {};
+    const size_t top = inner_ * layer_ / layers_, bottom = inner_ * (layer_ + 1) / layers_;
+    const size_t widest = block_floats / (bottom - top < 128 ? 128 : bottom - top) / 64 * 64;
+    size_t width = min(widest, window_.right - column_);
+    // FullVector vectors can be read in place, and the ragged end is a block of its own.
+    if (in_place_ && width > lanes) width -= width % lanes;
+    column_ += width;
+    return {top, bottom, column_ - width, column_};
+  }
+
+ private:
+  size_t inner_;
+  Window window_;
+  bool in_place_;
+  size_t layers_, layer_ = 0, column_ = window_.left;
+};
+
+void multiply_by_blocks(const Gemm& product, Window window, float* scratch) {
+  const Matrix& right = product.right;
+  const bool in_place = multiplies_in_place(right, product.rows);
+  const bool likely_cold =
+      right.layout == Matrix::scattered || right.inner * right.columns > 2 * block_floats;
+  Blocks blocks(right, window, in_place);
+  Prefetcher ahead;
+  for (Window block = blocks.next(), next; block.left < block.right; block = next) {
+    next = blocks.next();
+    Strip strip;
+    strip.depth = block.bottom - block.top;
+    strip.column = block.left;
+    strip.width = block.right - block.left;
+    strip.row_step = panel_width;
+    if (right.layout == Matrix::packed) {
+      strip.right = right.data + block.left * right.inner + block.top * panel_width;
+      strip.panel_step = right.inner * panel_width;
+    } else if (in_place && strip.width >= lanes) {
+      strip.right = right.data + block.top * right.stride + block.left;
+      strip.row_step = right.stride;
+      strip.panel_step = panel_width;
+    } else {
+      pack_part(right, block, scratch);
+      strip.right = scratch;
+      strip.panel_step = strip.depth * panel_width;
+    }
+    ahead.clear();
+    if (likely_cold && product.rows > 2) ahead.add(right, next);
+    run_block(product, window, block.top, strip, ahead, scratch + block_floats);
+  }
+}
+
+void multiply(const Gemm& product, Window window, float* scratch) {
+  if (multiplies_by_dots(product.right, product.rows)) return multiply_by_dots(product, window);
+  if (!product.left_transposed) return multiply_by_blocks(product, window, scratch);
+  for (size_t top = window.top; top < window.bottom; top += most_gathered_rows) {
+    const size_t bottom = min(window.bottom, top + most_gathered_rows);
+    multiply_by_blocks(product, {top, bottom, window.left, window.right}, scratch);
+  }
+}
+
+}  // namespace
+}  // namespace plait

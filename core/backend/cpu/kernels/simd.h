@@ -1,0 +1,194 @@
+// A vector of floats as wide as the instruction set being compiled for.
+// Everything in the kernels has internal linkage, for the reason that kernels.h gives.
+#pragma once
+
+#include "backend/cpu/kernels/kernels.h"
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#define PLAIT_INLINE [[gnu::always_inline]] inline
+
+namespace plait {
+namespace {
+
+constexpr size_t lanes = PLAIT_LANES;
+
+using Vec = float __attribute__((vector_size(4 * lanes)));
+using Quad = float __attribute__((vector_size(16)));
+using Ints = int32_t __attribute__((vector_size(4 * lanes)));
+using Bits = uint32_t __attribute__((vector_size(4 * lanes)));
+
+constexpr float infinity = __builtin_inff();
+
+PLAIT_INLINE size_t min(size_t a, size_t b) { return a < b ? a : b; }
+PLAIT_INLINE Vec splat(float x) { return x - Vec{}; }
+PLAIT_INLINE Vec absolute(Vec x) { return Vec(Bits(x) & 0x7fffffff); }
+
+PLAIT_INLINE Ints lane_numbers() {
+  Ints numbers;
+  for (size_t lane = 0; lane < lanes; ++lane) numbers[lane] = int32_t(lane);
+  return numbers;
+}
+
+// A whole vector, at some offset into each array of a loop.
+struct FullVector {
+  typedef Vec Unaligned __attribute__((aligned(4)));
+
+  size_t at;
+
+  PLAIT_INLINE Vec load(const float* from) const {
+    return *reinterpret_cast<const Unaligned*>(from + at);
+  }
+  PLAIT_INLINE void store(float* to, Vec v) const { *reinterpret_cast<Unaligned*>(to + at) = v; }
+  PLAIT_INLINE Vec or_else(Vec v, float) const { return v; }
+};
+
+// Fewer elements than a vector holds, at the end of a loop. The other lanes load as zero and are
+// not stored.
+struct PartialVector {
+  size_t at;
+  size_t count;
+
+  PLAIT_INLINE Ints mask() const { return lane_numbers() < int32_t(count); }
+  PLAIT_INLINE Vec or_else(Vec v, float filler) const { return mask() ? v : splat(filler); }
+
+#if defined(__AVX512F__)
+  PLAIT_INLINE Vec load(const float* from) const {
+    return _mm512_maskz_loadu_ps(__mmask16((1u << count) - 1), from + at);
+  }
+  PLAIT_INLINE void store(float* to, Vec v) const {
+    _mm512_mask_storeu_ps(to + at, __mmask16((1u << count) - 1), v);
+  }
+#else
+  PLAIT_INLINE Vec load(const float* from) const {
+#if defined(__AVX2__) && PLAIT_LANES == 8
+    return _mm256_maskload_ps(from + at, __m256i(mask()));
+#else
+    Vec v{};
+    for (size_t lane = 0; lane < count; ++lane) v[lane] = from[at + lane];
+    return v;
+#endif
+  }
+  // Piece by piece: AVX2's masked store is slower than this on AMD processors.
+  PLAIT_INLINE void store(float* to, Vec v) const {
+    to += at;
+#if PLAIT_LANES == 16
+    for (size_t lane = 0; lane < count; ++lane) to[lane] = v[lane];
+#else
+    Quad quad = __builtin_shufflevector(v, v, 0, 1, 2, 3);
+    if (count & 4) {
+      __builtin_memcpy(to, &quad, sizeof quad);
+      quad = __builtin_shufflevector(v, v, lanes - 4, lanes - 3, lanes - 2, lanes - 1);
+      to += 4;
+    }
+    if (count & 2) to[0] = quad[0], to[1] = quad[1];
+    if (count & 1) to[count & 2] = count & 2 ? quad[2] : quad[0];
+#endif
+  }
+#endif
+};
+
+// Calls body(FullVector) over `count` elements, and body(PartialVector) for what is left.
+template <class Body>
+PLAIT_INLINE void for_each_vector(size_t count, Body body) {
+  size_t at = 0;
+  for (; at + lanes <= count; at += lanes) body(FullVector{at});
+  if (at < count) body(PartialVector{at, count - at});
+}
+
+PLAIT_INLINE void store_or_add(Destination to, auto vector, Vec v) {
+  vector.store(to.data, to.overwrite ? v : vector.load(to.data) + v);
+}
+
+template <class Function>
+PLAIT_INLINE Vec by_lane(Vec x, Function function) {
+  for (size_t lane = 0; lane < lanes; ++lane) x[lane] = function(x[lane]);
+  return x;
+}
+
+// Both give `b` if either is NaN, as the x86 instructions do.
+#if defined(__AVX512F__)
+PLAIT_INLINE Vec larger(Vec a, Vec b) { return _mm512_maskz_max_ps(0xffff, a, b); }
+PLAIT_INLINE Vec smaller(Vec a, Vec b) { return _mm512_maskz_min_ps(0xffff, a, b); }
+#elif defined(__AVX2__) && PLAIT_LANES == 8
+PLAIT_INLINE Vec larger(Vec a, Vec b) { return _mm256_max_ps(a, b); }
+PLAIT_INLINE Vec smaller(Vec a, Vec b) { return _mm256_min_ps(a, b); }
+#else
+PLAIT_INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
+PLAIT_INLINE Vec smaller(Vec a, Vec b) { return a < b ? a : b; }
+#endif
+
+PLAIT_INLINE Vec square_root(Vec x) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_sqrt_ps(0xffff, x);
+#elif defined(__AVX2__) && PLAIT_LANES == 8
+  return _mm256_sqrt_ps(x);
+#elif defined(__x86_64__) && PLAIT_LANES == 4
+  return _mm_sqrt_ps(x);
+#elif defined(__aarch64__) && PLAIT_LANES == 4
+  return vsqrtq_f32(x);
+#else
+  return by_lane(x, [](float v) { return __builtin_sqrtf(v); });
+#endif
+}
+
+// Adds a vector's groups of four lanes together.
+PLAIT_INLINE Quad fold(Vec v) {
+#if PLAIT_LANES == 16
+  const auto half = __builtin_shufflevector(v, v, 0, 1, 2, 3, 4, 5, 6, 7) +
+                    __builtin_shufflevector(v, v, 8, 9, 10, 11, 12, 13, 14, 15);
+#else
+  const Vec half = v;
+#endif
+#if PLAIT_LANES >= 8
+  return __builtin_shufflevector(half, half, 0, 1, 2, 3) +
+         __builtin_shufflevector(half, half, 4, 5, 6, 7);
+#else
+  return half;
+#endif
+}
+
+PLAIT_INLINE float total(Vec v) {
+  const Quad quad = fold(v);
+  return (quad[0] + quad[2]) + (quad[1] + quad[3]);
+}
+
+PLAIT_INLINE void transpose(Quad (&rows)[4]) {
+  const Quad ab_low = __builtin_shufflevector(rows[0], rows[1], 0, 4, 1, 5);
+  const Quad ab_high = __builtin_shufflevector(rows[0], rows[1], 2, 6, 3, 7);
+  const Quad cd_low = __builtin_shufflevector(rows[2], rows[3], 0, 4, 1, 5);
+  const Quad cd_high = __builtin_shufflevector(rows[2], rows[3], 2, 6, 3, 7);
+  rows[0] = __builtin_shufflevector(ab_low, cd_low, 0, 1, 4, 5);
+  rows[1] = __builtin_shufflevector(ab_low, cd_low, 2, 3, 6, 7);
+  rows[2] = __builtin_shufflevector(ab_high, cd_high, 0, 1, 4, 5);
+  rows[3] = __builtin_shufflevector(ab_high, cd_high, 2, 3, 6, 7);
+}
+
+// Sums term(vector) over `count` elements: in floats within a block, and in a double across them.
+template <class Term>
+PLAIT_INLINE double sum_of(size_t count, Term term) {
+  constexpr size_t chains = 4, block = 8 * chains * lanes;
+  double sum = 0;
+  for (size_t at = 0; at < count;) {
+    const size_t end = min(count, at + block);
+    Vec partial[chains] = {};
+    for (; at + chains * lanes <= end; at += chains * lanes) {
+#pragma GCC unroll 4
+      for (size_t chain = 0; chain < chains; ++chain) {
+        partial[chain] += term(FullVector{at + chain * lanes});
+      }
+    }
+    for (; at + lanes <= end; at += lanes) partial[0] += term(FullVector{at});
+    if (const PartialVector rest{at, end - at}; at < end) partial[1] += rest.or_else(term(rest), 0);
+    sum += total((partial[0] + partial[1]) + (partial[2] + partial[3]));
+    at = end;
+  }
+  return sum;
+}
+
+}  // namespace
+}  // namespace plait

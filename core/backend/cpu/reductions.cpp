@@ -1,0 +1,117 @@
+// Commands that combine elements: Sum, Reduce, Normalize and SumSquares.
+#include <functional>
+
+#include "backend/cpu/processor.h"
+#include "base/workers.h"
+
+namespace plait {
+namespace {
+
+void sum_floats(const Reduce::Item& item) {
+  const auto [outer, length, inner] = item.extents;
+  const auto* x = reinterpret_cast<const float*>(item.x);
+  auto* y = reinterpret_cast<float*>(item.result);
+  for (size_t group = 0; group < outer; ++group, x += length * inner, y += inner) {
+    if (inner == 1) {
+      *y = float(kernels().sum(x, length));
+    } else {
+      kernels().sum_rows({nullptr, x, int64_t(inner), length}, inner, {y, true});
+    }
+  }
+}
+
+void sum_integers(const Reduce::Item& item) {
+  const auto [outer, length, inner] = item.extents;
+  const auto* x = reinterpret_cast<const uint64_t*>(item.x);
+  auto* y = reinterpret_cast<uint64_t*>(item.result);
+  std::fill_n(y, outer * inner, 0);
+  for (size_t group = 0; group < outer; ++group, y += inner) {
+    for (size_t k = 0; k < length; ++k) {
+      for (size_t column = 0; column < inner; ++column) y[column] += *x++;
+    }
+  }
+}
+
+template <class T, class Better>
+void find_best(const Reduce::Item& item, bool gives_position) {
+  const auto [outer, length, inner] = item.extents;
+  const auto* x = reinterpret_cast<const T*>(item.x);
+  for (size_t group = 0, to = 0; group < outer; ++group) {
+    for (size_t column = 0; column < inner; ++column, ++to) {
+      const size_t start = group * length * inner + column;
+      size_t position = 0;
+      T best = x[start];
+      for (size_t k = 1; k < length && best == best; ++k) {
+        const T next = x[start + k * inner];
+        if (!Better{}(next, best) && next == next) continue;
+        best = next;
+        position = k;
+      }
+      if (item.gradient) {
+        reinterpret_cast<float*>(item.result)[start + position * inner] += item.gradient[to];
+      } else if (gives_position) {
+        reinterpret_cast<int64_t*>(item.result)[to] = int64_t(position);
+      } else {
+        reinterpret_cast<T*>(item.result)[to] = best;
+      }
+    }
+  }
+}
+
+}  // namespace
+
+void Processor::submit(const Sum& command) {
+  const float* const* terms = command.terms.data();
+  for (const Sum::Item& item : command.items) {
+    kernels().sum_rows({terms, nullptr, 0, item.count}, item.width, item.total);
+    terms += item.count;
+  }
+}
+
+void Processor::submit(const Reduce& command) {
+  using enum Reduce::Kind;
+  const Reduce::Kind kind = command.kind;
+  with_dtype(command.dtype, [&]<class T>(T) {
+    for (const Reduce::Item& item : command.items) {
+      if (kind == sum) {
+        std::is_same_v<T, float> ? sum_floats(item) : sum_integers(item);
+      } else if (kind == max || kind == argmax) {
+        find_best<T, std::greater<>>(item, kind == argmax);
+      } else {
+        find_best<T, std::less<>>(item, kind == argmin);
+      }
+    }
+  });
+}
+
+void Processor::submit(const Normalize& command) {
+  // What one element costs, in multiply-adds.
+  constexpr size_t work_per_element = 32;
+  const std::vector<Normalize::Item>& items = command.items;
+  size_t work = 0;
+  bool independent = true;
+  for (const Normalize::Item& item : items) {
+    work += item.rows * item.width * work_per_element;
+    independent &= !command.backward || item.dx.overwrite;
+    if (command.kind != Normalize::Kind::cross_entropy || command.backward) continue;
+    const size_t labels = item.extra_repeated ? 1 : item.rows;
+    check_indices({reinterpret_cast<const int64_t*>(item.extra), labels}, item.width, false);
+  }
+  const auto kernel = std::bind_front(kernels().normalize, command.kind, command.backward);
+  if (items.size() == 1) {
+    share_range(items[0].rows, work,
+                [&](size_t begin, size_t end) { kernel(items[0], begin, end); });
+    return;
+  }
+  share_range(items.size(), independent ? work : 0, [&](size_t begin, size_t end) {
+    for (size_t at = begin; at < end; ++at) kernel(items[at], 0, items[at].rows);
+  });
+}
+
+std::vector<double> Processor::measure(const SumSquares& command) {
+  std::vector<double> sums;
+  for (const auto [data, count] : command.items) sums.push_back(kernels().sum_squares(data, count));
+  return sums;
+}
+
+}  // namespace plait

@@ -1,0 +1,88 @@
+#include "graph/gradient_store.h"
+
+#include "base/error.h"
+
+namespace plait {
+
+GradientStore::~GradientStore() {
+  for (Node* leaf : leaves_) leaf->gradient = nullptr;
+  if (recycled_ == computed_.size()) return;
+  for (size_t at = 0; at < computed_.size(); ++at) computed_[at]->gradient = nullptr;
+}
+
+Destination GradientStore::first_destination(Node& node, size_t offset, size_t count) {
+  if (node.signature) {
+    computed_.reserve_more(1);
+    computed_.append(&node);
+  } else {
+    leaves_.push_back(&node);
+  }
+  if (node.kind == Node::Kind::weights) {
+    const Type& type = *tape_.sources()[node.source].leaf.type;
+    dense_.push_back({node.source, nullptr, std::make_shared<Array>(type, tape_.device), 0});
+    node.gradient = dense_.back().values->data();
+  } else {
+    node.gradient = allocate(node.size);
+  }
+  if (count == node.size) return {node.gradient, true};
+  tape_.device.zero(node.gradient, node.size * sizeof(float));
+  return {node.gradient + offset, false};
+}
+
+Destination GradientStore::row_destination(const Node& table, int64_t row, size_t width) {
+  TableRows& rows = tables_[table.source];
+  if (rows.gradients.empty()) rows.width = width;
+  if (rows.width != width) fail(Fault::value, "expected one table to have one width of row");
+  const uint64_t hash = hash_step(0, uint64_t(row));
+  const uint32_t known =
+      rows.index.find(hash, [&](uint32_t index) { return rows.gradients[index].first == row; });
+  if (known != HashIndex::absent) return {rows.gradients[known].second, false};
+  rows.gradients.emplace_back(row, allocate(width));
+  rows.index.insert(hash, uint32_t(rows.gradients.size() - 1));
+  return {rows.gradients.back().second, true};
+}
+
+Gradient GradientStore::gather_rows(uint32_t source, TableRows& rows, Copy& copy) {
+  std::ranges::sort(rows.gradients);
+  const auto count = int64_t(rows.gradients.size());
+  const auto values = std::make_shared<Array>(Type({count, int64_t(rows.width)}), tape_.device);
+  std::vector<int64_t> numbers;
+  numbers.reserve(count);
+  for (const auto& [row, gradient] : rows.gradients) {
+    copy.add_run(gradient, values->data() + numbers.size() * rows.width, rows.width);
+    numbers.push_back(row);
+  }
+  return {source, Array::from_host({{count}, DType::int64}, numbers.data()), values, 0};
+}
+
+std::vector<Gradient> GradientStore::collect() {
+  const auto& sources = tape_.sources();
+  std::vector<Gradient> all = std::move(dense_);
+  std::unordered_map<const Weights*, float*> whole;
+  for (const Gradient& gradient : all) {
+    if (!tables_.empty()) whole[sources[gradient.source].weights.get()] = gradient.values->data();
+  }
+  Copy& copy = new_command<Copy>();
+  for (auto& [source, rows] : tables_) {
+    const auto also_whole = whole.find(sources[source].weights.get());
+    if (also_whole == whole.end()) {
+      all.push_back(gather_rows(source, rows, copy));
+      continue;
+    }
+    for (const auto& [row, gradient] : rows.gradients) {
+      copy.add_run(gradient, Destination{also_whole->second + row * rows.width}, rows.width);
+    }
+  }
+  tape_.device.submit(copy);
+
+  std::ranges::sort(all, {}, &Gradient::source);
+  SumSquares squares;
+  for (const Gradient& gradient : all) {
+    squares.items.push_back({gradient.values->data(), gradient.values->type.size});
+  }
+  const std::vector<double> sums = tape_.device.measure(squares);
+  for (size_t at = 0; at < all.size(); ++at) all[at].sum_squares = sums[at];
+  return all;
+}
+
+}  // namespace plait

@@ -1,0 +1,60 @@
+#pragma once
+
+#include "graph/primitive.h"
+
+namespace plait {
+
+// Consecutive elements of a node. Reshapes and plain slices are such views, and cost no node.
+struct Operand {
+  bool operator==(const Operand&) const = default;
+
+  NodeId node;
+  uint32_t offset;
+};
+
+// A tensor on a tape.
+struct Ref : Operand {
+  const Type* type;
+};
+
+struct Node {
+  enum class Kind : uint8_t {
+    computed,
+    literal,   // One number, which the node itself holds.
+    constant,  // An Array.
+    weights,   // A parameter that is used whole.
+    table,     // A parameter that is read by rows.
+  };
+  enum class State : uint8_t {
+    pending,
+    ready,
+    failed,
+    removed,  // A pass has moved its work into another node.
+  };
+
+  std::span<Operand> inputs() const { return {operands, signature->operands.size()}; }
+  bool is_input() const { return kind == Kind::literal || kind == Kind::constant; }
+  // Whether it is made from parameters alone, and so is the same for every example.
+  bool is_shared() const { return shared_depth > 0; }
+
+  std::byte* value = nullptr;            // On the device. A literal and a table have none.
+  const Signature* signature = nullptr;  // Null unless it is computed.
+  union {
+    Operand* operands;
+    uint32_t source;  // For a constant or a parameter: its place among the tape's sources.
+    int64_t literal;
+  };
+  union {
+    float* gradient = nullptr;  // During a backward pass.
+    Operand moved_to;           // Where the value of a removed node now is.
+  };
+  uint32_t size = 0;     // In elements.
+  uint32_t uses = 0;     // By other nodes. Without gradients, only by those that have yet to run.
+  uint32_t handles = 0;  // Tensors that the user holds.
+  Kind kind = Kind::computed;
+  State state = State::pending;
+  bool needs_gradient = false;
+  uint8_t shared_depth = 0;
+};
+
+}  // namespace plait

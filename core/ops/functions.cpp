@@ -1,0 +1,153 @@
+// Every elementwise function, with its derivative. This is the one place where they are written.
+#include "ops/functions.h"
+
+#include <algorithm>
+#include <numbers>
+
+namespace plait {
+namespace {
+
+using S = Scalar;
+using Scalars = Function::Scalars;
+using enum Function::Typing;
+
+// From value(x) and, unless it is flat, gradient(x, y, dy).
+template <class Value, class... Gradient>
+constexpr Function unary(const char* name, Value, Gradient...) {
+  Function function{name, 1, real, [](Scalars x) { return Value{}(x[0]); }, nullptr};
+  if constexpr (sizeof...(Gradient) > 0) {
+    function.gradients = [](Scalars x, S y, S dy) { return Scalars{Gradient{}(x[0], y, dy)...}; };
+  }
+  return function;
+}
+
+// From value(a, b) and, for each operand that has one, gradient(a, b, y, dy).
+template <class Value, class... Gradient>
+constexpr Function binary(const char* name, Function::Typing typing, Value, Gradient...) {
+  Function function{name, 2, typing, [](Scalars x) { return Value{}(x[0], x[1]); }, nullptr};
+  if constexpr (sizeof...(Gradient) > 0) {
+    function.gradients = [](Scalars x, S y, S dy) {
+      return Scalars{Gradient{}(x[0], x[1], y, dy)...};
+    };
+  }
+  return function;
+}
+
+// Where nothing flows, as in the unused branch of a `where`, an infinite slope must not make NaN.
+S unless_unused(S dy, S gradient) { return select(dy, gradient, dy); }
+
+// tanh(x / 2) is (e^x - 1) / (e^x + 1), and keeps its digits near zero.
+S exp_minus_one(S x) { return tanh(0.5 * x) * (exp(x) + 1); }
+
+// The second term puts back what was rounded away when 1 was added.
+S log_of_one_plus(S x) {
+  const S sum = x + 1, rounded_away = (x - (sum - 1)) / sum;
+  return log(sum) + select(equal(rounded_away, rounded_away), rounded_away, 0);
+}
+
+S soft_plus(S x) { return maximum(x, 0) + log_of_one_plus(exp(-abs(x))); }
+
+// Near zero, 1 - erfc(x) would lose digits, so a least-squares polynomial takes over.
+S error_function(S x) {
+  const S square = x * x;
+  S near_zero = 8.00598272e-5 * square - 8.05351641e-4;
+  for (double term : {5.192935e-3, -0.0268560595, 0.112836344, -0.376126298, 1.12837917}) {
+    near_zero = near_zero * square + term;
+  }
+  return select(square < 1, near_zero * x, 1 - erfc(x));
+}
+
+S normal_distribution(S x) { return 0.5 * erfc(-std::numbers::sqrt2 / 2 * x); }
+S normal_density(S x) { return std::numbers::inv_sqrtpi / std::numbers::sqrt2 * exp(-0.5 * x * x); }
+
+// Backward draws the same numbers again, so no mask is stored.
+S dropped_out(S x, S rate, S key) { return select(random_uniform(key) >= rate, x / (1 - rate), 0); }
+
+// clang-format off
+constexpr Function functions[] = {
+    unary("negative", [](S x) { return -x; }, [](S, S, S dy) { return -dy; }),
+    unary("abs", [](S x) { return abs(x); },
+          [](S x, S, S dy) { return select(x > 0, dy, select(x < 0, -dy, 0)); }),
+    unary("square", [](S x) { return x * x; }, [](S x, S, S dy) { return (x + x) * dy; }),
+    unary("sqrt", [](S x) { return sqrt(x); },
+          [](S, S y, S dy) { return unless_unused(dy, dy / (y + y)); }),
+    unary("exp", [](S x) { return exp(x); }, [](S, S y, S dy) { return y * dy; }),
+    unary("expm1", [](S x) { return exp_minus_one(x); }, [](S x, S, S dy) { return exp(x) * dy; }),
+    unary("log", [](S x) { return log(x); },
+          [](S x, S, S dy) { return unless_unused(dy, dy / x); }),
+    unary("log1p", [](S x) { return log_of_one_plus(x); },
+          [](S x, S, S dy) { return unless_unused(dy, dy / (x + 1)); }),
+    unary("sin", [](S x) { return sin(x); }, [](S x, S, S dy) { return cos(x) * dy; }),
+    unary("cos", [](S x) { return cos(x); }, [](S x, S, S dy) { return -sin(x) * dy; }),
+    unary("erf", [](S x) { return error_function(x); },
+          [](S x, S, S dy) { return 2 * std::numbers::inv_sqrtpi * exp(-(x * x)) * dy; }),
+    unary("floor", [](S x) { return floor(x); }),
+
+    unary("tanh", [](S x) { return tanh(x); }, [](S, S y, S dy) { return (1 - y * y) * dy; }),
+    unary("sigmoid", [](S x) { return sigmoid(x); }, [](S, S y, S dy) { return y * (1 - y) * dy; }),
+    unary("relu", [](S x) { return maximum(x, 0); },
+          [](S, S y, S dy) { return select(y > 0, dy, 0); }),
+    unary("softplus", [](S x) { return soft_plus(x); },
+          [](S x, S, S dy) { return sigmoid(x) * dy; }),
+    unary("log_sigmoid", [](S x) { return -soft_plus(-x); },
+          [](S x, S, S dy) { return sigmoid(-x) * dy; }),
+    unary("silu", [](S x) { return x * sigmoid(x); },
+          [](S x, S y, S dy) { return (sigmoid(x) + y * (1 - sigmoid(x))) * dy; }),
+    unary("gelu", [](S x) { return x * normal_distribution(x); },
+          [](S x, S, S dy) { return (normal_distribution(x) + x * normal_density(x)) * dy; }),
+    binary("leaky_relu", real, [](S x, S slope) { return select(x > 0, x, x * slope); },
+           [](S x, S slope, S, S dy) { return select(x > 0, dy, dy * slope); },
+           [](S x, S, S, S dy) { return minimum(x, 0) * dy; }),
+    binary("elu", real, [](S x, S alpha) { return select(x > 0, x, alpha * exp_minus_one(x)); },
+           [](S x, S alpha, S, S dy) { return select(x > 0, dy, alpha * exp(x) * dy); },
+           [](S x, S, S, S dy) { return exp_minus_one(minimum(x, 0)) * dy; }),
+
+    binary("add", arithmetic, [](S a, S b) { return a + b; },
+           [](S, S, S, S dy) { return dy; }, [](S, S, S, S dy) { return dy; }),
+    binary("subtract", arithmetic, [](S a, S b) { return a - b; },
+           [](S, S, S, S dy) { return dy; }, [](S, S, S, S dy) { return -dy; }),
+    binary("multiply", arithmetic, [](S a, S b) { return a * b; },
+           [](S, S b, S, S dy) { return dy * b; }, [](S a, S, S, S dy) { return dy * a; }),
+    binary("divide", real, [](S a, S b) { return a / b; },
+           [](S, S b, S, S dy) { return unless_unused(dy, dy / b); },
+           [](S, S b, S y, S dy) { return unless_unused(dy, -dy * y / b); }),
+    binary("floor_divide", arithmetic, [](S a, S b) { return floor_divide(a, b); }),
+    binary("remainder", arithmetic, [](S a, S b) { return remainder(a, b); },
+           [](S, S, S, S dy) { return dy; },
+           [](S a, S b, S, S dy) { return unless_unused(dy, -dy * floor_divide(a, b)); }),
+    binary("power", real, [](S a, S b) { return power(a, b); },
+           [](S a, S b, S, S dy) { return unless_unused(dy, select(b, dy * b * power(a, b - 1), 0)); },
+           [](S a, S, S y, S dy) { return unless_unused(dy, select(a, dy * y * log(a), 0)); }),
+    binary("maximum", arithmetic, [](S a, S b) { return maximum(a, b); },
+           [](S a, S b, S, S dy) { return select(a >= b, dy, 0); },
+           [](S a, S b, S, S dy) { return select(a >= b, 0, dy); }),
+    binary("minimum", arithmetic, [](S a, S b) { return minimum(a, b); },
+           [](S a, S b, S, S dy) { return select(a <= b, dy, 0); },
+           [](S a, S b, S, S dy) { return select(a <= b, 0, dy); }),
+
+    binary("less", comparison, [](S a, S b) { return a < b; }),
+    binary("less_equal", comparison, [](S a, S b) { return a <= b; }),
+    binary("equal", comparison, [](S a, S b) { return equal(a, b); }),
+    binary("not_equal", comparison, [](S a, S b) { return 1 - equal(a, b); }),
+    binary("logical_and", logical, [](S a, S b) { return minimum(a, b); }),
+    binary("logical_or", logical, [](S a, S b) { return maximum(a, b); }),
+    {"where", 3, selection, [](Scalars x) { return select(x[0], x[1], x[2]); },
+     [](Scalars x, S, S dy) { return Scalars{S{}, select(x[0], dy, 0), select(x[0], 0, dy)}; }},
+
+    {"identity", 1, any, [](Scalars x) { return x[0]; },
+     [](Scalars, S, S dy) { return Scalars{dy}; }},
+    {"stop_gradient", 1, any, [](Scalars x) { return x[0]; }, nullptr},
+    {"dropout", 3, keyed, [](Scalars x) { return dropped_out(x[0], x[1], x[2]); },
+     [](Scalars x, S, S dy) { return Scalars{dropped_out(dy, x[1], x[2])}; }},
+};
+// clang-format on
+
+}  // namespace
+
+std::span<const Function> all_functions() { return functions; }
+
+const Function& function_named(std::string_view name) {
+  return *std::ranges::find(functions, name, &Function::name);
+}
+
+}  // namespace plait

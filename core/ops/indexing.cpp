@@ -1,0 +1,162 @@
+// Picking entries by a tensor of indices, and summing entries into the places that indices pick.
+#include "base/error.h"
+#include "graph/batch.h"
+#include "ops/registry.h"
+#include "ops/tiling.h"
+
+namespace plait {
+namespace {
+
+void expect_integer_indices(const Signature& signature) {
+  signature.expect_operands(2, 2);
+  if (const DType dtype = signature.operands[1]->dtype; dtype != DType::int64) {
+    fail(Fault::type, "expected integer indices, got ", dtype_name(dtype),
+         dtype == DType::boolean ? "; to apply a mask, use where" : "");
+  }
+}
+
+// The member's plan is the extents of `whole`.
+void add_item(Gather& command, const Member& member, const void* whole, const void* picked) {
+  const Signature& signature = member.signature;
+  command.items.push_back({static_cast<std::byte*>(const_cast<void*>(whole)),
+                           static_cast<std::byte*>(const_cast<void*>(picked)),
+                           member.input<int64_t>(1), signature.size(1),
+                           signature.plan<AxisExtents>(), signature.indices->wraps});
+}
+
+// A table's rows lie along `row_axis`. DyNet's come after a batch axis.
+class Take : public Primitive {
+ public:
+  enum Attribute { axis, wrap_negative };
+
+  Take(std::string name, std::optional<int64_t> row_axis)
+      : Primitive(std::move(name), {"axis", "wrap_negative"}), row_axis_(row_axis) {}
+
+  DType operand_dtype(size_t, DType given, DType) const override { return given; }
+  bool reads_rows(std::span<const int64_t> attributes) const override {
+    return attributes[axis] == row_axis_;
+  }
+
+  Type infer(Signature& signature) const override {
+    expect_integer_indices(signature);
+    const Shape& shape = signature.shape(0);
+    const size_t at = shape.axis(signature.attributes[axis]);
+    const AxisExtents extents = extents_around(shape, at);
+    signature.set_plan(extents);
+    signature.indices = {extents.length, signature.attributes[wrap_negative] != 0};
+    if (extents.outer == 1 && signature.size(1) == 1) signature.view = {0, extents.inner};
+    signature.work = 8 * (1 + extents.outer * signature.size(1) * extents.inner);
+    // A batch locks the table that it reads, so it reads only one.
+    if (reads_rows(signature.attributes)) signature.batch_key = NodeId(signature.shared[0] + 1);
+    return {shape.first(at) + signature.shape(1) + shape.from(at + 1),
+            signature.operands[0]->dtype};
+  }
+
+  void forward(Batch& batch) const override {
+    const Snapshot::Rows table = batch[0].has_table() ? batch[0].table() : Snapshot::Rows{};
+    Gather& command = new_command<Gather>();
+    command.dtype = batch[0].signature.result->dtype;
+    for (const Member member : batch) {
+      add_item(command, member, table.array ? table.array->data() : member.input(0),
+               member.output());
+    }
+    batch.device().submit(command);
+  }
+
+  void backward(Batch& batch) const override {
+    if (batch[0].has_table()) return backward_into_table(batch);
+    Gather& command = new_command<Gather>();
+    command.scatter = true;
+    for (const Member member : batch) {
+      add_item(command, member, member.accumulator(0), member.gradient());
+    }
+    batch.device().submit(command);
+  }
+
+ private:
+  // Only the rows that were read get a gradient, so the host must know which they are.
+  static void backward_into_table(Batch& batch) {
+    Copy& copy = new_command<Copy>();
+    for (const Member member : batch) {
+      const auto [outer, length, width] = member.signature.plan<AxisExtents>();
+      const std::span<const int64_t> indices = member.read_indices();
+      const float* gradient = member.gradient();
+      for (size_t group = 0; group < outer; ++group) {
+        for (int64_t index : indices) {
+          const auto row = int64_t((group + (index < 0)) * length + index);
+          copy.add_run(gradient, member.row_destination(row, width), width);
+          gradient += width;
+        }
+      }
+    }
+    batch.device().submit(copy);
+  }
+
+  std::optional<int64_t> row_axis_;
+};
+
+// DyNet's pick, which never leaves a batch axis alone: one number is a vector of length 1.
+class ColumnPick final : public Take {
+ public:
+  ColumnPick() : Take("column_pick", std::nullopt) {}
+
+  Type infer(Signature& signature) const override {
+    const Type taken = Take::infer(signature);
+    return {taken.shape.rank() == 1 ? taken.shape + Shape{1} : taken.shape, taken.dtype};
+  }
+};
+
+// Takes rows, and for each the number of the segment that it is added to.
+class SegmentSum final : public Primitive {
+ public:
+  SegmentSum() : Primitive("segment_sum", {"count"}) {}
+
+  DType operand_dtype(size_t slot, DType given, DType) const override {
+    return slot == 0 ? DType::float32 : given;
+  }
+
+  Type infer(Signature& signature) const override {
+    expect_integer_indices(signature);
+    const Shape &rows = signature.shape(0), &ids = signature.shape(1);
+    if (rows.rank() == 0 || ids != rows.first(1)) {
+      fail(Fault::value, "expected an id for each row of shape ", rows, ", got ids of shape ", ids);
+    }
+    const Type result = Shape{signature.attributes[0]} + rows.from(1);
+    signature.set_plan(extents_around(result.shape, 0));
+    signature.indices = {size_t(result.shape[0]), false};
+    return result;
+  }
+
+  void forward(Batch& batch) const override {
+    Gather& command = new_command<Gather>();
+    command.scatter = true;
+    for (const Member member : batch) {
+      batch.device().zero(member.output(), member.signature.bytes);
+      add_item(command, member, member.output(), member.input(0));
+    }
+    batch.device().submit(command);
+  }
+
+  void backward(Batch& batch) const override {
+    Gather& command = new_command<Gather>();
+    Copy& additions = new_command<Copy>();
+    for (const Member member : batch) {
+      const size_t size = member.signature.size(0);
+      const Destination to = member.destination(0);
+      float* picked = to.overwrite ? to.data : batch.temporary(size);
+      add_item(command, member, member.gradient(), picked);
+      if (!to.overwrite) additions.add_run(picked, to, size);
+    }
+    batch.device().submit(command);
+    if (!additions.blocks.empty()) batch.device().submit(additions);
+  }
+};
+
+}  // namespace
+
+Primitives indexing_primitives() {
+  return {std::make_shared<Take>("take", 0), std::make_shared<Take>("column_lookup", 1),
+          std::make_shared<ColumnPick>(), std::make_shared<SegmentSum>()};
+}
+
+}  // namespace plait

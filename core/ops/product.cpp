@@ -1,0 +1,140 @@
+// The shape rules of matrix products.
+#include "base/error.h"
+#include "ops/matrix_product.h"
+#include "ops/registry.h"
+#include "ops/tiling.h"
+
+namespace plait {
+namespace {
+
+// NumPy's `a @ b`.
+class Matmul final : public MatrixProduct {
+ public:
+  Matmul() : MatrixProduct("matmul") {}
+
+  Type plan_one(Signature& signature, size_t operands) const override {
+    if (operands != 2) signature.expect_operands(2, 2);
+    const Shape &a = signature.shape(0), &b = signature.shape(1);
+    if (a.rank() == 0 || b.rank() == 0 || a.back() != b[b.rank() - std::min<size_t>(b.rank(), 2)]) {
+      fail(Fault::value,
+           "expected shapes (..., n, k) and (..., k, m), or vectors of length k, got ", a, " and ",
+           b);
+    }
+    const Shape a_rows = a.first(a.rank() - 1);
+    const auto inner = size_t(a.back());
+    if (b.rank() == 1 && a.rank() > 1) {  // The vector is the row, so that a's users batch.
+      adopt(signature, {1, 0, true, 1, inner, a_rows.size()});
+      return a_rows;
+    }
+    const Shape columns = b.rank() == 1 ? Shape{} : Shape{b.back()};
+    if (b.rank() <= 2) {
+      adopt(signature, {0, 1, false, a_rows.size(), inner, columns.size()});
+      return a_rows + columns;
+    }
+    const size_t a_stack_rank = a.rank() - std::min<size_t>(a.rank(), 2);
+    const Shape stacks[] = {a.first(a_stack_rank), b.first(b.rank() - 2)};
+    const Shape stack = broadcast(stacks[0], stacks[1]), rows = a_rows.from(a_stack_rank);
+    const Type result = stack + rows + columns;
+    Plan plan{0, 1, false, rows.size(), inner, columns.size(), {}};
+    const Strides strides[] = {broadcast_strides(stacks[0], stack),
+                               broadcast_strides(stacks[1], stack)};
+    for (size_t group = 0, count = stack.size(); group < count; ++group) {
+      size_t in_a = 0, in_b = 0;
+      for (size_t axis = stack.rank(), rest = group; axis-- > 0; rest /= stack[axis]) {
+        in_a += rest % stack[axis] * strides[0][axis];
+        in_b += rest % stack[axis] * strides[1][axis];
+      }
+      plan.groups.push_back({in_a * plan.rows * inner, in_b * inner * plan.columns});
+    }
+    adopt(signature, std::move(plan));
+    return result;
+  }
+};
+
+// `x @ weight + addend`, where the addend is optional, and is one row or as large as the result.
+class Affine final : public MatrixProduct {
+ public:
+  Affine() : MatrixProduct("affine") {}
+
+  Type plan_one(Signature& signature, size_t operands) const override {
+    const Shape &x = signature.shape(0), &weight = signature.shape(1);
+    if (weight.rank() != 2) fail(Fault::value, "expected a weight matrix, got shape ", weight);
+    if (x.rank() == 0 || x.back() != weight[0]) {
+      fail(Fault::value, "expected an input whose last axis has length ", weight[0], ", got shape ",
+           x);
+    }
+    const Shape rows = x.first(x.rank() - 1), row{weight[1]}, result = rows + row;
+    Plan plan{0, 1, false, rows.size(), size_t(weight[0]), size_t(weight[1])};
+    if (operands > addend_slot) {
+      const Shape& addend = signature.shape(addend_slot);
+      if (addend != row && addend != result) {
+        fail(Fault::value, "expected a term of shape ", result, " or a bias of shape ", row,
+             ", got ", addend);
+      }
+      plan.addend_step = addend == row ? 0 : plan.columns;
+    }
+    adopt(signature, std::move(plan));
+    return result;
+  }
+};
+
+// DyNet's `matrix * x + addend`, on column-major operands that each start with a batch axis.
+class ColumnAffine final : public MatrixProduct {
+ public:
+  ColumnAffine() : MatrixProduct("column_affine") {}
+
+  Type plan_one(Signature& signature, size_t operands) const override {
+    const bool has_addend = operands > addend_slot;
+    const Columns matrix(signature.shape(0)), x(signature.shape(1));
+    const Columns addend =
+        has_addend ? Columns(signature.shape(addend_slot)) : matrix.first_column();
+    const int64_t batch = std::max({matrix.batch, x.batch, addend.batch});
+    const auto stretches = [&](const Columns& operand) {
+      return operand.batch == 1 || operand.batch == batch;
+    };
+    if (matrix.count != x.height || !stretches(matrix) || !stretches(x)) {
+      fail(Fault::value, "expected dimensions (n, k) and (k, m) in batches of one size, got ",
+           matrix, " and ", x);
+    }
+    if (addend.height != matrix.height || (addend.count != 1 && addend.count != x.count) ||
+        !stretches(addend)) {
+      fail(Fault::value, "expected a term that fits ", matrix, " times ", x, ", got ", addend);
+    }
+    const bool is_vector = signature.shape(1).rank() == 2 || (has_addend && x.count == 1);
+    const Shape count = is_vector ? Shape{} : Shape{x.count};
+    const Type result = Shape{batch} + count + Shape{matrix.height};
+    Plan plan{1, 0, false, size_t(x.count), size_t(x.height), size_t(matrix.height), {}};
+    plan.addend_step = addend.count == 1 ? 0 : plan.columns;
+    for (int64_t member = 0; member < batch; ++member) {
+      plan.groups.push_back({x.start(member), matrix.start(member), addend.start(member)});
+    }
+    adopt(signature, std::move(plan));
+    return result;
+  }
+
+ private:
+  struct Columns {
+    explicit Columns(const Shape& shape) {
+      if (shape.rank() != 2 && shape.rank() != 3) {
+        fail(Fault::value, "expected vectors and matrices, got ", int(shape.rank()) - 1, " axes");
+      }
+      batch = shape[0], count = shape.rank() == 3 ? shape[1] : 1, height = shape.back();
+    }
+    Columns first_column() const { return Columns(Shape{1, height}); }
+    size_t start(int64_t member) const { return batch == 1 ? 0 : size_t(member * count * height); }
+
+    friend std::ostream& operator<<(std::ostream& out, const Columns& operand) {
+      return out << '(' << Shape{operand.height, operand.count} << ", " << operand.batch << ')';
+    }
+
+    int64_t batch, count, height;
+  };
+};
+
+}  // namespace
+
+Primitives product_primitives() {
+  return {std::make_shared<Matmul>(), std::make_shared<Affine>(), std::make_shared<ColumnAffine>()};
+}
+
+}  // namespace plait

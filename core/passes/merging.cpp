@@ -1,0 +1,90 @@
+#include "ops/matrix_product.h"
+#include "passes/passes.h"
+
+namespace plait {
+namespace {
+
+constexpr size_t most_merged = 8;
+
+// Whether it is a product of one input with parameters.
+bool is_candidate(const Tape& tape, const Signature& signature) {
+  return signature.only_varying_slot && std::ranges::all_of(signature.shared, [&](NodeId shared) {
+           return shared == no_node || tape[shared].kind == Node::Kind::weights;
+         });
+}
+
+// The signature of `merged`, whose first product is `first`, with `next` as one more. Or null.
+const Signature* merged_signature(Tape& tape, const Signature& first, const Signature& merged,
+                                  const Signature& next) {
+  if (!is_candidate(tape, first) || !is_candidate(tape, next) ||
+      first.primitive != next.primitive || first.operands != next.operands ||
+      first.only_varying_slot != next.only_varying_slot || merged.parts == most_merged ||
+      (merged.parts + 1) * first.result->size > Shape::max_size) {
+    return nullptr;
+  }
+  std::vector<uint64_t> words;
+  for (size_t slot = 0; slot < merged.operands.size(); ++slot) {
+    words.push_back(Signatures::Key::word(merged, slot));
+  }
+  for (size_t slot = 0; slot < next.operands.size(); ++slot) {
+    if (slot != next.only_varying_slot) words.push_back(Signatures::Key::word(next, slot));
+  }
+  const int64_t attributes[] = {int64_t(merged.parts)};
+  return &tape.signatures.get(first.primitive, attributes, words);
+}
+
+// Merges the products that directly follow node `id` into it.
+//
+// Products of one input that lie further apart are left alone. They usually belong to different
+// layers, and one of them would lose the larger batch that it could have waited for.
+void absorb_neighbours(Rewrites& rewrites, NodeId id, NodeId end) {
+  Tape& tape = rewrites.tape;
+  Node& node = tape[id];
+  const Signature &first = *node.signature, *signature = &first;
+  const size_t input_slot = *first.only_varying_slot;
+  std::array<Node*, most_merged> merged{&node};
+  for (NodeId next_id = id + 1; next_id < end; ++next_id) {
+    Node& next = tape[next_id];
+    if (!next.signature || next.state == Node::State::removed) continue;
+    if (next.signature->only_varying_slot != input_slot || next.signature->parts > 1 ||
+        !is_removable(next) || next.operands[input_slot] != node.operands[input_slot]) {
+      break;
+    }
+    const Signature* wider = combination(*signature, 0, *next.signature, [&] {
+      return merged_signature(tape, first, *signature, *next.signature);
+    });
+    if (!wider) break;
+    merged[signature->parts] = &next;
+    signature = wider;
+  }
+  if (signature == &first) return;
+
+  std::array<Operand, 1 + 2 * most_merged> operands;
+  size_t count = 0;
+  for (size_t part = 0; part < signature->parts; ++part) {
+    for (size_t slot = 0; slot < first.operands.size(); ++slot) {
+      if (part == 0 || slot != input_slot) operands[count++] = merged[part]->operands[slot];
+    }
+  }
+  rewrites.replace(node, *signature, {operands.data(), count});
+  for (size_t part = 1; part < signature->parts; ++part) {
+    node.uses += merged[part]->uses;
+    node.needs_gradient |= merged[part]->needs_gradient;
+    --tape[node.operands[input_slot].node].uses;
+    rewrites.remove(*merged[part], {id, uint32_t(part * first.result->size)});
+  }
+}
+
+}  // namespace
+
+void merge_products(Rewrites& rewrites, NodeRange range) {
+  for (NodeId id = range.first; id < range.end; ++id) {
+    const Node& node = rewrites.tape[id];
+    if (node.state != Node::State::pending) continue;
+    if (node.signature->only_varying_slot && node.signature->parts == 1) {
+      absorb_neighbours(rewrites, id, range.end);
+    }
+  }
+}
+
+}  // namespace plait

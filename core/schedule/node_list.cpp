@@ -1,0 +1,40 @@
+#include "schedule/node_list.h"
+
+namespace plait {
+
+void NodeList::restart() {
+  ids_.truncate(0);
+  operand_count_ = 0;
+  while (positions_.size() < tape_.size()) {
+    positions_.reserve_more(1);
+    positions_.append(0);
+  }
+}
+
+// Depth first, with a stack of its own, since a graph may be a million nodes deep.
+void NodeList::select_ancestors(std::span<const NodeId> roots, bool (*wanted)(const Node&)) {
+  struct Frame {
+    NodeId id;
+    std::span<const Operand> unvisited;
+  };
+  restart();
+  std::vector<Frame> stack;
+  const auto visit = [&](NodeId id) {
+    const Node& node = tape_[id];
+    if (!wanted(node) || position_of(id) != absent) return;
+    node.signature ? stack.push_back({id, node.inputs()}) : add(id);
+  };
+  for (NodeId root : roots) {
+    for (visit(root); !stack.empty();) {
+      Frame& frame = stack.back();
+      if (frame.unvisited.empty()) {
+        add(frame.id);
+        stack.pop_back();
+      } else {
+        visit(std::exchange(frame.unvisited, frame.unvisited.subspan(1))[0].node);
+      }
+    }
+  }
+}
+
+}  // namespace plait
