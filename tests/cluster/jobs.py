@@ -1,5 +1,6 @@
 """Running jobs on this machine, and judging them."""
 
+import json
 import os
 import subprocess
 import sys
@@ -33,6 +34,16 @@ def run(*arguments, **options):
 def lines_of(rank, output):
     label = f"[{rank}] "
     return [line.removeprefix(label) for line in output.splitlines() if line.startswith(label)]
+
+
+def reports(job, count):
+    """What `report.py` has printed on each rank."""
+    assert job.returncode == 0, job.stderr
+    return [json.loads(*lines_of(rank, job.stdout)) for rank in range(count)]
+
+
+def left_behind(lab):
+    return {host.name: found for host in lab.hosts if (found := host.processes())}
 
 
 def await_ranks(job, count):

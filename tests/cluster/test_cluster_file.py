@@ -46,6 +46,7 @@ def test_the_manuals_example_is_read(tmp_path):
 @pytest.mark.parametrize(
     ("text", "hosts", "user"),
     [
+        ("ann@a:2\nbob@b\nc\nann@a", [("a", 3, "ann"), ("b", 1, "bob"), ("c", 1)], None),
         ("a\nb slots=2  # Two.\n\na\n", [("a", 2), ("b", 2)], None),
         ("ml@a:4\r\nml@b\r\n", [("a", 4), ("b", 1)], "ml"),
         ("a\tslots = 2 max-slots=8\nb max_slots=3", [("a", 2), ("b", 3)], None),
@@ -98,7 +99,7 @@ def test_a_mistake_is_refused_with_its_line_and_key(tmp_path, text, message):
         ("a\n-b", "2: host: expected a host's name"),
         ("a b", "1: slots: expected one host a line"),
         ("a\nb slots=two", "2: slots: expected a number"),
-        ("x@a\ny@b", "2: user: expected one user"),
+        ("x@a\ny@a", "2: user: expected one user"),
         ('hosts = ["a"]', "1: host: this looks like TOML"),
     ],
 )

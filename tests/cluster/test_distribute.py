@@ -70,7 +70,18 @@ def test_bad_arguments_are_refused_outside_a_job_too():
         cluster.shard(3)
 
 
-def test_a_script_under_a_bare_srun_is_told_that_it_trains_alone(monkeypatch):
-    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "3")
-    with pytest.warns(RuntimeWarning, match="srun started trains alone"):
-        plait.distribute(plait.optim.SGD([plait.Parameter([1])]))
+@pytest.mark.parametrize(
+    ("launcher", "variable"),
+    [("srun", "SLURM_STEP_NUM_TASKS"), ("mpirun", "OMPI_COMM_WORLD_SIZE"), ("mpiexec", "PMI_SIZE")],
+)
+def test_a_script_under_another_launcher_is_told_that_it_is_alone(monkeypatch, launcher, variable):
+    monkeypatch.setenv(variable, "3")
+    for call in [
+        lambda: plait.distribute(plait.optim.SGD([plait.Parameter([1])])),
+        lambda: cluster.shard([]),
+        lambda: cluster.gather(0),
+        cluster.rank,
+        cluster.size,
+    ]:
+        with pytest.warns(RuntimeWarning, match=f"{launcher} started trains alone"):
+            call()

@@ -54,6 +54,24 @@ def test_a_module_runs_and_its_lines_arrive_whole(tmp_path):
         assert lines_of(rank, job.stdout) == [str(rank) * n * 10 for n in range(600)], job.stderr
 
 
+def test_a_stalled_reader_holds_the_ranks_back_and_then_gets_everything(tmp_path):
+    (tmp_path / "flood.py").write_text(
+        "import os, time\n"
+        "os.write(1, b'bar\\r')\n"
+        "while not os.path.exists('seen'): time.sleep(0.01)\n"
+        "print('x' * 20_000_000)\n"
+        "open('done', 'w')"
+    )
+    with start("-n", 1, "flood.py", cwd=tmp_path) as job:
+        assert job.stdout.buffer.read(8) == b"[0] bar\r"  # It comes before its line has ended.
+        (tmp_path / "seen").touch()
+        with pytest.raises(subprocess.TimeoutExpired):
+            job.wait(2)
+        assert not (tmp_path / "done").exists()
+        assert job.stdout.buffer.read() == b"[0] " + b"x" * 20_000_000 + b"\n"
+    assert job.returncode == 0
+
+
 def test_one_ranks_exception_ends_the_job():
     job = run("-n", 2, FAIL, "1 / 0")
     assert job.returncode == 1
@@ -64,13 +82,30 @@ def test_one_ranks_exception_ends_the_job():
     assert len(pids) == 6 and not alive(pids)
 
 
-def test_ctrl_c_reaches_every_rank_and_is_no_cause_for_a_restart(tmp_path):
-    with start("-n", 2, "--restarts", 3, SCRIPTS / "interrupted.py", cwd=tmp_path) as job:
-        pids = await_ranks(job, 2)
-        job.send_signal(signal.SIGINT)
-        assert job.communicate(timeout=60) == ("", "plait run: stopped by SIGINT\n")
-    assert job.returncode == 130 and not alive(pids)
-    assert sorted(os.listdir(tmp_path)) == ["saved by 0", "saved by 1"]
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda number: number.name)
+def test_a_signal_in_a_step_lets_every_rank_save_and_is_no_cause_for_a_restart(tmp_path, number):
+    with start("-n", 3, "--restarts", 3, SCRIPTS / "interrupted.py", cwd=tmp_path) as job:
+        pids = await_ranks(job, 3)
+        job.send_signal(number)
+        assert job.communicate(timeout=60) == ("", f"plait run: stopped by {number.name}\n")
+    assert job.returncode == 128 + number and not alive(pids)
+    assert sorted(os.listdir(tmp_path)) == ["saved by 0", "saved by 1", "saved by 2"]
+
+
+def test_an_error_that_one_rank_catches_in_a_step_is_raised_on_the_others(tmp_path):
+    job = run("-n", 2, SCRIPTS / "caught.py", cwd=tmp_path)
+    cause = "failed in step() with MemoryError: no room"
+    assert lines_of(0, job.stdout) == [f"[cluster] rank 1 {cause}"]
+    assert lines_of(1, job.stdout) == ["rank 0 was not left waiting"]
+    assert job.stderr == f"plait run: rank 1 on {socket.gethostname()} {cause}\n"
+    assert job.returncode == 1
+
+
+def test_a_process_that_a_rank_starts_is_alone():
+    job = run("-n", 2, "--servers", 1, SCRIPTS / "children.py")
+    assert job.returncode == 0, job.stderr
+    assert lines_of(1, job.stdout) == ["0 of 1 has 10 of 10"] * 3 + ["1 of 2 has 5 of 10"]
+    assert sum("call shard in the rank itself" in line for line in lines_of(1, job.stderr)) == 2
 
 
 def test_nothing_outlives_a_killed_launcher():

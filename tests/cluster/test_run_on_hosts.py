@@ -1,6 +1,5 @@
-"""`plait run` over SSH and under Slurm, on hosts in namespaces."""
+"""`plait run` over SSH, on hosts in namespaces."""
 
-import json
 import os
 import shutil
 import signal
@@ -15,7 +14,9 @@ from jobs import (
     assert_same_weights,
     await_nothing,
     await_ranks,
+    left_behind,
     lines_of,
+    reports,
     train_alone,
 )
 
@@ -23,33 +24,10 @@ pytestmark = pytest.mark.hosts
 
 FAIL, REPORT, TRAIN = (str(SCRIPTS / f"{name}.py") for name in ("fail", "report", "train"))
 
-SLURM = r"""
-head -c 128 /dev/zero >/run/munge.key
-chmod 600 /run/munge.key
-mkdir -p /run/munge /run/slurm /etc/slurm
-munged --force --key-file /run/munge.key
-echo CgroupPlugin=cgroup/v1 >/etc/slurm/cgroup.conf
-printf '%s\n' ClusterName=lab SlurmctldHost=h1 SlurmUser=root MpiDefault=none \
-    ProctrackType=proctrack/linuxproc TaskPlugin=task/none SelectType=select/cons_tres \
-    SlurmdParameters=config_overrides SlurmdSpoolDir=/run/slurm/d StateSaveLocation=/run/slurm \
-    'NodeName=h[1-3] CPUs=2' 'PartitionName=all Nodes=ALL Default=YES' >/etc/slurm/slurm.conf
-if [ "$(hostname)" = h1 ]; then slurmctld; fi
-slurmd
-"""
-
-
-def left_behind(lab):
-    return {host.name: found for host in lab.hosts if (found := host.processes())}
-
 
 def start(lab, *arguments):
     command = [*RUN, "--cluster", lab.cluster_file(), *arguments]
     return lab.h1.start(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
-
-
-def reports(job, count):
-    assert job.returncode == 0, job.stderr
-    return [json.loads(*lines_of(rank, job.stdout)) for rank in range(count)]
 
 
 def test_three_hosts_train_as_one_process_does(lab, tmp_path):
@@ -144,18 +122,10 @@ def test_a_cut_link_ends_the_job_on_both_sides(lab, servers):
     await_nothing(lambda: left_behind(lab), deadline - time.monotonic())
 
 
-def test_a_slurm_allocation_gives_the_hosts_and_the_ranks(lab, needs):
-    needs("munged", "slurmctld", "slurmd", "salloc")
-    for host in lab.hosts:
-        host.sh("exec >/run/slurm.log 2>&1" + SLURM)
-        host.path("/home/lab/.ssh/authorized_keys").unlink()  # Slurm needs no SSH.
-    await_nothing(lambda: lab.h1.run(["sinfo", "-h", "-o%D %t"]).stdout != "3 idle\n")
-    job = lab.h1.run(["salloc", "-N2", "-n4", "-wh2,h3", *RUN, REPORT], cwd=lab.SHARED)
-    assert [report["host"] for report in reports(job, 4)] == ["h2", "h2", "h3", "h3"]
-
-    job = lab.h1.run(["salloc", "-N3", *RUN, FAIL, "sys.exit(5)"], cwd=lab.SHARED)
-    assert job.returncode == 5 and "rank 2 on h3" in job.stderr
-    await_nothing(lambda: left_behind(lab), 10)
-
-    job = lab.h1.run(["srun", "-N2", *RUN, REPORT], cwd=lab.SHARED)
-    assert job.returncode == 1 and "not by srun" in job.stderr
+def test_ctrl_c_lets_every_host_save(lab):
+    job = start(lab, SCRIPTS / "interrupted.py")
+    await_ranks(job, 3)
+    job.send_signal(signal.SIGINT)
+    assert job.communicate(timeout=30)[1].endswith("plait run: stopped by SIGINT\n")
+    assert len(list(lab.shared.glob("saved by *"))) == 3
+    await_nothing(lambda: left_behind(lab), 5)

@@ -4,7 +4,16 @@ import os
 
 RANK_VARIABLE, SIZE_VARIABLE = "PLAIT_RANK", "PLAIT_SIZE"
 
-_rank, _size = int(os.environ.get(RANK_VARIABLE, 0)), int(os.environ.get(SIZE_VARIABLE, 1))
+# A process that a rank starts is not that rank, so it must not inherit the variables.
+_rank, _size = int(os.environ.pop(RANK_VARIABLE, 0)), int(os.environ.pop(SIZE_VARIABLE, 1))
+
+
+def _become_alone() -> None:
+    global _rank, _size
+    _rank, _size = 0, 1
+
+
+os.register_at_fork(after_in_child=_become_alone)
 
 
 def rank() -> int:

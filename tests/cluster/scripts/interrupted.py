@@ -1,21 +1,33 @@
-"""Waits for Ctrl-C beside a helper process, and then saves. Rank 0 saves after the others exit."""
+"""Steps flat out until a signal, and then saves. Rank 0 saves well after the others have.
+
+Of every three ranks, one ends normally after it has saved, and the others end by an exception.
+"""
 
 import os
-import select
+import signal
 import subprocess
+import sys
+import time
 from pathlib import Path
 
+import numpy as np
+
+import plait
 from plait import cluster
 
-others = [os.pidfd_open(pid) for pid in cluster.gather(os.getpid())[1:]]
-cluster.barrier()
+weights = plait.Parameter(np.zeros(300_000))
+optimizer = plait.distribute(plait.optim.SGD([weights], lr=1))
+gradients = plait.Gradients({weights: np.ones(weights.shape)})
 helper = subprocess.Popen(["sleep", "300"], start_new_session=True)
+signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
 try:
-    print(os.getpid(), os.getppid(), helper.pid)
-    while True:  # Python handles a signal between two waits, whichever thread received it.
-        select.select([], [], [], 0.1)
-except KeyboardInterrupt:
-    for process in others if cluster.rank() == 0 else []:
-        select.select([process], [], [])
+    while True:
+        optimizer.step(gradients)
+        if optimizer.steps == 3:
+            print(os.getpid(), os.getppid(), helper.pid)
+except (KeyboardInterrupt, SystemExit):
+    time.sleep(0 if cluster.rank() else 1)
+    assert (weights.numpy() == -optimizer.steps).all()
     Path(f"saved by {cluster.rank()}").touch()
-    raise
+    if cluster.rank() % 3 != 2:
+        raise

@@ -2,6 +2,7 @@
 
 import sys
 import threading
+from unittest import mock
 
 import numpy as np
 from closeness import assert_close
@@ -10,6 +11,7 @@ from pytest import raises
 import plait
 import plait.dynet as dy
 from plait import cluster, nn, optim
+from plait.cluster._training import communicator
 
 RANK, SIZE = cluster.rank(), cluster.size()
 
@@ -55,6 +57,11 @@ def uneven_loss(parameters, rank, step):
     last = (mixed * mixed).sum() if rank == step else mixed[[rank, step]].sum()
     loss = plait.tanh(common[[step, 7, 8, 9]]).sum() + plait.tanh(own[[10 * rank + step]]).sum()
     return loss + last * scale.sum() if rank or step else loss
+
+
+class LoadsOnlyOnRankZero:
+    def __reduce__(self):
+        return eval, ("1 / (__import__('plait').cluster.rank() == 0)",)
 
 
 class Mpi:
@@ -128,6 +135,34 @@ class Mpi:
         with raises(RuntimeError, match=r"0 called barrier\(\) and rank 1 called gather\(\)"):
             cluster.gather(0) if RANK else cluster.barrier()
         assert cluster.broadcast({"from": RANK}) == {"from": 0}
+
+    def an_error_on_one_rank_is_raised_on_all_and_the_job_goes_on():
+        def expect(failing, error, match):
+            if RANK in failing:
+                return raises(error, match=match)
+            return raises(
+                RuntimeError, match=f"rank {failing[0]} failed .* {error.__name__}.*{match}"
+            )
+
+        with expect([0], TypeError, "cannot pickle"):
+            cluster.broadcast(threading.Lock())
+        with expect([2], TypeError, "cannot pickle"):
+            cluster.gather(threading.Lock() if RANK == 2 else None)
+        with expect([1, 2], ZeroDivisionError, "by zero"):
+            cluster.broadcast(LoadsOnlyOnRankZero())
+        with expect([1], ValueError, "got 'max'"):
+            counter(reduce="max" if RANK == 1 else "sum")
+        weight, optimizer = counter(reduce="sum")
+        push(optimizer, 1)
+        assert weight.item() == -SIZE
+
+    def what_is_too_large_for_one_mpi_call_goes_in_pieces():
+        limits = {"_PIECE_BYTES": 16, "_MOST_SUMMED_AT_ONCE": 50, "_SMALL_BYTES": 0}
+        with mock.patch.multiple(communicator, **limits):
+            values = [list(range(100 * rank)) for rank in range(SIZE)]
+            assert cluster.gather(values[RANK]) == values
+            assert cluster.broadcast(None if RANK else values) == values
+            compare_with_one_process(lambda: optim.SGD(tables(), 0.1), uneven_loss)
 
     def servers_must_have_been_started():
         with raises(RuntimeError, match="plait run --servers"):
@@ -214,6 +249,15 @@ class AsyncServers:
         for batch in cluster.shard([1, 2, 3, 4, 5]):
             push(optimizer, batch)
         assert weight.item() == -115
+
+    def a_rank_may_break_out_of_its_loop():
+        weight, optimizer = counter(via="pserver")
+        for batch in cluster.shard([1, 2, 3, 4]):
+            if batch == 3:
+                break
+            push(optimizer, batch)
+        cluster.barrier()
+        assert weight.item() == -7
 
 
 def names_in(group):

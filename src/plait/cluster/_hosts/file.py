@@ -18,6 +18,7 @@ _MOST_BYTES = 1 << 20
 class Host:
     name: str
     slots: int = 1
+    user: str | None = None  # If it differs from the other hosts'.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +40,9 @@ class Cluster:
     @property
     def size(self) -> int:
         return sum(host.slots for host in self.hosts)
+
+    def user_on(self, name: str) -> str | None:
+        return next((host.user for host in self.hosts if host.name == name), None) or self.user
 
 
 def read_cluster(path: str | os.PathLike[str]) -> Cluster:
@@ -130,7 +134,7 @@ def _line_of_item(lines: list[str], first: int, error: validators.ItemError) -> 
 def _read_hostfile(text: str) -> dict[str, Any]:
     """Open MPI's `[user@]host slots=N`, or MPICH's `host:N`. A repeated host adds up its slots."""
     slots: dict[str, int] = {}
-    user = None
+    users: dict[str, str | None] = {}
     for number, line in enumerate(text.splitlines(), 1):
         words = re.sub(r" ?= ?", "=", " ".join(line.partition("#")[0].split())).split()
         if not words:
@@ -143,9 +147,9 @@ def _read_hostfile(text: str) -> dict[str, Any]:
             name, colon, count = place.partition(":")
             name = validators.host_name(name)
             key = "user"
-            if slots and (login or None) != user:
-                raise ValueError(f"expected one user for all hosts, got {words[0]!r}")
             user = validators.user(login) if login else None
+            if users.setdefault(name, user) != user:
+                raise ValueError(f"expected one user on all the lines of {name}, got {words[0]!r}")
             key = "slots"
             fields = {"slots": count} if colon else {}
             for word in words[1:]:
@@ -162,4 +166,6 @@ def _read_hostfile(text: str) -> dict[str, Any]:
             raise _LineError(number, key, error) from None
     if not slots:
         raise _LineError(1, "host", "missing; expected one host a line")
-    return {"hosts": tuple(Host(*item) for item in slots.items()), "user": user}
+    if len(set(users.values())) == 1:
+        return {"hosts": tuple(Host(*item) for item in slots.items()), "user": user}
+    return {"hosts": tuple(Host(name, slots[name], users[name]) for name in slots)}

@@ -1,9 +1,7 @@
 """Starting a program under Open MPI's `mpirun`, version 4.1 or 5, and leaving nothing behind."""
 
 import contextlib
-import dataclasses
 import os
-import shlex
 import shutil
 import signal
 import subprocess
@@ -12,12 +10,18 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from plait.cluster._hosts import slurm
 from plait.cluster._hosts.file import Cluster
-from plait.cluster._hosts.ssh import ssh_command
+from plait.cluster._hosts.ssh_agent import ssh_agent
 
 _SETTINGS = {
     "pml": "ob1",
     "mpi_yield_when_idle": "1",  # Or a waiting rank starves one that shares its core.
+}
+# Or gpu.east and gpu.west count as one host. The first is for Open MPI 5, and the second for 4.1.
+_WHOLE_HOST_NAMES = {
+    "PRTE_MCA_prte_keep_fqdn_hostnames": "1",
+    "OMPI_MCA_orte_keep_fqdn_hostnames": "1",
 }
 
 
@@ -30,25 +34,38 @@ def mpirun(
 ) -> Iterator[subprocess.Popen[bytes]]:
     """Run `argv` in `/`, as `ranks` processes that fill the hosts' slots in order.
 
-    With no cluster they run on this machine, or in its Slurm allocation. `variables` reach every
-    rank, and no command line. Leaving the block kills `mpirun` and its `ssh` processes.
+    With no cluster they run on this machine, or spread over its Slurm allocation. `variables` reach
+    every rank, and no command line. Leaving the block kills `mpirun` and its `ssh` processes.
     """
     variables = variables or {}
     command = [find_mpirun(cluster), "-n", str(ranks), "--wdir", "/", "--stdin", "none"]
     command += ["--bind-to", "none", "--oversubscribe"]
     command += ["--allow-run-as-root"] if os.geteuid() == 0 else []
     command += [word for name in variables for word in ("-x", name)]
+    through_slurm = cluster is None and slurm.in_allocation()
+    hosts = cluster.hosts if cluster else slurm.allocated_hosts(ranks) if through_slurm else ()
+    if hosts:
+        command += ["-H", ",".join(f"{host.name}:{host.slots}" for host in hosts)]
+    # Given Slurm's variables, Open MPI would start every job through Slurm.
+    environment = {
+        name: value
+        for name, value in os.environ.items()
+        if through_slurm or not name.startswith("SLURM_")
+    }
     settings = dict(_SETTINGS)
-    with tempfile.TemporaryDirectory(prefix="plait-run-") as folder:
+    with contextlib.ExitStack() as cleanup:
+        folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="plait-run-"))
         if cluster is not None:
-            command += ["-H", ",".join(f"{host.name}:{host.slots}" for host in cluster.hosts)]
             command += ["--leave-session-attached"]
-            settings |= _over_ssh(cluster, Path(folder))
+            agent = cleanup.enter_context(ssh_agent(cluster, Path(folder)))
+            settings |= _over_ssh(cluster, agent)
+        if cluster is not None or any("." in host.name for host in hosts):
+            environment |= _WHOLE_HOST_NAMES
         command += [word for setting in settings.items() for word in ("--mca", *setting)]
         with subprocess.Popen(
             [*command, *argv],
             cwd=folder,
-            env=_environment(cluster) | dict(variables),
+            env=environment | dict(variables),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -108,27 +125,12 @@ def end_mpirun(process: subprocess.Popen[bytes]) -> None:
     process.wait()
 
 
-def _over_ssh(cluster: Cluster, folder: Path) -> dict[str, str]:
-    # ssh must time out later than the launcher does, since only the launcher can name a lost host.
-    patient = dataclasses.replace(
-        cluster, ssh_options=(*cluster.ssh_options, "ServerAliveCountMax=10")
-    )
-    # Open MPI cuts its agent's command at spaces and colons, so the options go in a script.
-    script = f'cd {shlex.quote(os.getcwd())}\nexec {shlex.join(ssh_command(patient))} -- "$@"\n'
-    (folder / "agent.sh").write_bytes(os.fsencode(script))
-    settings = {"plm_rsh_agent": "sh agent.sh", "plm_rsh_no_tree_spawn": "1"}
-    settings |= {"orte_keep_fqdn_hostnames": "1"}
+def _over_ssh(cluster: Cluster, agent: str) -> dict[str, str]:
+    settings = {"plm_rsh_agent": agent, "plm_rsh_no_tree_spawn": "1"}
+    # Each login lasts as long as the job, so Open MPI's limit of 128 at once must cover them all.
+    settings["plm_rsh_num_concurrent"] = str(len(cluster.hosts) + 1)
     if cluster.network is not None:
         settings |= dict.fromkeys(
             ["btl_tcp_if_include", "oob_tcp_if_include"], str(cluster.network)
         )
     return settings
-
-
-def _environment(cluster: Cluster | None) -> dict[str, str]:
-    """Inside an allocation, Open MPI would start a cluster file's hosts through Slurm."""
-    return {
-        name: value
-        for name, value in os.environ.items()
-        if cluster is None or not name.startswith("SLURM_")
-    }

@@ -181,7 +181,8 @@ class Sessions:
     def _log_in(self, host: str, may_ask: bool = False) -> Session:
         argv = ["sh", "-c", _IN_ANY_PYTHON, "sh", _START, self.cluster.python]
         command = ssh.remote_command(without_updates(self.cluster), host, argv, may_ask=may_ask)
-        return Session(command, None if may_ask else 30)
+        with ssh.turn_to_log_in(self.cluster, host):
+            return Session(command, None if may_ask else 30)
 
 
 def local_session() -> Session:

@@ -1,9 +1,10 @@
-"""The connection between the launcher and one rank's supervisor, which carries lines of JSON."""
+"""Carries lines of JSON between a supervisor and the launcher, or a supervisor and its rank."""
 
 import contextlib
 import json
 import socket
 import sys
+import threading
 from typing import Any
 
 Message = dict[str, Any]
@@ -18,7 +19,10 @@ class Channel:
 
     def __init__(self, connection: socket.socket) -> None:
         self._socket, self._unread = connection, b""
+        self._sending = threading.RLock()
         connection.settimeout(TIMEOUT_SECONDS)
+        if connection.family == socket.AF_UNIX:
+            return
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         if sys.platform == "linux":
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
@@ -33,7 +37,8 @@ class Channel:
         return self._socket.fileno()
 
     def send(self, **message: Any) -> None:
-        with contextlib.suppress(OSError):  # The next `receive` reports a broken connection.
+        # The next `receive` reports a broken connection.
+        with self._sending, contextlib.suppress(OSError):
             self._socket.sendall(json.dumps(message).encode() + b"\n")
 
     def receive(self) -> list[Message]:
@@ -54,4 +59,5 @@ class Channel:
             raise EOFError from None
 
     def close(self) -> None:
-        self._socket.close()
+        with self._sending:
+            self._socket.close()

@@ -1,11 +1,11 @@
 """One run of a job, from `mpirun`'s start to the last supervisor's end."""
 
+import base64
+import collections
 import contextlib
 import dataclasses
 import enum
-import os
 import queue
-import re
 import secrets
 import selectors
 import signal
@@ -14,21 +14,22 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any, NamedTuple
 
 from plait.cluster._hosts.mpirun import end_mpirun, mpirun
 from plait.cluster._launching.channel import JOB_VARIABLE, TIMEOUT_SECONDS, Channel, Message
-from plait.cluster._launching.placement import Placement
+from plait.cluster._launching.output import Output
+from plait.cluster._launching.placement import Arrival, Placement
 from plait.cluster._launching.program import Program
+from plait.cluster._training.collectives import RESTART_VARIABLE
 from plait.cluster._training.servers import ADDRESSES_VARIABLE, fresh_key
 
 _POLL_SECONDS = 0.05
-_START_SECONDS = 60
+_START_SECONDS = 60  # And one more for each host, since logins may have to take turns.
 _INTERRUPT_SECONDS = 20  # Time for scripts to save after Ctrl-C.
 _FAILED_END_SECONDS = 10
 _END_SECONDS = 150  # Time for servers to write a last checkpoint.
-_LABEL = re.compile(rb"\[\d+\] ")
 _LOST_HOST = 255  # The exit code that ssh also uses for a lost connection.
 
 
@@ -53,8 +54,10 @@ class _Rank:
 
     channel: Channel
     host: str
+    arrival: Arrival
     ready: Message | None = None
-    announced_exit: bool = False
+    announced_code: int | None = None
+    finished: bool = False  # Its script has ended, with its threads and exit handlers.
     exited: bool = False
     gone: bool = False
 
@@ -92,11 +95,13 @@ class Launch:
         self._selector = selectors.DefaultSelector()
         self._ranks: dict[int, _Rank] = {}
         self._code, self._causes = 0, dict[str, None]()
-        self._started = self._ending = False
+        self._started = self._ending = self._given_up = False
         self._failure: _Failure | None = None
         self._signal: int | None = None
         self._deadline = 0.0
-        self._mpirun_messages: list[str] = []  # Its output that came from no rank.
+        self._start_seconds = _START_SECONDS + len(job.placement.hosts)
+        self._mpirun_messages = collections.deque[str](maxlen=20)
+        self._output: Output
 
     def run(self) -> Outcome:
         placement = self._job.placement
@@ -108,7 +113,7 @@ class Launch:
             job = f"{placement.address} {listener.getsockname()[1]} {self._token}"
             with (
                 mpirun(placement.cluster, self._size, supervisor, {JOB_VARIABLE: job}) as process,
-                self._relaying(process),
+                self._collecting_output(process),
             ):
                 try:
                     self._run_phases(listener, process)
@@ -122,10 +127,15 @@ class Launch:
     def _run_phases(self, listener: socket.socket, process: subprocess.Popen[bytes]) -> None:
         members = self._ranks.values()
         self._selector.register(listener, selectors.EVENT_READ, lambda: self._accept(listener))
-        self._wait(lambda: len(members) == self._size or process.poll() is not None, _START_SECONDS)
+        self._wait(
+            lambda: len(members) == self._size or process.poll() is not None, self._start_seconds
+        )
         self._drop(listener)
         if len(members) < self._size and not self._code:
             self._explain_failed_start(process)
+        elif not self._code:
+            for cause in self._job.placement.misplaced([member.arrival for member in members]):
+                self._fail(1, cause)
         if not self._code and not self._failure:
             self._prepare()
             self._wait(lambda: all(member.ready or member.gone for member in members))
@@ -189,7 +199,7 @@ class Launch:
                     1, f"expected a world of {self._size} ranks, got {hello['size']} on {host}"
                 )
                 return self._drop(channel)
-            self._ranks[rank] = _Rank(channel, host)
+            self._ranks[rank] = _Rank(channel, host, Arrival(hello["name"], host))
             self._selector.modify(
                 channel, selectors.EVENT_READ, lambda rank=rank: self._receive(rank)
             )
@@ -219,8 +229,24 @@ class Launch:
                 self._fail(1, f"{member.host}: {message['cause']}")
             case "server died" if not self._code:
                 self._fail(1, f"a parameter server on {member.host} died")
+            case "output":
+                stream, data = message["stream"], base64.b64decode(message["data"])
+                self._output.add(
+                    rank,
+                    stream,
+                    data,
+                    lambda: member.channel.send(command="written", stream=stream),
+                )
+            case "gave up":
+                if not self._failure:
+                    self._report_failure(rank, 1, message["cause"], _Certainty.CERTAIN)
+                    if self._failure:  # Scripts that catch the error get time to save.
+                        self._deadline = time.monotonic() + _INTERRUPT_SECONDS
+                self._give_up(f"rank {rank} {message['cause']}")
+            case "finished":
+                member.finished = True
             case "leaving":
-                member.announced_exit, code = True, message["code"]
+                member.announced_code = code = message["code"]
                 if code:
                     self._report_failure(rank, code, f"exited with code {code}", _Certainty.CERTAIN)
             case "exited":
@@ -229,13 +255,15 @@ class Launch:
                     self._report_failure(rank, code, f"exited with code {code}", _Certainty.LIKELY)
                 elif code < 0:
                     self._report_failure(rank, 128 - code, _killed_by(-code), _Certainty.CERTAIN)
-                elif not member.announced_exit:
+                elif member.announced_code is None:
                     how = "left by os._exit or exec, without waiting for the others"
                     self._report_failure(rank, 1, how, _Certainty.IF_OTHERS_HANG)
             case "ended":
                 member.gone = True
 
     def _report_failure(self, rank: int, code: int, how: str, certainty: _Certainty) -> None:
+        if self._signal:  # The job does not end at once, so the others must not wait for this rank.
+            self._give_up(f"rank {rank} {how}")
         member, old = self._ranks[rank], self._failure
         new = _Failure(member, code, f"rank {rank} on {member.host} {how}", certainty)
         if old and {old.certainty, certainty} == {_Certainty.IF_OTHERS_HANG, _Certainty.LIKELY}:
@@ -244,11 +272,20 @@ class Launch:
         if not (self._code or self._ending or (old and old.certainty >= new.certainty)):
             self._failure, self._deadline = new, time.monotonic() + _WAIT_SECONDS[new.certainty]
 
+    def _give_up(self, cause: str) -> None:
+        """Make every rank raise, as soon as it has to wait for another."""
+        if not self._given_up:
+            self._given_up = True
+            self._send_to_all(command="give up", cause=cause)
+
     def _run_is_over(self) -> bool:
-        awaited = list(self._ranks.values())
-        if self._failure and self._failure.certainty is _Certainty.CERTAIN:
-            awaited = [self._failure.member]
-        return all(member.exited or member.gone for member in awaited)
+        awaited, failure = list(self._ranks.values()), self._failure
+        certain = failure is not None and failure.certainty is _Certainty.CERTAIN
+        if failure and certain and (failure.member.announced_code or failure.member.exited):
+            awaited = [failure.member]
+        # Once the job has failed, a rank whose script has finished waits to be dismissed.
+        failed = certain or self._given_up
+        return all(m.exited or m.gone or (failed and m.finished) for m in awaited)
 
     def _prepare(self) -> None:
         job = self._job
@@ -272,7 +309,7 @@ class Launch:
         variables = {
             "MASTER_ADDR": replies[0]["address"],
             "MASTER_PORT": str(replies[0]["port"]),
-            "PLAIT_RESTART": str(self._restart),
+            RESTART_VARIABLE: str(self._restart),
             ADDRESSES_VARIABLE: ",".join(address for r in replies for address in r["servers"]),
         }
         self._started = True
@@ -281,11 +318,11 @@ class Launch:
     def _explain_failed_start(self, process: subprocess.Popen[bytes]) -> None:
         placement, code = self._job.placement, process.poll()
         ended = code is not None or self._failure
-        how = "before mpirun gave up" if ended else f"in {_START_SECONDS} s"
+        how = "before mpirun gave up" if ended else f"in {self._start_seconds} s"
         present = sorted({member.host for member in self._ranks.values()})
         count = f"{len(self._ranks)} of {self._size} ranks started {how}"
         count += f", on {', '.join(present)}" if present else ""
-        for cause in placement.diagnose() or [count, *self._mpirun_messages[-20:]]:
+        for cause in placement.diagnose() or [count, *self._mpirun_messages.copy()]:
             self._fail(code if code and code > 0 else 1, cause)
         if placement.cluster:
             self._fail(1, f"`plait cluster check {placement.cluster.path}` says what to fix")
@@ -300,32 +337,31 @@ class Launch:
         connection.close()
 
     @contextlib.contextmanager
-    def _relaying(self, process: subprocess.Popen[bytes]) -> Iterator[None]:
-        """Copy the job's output on threads, so that a slow reader delays nothing else."""
+    def _collecting_output(self, process: subprocess.Popen[bytes]) -> Iterator[None]:
+        """The ranks' output is written. That of `mpirun` is kept, to explain a failed start."""
         assert process.stdout and process.stderr
-        with ThreadPoolExecutor(1) as writer, ThreadPoolExecutor(2) as readers:
-            readers.submit(self._relay, process.stdout, sys.stdout.fileno(), writer)
-            readers.submit(self._relay, process.stderr, sys.stderr.fileno(), writer)
+        descriptors = sys.stdout.fileno(), sys.stderr.fileno()
+        self._output = Output(descriptors, lambda: self._signals.put(signal.SIGPIPE))
+        with ThreadPoolExecutor(2) as readers:
+            for pipe in (process.stdout, process.stderr):
+                readers.submit(self._keep_messages, pipe)
             try:
                 yield
             finally:
                 end_mpirun(process)
+                self._output.close(give_up=self._interrupted_again)
 
-    def _relay(self, pipe: IO[bytes], descriptor: int, writer: Executor) -> None:
-        for line in pipe:
-            if _LABEL.match(line):
-                writer.submit(self._write, descriptor, line)
-            elif message := line.decode(errors="replace").strip("-\0 \r\n"):
+    def _interrupted_again(self) -> bool:
+        """While a stalled reader is all that the launcher waits for, any signal ends the wait."""
+        if self._signals.empty():
+            return False
+        self._interrupt(self._signals.get())
+        return True
+
+    def _keep_messages(self, pipe: IO[bytes]) -> None:
+        while line := pipe.readline(4096):
+            if message := line.decode(errors="replace").strip("-\0 \r\n"):
                 self._mpirun_messages.append(message)
-
-    def _write(self, descriptor: int, line: bytes) -> None:
-        try:
-            while line:
-                line = line[os.write(descriptor, line) :]
-        except OSError:  # As in `plait run ... | head`.
-            self._signals.put(signal.SIGPIPE)
-            with open(os.devnull, "wb") as nowhere:
-                os.dup2(nowhere.fileno(), descriptor)
 
 
 def _killed_by(number: int) -> str:

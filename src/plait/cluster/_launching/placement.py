@@ -1,20 +1,30 @@
 """Where a job runs: on this machine, on a cluster's hosts, or in a Slurm allocation."""
 
+import collections
 import contextlib
 import dataclasses
 import os
 import socket
-import subprocess
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from ipaddress import IPv4Address
+from typing import NamedTuple
 
+from plait.cluster._hosts import slurm
 from plait.cluster._hosts.file import Cluster, Host
-from plait.cluster._hosts.ssh import SSH_FAILED, last_line, on_each, run_on, ssh_command
+from plait.cluster._hosts.ssh import SSH_FAILED, last_line, on_each, run_on, settings_for
+from plait.cluster._training.collectives import other_launcher
 
 _MOST_RANKS = 4096
 _MOST_RANKS_A_CORE = 32
 _LOOPBACK = "127.0.0.1"
+
+
+class Arrival(NamedTuple):
+    """Where a rank has started."""
+
+    name: str | None  # The host that ssh or Slurm was asked for. None if mpirun started it itself.
+    machine: str  # Its host's own name, and its address.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,10 +32,34 @@ class Placement:
     size: int
     address: str  # At which the ranks can reach this machine.
     cluster: Cluster | None = None
+    hosts: tuple[Host, ...] = ()  # Empty for a job on this machine.
 
     @property
     def python(self) -> str:
         return self.cluster.python if self.cluster else sys.executable
+
+    def misplaced(self, arrivals: Sequence[Arrival]) -> Iterator[str]:
+        """Each way in which the ranks are not where they were asked to be."""
+        if not self.hosts:
+            if len(machines := sorted({arrival.machine for arrival in arrivals})) > 1:
+                yield f"expected every rank on this machine, got {', '.join(machines)}"
+            return
+        unreached = {host.name for host in self.hosts} - {arrival.name for arrival in arrivals}
+        here = next(filter(_is_this_machine, sorted(unreached)), "this machine")
+        counts = collections.Counter(arrival.name or here for arrival in arrivals)
+        asked = {host.name: host.slots for host in self.hosts}
+        for name in asked | counts:
+            if counts[name] != asked.get(name, 0):
+                yield f"expected {asked.get(name, 0)} of the ranks on {name}, got {counts[name]}"
+        if self.cluster is None:  # Slurm may be set up with several nodes on one machine.
+            return
+        first_names: dict[str, str] = {}
+        for name, machine in dict.fromkeys((name or here, machine) for name, machine in arrivals):
+            if (first := first_names.setdefault(machine, name)) != name:
+                yield (
+                    f"expected {first} and {name} to be different hosts, but both are {machine}; "
+                    "to run more ranks there, list it once with more slots"
+                )
 
     def diagnose(self) -> list[str]:
         """After a start that failed: what is wrong with each host."""
@@ -42,19 +76,30 @@ class Placement:
 
 
 def place(ranks: int | None, cluster: Cluster | None) -> Placement:
+    if launcher := other_launcher():
+        raise ValueError(
+            f"expected to be started once, as by sbatch or salloc, and not by {launcher}"
+        )
     if cluster is not None:
         placement = _on_cluster(ranks or cluster.size, cluster)
-    elif "SLURM_JOB_ID" in os.environ:
-        placement = _in_allocation(ranks)
+    elif slurm.in_allocation():
+        hosts = slurm.allocated_hosts(ranks and _within_limit(ranks))
+        address = _address_towards(host.name for host in hosts)
+        placement = Placement(sum(host.slots for host in hosts), address, hosts=hosts)
     elif ranks is None:
-        raise ValueError("expected -n RANKS or --cluster FILE, outside a Slurm allocation")
+        raise ValueError("expected -n RANKS or --cluster FILE, where Slurm does not give the ranks")
     elif ranks > (most := _MOST_RANKS_A_CORE * (os.cpu_count() or 1)):
         raise ValueError(f"expected up to {most:,} ranks on this machine, got {ranks:,}")
     else:
         placement = Placement(ranks, _LOOPBACK)
-    if placement.size > _MOST_RANKS:
-        raise ValueError(f"expected up to {_MOST_RANKS:,} ranks, got {placement.size:,}")
+    _within_limit(placement.size)
     return placement
+
+
+def _within_limit(ranks: int) -> int:
+    if ranks > _MOST_RANKS:
+        raise ValueError(f"expected up to {_MOST_RANKS:,} ranks, got {ranks:,}")
+    return ranks
 
 
 def _on_cluster(ranks: int, cluster: Cluster) -> Placement:
@@ -63,11 +108,14 @@ def _on_cluster(ranks: int, cluster: Cluster) -> Placement:
     hosts, unplaced = [], ranks
     for host in cluster.hosts:
         if unplaced > 0:
-            hosts.append(Host(host.name, min(host.slots, unplaced)))
+            hosts.append(dataclasses.replace(host, slots=min(host.slots, unplaced)))
         unplaced -= host.slots
     cluster = dataclasses.replace(cluster, hosts=tuple(hosts))
     if (network := cluster.network) is None:
-        address = _address_towards(_real_name(cluster, name) for name in cluster.names)
+        # A name may be an alias in the user's SSH configuration.
+        address = _address_towards(
+            settings_for(cluster, name).get("hostname", name) for name in cluster.names
+        )
     else:
         address = _address_towards([str(next(iter(network.hosts())))])
         if IPv4Address(address) not in network:
@@ -75,25 +123,19 @@ def _on_cluster(ranks: int, cluster: Cluster) -> Placement:
                 f"expected this machine to have an address in {network}, the network of "
                 f"{cluster.path}; start the job on one of its hosts"
             )
-    return Placement(ranks, address, cluster)
+    return Placement(ranks, address, cluster, cluster.hosts)
 
 
-def _in_allocation(ranks: int | None) -> Placement:
-    if os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1":
-        raise ValueError("expected to be started once, by sbatch or salloc, and not by srun")
-    nodes = subprocess.run(["scontrol", "show", "hostnames"], capture_output=True, text=True)
-    if nodes.returncode:
-        raise ValueError(f"cannot list the allocation's nodes: {last_line(nodes.stderr)}")
-    names = nodes.stdout.split()
-    size = ranks or int(os.environ.get("SLURM_NTASKS", len(names)))
-    return Placement(size, _address_towards(names))
-
-
-def _real_name(cluster: Cluster, name: str) -> str:
-    """It may be an alias in the user's SSH configuration."""
-    command = [*ssh_command(cluster), "-G", "--", name]
-    lines = subprocess.run(command, capture_output=True, errors="replace").stdout.splitlines()
-    return next((line.split()[1] for line in lines if line.startswith("hostname ")), name)
+def _is_this_machine(name: str) -> bool:
+    own = socket.gethostname().lower()
+    if name.lower() in (own, own.partition(".")[0]):
+        return True
+    try:
+        with socket.socket() as probe:
+            probe.bind((name, 0))  # Only a local address can be bound.
+    except OSError:
+        return False
+    return True
 
 
 def _address_towards(names: Iterable[str]) -> str:

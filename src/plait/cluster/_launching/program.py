@@ -17,10 +17,10 @@ class Program:
     variables: dict[str, str]
     digest: str | None = None
 
-    def command(self, exit_pipe: int) -> list[str]:
+    def command(self, supervisor_socket: int) -> list[str]:
         kind = "module" if self.is_module else "script"
         runner = [sys.executable, "-P", "-u", "-m", "plait.cluster._launching.rank"]
-        return [*runner, str(exit_pipe), kind, self.target, *self.arguments]
+        return [*runner, str(supervisor_socket), kind, self.target, *self.arguments]
 
     def why_not_runnable(self) -> str | None:
         """Why this host cannot run it."""

@@ -1,6 +1,6 @@
 """The process that `mpirun` starts for each rank.
 
-It runs the rank as its child, labels the rank's output, and reports its exit to the launcher. The
+It runs the rank as its child, and sends the rank's output and exit code to the launcher. The
 command comes from the launcher as JSON, so no shell ever reads it. If the connection to the
 launcher is lost, the supervisor ends all of the job's processes on this host.
 """
@@ -13,19 +13,19 @@ import socket
 import subprocess
 import sys
 import tempfile
-import threading
+import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO
 
 from plait._base import RANK_VARIABLE, SIZE_VARIABLE
+from plait.cluster._hosts.ssh_agent import HOST_VARIABLE
 from plait.cluster._launching import processes
 from plait.cluster._launching.channel import JOB_VARIABLE, TIMEOUT_SECONDS, Channel, Message
 from plait.cluster._launching.program import Program
-from plait.cluster._training.servers import KEY_VARIABLE, start_server
+from plait.cluster._launching.relay import Relay
+from plait.cluster._training.servers import KEY_VARIABLE, interface_with, start_server
 from plait.pserver import Server, ServerError
 
-_LONGEST_LINE = 1 << 16
 _POLL_SECONDS = 0.05
 _GRACE_SECONDS = 3
 
@@ -48,14 +48,17 @@ class Supervisor:
         self._servers: list[Server] = []
         self._child: subprocess.Popen[bytes] | None = None
         self._program: Program
-        self._exit_pipes: list[int] = []  # At most one: the running rank announces its exit on it.
+        self._rank_channel: Channel | None = None
+        self._relays: list[Relay] = []
+        self._script_finished = False
         self._terminated = False
         signal.signal(signal.SIGTERM, self._terminate)
 
     def serve(self, token: str) -> None:
         """Carry out the launcher's commands until "end". Raises if the connection is lost."""
         rank, size = int(self._environment["RANK"]), int(self._environment["WORLD_SIZE"])
-        self._channel.send(token=token, rank=rank, size=size, host=socket.gethostname())
+        name = os.environ.pop(HOST_VARIABLE, None) or os.environ.get("SLURMD_NODENAME")
+        self._channel.send(token=token, rank=rank, size=size, host=socket.gethostname(), name=name)
         for command in self._commands():
             try:
                 match command["command"]:
@@ -63,8 +66,12 @@ class Supervisor:
                         self._prepare(command)
                     case "start":
                         self._start(command["variables"])
+                    case "written":
+                        self._relays[command["stream"]].acknowledge()
                     case "signal" if self._child:
-                        processes.signal_group(self._child.pid, command["number"])
+                        self._signal(self._child, command["number"])
+                    case "give up" if self._rank_channel:
+                        self._rank_channel.send(cause=command["cause"])
                     case "end":
                         return self._end()
             except (OSError, ValueError, ServerError) as error:
@@ -72,30 +79,41 @@ class Supervisor:
 
     def _commands(self) -> Iterator[Message]:
         while not self._terminated:
-            watched: list[Channel | int] = [self._channel, *self._exit_pipes]
-            readable, _, _ = select.select(watched, [], [], _POLL_SECONDS)
-            self._watch_rank(any(exit_pipe in readable for exit_pipe in self._exit_pipes))
-            if self._channel in readable:
+            if self._watch_rank(self._channel):
                 yield from self._channel.receive()
             for server in [server for server in self._servers if not server.running]:
                 self._servers.remove(server)
                 self._channel.send(event="server died")
 
-    def _watch_rank(self, pipe_is_readable: bool) -> None:
-        if self._child is None:
-            return
-        if pipe_is_readable:
-            with open(self._exit_pipes.pop(), "rb", buffering=0) as exit_pipe:
-                code = exit_pipe.read(1)
-            if code:
-                self._channel.send(event="leaving", code=code[0])
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self._child.wait(_POLL_SECONDS)
-        if self._child.poll() is not None:
-            if self._exit_pipes and select.select(self._exit_pipes, [], [], 0)[0]:
-                return self._watch_rank(pipe_is_readable=True)
+    def _watch_rank(self, launcher: Channel | None = None) -> bool:
+        """Pass on what the rank does in the next moment. Returns whether `launcher` is readable."""
+        exited = self._child is not None and self._child.poll() is not None
+        relays = [relay for relay in self._relays if relay.may_send]
+        watched = [source for source in (launcher, self._rank_channel, *relays) if source]
+        readable, _, _ = select.select(watched, [], [], 0 if exited else _POLL_SECONDS)
+        for relay in relays:
+            relay.send()
+        if self._rank_channel and self._rank_channel in readable:
+            try:
+                for message in self._rank_channel.receive():
+                    self._script_finished |= message["event"] == "finished"
+                    self._channel.send(**message)
+            except EOFError:
+                self._dismiss_rank()
+        elif self._child and exited:
             self._channel.send(event="exited", code=self._child.returncode)
-            self._child, self._exit_pipes = None, []
+            self._child = None
+        return launcher in readable
+
+    def _dismiss_rank(self) -> None:
+        if self._rank_channel:
+            self._rank_channel.close()
+            self._rank_channel = None
+
+    def _signal(self, child: subprocess.Popen[bytes], number: int) -> None:
+        for relay in self._relays:
+            relay.allow_last_words()
+        processes.signal_group(child.pid, number)
 
     def _terminate(self, *signal_and_frame: object) -> None:
         self._terminated = True
@@ -120,10 +138,13 @@ class Supervisor:
     def _start(self, variables: dict[str, str]) -> None:
         share = processes.cores() // int(self._environment["LOCAL_WORLD_SIZE"])
         defaults = {"OMP_NUM_THREADS": str(max(share, 1))}
+        if interface := interface_with(self._address):
+            # PyTorch would use the address of this host's name, which Debian sets to 127.0.1.1.
+            defaults |= dict.fromkeys(["GLOO_SOCKET_IFNAME", "TP_SOCKET_IFNAME"], interface)
         processes.adopt_orphans()
-        listening, exit_pipe = os.pipe()
+        own_end, ranks_end = socket.socketpair()
         self._child = child = subprocess.Popen(
-            self._program.command(exit_pipe),
+            self._program.command(ranks_end.fileno()),
             cwd=self._program.folder,
             env=defaults
             | dict(os.environ)
@@ -133,25 +154,26 @@ class Supervisor:
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
-            pass_fds=[exit_pipe],
+            pass_fds=[ranks_end.fileno()],
             process_group=0,
             preexec_fn=processes.die_with_parent,
         )
-        os.close(exit_pipe)
-        self._exit_pipes.append(listening)
-        label = f"[{self._environment['RANK']}] ".encode()
-        for pipe, target in [(child.stdout, sys.stdout.buffer), (child.stderr, sys.stderr.buffer)]:
-            relay = threading.Thread(target=_relay, args=[pipe, label, target], daemon=True)
-            relay.start()
-            self._cleanup.callback(relay.join, _GRACE_SECONDS)
+        ranks_end.close()
+        self._rank_channel = Channel(own_end)
+        for stream, pipe in enumerate([child.stdout, child.stderr]):
+            assert pipe
+            self._relays.append(Relay(stream, pipe, self._channel))
+            self._cleanup.callback(self._relays[-1].close)
         self._cleanup.callback(self._stop_rank, child)
 
     def _stop_rank(self, child: subprocess.Popen[bytes]) -> None:
-        self._watch_rank(pipe_is_readable=False)
-        processes.signal_group(child.pid, signal.SIGTERM)
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            # After its own SIGTERM, Open MPI gives this process little time.
-            child.wait(_POLL_SECONDS if self._terminated else _GRACE_SECONDS)
+        if not self._script_finished:  # Otherwise it exits by itself once it is dismissed.
+            self._signal(child, signal.SIGTERM)
+        self._dismiss_rank()
+        # After its own SIGTERM, Open MPI gives this process little time.
+        deadline = time.monotonic() + (_POLL_SECONDS if self._terminated else _GRACE_SECONDS)
+        while self._child and time.monotonic() < deadline:
+            self._watch_rank()
         processes.signal_group(child.pid, signal.SIGKILL)
         child.wait()
         processes.kill_children(excluding=[server.pid for server in self._servers])
@@ -162,14 +184,6 @@ class Supervisor:
         except (ServerError, TimeoutError) as error:  # A server's last checkpoint has failed.
             self._channel.send(event="refused", cause=str(error))
         self._channel.send(event="ended")
-
-
-def _relay(pipe: IO[bytes], label: bytes, target: IO[bytes]) -> None:
-    # This uses its own file object: at exit, Python would wait for the lock of a blocked stdout.
-    with contextlib.suppress(OSError), open(target.fileno(), "wb", closefd=False) as output:
-        while line := pipe.readline(_LONGEST_LINE):
-            output.write(label + line.removesuffix(b"\n") + b"\n")
-            output.flush()
 
 
 def main() -> None:

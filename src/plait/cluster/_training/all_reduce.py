@@ -9,11 +9,11 @@ import numpy as np
 
 from plait import _core
 from plait._base import Array
+from plait.cluster._training.communicator import Communicator, split
 from plait.engine import Gradients
 from plait.engine.internal import Entry, dense, from_entries
 
 _DENSE = -1  # Stands in for the number of rows, when a gradient is dense.
-_MOST_AT_ONCE = 1 << 24  # Elements in one call, which bounds MPI's own scratch space.
 
 
 class _Table(NamedTuple):
@@ -33,10 +33,10 @@ class _Table(NamedTuple):
         return 2 * len(self.union) < sum(map(len, self.ids))
 
 
-def all_reduce(comm: Any, parameters: Sequence[_core.Handle], own: Gradients) -> Gradients:
+def all_reduce(comm: Communicator, parameters: Sequence[_core.Handle], own: Gradients) -> Gradients:
     """The result leaves out what no rank has a gradient for, so the optimizer skips that too."""
-    layouts = np.empty((comm.size, len(parameters), 2), np.int64)
-    comm.Allgather(np.array([_layout(own._entries.get(p)) for p in parameters], np.int64), layouts)
+    layout = np.array([_layout(own._entries.get(p)) for p in parameters], np.int64)
+    layouts = comm.gather_rows(layout.reshape(-1, 2))
     counts, widths = layouts[:, :, 0], layouts[:, :, 1].max(0)
     is_dense = (counts == _DENSE).any(0)
     dense_parameters = list(itertools.compress(parameters, is_dense))
@@ -60,7 +60,7 @@ def _layout(entry: Entry | None) -> tuple[int, int]:
 
 
 def _gather_ids(
-    comm: Any, parameters: list[_core.Handle], widths: Array, counts: Array, own: Gradients
+    comm: Communicator, parameters: list[_core.Handle], widths: Array, counts: Array, own: Gradients
 ) -> list[_Table]:
     entries = [own._entries.get(parameter) for parameter in parameters]
     mine = [entry.rows._read() for entry in entries if entry and entry.rows is not None]
@@ -73,15 +73,13 @@ def _gather_ids(
 
 
 def _reduce_fused(
-    comm: Any, dense_parameters: list[_core.Handle], tables: list[_Table], own: Gradients
+    comm: Communicator, dense_parameters: list[_core.Handle], tables: list[_Table], own: Gradients
 ) -> dict[Any, Entry]:
-    from mpi4py import MPI
-
     shapes = [p._shape for p in dense_parameters] + [
         (len(table.union), table.width) for table in tables
     ]
     fused = np.empty(sum(map(math.prod, shapes)), np.float32)
-    pieces = _cut(fused, [math.prod(shape) for shape in shapes])
+    pieces = split(fused, [math.prod(shape) for shape in shapes])
     views = [piece.reshape(shape) for piece, shape in zip(pieces, shapes, strict=True)]
     for parameter, view in zip(dense_parameters, views, strict=False):
         entry = own._entries.get(parameter)
@@ -92,15 +90,14 @@ def _reduce_fused(
     for table, view in zip(tables, views[len(dense_parameters) :], strict=True):
         view[:] = 0
         view[np.searchsorted(table.union, table.ids[comm.rank])] = _own_rows(table, own)
-    for start in range(0, fused.size, _MOST_AT_ONCE):
-        comm.Allreduce(MPI.IN_PLACE, fused[start : start + _MOST_AT_ONCE])
+    comm.sum_in_place(fused)
     keys = [(p, None) for p in dense_parameters] + [
         (table.parameter, table.union) for table in tables
     ]
     return {p: Entry.of(rows, view) for (p, rows), view in zip(keys, views, strict=True)}
 
 
-def _gather_rows(comm: Any, tables: list[_Table], own: Gradients) -> dict[Any, Entry]:
+def _gather_rows(comm: Communicator, tables: list[_Table], own: Gradients) -> dict[Any, Entry]:
     counts = np.array([[len(ids) * table.width for ids in table.ids] for table in tables]).T
     gathered = _all_gather(comm, [_own_rows(table, own) for table in tables], counts, np.float32)
     entries = {}
@@ -119,17 +116,13 @@ def _own_rows(table: _Table, own: Gradients) -> Array:
     return np.asarray(entry.values._read() * np.float32(own._scale))
 
 
-def _all_gather(comm: Any, mine: list[Array], counts: Array, dtype: type) -> list[list[Array]]:
+def _all_gather(
+    comm: Communicator, mine: list[Array], counts: Array, dtype: type
+) -> list[list[Array]]:
     """Gather all tables in one call. Takes `counts[rank, table]`, and returns `[table][rank]`."""
     if not counts.size:
         return []
-    received: Array = np.empty(counts.sum(), dtype)
-    sent = np.concatenate([received[:0], *mine], axis=None)
-    comm.Allgatherv(sent, (received, counts.sum(1).tolist()))
-    pieces, tables = _cut(received, counts.ravel().tolist()), counts.shape[1]
+    sent = np.concatenate([np.empty(0, dtype), *mine], axis=None)
+    received = comm.concatenate(sent, counts.sum(1).tolist())
+    pieces, tables = split(received, counts.ravel().tolist()), counts.shape[1]
     return [pieces[table::tables] for table in range(tables)]
-
-
-def _cut(buffer: Array, sizes: list[int]) -> list[Array]:
-    edges = itertools.accumulate(sizes, initial=0)
-    return [buffer[start:stop] for start, stop in itertools.pairwise(edges)]

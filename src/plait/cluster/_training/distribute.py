@@ -1,7 +1,5 @@
 import functools
-import os
 import threading
-import warnings
 from typing import TYPE_CHECKING, Literal, TypeVar
 
 from plait._base import describe
@@ -34,20 +32,23 @@ def distribute(
         via: "mpi" reduces gradients between the ranks. "pserver" sends them to the servers of
             `plait run --servers`.
     """
-    _check(optimizer, reduce, via)
     world = world_for("distribute")
     if world is None:
-        _warn_of_other_launchers()
+        _check(optimizer, reduce, via)
         return optimizer
-    with world.collective(Operation.DISTRIBUTE) as comm:
-        world.training_thread = threading.get_ident()
-        check_alike(comm, optimizer, [f"{reduce=}", f"{via=}"])
-        replica = _replica(world, optimizer, reduce == "mean", via)
-        world.replicas.append(replica)
-        if isinstance(replica, ServerReplica) and replica.asynchronous:
-            optimizer._step_in_job = replica.step_alone
-        else:
-            optimizer._step_in_job = functools.partial(world.step, replica)
+
+    def join() -> Replica:
+        _check(optimizer, reduce, via)
+        check_alike(world.comm, optimizer, [f"{reduce=}", f"{via=}"])
+        return _replica(world, optimizer, reduce == "mean", via)
+
+    replica = world.collective(Operation.DISTRIBUTE, join)
+    world.training_thread = threading.get_ident()
+    world.replicas.append(replica)
+    if isinstance(replica, ServerReplica) and replica.asynchronous:
+        optimizer._step_in_job = replica.step_alone
+    else:
+        optimizer._step_in_job = functools.partial(world.step, replica)
     return optimizer
 
 
@@ -79,18 +80,3 @@ def _check(optimizer: object, reduce: str, via: str) -> None:
         )
     if via == "pserver":
         raise ValueError("[distribute] expected via='mpi', since the servers lack DyNet's rules")
-
-
-def _warn_of_other_launchers() -> None:
-    for launcher, variable in [
-        ("mpirun", "OMPI_COMM_WORLD_SIZE"),
-        ("srun", "SLURM_STEP_NUM_TASKS"),
-    ]:
-        if os.environ.get(variable, "1") != "1":
-            warnings.warn(
-                f"[distribute] each process that {launcher} started trains alone; "
-                "to make them one job, start it with `plait run`",
-                RuntimeWarning,
-                stacklevel=3,
-            )
-            return

@@ -2,13 +2,14 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 import numpy as np
 
 from plait import _core
 from plait._base import Array
 from plait.cluster._training.all_reduce import all_reduce
+from plait.cluster._training.communicator import Communicator
 from plait.engine import Gradients, tensor
 from plait.optim import Optimizer
 
@@ -19,7 +20,7 @@ _Rule = TypeVar("_Rule", Optimizer, "Trainer")
 
 
 class _AllReduced(Generic[_Rule]):
-    def __init__(self, comm: Any, rule: _Rule, mean: bool) -> None:
+    def __init__(self, comm: Communicator, rule: _Rule, mean: bool) -> None:
         self._comm, self._mean = comm, mean
         self.rule: _Rule = rule
 
@@ -40,7 +41,7 @@ class _AllReduced(Generic[_Rule]):
         comm, stepper = self._comm, self.rule._stepper
         started = [parameter in stepper.states for parameter in parameters]
         counts = [stepper.counts.get(parameter, 0) for parameter in parameters]
-        stepper.steps, started, counts = comm.bcast((stepper.steps, started, counts))
+        stepper.steps, started, counts = comm.broadcast((stepper.steps, started, counts))
         stepper.counts.update(zip(parameters, counts, strict=True))
         for parameter, has_state in zip(parameters, started, strict=True):
             _core.assign([parameter], [self._broadcast(parameter)])
@@ -52,19 +53,17 @@ class _AllReduced(Generic[_Rule]):
 
     def _broadcast(self, values: _core.Handle) -> Array:
         array = np.array(values._read(), order="C")
-        # MPI's counts are 32-bit, so a large array goes in parts.
-        for part in np.array_split(array.reshape(-1), 1 + array.size // 2**30):
-            self._comm.Bcast(part)
+        self._comm.broadcast_array(array)
         return array
 
 
 class OptimizerReplica(_AllReduced[Optimizer]):
-    def __init__(self, comm: Any, optimizer: Optimizer, mean: bool) -> None:
+    def __init__(self, comm: Communicator, optimizer: Optimizer, mean: bool) -> None:
         super().__init__(comm, optimizer, mean)
         self._copy_from_rank_zero(optimizer.parameters)
-        optimizer.lr = comm.bcast(optimizer.lr)
+        optimizer.lr = comm.broadcast(optimizer.lr)
         for group in optimizer.groups:
-            group._settings.lr_scale = comm.bcast(group._settings.lr_scale)
+            group._settings.lr_scale = comm.broadcast(group._settings.lr_scale)
 
     @property
     def rate(self) -> float:
@@ -78,18 +77,18 @@ class OptimizerReplica(_AllReduced[Optimizer]):
 class TrainerReplica(_AllReduced["Trainer"]):
     """A DyNet program may make its trainer first, and add parameters afterwards."""
 
-    def __init__(self, comm: Any, trainer: "Trainer", mean: bool) -> None:
+    def __init__(self, comm: Communicator, trainer: "Trainer", mean: bool) -> None:
         super().__init__(comm, trainer, mean)
         self._known: dict[_core.Handle, None] = {}
         self._adopt_new_parameters()
-        trainer.learning_rate = comm.bcast(trainer.learning_rate)
+        trainer.learning_rate = comm.broadcast(trainer.learning_rate)
 
     @property
     def rate(self) -> float:
         return self.rule.learning_rate
 
     def step_together(self, gradients: Gradients, rate: float, contributors: int) -> None:
-        if self._comm.allreduce(len(self.rule._collection._members()) - len(self._known)):
+        if self._comm.count(len(self.rule._collection._members()) - len(self._known)):
             check_alike(self._comm, self.rule)
             self._adopt_new_parameters()
         self.rule.learning_rate = rate
@@ -104,7 +103,9 @@ class TrainerReplica(_AllReduced["Trainer"]):
         self._known |= dict.fromkeys(new)
 
 
-def check_alike(comm: Any, rule: "Optimizer | Trainer", options: Sequence[str] = ()) -> None:
+def check_alike(
+    comm: Communicator, rule: "Optimizer | Trainer", options: Sequence[str] = ()
+) -> None:
     """Raise on every rank unless all have the same options and rule, for the same shapes."""
     parameters: Sequence[_core.Handle]
     if isinstance(rule, Optimizer):
@@ -114,7 +115,7 @@ def check_alike(comm: Any, rule: "Optimizer | Trainer", options: Sequence[str] =
         parameters, settings = rule._collection._members(), rule._fixed | {"clip": rule._max_norm}
     mine = [*options, type(rule).__name__, *(f"{name}={value}" for name, value in settings.items())]
     mine += [f"parameter {index} of shape {p._shape}" for index, p in enumerate(parameters)]
-    by_rank = comm.allgather(mine)
+    by_rank = comm.gather(mine)
     for rank, theirs in enumerate(by_rank):
         for first, other in itertools.zip_longest(by_rank[0], theirs, fillvalue="nothing more"):
             if first != other:

@@ -27,8 +27,8 @@ class ServerReplica:
         self._lock = Lock()
         self.asynchronous = self._client._membership.settings["mode"] == "async"
 
-        optimizer.lr = self._comm.bcast(optimizer.lr)
-        rule, settings = type(optimizer).__name__, optimizer._settings() | {"lr": optimizer.lr}
+        rule, settings = type(optimizer).__name__, optimizer._settings()
+        settings["lr"] = optimizer.lr = self._comm.broadcast(optimizer.lr)
         for rows in self._remote:
             name, width, scale = rows.spec.name, rows.spec.width, rows.spec.init_scale
             rows.table = self._client.sparse(name, width, rule, init_scale=scale, **settings)
@@ -37,8 +37,8 @@ class ServerReplica:
             self._client, dense, rule, prefix=f"{len(earlier)}.", **(settings if dense else {})
         )
         # This is the rate that was declared, unless the servers have restored a later one.
-        optimizer.lr = self._comm.bcast((self._served if dense else self._remote[0].table).lr)
-        self._comm.Barrier()  # Or one rank could step before another has pulled.
+        optimizer.lr = self._comm.broadcast((self._served if dense else self._remote[0].table).lr)
+        self._comm.barrier()  # Or one rank could step before another has pulled.
         optimizer._on_servers, optimizer._stepper.steps = True, self._restored_steps
 
     @property
@@ -47,7 +47,7 @@ class ServerReplica:
 
     def step_together(self, gradients: Gradients, rate: float, contributors: int) -> None:
         own = self._own(gradients)
-        if self._comm.allreduce(not math.isfinite(own.norm())):
+        if self._comm.count(not math.isfinite(own.norm())):
             raise NonFiniteGradientError(
                 "[step] expected finite gradients on every rank, got NaN or infinity; "
                 "no weight has changed"
@@ -62,7 +62,7 @@ class ServerReplica:
     def catch_up(self) -> None:
         if self.asynchronous:
             self._served.pull()
-            self._comm.Barrier()
+            self._comm.barrier()
 
     def close(self) -> None:
         self._client.close()

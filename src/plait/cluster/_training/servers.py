@@ -9,6 +9,7 @@ from typing import Any
 
 from plait import pserver
 from plait._base import rank
+from plait.cluster._training.world import current_world
 from plait.pserver.internal import hosts_of
 
 ADDRESSES_VARIABLE, KEY_VARIABLE = "PLAIT_SERVERS", "PLAIT_SERVER_KEY"
@@ -20,19 +21,25 @@ def fresh_key() -> str:
         return path.read_text()
 
 
+def interface_with(address: str) -> str | None:
+    """The network interface whose first address this is."""
+    for _, name in socket.if_nameindex():
+        with contextlib.suppress(ValueError):  # It has no address.
+            if address in hosts_of([name], has_key=True):
+                return name
+    return None
+
+
 def start_server(address: str, key: Path, settings: dict[str, Any]) -> pserver.Server:
     """Start a server on the interface that has `address`. It sums, since ranks do the averaging."""
-    for _, name in socket.if_nameindex():
-        found = []
-        with contextlib.suppress(ValueError):  # It has no address.
-            found = hosts_of([name], has_key=True)
-        if address in found:
-            return pserver.start(name, key=key, reduce="sum", comment="plait run", **settings)
-    raise ValueError(f"expected an interface whose first address is {address}, for a server")
+    if (name := interface_with(address)) is None:
+        raise ValueError(f"expected an interface whose first address is {address}, for a server")
+    return pserver.start(name, key=key, reduce="sum", comment="plait run", **settings)
 
 
 def has_servers() -> bool:
-    return bool(os.environ.get(ADDRESSES_VARIABLE))
+    """A process that a rank has started inherits the addresses, but is not part of the job."""
+    return current_world() is not None and bool(os.environ.get(ADDRESSES_VARIABLE))
 
 
 def connect() -> pserver.Client:

@@ -98,11 +98,10 @@ def explain(cluster: Cluster, source: str | None, target: str, errors: str) -> t
     elif refusal is Refusal.NO_PYTHON:
         mend = command("sudo", "apt-get", "install", "python3", on=target)
     else:
-        mend = command("ssh", "-v", *own_options(cluster), target, "true", on=source)
+        mend = command("ssh", "-v", *own_options(cluster, target), target, "true", on=source)
     return ssh.last_line(errors), mend
 
 
-def own_options(cluster: Cluster) -> list[str]:
+def own_options(cluster: Cluster, host: str) -> list[str]:
     """The file's options, for an `ssh` that a person will type."""
-    options = [*([f"User={cluster.user}"] if cluster.user else []), *cluster.ssh_options]
-    return [word for option in options for word in ("-o", option)]
+    return [word for option in ssh.own_options(cluster, host) for word in ("-o", option)]

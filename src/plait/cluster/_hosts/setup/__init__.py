@@ -45,7 +45,7 @@ def _plan(sessions: Sessions, here: Session | None, wheels: Wheels) -> Plan:
         for finding in check_login(sessions):
             if finding.host in asking:
                 cause = f"{finding.cause}. Run setup in a terminal, where ssh can ask, or else"
-                mend = command("ssh-copy-id", *own_options(cluster), finding.host)
+                mend = command("ssh-copy-id", *own_options(cluster, finding.host), finding.host)
                 plan.add_manual("login", finding.host, cause, mend)
             elif finding.state == "failed":
                 plan.manual.append(finding)

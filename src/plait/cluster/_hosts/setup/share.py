@@ -124,7 +124,8 @@ class Share:
             *self._admin.make_folder("folder", host, self._path, self._folders[host]),
         ]
         # sshfs splits its ssh command at spaces, after FUSE has split the options at commas.
-        ssh = " ".join(_escaped(r" \\", word) for word in ssh_command(self._sessions.cluster))
+        words = ssh_command(self._sessions.cluster, server)
+        ssh = " ".join(_escaped(r" \\", word) for word in words)
         options = "reconnect,dir_cache=no,ssh_command=" + _escaped(r",\\", ssh)
         argv = ["sshfs", "-o", options, f"{server}:{self._path}", self._path]
         what = f"mount {server}:{self._path} by sshfs, since the kernel has no NFS"

@@ -54,9 +54,12 @@ class Trust:
         return {peer: kind for peer, kind in kinds.items() if peer not in rest}
 
     def _routes_from(self, host: str) -> dict[str, Route]:
-        session, ssh = self._sessions[host], ssh_command(self._cluster)
+        session = self._sessions[host]
         try:
-            return {peer: session.call(logins.route, ssh, peer) for peer in self._refused[host]}
+            return {
+                peer: session.call(logins.route, ssh_command(self._cluster, peer), peer)
+                for peer in self._refused[host]
+            }
         except HostError as error:
             # ssh refuses to read its configuration until the permissions are fixed.
             if Refusal.of(error.full_text) is Refusal.OPEN_FILE:
@@ -102,7 +105,7 @@ class Trust:
                 files.setdefault(route["known_hosts"], {})[peer] = lines
             else:
                 cause = f"{peer} has no /etc/ssh/ssh_host_*_key.pub, so accept its key in person"
-                mend = command("ssh", *own_options(self._cluster), peer, "true", on=host)
+                mend = command("ssh", *own_options(self._cluster, peer), peer, "true", on=host)
                 self._plan.add_manual("trust", host, cause, mend)
         for path, peers in files.items():
             lines = [line for own in peers.values() for line in own]
