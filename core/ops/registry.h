@@ -9,6 +9,7 @@ namespace plait {
 using Primitives = std::vector<std::shared_ptr<const Primitive>>;
 
 // One for each family in this folder.
+Primitives attention_primitives();
 Primitives cell_primitives();
 Primitives elementwise_primitives();
 Primitives indexing_primitives();

@@ -68,22 +68,75 @@ def test_dropout_is_for_training_only():
         assert_close(layer(XS), attend(layer, XS, XS)[0])
 
 
-def test_examples_of_one_length_batch_whole():
-    layer = nn.MultiHeadAttention(WIDTH, HEADS)
-    assert kernel_calls(layer, WIDTH, [7] * 30) == kernel_calls(layer, WIDTH, [7])
+@pytest.mark.parametrize("kind", [nn.MultiHeadAttention, nn.TransformerEncoderLayer])
+def test_examples_of_any_lengths_batch_whole(kind):
+    layer = kind(WIDTH, HEADS)
+    assert kernel_calls(layer, WIDTH, range(2, 32)) == kernel_calls(layer, WIDTH, [7])
 
 
-def test_each_projection_is_one_product_at_any_lengths():
+@pytest.mark.parametrize("rate", [0, 0.3])
+@pytest.mark.parametrize("masked", [False, True])
+def test_the_primitive_equals_its_parts_on_long_and_short_examples(rate, masked):
+    """Heads of 40 columns end in a part of a vector, and 150 positions outgrow one buffer."""
+    layer = nn.MultiHeadAttention(120, 3, dropout=rate)
+    examples = [plait.Parameter(vectors(n, 120, n)) for n in (1, 150, 13, 2, 70, 70)]
+
+    def fused(x, mask):
+        return plait.stack(layer(x, mask=mask))
+
+    def in_parts(x, mask):
+        values = layer.value(x).reshape(len(x), 3, -1).transpose(1, 0, 2)
+        mixed = plait.dropout(layer.weights(x, mask=mask), rate) @ values
+        return layer.output(mixed.transpose(1, 0, 2).reshape(len(x), -1))
+
+    def run(attend):
+        with plait.Graph(seed=0):
+            masks = [vectors(len(x), len(x)) > 0 if masked else None for x in examples]
+            outputs = plait.concat(list(map(attend, [x * 1 for x in examples], masks)))
+            gradients = plait.vjp(outputs, vectors(*outputs.shape))
+            return [outputs.numpy(), *(gradients[p] for p in [*examples, layer.key.weight])]
+
+    for got, expected in zip(run(fused), run(in_parts), strict=True):
+        np.testing.assert_allclose(got, expected, atol=5e-5)
+
+
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_an_encoder_layer_against_numpy(norm_first):
+    layer = randomised(
+        nn.TransformerEncoderLayer(WIDTH, HEADS, 9, activation=plait.tanh, norm_first=norm_first)
+    )
+    w = layer.state_dict()
+
+    def feed_forward(x):
+        hidden = np.tanh(x @ w["expand.weight"] + w["expand.bias"])
+        return hidden @ w["contract.weight"] + w["contract.bias"]
+
+    def norm(name, x):
+        standard = (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + 1e-5)
+        return standard * w[f"{name}_norm.weight"] + w[f"{name}_norm.bias"]
+
+    x = XS
+    halves = {"attention": lambda x: attend(layer.attention, x, x)[0], "feedforward": feed_forward}
+    for name, half in halves.items():
+        x = x + half(norm(name, x)) if norm_first else norm(name, x + half(x))
+    assert_close(layer(XS), x)
+    assert_close(layer(list(XS)), x)
+    assert layer([]).shape == (0, WIDTH)
+    check_gradients(lambda x: layer(x, causal=True), XS, directions=1)
+
+
+def test_queries_keys_and_values_are_one_product_at_any_lengths():
     layer = nn.MultiHeadAttention(WIDTH, HEADS)
     with plait.profile() as report:
         kernel_calls(lambda xs: layer(xs, causal=True), WIDTH, list(range(1, 21)))
-    assert sum(row.calls for row in report.rows() if row.name == "affine forward") == 4
+    assert sum(row.calls for row in report.rows() if row.name == "affine forward") == 2
 
 
 @pytest.mark.parametrize(
     ("call", "complaint"),
     [
         (lambda layer: nn.MultiHeadAttention(6, 4), "a width that 4 heads divide"),
+        (lambda layer: nn.TransformerEncoderLayer(6, 4), "a width that 4 heads divide"),
         (lambda layer: layer(XS[0]), "one example"),
         (lambda layer: layer(XS, OTHERS), r"vectors of shape \(6,\), got \(3,\)"),
         (lambda layer: layer(XS, []), "at least one vector"),

@@ -219,6 +219,7 @@ def test_gradient(function, reference, inputs, settings):
 
 cube = plait.custom_op(lambda x: x**3, lambda gradient, output, x: 3 * x**2 * gradient)
 lstm, gru, tree = nn.LSTMCell(37, 19), nn.GRUCell(37, 19), nn.TreeLSTM(37, 19)
+attention = nn.MultiHeadAttention(37, 1, dropout=0.2)
 
 # These have no twin in NumPy. Their values are tested in files of their own.
 GRADIENT_ONLY = {
@@ -226,6 +227,7 @@ GRADIENT_ONLY = {
     "dropout": lambda x: plait.dropout(x, 0.3),
     "uniform": lambda x: x * plait.uniform(37),
     "stop_gradient": lambda x: x * plait.stop_gradient(V),
+    "attention": lambda x: plait.stack(attention(x, causal=True)),
     "layer norm": nn.LayerNorm(37),
     "lstm": lambda x: plait.concat(lstm(x, lstm(x))),
     "gru": lambda x: gru(x, gru(x)),

@@ -9,6 +9,7 @@ from plait.nn._embedding import Embedding
 from plait.nn._layers import Dropout, LayerNorm, Linear
 from plait.nn._module import Module
 from plait.nn._recurrent import GRU, LSTM, GRUCell, LSTMCell
+from plait.nn._transformer import TransformerEncoderLayer
 from plait.nn._tree_lstm import TreeLSTM
 
 __all__ = [
@@ -25,6 +26,7 @@ __all__ = [
     "Linear",
     "Module",
     "MultiHeadAttention",
+    "TransformerEncoderLayer",
     "TreeLSTM",
     "read_vectors",
 ]

@@ -1,7 +1,4 @@
-"""Attention.
-
-Each position is projected separately, so projections batch across sequences of any length.
-"""
+"""Attention. It works on one matrix for each sequence, and sequences of any lengths batch."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -11,15 +8,16 @@ import numpy as np
 from plait import ops
 from plait._base import BOOL, real_number
 from plait.engine import Tensor, tensor
-from plait.engine.internal import TensorLike, as_tensor
+from plait.engine.internal import TensorLike, as_tensor, draw_key, graph_for, operation
 from plait.nn import _initial
 from plait.nn._layers import Linear
 from plait.nn._module import Module
-from plait.nn._sequences import as_vectors, graph_of
+from plait.nn._sequences import as_matrix, graph_of
 
 _NAME = "MultiHeadAttention"
 # The score of a masked key. It is finite, so that a query with no visible key does not give NaN.
 _MASKED_SCORE = float(np.finfo(np.float32).min)
+_attention = operation("attention", name=_NAME)
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,11 +25,11 @@ class AttentionMemory:
     """The keys and values of a sequence, from `MultiHeadAttention.remember`."""
 
     _layer: "MultiHeadAttention"
-    _keys: Tensor  # (heads, width of a head, length)
-    _values: Tensor  # (heads, length, width of a head)
+    _keys: Tensor  # (length, width), as are the values.
+    _values: Tensor
 
     def __len__(self) -> int:
-        return self._keys.shape[-1]
+        return len(self._keys)
 
 
 class MultiHeadAttention(Module):
@@ -77,14 +75,8 @@ class MultiHeadAttention(Module):
                 A query that may see none attends to zeros.
             causal: Hides from each query the keys after it. The last query is at the last key.
         """
-        vectors = as_vectors(_NAME, inputs, self._width)
-        if not vectors:
-            return []
-        with graph_of(vectors):
-            memory = self._memory(vectors if memory is None else memory)
-            weights = ops.dropout(self._weights(vectors, memory, mask, causal), self.dropout)
-            mixed = (weights @ memory._values).transpose(1, 0, 2).reshape(-1, self._width)
-            return list(map(self.output.__call__, mixed))
+        rows = as_matrix(_NAME, inputs, self._width)
+        return list(self._attend(rows, memory, mask, causal)) if len(rows) else []
 
     def weights(
         self,
@@ -95,24 +87,52 @@ class MultiHeadAttention(Module):
         causal: bool = False,
     ) -> Tensor:
         """The weights that a call would use, before dropout, of shape (heads, queries, keys)."""
-        vectors = as_vectors(_NAME, inputs, self._width)
-        with graph_of(vectors):
-            return self._weights(
-                vectors, self._memory(vectors if memory is None else memory), mask, causal
-            )
+        rows = _not_empty(as_matrix(_NAME, inputs, self._width))
+        with graph_of([rows]):
+            queries, memory = self._project(rows, memory)
+            visible = self._visible(len(rows), len(memory), mask, causal)
+            scores = self._by_head(queries) @ self._by_head(memory._keys).transpose(0, 2, 1)
+            if visible is None:
+                return ops.softmax(scores)
+            return ops.where(visible, ops.softmax(ops.where(visible, scores, _MASKED_SCORE)), 0.0)
 
     def remember(
         self, inputs: Iterable[TensorLike], earlier: AttentionMemory | None = None
     ) -> AttentionMemory:
         """Project keys and values once, for many calls. They are appended to `earlier`'s."""
-        vectors = as_vectors(_NAME, inputs, self._memory_width)
-        keys = self._by_head(self.key, vectors).transpose(1, 2, 0)
-        values = self._by_head(self.value, vectors).transpose(1, 0, 2)
+        rows = _not_empty(as_matrix(_NAME, inputs, self._memory_width))
+        keys, values = self.key(rows), self.value(rows)
         if earlier is not None:
             earlier = self._memory(earlier)
-            keys = ops.concat([earlier._keys, keys], 2)
-            values = ops.concat([earlier._values, values], 1)
+            keys, values = ops.concat([earlier._keys, keys]), ops.concat([earlier._values, values])
         return AttentionMemory(self, keys, values)
+
+    def _attend(
+        self,
+        rows: Tensor,
+        memory: Iterable[TensorLike] | AttentionMemory | None,
+        mask: TensorLike | None,
+        causal: bool,
+    ) -> Tensor:
+        """A call's outputs, as the rows of one matrix."""
+        with graph_of([rows]):
+            queries, memory = self._project(rows, memory)
+            visible = self._visible(len(rows), len(memory), mask, causal)
+            operands: tuple[TensorLike, ...] = (queries, memory._keys, memory._values)
+            graph = graph_for(queries) or graph_for(memory._keys)
+            if self.dropout and graph is not None and graph.train:
+                operands += (True if visible is None else visible, self.dropout, draw_key(graph))
+            elif visible is not None:
+                operands += (visible, 0.0, 0)
+            return self.output(_attention.apply(operands, heads=self._heads))
+
+    def _project(
+        self, rows: Tensor, memory: Iterable[TensorLike] | AttentionMemory | None
+    ) -> tuple[Tensor, AttentionMemory]:
+        """The scaled queries, and what they attend to."""
+        # The scaling comes last, since the engine merges only neighbouring products of one input.
+        queries, memory = self.query(rows), self._memory(rows if memory is None else memory)
+        return queries * (self._width // self._heads) ** -0.5, memory
 
     def _memory(self, given: Iterable[TensorLike] | AttentionMemory) -> AttentionMemory:
         if not isinstance(given, AttentionMemory):
@@ -121,33 +141,29 @@ class MultiHeadAttention(Module):
             raise ValueError(f"[{_NAME}] expected what this layer remembered, got another's")
         return given
 
-    def _by_head(self, projection: Linear, vectors: list[Tensor]) -> Tensor:
-        """The projected vectors, in the shape (length, heads, width of a head)."""
-        if not vectors:
-            raise ValueError(f"[{_NAME}] expected at least one vector, got none")
-        return ops.stack(list(map(projection.__call__, vectors))).reshape(
-            len(vectors), self._heads, -1
-        )
+    def _by_head(self, rows: Tensor) -> Tensor:
+        """The rows in the shape (heads, length, width of a head)."""
+        return rows.reshape(len(rows), self._heads, -1).transpose(1, 0, 2)
 
-    def _weights(
-        self, vectors: list[Tensor], memory: AttentionMemory, mask: TensorLike | None, causal: bool
-    ) -> Tensor:
-        queries = self._by_head(self.query, vectors).transpose(1, 0, 2)
-        scores = (queries @ memory._keys) * queries.shape[-1] ** -0.5
-        earlier = len(memory) - len(vectors)
-        if causal and earlier < 0:
+    def _visible(
+        self, queries: int, keys: int, mask: TensorLike | None, causal: bool
+    ) -> Tensor | None:
+        """Which keys each query may see, or None if all may see all."""
+        if causal and keys < queries:
             raise ValueError(
-                f"[{_NAME}] expected a key for each of {len(vectors)} causal queries, "
-                f"got {len(memory)}"
+                f"[{_NAME}] expected a key for each of {queries} causal queries, got {keys}"
             )
-        visible = None if mask is None else _checked_mask(mask, scores.shape)
-        if causal and len(vectors) > 1:
-            past = tensor(np.tri(len(vectors), len(memory), earlier, bool))
-            visible = past if visible is None else visible & past
-        if visible is None:
-            return ops.softmax(scores)
-        weights = ops.softmax(ops.where(visible, scores, _MASKED_SCORE))
-        return weights if mask is None else ops.where(visible, weights, 0.0)
+        visible = None if mask is None else _checked_mask(mask, (self._heads, queries, keys))
+        if causal and queries > 1:
+            past = tensor(np.tri(queries, keys, keys - queries, bool))
+            return past if visible is None else visible & past
+        return visible
+
+
+def _not_empty(rows: Tensor) -> Tensor:
+    if not len(rows):
+        raise ValueError(f"[{_NAME}] expected at least one vector, got none")
+    return rows
 
 
 def _checked_mask(given: TensorLike, shape: tuple[int, ...]) -> Tensor:

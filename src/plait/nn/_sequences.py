@@ -1,8 +1,9 @@
-"""Sequences as lists of vectors. Unlike matrices, these have one shape at any length, and batch."""
+"""A sequence may be given as a list of vectors, or as the rows of a matrix."""
 
 import contextlib
 from collections.abc import Iterable
 
+from plait import ops
 from plait._base import describe
 from plait.engine import Tensor
 from plait.engine.internal import TensorLike, as_tensor
@@ -26,6 +27,14 @@ def as_vectors(owner: str, sequence: Iterable[TensorLike], width: int) -> list[T
                 f"got {x.shape} at position {position}"
             )
     return vectors
+
+
+def as_matrix(owner: str, sequence: Iterable[TensorLike], width: int) -> Tensor:
+    """Checks a matrix, or stacks a list of vectors as its rows."""
+    if type(sequence) is Tensor and sequence._shape[1:] == (width,):
+        return sequence
+    vectors = as_vectors(owner, sequence, width)
+    return ops.stack(vectors) if vectors else ops.zeros((0, width))
 
 
 def graph_of(tensors: Iterable[Tensor]) -> contextlib.AbstractContextManager[object]:

@@ -243,6 +243,42 @@ def _dropout(batch_first: int) -> Rule:
     return Rule(masked, lambda g, y, x, rate, keys: [masked(g, rate, keys), None, None])
 
 
+def _attention(heads: int) -> Rule:
+    def split(x: Array) -> Array:
+        return x.reshape(*x.shape[:2], heads, x.shape[2] // heads).swapaxes(1, 2)
+
+    def joined(x: Array) -> Array:
+        return np.concatenate(list(x.swapaxes(0, 1)), -1)
+
+    def weigh(queries: Array, keys: Array, *dropping: Array) -> tuple[Array, Any]:
+        """The softmax, and what the mask and the dropout multiply it by."""
+        scores = split(queries) @ split(keys).swapaxes(2, 3)
+        if not dropping:
+            return _softmax(scores), 1
+        visible, rate = _padded(dropping[0], 4), _padded(dropping[1], 4)
+        kept = visible & (_draw(dropping[2], scores.shape[1:]) >= rate)
+        weights = _softmax(np.where(visible, scores, np.finfo(np.float32).min))
+        return weights, np.where(kept, 1 / (1 - rate), 0)
+
+    def forward(queries: Array, keys: Array, values: Array, *dropping: Array) -> Array:
+        weights, factor = weigh(queries, keys, *dropping)
+        return joined((weights * factor) @ split(values))
+
+    def backward(g: Array, y: Array, *inputs: Array) -> list[Array | None]:
+        queries, keys, values, *dropping = inputs
+        weights, factor = weigh(queries, keys, *dropping)
+        flow = (split(g) @ split(values).swapaxes(2, 3)) * factor
+        flow = weights * (flow - (flow * weights).sum(-1, keepdims=True))
+        return [
+            joined(flow @ split(keys)),
+            joined(flow.swapaxes(2, 3) @ split(queries)),
+            joined((weights * factor).swapaxes(2, 3) @ split(g)),
+            *[None] * len(dropping),
+        ]
+
+    return Rule(forward, backward)
+
+
 def _normal_distribution(x: Array) -> Any:
     return np.vectorize(math.erfc, [float])(-x / math.sqrt(2)) / 2
 
@@ -324,6 +360,7 @@ RULES: dict[str, Callable[..., Rule]] = {
     "matmul": _product(_numpy_matrices),
     "affine": _product(_numpy_matrices),
     "column_affine": _column_affine,
+    "attention": _attention,
     "lstm_cell": _lstm_cell,
     "standardize": _standardize,
     "segment_sum": _segment_sum,
