@@ -8,6 +8,7 @@
 #include <atomic>
 #include <memory>
 #include <mutex>
+#include <optional>
 
 #include "backend/expression.h"
 #include "base/dtype.h"
@@ -131,12 +132,50 @@ struct Reduce {
     AxisExtents extents;
     // If given, `result` has the shape of `x`, and the winners' places have these added to them.
     const float* gradient = nullptr;
+    // For argmax of float32 alone. Given a count, `segments` numbers the segment of each entry
+    // along the axis, and `result` has that many entries there. An empty segment's winner is
+    // `extents.length`. It throws if a segment's number is out of range.
+    const int64_t* segments = nullptr;
+    std::optional<size_t> segment_count = std::nullopt;
   };
 
   void clear() { items.clear(); }
 
   Kind kind;
   DType dtype;  // Of x.
+  std::vector<Item> items;
+};
+
+// Finds the order of the elements along one axis. NaN is larger than any number, and equal
+// elements keep their order in either direction.
+struct Sort {
+  struct Item {
+    const std::byte* x;
+    int64_t* positions;  // Has the `extents`, with `count` in place of the length.
+    AxisExtents extents;
+    size_t count;  // Only this many of the first positions are wanted.
+    bool descending;
+  };
+
+  void clear() { items.clear(); }
+
+  DType dtype;  // Of x.
+  std::vector<Item> items;
+};
+
+// Running sums along one axis, each of which includes its own element.
+struct Scan {
+  struct Item {
+    const std::byte* x;
+    std::byte* result;
+    AxisExtents extents;
+    bool add = false;  // Whether the sums are added to what `result` holds.
+  };
+
+  void clear() { dtype = DType::float32, reverse = false, items.clear(); }
+
+  DType dtype;   // float32 or int64.
+  bool reverse;  // Whether the sums start from the end.
   std::vector<Item> items;
 };
 

@@ -29,6 +29,8 @@ class Device {
   virtual void submit(const Gather&) = 0;
   virtual void submit(const Sum&) = 0;
   virtual void submit(const Reduce&) = 0;
+  virtual void submit(const Sort&) = 0;
+  virtual void submit(const Scan&) = 0;
   virtual void submit(const Normalize&) = 0;
   virtual void submit(const Product&) = 0;
   virtual void submit(const Update&) = 0;

@@ -7,7 +7,7 @@
 namespace plait {
 
 // Which Python exception an error becomes.
-enum class Fault { value, type, index, state, memory };
+enum class Fault { value, type, index, state, arithmetic, memory };
 
 class Error : public std::runtime_error {
  public:

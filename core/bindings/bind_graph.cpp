@@ -63,7 +63,7 @@ nb::tuple backward(nb::handle tensor_class, const std::string& name, nb::list ou
     const auto* constant = std::get_if<Handle::Constant>(&Handle::of(target).target);
     request.targets.push_back(constant ? graph.tape().constant(*constant) : find(target));
   }
-  const GradientResult result = graph.backward(request);
+  const GradientResult result = graph.backward(std::move(request));
   nb::list of_parameters, of_targets;
   for (const Gradient& gradient : result.parameters) {
     of_parameters.append(
@@ -124,6 +124,7 @@ void bind_graph(nb::module_& module) {
       .def("__enter__", enter_graph)
       .def("__exit__", exit_graph)
       .def("_evaluate", &Graph::evaluate)
+      .def("_check_finite", &Graph::check_finite, "origin"_a)
       .def("_release_weights", &Graph::release_weights, "renewable"_a)
       .def("_checkpoint", &Graph::checkpoint)
       .def("_truncate", &Graph::truncate, "length"_a)

@@ -69,6 +69,13 @@ void Graph::evaluate() {
   evaluator_->evaluate();
 }
 
+void Graph::check_finite(std::string origin) {
+  evaluate();
+  Use use(*this);
+  if (!finite_check_) finite_check_.emplace(tape_);
+  finite_check_->check_values(std::move(origin));
+}
+
 std::shared_ptr<Array> Graph::read(const Place& place) {
   nb::object hook;
   {
@@ -83,7 +90,8 @@ std::shared_ptr<Array> Graph::read(const Place& place) {
   return Array::from_host(*ref.type, tape_.read(ref));
 }
 
-GradientResult Graph::backward(const GradientRequest& request) {
+GradientResult Graph::backward(GradientRequest request) {
+  if (finite_check_) request.check = &*finite_check_;
   prepare_to_compute();
   WithoutPython outside(tape_.work() >= work_worth_leaving);
   return evaluator_->backward(request);

@@ -55,10 +55,12 @@ class Graph {
     return {ref, cut_count_};
   }
   // The request is made from this graph's own tensors. Other Python threads may run meanwhile.
-  GradientResult backward(const GradientRequest& request);
+  GradientResult backward(GradientRequest request);
 
   // These take a Use of their own.
   void evaluate();
+  // Computes what is new, and throws unless it is finite. Backward then checks its gradients too.
+  void check_finite(std::string origin);
   std::shared_ptr<Array> read(const Place& place);
   // A length that the tape can be cut back to cheaply.
   size_t checkpoint();
@@ -103,6 +105,7 @@ class Graph {
 
   Tape tape_;
   std::optional<Evaluator> evaluator_;
+  std::optional<FiniteCheck> finite_check_;
   std::vector<nb::object> parameters_;  // By source on the tape.
   std::array<Recent, 128> recent_;
   std::atomic<uint64_t> user_{0};

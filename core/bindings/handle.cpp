@@ -55,6 +55,13 @@ nb::object place(const Handle& handle) {
   return found ? nb::object(nb::make_tuple(found->ref.node, found->ref.offset)) : nb::none();
 }
 
+nb::object needs_gradient(const Handle& handle) {
+  const Handle::InGraph* found = handle.in_graph();
+  if (!found) return nb::bool_(false);
+  const Graph::Use use(*found->graph);
+  return nb::bool_(found->graph->tape()[found->graph->find(*found).node].needs_gradient);
+}
+
 nb::object read_array(const Handle& handle) { return to_numpy(handle.value(), handle.in_graph()); }
 
 // DyNet gives its values as float64, and this is several times quicker than going through NumPy.
@@ -84,6 +91,7 @@ PyGetSetDef attributes[] = {{"_shape", getter<shape>},
                             {"_graph", getter<graph>},
                             {"_place", getter<place>},
                             {"_is_parameter", getter<is_parameter>},
+                            {"_needs_gradient", getter<needs_gradient>},
                             {}};
 
 PyMethodDef methods[] = {{"_read", method<read_array>, METH_NOARGS},

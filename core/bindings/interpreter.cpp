@@ -77,6 +77,8 @@ PyObject* python_type(Fault fault) {
       return out_of_range.ptr();
     case Fault::state:
       return graph_error.ptr();
+    case Fault::arithmetic:
+      return PyExc_FloatingPointError;
     default:
       return PyExc_MemoryError;
   }

@@ -47,6 +47,9 @@ S log_of_one_plus(S x) {
 
 S soft_plus(S x) { return maximum(x, 0) + log_of_one_plus(exp(-abs(x))); }
 
+// a - b, except that equal infinities are no distance apart.
+S gap(S a, S b) { return select(equal(a, b), 0, a - b); }
+
 // Near zero, 1 - erfc(x) would lose digits, so a least-squares polynomial takes over.
 S error_function(S x) {
   const S square = x * x;
@@ -118,6 +121,10 @@ constexpr Function functions[] = {
     binary("power", real, [](S a, S b) { return power(a, b); },
            [](S a, S b, S, S dy) { return unless_unused(dy, select(b, dy * b * power(a, b - 1), 0)); },
            [](S a, S, S y, S dy) { return unless_unused(dy, select(a, dy * y * log(a), 0)); }),
+    binary("logaddexp", real,
+           [](S a, S b) { return maximum(a, b) + log_of_one_plus(exp(-abs(gap(a, b)))); },
+           [](S a, S b, S, S dy) { return sigmoid(gap(a, b)) * dy; },
+           [](S a, S b, S, S dy) { return sigmoid(-gap(a, b)) * dy; }),
     binary("maximum", arithmetic, [](S a, S b) { return maximum(a, b); },
            [](S a, S b, S, S dy) { return select(a >= b, dy, 0); },
            [](S a, S b, S, S dy) { return select(a >= b, 0, dy); }),

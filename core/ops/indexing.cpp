@@ -1,4 +1,4 @@
-// Picking entries by a tensor of indices, and summing entries into the places that indices pick.
+// Picking entries by a tensor of indices, and reducing the entries that share an index.
 #include "base/error.h"
 #include "graph/batch.h"
 #include "ops/registry.h"
@@ -106,10 +106,11 @@ class ColumnPick final : public Take {
   }
 };
 
-// Takes rows, and for each the number of the segment that it is added to.
-class SegmentSum final : public Primitive {
+// Takes rows, and for each the number of the segment that it belongs to. Its plan is the extents
+// of the result, which has a row for each segment.
+class BySegment : public Primitive {
  public:
-  SegmentSum() : Primitive("segment_sum", {"count"}) {}
+  explicit BySegment(std::string name) : Primitive(std::move(name), {"count"}) {}
 
   DType operand_dtype(size_t slot, DType given, DType) const override {
     return slot == 0 ? DType::float32 : given;
@@ -126,6 +127,11 @@ class SegmentSum final : public Primitive {
     signature.indices = {size_t(result.shape[0]), false};
     return result;
   }
+};
+
+class SegmentSum final : public BySegment {
+ public:
+  SegmentSum() : BySegment("segment_sum") {}
 
   void forward(Batch& batch) const override {
     Gather& command = new_command<Gather>();
@@ -152,11 +158,36 @@ class SegmentSum final : public Primitive {
   }
 };
 
+// The row that holds each segment's largest element, or the number of rows if it has none.
+class SegmentArgmax final : public BySegment {
+ public:
+  SegmentArgmax() : BySegment("segment_argmax") {}
+
+  Type infer(Signature& signature) const override {
+    return {BySegment::infer(signature).shape, DType::int64};
+  }
+
+  void forward(Batch& batch) const override {
+    Reduce& command = new_command<Reduce>();
+    command.kind = Reduce::Kind::argmax, command.dtype = DType::float32;
+    for (const Member member : batch) {
+      const AxisExtents result = member.signature.plan<AxisExtents>();
+      command.items.push_back({.x = member.input<std::byte>(0),
+                               .result = member.output<std::byte>(),
+                               .extents = {1, member.signature.size(1), result.inner},
+                               .segments = member.input<int64_t>(1),
+                               .segment_count = result.length});
+    }
+    batch.device().submit(command);
+  }
+};
+
 }  // namespace
 
 Primitives indexing_primitives() {
   return {std::make_shared<Take>("take", 0), std::make_shared<Take>("column_lookup", 1),
-          std::make_shared<ColumnPick>(), std::make_shared<SegmentSum>()};
+          std::make_shared<ColumnPick>(), std::make_shared<SegmentSum>(),
+          std::make_shared<SegmentArgmax>()};
 }
 
 }  // namespace plait

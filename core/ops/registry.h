@@ -16,6 +16,7 @@ Primitives indexing_primitives();
 Primitives joining_primitives();
 Primitives layout_primitives();
 Primitives normalization_primitives();
+Primitives ordering_primitives();
 Primitives product_primitives();
 Primitives reduction_primitives();
 

@@ -50,6 +50,19 @@ class BackwardPass {
     }
   }
 
+  // One node at a time and with nothing deferred, so that a bad gradient has one cause.
+  void run_checked(const Schedule& schedule, const FiniteCheck& check) {
+    for (auto batch = schedule.batches.rbegin(); batch != schedule.batches.rend(); ++batch) {
+      for (const NodeId id : *batch) {
+        if (!tape_[id].gradient) continue;
+        Deferred deferred;
+        propagate({&id, 1}, deferred);
+        finish(deferred);
+        check.check_gradients(id);
+      }
+    }
+  }
+
  private:
   // The nodes of one batch class whose matrices are still owed a gradient.
   struct Deferred {
@@ -163,7 +176,7 @@ GradientResult run_backward(Tape& tape, const Schedule& schedule, const Gradient
   GradientStore gradients(tape, std::move(pool));
   BackwardPass pass(tape, gradients, request);
   for (const GradientRequest::Seed& seed : request.seeds) pass.seed(seed);
-  pass.run(schedule);
+  request.check ? pass.run_checked(schedule, *request.check) : pass.run(schedule);
   const Timed timed("collecting gradients");
   GradientResult result{gradients.collect()};
   for (const Ref& target : request.targets) result.targets.push_back(gradient_at(tape, target));

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "graph/gradient_store.h"
+#include "schedule/finite_check.h"
 #include "schedule/scheduler.h"
 
 namespace plait {
@@ -15,6 +16,7 @@ struct GradientRequest {
   std::vector<Seed> seeds;
   std::vector<Ref> targets;  // Tensors whose gradients are wanted.
   bool parameters = true;    // Whether the parameters' are.
+  const FiniteCheck* check = nullptr;
 };
 
 struct GradientResult {

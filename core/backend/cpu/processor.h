@@ -20,6 +20,8 @@ class Processor final : public Device {
   void submit(const Gather&) override;
   void submit(const Sum&) override;
   void submit(const Reduce&) override;
+  void submit(const Sort&) override;
+  void submit(const Scan&) override;
   void submit(const Normalize&) override;
   void submit(const Product&) override;
   void submit(const Update&) override;

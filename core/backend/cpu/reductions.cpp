@@ -58,6 +58,27 @@ void find_best(const Reduce::Item& item, bool gives_position) {
   }
 }
 
+void find_largest_by_segment(const Reduce::Item& item) {
+  const auto [outer, length, inner] = item.extents;
+  const size_t count = *item.segment_count;
+  check_indices({item.segments, length}, count, false);
+  const auto* x = reinterpret_cast<const float*>(item.x);
+  auto* result = reinterpret_cast<int64_t*>(item.result);
+  const auto none = int64_t(length);
+  std::fill_n(result, outer * count * inner, none);
+  for (size_t group = 0; group < outer; ++group, x += length * inner) {
+    for (size_t k = 0; k < length; ++k) {
+      int64_t* winners = result + (group * count + item.segments[k]) * inner;
+      for (size_t column = 0; column < inner; ++column) {
+        int64_t& winner = winners[column];
+        const float next = x[k * inner + column];
+        const float best = winner == none ? next : x[winner * inner + column];
+        if (winner == none || (best == best && !(next <= best))) winner = int64_t(k);
+      }
+    }
+  }
+}
+
 }  // namespace
 
 void Processor::submit(const Sum& command) {
@@ -75,6 +96,8 @@ void Processor::submit(const Reduce& command) {
     for (const Reduce::Item& item : command.items) {
       if (kind == sum) {
         std::is_same_v<T, float> ? sum_floats(item) : sum_integers(item);
+      } else if (item.segment_count) {
+        find_largest_by_segment(item);
       } else if (kind == max || kind == argmax) {
         find_best<T, std::greater<>>(item, kind == argmax);
       } else {

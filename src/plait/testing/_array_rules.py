@@ -223,6 +223,35 @@ def _segment_sum(count: int) -> Rule:
     return Rule(forward, lambda g, y, rows, ids: [g[places(ids)], None])
 
 
+def _segment_argmax(count: int) -> Rule:
+    def forward(rows: Array, ids: Array) -> Array:
+        winners = np.full((len(rows), count, *rows.shape[2:]), rows.shape[1])
+        for member in range(len(rows)):
+            for segment in np.unique(ids[member]):
+                inside = np.flatnonzero(ids[member] == segment)
+                winners[member, segment] = inside[rows[member, inside].argmax(0)]
+        return winners
+
+    return Rule(forward)
+
+
+def _argsort(axis: int, count: int, descending: int) -> Rule:
+    axis = _past_batch(axis)
+
+    def forward(x: Array) -> Array:
+        ranks = np.unique(x, return_inverse=True)[1].reshape(x.shape)
+        return np.argsort(-ranks if descending else ranks, axis, "stable").take(range(count), axis)
+
+    return Rule(forward)
+
+
+def _cumsum(axis: int) -> Rule:
+    axis = _past_batch(axis)
+    return Rule(
+        lambda x: x.cumsum(axis), lambda g, y, x: [np.flip(np.flip(g, axis).cumsum(axis), axis)]
+    )
+
+
 def _draw(keys: Array, shape: tuple[int, ...]) -> Array:
     def scramble(x: Array) -> Any:
         x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
@@ -328,6 +357,9 @@ RULES: dict[str, Callable[..., Rule]] = {
         np.power,
         lambda a, b: (np.where(b == 0, 0, b * a ** (b - 1)), np.where(a == 0, 0, a**b * np.log(a))),
     ),
+    "logaddexp": _elementwise(
+        np.logaddexp, lambda a, b: [_sigmoid(np.where(a == b, 0, gap)) for gap in (a - b, b - a)]
+    ),
     "maximum": _elementwise(np.maximum, lambda a, b: (a >= b, a < b)),
     "minimum": _elementwise(np.minimum, lambda a, b: (a <= b, a > b)),
     "where": _elementwise(np.where, lambda condition, a, b: (None, condition, ~condition)),
@@ -364,6 +396,9 @@ RULES: dict[str, Callable[..., Rule]] = {
     "lstm_cell": _lstm_cell,
     "standardize": _standardize,
     "segment_sum": _segment_sum,
+    "segment_argmax": _segment_argmax,
+    "argsort": _argsort,
+    "cumsum": _cumsum,
     "uniform": lambda *shape: Rule(lambda keys: _draw(keys, shape)),
     "dropout": _dropout,
 }
