@@ -183,8 +183,10 @@ nb::object Operation::record(std::span<PyObject* const> arguments,
     }
     return Call(*this, arguments, given).run();
   } catch (const Error& error) {
-    throw error.in(name);
+    if (!otherwise || error.fault != Fault::type) throw error.in(name);
   }
+  // The operands have dtypes that only Python handles, as when a mask is the index.
+  return call_python(otherwise, arguments);
 }
 
 nb::object Operation::try_record(std::span<PyObject* const> arguments) const {

@@ -28,7 +28,7 @@ struct Operation {
   std::vector<int64_t> attributes;
   bool numbers = true;   // Whether a Python number is an operand, after the first argument.
   bool swapped = false;  // The first two arguments change places.
-  nb::object otherwise;  // If set, it gets the whole call when an argument is not an operand.
+  nb::object otherwise;  // If set, it gets the whole call when an argument has the wrong type.
 };
 
 // The context variable that holds (graph, number of the thread that entered it, ...) or None.

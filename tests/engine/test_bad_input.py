@@ -50,7 +50,7 @@ MISTAKES = [
     (lambda x: x[2**70], IndexError, "index", "a larger one"),
     (lambda x: x[[0, 2**70]], IndexError, "index", "list"),
     (lambda x: x[0.5], TypeError, "index", "float"),
-    (lambda x: x[x > 0], TypeError, "index", "bool; to apply a mask, use where"),
+    (lambda x: x[x > 0], TypeError, "index", "a mask computed in a graph; use where"),
     (lambda x: nn.Embedding(5, 2)(5), IndexError, "Embedding", "5"),
     (lambda x: nn.Embedding(5, 2)(-1), IndexError, "Embedding", "-1"),
     (lambda x: plait.cross_entropy(x[0], 3), IndexError, "cross_entropy", "3"),

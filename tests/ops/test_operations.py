@@ -1,5 +1,6 @@
 """Every operation, against NumPy and against finite differences. A case is one line."""
 
+import functools
 import math
 import operator
 
@@ -37,6 +38,28 @@ def logsumexp(x, axis=None, keepdims=False):
 
 def log_softmax(x, axis=-1):
     return x - logsumexp(x, axis, keepdims=True)
+
+
+def by_segment(reduce):
+    def reference(x, ids, count):
+        return np.array([reduce(x[ids == n], 0) if n in ids else 0 * x[0] for n in range(count)])
+
+    return reference
+
+
+def segment_softmax(x, ids, count):
+    return np.exp(x) / by_segment(np.sum)(np.exp(x), ids, count)[ids]
+
+
+def scatter_add(x, indices, values, axis=0):
+    total = x.copy()
+    np.add.at(total, (slice(None),) * axis + (indices,), values)
+    return total
+
+
+def einsum(subscripts, *inputs):
+    functions = (functools.partial(module.einsum, subscripts) for module in (plait, np))
+    return other("einsum", *functions, *inputs)
 
 
 def case(name, reference, *inputs, **settings):
@@ -114,6 +137,88 @@ CASES = [
     case("min", np.min, INTS),
     case("argmax", np.argmax, MASK, axis=1),
     case("segment_sum", lambda x, ids, count: np.eye(count)[ids].T @ x, M, LABELS, count=40),
+    case("segment_mean", by_segment(np.mean), M, LABELS, count=40),
+    case("segment_max", by_segment(np.max), M, LABELS, count=40),
+    case("segment_max", by_segment(np.max), V, np.arange(37) % 5, count=5),
+    case("segment_softmax", segment_softmax, T, np.array([2, 0, 2]), count=4),
+    case("scatter_add", scatter_add, W, LABELS, normal(5, 19)),
+    case("scatter_add", scatter_add, T, np.array([[0, 4], [4, 4]]), V, axis=1),
+    case("scatter_add", scatter_add, V, LABELS[1], S),
+    case("logaddexp", np.logaddexp, 9 * M, V),
+    case("isnan", np.isnan, np.float32([0, np.nan, np.inf])),
+    case("isfinite", np.isfinite, np.float32([3e38, np.nan, np.inf, -np.inf])),
+    case("isfinite", np.isfinite, INTS),
+    *[
+        case(name, reference, x, axis=axis, keepdims=keepdims)
+        for name, reference, x in [
+            ("var", np.var, T),
+            ("std", np.std, T),
+            ("norm", np.linalg.norm, T),
+            ("any", np.any, T > 1.5),
+            ("all", np.all, np.floor(T + 2)),
+        ]
+        for axis, keepdims in [(None, False), (None, True), (1, True), ((-1, 0), False)]
+    ],
+    case("var", np.var, INTS, ddof=1),
+    case("std", np.std, M, axis=0, ddof=1),
+    *[
+        case("norm", np.linalg.norm, M, ord=order, axis=1)
+        for order in [1, 2, 3, 0.5, -2, np.inf, -np.inf]
+    ],
+    *[
+        case("norm", np.linalg.norm, T, ord=order, axis=axis)
+        for order in ["fro", 1, -1, np.inf, -np.inf]
+        for axis in [(1, 2), (2, 0)]
+    ],
+    case("norm", np.linalg.norm, INTS, ord=0),
+    other(
+        "slogdet",
+        lambda x: plait.stack(plait.slogdet(x)),
+        lambda x: np.stack(np.linalg.slogdet(x)),
+        normal(3, 4, 4),
+    ),
+    *[
+        case(name, getattr(np, name), x, axis=axis)
+        for name in ["sort", "cumsum"]
+        for x, axis in [(M, None), (T, 0), (T, 1), (T, -1), (INTS, 0), (MASK, 1)]
+    ],
+    *[
+        case("argsort", functools.partial(np.argsort, kind="stable"), x, axis=axis)
+        for x, axis in [(T, None), (T, 1), (INTS, 0), (MASK, 1)]
+    ],
+    case("sort", lambda x, descending: -np.sort(-x), M, descending=True),
+    other("topk", lambda x: plait.topk(x, 3).values, lambda x: -np.sort(-x)[:, :3], M),
+    other(
+        "topk", lambda x: plait.topk(x, 2, 1, largest=False)[1], lambda x: x.argsort(1)[:, :2], T
+    ),
+    einsum("ij,jk->ik", M, W),
+    einsum("ij,jk", M, W),
+    einsum("ji", M),
+    einsum("ii", W[:19]),
+    einsum("iji->ji", T[:, :, :3]),
+    einsum("i,j->ji", V, V[:4]),
+    einsum("ij,ij,ik->", M, POSITIVE, COLUMN),
+    einsum(",i", S, V),
+    einsum("ij,ij->j", M, COLUMN),
+    einsum("hqd, hkd -> hqk", T, T[:, :2]),
+    einsum("xi,oij,yj->xyo", M[:, :5], T, M[:2]),
+    einsum("...ij,...kj->...ik", T, normal(2, 1, 4, 37)),
+    einsum("i...,i...", T, T[:, 0]),
+    case("one_hot", lambda labels, count: np.eye(count)[labels], LABELS, count=37),
+    case("squeeze", np.squeeze, COLUMN[None]),
+    case("squeeze", np.squeeze, COLUMN[None], axis=-1),
+    case("expand_dims", np.expand_dims, M, axis=-1),
+    case("expand_dims", np.expand_dims, M, axis=(3, 0)),
+    case("pad", np.pad, M, pad_width=2),
+    case("pad", np.pad, M, pad_width=[(1, 0), (2, 3)], constant_values=[(1, 2), (3, 4)]),
+    case("pad", np.pad, INTS, pad_width=(0, 2), constant_values=-100),
+    *[
+        case("pad", np.pad, M, pad_width=(7, 1), mode=mode)
+        for mode in ["edge", "reflect", "symmetric", "wrap"]
+    ],
+    case("take_along_axis", np.take_along_axis, M, np.stack([LABELS, INTS], 1), axis=1),
+    case("take_along_axis", np.take_along_axis, T, np.array([[[4], [-1]]]), axis=1),
+    case("take_along_axis", np.take_along_axis, COLUMN, np.array([[4, 0, 2]]), axis=0),
     case("softmax", lambda x: np.exp(log_softmax(x)), V),
     case("softmax", lambda x, axis: np.exp(log_softmax(x, axis)), T, axis=0),
     case("log_softmax", log_softmax, M),
@@ -169,6 +274,7 @@ CASES = [
     same("astype", lambda x: (3 * x).astype(int), M),
     same("astype", lambda x: x.astype(bool), INTS),
     same("astype", lambda x: x.astype(float), M),
+    same("mask index", operator.getitem, M, MASK),
     same("index", lambda x: x[1:, ::-2, 3], T),
     other("affine", operation("affine"), lambda x, w, b: x @ w + b, M, W, normal(19)),
     other("column_affine", operation("column_affine"), column_affine, W[None], M, normal(1, 19)),
@@ -226,6 +332,8 @@ GRADIENT_ONLY = {
     "custom_op": cube,
     "dropout": lambda x: plait.dropout(x, 0.3),
     "uniform": lambda x: x * plait.uniform(37),
+    "normal": lambda x: x * plait.normal(37),
+    "categorical": lambda x: x[0, plait.categorical(x)],
     "stop_gradient": lambda x: x * plait.stop_gradient(V),
     "attention": lambda x: plait.stack(attention(x, causal=True)),
     "layer norm": nn.LayerNorm(37),

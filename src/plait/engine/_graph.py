@@ -3,7 +3,7 @@ from typing import Any, NamedTuple, NoReturn, Protocol
 
 from plait import _core, memory
 from plait._base import to_dot, to_svg, whole_number
-from plait.engine import _random
+from plait.engine import _debugging, _random
 
 Place = tuple[int, int]  # A node, and an offset into its elements.
 Type = tuple[tuple[int, ...], int]  # A shape, and the number of a dtype.
@@ -50,6 +50,10 @@ class Graph(_core.Graph):
         batching: `False` runs one node at a time, for comparison.
         passes: `False` runs the operations just as they were recorded, with nothing fused, merged
             or spared, for comparison.
+        check_finite: `True` computes each operation as it is recorded, and raises
+            `FloatingPointError` at the first NaN or infinity, forward or backward. The error names
+            the operation and the line that recorded it. Minus infinity that comes from an input
+            is taken for a mask, and passes.
     """
 
     def __init__(
@@ -61,6 +65,7 @@ class Graph(_core.Graph):
         pool: memory.Pool | None = None,
         batching: bool = True,
         passes: bool = True,
+        check_finite: bool = False,
     ) -> None:
         if pool is None:
             pool = memory.default_pool()
@@ -68,8 +73,11 @@ class Graph(_core.Graph):
             raise TypeError(f"[Graph] expected a plait.memory.Pool, got {type(pool).__name__}")
         if seed is not None:
             seed = whole_number("Graph", "a seed", seed)
-        super().__init__(pool._native, bool(grad), bool(batching), bool(passes and batching))
-        self.train = bool(train)
+        passes = passes and batching and not check_finite
+        super().__init__(pool._native, bool(grad), bool(batching), bool(passes))
+        self.train, self._allows_gradients = bool(train), bool(grad)
+        if check_finite:
+            self._after_recording(_debugging.check_finite)
         self._stream = _random.graph_stream(seed)
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""`tensor[key]`, by NumPy's rules. A lone integer or tensor of indices never gets this far."""
+"""`tensor[key]`, by NumPy's rules. A lone integer or tensor of integers never gets this far."""
 
 import functools
 import math
@@ -21,6 +21,8 @@ def index(x: "Tensor", key: Any) -> "Tensor":
     if type(key) is slice and x.ndim == 1:
         return _slice(x, [key])
     given = [_entry(entry) for entry in (key if isinstance(key, tuple) else (key,))]
+    if any(map(_is_mask, given)):
+        given = _without_masks(given, x.shape)
     if len(given) == 1 and _picks(given[0]):
         return _take(x, given[0])  # A parameter is read by rows.
     entries = _without_ellipsis(given, x.shape)
@@ -50,10 +52,35 @@ def _entry(entry: Any) -> Any:
     if not isinstance(entry, _core.Handle | list | tuple | range | np.ndarray):
         raise TypeError(f"[index] expected integers, slices or arrays, got {describe(entry)}")
     indices = as_indices("index", entry)
-    if indices._dtype in (BOOL, FLOAT32):
-        hint = "; to apply a mask, use where" if indices._dtype == BOOL else ""
-        raise TypeError(f"[index] expected integer indices, got {indices.dtype}{hint}")
+    if indices._dtype == FLOAT32 or (indices._dtype == BOOL and not indices._shape):
+        raise TypeError(f"[index] expected integer indices, got {indices.dtype}")
+    if indices._dtype == BOOL and indices._graph is not None:
+        raise TypeError(
+            "[index] expected integer indices or a constant mask, got a mask computed in a graph; "
+            "use where, which keeps the shape, or read the mask with x[mask.numpy()]"
+        )
     return indices
+
+
+def _is_mask(entry: object) -> bool:
+    return isinstance(entry, _core.Handle) and entry._dtype == BOOL
+
+
+def _without_masks(entries: list[Any], shape: tuple[int, ...]) -> list[Any]:
+    """In place of a mask, the positions where it is true: an array for each axis that it covers."""
+    spread = [
+        each for entry in entries for each in [entry] * (entry.ndim if _is_mask(entry) else 1)
+    ]
+    by_axis = [entry for entry in _without_ellipsis(spread, shape) if entry is not None]
+    covered = tuple(length for length, entry in zip(shape, by_axis, strict=True) if _is_mask(entry))
+    given = tuple(length for mask in filter(_is_mask, entries) for length in mask.shape)
+    if given != covered:
+        raise IndexError(f"[index] expected a mask of shape {covered}, got {given}")
+    return [
+        _entry(each)
+        for entry in entries
+        for each in (entry._read().nonzero() if _is_mask(entry) else [entry])
+    ]
 
 
 def _without_ellipsis(entries: list[Any], shape: tuple[int, ...]) -> list[Any]:
@@ -93,7 +120,7 @@ def _slice(x: "Tensor", entries: list[Any]) -> "Tensor":
 
 
 @functools.lru_cache(16)
-def _positions(length: int) -> "Tensor":
+def positions(length: int) -> "Tensor":
     """Kept, so that picking a few elements of a tall tensor does not cost its whole height."""
     return as_tensor("index", np.arange(length))
 
@@ -107,6 +134,16 @@ def _pick(x: "Tensor", first: int, indices: list[Any]) -> "Tensor":
     flat: Any = 0
     for entry, length in zip(indices, lengths, strict=True):
         # Picking from a range checks each index against its own axis, and makes it positive.
-        flat = flat * length + _take(_positions(length), entry)
+        flat = flat * length + _take(positions(length), entry)
     merged = x.reshape(*x.shape[:first], math.prod(lengths), *x.shape[end:])
     return _take.apply((merged, flat), axis=first)
+
+
+def pick_along_axis(x: "Tensor", indices: "Tensor", axis: int) -> "Tensor":
+    """`np.take_along_axis`, for indices that are known to be in range and not negative."""
+    if x.ndim == 1:
+        return _take(x, indices)
+    outer, length, inner = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
+    starts = np.arange(outer)[:, None] * (length * inner) + np.arange(inner)
+    starts = starts.reshape(*x.shape[:axis], 1, *x.shape[axis + 1 :])
+    return _take(x.reshape(-1), (indices if inner == 1 else indices * inner) + starts)

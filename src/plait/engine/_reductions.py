@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from plait._base import INT64, axis_number
+from plait._base import INT64, axis_number, real_number
 from plait.engine._native import operation
 
 if TYPE_CHECKING:
@@ -14,7 +14,8 @@ if TYPE_CHECKING:
 Axes: TypeAlias = int | tuple[int, ...] | None
 
 _PRIMITIVES = {name: operation(name) for name in ("sum", "max", "min", "argmax", "argmin")}
-_where = operation("where")
+_where, _stop_gradient = operation("where"), operation("stop_gradient")
+_square, _sqrt = operation("square"), operation("sqrt")
 
 
 def axis_numbers(owner: str, axes: Axes, shape: tuple[int, ...]) -> list[int]:
@@ -60,3 +61,36 @@ def _mean(x: "Tensor", axes: Axes, keepdims: bool) -> "Tensor":
         rounded = reduce("sum", x.astype(float), axes, keepdims)
         total = _where(abs(rounded) < 2.0**62, total, rounded)
     return total / float(count)
+
+
+def count(owner: str, truths: "Tensor", axes: Axes, keepdims: bool) -> "Tensor":
+    axis_numbers(owner, axes, truths._shape)
+    return reduce("sum", truths, axes, keepdims)
+
+
+def spread(name: str, x: "Tensor", axes: Axes, keepdims: bool, ddof: float) -> "Tensor":
+    """The variance, or the standard deviation."""
+    numbers = tuple(axis_numbers(name, axes, x._shape))
+    length = math.prod(x._shape[axis] for axis in numbers)
+    freedom = max(length - real_number(name, "a ddof", ddof), 0.0)
+    deviations = x - _mean(x, numbers, True)
+    if name == "var":
+        return reduce("sum", _square(deviations), numbers, keepdims) / freedom
+    return power_norm(deviations, 2, numbers, keepdims) / math.sqrt(freedom)
+
+
+def power_norm(x: "Tensor", power: float, axes: tuple[int, ...], keepdims: bool) -> "Tensor":
+    """`sum(abs(x) ** power) ** (1 / power)`, with a gradient of zero where `x` is zero."""
+    sizes = abs(x * 1.0)
+    if all(x._shape[axis] for axis in axes):
+        # Measured in units of the dominant element, no power overflows or vanishes.
+        unit = _stop_gradient(reduce("max" if power > 0 else "min", sizes, axes, True))
+        unit = _where((unit > 0) & (unit < math.inf), unit, 1.0)
+    else:
+        unit = reduce("sum", sizes, axes, True) + 1.0
+    scaled = sizes / unit
+    total = reduce("sum", _square(scaled) if power == 2 else scaled**power, axes, True)
+    # The root's slope is infinite at zero, so no gradient may reach it there.
+    total = _where(total == 0, 0.0, total)
+    result = (_sqrt(total) if power == 2 else total ** (1 / power)) * unit
+    return result if keepdims else result.squeeze(axes)

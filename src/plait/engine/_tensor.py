@@ -1,5 +1,5 @@
 import numbers
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from plait import _core
 from plait._base import BOOL, DTYPES, FLOAT32, Array, as_array, dtype_number
-from plait.engine import _indexing, _layout
+from plait.engine import _indexing, _layout, _numpy_calls, _reductions
 from plait.engine._graph import Graph
 from plait.engine._native import frontend, operation
 from plait.engine._reductions import Axes, reduce
@@ -15,7 +15,7 @@ from plait.engine._reductions import Axes, reduce
 _cast = operation("cast", name="astype")
 _negative, _absolute = operation("negative"), operation("abs")
 _equal, _not_equal = operation("equal"), operation("not_equal")
-_maximum = operation("maximum")
+_maximum, _cumsum = operation("maximum"), operation("cumsum")
 _COMPARABLE = (_core.Handle, numbers.Real, np.ndarray, np.bool_, list, tuple)
 
 
@@ -119,6 +119,15 @@ class Tensor(_core.Handle):
         """The axes in the order given, or else reversed."""
         return _layout.transpose(self, _unpacked(axes) if axes else None)
 
+    def squeeze(self, axis: Axes = None) -> "Tensor":
+        """As `plait.squeeze`."""
+        shape = self._shape
+        ones = [at for at, length in enumerate(shape) if length == 1]
+        axes = ones if axis is None else _reductions.axis_numbers("squeeze", axis, shape)
+        if not set(axes) <= set(ones):
+            raise ValueError(f"[squeeze] expected axis {axis} to have length 1, got shape {shape}")
+        return self.reshape([length for at, length in enumerate(shape) if at not in axes])
+
     def sum(self, axis: Axes = None, keepdims: bool = False, **options: Any) -> "Tensor":
         """As `plait.sum`. The options are those that `np.sum` passes on."""
         return reduce("sum", self, axis, keepdims, options)
@@ -143,6 +152,26 @@ class Tensor(_core.Handle):
         """As `plait.argmin`."""
         return reduce("argmin", self, axis, keepdims)
 
+    def var(self, axis: Axes = None, keepdims: bool = False, *, ddof: float = 0) -> "Tensor":
+        """As `plait.var`."""
+        return _reductions.spread("var", self, axis, keepdims, ddof)
+
+    def std(self, axis: Axes = None, keepdims: bool = False, *, ddof: float = 0) -> "Tensor":
+        """As `plait.std`."""
+        return _reductions.spread("std", self, axis, keepdims, ddof)
+
+    def any(self, axis: Axes = None, keepdims: bool = False) -> "Tensor":
+        """As `plait.any`."""
+        return _reductions.count("any", self != 0, axis, keepdims) > 0
+
+    def all(self, axis: Axes = None, keepdims: bool = False) -> "Tensor":
+        """As `plait.all`."""
+        return _reductions.count("all", self == 0, axis, keepdims) == 0
+
+    def cumsum(self, axis: int | None = None) -> "Tensor":
+        """As `plait.cumsum`."""
+        return _cumsum(self.reshape(-1)) if axis is None else _cumsum.apply((self,), axis=axis)
+
     def numpy(self) -> Array:
         """The value, as an array of the caller's own."""
         array = self._read()
@@ -162,6 +191,17 @@ class Tensor(_core.Handle):
                 "[asarray] expected to copy a tensor out of its graph, got copy=False; leave it out"
             )
         return np.asarray(self.numpy() if copy is None else self._read(), dtype, copy=copy)
+
+    def __array_function__(
+        self, function: Callable[..., Any], types: Any, args: Any, kwargs: Any
+    ) -> Any:
+        return _numpy_calls.call(function, args, kwargs)
+
+    def __array_wrap__(self, array: Array, context: Any = None, return_scalar: bool = False) -> Any:
+        """NumPy hands a ufunc's result to this method, with the ufunc and its arguments."""
+        if context is not None:
+            _numpy_calls.warn_if_cut(context[0].__name__, context[1], array)
+        return array[()] if array.ndim == 0 else array
 
     def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
         # PyTorch ignores DLPack's read-only flag. A write through a shared buffer would change

@@ -4,6 +4,7 @@ from plait.engine import _layout as layout
 from plait.engine._gradients import Entry, from_entries, gradients_of
 from plait.engine._gradients import _dense as dense
 from plait.engine._graph import Model, Place, RecordedNodes, Type, draw_key, graph_for
+from plait.engine._indexing import pick_along_axis, positions
 from plait.engine._layout import as_shape, strides_of
 from plait.engine._native import as_indices, as_tensor, frontend, operation
 from plait.engine._parameter import read_weights
@@ -14,7 +15,7 @@ from plait.engine._random import (
     graph_stream,
     weight_generator,
 )
-from plait.engine._reductions import Axes
+from plait.engine._reductions import Axes, axis_numbers, power_norm
 from plait.engine._shortcuts import layer_shortcut, list_shortcut, shortcut
 from plait.engine._tensor import TensorLike
 
@@ -30,6 +31,7 @@ __all__ = [
     "as_indices",
     "as_shape",
     "as_tensor",
+    "axis_numbers",
     "dense",
     "draw_key",
     "eager_stream",
@@ -43,6 +45,9 @@ __all__ = [
     "layout",
     "list_shortcut",
     "operation",
+    "pick_along_axis",
+    "positions",
+    "power_norm",
     "read_weights",
     "shortcut",
     "strides_of",

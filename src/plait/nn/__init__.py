@@ -3,10 +3,10 @@
 from plait import _base
 from plait.io import read_vectors
 from plait.nn._attention import AttentionMemory, MultiHeadAttention
-from plait.nn._convolution import Conv1d
+from plait.nn._convolution import Conv1d, Conv2d
 from plait.nn._crf import CRF
 from plait.nn._embedding import Embedding
-from plait.nn._layers import Dropout, LayerNorm, Linear
+from plait.nn._layers import Bilinear, Dropout, LayerNorm, Linear, SequenceDropout
 from plait.nn._module import Module
 from plait.nn._recurrent import GRU, LSTM, GRUCell, LSTMCell
 from plait.nn._transformer import TransformerEncoderLayer
@@ -17,7 +17,9 @@ __all__ = [
     "GRU",
     "LSTM",
     "AttentionMemory",
+    "Bilinear",
     "Conv1d",
+    "Conv2d",
     "Dropout",
     "Embedding",
     "GRUCell",
@@ -26,6 +28,7 @@ __all__ = [
     "Linear",
     "Module",
     "MultiHeadAttention",
+    "SequenceDropout",
     "TransformerEncoderLayer",
     "TreeLSTM",
     "read_vectors",

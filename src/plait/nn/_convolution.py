@@ -1,10 +1,13 @@
-from collections.abc import Iterable
-from typing import Literal
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal
+
+import numpy as np
 
 from plait import ops
 from plait._base import whole_number
 from plait.engine import Tensor
-from plait.engine.internal import TensorLike, operation
+from plait.engine.internal import TensorLike, as_tensor, layout, operation
 from plait.nn import _initial
 from plait.nn._module import Module
 from plait.nn._sequences import as_vectors, graph_of
@@ -42,7 +45,7 @@ class Conv1d(Module):
             self, inputs=inputs, outputs=outputs, window=window, stride=stride, dilation=dilation
         )
         self._span = (window - 1) * self._dilation + 1
-        self._before, self._after = _margins(padding, self._span - 1)
+        self._before, self._after = _margins("Conv1d", padding, self._span - 1)
         self.weight = _initial.glorot(window * inputs, outputs)
         self.bias = _initial.constant(outputs) if bias else None
         self._zero = ops.zeros(inputs)
@@ -66,14 +69,81 @@ class Conv1d(Module):
             ]
 
 
-def _margins(padding: str | int, reach: int) -> tuple[int, int]:
+class Conv2d(Module):
+    """A convolution over an image of shape (height, width, channels).
+
+    The windows of all examples run as one product, whatever the sizes of their images. The weight
+    has shape (window's height * window's width * inputs, outputs), with its rows in that order.
+
+    Args:
+        inputs, outputs: The numbers of channels.
+        window, stride, dilation: As for `Conv1d`. Each is a number, or a pair (down, across).
+        padding: As for `Conv1d`, or a pair of such.
+        bias: Whether a learned vector is added.
+    """
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        window: int | tuple[int, int],
+        *,
+        stride: int | tuple[int, int] = 1,
+        dilation: int | tuple[int, int] = 1,
+        padding: str | int | tuple[str | int, str | int] = "same",
+        bias: bool = True,
+    ) -> None:
+        self._inputs, outputs = _initial.sizes(self, inputs=inputs, outputs=outputs)
+        self._window, self._stride, self._dilation = (
+            [whole_number("Conv2d", name, length, least=1) for length in _pair(name, given)]
+            for name, given in [("window", window), ("stride", stride), ("dilation", dilation)]
+        )
+        self._reach = [(n - 1) * gap for n, gap in zip(self._window, self._dilation, strict=True)]
+        self._margins = [
+            _margins("Conv2d", *both)
+            for both in zip(_pair("padding", padding), self._reach, strict=True)
+        ]
+        self.weight = _initial.glorot(math.prod(self._window) * self._inputs, outputs)
+        self.bias = _initial.constant(outputs) if bias else None
+
+    def __call__(self, image: TensorLike) -> Tensor:
+        """An image with a pixel for each window, and `outputs` channels."""
+        image = as_tensor("Conv2d", image)
+        if image.ndim != 3 or image.shape[2] != self._inputs:
+            raise ValueError(
+                f"[Conv2d] expected one image of shape (height, width, {self._inputs}), with its "
+                f"channels last, got shape {image.shape}"
+            )
+        padded = ops.pad(image, [*self._margins, (0, 0)])
+        room = np.subtract(padded.shape[:2], self._reach)
+        if (room < 1).any():
+            raise ValueError(
+                f"[Conv2d] expected an image that a window of {tuple(self._window)} fits, "
+                f"got shape {image.shape}"
+            )
+        places = ((room - 1) // self._stride + 1).tolist()
+        pixel = np.array(layout.strides_of(padded.shape)[:2])
+        strides = [*(pixel * self._stride).tolist(), *(pixel * self._dilation).tolist(), 1]
+        windows = layout.strided(padded, 0, [*places, *self._window, self._inputs], strides)
+        weights = [self.weight] if self.bias is None else [self.weight, self.bias]
+        return _affine(windows.reshape(*places, -1), *weights)
+
+
+def _pair(name: str, given: Any) -> Sequence[Any]:
+    pair = given if isinstance(given, tuple | list) else (given, given)
+    if len(pair) != 2:
+        raise ValueError(f"[Conv2d] expected one {name} or a pair, got {given}")
+    return pair
+
+
+def _margins(owner: str, padding: str | int, reach: int) -> tuple[int, int]:
     """How many zeros go before and after. A window spans `reach` positions beyond its first."""
     if not isinstance(padding, str):
-        zeros = whole_number("Conv1d", "a padding", padding, least=0)
+        zeros = whole_number(owner, "a padding", padding, least=0)
         return zeros, zeros
     named = {"same": (reach // 2, reach - reach // 2), "causal": (reach, 0), "valid": (0, 0)}
     if padding not in named:
         raise ValueError(
-            f'[Conv1d] expected padding "same", "causal", "valid" or a number, got {padding!r}'
+            f'[{owner}] expected padding "same", "causal", "valid" or a number, got {padding!r}'
         )
     return named[padding]

@@ -1,9 +1,16 @@
+import math
+from collections.abc import Iterable
+from typing import overload
+
+import numpy as np
+
 from plait import ops
-from plait._base import real_number
+from plait._base import Array, describe, real_number
 from plait.engine import Tensor
 from plait.engine.internal import TensorLike, as_tensor, layer_shortcut, operation
 from plait.nn import _initial
 from plait.nn._module import Module
+from plait.nn._sequences import graph_of
 
 _affine = operation("affine", name="Linear")
 _standardize = operation("standardize", name="LayerNorm")
@@ -21,6 +28,33 @@ class Linear(Module):
     def __call__(self, x: TensorLike) -> Tensor:
         """The outputs for a vector, or for each row of a larger tensor."""
         return _affine(x, self.weight) if self.bias is None else _affine(x, self.weight, self.bias)
+
+
+class Bilinear(Module):
+    """For each output, `a @ matrix @ b + bias`, with a matrix of its own.
+
+    The weight has shape (left, outputs * right): the outputs' matrices lie side by side.
+    """
+
+    def __init__(self, left: int, right: int, outputs: int, bias: bool = True) -> None:
+        left, self._right, outputs = _initial.sizes(self, left=left, right=right, outputs=outputs)
+        bound = math.sqrt(3 / (left * self._right))
+        self.weight = _initial.uniform((left, outputs * self._right), bound)
+        self.bias = _initial.constant(outputs) if bias else None
+
+    def __call__(self, a: TensorLike, b: TensorLike) -> Tensor:
+        """The outputs for two vectors, or for each pair of rows. Other axes broadcast."""
+        a, b = as_tensor("Bilinear", a), as_tensor("Bilinear", b)
+        (left, columns), right = self.weight.shape, self._right
+        if a.shape[-1:] != (left,) or b.shape[-1:] != (right,):
+            raise ValueError(
+                f"[Bilinear] expected last axes of {left} and {right}, "
+                f"got shapes {a.shape} and {b.shape}"
+            )
+        with graph_of([a, b]):
+            matrices = (a @ self.weight).reshape(*a.shape[:-1], columns // right, right)
+        outputs = (matrices @ b.reshape(*b.shape, 1)).squeeze(-1)
+        return outputs if self.bias is None else outputs + self.bias
 
 
 class LayerNorm(Module):
@@ -49,3 +83,39 @@ class Dropout(Module):
     def __call__(self, x: TensorLike) -> Tensor:
         """`x` with some elements zeroed, if its graph is for training."""
         return ops.dropout(x, self.rate)
+
+
+class SequenceDropout(Module):
+    """Dropout that zeroes the same elements at every position of a sequence.
+
+    Each call draws a new mask. Gal and Ghahramani (2016) call this variational dropout.
+    """
+
+    def __init__(self, rate: float = 0.5) -> None:
+        self.rate = real_number("SequenceDropout", "a rate", rate, 0, 1)
+
+    @overload
+    def __call__(self, sequence: Tensor | Array) -> Tensor: ...  # type: ignore[overload-overlap]
+    @overload
+    def __call__(self, sequence: Iterable[TensorLike]) -> list[Tensor]: ...
+    def __call__(self, sequence: Iterable[TensorLike]) -> Tensor | list[Tensor]:
+        """A list for a list of vectors, or a matrix for a matrix with a row for each position."""
+        if isinstance(sequence, Tensor | np.ndarray):
+            matrix = as_tensor("SequenceDropout", sequence)
+            if matrix.ndim < 2:
+                raise ValueError(
+                    f"[SequenceDropout] expected a row for each position, got shape {matrix.shape}"
+                )
+            return self._masked([matrix], matrix.shape[1:])[0]
+        if not isinstance(sequence, Iterable):
+            raise TypeError(f"[SequenceDropout] expected a sequence, got {describe(sequence)}")
+        vectors = [x if type(x) is Tensor else as_tensor("SequenceDropout", x) for x in sequence]
+        if len(shapes := {x._shape for x in vectors}) > 1:
+            raise ValueError(f"[SequenceDropout] expected one shape, got {sorted(shapes)}")
+        return self._masked(vectors, *shapes) if vectors else []
+
+    def _masked(self, tensors: list[Tensor], shape: tuple[int, ...]) -> list[Tensor]:
+        ones = ops.ones(shape)
+        with graph_of(tensors):
+            mask = ops.dropout(ones, self.rate)
+        return tensors if mask is ones else [x * mask for x in tensors]

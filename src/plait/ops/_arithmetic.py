@@ -1,5 +1,6 @@
 """Arithmetic that has no operator. Operands broadcast as in NumPy."""
 
+import math
 from collections.abc import Iterable
 
 from plait.engine import Tensor
@@ -11,7 +12,7 @@ _exp, _log, _sqrt = operation("exp"), operation("log"), operation("sqrt")
 _square, _sin, _cos = operation("square"), operation("sin"), operation("cos")
 _erf, _floor = operation("erf"), operation("floor")
 _expm1, _log1p = operation("expm1"), operation("log1p")
-_stop_gradient = operation("stop_gradient")
+_stop_gradient, _logaddexp = operation("stop_gradient"), operation("logaddexp")
 
 
 @list_shortcut(_add_n)
@@ -96,6 +97,12 @@ def log1p(x: TensorLike) -> Tensor:
     return _log1p(x)
 
 
+@shortcut(_logaddexp, 2)
+def logaddexp(a: TensorLike, b: TensorLike) -> Tensor:
+    """`log(exp(a) + exp(b))`, without overflow."""
+    return _logaddexp(a, b)
+
+
 def sin(x: TensorLike) -> Tensor:
     """The sine."""
     return _sin(x)
@@ -114,3 +121,15 @@ def erf(x: TensorLike) -> Tensor:
 def floor(x: TensorLike) -> Tensor:
     """The largest whole number not above `x`, as float32."""
     return _floor(x)
+
+
+def isnan(x: TensorLike) -> Tensor:
+    """Whether each element is NaN."""
+    x = as_tensor("isnan", x)
+    return x != x
+
+
+def isfinite(x: TensorLike) -> Tensor:
+    """Whether each element is neither NaN nor infinite."""
+    x = as_tensor("isfinite", x)
+    return (x > -math.inf) & (x < math.inf)

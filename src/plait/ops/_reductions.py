@@ -1,10 +1,7 @@
 """Reductions, over all elements unless `axis` is given."""
 
-from plait._base import whole_number
 from plait.engine import Tensor
-from plait.engine.internal import Axes, TensorLike, as_indices, as_tensor, operation
-
-_segment_sum = operation("segment_sum")
+from plait.engine.internal import Axes, TensorLike, as_tensor
 
 
 def sum(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> Tensor:
@@ -37,11 +34,24 @@ def argmin(x: TensorLike, axis: int | None = None, keepdims: bool = False) -> Te
     return as_tensor("argmin", x).argmin(axis, keepdims)
 
 
-def segment_sum(rows: TensorLike, ids: TensorLike, count: int) -> Tensor:
-    """`count` rows, each the sum of the `rows` whose entry in `ids` is its number.
+def var(x: TensorLike, axis: Axes = None, keepdims: bool = False, *, ddof: float = 0) -> Tensor:
+    """The variance: the sum of the squared deviations, over their number less `ddof`.
 
-    A number that no row has gets zeros. With the ends of a graph's edges as `ids`, this adds up
-    the messages that each node receives.
+    The default is NumPy's. PyTorch's is `ddof=1`.
     """
-    count = whole_number("segment_sum", "a number of segments", count, least=0)
-    return _segment_sum.apply((rows, as_indices("segment_sum", ids)), count=count)
+    return as_tensor("var", x).var(axis, keepdims, ddof=ddof)
+
+
+def std(x: TensorLike, axis: Axes = None, keepdims: bool = False, *, ddof: float = 0) -> Tensor:
+    """The square root of `var`. Where it is zero, so is its gradient."""
+    return as_tensor("std", x).std(axis, keepdims, ddof=ddof)
+
+
+def any(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Whether some element is true, or is not zero."""
+    return as_tensor("any", x).any(axis, keepdims)
+
+
+def all(x: TensorLike, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Whether every element is true, or is not zero."""
+    return as_tensor("all", x).all(axis, keepdims)

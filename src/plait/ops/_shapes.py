@@ -1,13 +1,33 @@
 """Making tensors, joining them and rearranging them."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any, Literal
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import ArrayLike, DTypeLike
 
-from plait._base import DTYPES, axis_number, check_size, dtype_number, whole_number
+from plait._base import (
+    DTYPES,
+    Array,
+    as_array,
+    axis_number,
+    check_size,
+    describe,
+    dtype_number,
+    whole_number,
+)
 from plait.engine import Tensor, tensor
-from plait.engine.internal import TensorLike, as_indices, as_tensor, list_shortcut, operation
+from plait.engine.internal import (
+    Axes,
+    TensorLike,
+    as_indices,
+    as_tensor,
+    axis_numbers,
+    list_shortcut,
+    operation,
+    pick_along_axis,
+    positions,
+)
 from plait.engine.internal import layout as _layout
 
 _concat, _stack, _take = (
@@ -15,6 +35,9 @@ _concat, _stack, _take = (
     operation("stack", axis=0),
     operation("take", wrap_negative=True),
 )
+# Picking from a range checks the indices, and counts the negative ones from the start.
+_checked_class = operation("take", name="one_hot")
+_checked_position = operation("take", wrap_negative=True, name="take_along_axis")
 
 
 def zeros(shape: int | Sequence[int], dtype: DTypeLike = float) -> Tensor:
@@ -31,6 +54,13 @@ def _filled(owner: str, shape: int | Sequence[int], value: int, dtype: DTypeLike
     shape = _layout.as_shape(owner, shape)
     check_size(owner, shape)
     return tensor(np.full(shape, value, DTYPES[dtype_number(owner, dtype)]))
+
+
+def one_hot(indices: TensorLike, count: int) -> Tensor:
+    """For each index, `count` float32 zeros with a one at that position, along a new last axis."""
+    classes = positions(whole_number("one_hot", "a number of classes", count, least=0))
+    checked = _checked_class(classes, as_indices("one_hot", indices))
+    return (expand_dims(checked, -1) == classes).astype(float)
 
 
 @list_shortcut(_concat)
@@ -62,9 +92,41 @@ def take(x: TensorLike, indices: TensorLike, axis: int = 0) -> Tensor:
     return _take.apply((x, as_indices("take", indices)), axis=axis)
 
 
+def take_along_axis(x: TensorLike, indices: TensorLike, axis: int = -1) -> Tensor:
+    """From each line of `x` along an axis, the elements that the same line of `indices` names.
+
+    The two have as many axes, and the other axes broadcast. PyTorch calls this `gather`.
+    """
+    x, indices = as_tensor("take_along_axis", x), as_indices("take_along_axis", indices)
+    axis = axis_number("take_along_axis", axis, x.shape)
+    if indices.ndim != x.ndim or any(
+        at != axis and a != b and 1 not in (a, b)
+        for at, (a, b) in enumerate(zip(x.shape, indices.shape, strict=True))
+    ):
+        raise ValueError(
+            f"[take_along_axis] expected indices that match shape {x.shape} except along axis "
+            f"{axis}, got {indices.shape}"
+        )
+    return pick_along_axis(x, _checked_position(positions(x.shape[axis]), indices), axis)
+
+
 def reshape(x: TensorLike, shape: int | Sequence[int]) -> Tensor:
     """The same elements in another shape, one of whose lengths may be -1. It costs no copy."""
     return as_tensor("reshape", x).reshape(shape)
+
+
+def squeeze(x: TensorLike, axis: Axes = None) -> Tensor:
+    """`x` without the given axes, whose length must be 1, or else without all such axes."""
+    return as_tensor("squeeze", x).squeeze(axis)
+
+
+def expand_dims(x: TensorLike, axis: int | tuple[int, ...]) -> Tensor:
+    """`x` with new axes of length 1, at these places in the result."""
+    x, given = as_tensor("expand_dims", x), _layout.as_shape("expand_dims", axis, None)
+    shape = list(x.shape)
+    for new in axis_numbers("expand_dims", given, x.shape + (1,) * len(given)):
+        shape.insert(new, 1)
+    return x.reshape(shape)
 
 
 def transpose(x: TensorLike, axes: Sequence[int] | None = None) -> Tensor:
@@ -77,3 +139,54 @@ def broadcast_to(x: TensorLike, shape: int | Sequence[int]) -> Tensor:
     return _layout.broadcast_to(
         as_tensor("broadcast_to", x), _layout.as_shape("broadcast_to", shape)
     )
+
+
+def pad(
+    x: TensorLike,
+    pad_width: ArrayLike,
+    mode: Literal["constant", "edge", "reflect", "symmetric", "wrap"] = "constant",
+    *,
+    constant_values: ArrayLike = 0,
+) -> Tensor:
+    """`x` with more elements at the ends of its axes, as `np.pad` adds them.
+
+    Args:
+        pad_width: A pair (before, after) for each axis, the first axis first. One pair, or one
+            number, serves all axes.
+        mode: Where the new elements come from. All but `"constant"` repeat elements of `x`.
+        constant_values: What `"constant"` adds, in any of the forms of `pad_width`.
+    """
+    x = as_tensor("pad", x)
+    if mode not in (modes := ("constant", "edge", "reflect", "symmetric", "wrap")):
+        raise ValueError(f"[pad] expected a mode among {', '.join(modes)}, got {describe(mode)}")
+    fills = _pairs("constant_values", constant_values, x.ndim)
+    if mode != "constant" and fills.any():
+        raise ValueError(f'[pad] expected constant_values only with "constant", got {mode!r}')
+    for axis, pair in enumerate(_pairs("pad_width", pad_width, x.ndim).tolist()):
+        widths = [whole_number("pad", "a width", width, least=0) for width in pair]
+        if not any(widths):
+            continue
+        before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+        check_size("pad", (*before, length + sum(widths), *after))
+        if mode == "constant":
+            first, last = (
+                np.full((*before, width, *after), fill, x.dtype)
+                for width, fill in zip(widths, fills[axis], strict=True)
+            )
+            x = concat([first, x, last], axis)
+        elif length:
+            x = take(x, np.pad(np.arange(length), widths, mode), axis)
+        else:
+            raise ValueError(f"[pad] expected elements to repeat, got shape {x.shape}")
+    return x
+
+
+def _pairs(name: str, given: Any, rank: int) -> Array:
+    array = as_array("pad", given)
+    try:
+        return np.broadcast_to(array, (rank, 2))
+    except ValueError:
+        raise ValueError(
+            f"[pad] expected {name} to be a number, a pair, or a pair for each of {rank} axes, "
+            f"got {describe(given)}"
+        ) from None

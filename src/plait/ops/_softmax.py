@@ -1,9 +1,12 @@
 """Softmax and its relatives. A score of minus infinity masks its class."""
 
+import math
+
 from plait import _core
-from plait._base import axis_number
+from plait._base import FLOAT32, axis_number, real_number, whole_number
 from plait.engine import Tensor
 from plait.engine.internal import TensorLike, as_indices, as_tensor, operation, shortcut
+from plait.ops._arithmetic import where
 
 _softmax, _log_softmax = operation("softmax"), operation("log_softmax")
 _logsumexp = operation("logsumexp", keep_axis=True)
@@ -35,14 +38,52 @@ def logsumexp(x: TensorLike, axis: int | None = None, keepdims: bool = False) ->
 
 
 @shortcut(_cross_entropy, 2)
-def cross_entropy(scores: TensorLike, label: TensorLike) -> Tensor:
+def cross_entropy(
+    scores: TensorLike,
+    label: TensorLike,
+    *,
+    label_smoothing: float = 0.0,
+    ignore_index: int | None = None,
+) -> Tensor:
     """`-log_softmax(scores)[label]`, in one kernel.
 
     A vector of scores gives one number. Rows of scores take a label each, and give a loss each.
+
+    Args:
+        label: Integers, or else soft targets: float probabilities in the shape of `scores`.
+        label_smoothing: The share of the target that is spread evenly over the classes. Those
+            that a score of minus infinity masks get none of it.
+        ignore_index: A label whose rows have no loss and no gradient.
     """
-    if isinstance(label, list | tuple | range):
+    smoothing = real_number("cross_entropy", "label_smoothing", label_smoothing, 0, 1)
+    scores = as_tensor("cross_entropy", scores)
+    if type(label) is not int or ignore_index is not None:
         label = as_indices("cross_entropy", label)
-    return _cross_entropy(scores, label)
+    is_soft = isinstance(label, Tensor) and label._dtype == FLOAT32
+    if ignore_index is not None and not is_soft:
+        ignored = label == whole_number("cross_entropy", "an ignore_index", ignore_index)
+        loss = cross_entropy(scores, where(ignored, 0, label), label_smoothing=smoothing)
+        return where(ignored, 0.0, loss)
+    if ignore_index is not None:
+        raise TypeError("[cross_entropy] expected integer labels with ignore_index, got float32")
+    loss = _soft_cross_entropy(scores, label) if is_soft else _cross_entropy(scores, label)
+    if not smoothing:
+        return loss
+    allowed = scores != -math.inf
+    evenly = -where(allowed, _log_softmax(scores), 0.0).sum(-1) / allowed.sum(-1)
+    return (1 - smoothing) * loss + smoothing * evenly
+
+
+def _soft_cross_entropy(scores: Tensor, targets: TensorLike) -> Tensor:
+    targets = as_tensor("cross_entropy", targets)
+    if targets.shape != scores.shape or not scores.shape:
+        raise TypeError(
+            f"[cross_entropy] expected integer labels, got float32 of shape {targets.shape}; "
+            f"soft targets need the scores' shape, {scores.shape}"
+        )
+    # A masked class with no probability adds nothing, where the product would be NaN.
+    counted = (targets != 0) | (scores != -math.inf)
+    return -(targets * where(counted, _log_softmax(scores), 0.0)).sum(-1)
 
 
 def _along(name: str, on_last_axis: "_core.Operation[Tensor]", x: TensorLike, axis: int) -> Tensor:
