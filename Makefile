@@ -10,7 +10,7 @@ TESTS ?=
 DATA ?= $(or $(PLAIT_DATA),$(wildcard ../shared/data))
 
 INSTALL := $(BIN)/pip install --quiet $(PIP_FLAGS)
-CORE_TESTS := $(wildcard $(addprefix tests/,engine ops nn optim memory threads))
+CORE_TESTS := $(wildcard $(addprefix tests/,engine passes ops nn optim memory threads))
 LOWEST_TESTS := $(addprefix tests/,cli tagger io released engine/test_exports.py \
 	threads/test_map.py pserver/test_processes.py cluster/test_run.py cluster/test_distribute.py)
 

@@ -93,6 +93,7 @@ void set_hook(Graph& graph, nb::object hook) {
   if (hook.is_none()) hook.reset();
   const Graph::Use use(graph, true);
   std::swap(graph.*member, hook);
+  graph.takes_programs = graph.runs_passes && !graph.after_recording;
 }
 
 // The current graphs are a linked list of (graph, the thread that entered it, the entry before).

@@ -2,6 +2,8 @@
 
 #include "bindings/arrays.h"
 #include "bindings/custom.h"
+#include "ops/elementwise.h"
+#include "ops/matrix_product.h"
 
 namespace plait {
 namespace {
@@ -34,11 +36,30 @@ nb::dict export_leaves(Graph& graph) {
   return leaves;
 }
 
+// A compiled function records nodes that the passes have made. A fused one's last attribute is its
+// list of (function, arguments), and a merged product's is the slot of the input that its parts
+// share.
+void describe_passes(const Signature& signature, nb::list& attributes) {
+  const auto* elementwise = dynamic_cast<const Elementwise*>(signature.primitive.get());
+  if (elementwise && elementwise->is_fused()) {
+    nb::list calls;
+    for (const auto& [function, arguments] : elementwise->formula.calls) {
+      nb::list given;
+      for (size_t k = 0; k < function->arity; ++k) given.append(arguments[k]);
+      calls.append(nb::make_tuple(function->name, given));
+    }
+    attributes.append(calls);
+  } else if (signature.is_product && signature.parts > 1) {
+    attributes.append(signature.plan<MatrixProduct::Plan>().rows_slot);
+  }
+}
+
 // The fields of Python's `RecordedNodes`. The members have one signature.
 nb::tuple export_nodes(const Tape& tape, std::span<const NodeId> members, size_t batch) {
   const Signature& signature = *tape[members[0]].signature;
   nb::list attributes, types, nodes, operands;
   for (int64_t value : signature.attributes) attributes.append(value);
+  describe_passes(signature, attributes);
   for (NodeId id : members) nodes.append(id);
   for (size_t slot = 0; slot < signature.operands.size(); ++slot) {
     nb::list places;

@@ -8,7 +8,9 @@
 namespace plait {
 
 Graph::Graph(std::shared_ptr<Pool> pool, bool with_gradients, bool batching, bool passes)
-    : tape_(with_gradients, host(), find_primitive("cast")),
+    : takes_programs(passes),
+      runs_passes(passes),
+      tape_(with_gradients, host(), find_primitive("cast")),
       evaluator_(std::in_place, tape_, std::move(pool), Evaluator::Settings{batching, passes}) {}
 
 void Graph::wait_for_turn() {

@@ -81,6 +81,11 @@ class Graph {
   nb::object before_computing;
   nb::object after_recording;
 
+  // Whether a compiled function may record its fused nodes here, in place of what it says.
+  std::atomic<bool> takes_programs;
+  const bool runs_passes;
+  bool is_trace = false;  // Of a function that is being compiled.
+
  private:
   struct Cut {
     uint64_t number;

@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "bindings/arrays.h"
+#include "bindings/compile/compiled.h"
 
 namespace plait {
 namespace {
@@ -108,6 +109,11 @@ Handle& Handle::of(nb::handle object) {
   return self_of(object.ptr());
 }
 
+Handle* Handle::or_null(nb::handle object) {
+  const bool light = Py_TYPE(object.ptr())->tp_dealloc == deallocate;
+  return light || PyObject_TypeCheck(object.ptr(), handle_type) ? &self_of(object.ptr()) : nullptr;
+}
+
 PyTypeObject* Handle::checked_class(nb::handle candidate) {
   auto* type = reinterpret_cast<PyTypeObject*>(candidate.ptr());
   if (!PyType_Check(candidate.ptr()) || !PyType_IsSubtype(type, handle_type)) {
@@ -139,6 +145,7 @@ const Type& Handle::type() const {
 }
 
 std::shared_ptr<Array> Handle::value() const {
+  if (!std::holds_alternative<Constant>(target)) before_read();
   if (const InGraph* place = in_graph()) {
     try {
       return place->graph->read(*place);

@@ -20,6 +20,7 @@ struct Handle {
   // These check what they are given.
   static Handle& of(nb::handle object);
   static PyTypeObject* checked_class(nb::handle candidate);
+  static Handle* or_null(nb::handle object);
 
   static nb::object make(PyTypeObject* type, Target target);
 
@@ -27,6 +28,13 @@ struct Handle {
   const Constant& constant() const;
   const Parameter& parameter() const;
   const Type& type() const;
+  // The tensor as an operand on the graph's tape. It needs a Use.
+  Ref operand_in(Graph& graph, bool by_rows) const {
+    if (const InGraph* place = in_graph()) return graph.find(*place);
+    const auto* weights = std::get_if<Parameter>(&target);
+    if (!weights) return graph.tape().constant(constant());
+    return graph.parameter(&header, *weights, by_rows);
+  }
   // A private copy if it is in a graph; otherwise the stored elements themselves.
   std::shared_ptr<Array> value() const;
 

@@ -5,6 +5,7 @@
 #include "backend/cpu/kernels/kernels.h"
 #include "base/workers.h"
 #include "bindings/bind.h"
+#include "bindings/compile/compiled.h"
 #include "bindings/handle.h"
 
 NB_MODULE(_core, module) {
@@ -20,6 +21,7 @@ NB_MODULE(_core, module) {
   bind_handle(module);
   bind_graph(module);
   bind_operations(module);
+  bind_compiled(module);
   bind_trace(module);
   bind_weights(module);
   bind_tables(module);

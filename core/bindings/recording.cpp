@@ -73,11 +73,9 @@ class Call {
   Ref operand(Graph& graph, PyObject* argument, size_t slot) const {
     const Handle* handle = handle_in(argument);
     if (!handle) return literal(graph.tape(), argument);
-    if (const Handle::InGraph* place = handle->in_graph()) return graph.find(*place);
-    const auto* weights = std::get_if<Handle::Parameter>(&handle->target);
-    if (!weights) return graph.tape().constant(handle->constant());
-    const bool by_rows = slot == 0 && operation_.primitive->reads_rows(attributes_);
-    return graph.parameter(argument, *weights, by_rows);
+    const bool is_parameter = std::holds_alternative<Handle::Parameter>(handle->target);
+    return handle->operand_in(
+        graph, is_parameter && slot == 0 && operation_.primitive->reads_rows(attributes_));
   }
 
   struct Results {

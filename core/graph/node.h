@@ -20,10 +20,11 @@ struct Ref : Operand {
 struct Node {
   enum class Kind : uint8_t {
     computed,
-    literal,   // One number, which the node itself holds.
-    constant,  // An Array.
-    weights,   // A parameter that is used whole.
-    table,     // A parameter that is read by rows.
+    literal,      // One number, which the node itself holds.
+    constant,     // An Array.
+    weights,      // A parameter that is used whole.
+    placeholder,  // An input of a function that is being traced.
+    table,        // A parameter that is read by rows.
   };
   enum class State : uint8_t {
     pending,

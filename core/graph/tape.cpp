@@ -47,6 +47,18 @@ Ref Tape::constant(const std::shared_ptr<Array>& array) {
   });
 }
 
+Ref Tape::placeholder(const Type& type) {
+  const Ref leaf = add_leaf(Node::Kind::placeholder, signatures.intern(type));
+  nodes_[leaf.node].source = uint32_t(sources_.size());
+  sources_.push_back({nullptr, nullptr, leaf});
+  has_placeholders_ = true;
+  return leaf;
+}
+
+void Tape::refuse_placeholders() const {
+  if (has_placeholders_) fail(Fault::state, "expected no values to be needed inside plait.compile");
+}
+
 Ref Tape::parameter(const std::shared_ptr<Weights>& weights, bool by_rows) {
   if (!snapshot_) snapshot();
   const auto kind = by_rows ? Node::Kind::table : Node::Kind::weights;
@@ -174,6 +186,7 @@ void Tape::require_weights() const {
 }
 
 void Tape::bind_weights() {
+  refuse_placeholders();
   for (; bound_sources_ < sources_.size() && !weights_ended_; ++bound_sources_) {
     Source& source = sources_[bound_sources_];
     Node& leaf = nodes_[source.leaf.node];
@@ -242,6 +255,7 @@ Ref Tape::whole_of(NodeId id) const {
 
 const std::byte* Tape::read(Ref ref) const {
   const Node& node = nodes_[ref.node];
+  if (!node.is_input()) refuse_placeholders();
   if (node.kind == Node::Kind::literal) return reinterpret_cast<const std::byte*>(&node.literal);
   return device.read(node.value + ref.offset * item_size(ref.type->dtype), ref.type->bytes());
 }

@@ -12,7 +12,7 @@ namespace plait {
 // The record of a graph's operations, in the order that they were written.
 class Tape {
  public:
-  // A leaf's storage: one of the two.
+  // A leaf's storage: one of the two, or for a placeholder neither.
   struct Source {
     std::shared_ptr<Array> array;
     std::shared_ptr<Weights> weights;
@@ -28,13 +28,20 @@ class Tape {
     constexpr DType dtype = std::is_same_v<T, float>  ? DType::float32
                             : std::is_same_v<T, bool> ? DType::boolean
                                                       : DType::int64;
+    int64_t bits = 0;
+    std::memcpy(&bits, &value, sizeof value);
+    return literal(dtype, bits);
+  }
+  Ref literal(DType dtype, int64_t bits) {
     const Type*& type = scalar_types_[size_t(dtype)];
     if (!type) type = signatures.intern(Type({}, dtype));
     const Ref ref = add_leaf(Node::Kind::literal, type);
-    std::memcpy(&nodes_[ref.node].literal, &value, sizeof value);
+    nodes_[ref.node].literal = bits;
     return ref;
   }
 
+  // An input of a function that is being traced. Nothing on this tape can be computed afterwards.
+  Ref placeholder(const Type& type);
   Ref constant(const std::shared_ptr<Array>& array);
   Ref parameter(const std::shared_ptr<Weights>& weights, bool by_rows);
 
@@ -81,6 +88,7 @@ class Tape {
         {.literal = 0, .size = uint32_t(type->size), .kind = kind, .state = Node::State::ready});
     return {{NodeId(nodes_.size() - 1), 0}, type};
   }
+  void refuse_placeholders() const;
   void reserve() {
     if (!nodes_.has_room(1)) grow();
   }
@@ -105,6 +113,7 @@ class Tape {
   std::array<const Type*, 3> scalar_types_{};
   std::vector<uint64_t> key_words_;
   size_t work_ = 0;
+  bool has_placeholders_ = false;
 };
 
 }  // namespace plait

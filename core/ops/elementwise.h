@@ -19,13 +19,14 @@ class Elementwise : public Mapped {
                                                 size_t slot,
                                                 const std::shared_ptr<const Primitive>& inner);
 
+  bool is_fused() const { return formula.calls.size() > 1; }
+
   DType operand_dtype(size_t slot, DType given, DType common) const override;
   Type infer(Signature& signature) const override;
 
  private:
   Elementwise(std::string name, const Formula& formula);
 
-  bool is_fused() const { return formula.calls.size() > 1; }
   Function::Typing typing() const { return formula.calls.back().function->typing; }
 };
 

@@ -225,6 +225,24 @@ def any_lengths(g):
     return lambda: function(g.pick((g.random.randint(1, 9), k)))
 
 
+def compiled(g):
+    """Whether it is traced depends on the graph: one without passes runs the function itself."""
+    (k,), rows = g.shape(1, 1), g.random.choice([0, 0, 1])
+    first, second, table = g.parameter((k, k)), g.parameter((k, k)), g.parameter((3, k))
+
+    @plait.compile
+    def cell(x, pair, row):
+        gate, fresh = plait.sigmoid(x @ first), plait.tanh(x @ second)
+        mixed = gate * plait.dropout(fresh) + (1 - gate) * pair[0] * table[row]
+        return mixed @ first.T, pair[1][..., :1]
+
+    def move():
+        shape = (*[g.random.randint(1, 3)] * rows, k)
+        return cell(g.pick(shape), [g.pick((k,)), g.pick(shape)], g.random.randrange(2))
+
+    return move
+
+
 def joining(g):
     shape, count = g.shape(1, 2), g.random.randint(1, 4)
     axis = g.random.randrange(len(shape))
@@ -271,6 +289,6 @@ def reduction(g):
 
 MOVES = [
     *(smooth, kinked, arithmetic, arithmetic, product, product, repeated_product, layer),
-    *(gates, repeated_words, any_lengths, any_lengths),
+    *(gates, repeated_words, any_lengths, any_lengths, compiled),
     *(column_layer, cell, joining, rearranging, reduction),
 ]

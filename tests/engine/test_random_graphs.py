@@ -23,7 +23,7 @@ WAYS = [
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_every_way_agrees_with_the_array_executor(seed):
-    model = RandomGraph(seed)
+    model = RandomGraph(seed, passes=False)
     oracle = ArrayExecutor(model.graph, np.float64)
     values, gradients = [oracle.value(x) for x in model.results], oracle.grad(model.loss)
     for way in WAYS:

@@ -2,6 +2,7 @@
 
 from plait import _base
 from plait._base import get_num_threads, instruction_set, set_num_threads
+from plait.engine._compile import compile
 from plait.engine._gradients import Gradients, grad, vjp
 from plait.engine._graph import Graph
 from plait.engine._parameter import Parameter
@@ -13,6 +14,7 @@ __all__ = [
     "Graph",
     "Parameter",
     "Tensor",
+    "compile",
     "get_num_threads",
     "grad",
     "instruction_set",

@@ -1,6 +1,7 @@
 """What the other packages of plait use of this one. None of it is public."""
 
 from plait.engine import _layout as layout
+from plait.engine._compile import Compiled, compile_cell
 from plait.engine._gradients import Entry, from_entries, gradients_of
 from plait.engine._gradients import _dense as dense
 from plait.engine._graph import Model, Place, RecordedNodes, Type, draw_key, graph_for
@@ -18,9 +19,11 @@ from plait.engine._random import (
 from plait.engine._reductions import Axes, axis_numbers, power_norm
 from plait.engine._shortcuts import layer_shortcut, list_shortcut, shortcut
 from plait.engine._tensor import TensorLike
+from plait.engine._watching import Watched
 
 __all__ = [
     "Axes",
+    "Compiled",
     "Entry",
     "Model",
     "Place",
@@ -28,10 +31,12 @@ __all__ = [
     "Stream",
     "TensorLike",
     "Type",
+    "Watched",
     "as_indices",
     "as_shape",
     "as_tensor",
     "axis_numbers",
+    "compile_cell",
     "dense",
     "draw_key",
     "eager_stream",

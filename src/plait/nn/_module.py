@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 from plait import _core
 from plait._base import Array, between_commits
 from plait.engine import Parameter, Tensor
-from plait.engine.internal import read_weights
+from plait.engine.internal import Compiled, Watched, read_weights
 from plait.saving import LoadReport
 from plait.saving.internal import Checkpointed, Inventory, load_state
 
@@ -17,7 +17,7 @@ class KeptElsewhere:
     _why_not_saved: str
 
 
-class Module(Checkpointed):
+class Module(Checkpointed, Watched):
     """Anything made of parameters. A subclass sets attributes, and needs no `super().__init__()`.
 
     Parameters are found in its attributes, and in the modules, lists, tuples and dicts there.
@@ -139,7 +139,7 @@ class _Member(NamedTuple):
 
 
 _NOT_SEARCHED = (set, frozenset, deque)
-_WALKED = (Tensor, Module, KeptElsewhere, list, tuple, dict, *_NOT_SEARCHED)
+_WALKED = (Compiled, Tensor, Module, KeptElsewhere, list, tuple, dict, *_NOT_SEARCHED)
 
 
 def _walk(root: object) -> Iterator[_Member]:
@@ -148,6 +148,7 @@ def _walk(root: object) -> Iterator[_Member]:
     stack: list[tuple[object, str, object, tuple[str, ...]]] = [(root, "", None, ())]
     while stack:
         value, path, holder, owners = stack.pop()
+        value = value.__wrapped__ if isinstance(value, Compiled) else value
         is_first = id(value) not in first_paths
         first_path = first_paths.setdefault(id(value), path)
         yield _Member(value, path, first_path, holder, owners, is_first)

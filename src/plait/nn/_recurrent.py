@@ -12,7 +12,7 @@ import numpy as np
 from plait import ops
 from plait._base import describe, real_number
 from plait.engine import Parameter, Tensor
-from plait.engine.internal import TensorLike, operation
+from plait.engine.internal import TensorLike, as_tensor, compile_cell, operation
 from plait.nn import _initial
 from plait.nn._module import Module
 
@@ -21,6 +21,7 @@ _State = TypeVar("_State")
 _lstm_affine, _gru_affine = operation("affine", name="LSTM"), operation("affine", name="GRU")
 _lstm_cell = cast(Callable[..., tuple[Tensor, Tensor]], operation("lstm_cell", name="LSTM"))
 _join = operation("concat", axis=-1)
+_FORGET_BIAS = 0.0  # It is part of the learned bias instead.
 
 
 class LSTMCell(Module):
@@ -37,13 +38,24 @@ class LSTMCell(Module):
         self, x: TensorLike, state: tuple[Tensor, Tensor] | None = None
     ) -> tuple[Tensor, Tensor]:
         """The next state, (h, c). Without `state`, it starts from zeros."""
-        gates = _lstm_affine(x, self.input_weight, self.bias)
-        if state is None:
-            return _lstm_cell(gates, 0.0, 0.0)
-        if not isinstance(state, (tuple, list)) or len(state) != 2:
-            raise TypeError(f"[LSTM] expected a state (h, c), got {describe(state)}")
-        gates = _lstm_affine(state[0], self.state_weight, gates)
-        return _lstm_cell(gates, 0.0, state[1])
+        return _lstm_step(self.input_weight, self.state_weight, self.bias, x, state)
+
+    def _scan(self, xs: list[Tensor], state: Any) -> tuple[list[Tensor], Any]:
+        return _compiled_lstm_step._scan(xs, state, self.input_weight, self.state_weight, self.bias)
+
+
+def _lstm_step(
+    input_weight: Tensor, state_weight: Tensor, bias: Tensor, x: TensorLike, state: Any
+) -> tuple[Tensor, Tensor]:
+    gates = _lstm_affine(x, input_weight, bias)
+    if state is None:
+        return _lstm_cell(gates, _FORGET_BIAS, 0.0)
+    if not isinstance(state, (tuple, list)) or len(state) != 2:
+        raise TypeError(f"[LSTM] expected a state (h, c), got {describe(state)}")
+    return _lstm_cell(_lstm_affine(state[0], state_weight, gates), _FORGET_BIAS, state[1])
+
+
+_compiled_lstm_step = compile_cell(_lstm_step)
 
 
 class GRUCell(Module):
@@ -61,16 +73,36 @@ class GRUCell(Module):
 
     def __call__(self, x: TensorLike, state: Tensor | None = None) -> Tensor:
         """The next state. Without `state`, it starts from zeros."""
-        from_input = _gru_affine(x, self.input_weight, self.input_bias)
-        if state is None:
-            # These zeros are computed from the input, so that they belong to the input's graph.
-            state = ops.where(False, from_input[..., : len(self.state_weight)], 0.0)
-        from_state = _gru_affine(state, self.state_weight, self.state_bias)
-        resets, updates, (given, recalled) = zip(
-            ops.split(from_input, 3, -1), ops.split(from_state, 3, -1), strict=True
+        state = None if state is None else as_tensor("GRU", state)
+        return cast(Tensor, _gru_step(*self._weights(), as_tensor("GRU", x), state))
+
+    def _scan(self, xs: list[Tensor], state: Any) -> tuple[list[Tensor], Any]:
+        return _gru_step._scan(
+            xs, None if state is None else as_tensor("GRU", state), *self._weights()
         )
-        candidate = ops.tanh(given + ops.sigmoid(ops.add_n(resets)) * recalled)
-        return candidate + ops.sigmoid(ops.add_n(updates)) * (state - candidate)
+
+    def _weights(self) -> tuple[Tensor, ...]:
+        return self.input_weight, self.input_bias, self.state_weight, self.state_bias
+
+
+@compile_cell
+def _gru_step(
+    input_weight: Tensor,
+    input_bias: Tensor,
+    state_weight: Tensor,
+    state_bias: Tensor,
+    x: Tensor,
+    state: Tensor | None,
+) -> Tensor:
+    x_reset, x_update, x_candidate = ops.split(_gru_affine(x, input_weight, input_bias), 3, -1)
+    if state is None:
+        # These zeros are computed from the input, so that they belong to the input's graph.
+        state = ops.where(False, x_reset, 0.0)
+    h_reset, h_update, h_candidate = ops.split(_gru_affine(state, state_weight, state_bias), 3, -1)
+    if state.shape != x_reset.shape:
+        raise ValueError(f"[GRU] expected a state of shape {x_reset.shape}, got {state.shape}")
+    candidate = ops.tanh(x_candidate + ops.sigmoid(x_reset + h_reset) * h_candidate)
+    return candidate + ops.sigmoid(x_update + h_update) * (state - candidate)
 
 
 class _Recurrent(Module, Generic[_State]):
@@ -121,9 +153,12 @@ class _Recurrent(Module, Generic[_State]):
         return sequence, last
 
     def _run(self, index: int, sequence: list[Any], last: list[_State | None]) -> list[Tensor]:
-        # Calling the bound `__call__` method costs half as much as calling the cell.
-        step, state = self.cells[index].__call__, last[index]  # type: ignore[operator]
-        states = [state := step(x, state) for x in sequence]
+        cell, state = self.cells[index], last[index]
+        # A cell of the user's own may do anything, so only plait's are compiled.
+        if type(cell) in (LSTMCell, GRUCell) and set(map(type, sequence)) == {Tensor}:
+            outputs, last[index] = cast(LSTMCell, cell)._scan(sequence, state)
+            return outputs
+        states = [state := cell(x, state) for x in sequence]
         last[index] = state
         return self._outputs(states)
 

@@ -1,22 +1,16 @@
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 from plait import ops
 from plait._base import describe
 from plait.engine import Tensor
-from plait.engine.internal import TensorLike, operation
+from plait.engine.internal import TensorLike, as_tensor, compile_cell, operation
 from plait.nn import _initial
 from plait.nn._module import Module
 
 _affine = operation("affine", name="TreeLSTM")
 
-
-def _tree_cell(gates: Tensor, *rest: Tensor) -> tuple[Tensor, Tensor]:
-    admit, emit, candidate = ops.split(gates, 3, -1)
-    cell = ops.sigmoid(admit) * ops.tanh(candidate)
-    for forget, child in zip(rest[: len(rest) // 2], rest[len(rest) // 2 :], strict=True):
-        cell = cell + ops.sigmoid(forget) * child
-    return ops.sigmoid(emit) * ops.tanh(cell), cell
+_State = tuple[Tensor, Tensor]
 
 
 class TreeLSTM(Module):
@@ -43,23 +37,22 @@ class TreeLSTM(Module):
     ) -> tuple[Tensor, Tensor]:
         """The node's state, (h, c), from its children's. A node with children may have no `x`."""
         if x is not None and isinstance(children, (tuple, list)) and not children:
-            return _tree_cell(_affine(x, self.input_weight, self.bias))
-        states, cells = self._unzipped(children)
-        gates: Tensor = self.bias
-        forget: Tensor = self.forget_bias
-        if x is not None:
-            gates = _affine(x, self.input_weight, gates)
-            forget = _affine(x, self.forget_input_weight, forget)
-        if self.arity is None:
-            joined = ops.add_n(states) if len(states) > 1 else states[0]
-            forgets = [_affine(state, self.forget_weights[0], forget) for state in states]
-        else:
-            joined = ops.concat(states, -1)
-            forgets = [_affine(joined, weight, forget) for weight in self.forget_weights]
-        gates = _affine(joined, self.child_weight, gates)
-        return _tree_cell(gates, *forgets, *cells)
+            return cast(_State, _leaf(self.input_weight, self.bias, as_tensor("TreeLSTM", x)))
+        self._check(children)
+        state = _branch(
+            self.input_weight,
+            self.bias,
+            self.forget_input_weight,
+            self.forget_bias,
+            self.child_weight,
+            self.forget_weights,
+            self.arity is None,
+            None if x is None else as_tensor("TreeLSTM", x),
+            children,
+        )
+        return cast(_State, state)
 
-    def _unzipped(self, children: Any) -> tuple[list[Tensor], list[Tensor]]:
+    def _check(self, children: Any) -> None:
         if not isinstance(children, (tuple, list)):
             raise TypeError(f"[TreeLSTM] expected a list of children, got {describe(children)}")
         if not children:
@@ -68,12 +61,53 @@ class TreeLSTM(Module):
             raise ValueError(
                 f"[TreeLSTM] expected {self.arity} children or none, got {len(children)}"
             )
-        states, cells = [], []
         for child in children:
             if not isinstance(child, (tuple, list)) or len(child) != 2:
                 raise TypeError(
                     f"[TreeLSTM] expected a child's state (h, c), got {describe(child)}"
                 )
-            states.append(child[0])
-            cells.append(child[1])
-        return states, cells
+
+
+@compile_cell
+def _leaf(input_weight: Tensor, bias: Tensor, x: Tensor) -> _State:
+    return _cell(_affine(x, input_weight, bias), [], [])
+
+
+@compile_cell
+def _branch(
+    input_weight: Tensor,
+    gates: Tensor,
+    forget_input_weight: Tensor,
+    forget: Tensor,
+    child_weight: Tensor,
+    forget_weights: list[Tensor],
+    sums_children: bool,
+    x: Tensor | None,
+    children: Sequence[_State],
+) -> _State:
+    """`gates` and `forget` start as their biases."""
+    states, cells = zip(*children, strict=True)
+    if x is not None:
+        gates = _affine(x, input_weight, gates)
+        forget = _affine(x, forget_input_weight, forget)
+    if sums_children:
+        joined = ops.add_n(states) if len(states) > 1 else states[0]
+        forgets = [_affine(state, forget_weights[0], forget) for state in states]
+    else:
+        joined = ops.concat(states, -1)
+        forgets = [_affine(joined, weight, forget) for weight in forget_weights]
+    return _cell(_affine(joined, child_weight, gates), forgets, cells)
+
+
+def _cell(gates: Tensor, forgets: list[Tensor], children: Sequence[TensorLike]) -> _State:
+    admit, emit, candidate = ops.split(gates, 3, -1)
+    cell = ops.sigmoid(admit) * ops.tanh(candidate)
+    for forget, given in zip(forgets, children, strict=True):
+        child = as_tensor("TreeLSTM", given)
+        if not child.shape == forget.shape == cell.shape:
+            raise ValueError(
+                f"[TreeLSTM] expected a child's state of shape {cell.shape}, "
+                f"got {forget.shape} and {child.shape}"
+            )
+        cell = cell + ops.sigmoid(forget) * child
+    return ops.sigmoid(emit) * ops.tanh(cell), cell

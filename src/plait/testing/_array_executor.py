@@ -9,7 +9,7 @@ import numpy as np
 from plait import _core
 from plait._base import DTYPES, FLOAT32, Array, describe
 from plait.engine.internal import Place, RecordedNodes, Type
-from plait.testing._array_rules import RULES, Rule
+from plait.testing._combined_rules import rule_for
 
 
 class ArrayExecutor:
@@ -39,7 +39,7 @@ class ArrayExecutor:
             ).ravel()
         with np.errstate(all="ignore"):
             for batch in self._batches:
-                output = _rule(batch).forward(*self._inputs(batch))
+                output = rule_for(batch).forward(*self._inputs(batch))
                 output = np.asarray(output, self._dtype(batch.result_type))
                 rows = output.reshape(len(batch.nodes), -1 if output.size else 0)
                 self._values.update(zip(batch.nodes, rows, strict=True))
@@ -65,7 +65,7 @@ class ArrayExecutor:
         shape = ((batch.parts,) if batch.parts > 1 else ()) + batch.result_type[0]
         own = [(node, 0) for node in batch.nodes]
         gradient, output = _stack(gradients, own, shape), _stack(self._values, own, shape)
-        flows = _rule(batch).backward(gradient, output, *self._inputs(batch))
+        flows = rule_for(batch).backward(gradient, output, *self._inputs(batch))
         for flow, places, (shape, _) in zip(
             flows, batch.operands, batch.operand_types, strict=True
         ):
@@ -88,10 +88,6 @@ class ArrayExecutor:
                 f"got {describe(tensor)}"
             )
         return place
-
-
-def _rule(batch: RecordedNodes) -> Rule:
-    return batch.custom_rule or RULES[batch.primitive](*batch.attributes)
 
 
 def _part(arrays: dict[int, Array], place: Place, shape: tuple[int, ...]) -> Array:

@@ -1,6 +1,6 @@
 """The LSTMs that have four gates, side by side in one pair of matrices."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,6 @@ _cell: Callable[..., Any] = operation("lstm_cell", name="add_input")
 class _FusedLSTMBuilder(MaskedRNNBuilder):
     _has_cell = True
     _forget_bias = 1.0
-    _is_plain = True  # Whether a step is just two products and the fused cell.
 
     def _add_layer(self, inputs: int) -> list[Parameters]:
         return self._add_gate(4 * self._hidden, inputs, self._hidden)
@@ -34,44 +33,17 @@ class _FusedLSTMBuilder(MaskedRNNBuilder):
         return run.weights(self._layers[layer])
 
     def _step(self, run: Run, layer: int, x: Expression, old: LayerState) -> Any:
-        as_stored = self._is_plain and run.use.update
-        w, u, b = self._layers[layer] if as_stored else self._weights(run, layer)
-        bias = self._forget_bias
-        if self._input_rate:
-            x = run.drop(x, self._input_rate, layer, "x")
+        (w, u, b), bias = self._weights(run, layer), self._forget_bias
+        x = run.drop(x, self._input_rate, layer, "x")
         if not old:
             return _cell(affine(w, x, b), bias, 0.0)
-        h, c = old
-        if self._state_rate:
-            h = run.drop(h, self._state_rate, layer, "h")
+        h, c = run.drop(old[0], self._state_rate, layer, "h"), old[1]
         gates = affine(u, h, affine(w, x, b))
         try:
             return _cell(gates, bias, c)
         except ValueError:  # One of the two may need broadcasting to the other's batch.
             batch = common_batch("add_input", gates._shape[0], c._shape[0])
         return _cell(with_batch(gates, batch), bias, with_batch(c, batch))
-
-    def _transduce(
-        self, run: Run, xs: list[Expression], states: Sequence[LayerState]
-    ) -> list[Expression]:
-        if self._input_rate or self._state_rate or not self._is_plain:
-            return super()._transduce(run, xs, states)
-        bias = self._forget_bias
-        state: Any
-        for layer, state in enumerate(states):
-            w, u, b = run.weights(self._layers[layer])
-            outputs = []
-            for x in xs:
-                if state is None:
-                    state = _cell(affine(w, x, b), bias, 0.0)
-                else:
-                    try:
-                        state = _cell(affine(u, state[0], affine(w, x, b)), bias, state[1])
-                    except ValueError:
-                        state = self._step(run, layer, x, state)
-                outputs.append(state[0])
-            xs = outputs
-        return xs
 
 
 class CompactVanillaLSTMBuilder(_FusedLSTMBuilder):
@@ -81,7 +53,9 @@ class CompactVanillaLSTMBuilder(_FusedLSTMBuilder):
     def set_weightnoise(self, std: float) -> None:
         """Add Gaussian noise to the weights at each step."""
         self._weight_noise = real_number("set_weightnoise", "a deviation", std)
-        self._is_plain = not self._weight_noise
+
+    def _is_deterministic(self) -> bool:
+        return super()._is_deterministic() and not self._weight_noise
 
     def _weights(self, run: Run, layer: int) -> Weights:
         weights = super()._weights(run, layer)
@@ -107,7 +81,6 @@ class VanillaLSTMBuilder(_FusedLSTMBuilder):
         self._norm_collection = model if ln_lstm else None
         self._layer_norms: list[list[Parameters]] = []
         super().__init__(layers, input_dim, hidden_dim, model)
-        self._is_plain &= not ln_lstm
         self._spec += (bool(ln_lstm), self._forget_bias)
 
     def _add_layer(self, inputs: int) -> list[Parameters]:
@@ -125,7 +98,7 @@ class VanillaLSTMBuilder(_FusedLSTMBuilder):
 
     def _step(self, run: Run, layer: int, x: Expression, old: LayerState) -> Any:
         if not self._layer_norms:
-            return _FusedLSTMBuilder._step(self, run, layer, x, old)  # Cheaper than super().
+            return super()._step(run, layer, x, old)
         w, u, b = self._weights(run, layer)
         h_gain, h_bias, x_gain, x_bias, c_gain, c_bias = run.weights(self._layer_norms[layer])
         sums = b + layer_norm(w * run.drop(x, self._input_rate, layer, "x"), x_gain, x_bias)
@@ -143,8 +116,6 @@ LSTMBuilder = VanillaLSTMBuilder
 
 class SparseLSTMBuilder(VanillaLSTMBuilder):
     """A vanilla LSTM with a mask, of zeros and ones, over each matrix."""
-
-    _is_plain = False
 
     def _add_weights(self, inputs: int) -> list[Parameters]:
         add, rows = self._collection.add_parameters, 4 * self._hidden

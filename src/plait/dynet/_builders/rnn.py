@@ -19,7 +19,7 @@ from plait.dynet._operations.elementwise import nobackprop
 from plait.dynet._operations.inputs import inputTensor, zeros
 from plait.dynet._operations.random import masked
 from plait.engine import Graph
-from plait.engine.internal import draw_key
+from plait.engine.internal import compile_cell, draw_key
 
 # One layer's (h,), or for an LSTM (h, c). None stands for zeros, and saves their products.
 LayerState = tuple[Expression, ...] | None
@@ -74,9 +74,17 @@ class RNNBuilder:
     def _output(self, run: "Run", h: Expression) -> Expression:
         return h
 
+    def _is_deterministic(self) -> bool:
+        """Whether a step depends on nothing but its input, its state and the weights."""
+        return not (self._input_rate or self._state_rate)
+
     def _transduce(
         self, run: "Run", xs: list[Expression], states: Sequence[LayerState]
     ) -> list[Expression]:
+        if self._is_deterministic():
+            for layer, state in enumerate(states):
+                xs, _ = _compiled_step._scan(xs, state, self, layer, run.use.update)
+            return xs
         for layer, state in enumerate(states):
             xs = [(state := self._step(run, layer, x, state))[0] for x in xs]
         return [self._output(run, h) for h in xs]
@@ -176,6 +184,14 @@ class Run:
             )
 
 
+@compile_cell
+def _compiled_step(
+    builder: RNNBuilder, layer: int, update: bool, x: Expression, old: LayerState
+) -> Any:
+    run = Run(builder, getattr(x, "_graph", None) or current_graph(), GraphUse(update))
+    return builder._step(run, layer, x, old)
+
+
 class RNNState:
     """A position in a sequence. It never changes, so several inputs can follow one state."""
 
@@ -198,8 +214,12 @@ class RNNState:
         builder = run.builder
         if type(x) is not Expression or x._graph is not run.graph:
             run.check("add_input", x)
+        compiled = builder._is_deterministic()
         for layer, old in enumerate(self._layers):
-            new = builder._step(run, layer, x, old)
+            if compiled:
+                new = _compiled_step(builder, layer, run.use.update, x, old)
+            else:
+                new = builder._step(run, layer, x, old)
             layers.append(new)
             x = new[0]
         return RNNState(run, layers, self, builder._output(run, x) if builder._input_rate else x)

@@ -26,7 +26,8 @@ def reset_random_seed(seed: int) -> None:
 
 def _draw(shape: Shape) -> Expression:
     """Uniform from 0 up to, but not including, 1."""
-    return _uniform((from_core(np.array([draw_key(current_graph())])),), *shape)
+    key: object = draw_key(current_graph())  # Inside `plait.compile` it is an expression already.
+    return _uniform((from_core(np.array([key])) if isinstance(key, int) else key,), *shape)
 
 
 def _draw_normal(shape: Shape) -> Expression:

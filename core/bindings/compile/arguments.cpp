@@ -1,0 +1,71 @@
+#include "bindings/compile/arguments.h"
+
+namespace plait {
+
+Arguments::Arguments(nb::handle positional, PyObject* keywords) {
+  tensors.reserve(16);
+  words_.reserve(64);
+  add(positional.ptr(), 0);
+  if (keywords && PyDict_Size(keywords) > 0) add(keywords, 0);
+}
+
+void Arguments::add_tensor(PyObject* object, const Handle& handle) {
+  tensors.push_back(nb::borrow(object));
+  if (std::holds_alternative<Handle::Parameter>(handle.target)) {
+    return words_.push_back(reinterpret_cast<uintptr_t>(object));
+  }
+  const Type& type = handle.type();
+  words_.push_back(type.shape.rank() << 2 | size_t(type.dtype));
+  for (int64_t length : type.shape) words_.push_back(uint64_t(length));
+  if (const Handle::InGraph* own = handle.in_graph()) {
+    several_graphs |= place && place->graph != own->graph;
+    place = own;
+  }
+}
+
+// Each value's words start with its class, which says how to read the rest.
+void Arguments::add(PyObject* value, size_t depth) {
+  constexpr size_t deepest = 64;
+  PyTypeObject* type = Py_TYPE(value);
+  words_.push_back(reinterpret_cast<uintptr_t>(type));
+  if (const Handle* handle = Handle::or_null(value)) return add_tensor(value, *handle);
+  if (PyTuple_Check(value) || type == &PyList_Type || type == &PyDict_Type) {
+    usable_ &= depth < deepest;
+    if (!usable_) return;
+    // A copy, since another thread could change a list or a dict.
+    const nb::object entries =
+        type == &PyDict_Type ? checked(PyDict_Items(value)) : nb::borrow(value);
+    const nb::object items =
+        PyTuple_Check(value) ? entries : checked(PyList_AsTuple(entries.ptr()));
+    const Py_ssize_t count = PyTuple_GET_SIZE(items.ptr());
+    words_.push_back(uint64_t(count));
+    for (Py_ssize_t at = 0; at < count; ++at) add(PyTuple_GET_ITEM(items.ptr(), at), depth + 1);
+  } else if (type == &PyFloat_Type) {
+    words_.push_back(std::bit_cast<uint64_t>(PyFloat_AS_DOUBLE(value)));
+  } else if (type->tp_hash == PyBaseObject_Type.tp_hash || value == Py_None ||
+             (type->tp_hash == PyObject_HashNotImplemented && type->tp_weaklistoffset != 0 &&
+              nb::hasattr(value, "__dict__") && !nb::hasattr(value, "__len__"))) {
+    words_.push_back(reinterpret_cast<uintptr_t>(value));
+  } else {
+    usable_ &= type->tp_hash != PyObject_HashNotImplemented;
+    settings_.push_back(nb::borrow(value));
+  }
+}
+
+nb::object Arguments::key(bool train) const {
+  if (!usable_) return {};
+  const size_t bytes = words_.size() * sizeof(uint64_t);
+  nb::object packed = checked(PyBytes_FromStringAndSize(nullptr, Py_ssize_t(bytes + 1)));
+  char* data = PyBytes_AS_STRING(packed.ptr());
+  std::memcpy(data, words_.data(), bytes);
+  data[bytes] = train;
+  if (settings_.empty()) return packed;
+  nb::object key = checked(PyTuple_New(Py_ssize_t(1 + settings_.size())));
+  PyTuple_SET_ITEM(key.ptr(), 0, packed.release().ptr());
+  for (size_t at = 0; at < settings_.size(); ++at) {
+    PyTuple_SET_ITEM(key.ptr(), 1 + at, Py_NewRef(settings_[at].ptr()));
+  }
+  return key;
+}
+
+}  // namespace plait

@@ -1,0 +1,31 @@
+// The arguments of a call of a compiled function, taken apart into tensors and a key.
+#pragma once
+
+#include "bindings/handle.h"
+
+namespace plait {
+
+class Arguments {
+ public:
+  // From a tuple, and a dict or null.
+  Arguments(nb::handle positional, PyObject* keywords);
+
+  // Equal for two calls just if one trace serves both. Null if an argument cannot be part of a key.
+  nb::object key(bool train) const;
+
+  // In the order that they appear, through any lists, tuples and dicts. Parameters count too.
+  std::vector<nb::object> tensors;
+  // One of them that is in a graph, if any is.
+  const Handle::InGraph* place = nullptr;
+  bool several_graphs = false;
+
+ private:
+  void add(PyObject* value, size_t depth);
+  void add_tensor(PyObject* object, const Handle& handle);
+
+  std::vector<uint64_t> words_;
+  std::vector<nb::object> settings_;  // Those that are compared by value.
+  bool usable_ = true;
+};
+
+}  // namespace plait

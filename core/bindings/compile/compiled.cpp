@@ -1,0 +1,288 @@
+#include "bindings/compile/compiled.h"
+
+#include <nanobind/stl/vector.h>
+
+#include "base/error.h"
+#include "bindings/compile/arguments.h"
+#include "bindings/recording.h"
+#include "graph/trace.h"
+#include "passes/program.h"
+
+namespace plait {
+namespace {
+
+// A program, and how its inputs and outputs meet Python's objects.
+class Traced {
+ public:
+  // `arguments` are the tensors that the function was traced with, and `keys` the placeholders of
+  // its random draws. `assemble` makes its result from a list of the outputs. If it is None the
+  // result is the one output, and if it is `tuple` the call is spared.
+  Traced(Graph& graph, const std::vector<nb::object>& arguments,
+         const std::vector<nb::object>& keys, const std::vector<nb::object>& outputs,
+         nb::object assemble)
+      : assemble_(std::move(assemble)), key_count_(keys.size()) {
+    const Graph::Use use(graph);
+    std::vector<Ref> refs;
+    for (nb::handle output : outputs) {
+      refs.push_back(graph.find(*Handle::of(output).in_graph()));
+      output_classes_.push_back(nb::borrow(output.type()));
+    }
+    program_.emplace(graph.tape(), refs);
+    for (NodeId leaf : program_->inputs())
+      inputs_.push_back(input_for(graph, leaf, arguments, keys));
+  }
+
+  // Records it in `owner`, and gives the function's result.
+  nb::object call(const nb::object& owner, Graph& graph, const Arguments& arguments) const {
+    std::vector<int64_t> keys(key_count_);
+    for (int64_t& key : keys) key = nb::cast<int64_t>(call_python(owner.attr("_draw_key"), {}));
+    const Timed timed(Timed::recording);
+    nb::object outputs = checked(PyTuple_New(Py_ssize_t(output_classes_.size())));
+    {
+      const Graph::Use use(graph);
+      std::vector<Ref> values = bind_inputs(graph, arguments, keys);
+      program_->record(graph.tape(), values);
+      for (size_t at = 0; at < output_classes_.size(); ++at) {
+        const Ref ref = program_->output(graph.tape(), values, at);
+        PyTuple_SET_ITEM(outputs.ptr(), at, wrap(owner, graph, ref, at).release().ptr());
+      }
+    }
+    return assembled(std::move(outputs));
+  }
+
+  // Whether the function's last `state_size` tensor arguments are a state that it gives back in the
+  // same form, so that it can loop with no Python between the steps.
+  bool can_loop(nb::handle state, size_t state_size) const {
+    const bool same_form = PyTuple_CheckExact(state.ptr())
+                               ? gives_tuple() && nb::len(state) == state_size
+                               : assemble_.is_none();
+    return same_form && key_count_ == 0 && state_size == output_classes_.size() && state_size > 0;
+  }
+
+  // Steps through `inputs` from `at`, for as long as the types stay as they are, and appends each
+  // state's first tensor to `firsts`. The arguments are those of the first step. Gives the last
+  // state.
+  nb::object loop(const nb::object& owner, Graph& graph, const Arguments& arguments,
+                  const nb::tuple& inputs, size_t& at, nb::list& firsts) const {
+    const Timed timed(Timed::recording);
+    const size_t state_size = output_classes_.size(),
+                 first = arguments.tensors.size() - state_size - 1;
+    nb::object state = checked(PyTuple_New(Py_ssize_t(state_size)));
+    {
+      const Graph::Use use(graph);
+      Tape& tape = graph.tape();
+      std::vector<Ref> values = bind_inputs(graph, arguments, {}), moving;
+      for (size_t k = first; k < arguments.tensors.size(); ++k) {
+        moving.push_back(Handle::of(arguments.tensors[k]).operand_in(graph, false));
+      }
+      for (bool steady = true; steady;) {
+        program_->record(tape, values);
+        for (size_t k = 0; k < state_size; ++k) {
+          const Ref ref = program_->output(tape, values, k);
+          steady &= ref.type == moving[1 + k].type;
+          moving[1 + k] = ref;
+        }
+        firsts.append(wrap(owner, graph, moving[1], 0));
+        const Handle* next = ++at < inputs.size() ? Handle::or_null(inputs[at]) : nullptr;
+        const Handle::InGraph* place = next ? next->in_graph() : nullptr;
+        steady = steady && place && place->graph == &graph && place->ref.type == moving[0].type;
+        if (steady) moving[0] = graph.find(*place);
+        for (size_t k = 0; k < inputs_.size(); ++k) {
+          const Input& input = inputs_[k];
+          if (input.kind == Input::argument && input.index >= first)
+            values[k] = moving[input.index - first];
+        }
+      }
+      for (size_t k = 0; k < state_size; ++k) {
+        PyTuple_SET_ITEM(state.ptr(), k, wrap(owner, graph, moving[1 + k], k).release().ptr());
+      }
+    }
+    return assembled(std::move(state));
+  }
+
+ private:
+  struct Input {
+    enum Kind { argument, key, parameter, constant } kind;
+    size_t index = 0;      // Of an argument or a key.
+    bool by_rows = false;  // For a parameter, whether an argument or not.
+    nb::object owner;      // Of a parameter that is no argument.
+    std::shared_ptr<Array> array;
+  };
+
+  static Input input_for(Graph& graph, NodeId leaf, const std::vector<nb::object>& arguments,
+                         const std::vector<nb::object>& keys) {
+    const Node& node = graph.tape()[leaf];
+    if (node.kind == Node::Kind::constant) {
+      return {.kind = Input::constant, .array = graph.tape().sources()[node.source].array};
+    }
+    const bool is_placeholder = node.kind == Node::Kind::placeholder;
+    const auto is_leaf = [&](nb::handle tensor) {
+      const Handle::InGraph* place = Handle::of(tensor).in_graph();
+      return is_placeholder ? place && place->ref.node == leaf
+                            : tensor.is(graph.parameter_at(node.source));
+    };
+    const bool by_rows = node.kind == Node::Kind::table;
+    if (const auto found = std::ranges::find_if(arguments, is_leaf); found != arguments.end()) {
+      return {Input::argument, size_t(found - arguments.begin()), by_rows};
+    }
+    if (is_placeholder)
+      return {Input::key, size_t(std::ranges::find_if(keys, is_leaf) - keys.begin())};
+    return {Input::parameter, 0, by_rows, nb::borrow(graph.parameter_at(node.source))};
+  }
+
+  std::vector<Ref> bind_inputs(Graph& graph, const Arguments& arguments,
+                               const std::vector<int64_t>& keys) const {
+    std::vector<Ref> values(program_->value_count());
+    Ref* value = values.data();
+    for (const Input& input : inputs_) {
+      if (input.kind == Input::constant) {
+        *value++ = graph.tape().constant(input.array);
+        continue;
+      }
+      if (input.kind == Input::key) {
+        *value++ = graph.tape().literal(keys.at(input.index));
+        continue;
+      }
+      const nb::handle given =
+          input.kind == Input::argument ? arguments.tensors.at(input.index) : input.owner;
+      *value++ = Handle::or_null(given)->operand_in(graph, input.by_rows);
+    }
+    return values;
+  }
+
+  nb::object wrap(const nb::object& owner, Graph& graph, Ref ref, size_t output) const {
+    return Handle::make(reinterpret_cast<PyTypeObject*>(output_classes_[output].ptr()),
+                        Handle::InGraph{graph.add_handle(ref), owner, &graph});
+  }
+
+  bool gives_tuple() const { return assemble_.ptr() == reinterpret_cast<PyObject*>(&PyTuple_Type); }
+
+  nb::object assembled(nb::object outputs) const {
+    if (assemble_.is_none()) return nb::borrow(PyTuple_GET_ITEM(outputs.ptr(), 0));
+    return gives_tuple() ? outputs : call_python_with(assemble_, outputs);
+  }
+
+  std::optional<Program> program_;
+  std::vector<Input> inputs_;
+  std::vector<nb::object> output_classes_;
+  nb::object assemble_;
+  size_t key_count_;
+};
+
+// The base of Python's `Compiled`.
+struct TraceCache {
+  nb::dict traces;
+};
+
+// Where a call is to be recorded, and its trace if there is one yet.
+struct Lookup {
+  Lookup(nb::handle self, const Arguments& arguments) {
+    owner = arguments.place ? arguments.place->owner : graph_in(current_graph_variable());
+    if (!owner || arguments.several_graphs) return;
+    graph = &nb::cast<Graph&>(owner);
+    if (!graph->takes_programs) return;
+    static const nb::handle train = PyUnicode_InternFromString("train");
+    key = arguments.key(nb::bool_(nb::getattr(owner, train)).ptr() == Py_True);
+    if (!key) return;
+    found = nb::steal(PyObject_GetItem(nb::inst_ptr<TraceCache>(self)->traces.ptr(), key.ptr()));
+    if (!found) PyErr_Clear();
+  }
+
+  const Traced* traced() const { return found ? nb::inst_ptr<Traced>(found) : nullptr; }
+
+  nb::object owner, key, found;
+  Graph* graph = nullptr;
+};
+
+nb::object call(nb::handle self, nb::handle positional, nb::handle keywords) {
+  const Arguments arguments(positional, keywords.ptr());
+  const Lookup lookup(self, arguments);
+  nb::handle key = lookup.key ? nb::handle(lookup.key) : nb::handle(Py_None);
+  if (const Traced* traced = lookup.traced()) {
+    try {
+      return traced->call(lookup.owner, *lookup.graph, arguments);
+    } catch (const Error&) {
+      key = Py_None;  // The function itself will raise it, from the line at fault.
+    }
+  }
+  return call_python_with(self.attr("_miss"), key,
+                          lookup.owner ? nb::handle(lookup.owner) : nb::handle(Py_None), positional,
+                          keywords ? nb::borrow(keywords) : nb::dict());
+}
+
+// Calls function(*leading, x, state) for each x, and gives (each state's first tensor, the last
+// state).
+nb::tuple scan(nb::handle self, nb::iterable given, nb::object state, nb::args leading) {
+  const nb::tuple inputs(given);
+  nb::list firsts;
+  for (size_t at = 0; at < inputs.size();) {
+    const nb::object positional = leading + nb::make_tuple(inputs[at], state);
+    const Arguments arguments(positional, nullptr);
+    const Lookup lookup(self, arguments);
+    const size_t state_size = PyTuple_CheckExact(state.ptr()) ? nb::len(state) : 1;
+    const auto is_data = [](nb::handle tensor) {
+      const Handle* handle = Handle::or_null(tensor);
+      return handle && handle->in_graph();
+    };
+    const bool all_data =
+        is_data(inputs[at]) &&
+        (PyTuple_CheckExact(state.ptr()) ? std::all_of(state.begin(), state.end(), is_data)
+                                         : is_data(state));
+    if (const Traced* traced = lookup.traced();
+        traced && all_data && traced->can_loop(state, state_size)) {
+      state = traced->loop(lookup.owner, *lookup.graph, arguments, inputs, at, firsts);
+      continue;
+    }
+    state = call(self, positional, nb::handle());
+    firsts.append(PyTuple_Check(state.ptr()) ? nb::object(state[0]) : state);
+    ++at;
+  }
+  return nb::make_tuple(firsts, state);
+}
+
+PyObject* call_slot(PyObject* self, PyObject* positional, PyObject* keywords) {
+  return guarded([=] { return call(self, positional, keywords); });
+}
+
+nb::object placeholder(nb::handle tensor_class, nb::object owner, const std::vector<int64_t>& shape,
+                       uint8_t dtype) {
+  Graph& graph = nb::cast<Graph&>(owner);
+  const Type type(Shape(shape), std::min(DType(dtype), DType::float32));
+  const Graph::Use use(graph);
+  return Handle::make(
+      Handle::checked_class(tensor_class),
+      Handle::InGraph{graph.add_handle(graph.tape().placeholder(type)), owner, &graph});
+}
+
+}  // namespace
+
+void before_read() {
+  const nb::object graph = graph_in(current_graph_variable());
+  if (graph && nb::cast<Graph&>(graph).is_trace) call_python(graph.attr("_refuse_read"), {});
+}
+
+void bind_compiled(nb::module_& module) {
+  using Objects = const std::vector<nb::object>&;
+  nb::class_<Traced>(module, "Traced")
+      .def(nb::init<Graph&, Objects, Objects, Objects, nb::object>(), nb::arg(), nb::arg(),
+           nb::arg(), nb::arg(), nb::arg().none())
+      .def("call", [](const Traced& self, nb::object owner, nb::tuple positional,
+                      nb::dict keywords) {
+        return self.call(owner, nb::cast<Graph&>(owner), Arguments(positional, keywords.ptr()));
+      });
+  static PyType_Slot slots[] = {{Py_tp_call, reinterpret_cast<void*>(call_slot)},
+                                {Py_tp_descr_get, reinterpret_cast<void*>(bind_as_method)},
+                                {}};
+  nb::class_<TraceCache>(module, "TraceCache", nb::type_slots(slots))
+      .def(nb::init<>())
+      .def_ro("_traces", &TraceCache::traces)
+      .def("_scan", scan, nb::arg("inputs"), nb::arg("state").none(), nb::arg("leading"));
+  module.def("placeholder", placeholder);
+  module.def("mark_as_trace", [](Graph& graph) {
+    graph.is_trace = true;
+    // A compiled function inside another runs as Python, so the outer trace sees all that it uses.
+    graph.takes_programs = false;
+  });
+}
+
+}  // namespace plait

@@ -1,0 +1,60 @@
+#pragma once
+
+#include "graph/tape.h"
+
+namespace plait {
+
+// A traced function, with the passes already run on it. It belongs to no graph and never changes,
+// so any thread can record it on any tape.
+//
+// It records a few nodes and not one, so that they batch apart: an LSTM's product on its input
+// runs once for a whole sequence, though the product on its state has to wait for each step.
+class Program {
+ public:
+  // From the tape of a trace, which it rewrites. The outputs must have handles.
+  Program(Tape& traced, std::span<const Ref> outputs);
+
+  // The leaves of the traced tape that it reads, but for literals. The caller supplies each.
+  const std::vector<NodeId>& inputs() const { return inputs_; }
+  // How many values `record` needs room for.
+  size_t value_count() const { return inputs_.size() + steps_.size(); }
+  size_t output_count() const { return outputs_.size(); }
+
+  // `values` starts with a tensor for each input, of the type that it was traced with.
+  void record(Tape& tape, std::span<Ref> values) const;
+  Ref output(Tape& tape, std::span<const Ref> values, size_t index) const {
+    return resolve(tape, values, outputs_[index]);
+  }
+
+ private:
+  // Part of an input or of a step's result, or else a literal.
+  struct Use {
+    static constexpr uint32_t literal = UINT32_MAX;
+
+    uint32_t value;
+    uint32_t offset;
+    bool has_own_type;  // Whether `type` is just that of the value or of the bare number.
+    int64_t bits;       // Of a literal.
+    Type type;
+  };
+  struct Step {
+    std::shared_ptr<const Primitive> primitive;
+    std::vector<int64_t> attributes;
+    std::vector<Use> operands;
+  };
+
+  [[gnu::always_inline]] static Ref resolve(Tape& tape, std::span<const Ref> values,
+                                            const Use& use) {
+    Ref ref =
+        use.value == Use::literal ? tape.literal(use.type.dtype, use.bits) : values[use.value];
+    ref.offset += use.offset;
+    if (!use.has_own_type) ref.type = tape.signatures.intern(use.type);
+    return ref;
+  }
+
+  std::vector<NodeId> inputs_;
+  std::vector<Step> steps_;
+  std::vector<Use> outputs_;
+};
+
+}  // namespace plait

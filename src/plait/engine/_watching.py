@@ -1,0 +1,59 @@
+"""Which attributes of modules a trace has used, so that setting one can make it stale."""
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, Protocol
+
+Attribute = tuple[int, str]  # The `id` of an object, and a name.
+
+
+class _Watcher(Protocol):
+    _watched: set[Attribute]
+
+    def _attribute_changed(self, attribute: Attribute) -> None: ...
+
+
+watchers: "weakref.WeakSet[_Watcher]" = weakref.WeakSet()
+# The reads of each trace that is under way, on any thread. Another thread's reads do no harm.
+_under_way: dict[int, set[Attribute]] = {}
+_lock = threading.RLock()
+
+
+class Watched:
+    """A base for classes whose attributes compiled functions follow."""
+
+    if not TYPE_CHECKING:
+
+        def __setattr__(self, name, value):
+            super().__setattr__(name, value)
+            attribute = id(self), name
+            for watcher in list(watchers) if watchers else ():
+                if attribute in watcher._watched:
+                    watcher._attribute_changed(attribute)
+
+
+def _noting_getattribute(self: Watched, name: str) -> Any:
+    for reads in list(_under_way.values()):
+        reads.add((id(self), name))
+    return object.__getattribute__(self, name)
+
+
+@contextlib.contextmanager
+def noting_reads(enabled: bool) -> Iterator[set[Attribute]]:
+    """The hook is in place only while something is traced, since it slows every attribute."""
+    reads: set[Attribute] = set()
+    if not enabled:
+        yield reads
+        return
+    try:
+        with _lock:
+            _under_way[id(reads)] = reads
+            Watched.__getattribute__ = _noting_getattribute  # type: ignore[method-assign, assignment]
+        yield reads
+    finally:
+        with _lock:
+            _under_way.pop(id(reads), None)
+            if not _under_way and "__getattribute__" in vars(Watched):
+                del Watched.__getattribute__

@@ -1,0 +1,227 @@
+import copy
+import gc
+import pickle
+import weakref
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+from closeness import assert_close
+from concurrency import in_threads
+
+import plait
+import plait.dynet as dy
+from plait import nn
+from plait.testing import ArrayExecutor
+
+X = np.linspace(-1, 1, 4, dtype=np.float32)
+
+
+class Cell(nn.Module):
+    def __init__(self):
+        self.gate, self.fresh, self.rate = nn.Linear(4, 4), nn.Linear(4, 4), 0.0
+
+    def plain(self, x, state):
+        gate = plait.sigmoid(self.gate(x))
+        return gate * state + (1 - gate) * plait.dropout(plait.tanh(self.fresh(x)), self.rate)
+
+    @plait.compile
+    def __call__(self, x, state):
+        return self.plain(x, state)
+
+
+def counted(function):
+    """The compiled function, and a list that grows each time that its Python runs."""
+    runs = []
+    return plait.compile(lambda *args, **kwargs: runs.append(1) or function(*args, **kwargs)), runs
+
+
+def three_steps(step):
+    state = plait.tensor(X)
+    for scale in 1, 2, 3:
+        state = step(scale * X, state)
+    return state
+
+
+def assert_same(cell, **options):
+    results = []
+    for step in cell, cell.plain:
+        with plait.Graph(seed=1, **options):
+            state = three_steps(step)
+            results.append((state.numpy(), plait.grad(state.sum())))
+    (value, gradients), (wanted, wanted_gradients) = results
+    assert_close(value, wanted)
+    for parameter in cell.parameters():
+        assert_close(gradients[parameter], wanted_gradients[parameter].numpy())
+    return value
+
+
+def test_it_is_traced_once_for_each_kind_of_input():
+    double, runs = counted(lambda x, factor=2: x * factor)
+    for _ in range(3):
+        with plait.Graph():
+            assert double(X).tolist() == (2 * X).tolist()
+            assert double(np.ones(2)).tolist() == [2, 2]
+            assert double(np.arange(2)).dtype == np.int64
+            assert double(np.arange(2), factor=2.0).dtype == np.float32
+            assert double(np.ones(2), factor=3).tolist() == [3, 3]
+    assert len(runs) == 5
+
+
+def test_it_follows_steps_loads_and_attributes():
+    cell = Cell()
+    optimizer, seen = plait.optim.SGD(cell.parameters(), lr=1), [assert_same(cell)]
+    for change in [
+        lambda: optimizer.step(plait.Gradients({cell.gate.bias: np.ones(4)})),
+        lambda: cell.load_state_dict(Cell().state_dict()),
+        lambda: setattr(cell.fresh, "bias", plait.Parameter(X)),
+        lambda: setattr(cell, "gate", nn.Linear(4, 4)),
+        lambda: setattr(cell, "rate", 0.5),
+    ]:
+        change()
+        seen.append(assert_same(cell))
+        assert not np.allclose(seen[-1], seen[-2])
+    cell.gate.freeze()
+    with plait.Graph():
+        assert set(plait.grad(three_steps(cell).sum())) == set(cell.fresh.parameters())
+
+
+def test_dropout_is_fresh_and_obeys_train():
+    drop, ones = plait.compile(lambda x: plait.dropout(x, 0.5)), np.ones(64)
+    with plait.Graph():
+        assert drop(ones).tolist() != drop(ones).tolist()
+    with plait.Graph(train=False):
+        assert drop(ones).tolist() == ones.tolist()
+
+
+class State(NamedTuple):
+    h: plait.Tensor
+    rest: list
+
+
+def test_it_nests_and_keeps_the_structure_of_arguments_and_results():
+    inner = plait.compile(lambda xs: plait.add_n(xs))
+
+    @plait.compile
+    def outer(state, options):
+        return {"state": State(inner(state.rest) * options["by"], [state.h]), "count": 2}
+
+    for _ in range(2):
+        with plait.Graph():
+            found = outer(State(plait.tensor(X) + 1, [X, X, X]), {"by": plait.tensor(2.0)})
+        assert type(found["state"]) is State and found["count"] == 2
+        assert_close(found["state"].h, 6 * X)
+        assert_close(found["state"].rest[0], X + 1)
+
+
+def test_a_table_keeps_its_sparse_gradient_and_its_index_check():
+    table = nn.Embedding(9, 4)
+    look_up = plait.compile(lambda weight, index: weight[index])
+    with plait.Graph():
+        loss = (
+            look_up(table.weight, plait.tensor(7)) + look_up(table.weight, plait.tensor(2))
+        ).sum()
+        assert plait.grad(loss).rows(table.weight)[0].tolist() == [2, 7]
+        with pytest.raises(IndexError, match="got 9"):
+            look_up(table.weight, plait.tensor(9))
+
+
+@pytest.mark.parametrize("read", [float, bool, plait.Tensor.numpy])
+def test_a_read_raises_and_names_its_line(read):
+    weight = plait.Parameter(1.0)
+    for choose in (lambda x: x * 2), (lambda x: x), (lambda x: weight):
+        with plait.Graph(), pytest.raises(RuntimeError, match=r"test_compile.py, line \d+: .*read"):
+            plait.compile(lambda x, choose=choose: read(choose(x)))(plait.tensor(1.0))
+
+
+def test_bad_arguments_and_stray_tensors_are_named():
+    leaked = []
+    with plait.Graph():
+        outside = plait.tensor(X) * 2
+        with pytest.raises(TypeError, match="hashable settings, got set"):
+            plait.compile(lambda x, tags: x)(outside, {1})
+        for stray in (lambda x: x + outside), (lambda x: outside):
+            with pytest.raises(RuntimeError, match="passed in as an argument"):
+                plait.compile(stray)(outside)
+        plait.compile(lambda x: leaked.append(x * 2))(outside)
+    with pytest.raises(RuntimeError, match="made inside a compiled function"):
+        leaked[0].numpy()
+
+
+def test_new_lengths_stop_being_traced():
+    total = plait.compile(lambda x: x.sum())
+    with plait.Graph():
+        assert [total(np.ones(n)).item() for n in range(300)] == list(range(300))
+    assert len(total._traces) == 128
+
+
+def test_traces_do_not_keep_a_model_alive():
+    cell, lstm = Cell(), nn.LSTM(4, 4)
+    cell.again = plait.compile(cell.plain)
+    with plait.Graph():
+        lstm([three_steps(cell), three_steps(cell.again)])
+    references = [weakref.ref(each) for each in (cell, cell.gate.weight, lstm.cells[0].bias)]
+    del cell, lstm
+    gc.collect()
+    assert [reference() for reference in references] == [None] * 3
+
+
+def test_a_compiled_module_is_still_found_copied_and_pickled():
+    model = nn.Module()
+    model.layer = nn.Linear(4, 2)
+    names = list(model.state_dict())
+    model.layer = plait.compile(model.layer)
+    assert list(model.state_dict()) == names
+    with plait.Graph():
+        wanted = model.layer(X).numpy()
+        for twin in copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
+            assert twin.layer.weight is not model.layer.weight
+            assert_close(twin.layer(X), wanted)
+        model.layer.bias = plait.Parameter([1, 1])
+        assert_close(model.layer(X), wanted + 1)
+    assert pickle.loads(pickle.dumps(Cell.__call__)) is Cell.__call__
+
+
+def test_it_works_on_threads_in_map_and_outside_a_graph():
+    cell = Cell()
+    cell.rate = 0.3
+    options = {"train": True, "seed": 2, "batch": 3}
+    wanted = plait.map(lambda _: three_steps(cell.plain).numpy(), range(8), **options)
+    for got in in_threads(
+        3, lambda *_: plait.map(lambda _: three_steps(cell).numpy(), range(8), **options)
+    ):
+        assert_close(np.array(got), np.array(wanted))
+    assert_close(three_steps(cell), three_steps(cell.plain).numpy())
+
+
+def test_the_oracle_and_the_pictures_understand_its_nodes():
+    cell = Cell()
+    with plait.Graph() as graph:
+        loss = three_steps(cell).sum()
+    oracle, found = ArrayExecutor(graph), plait.grad(loss)
+    assert_close(loss, oracle.value(loss))
+    for parameter, wanted in oracle.grad(loss).items():
+        assert_close(found[parameter], wanted)
+    assert "sigmoid" in graph.to_dot()
+
+
+def test_it_takes_dynet_expressions():
+    weight = dy.ParameterCollection().add_parameters((2, 4))
+    layer, runs = counted(lambda x: dy.tanh(weight * x))
+    for _ in range(2):
+        dy.renew_cg()
+        assert_close(layer(dy.inputVector(X)).npvalue(), np.tanh(weight.as_array() @ X))
+    assert len(runs) == 1
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_a_sequence_in_one_call_equals_its_steps(kind):
+    layer, results = kind(4, 3, layers=2, bidirectional=True), []
+    for passes in True, False:
+        with plait.Graph(passes=passes):
+            xs = [plait.tensor(X) * 1, plait.tensor(X), *(plait.tensor(X) * n for n in range(4))]
+            outputs, last = layer(xs)
+            loss = plait.stack(outputs).sum() + plait.add_n([s[-1].sum() for s in last])
+            results.append([loss, *map(plait.grad(loss).__getitem__, layer.parameters())])
+    for got, wanted in zip(*results, strict=True):
+        assert_close(got, wanted.numpy())
