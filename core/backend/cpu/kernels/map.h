@@ -30,6 +30,20 @@ PLAIT_INLINE Vec by_lane(Vec a, Vec b, auto function) {
 
 PLAIT_INLINE Vec truth(Ints mask) { return Vec(mask & Ints(splat(1))); }
 
+// GCC interleaves independent chains of instructions only if it is asked to.
+#if defined(__clang__)
+#define PLAIT_INTERLEAVED
+#else
+#define PLAIT_INTERLEAVED [[gnu::optimize("schedule-insns", "sched-pressure", "fp-contract=fast"), gnu::noinline]]
+#endif
+
+// The others call the C library for each element.
+constexpr bool is_vectorized(Opcode opcode) {
+  using enum Opcode;
+  return opcode != sin && opcode != cos && opcode != floor && opcode != power &&
+         opcode != floor_divide && opcode != remainder;
+}
+
 class TileInterpreter {
  public:
   TileInterpreter(const MapTask& task, float* scratch) : task_(task), scratch_(scratch) {}
@@ -68,7 +82,7 @@ class TileInterpreter {
   };
 
   PLAIT_INLINE void prefetch(const Map::Argument* arguments, size_t width) const {
-    const size_t bytes = min(width, 128) * sizeof(float);
+    const size_t bytes = min(width, 32) * sizeof(float);
     for (size_t k = 0; k < task_.inputs + task_.outputs; ++k) {
       if (!arguments[k].data || arguments[k].repeated) continue;
       for (size_t at = 0; at < bytes; at += 64) __builtin_prefetch(arguments[k].data + at);
@@ -83,7 +97,7 @@ class TileInterpreter {
     if (segment.count >= tile_size / 2) run_tile();
   }
 
-  void run_tile() {
+  PLAIT_INTERLEAVED void run_tile() {
     for (size_t at = 0; at < task_.code_length; ++at) {
       if (task_.code[at].needed_by & task_.wanted) execute(task_.code[at]);
     }
@@ -98,21 +112,30 @@ class TileInterpreter {
     segment_count_ = filled_ = 0;
   }
 
-  template <size_t arity>
+  template <size_t arity, size_t together>
   PLAIT_INLINE void loop(const Instruction& instruction, float* result, auto function) const {
     const float* x[3] = {};
     for (size_t k = 0; k < arity; ++k) x[k] = registers_[instruction.operands[k]];
-#pragma GCC unroll 2
-    for (size_t at = 0, end = filled_; at < end; at += lanes) {
-      const FullVector vector{at};
-      if constexpr (arity == 0) vector.store(result, function());
-      if constexpr (arity == 1) vector.store(result, function(vector.load(x[0])));
-      if constexpr (arity == 2)
-        vector.store(result, function(vector.load(x[0]), vector.load(x[1])));
-      if constexpr (arity == 3) {
-        vector.store(result, function(vector.load(x[0]), vector.load(x[1]), vector.load(x[2])));
+    const auto step = [&]<size_t count>(size_t at) __attribute__((always_inline)) {
+      Vec values[count];
+#pragma GCC unroll 4
+      for (size_t k = 0; k < count; ++k) {
+        const FullVector vector{at + k * lanes};
+        if constexpr (arity == 0) values[k] = function();
+        if constexpr (arity == 1) values[k] = function(vector.load(x[0]));
+        if constexpr (arity == 2) values[k] = function(vector.load(x[0]), vector.load(x[1]));
+        if constexpr (arity == 3) {
+          values[k] = function(vector.load(x[0]), vector.load(x[1]), vector.load(x[2]));
+        }
       }
-    }
+#pragma GCC unroll 4
+      for (size_t k = 0; k < count; ++k) FullVector{at + k * lanes}.store(result, values[k]);
+    };
+    // Several vectors at once give the processor independent work while each waits on its last step.
+    size_t at = 0;
+    const size_t end = filled_;
+    for (; at + (together - 1) * lanes < end; at += together * lanes) step.template operator()<together>(at);
+    for (; together > 1 && at < end; at += lanes) step.template operator()<1>(at);
   }
 
   PLAIT_INLINE void execute(const Instruction& instruction) {
@@ -120,7 +143,7 @@ class TileInterpreter {
     const float* place = result;
 #define PLAIT_CASE(opcode, arity, parameters, value)                              \
   case Opcode::opcode:                                                            \
-    loop<arity>(instruction, result,                                              \
+    loop<arity, is_vectorized(Opcode::opcode) ? 4 : 1>(instruction, result,                                              \
                 [&] parameters __attribute__((always_inline)) { return value; }); \
     break;
 #define PLAIT_UNARY(opcode, value) PLAIT_CASE(opcode, 1, (Vec x), value)
