@@ -5,6 +5,7 @@
 // the first of those may overwrite them. No entry reads what another writes.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <memory>
 #include <mutex>
@@ -51,6 +52,28 @@ struct Map {
   std::vector<Argument> arguments;  // For each block, in the order of `dtypes`.
 };
 
+// The elementwise half of an LSTM step, or its gradient. It is the one formula that matters enough
+// for a back end to have a kernel of its own. One that has none gets a Map instead.
+struct LstmCells {
+  static constexpr size_t saved_per_element = 5;
+  struct Row {
+    size_t width;
+    const float* gates;  // Input, forget, output and candidate, side by side.
+    const float* forget_bias;
+    const float* cell;
+    bool cell_repeated;  // One number stands for the whole of the old cell.
+    float *new_state, *new_cell;
+    float* saved;  // What forward leaves for backward.
+    const float *d_new_state, *d_new_cell;
+    Destination d_gates, d_cell;
+  };
+
+  void clear() { rows.clear(); }
+
+  bool backward;
+  std::vector<Row> rows;
+};
+
 // Copies two-dimensional blocks, or adds them to their destinations.
 struct Copy {
   struct Strides {
@@ -64,7 +87,7 @@ struct Copy {
     bool add;                          // Only for float32.
   };
 
-  void add_run(const void* from, void* to, size_t count, bool add = false) {
+  [[gnu::always_inline]] void add_run(const void* from, void* to, size_t count, bool add = false) {
     blocks.push_back({static_cast<const std::byte*>(from),
                       static_cast<std::byte*>(to),
                       1,
@@ -265,6 +288,12 @@ struct Product {
   void add_result_row(float* result, const float* term) {
     out.push_back(result);
     addend.push_back(term);
+  }
+  void add_result_rows(Destination to, size_t rows, size_t columns) {
+    const size_t first = out.size();
+    out.resize(first + rows), addend.resize(first + rows);
+    for (size_t row = 0; row < rows; ++row) out[first + row] = to.data + row * columns;
+    if (!to.overwrite) std::copy_n(out.begin() + first, rows, addend.begin() + first);
   }
   void clear() { groups.clear(), left.clear(), right_rows.clear(), addend.clear(), out.clear(); }
 

@@ -25,6 +25,9 @@ class Device {
   virtual Policy policy() const = 0;
 
   virtual void submit(const Map&) = 0;
+  // A back end need not have this command.
+  virtual bool has_lstm_cells() const { return false; }
+  virtual void submit(const LstmCells&) {}
   virtual void submit(const Copy&) = 0;
   virtual void submit(const Gather&) = 0;
   virtual void submit(const Sum&) = 0;

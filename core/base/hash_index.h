@@ -1,5 +1,6 @@
 #pragma once
 
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <vector>
@@ -18,6 +19,10 @@ constexpr uint64_t hash_step(uint64_t hash, uint64_t word) {
 class HashIndex {
  public:
   static constexpr uint32_t absent = UINT32_MAX;
+
+  HashIndex() = default;
+  // With room for about that many entries before it first has to grow.
+  explicit HashIndex(size_t expected) : slots_(std::bit_ceil(2 * expected + 2)) {}
 
   template <class Matches>
   uint32_t find(uint64_t hash, Matches matches) const {

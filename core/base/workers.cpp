@@ -11,6 +11,7 @@
 #include <system_error>
 #include <thread>
 
+#include "base/cpu_quota.h"
 #include "base/float_mode.h"
 #include "base/process.h"
 
@@ -19,19 +20,21 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-// Below this many multiply-adds a thread, waking it costs about as much as it saves.
-constexpr size_t work_per_thread = 1 << 21;
+// Below this many multiply-adds a thread, handing work over costs about as much as it saves.
+constexpr size_t work_per_thread = 1 << 17;
+// Waking a worker costs much more than that, so it waits until this much could have been shared.
+constexpr size_t work_worth_waking = 1 << 22;
 // A thread that evaluated this recently is taken to be recording its next graph.
 constexpr auto claim_lasts = std::chrono::milliseconds(100);
 // Kernels come in runs, so a worker looks for the next one for a moment before it sleeps.
-constexpr auto linger = std::chrono::microseconds(200);
+constexpr auto linger = std::chrono::microseconds(300);
 
 std::atomic<size_t> chosen_limit{0};
 std::array<std::atomic<Clock::time_point>, 256> claimed_until;
 
 auto& own_claim() { return claimed_until[thread_number() % claimed_until.size()]; }
 
-size_t usable_cores() {
+size_t cores_in_affinity() {
 #if defined(__linux__)
   cpu_set_t cores;
   if (sched_getaffinity(0, sizeof cores, &cores) == 0) return CPU_COUNT(&cores);
@@ -39,72 +42,99 @@ size_t usable_cores() {
   return std::max(1u, std::thread::hardware_concurrency());
 }
 
+size_t usable_cores() {
+  static const size_t quota = cores_in_quota();
+  return std::min(cores_in_affinity(), quota);
+}
+
+size_t free_cores() {
+  const size_t limit = thread_limit();
+  if (limit == 1) return 1;
+  const auto now = Clock::now();
+  const size_t others = std::ranges::count_if(claimed_until, [&](const auto& until) {
+    return until.load(std::memory_order_relaxed) > now && &until != &own_claim();
+  });
+  return others >= limit ? 1 : limit - others;
+}
+
+// What the calling thread knows within its CoreClaim.
+struct Claimed {
+  bool active = false;
+  size_t free_cores = 0;  // Zero until they are counted.
+  size_t work = 0;        // That could have been shared so far.
+};
+thread_local Claimed claimed;
+
 struct Job {
   const std::function<void(size_t)>& task;
   size_t count;
-  size_t seats;
+  std::atomic<ptrdiff_t> seats;
   std::atomic<size_t> next{0};
-  std::atomic<size_t> helping{0};
 
   void work() {
     for (size_t index; (index = next++) < count;) task(index);
   }
 };
 
+// One job at a time. A worker that is awake takes it up with no lock and no system call.
 class Workers {
  public:
   // The caller works too, and so never waits for a worker that is slow to wake.
   void run(Job& job) {
-    const bool posted = post(job);
-    job.work();
-    if (!posted) return;
-    {
-      std::lock_guard lock(mutex_);
-      job_ = nullptr;
+    if (busy_.exchange(true, std::memory_order_acquire)) return job.work();
+    start_threads(size_t(job.seats));
+    job_ = &job;
+    ++posts_;
+    if (sleeping_ > 0) {
+      const std::lock_guard lock(mutex_);
+      posted_.notify_all();
     }
-    while (job.helping > 0) std::this_thread::yield();
+    job.work();
+    job_ = nullptr;
+    for (size_t spins = 0; helping_ > 0; ++spins) {
+      if (spins > 2000) std::this_thread::yield();
+    }
+    busy_.store(false, std::memory_order_release);
   }
 
+  bool any_awake() const { return sleeping_.load(std::memory_order_relaxed) < started_; }
+
  private:
-  bool post(Job& job) {
-    {
-      std::lock_guard lock(mutex_);
-      if (job_) return false;
-      try {
-        for (; started_ < job.seats; ++started_) std::thread([this] { serve(); }).detach();
-      } catch (const std::system_error&) {
-        // The system has no more threads: those that exist do the work.
-      }
-      job_ = &job;
-      ++posts_;
-    }
-    posted_.notify_all();
-    return true;
+  void start_threads(size_t count) try {
+    for (; started_ < count; ++started_) std::thread([this] { serve(); }).detach();
+  } catch (const std::exception&) {
+    // The system has no more threads: those that exist do the work.
   }
 
   void serve() {
-    FlushDenormals flush;
+    const FlushDenormals flush;
     for (uint64_t seen = 0;;) {
-      const auto until = Clock::now() + linger;
-      while (posts_ == seen && Clock::now() < until) std::this_thread::yield();
-      std::unique_lock lock(mutex_);
-      posted_.wait(lock, [&] { return posts_ != seen; });
+      wait_for_post_after(seen);
       seen = posts_;
-      if (!job_ || job_->seats == 0) continue;
-      Job& job = *job_;
-      --job.seats;
-      ++job.helping;
-      lock.unlock();
-      job.work();
-      --job.helping;
+      ++helping_;
+      if (Job* job = job_; job && --job->seats >= 0) job->work();
+      --helping_;
     }
   }
 
+  // Yielding leaves the core to any other program that wants it.
+  void wait_for_post_after(uint64_t seen) {
+    const auto until = Clock::now() + linger;
+    while (posts_ == seen && Clock::now() < until) std::this_thread::yield();
+    if (posts_ != seen) return;
+    std::unique_lock lock(mutex_);
+    ++sleeping_;
+    posted_.wait(lock, [&] { return posts_ != seen; });
+    --sleeping_;
+  }
+
+  std::atomic<bool> busy_{false};
+  std::atomic<size_t> started_{0}, sleeping_{0};
   std::mutex mutex_;
   std::condition_variable posted_;
-  std::atomic<uint64_t> posts_{0};
-  Job* job_ = nullptr;
-  size_t started_ = 0;
+  alignas(64) std::atomic<uint64_t> posts_{0};
+  std::atomic<Job*> job_{nullptr};
+  alignas(64) std::atomic<size_t> helping_{0};
 };
 
 }  // namespace
@@ -116,25 +146,28 @@ size_t thread_limit() {
   return chosen == 0 ? usable_cores() : std::min(chosen, usable_cores());
 }
 
-CoreClaim::CoreClaim() { own_claim().store(Clock::time_point::max(), std::memory_order_relaxed); }
+CoreClaim::CoreClaim() {
+  own_claim().store(Clock::time_point::max(), std::memory_order_relaxed);
+  claimed = {.active = true};
+}
 
 CoreClaim::~CoreClaim() {
   own_claim().store(Clock::now() + claim_lasts, std::memory_order_relaxed);
+  claimed = {};
 }
 
 size_t threads_for(size_t work) {
   if (work < 2 * work_per_thread || chosen_limit == 1) return 1;
-  const size_t limit = thread_limit();
-  if (limit == 1) return 1;
-  const auto now = Clock::now();
-  const size_t others = std::ranges::count_if(claimed_until, [&](const auto& until) {
-    return until.load(std::memory_order_relaxed) > now && &until != &own_claim();
-  });
-  return others >= limit ? 1 : std::min(limit - others, work / work_per_thread);
+  Claimed alone;
+  Claimed& known = claimed.active ? claimed : alone;
+  known.work += work;
+  if (known.work < work_worth_waking && !immortal<Workers>().any_awake()) return 1;
+  if (known.free_cores == 0) known.free_cores = free_cores();
+  return std::min(known.free_cores, work / work_per_thread);
 }
 
 void run_tasks(size_t count, size_t threads, const std::function<void(size_t)>& task) {
-  Job job{task, count, threads - 1};
+  Job job{task, count, ptrdiff_t(threads - 1)};
   immortal<Workers>().run(job);
 }
 

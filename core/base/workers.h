@@ -1,16 +1,18 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <functional>
 
 namespace plait {
 
 // The most threads that kernels may keep busy, the user's own included. Zero means one for each
-// core in the calling thread's affinity, which is also the upper bound.
+// core that the calling thread's affinity and the CPU quota allow, which is also the upper bound.
 void set_thread_limit(size_t limit);
 size_t thread_limit();
 
 // Makes other threads' kernels leave this thread's core alone, for a scope and a while after it.
+// The scope's kernels count the free cores once, and not each for itself.
 class CoreClaim {
  public:
   CoreClaim();
@@ -21,6 +23,11 @@ class CoreClaim {
 // How many threads, the caller included, should share `work` (counted in multiply-adds) now.
 size_t threads_for(size_t work);
 
+// With much work, several tasks for each thread let a free one take over from a slow one.
+inline size_t tasks_for(size_t work, size_t threads) {
+  return work >> 25 >= threads ? 4 * threads : threads;
+}
+
 // Runs task(0) ... task(count - 1), on up to `threads` threads. A task must not throw.
 void run_tasks(size_t count, size_t threads, const std::function<void(size_t)>& task);
 
@@ -29,7 +36,7 @@ template <class Body>
 void share_range(size_t count, size_t work, Body body) {
   const size_t threads = count > 1 ? threads_for(work) : 1;
   if (threads == 1) return body(size_t{0}, count);
-  const size_t parts = count < 4 * threads ? count : 4 * threads;
+  const size_t parts = std::min(count, tasks_for(work, threads));
   run_tasks(parts, threads,
             [&](size_t part) { body(count * part / parts, count * (part + 1) / parts); });
 }

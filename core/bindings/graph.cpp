@@ -15,8 +15,9 @@ Graph::Graph(std::shared_ptr<Pool> pool, bool with_gradients, bool batching, boo
 
 void Graph::wait_for_turn() {
   for (int tries = 0;; ++tries) {
-    uint64_t user = 0;
-    if (user_.compare_exchange_strong(user, thread_number())) return;
+    if (try_to_take()) return;
+    const uint64_t user = user_;
+    if (user == 0) continue;
     if (user == thread_number()) {
       fail(Fault::state,
            "the graph is being evaluated, so a custom operation or a signal handler cannot use it");
@@ -44,7 +45,7 @@ Ref Graph::add_parameter(nb::handle owner, const std::shared_ptr<Weights>& weigh
 }
 
 void Graph::drop_handle(const Place& place) noexcept try {
-  if (uint64_t nobody = 0; user_.compare_exchange_strong(nobody, thread_number())) {
+  if (try_to_take()) {
     if (evaluator_ && is_uncut(place)) evaluator_->drop_handle(place.ref.node);
     user_.store(0, std::memory_order_release);
   } else {

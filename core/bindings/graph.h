@@ -15,8 +15,7 @@ class Graph {
   class Use {
    public:
     explicit Use(Graph& graph, bool even_if_closed = false) : graph_(graph) {
-      uint64_t nobody = 0;
-      if (!graph.user_.compare_exchange_strong(nobody, thread_number())) graph.wait_for_turn();
+      if (!graph.try_to_take()) graph.wait_for_turn();
       if (!graph.evaluator_ && !even_if_closed) graph.refuse_closed();
     }
     ~Use() { graph_.user_.store(0, std::memory_order_release); }
@@ -99,6 +98,17 @@ class Graph {
     Ref leaf{};
   };
 
+  // The caller holds the GIL if there is one, and then needs no atomic exchange, which is slow.
+  bool try_to_take() {
+#ifdef Py_GIL_DISABLED
+    uint64_t nobody = 0;
+    return user_.compare_exchange_strong(nobody, thread_number());
+#else
+    if (user_.load(std::memory_order_acquire) != 0) return false;
+    user_.store(thread_number(), std::memory_order_relaxed);
+    return true;
+#endif
+  }
   [[gnu::noinline]] Ref add_parameter(nb::handle owner, const std::shared_ptr<Weights>& weights,
                                       bool by_rows);
   [[gnu::noinline]] void check_uncut(const Place& place) const;

@@ -51,7 +51,7 @@ class GradientStore {
   float* allocate(size_t count) {
     return reinterpret_cast<float*>(arena.allocate(count * sizeof(float)));
   }
-  Destination first_destination(Node& node, size_t offset, size_t count);
+  [[gnu::noinline]] Destination first_destination(Node& node, size_t offset, size_t count);
   Gradient gather_rows(uint32_t source, TableRows& rows, Copy& copy);
 
   const Tape& tape_;

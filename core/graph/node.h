@@ -1,11 +1,18 @@
 #pragma once
 
+#include <bit>
+
 #include "graph/primitive.h"
 
 namespace plait {
 
 // Consecutive elements of a node. Reshapes and plain slices are such views, and cost no node.
-struct Operand {
+struct alignas(8) Operand {
+  // Made as one word, since a load of both halves would stall behind two narrow stores.
+  static Operand start_of(NodeId node) {
+    static_assert(std::endian::native == std::endian::little);
+    return std::bit_cast<Operand>(uint64_t{node});
+  }
   bool operator==(const Operand&) const = default;
 
   NodeId node;

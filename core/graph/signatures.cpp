@@ -57,6 +57,7 @@ const BatchClass* Signatures::batch_class_of(const Signature& signature) {
 }
 
 void Signatures::clear() {
+  for (Recent& entry : recent_) entry.signature = nullptr;
   batch_class_index_ = {};
   batch_classes_.clear();
   signature_index_ = {};

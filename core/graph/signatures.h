@@ -1,5 +1,6 @@
 #pragma once
 
+#include <bit>
 #include <deque>
 
 #include "base/hash_index.h"
@@ -42,6 +43,30 @@ class Signatures {
     return id == HashIndex::absent ? nullptr : &entries_[id]->signature;
   }
 
+  // Most operations have at most three operands and two attributes. Their keys have a fixed size,
+  // and are looked for first in a small table of recent ones, with no loop and no pointer to
+  // follow.
+  struct ShortKey {
+    static constexpr size_t most_operands = 3, most_attributes = 2;
+
+    uintptr_t primitive = 0;  // Its address, plus the number of attributes.
+    uint64_t operands[most_operands] = {UINT64_MAX, UINT64_MAX, UINT64_MAX};
+    int64_t attributes[most_attributes] = {};
+  };
+  // Where the key's signature is kept. It is null unless the key was seen lately.
+  [[gnu::always_inline]] Signature*& recent(const ShortKey& key) {
+    const auto& [primitive, x, a] = key;
+    const uint64_t mixed =
+        primitive + x[0] + std::rotl(x[1], 11) + std::rotl(x[2], 22) + (a[0] << 7);
+    Recent& entry = recent_[(mixed * 0x9e3779b97f4a7c15) >> 57];
+    const ShortKey& known = entry.key;
+    const uint64_t differences = (known.primitive ^ primitive) | (known.operands[0] ^ x[0]) |
+                                 (known.operands[1] ^ x[1]) | (known.operands[2] ^ x[2]) |
+                                 (known.attributes[0] ^ a[0]) | (known.attributes[1] ^ a[1]);
+    if (differences != 0) entry = {key, nullptr};
+    return entry.signature;
+  }
+
   // Runs the primitive's shape rule, which may throw.
   Signature& add(const std::shared_ptr<const Primitive>& primitive, const Key& key);
 
@@ -76,6 +101,12 @@ class Signatures {
 
   const BatchClass* batch_class_of(const Signature& signature);
 
+  struct Recent {
+    ShortKey key;
+    Signature* signature = nullptr;
+  };
+
+  std::array<Recent, 128> recent_;
   std::deque<Type> types_;
   HashIndex type_index_;
   std::vector<std::unique_ptr<Entry>> entries_;

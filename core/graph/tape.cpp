@@ -70,9 +70,10 @@ Ref Tape::parameter(const std::shared_ptr<Weights>& weights, bool by_rows) {
   });
 }
 
-Tape::Recorded Tape::record(const std::shared_ptr<const Primitive>& primitive,
-                            std::span<const int64_t> attributes, std::span<Ref> operands) {
-  Signature& signature = signature_for(primitive, attributes, operands);
+[[gnu::flatten]] Tape::Recorded Tape::record(const std::shared_ptr<const Primitive>& primitive,
+                                             std::span<const int64_t> attributes,
+                                             std::span<Ref> operands) {
+  Signature& signature = recent_signature_for(primitive, attributes, operands);
   // Indices that are given as inputs are checked now, so that the traceback shows the line.
   if (signature.indices && nodes_[operands[1].node].is_input()) {
     check_indices({reinterpret_cast<const int64_t*>(read(operands[1])), signature.size(1)},
@@ -83,18 +84,37 @@ Tape::Recorded Tape::record(const std::shared_ptr<const Primitive>& primitive,
   }
   const NodeId node =
       signature.only_node != no_node ? signature.only_node : add_node(signature, operands);
-  return {{{node, 0}, signature.result}, signature.parts};
+  return {{Operand::start_of(node), signature.result}, signature.parts};
+}
+
+inline Signature& Tape::recent_signature_for(const std::shared_ptr<const Primitive>& primitive,
+                                             std::span<const int64_t> attributes,
+                                             std::span<Ref> operands) {
+  using Key = Signatures::ShortKey;
+  if (operands.size() > Key::most_operands || attributes.size() > Key::most_attributes) {
+    return signature_for(primitive, attributes, operands);
+  }
+  Key key{reinterpret_cast<uintptr_t>(primitive.get()) + attributes.size()};
+  for (size_t slot = 0; slot < Key::most_operands; ++slot) {
+    if (slot < operands.size()) key.operands[slot] = key_word(operands[slot]);
+  }
+  for (size_t at = 0; at < Key::most_attributes; ++at) {
+    if (at < attributes.size()) key.attributes[at] = attributes[at];
+  }
+  if (Signature* known = signatures.recent(key)) return *known;
+  Signature& signature = signature_for(primitive, attributes, operands);
+  // Operands that had to be converted must be so each time.
+  bool converted = false;
+  for (size_t slot = 0; slot < operands.size(); ++slot)
+    converted |= key_word(operands[slot]) != key.operands[slot];
+  if (!converted) signatures.recent(key) = &signature;
+  return signature;
 }
 
 Signature& Tape::signature_for(const std::shared_ptr<const Primitive>& primitive,
                                std::span<const int64_t> attributes, std::span<Ref> operands) {
   if (key_words_.size() < operands.size()) key_words_.resize(operands.size());
-  for (size_t slot = 0; slot < operands.size(); ++slot) {
-    const Ref& operand = operands[slot];
-    const Node& node = nodes_[operand.node];
-    const bool shared = node.is_shared() && node.size == operand.type->size;
-    key_words_[slot] = Signatures::Key::word(*operand.type, shared ? operand.node : no_node);
-  }
+  for (size_t slot = 0; slot < operands.size(); ++slot) key_words_[slot] = key_word(operands[slot]);
   const Signatures::Key key{primitive.get(), attributes, {key_words_.data(), operands.size()}};
   if (Signature* known = signatures.find(key)) return *known;
 

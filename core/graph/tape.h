@@ -86,20 +86,28 @@ class Tape {
     reserve();
     nodes_.append(
         {.literal = 0, .size = uint32_t(type->size), .kind = kind, .state = Node::State::ready});
-    return {{NodeId(nodes_.size() - 1), 0}, type};
+    return {Operand::start_of(NodeId(nodes_.size() - 1)), type};
   }
   void refuse_placeholders() const;
   void reserve() {
     if (!nodes_.has_room(1)) grow();
   }
-  void grow();
+  [[gnu::noinline]] void grow();
   void index_source(uint32_t index);
   Ref source_leaf(const void* storage, Node::Kind kind, const Type& type, auto make_source);
-  Signature& signature_for(const std::shared_ptr<const Primitive>& primitive,
-                           std::span<const int64_t> attributes, std::span<Ref> operands);
-  Ref convert(Ref ref, DType dtype);
+  uint64_t key_word(const Ref& operand) const {
+    const Node& node = nodes_[operand.node];
+    const bool shared = node.is_shared() && node.size == operand.type->size;
+    return Signatures::Key::word(*operand.type, shared ? operand.node : no_node);
+  }
+  Signature& recent_signature_for(const std::shared_ptr<const Primitive>& primitive,
+                                  std::span<const int64_t> attributes, std::span<Ref> operands);
+  [[gnu::noinline]] Signature& signature_for(const std::shared_ptr<const Primitive>& primitive,
+                                             std::span<const int64_t> attributes,
+                                             std::span<Ref> operands);
+  [[gnu::noinline]] Ref convert(Ref ref, DType dtype);
   std::optional<Ref> view(const Signature& signature, std::span<Ref> operands);
-  void share(Node& node, NodeId id, Signature& signature);
+  [[gnu::noinline]] void share(Node& node, NodeId id, Signature& signature);
   NodeId add_node(Signature& signature, std::span<const Ref> operands);
 
   std::shared_ptr<const Primitive> cast_;

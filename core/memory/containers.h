@@ -35,10 +35,7 @@ class Paged {
   bool has_room(size_t count) const { return size_ + count <= capacity_; }
   // After this, `count` appends cannot fail.
   void reserve_more(size_t count) {
-    while (size_ + count > capacity_) {
-      pages_.emplace_back(page_length);
-      capacity_ += page_length;
-    }
+    while (size_ + count > capacity_) add_page();
   }
 
   T& append(const T& entry) {
@@ -51,7 +48,13 @@ class Paged {
  private:
   static constexpr size_t page_length = 1024;
 
-  std::vector<Buffer<T>> pages_;
+  [[gnu::noinline]] void add_page() {
+    pages_.push_back(blocks_.emplace_back(page_length).data());
+    capacity_ += page_length;
+  }
+
+  std::vector<Buffer<T>> blocks_;
+  std::vector<T*> pages_;
   size_t size_ = 0;
   size_t capacity_ = 0;
 };
@@ -96,7 +99,7 @@ class Stack {
     T* end;
   };
 
-  void add_page(size_t count) {
+  [[gnu::noinline]] void add_page(size_t count) {
     const size_t length = std::max(count, page_length);
     Buffer<T> entries(length);
     T* first = entries.data();

@@ -25,7 +25,7 @@ class AddN final : public Primitive {
     return signature.shape(0);
   }
 
-  void forward(Batch& batch) const override {
+  [[gnu::flatten]] void forward(Batch& batch) const override {
     Sum& sum = new_command<Sum>();
     for (const Member member : batch) {
       const size_t count = member.signature.operands.size();
@@ -35,7 +35,7 @@ class AddN final : public Primitive {
     batch.device().submit(sum);
   }
 
-  void backward(Batch& batch) const override {
+  [[gnu::flatten]] void backward(Batch& batch) const override {
     Copy& copy = new_command<Copy>();
     for (const Member member : batch) {
       for (size_t slot = 0; slot < member.signature.operands.size(); ++slot) {
@@ -66,7 +66,7 @@ class Join final : public Primitive {
     return {before + Shape{length} + after, signature.operands[0]->dtype};
   }
 
-  void forward(Batch& batch) const override {
+  [[gnu::flatten]] void forward(Batch& batch) const override {
     Copy& copy = new_command<Copy>();
     copy.dtype = batch[0].signature.result->dtype;
     for_each_operand(batch, [&](const Member& member, size_t slot, Piece piece) {
@@ -82,7 +82,7 @@ class Join final : public Primitive {
     batch.device().submit(copy);
   }
 
-  void backward(Batch& batch) const override {
+  [[gnu::flatten]] void backward(Batch& batch) const override {
     Copy& copy = new_command<Copy>();
     for_each_operand(batch, [&](const Member& member, size_t slot, Piece piece) {
       const Destination to = member.destination(slot);

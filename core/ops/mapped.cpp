@@ -28,55 +28,74 @@ class Mapped::Lowering {
                                                : result);
     }
     command.dtypes.resize(expression.inputs.size() + expression.outputs.size(), result);
-    command.blocks.reserve(batch.size());
-    command.arguments.reserve(batch.size() * command.dtypes.size());
+    // Most members are one block.
+    command.blocks.resize(batch.size());
+    command.arguments.resize(batch.size() * command.dtypes.size());
+    block_ = command.blocks.data(), argument_ = command.arguments.data();
+    members_left_ = batch.size();
   }
 
-  // The next argument of the member: some array of its tiling.
-  [[gnu::always_inline]] void add_argument(const void* data, size_t array, bool add = false) {
-    arguments_[count_++] = {static_cast<std::byte*>(const_cast<void*>(data)), uint32_t(array), add};
+  // The next argument of a member, which is some array of its tiling.
+  [[gnu::always_inline]] void add_argument(const Tiling& tiling, const void* data, size_t array,
+                                           bool add = false) {
+    arrays_[count_++] = uint32_t(array);
+    // Only float32 operands start anywhere but at their first element.
+    std::byte* start = static_cast<std::byte*>(const_cast<void*>(data));
+    *argument_++ = {start ? start + tiling.starts[array] * sizeof(float) : nullptr,
+                    uint32_t(tiling.rows.strides[array]),
+                    tiling.columns.strides[array] != tiling.columns.strides[0], add};
   }
 
-  [[gnu::always_inline]] void add_inputs(const Member& member) {
-    const size_t results = primitive_.formula.results.size(), size = member.signature.result->size;
+  [[gnu::always_inline]] void add_inputs(const Member& member, const Tiling& tiling) {
+    const size_t size = member.signature.result->size;
+    const size_t* slots = primitive_.slots_.data();
     for (size_t input : command.expression->inputs) {
       if (input < inputs_) {
-        add_argument(member.input<std::byte>(primitive_.slots_[input]), 1 + input);
-      } else if (input < inputs_ + results) {
-        add_argument(member.output() + (input - inputs_) * size, 0);
+        add_argument(tiling, member.input<std::byte>(slots[input]), 1 + input);
+      } else if (input < inputs_ + results_) {
+        add_argument(tiling, member.output() + (input - inputs_) * size, 0);
       } else {
-        add_argument(member.gradient() + (input - inputs_ - results) * size, 0);
+        add_argument(tiling, member.gradient() + (input - inputs_ - results_) * size, 0);
       }
     }
   }
 
   [[gnu::always_inline]] void finish_member(const Tiling& tiling) {
-    tiling.for_each_block([&](const Tiling::Offsets& starts) __attribute__((always_inline)) {
-      command.blocks.push_back({uint32_t(tiling.rows.length), uint32_t(tiling.columns.length),
-                                uint32_t(starts[0]), uint32_t(tiling.rows.strides[0])});
-      for (size_t k = 0; k < count_; ++k) {
-        const auto [data, array, add] = arguments_[k];
-        command.arguments.push_back(
-            {data ? data + starts[array] * item_size(command.dtypes[k]) : nullptr,
-             uint32_t(tiling.rows.strides[array]),
-             tiling.columns.strides[array] != tiling.columns.strides[0], add});
-      }
-    });
+    *block_++ = {uint32_t(tiling.rows.length), uint32_t(tiling.columns.length), 0,
+                 uint32_t(tiling.rows.strides[0])};
+    --members_left_;
+    if (!tiling.is_one_block()) add_other_blocks(tiling);
     count_ = 0;
   }
 
   Map& command;
 
  private:
-  struct Argument {
-    std::byte* data;
-    uint32_t array;
-    bool add;
-  };
+  // They are like the member's first block, which has just been added, but start elsewhere.
+  [[gnu::noinline]] void add_other_blocks(const Tiling& tiling) {
+    const size_t first = block_ - 1 - command.blocks.data();
+    const std::vector<Tiling::Offsets> starts = tiling.all_starts();
+    command.blocks.resize(first + starts.size() + members_left_);
+    command.arguments.resize(command.blocks.size() * count_);
+    block_ = command.blocks.data() + first + 1,
+    argument_ = command.arguments.data() + (first + 1) * count_;
+    for (const Tiling::Offsets& start : std::span(starts).subspan(1)) {
+      *block_ = command.blocks[first];
+      block_++->position = uint32_t(start[0]);
+      for (size_t k = 0; k < count_; ++k, ++argument_) {
+        *argument_ = command.arguments[first * count_ + k];
+        const int64_t moved = start[arrays_[k]] - tiling.starts[arrays_[k]];
+        if (argument_->data) argument_->data += moved * item_size(command.dtypes[k]);
+      }
+    }
+  }
 
   const Mapped& primitive_;
-  const size_t inputs_;
-  Argument arguments_[3 * Tiling::most_arrays];
+  const size_t inputs_, results_ = primitive_.formula.results.size();
+  Map::Block* block_;
+  Map::Argument* argument_;
+  size_t members_left_;
+  uint32_t arrays_[3 * Tiling::most_arrays];  // Of the member's arguments so far.
   size_t count_ = 0;
 };
 
@@ -100,12 +119,12 @@ void Mapped::plan(Signature& signature, Tiling tiling) const {
 void Mapped::forward(Batch& batch) const {
   Lowering lowering(*this, batch, forward_);
   for (const Member member : batch) {
-    lowering.add_inputs(member);
+    const Tiling& tiling = member.signature.plan<Tiling>();
+    lowering.add_inputs(member, tiling);
     for (size_t part = 0; part < formula.results.size(); ++part) {
-      lowering.add_argument(member.output<std::byte>() + part * member.signature.result->bytes(),
-                            0);
+      lowering.add_argument(tiling, member.output() + part * member.signature.result->size, 0);
     }
-    lowering.finish_member(member.signature.plan<Tiling>());
+    lowering.finish_member(tiling);
   }
   lowering.command.wanted = UINT32_MAX;
   batch.device().submit(lowering.command);
@@ -120,14 +139,17 @@ void Mapped::backward(Batch& batch) const {
     const Tiling& tiling = signature.plan<Tiling>();
     const size_t size = signature.result->size;
     // An operand's gradient can overwrite only if each element is written once, and by it alone.
-    const auto destination = [&](size_t slot) {
+    const auto destination = [&](size_t slot) __attribute__((always_inline)) {
+      const Destination to = member.destination(slot);
+      if (!to.overwrite) return to;
       bool once = signature.size(slot) >= size && size > 0;
       for (size_t later = slot + 1; later < signature.operands.size(); ++later) {
         once &= member.operand(later).node != member.operand(slot).node;
       }
-      return once ? member.destination(slot) : Destination{member.accumulator(slot)};
+      if (!once) batch.device().zero(to.data, signature.size(slot) * sizeof(float));
+      return Destination{to.data, once};
     };
-    lowering.add_inputs(member);
+    lowering.add_inputs(member, tiling);
     Destination to;
     for (size_t output = 0; output < targets.size(); ++output) {
       const size_t array = 1 + targets[output], slot = slots_[targets[output]];
@@ -135,10 +157,10 @@ void Mapped::backward(Batch& batch) const {
       if (to.data) lowering.command.wanted |= 1u << output;
       if (to.data && size > most_sums_in_place * signature.size(slot)) {
         float* whole = batch.temporary(size);
-        lowering.add_argument(whole, 0);
+        lowering.add_argument(tiling, whole, 0);
         tiling.add_copy(sums, whole, 0, to.data, array, true);
       } else {
-        lowering.add_argument(to.data, array, !to.overwrite);
+        lowering.add_argument(tiling, to.data, array, !to.overwrite);
       }
     }
     lowering.finish_member(tiling);

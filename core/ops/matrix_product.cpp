@@ -30,7 +30,7 @@ struct Piece {
 };
 
 // The members in an order that puts those with the same matrix together. Empty if theirs does.
-std::vector<uint32_t> order_by_matrix(const Batch& batch) {
+[[gnu::noinline]] std::vector<uint32_t> order_by_matrix(const Batch& batch) {
   const auto matrix = [&](size_t at) {
     return batch[at].operand(plan_of(batch[at]).matrix_slot).node;
   };
@@ -47,10 +47,16 @@ std::vector<uint32_t> order_by_matrix(const Batch& batch) {
   const std::vector<uint32_t> order = order_by_matrix(batch);
   for (size_t part = 0; part < batch[0].signature.parts; ++part) {
     std::tuple<NodeId, size_t, size_t, size_t, bool> last{no_node, 0, 0, 0, false};
+    const Signature* same_matrix =
+        nullptr;  // Members with this signature go on with the last matrix.
     for (size_t at = 0; at < batch.size(); ++at) {
       const Member member = *Batch::Iterator{batch, order.empty() ? at : order[at]};
       const Plan& plan = plan_of(member);
       if (!wanted(member, plan, part)) continue;
+      if (&member.signature == same_matrix) {
+        add(Piece{member, plan, part, 0});
+        continue;
+      }
       const Operand operand = member.operand(plan.matrix_of(part));
       for (size_t index = 0; index < plan.groups.size(); ++index) {
         const Piece piece{member, plan, part, index};
@@ -60,12 +66,14 @@ std::vector<uint32_t> order_by_matrix(const Batch& batch) {
         last = matrix;
         add(piece);
       }
+      const bool is_fixed = plan.groups.size() == 1 && member.signature.deferred_rows > 0;
+      same_matrix = is_fixed ? &member.signature : nullptr;
     }
   }
 }
 
 // With `backward`, the group multiplies by the matrix's transpose.
-Product::Group group_of(const Piece& piece, bool backward) {
+[[gnu::noinline]] Product::Group group_of(const Piece& piece, bool backward) {
   const Plan& plan = piece.plan;
   const Matrix matrix{plan.transposed != backward ? Matrix::transposed : Matrix::plain,
                       backward ? plan.columns : plan.inner, backward ? plan.inner : plan.columns,
@@ -143,7 +151,7 @@ void MatrixProduct::adopt(Signature& signature, Plan plan) {
   signature.set_plan(std::move(plan));
 }
 
-void MatrixProduct::forward(Batch& batch) const {
+[[gnu::flatten]] void MatrixProduct::forward(Batch& batch) const {
   Product& product = new_command<Product>();
   for_each_piece(
       batch, [](auto&&...) { return true; },
@@ -164,7 +172,7 @@ void MatrixProduct::forward(Batch& batch) const {
   batch.device().submit(product);
 }
 
-void MatrixProduct::backward(Batch& batch) const {
+[[gnu::flatten]] void MatrixProduct::backward(Batch& batch) const {
   addend_gradient(batch);
   Product& product = new_command<Product>();
   for_each_piece(
@@ -182,9 +190,8 @@ void MatrixProduct::backward(Batch& batch) const {
         Product::Group& group = product.groups.back();
         if (!dx.overwrite) {
           // Another member may have the same operand, or a view of it that starts within a row.
-          const bool aligned = (member.operand(slot).offset + plan.groups[index].rows) %
-                                   std::max<size_t>(plan.inner, 1) ==
-                               0;
+          const size_t start = member.operand(slot).offset + plan.groups[index].rows;
+          const bool aligned = start == 0 || plan.inner == 0 || start % plan.inner == 0;
           group.overlap = std::max(
               group.overlap, aligned ? Product::Overlap::whole_rows : Product::Overlap::partial);
         }
@@ -198,7 +205,7 @@ void MatrixProduct::backward(Batch& batch) const {
   if (!product.groups.empty()) batch.device().submit(product);
 }
 
-void MatrixProduct::backward_deferred(Batch& batch) const {
+[[gnu::flatten]] void MatrixProduct::backward_deferred(Batch& batch) const {
   Product& product = new_command<Product>();
   for_each_piece(
       batch,
@@ -214,10 +221,7 @@ void MatrixProduct::backward_deferred(Batch& batch) const {
         const size_t rows = plan.transposed ? plan.columns : plan.inner;
         const size_t columns = plan.transposed ? plan.inner : plan.columns;
         product.groups.push_back({rows, {Matrix::scattered, 0, columns}});
-        for (size_t row = 0; row < rows; ++row) {
-          float* out = to.data + row * columns;
-          product.add_result_row(out, to.overwrite ? nullptr : out);
-        }
+        product.add_result_rows(to, rows, columns);
       },
       [&](const Piece& piece) {
         const Plan& plan = piece.plan;

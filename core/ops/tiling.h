@@ -36,6 +36,9 @@ class Tiling {
     for (const Offsets& offsets : all_starts()) visit(offsets);
   }
 
+  std::vector<Offsets> all_starts() const;
+
+  bool is_one_block() const { return outer_.empty(); }
   bool is_one_run() const { return rows.length == 1; }
   // Adds the blocks of a copy from one of the arrays to another.
   void add_copy(Copy& copy, const void* from, size_t from_array, void* to, size_t to_array,
@@ -45,8 +48,6 @@ class Tiling {
   Offsets starts{};  // Of the first block.
 
  private:
-  std::vector<Offsets> all_starts() const;
-
   std::vector<Axis> outer_;
 };
 

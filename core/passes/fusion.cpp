@@ -5,8 +5,8 @@ namespace plait {
 namespace {
 
 // The signature of `outer` with `inner` computed in place of its operand at `slot`, or null.
-const Signature* fused_signature(Tape& tape, const Signature& outer, size_t slot,
-                                 const Signature& inner) {
+[[gnu::noinline]] const Signature* fused_signature(Tape& tape, const Signature& outer, size_t slot,
+                                                   const Signature& inner) {
   // Otherwise `inner` would be computed several times over, or has been reshaped.
   if (inner.result != outer.operands[slot] || inner.result->shape != outer.result->shape) {
     return nullptr;
@@ -36,7 +36,8 @@ void absorb_operands(Rewrites& rewrites, Node& root, NodeId first) {
   std::array<Operand, Tiling::most_arrays> operands;
   std::array<Node*, Elementwise::most_calls> absorbed;
   size_t absorbed_count = 0;
-  std::ranges::copy(root.inputs(), operands.begin());
+  for (size_t slot = 0; slot < signature->operands.size(); ++slot)
+    operands[slot] = root.operands[slot];
   for (size_t slot = 0; slot < signature->operands.size();) {
     Node& input = tape[operands[slot].node];
     const Signature* fused = nullptr;
@@ -66,7 +67,7 @@ void absorb_operands(Rewrites& rewrites, Node& root, NodeId first) {
 }  // namespace
 
 // From the last node back, so that each run is gathered once, by the node at its end.
-void fuse_elementwise(Rewrites& rewrites, NodeRange range) {
+[[gnu::flatten]] void fuse_elementwise(Rewrites& rewrites, NodeRange range) {
   for (NodeId id = range.end; id-- > range.first;) {
     Node& node = rewrites.tape[id];
     // A graph with gradients keeps each value of its work on constants alone, as the first release

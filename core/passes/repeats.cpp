@@ -13,7 +13,8 @@ class RepeatFinder {
       : rewrites_(rewrites),
         tape_(rewrites.tape),
         first_(range.first),
-        depths_(range.end - first_) {}
+        depths_(range.end - first_),
+        seen_(std::min<size_t>((range.end - first_) / 4, 1 << 13)) {}
 
   void visit(NodeId id) {
     Node& node = tape_[id];
@@ -76,7 +77,7 @@ class RepeatFinder {
 
 }  // namespace
 
-void eliminate_repeats(Rewrites& rewrites, NodeRange range) {
+[[gnu::flatten]] void eliminate_repeats(Rewrites& rewrites, NodeRange range) {
   RepeatFinder finder(rewrites, range);
   for (NodeId id = range.first; id < range.end; ++id) finder.visit(id);
 }

@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "base/float_mode.h"
+#include "base/workers.h"
 
 namespace plait {
 namespace {
@@ -56,7 +57,8 @@ void apply_updates(std::string_view name, const std::vector<ParameterUpdate>& up
     const auto extent = update.rows ? Step::Extent::rows : Step::Extent::whole;
     targets.push_back({update.weights.get(), extent, nullptr});
   }
-  FlushDenormals flush;
+  const CoreClaim claim;
+  const FlushDenormals flush;
   Step(std::move(targets), hogwild).commit([&](size_t index, const Array& before, Array& after) {
     run(rule, updates[index], before, after);
   });

@@ -83,7 +83,59 @@ bool map_floats(const Map& command, const Map::Block* blocks, size_t count,
                        scratch());
 }
 
+// Threads take whole blocks, or parts of the one block, if nothing is added to and so can collide.
+bool map_floats_on_threads(const Map& command) {
+  // What an instruction costs for one element, in multiply-adds.
+  constexpr size_t work_per_instruction = 8;
+  const size_t count = command.blocks.size(), stride = command.arguments_per_block();
+  const Map::Block first = command.blocks[0];
+  const size_t work =
+      count * first.rows * first.width * command.expression->code.size() * work_per_instruction;
+  const size_t threads = threads_for(work);
+  if (threads == 1 || std::ranges::any_of(command.arguments,
+                                          [](const Map::Argument& a) { return a.data && a.add; })) {
+    return map_floats(command, command.blocks.data(), count, command.arguments.data());
+  }
+  std::atomic<bool> fits = true;
+  run_tasks(threads, threads, [&](size_t task) {
+    const auto edge = [&](size_t length, size_t part) { return length * (task + part) / threads; };
+    if (count > 1) {
+      const size_t begin = edge(count, 0);
+      if (!map_floats(command, command.blocks.data() + begin, edge(count, 1) - begin,
+                      command.arguments.data() + begin * stride))
+        fits = false;
+      return;
+    }
+    const bool by_rows = first.rows > 1;
+    uint32_t Map::Block::* length = by_rows ? &Map::Block::rows : &Map::Block::width;
+    const size_t begin = edge(first.*length, 0);
+    Map::Block part = first;
+    part.*length = uint32_t(edge(first.*length, 1) - begin);
+    part.position += begin * (by_rows ? first.position_stride : 1);
+    std::array<Map::Argument, 2 * Expression::most_outputs> arguments;
+    for (size_t k = 0; k < stride; ++k) {
+      Map::Argument& argument = arguments[k] = command.arguments[k];
+      const size_t step = by_rows ? argument.row_stride : !argument.repeated;
+      if (argument.data) argument.data += begin * step * item_size(command.dtypes[k]);
+    }
+    if (!map_floats(command, &part, 1, arguments.data())) fits = false;
+  });
+  return fits;
+}
+
 }  // namespace
+
+void Processor::submit(const LstmCells& command) {
+  // What one element of a cell costs, in multiply-adds.
+  constexpr size_t work_per_element = 128;
+  const std::vector<LstmCells::Row>& rows = command.rows;
+  // Gradients may collide, and so are added on one thread.
+  const size_t work =
+      command.backward || rows.empty() ? 0 : rows.size() * rows[0].width * work_per_element;
+  share_range(rows.size(), work, [&](size_t begin, size_t end) {
+    kernels().lstm_cells(rows.data() + begin, end - begin, command.backward);
+  });
+}
 
 void Processor::submit(const Map& command) {
   const size_t stride = command.arguments_per_block();
@@ -93,8 +145,7 @@ void Processor::submit(const Map& command) {
     }
     return;
   }
-  if (!map_floats(command, command.blocks.data(), command.blocks.size(),
-                  command.arguments.data())) {
+  if (!command.blocks.empty() && !map_floats_on_threads(command)) {
     fail(Fault::value, "expected numbers that fit int64, got NaN, infinity or a larger one");
   }
 }

@@ -16,6 +16,8 @@ class Processor final : public Device {
   }
 
   void submit(const Map&) override;
+  bool has_lstm_cells() const override { return true; }
+  void submit(const LstmCells&) override;
   void submit(const Copy&) override;
   void submit(const Gather&) override;
   void submit(const Sum&) override;

@@ -6,8 +6,6 @@
 namespace plait {
 namespace {
 
-// Tasks begin at multiples of this, which every panel's width divides.
-constexpr size_t column_unit = 64;
 // With fewer rows than this, fetching the matrix takes longer than multiplying by it.
 constexpr size_t rows_worth_of_fetching = 4;
 // Weights in training are replaced after every graph, so packing waits for enough demand: two
@@ -46,10 +44,14 @@ void multiply(const Gemm& product, Product::Overlap overlap) {
   const size_t work = std::max(rows, rows_worth_of_fetching) * product.right.inner * columns;
   const size_t threads = overlap == Product::Overlap::partial ? 1 : threads_for(work);
   if (threads == 1) return kernels().multiply(product, {0, rows, 0, columns}, scratch());
+  // Tasks begin at whole panels, and share no cache line of the result.
+  const size_t column_unit = std::max(kernels().panel_width, Pool::alignment / sizeof(float));
   const size_t units = (columns + column_unit - 1) / column_unit;
-  const size_t across = std::min(units, units >= 8 * threads ? 4 * threads : threads);
-  const size_t down =
-      overlap == Product::Overlap::none ? std::min(rows, (threads + across - 1) / across) : 1;
+  // Each thread reads all of whichever side is not split, so that should be the smaller.
+  const bool by_rows = overlap == Product::Overlap::none && (rows > columns || units < threads);
+  const size_t tasks = tasks_for(work, threads);
+  const size_t down = by_rows ? std::min(rows, tasks) : 1,
+               across = by_rows ? 1 : std::min(units, tasks);
   run_tasks(across * down, threads, [&](size_t task) {
     const size_t row = task / across, column = task % across;
     const auto edge = [&](size_t part) {

@@ -1,4 +1,5 @@
 // Built once for each instruction set, with PLAIT_TABLE, PLAIT_NAME and PLAIT_LANES defined.
+#include "backend/cpu/kernels/lstm.h"
 #include "backend/cpu/kernels/map.h"
 #include "backend/cpu/kernels/normalize.h"
 #include "backend/cpu/kernels/product.h"
@@ -9,6 +10,7 @@ namespace plait {
 extern constinit const Kernels PLAIT_TABLE = {
     .instruction_set = PLAIT_NAME,
     .map = map,
+    .lstm_cells = lstm_cells,
     .copy_or_add = copy_or_add,
     .transpose = transpose_matrix,
     .sum = sum,

@@ -62,6 +62,8 @@ struct Kernels {
   // Gives false if a float did not fit the int64 that it was stored in.
   bool (*map)(const MapTask& task, float* scratch);
 
+  void (*lstm_cells)(const LstmCells::Row* rows, size_t count, bool backward);
+
   void (*copy_or_add)(const float* x, Destination to, size_t count);
   // Writes element (i, j) of `from` to element (j, i) of `to`.
   void (*transpose)(const float* from, int64_t from_stride, Destination to, int64_t to_stride,

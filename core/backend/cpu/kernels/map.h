@@ -30,13 +30,6 @@ PLAIT_INLINE Vec by_lane(Vec a, Vec b, auto function) {
 
 PLAIT_INLINE Vec truth(Ints mask) { return Vec(mask & Ints(splat(1))); }
 
-// GCC interleaves independent chains of instructions only if it is asked to.
-#if defined(__clang__)
-#define PLAIT_INTERLEAVED
-#else
-#define PLAIT_INTERLEAVED [[gnu::optimize("schedule-insns", "sched-pressure", "fp-contract=fast"), gnu::noinline]]
-#endif
-
 // The others call the C library for each element.
 constexpr bool is_vectorized(Opcode opcode) {
   using enum Opcode;
@@ -50,10 +43,14 @@ class TileInterpreter {
 
   bool run() {
     const Map::Argument* arguments = task_.arguments;
+    constexpr size_t ahead = 4;
     const size_t argument_count = task_.inputs + task_.outputs;
     for (size_t at = 0; at < task_.block_count; ++at, arguments += argument_count) {
       const Map::Block& block = task_.blocks[at];
-      if (at + 2 < task_.block_count) prefetch(arguments + 2 * argument_count, (&block)[2].width);
+      // A few blocks are likely to be in cache already, having just been computed.
+      if (at + ahead < task_.block_count && task_.block_count > 16) {
+        prefetch(arguments + ahead * argument_count, (&block)[ahead].width);
+      }
       for (uint32_t row = 0; row < block.rows; ++row) {
         for (uint32_t column = 0; column < block.width; column += tile_size) {
           add({&block, arguments, row, column, uint32_t(min(tile_size, block.width - column))});
@@ -82,7 +79,7 @@ class TileInterpreter {
   };
 
   PLAIT_INLINE void prefetch(const Map::Argument* arguments, size_t width) const {
-    const size_t bytes = min(width, 32) * sizeof(float);
+    const size_t bytes = min(width, 128) * sizeof(float);
     for (size_t k = 0; k < task_.inputs + task_.outputs; ++k) {
       if (!arguments[k].data || arguments[k].repeated) continue;
       for (size_t at = 0; at < bytes; at += 64) __builtin_prefetch(arguments[k].data + at);
@@ -131,20 +128,22 @@ class TileInterpreter {
 #pragma GCC unroll 4
       for (size_t k = 0; k < count; ++k) FullVector{at + k * lanes}.store(result, values[k]);
     };
-    // Several vectors at once give the processor independent work while each waits on its last step.
+    // Several vectors at once give the processor independent work while each waits on its last
+    // step.
     size_t at = 0;
     const size_t end = filled_;
-    for (; at + (together - 1) * lanes < end; at += together * lanes) step.template operator()<together>(at);
+    for (; at + (together - 1) * lanes < end; at += together * lanes)
+      step.template operator()<together>(at);
     for (; together > 1 && at < end; at += lanes) step.template operator()<1>(at);
   }
 
   PLAIT_INLINE void execute(const Instruction& instruction) {
     float* result = scratch_ + instruction.result * register_floats;
     const float* place = result;
-#define PLAIT_CASE(opcode, arity, parameters, value)                              \
-  case Opcode::opcode:                                                            \
-    loop<arity, is_vectorized(Opcode::opcode) ? 4 : 1>(instruction, result,                                              \
-                [&] parameters __attribute__((always_inline)) { return value; }); \
+#define PLAIT_CASE(opcode, arity, parameters, value)                                           \
+  case Opcode::opcode:                                                                         \
+    loop<arity, is_vectorized(Opcode::opcode) ? 4 : 1>(                                        \
+        instruction, result, [&] parameters __attribute__((always_inline)) { return value; }); \
     break;
 #define PLAIT_UNARY(opcode, value) PLAIT_CASE(opcode, 1, (Vec x), value)
 #define PLAIT_BINARY(opcode, value) PLAIT_CASE(opcode, 2, (Vec a, Vec b), value)

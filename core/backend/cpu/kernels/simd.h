@@ -12,6 +12,14 @@
 
 #define PLAIT_INLINE [[gnu::always_inline]] inline
 
+// GCC interleaves independent chains of instructions only if it is asked to.
+#if defined(__clang__)
+#define PLAIT_INTERLEAVED
+#else
+#define PLAIT_INTERLEAVED \
+  [[gnu::optimize("schedule-insns", "sched-pressure", "fp-contract=fast"), gnu::noinline]]
+#endif
+
 namespace plait {
 namespace {
 
@@ -168,13 +176,11 @@ PLAIT_INLINE void transpose(Quad (&rows)[4]) {
   rows[3] = __builtin_shufflevector(ab_high, cd_high, 2, 3, 6, 7);
 }
 
-// Sums term(vector) over `count` elements: in floats within a block, and in a double across them.
+// Sums term(vector) over `count` elements: in floats within a block, and in doubles across them.
 template <class Term>
 PLAIT_INLINE double sum_of(size_t count, Term term) {
   constexpr size_t chains = 4, block = 8 * chains * lanes;
-  double sum = 0;
-  for (size_t at = 0; at < count;) {
-    const size_t end = min(count, at + block);
+  const auto block_sum = [&](size_t at, size_t end) __attribute__((always_inline)) {
     Vec partial[chains] = {};
     for (; at + chains * lanes <= end; at += chains * lanes) {
 #pragma GCC unroll 4
@@ -184,10 +190,14 @@ PLAIT_INLINE double sum_of(size_t count, Term term) {
     }
     for (; at + lanes <= end; at += lanes) partial[0] += term(FullVector{at});
     if (const PartialVector rest{at, end - at}; at < end) partial[1] += rest.or_else(term(rest), 0);
-    sum += total((partial[0] + partial[1]) + (partial[2] + partial[3]));
-    at = end;
+    return (partial[0] + partial[1]) + (partial[2] + partial[3]);
+  };
+  using FourDoubles = double __attribute__((vector_size(32)));
+  FourDoubles sums{};
+  for (size_t at = 0; at < count; at += block) {
+    sums += __builtin_convertvector(fold(block_sum(at, min(count, at + block))), FourDoubles);
   }
-  return sum;
+  return (sums[0] + sums[2]) + (sums[1] + sums[3]);
 }
 
 }  // namespace

@@ -50,7 +50,10 @@ double sum(const float* x, size_t count) {
 
 // Finite exactly when every element is.
 double sum_squares(const float* x, size_t count) {
-  double squares = sum_of(count, [=](auto vector) { return vector.load(x) * vector.load(x); });
+  double squares = sum_of(count, [=](auto vector) {
+    __builtin_prefetch(x + vector.at + 512);
+    return vector.load(x) * vector.load(x);
+  });
   if (squares == infinity) {
     squares = 0;
     for (size_t i = 0; i < count; ++i) squares += double(x[i]) * x[i];
