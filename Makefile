@@ -11,7 +11,7 @@ DATA ?= $(or $(PLAIT_DATA),$(wildcard ../shared/data))
 
 INSTALL := $(BIN)/pip install --quiet $(PIP_FLAGS)
 CORE_TESTS := $(wildcard $(addprefix tests/,engine passes ops nn optim memory threads))
-LOWEST_TESTS := $(addprefix tests/,cli tagger io released engine/test_exports.py \
+LOWEST_TESTS := $(addprefix tests/,cli tagger io pretrained released engine/test_exports.py \
 	threads/test_map.py pserver/test_processes.py cluster/test_run.py cluster/test_distribute.py)
 
 CORE := $(shell find core -name "*.cpp" -o -name "*.h")
@@ -28,7 +28,7 @@ demo: build
 test: $(VENV)/.test
 	$(BIN)/pytest -n auto -m "not hosts" $(TESTS)
 
-# Adds PyTorch, without which the tests that compare with it skip.
+# Adds PyTorch and transformers, without which the tests that compare with them skip.
 torch: $(VENV)/.tools
 	$(INSTALL) $(call requirements,["dependency-groups"]["torch"])
 

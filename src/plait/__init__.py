@@ -27,9 +27,11 @@ if _typing.TYPE_CHECKING:
     from plait import dynet as dynet
     from plait import io as io
     from plait import nn, optim
+    from plait import pretrained as pretrained
     from plait import pserver as pserver
     from plait import recipes as recipes
     from plait import testing as testing
+    from plait import torch as torch
     from plait.cluster import distribute
     from plait.parallel import map
     from plait.profiling import profile
@@ -63,7 +65,18 @@ __all__ += _operations
 
 _base.allow_old_module_names()
 
-_LAZY_MODULES = {"cluster", "dynet", "io", "nn", "optim", "pserver", "recipes", "testing"}
+_LAZY_MODULES = {
+    "cluster",
+    "dynet",
+    "io",
+    "nn",
+    "optim",
+    "pretrained",
+    "pserver",
+    "recipes",
+    "testing",
+    "torch",
+}
 _LAZY_NAMES = {
     "LoadReport": "saving",
     "distribute": "cluster",

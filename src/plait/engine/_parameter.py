@@ -13,7 +13,7 @@ class Parameter(Tensor):
 
     # Its dotted name in the module that last listed it. An optimizer copies this when it is made.
     _name_in_module: str | None = None
-    # True once a hogwild optimizer has it. Such steps overwrite even weights that are being read.
+    # True once a hogwild optimizer or PyTorch has it. Their steps overwrite weights being read.
     _hogwild = False
 
     def __new__(cls, data: TensorLike) -> Self:

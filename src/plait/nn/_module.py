@@ -82,7 +82,9 @@ class Module(Checkpointed, Watched):
         Args:
             strict: `False` loads the weights that fit, and reports the others instead of raising.
         """
-        return load_state(self, state, strict)
+        report = load_state(self, state, strict)
+        _warn_if_from_pytorch(self, state)
+        return report
 
     def _frozen_attributes(self) -> list[str]:
         """The attributes that hold weights as constants, which are saved but never trained."""
@@ -125,6 +127,11 @@ class Module(Checkpointed, Watched):
 
     def __str__(self) -> str:
         return _outline(self) if type(self).__repr__ is Module.__repr__ else repr(self)
+
+
+def modules_of(root: Module) -> Iterator[tuple[str, Module]]:
+    """The module itself and each one inside it, with their dotted paths, outermost first."""
+    return ((m.path, m.value) for m in _walk(root) if isinstance(m.value, Module))
 
 
 class _Member(NamedTuple):
@@ -178,6 +185,21 @@ def _warn_if_cut_off(name: str, value: object) -> None:
             "in plait.Parameter to train it, or in plait.tensor if you mean a constant",
             stacklevel=3,
         )
+
+
+def _warn_if_from_pytorch(root: Module, state: Mapping[str, Any]) -> None:
+    """PyTorch's `Linear` has the transposed weight, which fits without an error if it is square."""
+    if not any(type(value).__module__.partition(".")[0] == "torch" for value in state.values()):
+        return
+    for path, module in modules_of(root):
+        shape: Any = getattr(state.get(name := _join(path, "weight")), "shape", ())
+        if type(module).__name__ == "Linear" and len(shape) == 2 and shape[0] == shape[1]:
+            warnings.warn(
+                f"[load] {name} is a PyTorch tensor, and was loaded as it is. If it comes from a "
+                "torch.nn.Linear it needs transposing: load it with plait.torch.load_state",
+                stacklevel=3,
+            )
+            return
 
 
 def _warn_if_left_out(members: list[_Member], listed: Iterable[Parameter]) -> None:

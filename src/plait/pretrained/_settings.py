@@ -1,0 +1,65 @@
+"""All that describes an encoder but its weights, as plain values that JSON can hold."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from plait import ops
+from plait.engine import Tensor
+
+
+class Settings(NamedTuple):
+    """The tagger stores these in its files, so a new field needs a default."""
+
+    tokenizer: str  # The text of a tokenizer.json.
+    vocabulary: int
+    width: int
+    layers: int
+    heads: int
+    hidden: int
+    positions: int
+    first_position: int
+    types: int  # Of token. DistilBERT has none.
+    activation: str
+    eps: float
+    dropout: float
+    attention_dropout: float
+
+    # The rest is for `embed`.
+    pooling: Sequence[str] = ("mean",)  # Their results are joined.
+    # The steps after pooling: ["normalize"], or ["dense", inputs, outputs, has bias, activation].
+    steps: Sequence[Sequence[str | int]] = ()
+    embedding_width: int | None = None  # If given, the vector is cut to it.
+    embedding_tokens: int | None = None
+    prompt: str = ""
+    lowercase: bool = False
+    unsupported: str = ""  # What the model's files ask of `embed` that plait cannot do.
+
+
+def gelu_by_tanh(x: Tensor) -> Tensor:
+    return 0.5 * x * (1 + ops.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+
+
+def _mean_weighted_by_position(states: Tensor) -> Tensor:
+    count = len(states)
+    return [2 * place / (count * (count + 1)) for place in range(1, count + 1)] @ states
+
+
+# Both tables have the names that the models' files use.
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": ops.gelu,
+    "gelu_new": gelu_by_tanh,
+    "gelu_pytorch_tanh": gelu_by_tanh,
+    "relu": ops.relu,
+    "silu": ops.silu,
+    "swish": ops.silu,
+    "tanh": ops.tanh,
+}
+POOLINGS: dict[str, Callable[[Tensor], Tensor]] = {
+    "cls": lambda states: states[0],
+    "max": lambda states: states.max(0),
+    "mean": lambda states: states.mean(0),
+    "mean_sqrt_len_tokens": lambda states: states.sum(0) / math.sqrt(len(states)),
+    "weightedmean": _mean_weighted_by_position,
+    "lasttoken": lambda states: states[-1],
+}

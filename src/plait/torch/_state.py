@@ -1,0 +1,207 @@
+"""The weights of PyTorch's layers, transposed and reordered for plait's."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from plait import nn
+from plait._base import Array, as_array, describe
+from plait.nn.internal import modules_of
+from plait.saving import LoadReport
+
+_State = dict[str, Array]
+
+
+def load_state(
+    model: nn.Module, source: Any, *, prefix: str = "", strict: bool = True
+) -> LoadReport:
+    """Load the weights of a PyTorch module into a plait module whose parts have the same names.
+
+    It converts those of `Linear`, `Conv1d`, `LSTM`, `GRU` and their cells, `MultiheadAttention` and
+    `TransformerEncoderLayer`. Others, such as those of `Embedding` and `LayerNorm`, load as they
+    are. All the weights are replaced, or none.
+
+    Args:
+        source: A `torch.nn.Module`, or its `state_dict()`, whose values may be NumPy's arrays. With
+            a module, settings such as the number of heads are compared too.
+        prefix: Only the names that start with this, such as `"encoder."`, are loaded.
+        strict: As for `Module.load_state_dict`.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"[load_state] expected a plait.nn.Module, got {describe(model)}")
+    twins = {}
+    if hasattr(source, "named_modules"):
+        twins, source = dict(source.named_modules(remove_duplicate=False)), source.state_dict()
+    if not isinstance(source, Mapping):
+        raise TypeError(
+            f"[load_state] expected a torch.nn.Module or its state_dict(), got {describe(source)}"
+        )
+    prefix = prefix and prefix.removesuffix(".") + "."
+    rest = {n.removeprefix(prefix): _array(v) for n, v in source.items() if n.startswith(prefix)}
+    converted: _State = {}
+    done: tuple[str, ...] = ()
+    for path, layer in modules_of(model):
+        start = path and f"{path}."
+        convert = next((how for kind, how in _CONVERSIONS.items() if isinstance(layer, kind)), None)
+        if start.startswith(done):
+            continue
+        if (twin := twins.get((prefix + start).removesuffix("."))) is not None:
+            _compare_settings(path or "the layer", layer, twin)
+        if convert is None:
+            continue
+        done += (start,)
+        try:
+            converted |= _under(start, convert(layer, _Reader(rest, start)))
+        except KeyError as missing:
+            if strict:
+                raise ValueError(
+                    f"[load_state] expected {prefix}{missing.args[0]} in PyTorch's state, which "
+                    f"has {', '.join(list(source)[:5]) or 'nothing'}"
+                ) from None
+    return model.load_state_dict(rest | converted, strict=strict)
+
+
+def _array(value: Any) -> Array:
+    if hasattr(value, "detach"):
+        value = value.detach().cpu().float().numpy()
+    return as_array("load_state", value, np.float32)
+
+
+def _under(start: str, state: _State) -> _State:
+    return {start + name: array for name, array in state.items()}
+
+
+class _Reader:
+    """Takes the arrays of one of PyTorch's layers out of a state."""
+
+    def __init__(self, state: _State, start: str) -> None:
+        self._state, self._start = state, start
+
+    def __contains__(self, name: str) -> bool:
+        return self._start + name in self._state
+
+    def take(self, name: str) -> Array:
+        return self._state.pop(self._start + name)
+
+    def bias(self, name: str, length: int) -> Array:
+        """Zeros stand for the bias of a layer that has none."""
+        return self.take(name) if name in self else np.zeros(length, np.float32)
+
+    def part(self, name: str) -> "_Reader":
+        return _Reader(self._state, f"{self._start}{name}.")
+
+
+def _with_bias(layer: nn.Linear | nn.Conv1d | nn.LayerNorm, read: _Reader, weight: Array) -> _State:
+    bias = {} if layer.bias is None else {"bias": read.bias("bias", layer.bias.size)}
+    return {"weight": weight, **bias}
+
+
+def _linear(layer: nn.Linear, read: _Reader) -> _State:
+    return _with_bias(layer, read, read.take("weight").T)
+
+
+def _layer_norm(layer: nn.LayerNorm, read: _Reader) -> _State:
+    return _with_bias(layer, read, read.take("weight"))
+
+
+def _convolution(layer: nn.Conv1d, read: _Reader) -> _State:
+    weight, inputs = read.take("weight"), layer._zero.size
+    # Once flattened, a weight with its inputs and its window swapped would seem to fit.
+    if weight.ndim != 3 or weight.shape[1] != inputs:
+        raise ValueError(
+            f"[load_state] expected a Conv1d weight of shape (outputs, {inputs}, window), "
+            f"got {weight.shape}"
+        )
+    return _with_bias(layer, read, weight.T.reshape(-1, len(weight)))
+
+
+def _cell(cell: nn.LSTMCell | nn.GRUCell, read: _Reader, suffix: str = "") -> _State:
+    state = {
+        "input_weight": read.take(f"weight_ih{suffix}").T,
+        "state_weight": read.take(f"weight_hh{suffix}").T,
+    }
+    gates = state["input_weight"].shape[-1]
+    biases = read.bias(f"bias_ih{suffix}", gates), read.bias(f"bias_hh{suffix}", gates)
+    if isinstance(cell, nn.GRUCell):
+        return state | {"input_bias": biases[0], "state_bias": biases[1]}
+    state["bias"] = biases[0] + biases[1]
+    # PyTorch has the candidate before the output gate, and plait has it after.
+    first, second, candidate, output = np.array_split(np.arange(gates), 4)
+    order = np.concatenate([first, second, output, candidate])
+    return {name: array[..., order] for name, array in state.items()}
+
+
+def _recurrent(layer: nn.LSTM | nn.GRU, read: _Reader) -> _State:
+    state: _State = {}
+    cells: list[Any] = layer.cells
+    for number, cell in enumerate(cells):
+        depth, backward = divmod(number, layer._directions)
+        state |= _under(f"cells.{number}.", _cell(cell, read, f"_l{depth}" + "_reverse" * backward))
+    return state
+
+
+def _attention(layer: nn.MultiHeadAttention, read: _Reader) -> _State:
+    if "q_proj_weight" in read:
+        weights = [read.take(f"{letter}_proj_weight") for letter in "qkv"]
+    else:
+        weights = np.array_split(read.take("in_proj_weight"), 3)
+    biases = np.array_split(read.bias("in_proj_bias", 3 * layer._width), 3)
+    state = _under("output.", _linear(layer.output, read.part("out_proj")))
+    for name, weight, bias in zip(["query", "key", "value"], weights, biases, strict=True):
+        state |= {f"{name}.weight": weight.T, f"{name}.bias": bias}
+    return state
+
+
+def _encoder_layer(layer: nn.TransformerEncoderLayer, read: _Reader) -> _State:
+    return {
+        **_under("attention.", _attention(layer.attention, read.part("self_attn"))),
+        **_under("attention_norm.", _layer_norm(layer.attention_norm, read.part("norm1"))),
+        **_under("expand.", _linear(layer.expand, read.part("linear1"))),
+        **_under("contract.", _linear(layer.contract, read.part("linear2"))),
+        **_under("feedforward_norm.", _layer_norm(layer.feedforward_norm, read.part("norm2"))),
+    }
+
+
+_CONVERSIONS: dict[type, Callable[[Any, _Reader], _State]] = {
+    nn.Linear: _linear,
+    nn.LayerNorm: _layer_norm,
+    nn.Conv1d: _convolution,
+    nn.LSTMCell: _cell,
+    nn.GRUCell: _cell,
+    nn.LSTM: _recurrent,
+    nn.GRU: _recurrent,
+    nn.MultiHeadAttention: _attention,
+    nn.TransformerEncoderLayer: _encoder_layer,
+}
+
+
+def _compare_settings(path: str, layer: nn.Module, twin: Any) -> None:
+    """The weights of two layers can fit, although the layers compute different things."""
+    pairs: dict[str, tuple[object, object]] = {}
+    if isinstance(layer, nn.LayerNorm) and hasattr(twin, "eps"):
+        pairs["eps"] = layer.eps, twin.eps
+    elif isinstance(layer, nn.MultiHeadAttention) and hasattr(twin, "num_heads"):
+        pairs["heads"] = layer._heads, twin.num_heads
+        pairs["add_zero_attn"] = False, getattr(twin, "add_zero_attn", False)
+    elif isinstance(layer, nn.Conv1d) and hasattr(twin, "stride"):
+        pairs["stride"] = layer._stride, twin.stride[0]
+        pairs["dilation"] = layer._dilation, twin.dilation[0]
+        pairs["padding_mode"] = "zeros", twin.padding_mode
+    elif isinstance(layer, nn.TransformerEncoderLayer) and hasattr(twin, "self_attn"):
+        _compare_settings(path, layer.attention, twin.self_attn)
+        _compare_settings(path, layer.attention_norm, twin.norm1)
+        pairs["norm_first"] = layer.norm_first, twin.norm_first
+        ours, theirs = _function_name(layer.activation), _function_name(twin.activation)
+        if {ours, theirs} <= {"relu", "gelu", "silu", "tanh"}:
+            pairs["activation"] = ours, theirs
+    for setting, (own, wanted) in pairs.items():
+        if own != wanted:
+            raise ValueError(
+                f"[load_state] expected {path} to have {setting}={wanted!r}, as PyTorch's does, "
+                f"got {own!r}"
+            )
+
+
+def _function_name(function: object) -> str:
+    return str(getattr(function, "__name__", type(function).__name__)).lower()

@@ -1,0 +1,202 @@
+"""What needs no PyTorch. Environments without it have the other API of `tokenizers`."""
+
+import copy
+import pickle
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from closeness import assert_close
+from tiny_encoders import POSITIONS, WIDTH, write_bert, write_json
+
+import plait
+from plait.io import read_arrays, write_arrays
+
+pytest.importorskip("tokenizers")
+TEXTS = ["The cat sat.", "", "Cats, a dog."]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return write_bert(tmp_path)
+
+
+@pytest.fixture
+def encoder(folder):
+    return plait.pretrained.load(folder)
+
+
+def with_modules(folder, pooling, *more):
+    kinds = ["Transformer", "Pooling", *more]
+    modules = [
+        {"type": f"sentence_transformers.models.{kind}", "path": f"{n}_{kind}" if n else ""}
+        for n, kind in enumerate(kinds)
+    ]
+    write_json(folder / "modules.json", modules)
+    write_json(folder / "1_Pooling/config.json", pooling)
+    return plait.pretrained.load(folder)
+
+
+def test_a_real_model_embeds_without_pytorch():
+    """The expected numbers are those of `transformers`, pooled and normalised."""
+    code = """if True:
+        import sys, plait
+        encoder = plait.pretrained.load("sentence-transformers/all-MiniLM-L6-v2")
+        vector = encoder.embed("This is an example sentence").numpy()
+        assert "torch" not in sys.modules
+        print(*vector[:3])
+    """
+    printed = subprocess.check_output([sys.executable, "-c", code], text=True)
+    assert_close(np.array(printed.split(), float), [0.0676569, 0.0634959, 0.0487131], 1e-5)
+
+
+def test_pieces_map_back_to_words(encoder):
+    words = ["The", "cats", "\u200b", "sat, a"]
+    ids, spans = encoder.tokenize_words(words)
+    pieces = encoder.pieces(ids)
+    assert (pieces[0], pieces[-1]) == ("[CLS]", "[SEP]")
+    by_word = [[pieces[at] for at in span] for span in spans]
+    assert by_word == [["the"], ["cat", "##s"], ["[UNK]"], ["sat", ",", "a"]]
+    states = encoder(ids).numpy()
+    assert_close(encoder.encode_words(words), states[[1, 2, 4, 5]])
+    assert_close(encoder.encode_words(words, pool="mean"), [states[s].mean(0) for s in spans])
+    assert encoder.encode_words([]).shape == (0, WIDTH)
+
+
+def test_a_long_text_raises_unless_it_may_be_truncated(encoder):
+    fits, words = "cat " * (POSITIONS - 2), ["cat"] + ["cats"] * POSITIONS
+    for call in encoder.tokenize, encoder.embed:
+        with pytest.raises(ValueError, match=r"at most 24 tokens, got 25.*truncate=True"):
+            call(fits + "sat")
+        assert_close(call(fits + "sat", truncate=True), call(fits))
+    with pytest.raises(ValueError, match="at most 24 tokens"):
+        encoder.encode_words(words)
+    assert_close(encoder.encode_words(words, truncate=True), encoder.encode_words(words[:11]))
+
+
+@pytest.mark.parametrize(
+    ("pooling", "expected"),
+    [
+        ({"pooling_mode_cls_token": True}, lambda s: s[0]),
+        ({"pooling_mode": "lasttoken"}, lambda s: s[-1]),
+        ({"pooling_mode": "mean_sqrt_len_tokens"}, lambda s: s.sum(0) / len(s) ** 0.5),
+        ({"pooling_mode": "weightedmean"}, lambda s: np.average(s, 0, range(1, len(s) + 1))),
+        ({"pooling_mode": ["mean", "cls"]}, lambda s: [*s.mean(0), *s[0]]),
+        (
+            {"pooling_mode_mean_tokens": True, "pooling_mode_max_tokens": True},
+            lambda s: [*s.max(0), *s.mean(0)],
+        ),
+    ],
+)
+def test_embed_pools_as_the_folder_says(folder, pooling, expected):
+    encoder = with_modules(folder, pooling)
+    assert_close(encoder.embed(TEXTS[0]), expected(encoder(encoder.tokenize(TEXTS[0])).numpy()))
+
+
+def test_embed_follows_the_prompt_the_limit_and_the_later_modules(folder, encoder):
+    weight = np.random.default_rng(0).normal(size=(3, WIDTH)).astype(np.float32)
+    write_json(folder / "2_Dense/config.json", {"in_features": 8, "out_features": 3, "bias": False})
+    write_arrays(folder / "2_Dense/model.safetensors", {"linear.weight": weight})
+    write_json(folder / "sentence_bert_config.json", {"max_seq_length": 4})
+    write_json(
+        folder / "config_sentence_transformers.json",
+        {"prompts": {"query": "a "}, "default_prompt_name": "query"},
+    )
+    pooled = with_modules(folder, {"pooling_mode": "mean"}, "Dense", "Normalize")
+    expected = np.tanh(weight @ encoder.embed("a cat").numpy())
+    assert_close(pooled.embed("cat sat", truncate=True), expected / np.linalg.norm(expected))
+
+
+def test_an_unknown_module_refuses_only_embed(folder):
+    encoder = with_modules(folder, {"pooling_mode": "mean"}, "LSTM")
+    assert encoder(encoder.tokenize("cat")).shape == (3, WIDTH)
+    with pytest.raises(ValueError, match="a LSTM module"):
+        encoder.embed("cat")
+
+
+def test_it_fine_tunes_freezes_saves_and_pickles(folder, encoder):
+    before = encoder.state_dict()
+    encoder.tokens.freeze()
+    optimizer = plait.distribute(plait.optim.Adam(encoder.parameters(), lr=0.01))
+    with plait.Graph():
+        optimizer.step(plait.grad(plait.add_n([encoder.embed(text)[0] for text in TEXTS])))
+    same = {name for name, now in encoder.state_dict().items() if (now == before[name]).all()}
+    assert same - {"layers.0.attention.key.bias"} == {"tokens.weight"}
+
+    plait.save(encoder, folder / "tuned.safetensors")
+    fresh = plait.pretrained.load(folder)
+    plait.load(fresh, folder / "tuned.safetensors")
+    for twin in fresh, pickle.loads(pickle.dumps(encoder)), copy.deepcopy(encoder):
+        assert_close(twin.embed(TEXTS[0]), encoder.embed(TEXTS[0]))
+
+
+def test_texts_batch_on_threads(encoder):
+    vectors = plait.map(lambda text: encoder.embed(text).numpy(), TEXTS * 9, batch=5, threads=3)
+    assert_close(vectors, [encoder.embed(text).numpy() for text in TEXTS] * 9)
+
+
+def test_older_names_half_precision_and_windows_files_load(folder, encoder):
+    arrays, _ = read_arrays(folder / "model.safetensors")
+    old = {
+        "bert." + name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): array
+        for name, array in arrays.items()
+    }
+    write_arrays(folder / "model.safetensors", {n: a.astype(np.float16) for n, a in old.items()})
+    for path in folder / "config.json", folder / "vocab.txt":
+        path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
+    assert_close(plait.pretrained.load(folder).embed(TEXTS[0]), encoder.embed(TEXTS[0]), 5e-3)
+
+
+@pytest.mark.parametrize(
+    ("changes", "complaint"),
+    [
+        ({"model_type": "mpnet"}, "bert, distilbert, roberta, xlm-roberta, got 'mpnet'"),
+        ({"auto_map": {"AutoModel": "own.Model"}}, "got auto_map"),
+        ({"position_embedding_type": "relative_key"}, "'relative_key'"),
+        ({"is_decoder": True}, "got is_decoder"),
+        ({"hidden_act": "mish"}, "hidden_act to be one of"),
+        ({"hidden_size": "8"}, "hidden_size to be a whole number"),
+        ({"num_hidden_layers": 10**9}, "expected the weights encoder.layer.999999999"),
+        ({"intermediate_size": 16}, r"floats of shape \(16, 8\)"),
+    ],
+)
+def test_other_models_are_refused_by_name(tmp_path, changes, complaint):
+    with pytest.raises(ValueError, match=complaint):
+        plait.pretrained.load(write_bert(tmp_path, **changes))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "complaint"),
+    [
+        ("config.json", None, "expected a config.json"),
+        ("config.json", "{", "expected JSON in"),
+        ("vocab.txt", None, "expected a tokenizer.json"),
+        ("tokenizer.json", "{}", "expected a valid tokenizer.json"),
+        ("modules.json", "[1]", "a type and a path"),
+        ("model.safetensors", None, "pytorch_model.bin can run code"),
+        ("model.safetensors", "version https://git-lfs", "a whole safetensors file"),
+    ],
+)
+def test_missing_and_damaged_files(folder, name, content, complaint):
+    (folder / name).unlink() if content is None else (folder / name).write_text(content)
+    with pytest.raises((ValueError, FileNotFoundError), match=complaint):
+        plait.pretrained.load(folder)
+
+
+@pytest.mark.parametrize(
+    ("call", "complaint"),
+    [
+        (lambda encoder: encoder("cat"), "expected ids, got text"),
+        (lambda encoder: encoder([[2, 3], [2, 3]]), "the ids of one text"),
+        (lambda encoder: encoder([2] * 25), "at most 24 tokens"),
+        (lambda encoder: encoder.embed(TEXTS), "one string"),
+        (lambda encoder: encoder.encode_words("the cat"), "a list of words"),
+        (lambda encoder: encoder.encode_words(["cat"], pool="last"), "got 'last'"),
+        (lambda encoder: encoder.pieces([1000]), "an id of the vocabulary"),
+        (lambda encoder: plait.pretrained.load("./absent"), "a model's folder"),
+    ],
+)
+def test_mistakes(encoder, call, complaint):
+    with pytest.raises((TypeError, ValueError, IndexError, OSError), match=complaint):
+        call(encoder)

@@ -1,0 +1,247 @@
+import copy
+import gc
+import pickle
+import weakref
+
+import numpy as np
+import pytest
+from closeness import assert_close
+
+import plait
+from plait import nn
+
+torch = pytest.importorskip("torch")
+TREES = [(0, (1, 2)), 3, ((4, 0), (2, 1))]
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+class Composer(nn.Module):
+    def __init__(self):
+        self.join, self.unused = nn.Linear(8, 4), nn.Linear(2, 3)
+
+    def __call__(self, leaves, tree):
+        if isinstance(tree, int):
+            return leaves[tree]
+        return plait.tanh(self.join(plait.concat([self(leaves, child) for child in tree])))
+
+
+class TorchComposer(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.join, self.unused = torch.nn.Linear(8, 4), torch.nn.Linear(2, 3)
+
+    def forward(self, leaves, trees):
+        return torch.stack([self.one(leaves, tree) for tree in trees])
+
+    def one(self, leaves, tree):
+        if isinstance(tree, int):
+            return leaves[tree]
+        return self.join(torch.cat([self.one(leaves, child) for child in tree])).tanh()
+
+
+def all_trees(model, leaves, trees):
+    return plait.stack([model(leaves, tree) for tree in trees])
+
+
+def twins():
+    ours, theirs = Composer(), TorchComposer()
+    plait.torch.load_state(ours, theirs)
+    return ours, theirs
+
+
+def values(tensor):
+    return tensor.detach().numpy()
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_wrapped_model_trains_as_pure_pytorch_does(fused):
+    ours, theirs = twins()
+    start, outer = ours.state_dict(), [torch.nn.Linear(3, 4), torch.nn.Linear(4, 2)]
+    inputs, results = torch.randn(5, 3), []
+    for middle in plait.torch.wrap(ours, all_trees), theirs:
+        below, _, above = model = torch.nn.ModuleList(
+            [copy.deepcopy(outer[0]), middle, copy.deepcopy(outer[1])]
+        )
+        optimizer = torch.optim.AdamW(model.parameters(), lr=0.05, fused=fused)
+        for _ in range(8):
+            optimizer.zero_grad()
+            above(middle(below(inputs), TREES)).square().sum().backward()
+            optimizer.step()
+        results.append([values(below.weight.grad), values(middle.join.bias.grad)])
+        assert middle.unused.weight.grad is None
+    for got, expected in zip(*results, strict=True):
+        assert_close(got, expected, 1e-4)
+    assert_close(ours.join.weight, values(theirs.join.weight).T, 1e-4)  # With the last step.
+    assert not np.allclose(start["join.weight"], ours.join.weight)
+
+
+def test_a_pytorch_output_feeds_a_plait_loss():
+    ours, theirs = twins()
+    below, inputs = torch.nn.Linear(3, 4).double(), torch.randn(5, 3).double()
+    theirs(below(inputs).float(), TREES).sum().backward()
+    expected = below.weight.grad
+    below.zero_grad()
+    with plait.Graph():
+        plait.torch.from_torch(below(inputs))  # One that is never used does no harm.
+        leaves = plait.torch.from_torch(below(inputs))
+        gradients = plait.torch.grad(all_trees(ours, leaves, TREES).sum())
+    assert_close(below.weight.grad, expected)
+    assert_close(gradients[ours.join.weight], theirs.join.weight.grad.T)
+    with pytest.raises(RuntimeError, match="expected a current graph"):
+        plait.torch.from_torch(below(inputs))
+
+
+def test_nested_arguments_and_results_of_every_kind():
+    def forward(model, pair, *, rows):
+        y = model(pair["x"][rows])
+        return {"y": [y, y.argmax(-1)], "bias": model.bias, "x": pair["x"], "name": pair["name"]}
+
+    wrapped, x = plait.torch.wrap(nn.Linear(3, 2), forward), torch.randn(4, 3, requires_grad=True)
+    result = wrapped({"x": x, "name": "a"}, rows=torch.tensor([2, 0]))
+    assert result["name"] == "a"
+    assert torch.equal(result["y"][1], result["y"][0].argmax(-1))
+    (result["bias"].sum() + 2 * result["x"].sum()).backward()
+    assert_close(wrapped.bias.grad, np.ones(2))
+    assert_close(x.grad, np.full((4, 3), 2))
+
+
+def test_it_follows_pytorchs_modes_and_seed():
+    wrapped, x = plait.torch.wrap(nn.Dropout()), torch.ones(100)
+    first, second = wrapped(x), wrapped(x)
+    torch.manual_seed(0)
+    assert torch.equal(wrapped(x), first) and not torch.equal(first, second)
+    assert torch.equal(wrapped.eval()(x), x)
+    with torch.no_grad():
+        assert not plait.torch.wrap(nn.Linear(100, 1))(x).requires_grad
+
+
+def test_either_side_may_replace_or_freeze_the_weights():
+    layer, x = nn.Linear(2, 2, bias=False), torch.eye(2)
+    wrapped = plait.torch.wrap(layer)
+    layer.weight.assign(np.full((2, 2), 1))
+    assert_close(wrapped.state_dict()["weight"], np.full((2, 2), 1))
+    wrapped.load_state_dict({"weight": torch.full((2, 2), 2.0)})
+    assert_close(layer.weight, np.full((2, 2), 2))
+    wrapped.weight.data = torch.full((2, 2), 3.0)
+    for one in copy.deepcopy(wrapped), pickle.loads(pickle.dumps(wrapped)), wrapped:
+        assert_close(values(one(x)), np.full((2, 2), 3))
+        one.weight.data += 1
+        assert_close(values(one(x)), np.full((2, 2), 4))
+    layer.freeze()
+    assert not wrapped(x).requires_grad
+    wrapped.requires_grad_(True)(x).sum().backward()
+    assert_close(wrapped.weight.grad, np.ones((2, 2)))
+    with pytest.raises(TypeError, match="to stay float32"):
+        wrapped.double()(x)
+
+
+def test_a_step_before_the_backward_pass_raises():
+    wrapped = plait.torch.wrap(nn.Linear(2, 2))
+    loss = wrapped(torch.ones(2)).sum()
+    with torch.no_grad():
+        wrapped.weight += 1
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_the_backward_pass_frees_the_graph():
+    graphs = []
+
+    def forward(model, x):
+        graphs.append(weakref.ref(model(x).graph))
+        return model(x)
+
+    loss = plait.torch.wrap(nn.Linear(2, 2), forward)(torch.ones(2)).sum()
+    loss.backward(retain_graph=True)
+    assert graphs[0]() is not None
+    loss.backward()
+    gc.collect()
+    assert graphs[0]() is None
+
+
+def first(layer, x):
+    return layer(x)[0]
+
+
+def call(layer, x):
+    return layer(x)
+
+
+LAYERS = {
+    "linear": (lambda: nn.Linear(6, 6), lambda: torch.nn.Linear(6, 6), call, call),
+    "no bias": (lambda: nn.Linear(6, 2), lambda: torch.nn.Linear(6, 2, False), call, call),
+    "norm": (lambda: nn.LayerNorm(6), lambda: torch.nn.LayerNorm(6), call, call),
+    "lstm cell": (lambda: nn.LSTMCell(6, 6), lambda: torch.nn.LSTMCell(6, 6), first, first),
+    "gru cell": (lambda: nn.GRUCell(6, 6), lambda: torch.nn.GRUCell(6, 6), call, call),
+    "lstm": (
+        lambda: nn.LSTM(6, 3, 2, bidirectional=True),
+        lambda: torch.nn.LSTM(6, 3, 2, bidirectional=True),
+        first,
+        first,
+    ),
+    "gru": (lambda: nn.GRU(6, 3, 2), lambda: torch.nn.GRU(6, 3, 2, bias=False), first, first),
+    "convolution": (
+        lambda: nn.Conv1d(6, 4, 3, dilation=2),
+        lambda: torch.nn.Conv1d(6, 4, 3, dilation=2, padding="same"),
+        call,
+        lambda layer, x: layer(x.T).T,
+    ),
+    "attention": (
+        lambda: nn.MultiHeadAttention(6, 2),
+        lambda: torch.nn.MultiheadAttention(6, 2),
+        call,
+        lambda layer, x: layer(x, x, x)[0],
+    ),
+    "narrower memory": (
+        lambda: nn.MultiHeadAttention(6, 2, memory_width=4),
+        lambda: torch.nn.MultiheadAttention(6, 2, kdim=4, vdim=4),
+        lambda layer, x: layer(x, x[:, :4]),
+        lambda layer, x: layer(x, x[:, :4], x[:, :4])[0],
+    ),
+    "encoder layer": (
+        lambda: nn.TransformerEncoderLayer(6, 2, 6, norm_first=True),
+        lambda: torch.nn.TransformerEncoderLayer(6, 2, 6, activation="gelu", norm_first=True),
+        call,
+        call,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_loaded_layer_computes_what_pytorchs_does(name):
+    make_ours, make_theirs, run_ours, run_theirs = LAYERS[name]
+    theirs, x = make_theirs().eval(), torch.randn(5, 6)
+    for parameter in theirs.parameters():
+        torch.nn.init.normal_(parameter, std=0.4)
+    arrays = {f"part.{key}": array.numpy() for key, array in theirs.state_dict().items()}
+    for source, prefix in (theirs, ""), (arrays | {"other": 0}, "part"):
+        plait.torch.load_state(ours := make_ours(), source, prefix=prefix)
+        assert_close(run_ours(ours, plait.tensor(x.numpy())), values(run_theirs(theirs, x)), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "complaint"),
+    [
+        (nn.LSTM(3, 3), torch.nn.GRU(3, 3), "shape"),
+        (nn.LSTM(3, 3), torch.nn.LSTM(3, 3, 2), "_l1"),
+        (nn.LSTM(3, 3, 2), torch.nn.LSTM(3, 3), "expected weight_ih_l1"),
+        (nn.Linear(3, 3, bias=False), torch.nn.Linear(3, 3), "bias"),
+        (nn.Conv1d(2, 4, 3), torch.nn.Conv1d(3, 4, 2), r"\(outputs, 2, window\)"),
+        (nn.MultiHeadAttention(6, 2), torch.nn.MultiheadAttention(6, 3), "heads=3"),
+        (nn.TransformerEncoderLayer(6, 2, 8), torch.nn.TransformerEncoderLayer(6, 2, 8), "relu"),
+    ],
+)
+def test_a_layer_that_differs_is_refused_and_left_alone(ours, theirs, complaint):
+    before = ours.state_dict()
+    with pytest.raises(ValueError, match=complaint):
+        plait.torch.load_state(ours, theirs)
+    assert all((now == before[name]).all() for name, now in ours.state_dict().items())
+
+
+def test_a_square_weight_straight_from_pytorch_warns():
+    with pytest.warns(UserWarning, match=r"plait\.torch\.load_state"):
+        nn.Linear(3, 3).load_state_dict(torch.nn.Linear(3, 3).state_dict())
