@@ -13,7 +13,7 @@ WIDTH, POSITIONS = 8, 24
 
 
 def write_json(path, value):
-    path.parent.mkdir(exist_ok=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(value))
 
 

@@ -1,6 +1,7 @@
 """What needs no PyTorch. Environments without it have the other API of `tokenizers`."""
 
 import copy
+import json
 import pickle
 import subprocess
 import sys
@@ -125,7 +126,7 @@ def test_it_fine_tunes_freezes_saves_and_pickles(folder, encoder):
     assert same - {"layers.0.attention.key.bias"} == {"tokens.weight"}
 
     plait.save(encoder, folder / "tuned.safetensors")
-    fresh = plait.pretrained.load(folder)
+    fresh = plait.pretrained.Encoder(json.loads(json.dumps(encoder.settings)))
     plait.load(fresh, folder / "tuned.safetensors")
     for twin in fresh, pickle.loads(pickle.dumps(encoder)), copy.deepcopy(encoder):
         assert_close(twin.embed(TEXTS[0]), encoder.embed(TEXTS[0]))

@@ -32,19 +32,24 @@ def compare(name, encoder, batch):
     cotangent = np.random.default_rng(0).normal(size=expected.shape).astype(np.float32)
     expected.backward(torch.from_numpy(cotangent))
 
-    inputs = [batch[key] for key in ("input_ids", "token_type_ids") if key in batch]
+    inputs = [batch["input_ids"]]
+    if encoder.types and "token_type_ids" in batch:
+        inputs.append(batch["token_type_ids"])
     with plait.Graph(train=False):
         ours = plait.concat(
             [encoder(*[one[n][kept].tolist() for one in inputs]) for n, kept in enumerate(real)]
         )
         gradients = plait.vjp(ours, cotangent)
-    np.testing.assert_allclose(ours, expected.detach(), atol=1e-4, rtol=0)
+    errors = {"states": np.abs(ours.numpy() - expected.detach().numpy()).max()}
     family, _ = read_config(fetch(name, None, SETTINGS_FILES))
     for own, parameter in encoder.named_parameters():
         wanted = theirs.get_parameter(stored_name(family, own)).grad.numpy()
         wanted = wanted.T if own.startswith("layers.") else wanted
         error = np.abs(gradients[parameter].numpy() - wanted).max()
-        assert error <= 1e-4 * max(1, np.abs(wanted).max()), own
+        errors[own] = error / max(1, np.abs(wanted).max())
+    worst = max(errors, key=errors.get)
+    print(f"{name}: {errors['states']:.1e} in states, and at most {errors[worst]:.1e} in {worst}")
+    assert all(error <= 1e-4 for error in errors.values())
 
 
 @pytest.mark.parametrize(

@@ -47,6 +47,12 @@ def train(
         int | None, typer.Option(min=1, help="Words in a step.", show_default="50 to 300, by size")
     ] = None,
     width: Annotated[int, typer.Option(min=4, max=2048, help="The size of the network.")] = 128,
+    encoder: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME", help="Fine-tune a pretrained encoder: its name or its folder."
+        ),
+    ] = None,
     seed: Annotated[int, typer.Option(help="Fixes the weights, the order and dropout.")] = 0,
     threads: Annotated[int, typer.Option(min=1, max=256, help="How many share each step.")] = 2,
     plot: Annotated[
@@ -74,9 +80,9 @@ def train(
         else:
             examples, held_out = corpus.hold_out(examples)
         words = corpus.count_words(examples)
-        epochs = epochs or training.default_epochs(words)
+        epochs = epochs or training.default_epochs(words, pretrained=encoder is not None)
         batch = batch or training.default_batch(words)
-        settings = training.Settings(seed, epochs, patience, batch, width)
+        settings = training.Settings(seed, epochs, patience, batch, width, encoder)
         run = training.Training(examples, held_out, settings)
 
         if is_main_rank and checkpoint.exists():
@@ -173,7 +179,7 @@ def _reporting() -> Iterator[None]:
         yield
     except BrokenPipeError:
         raise  # The reader has gone, as with `| head`. Typer then exits quietly.
-    except (OSError, ValueError, MemoryError) as error:
+    except (OSError, ValueError, MemoryError, ModuleNotFoundError) as error:
         message = str(error)
         if isinstance(error, OSError) and error.filename:
             message = f"{error.filename}: {error.strerror}"

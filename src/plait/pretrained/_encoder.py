@@ -1,6 +1,6 @@
 import itertools
-from collections.abc import Iterable
-from typing import Literal, cast
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, cast
 
 from plait import nn, ops
 from plait._base import describe, whole_number
@@ -14,14 +14,25 @@ class Encoder(nn.Module):
     """A transformer with its tokenizer, as `load` gives it. It takes one text, with no padding.
 
     Its parts are the tables `tokens`, `positions` and `types`, their `norm`, and the list `layers`.
+    `Encoder(encoder.settings)` makes one like it, with random weights, for `plait.load` to fill.
 
     Attributes:
         width: The width of its states.
         max_tokens: The most tokens that it reads at once, counting the special ones.
     """
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings, self._tokenizer = settings, Tokenizer(settings.tokenizer)
+    def __init__(self, settings: Mapping[str, Any]) -> None:
+        try:
+            self._settings = Settings(**settings)
+        except TypeError as error:
+            raise TypeError(
+                f"[Encoder] expected another encoder's settings ({error}); "
+                "plait.pretrained.load reads a model"
+            ) from None
+        self._build(self._settings)
+
+    def _build(self, settings: Settings) -> None:
+        self._tokenizer = Tokenizer(settings.tokenizer)
         self.width = width = settings.width
         self.max_tokens = settings.positions - settings.first_position
         self.tokens = nn.Embedding(settings.vocabulary, width)
@@ -46,6 +57,11 @@ class Encoder(nn.Module):
             for step in settings.steps
             if step[0] == "dense"
         ]
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """All but its weights, with the tokenizer, as values that JSON can hold."""
+        return self._settings._asdict()
 
     def __call__(self, ids: TensorLike, types: TensorLike | None = None) -> Tensor:
         """The last layer's states, of shape (tokens, width).

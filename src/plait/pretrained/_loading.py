@@ -10,7 +10,6 @@ from plait.pretrained._encoder import Encoder
 from plait.pretrained._families import read_config, stored_name
 from plait.pretrained._folder import DATA_FILES, SETTINGS_FILES, fetch, read_json, read_text
 from plait.pretrained._pooling import read_pipeline
-from plait.pretrained._settings import Settings
 from plait.pretrained._tokenizer import word_piece_definition
 
 
@@ -28,10 +27,10 @@ def load(name: str | os.PathLike[str], *, revision: str | None = None) -> Encode
     read_config(read_pipeline(fetch(name, revision, SETTINGS_FILES)).transformer)
     pipeline = read_pipeline(fetch(name, revision, SETTINGS_FILES + DATA_FILES))
     family, config = read_config(pipeline.transformer)
-    settings = Settings(_read_tokenizer(pipeline.transformer), **config, **pipeline.settings)
+    settings = {"tokenizer": _read_tokenizer(pipeline.transformer), **config, **pipeline.settings}
     with _open_weights(pipeline.transformer) as weights:
         # A wrong number of layers must fail before they are all made.
-        weights.find(stored_name(family, f"layers.{settings.layers - 1}.expand.weight"))
+        weights.find(stored_name(family, f"layers.{config['layers'] - 1}.expand.weight"))
         encoder = Encoder(settings)
         for ours, parameter in encoder.named_parameters():
             if not ours.startswith("dense."):

@@ -9,7 +9,7 @@ from plait.engine import Tensor
 
 
 class Settings(NamedTuple):
-    """The tagger stores these in its files, so a new field needs a default."""
+    """Users and the tagger store these in files, so a new field needs a default."""
 
     tokenizer: str  # The text of a tokenizer.json.
     vocabulary: int

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from plait.io import read_arrays, write_arrays
+from plait.pretrained import Encoder
 from plait.recipes._tagger.model import Network
 from plait.recipes._tagger.multiword import MultiwordTokens
 from plait.recipes._tagger.training import Epoch, Training
@@ -19,15 +20,18 @@ from plait.recipes._tagger.vocabulary import Vocabulary
 # Saved weights only fit the code that trained them. So a change to the network, or to how a word's
 # letters or features are computed, needs a new version.
 _VERSIONS = {"model": ["1", "2"], "checkpoint": ["1"]}  # The last of each is written.
-_NETWORK = "bilstm"
+_NETWORK, _WITH_ENCODER = "bilstm", "bilstm+encoder"
 
 _Arrays = Mapping[str, NDArray[Any]]
 
 
 def save_model(model: Network, multiword: MultiwordTokens, path: Path) -> None:
     words = model.vocabulary
+    network = {"kind": _NETWORK, "width": model.width}
+    if model.context:
+        network |= {"kind": _WITH_ENCODER, "encoder": model.context.encoder.settings}
     about = {
-        "network": {"kind": _NETWORK, "width": model.width},
+        "network": network,
         "vocabulary": {"tags": words.tags, "alphabet": words.alphabet, "counts": words.counts},
         "multiword_tokens": {"expansions": multiword.expansions, "clitics": multiword.clitics},
     }
@@ -36,9 +40,10 @@ def save_model(model: Network, multiword: MultiwordTokens, path: Path) -> None:
 
 def load_model(path: str | os.PathLike[str]) -> tuple[Network, MultiwordTokens]:
     parts, about = _read(path, "model")
-    if (kind := about["network"]["kind"]) != _NETWORK:
+    if (kind := about["network"]["kind"]) not in (_NETWORK, _WITH_ENCODER):
         raise ValueError(f"{path}: expected a {_NETWORK} network, got {kind!r}; upgrade plait")
-    model = Network(Vocabulary(**about["vocabulary"]), about["network"]["width"])
+    encoder = Encoder(about["network"]["encoder"]) if kind == _WITH_ENCODER else None
+    model = Network(Vocabulary(**about["vocabulary"]), about["network"]["width"], encoder)
     model.load_state_dict(parts["model"])
     return model, MultiwordTokens(**about["multiword_tokens"])
 
@@ -63,8 +68,9 @@ def load_checkpoint(training: Training, path: Path) -> None:
     if about["sentences"] != _fingerprint(training):
         raise ValueError(f"{path}: expected the TRAIN and DEV that it was made from, got others")
     for name, value in training.settings._asdict().items():
-        if (saved := about["settings"][name]) != value:
-            raise ValueError(f"{path}: expected --{name} {saved}, as before, got {value}")
+        if (saved := about["settings"].get(name)) != value:
+            before = f"no --{name}" if saved is None else f"--{name} {saved}"
+            raise ValueError(f"{path}: expected {before}, as before, got {value}")
     training.model.load_state_dict(parts["model"])
     training.optimizer.load_state_dict(parts["optimizer"])
     training.best_weights = parts["best"]

@@ -1,4 +1,7 @@
-"""The network: a character BiLSTM encodes each word, and two BiLSTM layers read the sentence."""
+"""The network: a character BiLSTM encodes each word, and two BiLSTM layers read the sentence.
+
+A pretrained encoder, if there is one, adds its view of each word in its context.
+"""
 
 from collections.abc import Sequence
 from random import Random
@@ -7,6 +10,7 @@ import numpy as np
 
 import plait
 from plait import nn
+from plait.pretrained import Encoder
 from plait.recipes._tagger.corpus import Example
 from plait.recipes._tagger.vocabulary import Vocabulary
 
@@ -15,10 +19,28 @@ _DROPOUT = 0.2
 _SMOOTHING = 0.1  # This share of each label is spread over all the tags.
 
 
+class Context(nn.Module):
+    """A pretrained encoder's state for each word of a sentence, projected to `width`."""
+
+    def __init__(self, encoder: Encoder, width: int) -> None:
+        self.encoder, self.project = encoder, nn.Linear(encoder.width, width)
+
+    def __call__(self, words: list[str]) -> plait.Tensor:
+        """A sentence that is too long for the encoder is read a part at a time."""
+        encoder, parts, done = self.encoder, [], 0
+        while done < len(words):
+            part = encoder.encode_words(words[done : done + encoder.max_tokens], truncate=True)
+            if not len(part):  # The next word is too long by itself.
+                part = encoder(encoder.tokenize(words[done], truncate=True))[1:2]
+            parts.append(part)
+            done += len(part)
+        return self.project(plait.concat(parts, axis=0))
+
+
 class Network(nn.Module):
     """Written for one word and one sentence at a time. The graph does the batching."""
 
-    def __init__(self, vocabulary: Vocabulary, width: int) -> None:
+    def __init__(self, vocabulary: Vocabulary, width: int, encoder: Encoder | None = None) -> None:
         letter_width, spelling_width = width // 4, 3 * width // 8
         word_width = 2 * spelling_width
         self.vocabulary, self.width = vocabulary, width
@@ -28,7 +50,8 @@ class Network(nn.Module):
         # These start at zero: most features are too rare for training to undo a random start.
         self.embed_clue.weight.assign(np.zeros(self.embed_clue.weight.shape))
         self.speller = nn.LSTM(letter_width, spelling_width, bidirectional=True)
-        self.reader = nn.LSTM(word_width, width, bidirectional=True)
+        self.context = encoder and Context(encoder, 2 * width)
+        self.reader = nn.LSTM(word_width + (2 * width if encoder else 0), width, bidirectional=True)
         self.rereader = nn.LSTM(2 * width, width, bidirectional=True)
         self.head = nn.Linear(2 * width, len(vocabulary.tags))
 
@@ -39,10 +62,12 @@ class Network(nn.Module):
         features = map(self.embed_clue, self.vocabulary.feature_rows(word, dropout_rng))
         return plait.add_n([spelling, *features])
 
-    def score(self, vectors: list[plait.Tensor]) -> plait.Tensor:
+    def score(self, words: list[str], vectors: list[plait.Tensor]) -> plait.Tensor:
         """For one sentence, a row for each word with a score for each tag."""
-        first = _read(self.reader, plait.dropout(plait.stack(vectors), _DROPOUT))
-        return self.head(first + _read(self.rereader, first))
+        rows = plait.dropout(plait.stack(vectors), _DROPOUT)
+        context = [self.context(words)] if self.context else []
+        first = _read(self.reader, plait.concat([rows, *context], axis=1) if context else rows)
+        return self.head(sum(context, first + _read(self.rereader, first)))
 
     def __call__(
         self, sentences: Sequence[list[str]], dropout_rng: Random | None = None
@@ -50,7 +75,7 @@ class Network(nn.Module):
         """Each sentence's scores. A word that recurs is encoded once, and its tensor shared."""
         distinct = dict.fromkeys(word for words in sentences for word in words)
         vectors = {word: self.encode(word, dropout_rng) for word in distinct}
-        return [self.score([vectors[word] for word in words]) for words in sentences]
+        return [self.score(words, [vectors[word] for word in words]) for words in sentences]
 
     def loss(self, examples: list[Example], dropout_rng: Random) -> plait.Tensor:
         """The cross-entropy, summed over the words that have a tag."""

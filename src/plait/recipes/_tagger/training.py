@@ -14,6 +14,9 @@ from plait.recipes._tagger.scoring import evaluate
 from plait.recipes._tagger.vocabulary import Vocabulary
 
 _LEARNING_RATE = 7e-3
+_PROJECTION_RATE = 1e-3
+_ENCODER_RATE = 2e-4  # At a width of 384. It falls with the square of the width.
+_WARMUP = 0.05  # The share of a run with an encoder over which the rates rise.
 
 
 class Settings(NamedTuple):
@@ -22,6 +25,7 @@ class Settings(NamedTuple):
     patience: int
     batch: int  # In words.
     width: int
+    encoder: str | None = None  # Its name or its folder.
 
 
 class Epoch(NamedTuple):
@@ -29,14 +33,34 @@ class Epoch(NamedTuple):
     accuracy: float  # On the held-out sentences, in percent.
 
 
-def default_epochs(words: int) -> int:
+def default_epochs(words: int, pretrained: bool = False) -> int:
     """Enough epochs to see 750,000 words, so a small treebank gets more of them."""
+    if pretrained:  # An encoder has less to learn.
+        return min(max(round(400_000 / words), 2), 10)
     return min(max(math.ceil(750_000 / words), 4), 20)
 
 
 def default_batch(words: int) -> int:
     """A small treebank gets small batches, or it would have too few steps to learn from."""
     return min(max(words // 100, 50), 300)
+
+
+def _optimizer(model: Network) -> plait.optim.Optimizer:
+    """Pretrained weights learn slowly, or the first steps would undo what they know."""
+    if (context := model.context) is None:
+        return plait.optim.Adam(model.parameters(), clip=5)
+
+    def inside(prefix: str) -> list[plait.Parameter]:
+        return [p for name, p in model.named_parameters() if name.startswith(prefix)]
+
+    slow = set(inside("context."))
+    encoder_rate = _ENCODER_RATE * min(1, 384 / context.encoder.width) ** 2
+    groups = [
+        {"params": [parameter for parameter in model.parameters() if parameter not in slow]},
+        {"params": inside("context.project."), "lr": _PROJECTION_RATE},
+        {"params": inside("context.encoder."), "lr": encoder_rate},
+    ]
+    return plait.optim.Adam(groups, lr=_LEARNING_RATE, clip=5)
 
 
 class Training:
@@ -46,8 +70,9 @@ class Training:
         self.examples, self.held_out, self.settings = examples, held_out, settings
         self.words = count_words(examples)
         plait.seed(settings.seed)
-        self.model = Network(Vocabulary.of(examples), settings.width)
-        self.optimizer = plait.optim.Adam(self.model.parameters(), clip=5)
+        encoder = None if settings.encoder is None else plait.pretrained.load(settings.encoder)
+        self.model = Network(Vocabulary.of(examples), settings.width, encoder)
+        self.optimizer = _optimizer(self.model)
         self.history: list[Epoch] = []
         self.best_weights = self.model.state_dict()
 
@@ -80,7 +105,9 @@ class Training:
     def _pass_over_examples(self, threads: int, advance: Callable[[int], object]) -> float:
         settings, epoch = self.settings, len(self.history)
         shuffled = Random(f"{settings.seed} {epoch}").sample(self.examples, len(self.examples))
-        schedule = plait.optim.LinearDecay(_LEARNING_RATE, steps=settings.epochs * self.words)
+        total = settings.epochs * self.words
+        warmup = int(_WARMUP * total) if self.model.context else 0
+        schedule = plait.optim.LinearDecay(_LEARNING_RATE, steps=total, warmup=warmup)
         words_seen, loss = epoch * self.words, 0.0
         with ThreadPoolExecutor(threads) as pool:
             for batch in batches(shuffled, settings.batch):
