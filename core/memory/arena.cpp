@@ -24,7 +24,7 @@ std::byte* Arena::allocate_large(size_t bytes) {
 }
 
 void Arena::refill(size_t lines) {
-  if (lines >= recycled_.size()) recycled_.resize(lines + 1);
+  if (lines >= recycled_.size()) recycled_.resize(std::max<size_t>(lines + 1, 32));
   const size_t bytes = lines * Pool::alignment;
   if (bytes <= size_t(end_ - next_)) return;
   const size_t doubled = slabs_.empty() ? first_slab : 2 * slabs_.back().size();

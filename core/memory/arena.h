@@ -34,7 +34,9 @@ class Arena {
       large_.erase(buffer);
     } else {
       ASAN_POISON_MEMORY_REGION(buffer, lines_for(bytes) * Pool::alignment);
-      recycled_[lines_for(bytes)].push_back(static_cast<std::byte*>(buffer));
+      std::vector<std::byte*>& list = recycled_[lines_for(bytes)];
+      if (list.capacity() == 0) list.reserve(64);
+      list.push_back(static_cast<std::byte*>(buffer));
     }
   } catch (const std::bad_alloc&) {
     // The buffer stays unused until the arena goes.

@@ -29,12 +29,11 @@ struct Piece {
   size_t part, index;
 };
 
-// The members in an order that puts those with the same matrix together. Empty if theirs does.
+// The members in an order that puts those with the same matrix together.
 [[gnu::noinline]] std::vector<uint32_t> order_by_matrix(const Batch& batch) {
   const auto matrix = [&](size_t at) {
     return batch[at].operand(plan_of(batch[at]).matrix_slot).node;
   };
-  if (batch.size() < 3 || batch[0].signature.deferred_rows > 0) return {};
   std::vector<uint32_t> order(batch.size());
   std::iota(order.begin(), order.end(), 0);
   if (!std::ranges::is_sorted(order, {}, matrix)) std::ranges::stable_sort(order, {}, matrix);
@@ -44,13 +43,14 @@ struct Piece {
 // Calls add(piece) for each wanted piece, after start(piece) if its matrix is not the last one's.
 [[gnu::always_inline]] inline void for_each_piece(const Batch& batch, auto wanted, auto start,
                                                   auto add) {
-  const std::vector<uint32_t> order = order_by_matrix(batch);
+  const bool in_order = batch.size() < 3 || batch[0].signature.deferred_rows > 0;
+  const auto order = in_order ? std::vector<uint32_t>() : order_by_matrix(batch);
   for (size_t part = 0; part < batch[0].signature.parts; ++part) {
     std::tuple<NodeId, size_t, size_t, size_t, bool> last{no_node, 0, 0, 0, false};
     const Signature* same_matrix =
         nullptr;  // Members with this signature go on with the last matrix.
     for (size_t at = 0; at < batch.size(); ++at) {
-      const Member member = *Batch::Iterator{batch, order.empty() ? at : order[at]};
+      const Member member = *Batch::Iterator{batch, in_order ? at : order[at]};
       const Plan& plan = plan_of(member);
       if (!wanted(member, plan, part)) continue;
       if (&member.signature == same_matrix) {

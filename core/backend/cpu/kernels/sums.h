@@ -66,6 +66,7 @@ double sum_squares(const float* x, size_t count) {
 void sum_rows(Rows rows, size_t width, Destination total) {
   using Doubles = double __attribute__((vector_size(8 * lanes)));
   constexpr size_t few = 8, strip = 1024;
+  if (rows.count == 1) return copy_or_add(rows.listed ? *rows.listed : rows.first, total, width);
   const auto for_each_sum = [&](size_t first, size_t left, size_t columns, auto use) {
     const size_t count = min(few, rows.count - first);
     const float* row[few];
@@ -73,11 +74,15 @@ void sum_rows(Rows rows, size_t width, Destination total) {
       const size_t at = first + k;
       row[k] = (rows.listed ? rows.listed[at] : rows.first + int64_t(at) * rows.stride) + left;
     }
-    for_each_vector(columns, [&](auto vector) {
-      Vec partial{};
-      for (size_t k = 0; k < count; ++k) partial += vector.load(row[k]);
-      use(vector, partial);
-    });
+    const auto sum_first = [&](size_t terms) __attribute__((always_inline)) {
+      for_each_vector(columns, [&](auto vector) {
+        Vec partial{};
+        for (size_t k = 0; k < terms; ++k) partial += vector.load(row[k]);
+        use(vector, partial);
+      });
+    };
+    // With a constant number of terms, the compiler unrolls the inner loop.
+    count == few ? sum_first(few) : sum_first(count);
   };
   if (rows.count <= few) {
     return for_each_sum(0, 0, width, [=](auto vector, Vec v) { store_or_add(total, vector, v); });
