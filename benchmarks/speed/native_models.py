@@ -1,11 +1,14 @@
 """Two of the race's models on plait's own API, with the same sizes and equations."""
 
+import functools
 from pathlib import Path
 
 import corpora
 
 import plait
 from plait import Tensor, nn
+
+State = tuple[Tensor, Tensor]
 
 
 class Tree(nn.Module):
@@ -19,24 +22,34 @@ class Tree(nn.Module):
         self.forget = [nn.Linear(width, width) for _ in range(2)]
         self.output = nn.Linear(width, 5, bias=False)
 
-    def encode(self, node: corpora.Tree, losses: list[Tensor]) -> tuple[Tensor, Tensor]:
-        if len(node) == 2:
-            x, layers, children = self.words(node[1]), self.leaf, ()
-        else:
-            children = self.encode(node[1], losses), self.encode(node[2], losses)
-            x, layers = plait.concat([children[0][0], children[1][0]]), self.branch
+    def cell(self, x: Tensor | None, children: tuple[State, ...]) -> tuple[Tensor, Tensor, Tensor]:
+        """A leaf has `x`, and a branch has children. Gives the state, the cell and the scores."""
+        layers = self.branch if x is None else self.leaf
+        x = plait.concat([children[0][0], children[1][0]]) if x is None else x
         input_gate, output_gate, candidate = [layer(x) for layer in layers]
         cell = plait.sigmoid(input_gate) * plait.tanh(candidate)
         for layer, (child, child_cell) in zip(self.forget, children):  # noqa: B905
             cell = cell + plait.sigmoid(layer(child)) * child_cell
         state = plait.sigmoid(output_gate) * plait.tanh(cell)
-        losses.append(plait.cross_entropy(self.output(state), node[0]))
+        return state, cell, self.output(state)
+
+    def encode(self, node: corpora.Tree, losses: list[Tensor]) -> State:
+        if len(node) == 2:
+            state, cell, scores = self.cell(self.words(node[1]), ())
+        else:
+            children = self.encode(node[1], losses), self.encode(node[2], losses)
+            state, cell, scores = self.cell(None, children)
+        losses.append(plait.cross_entropy(scores, node[0]))
         return state, cell
 
     def __call__(self, tree: corpora.Tree) -> Tensor:
         losses: list[Tensor] = []
         self.encode(tree, losses)
         return plait.add_n(losses)
+
+
+class CompiledTree(Tree):
+    cell = plait.compile(Tree.cell)
 
 
 class Tagger(nn.Module):
@@ -57,4 +70,10 @@ class Tagger(nn.Module):
         )
 
 
-MODELS = {"tree": Tree, "tagger": Tagger}
+MODELS = {
+    "tree": Tree,
+    "compiled_tree": CompiledTree,
+    "small_tree": functools.partial(Tree, width=32),
+    "compiled_small_tree": functools.partial(CompiledTree, width=32),
+    "tagger": Tagger,
+}

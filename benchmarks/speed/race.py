@@ -37,14 +37,24 @@ class Row:
             rates["x baseline"] = self.rate("baseline")
         return {title: self.rate("plait") / rate for title, rate in rates.items()}
 
+    def spread(self, title: str) -> tuple[float, float]:
+        """The lowest and the highest of that ratio in any one round."""
+        rounds = [
+            Row(self.name, {side: laps[at : at + 1] for side, laps in self.results.items()})
+            for at in range(len(self.results["plait"]))
+        ]
+        ratios = [each.ratios()[title] for each in rounds]
+        return min(ratios), max(ratios)
+
     def losses_agree(self) -> bool:
         others = self.results.get("dynet", []) + self.results.get("baseline", [])
         return all(same_losses(ours, theirs) for ours in self.results["plait"] for theirs in others)
 
     def cells(self) -> dict[str, str]:
         cells = {"examples/s": self.name}
-        cells |= {side: f"{self.rate(side):.0f}" if r else "" for side, r in self.results.items()}
-        cells |= {title: f"{ratio:.2f}" for title, ratio in self.ratios().items()}
+        cells |= {side: rounded(self.rate(side)) if r else "" for side, r in self.results.items()}
+        for title, ratio in self.ratios().items():
+            cells[title] = with_spread(ratio, *self.spread(title))
         if "limit" in self.results:
             cells["of limit"] = f"{self.rate('plait') / self.rate('limit'):.0%}"
         sides = [side for side in ("plait", "baseline", "torch") if side in self.results]
@@ -78,6 +88,16 @@ def race(
                 result = run_lap(pythons[side], engine, model, variables, data=data, **flags)
                 row.results[side].append(result)
             yield row
+
+
+def rounded(rate: float) -> str:
+    """Runs differ by several percent, so a third digit would be noise."""
+    return f"{float(f'{rate:.2g}'):,.0f}" if rate >= 10 else f"{rate:.1f}"
+
+
+def with_spread(ratio: float, low: float, high: float) -> str:
+    digits = 1 if ratio >= 1.5 else 2
+    return f"{ratio:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
 
 
 def table_lines(rows: Iterable[dict[str, str]]) -> Iterator[str]:

@@ -1,9 +1,9 @@
 """Measure the tables of docs/performance.md, and write them and the chart into it."""
 
 import argparse
+import itertools
 import platform
 import re
-import statistics
 import subprocess
 import sys
 from pathlib import Path
@@ -11,9 +11,10 @@ from typing import Any
 
 import chart
 import corpora
+import dynet_models
 import other_models
 from lap import Result, run_lap, same_losses
-from race import Row, race, summary, table_lines
+from race import race, rounded, summary, table_lines, with_spread
 
 import plait
 
@@ -44,76 +45,73 @@ class Sections:
         rows = list(race(self._peers, self._data, self._rounds))
         ratios = {row.name: row.ratios()["x fastest peer"] for row in rows}
         PAGE.with_suffix(".svg").write_text(chart.draw(ratios))
-        return self._race_table(rows)
-
-    def avx2(self) -> str:
-        if plait.instruction_set() != "avx512":
-            return "This processor has no AVX-512, so `PLAIT_ISA=avx2` changes nothing above."
-        rows = race(self._peers, self._data, self._rounds, variables={"PLAIT_ISA": "avx2"})
-        return self._race_table(list(rows))
+        lines = table_lines(row.cells() for row in rows)
+        return "\n".join([*lines, "", summary(rows, self._data)])
 
     def other(self) -> str:
-        sides, rows = [(engine, "clip") for engine in [*DYNETS, "plait"]], []
-        for model in other_models.MODELS:
-            for batch in (1, 32):
-                *peers, ours = self._laps(sides, model, batch=batch, examples=192)
-                losses = "same" if same_losses(ours, peers[0]) else "DIFFER"
-                rows.append([f"{model}, batch {batch}", *_cells(peers, ours), losses])
+        sides = [{"engine": engine, "mode": "clip"} for engine in [*DYNETS, "plait"]]
+        rows = []
+        for model, batch in itertools.product(other_models.MODELS, (1, 32)):
+            laps = self._laps(sides, model=model, batch=batch, examples=96)
+            losses = "same" if same_losses(laps[0][-1], laps[0][0]) else "DIFFER"
+            rows.append([f"{model}, batch {batch}", *_cells(laps), losses])
         return table(["examples/s", *DYNETS, "plait", "x better DyNet", "losses"], rows)
 
-    def native(self) -> str:
-        sides, rows = [("plait", "train"), ("native", "train"), ("plait", "clip")], []
-        for model in ("tree", "tagger"):
-            for batch in (1, 32):
-                laps = self._laps(sides, model, repeats=3, batch=batch)
-                plain, *others = [lap["rate"] for lap in laps]
-                cells = [f"{rate:.0f} ({rate / plain:.2f})" for rate in others]
-                rows.append([f"{model}, batch {batch}", f"{plain:.0f}", *cells])
-        return table(["examples/s", "plait.dynet", "native API", "plait.dynet, clipping"], rows)
+    def compiled(self) -> str:
+        rows = []
+        for (model, width), batch in itertools.product(
+            [("tree", 128), ("small_tree", 32)], (1, 32)
+        ):
+            sides = [{"model": model}, {"model": f"compiled_{model}"}]
+            laps = self._laps(sides, engine="native", batch=batch, examples=256)
+            rows.append([f"width {width}, batch {batch}", *_cells(laps)])
+        return table(["examples/s", "plain", "compiled", "x plain"], rows)
+
+    def cores(self) -> str:
+        rows = []
+        for model in dynet_models.MODELS:
+            sides = [{"cores": 1}, {"cores": 2}]
+            rows.append(
+                [model, *_cells(self._laps(sides, engine="plait", model=model, examples=128))]
+            )
+        return table(["examples/s", "1 core", "2 cores", "x 1 core"], rows)
 
     def latency(self) -> str:
-        engines, rows = [*DYNETS, "torch", "plait"], []
-        for model in ("tree", "tagger"):
-            laps = self._laps([(engine, "infer") for engine in engines], model, batch=1)
-            rates = [lap["rate"] for lap in laps]
-            times = [f"{1e6 / rate:.0f}" for rate in rates]
-            rows.append([model, *times, f"{rates[-1] / max(rates[:-1]):.2f}"])
-        return table(["µs a sentence", *engines, "x fastest peer"], rows)
+        engines = [*DYNETS, "torch", "plait"]
+        sides, flags = (
+            [{"engine": e} for e in engines],
+            {"mode": "infer", "batch": 1, "examples": 256},
+        )
+        rows = [[m, *_cells(self._laps(sides, model=m, **flags))] for m in ("tree", "tagger")]
+        return table(["sentences/s", *engines, "x fastest peer"], rows)
 
     def dense(self) -> str:
-        sides, rows = [("torch", "train"), ("plait", "train")], []
+        sides, rows = [{"engine": "torch"}, {"engine": "plait"}], []
         for cores in range(1, min(2, plait.get_num_threads()) + 1):
-            theirs, ours = self._laps(sides, "dense", batch=256, examples=23 * 256, cores=cores)
-            rows.append([f"{cores} core{'s' * (cores > 1)}", *_cells([theirs], ours)])
+            laps = self._laps(sides, model="dense", batch=256, examples=12 * 256, cores=cores)
+            rows.append([f"{cores} core{'s' * (cores > 1)}", *_cells(laps)])
         return table(["examples/s", "torch", "plait", "x torch"], rows)
 
     def scaling(self) -> str:
         command = [sys.executable, HERE.parent / "scaling.py"]
         return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.strip()
 
-    def _race_table(self, rows: list[Row]) -> str:
-        lines = table_lines(row.cells() for row in rows)
-        return "\n".join([*lines, "", summary(rows, self._data)])
+    def _laps(self, sides: list[dict[str, Any]], **common: Any) -> list[list[Result]]:
+        """Each side's result in each round. A side is some flags of lap.py. They take turns."""
 
-    def _laps(
-        self, sides: list[tuple[str, str]], model: str, repeats: int = 1, **flags: Any
-    ) -> list[Result]:
-        """The median result of each (engine, mode). They take turns, as in the race."""
-
-        def lap(engine: str, mode: str) -> Result:
+        def lap(engine: str, model: str, **flags: Any) -> Result:
             python = sys.executable if engine in ("plait", "native") else self._peers
-            return run_lap(python, engine, model, mode=mode, data=self._data, **flags)
+            return run_lap(python, engine, model, data=self._data, seconds=0.5, **flags)
 
-        rounds = [[lap(*side) for side in sides] for _ in range(repeats * self._rounds)]
-        return [
-            {key: statistics.median(run[key] for run in runs) for key in runs[0]}
-            for runs in zip(*rounds, strict=True)
-        ]
+        return [[lap(**common, **side) for side in sides] for _ in range(self._rounds)]
 
 
-def _cells(peers: list[Result], ours: Result) -> list[str]:
-    ratio = ours["rate"] / max(peer["rate"] for peer in peers)
-    return [*(f"{side['rate']:.0f}" for side in [*peers, ours]), f"{ratio:.2f}"]
+def _cells(rounds: list[list[Result]]) -> list[str]:
+    """Each side's best rate, and the last side's ratio to the fastest of the others."""
+    rates = [[lap["rate"] for lap in laps] for laps in rounds]
+    best = [max(side) for side in zip(*rates, strict=True)]
+    ratio, *ratios = [ours / max(others) for *others, ours in [best, *rates]]
+    return [*map(rounded, best), with_spread(ratio, min(ratios), max(ratios))]
 
 
 def main() -> None:

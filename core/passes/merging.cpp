@@ -16,8 +16,7 @@ bool is_candidate(const Tape& tape, const Signature& signature) {
 // The signature of `merged`, whose first product is `first`, with `next` as one more. Or null.
 const Signature* merged_signature(Tape& tape, const Signature& first, const Signature& merged,
                                   const Signature& next) {
-  if (!is_candidate(tape, first) || !is_candidate(tape, next) ||
-      first.primitive != next.primitive || first.operands != next.operands ||
+  if (first.primitive != next.primitive || first.operands != next.operands ||
       first.only_varying_slot != next.only_varying_slot || merged.parts == most_merged ||
       (merged.parts + 1) * first.result->size > Shape::max_size) {
     return nullptr;
@@ -50,6 +49,7 @@ void absorb_neighbours(Rewrites& rewrites, NodeId id, NodeId end) {
         !is_removable(next) || next.operands[input_slot] != node.operands[input_slot]) {
       break;
     }
+    if (!is_candidate(tape, first) || !is_candidate(tape, *next.signature)) break;
     const Signature* wider = combination(*signature, 0, *next.signature, [&] {
       return merged_signature(tape, first, *signature, *next.signature);
     });

@@ -88,7 +88,7 @@ class Compiled(_core.TraceCache):
         self._counts[owners] += 1
         if reads:
             self._watched |= reads
-            watchers.add(self)
+            watchers[id(self)] = self
         self._traces[key] = traced
         return traced.call(graph, args, kwargs)
 

@@ -15,7 +15,8 @@ class _Watcher(Protocol):
     def _attribute_changed(self, attribute: Attribute) -> None: ...
 
 
-watchers: "weakref.WeakSet[_Watcher]" = weakref.WeakSet()
+# By `id`. Unlike a WeakSet, this can be listed while another thread adds to it.
+watchers: "weakref.WeakValueDictionary[int, _Watcher]" = weakref.WeakValueDictionary()
 # The reads of each trace that is under way, on any thread. Another thread's reads do no harm.
 _under_way: dict[int, set[Attribute]] = {}
 _lock = threading.RLock()
@@ -29,8 +30,8 @@ class Watched:
         def __setattr__(self, name, value):
             super().__setattr__(name, value)
             attribute = id(self), name
-            for watcher in list(watchers) if watchers else ():
-                if attribute in watcher._watched:
+            for reference in watchers.valuerefs():
+                if (watcher := reference()) is not None and attribute in watcher._watched:
                     watcher._attribute_changed(attribute)
 
 
