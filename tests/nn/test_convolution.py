@@ -58,3 +58,26 @@ def test_examples_of_any_length_batch():
 def test_mistakes(call, complaint):
     with pytest.raises(ValueError, match=rf"\[Conv1d\] expected {complaint}"):
         call()
+
+
+def test_images_of_any_size_batch():
+    layer, pool = nn.Conv2d(2, 3, 3), nn.MaxPool2d(2)
+    with plait.Graph() as graph:
+        images = [pool(layer(np.ones((size, 20 - size, 2)))) for size in range(4, 12)]
+        assert images[-1].numpy().shape == (5, 4, 3)
+    # Padding each axis, the windows, the product, and the pool's windows and maxima.
+    assert graph.stats().kernel_calls == 6
+
+
+@pytest.mark.parametrize(
+    ("call", "complaint"),
+    [
+        (lambda: nn.Conv2d(2, 2, (3, 3, 3)), "one window or a pair"),
+        (lambda: nn.Conv2d(3, 2, 3)(np.ones((3, 8, 8))), "channels last"),
+        (lambda: nn.Conv2d(1, 2, 3, padding=0)(np.ones((2, 8, 1))), "at least 3 by 3 pixels"),
+        (lambda: nn.MaxPool2d(2)(np.ones((8, 8))), "an image"),
+    ],
+)
+def test_mistakes_with_images(call, complaint):
+    with pytest.raises(ValueError, match=rf"2d\] expected .*{complaint}"):
+        call()

@@ -133,3 +133,23 @@ def test_initial_weights_keep_the_scale_of_their_input():
     x = np.random.default_rng(0).normal(size=(50, 200))
     assert nn.Linear(200, 200)(x).numpy().std() == pytest.approx(1, abs=0.05)
     assert np.linalg.norm(nn.Embedding(1, 2000)(0)) == pytest.approx(1, abs=0.05)
+
+
+def test_sequence_dropout_keeps_one_mask_for_each_call():
+    layer, ones = nn.SequenceDropout(0.5), np.ones((3, 100))
+    with plait.Graph(seed=0):
+        matrix, vectors = layer(ones).numpy(), np.array(layer(list(ones)))
+        assert layer([]) == []
+    for dropped in matrix, vectors:
+        assert (dropped == dropped[0]).all() and set(dropped[0]) == {0, 2}
+    assert not np.array_equal(matrix, vectors)
+    with plait.Graph(train=False):
+        assert np.array_equal(layer(ones), ones)
+
+
+def test_bilinear_scores_all_pairs_by_broadcasting():
+    layer, a, b = nn.Bilinear(2, 3, 4), np.arange(10).reshape(5, 2), np.arange(18).reshape(6, 3)
+    expected = np.einsum("xi,ioj,yj->xyo", a, layer.weight.numpy().reshape(2, 4, 3), b)
+    assert np.allclose(layer(a[:, None], b), expected, atol=1e-3)
+    with pytest.raises(ValueError, match=r"\[Bilinear\] expected last axes of 2 and 3"):
+        layer(b, a)

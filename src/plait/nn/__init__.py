@@ -3,7 +3,7 @@
 from plait import _base
 from plait.io import read_vectors
 from plait.nn._attention import AttentionMemory, MultiHeadAttention
-from plait.nn._convolution import Conv1d, Conv2d
+from plait.nn._convolution import Conv1d, Conv2d, MaxPool2d
 from plait.nn._crf import CRF
 from plait.nn._embedding import Embedding
 from plait.nn._layers import Bilinear, Dropout, LayerNorm, Linear, SequenceDropout
@@ -26,6 +26,7 @@ __all__ = [
     "LSTMCell",
     "LayerNorm",
     "Linear",
+    "MaxPool2d",
     "Module",
     "MultiHeadAttention",
     "SequenceDropout",

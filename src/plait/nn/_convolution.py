@@ -2,8 +2,6 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
-import numpy as np
-
 from plait import ops
 from plait._base import whole_number
 from plait.engine import Tensor
@@ -94,15 +92,11 @@ class Conv2d(Module):
         bias: bool = True,
     ) -> None:
         self._inputs, outputs = _initial.sizes(self, inputs=inputs, outputs=outputs)
-        self._window, self._stride, self._dilation = (
-            [whole_number("Conv2d", name, length, least=1) for length in _pair(name, given)]
-            for name, given in [("window", window), ("stride", stride), ("dilation", dilation)]
-        )
-        self._reach = [(n - 1) * gap for n, gap in zip(self._window, self._dilation, strict=True)]
-        self._margins = [
-            _margins("Conv2d", *both)
-            for both in zip(_pair("padding", padding), self._reach, strict=True)
-        ]
+        self._window = _lengths("Conv2d", "window", window)
+        self._stride = _lengths("Conv2d", "stride", stride)
+        self._dilation = _lengths("Conv2d", "dilation", dilation)
+        axes = zip(_pair("Conv2d", "padding", padding), self._window, self._dilation, strict=True)
+        self._margins = [_margins("Conv2d", zeros, (n - 1) * gap) for zeros, n, gap in axes]
         self.weight = _initial.glorot(math.prod(self._window) * self._inputs, outputs)
         self.bias = _initial.constant(outputs) if bias else None
 
@@ -115,24 +109,56 @@ class Conv2d(Module):
                 f"channels last, got shape {image.shape}"
             )
         padded = ops.pad(image, [*self._margins, (0, 0)])
-        room = np.subtract(padded.shape[:2], self._reach)
-        if (room < 1).any():
-            raise ValueError(
-                f"[Conv2d] expected an image that a window of {tuple(self._window)} fits, "
-                f"got shape {image.shape}"
-            )
-        places = ((room - 1) // self._stride + 1).tolist()
-        pixel = np.array(layout.strides_of(padded.shape)[:2])
-        strides = [*(pixel * self._stride).tolist(), *(pixel * self._dilation).tolist(), 1]
-        windows = layout.strided(padded, 0, [*places, *self._window, self._inputs], strides)
+        windows = _windows("Conv2d", padded, self._window, self._stride, self._dilation)
         weights = [self.weight] if self.bias is None else [self.weight, self.bias]
-        return _affine(windows.reshape(*places, -1), *weights)
+        return _affine(windows.reshape(*windows.shape[:2], -1), *weights)
 
 
-def _pair(name: str, given: Any) -> Sequence[Any]:
+class MaxPool2d(Module):
+    """The largest value of each channel, in each window over an image (height, width, channels).
+
+    Args:
+        window: A number, or a pair (down, across). A window that would overhang is left out.
+        stride: How far apart the windows are. By default they lie side by side.
+    """
+
+    def __init__(
+        self, window: int | tuple[int, int], *, stride: int | tuple[int, int] | None = None
+    ) -> None:
+        self._window = _lengths("MaxPool2d", "window", window)
+        self._stride = _lengths("MaxPool2d", "stride", window if stride is None else stride)
+
+    def __call__(self, image: TensorLike) -> Tensor:
+        """An image with a pixel for each window."""
+        image = as_tensor("MaxPool2d", image)
+        return _windows("MaxPool2d", image, self._window, self._stride, [1, 1]).max(2)
+
+
+def _windows(
+    owner: str, image: Tensor, window: list[int], stride: list[int], dilation: list[int]
+) -> Tensor:
+    """Every window, with shape (down, across, the window's pixels, channels)."""
+    spans = [(length - 1) * gap + 1 for length, gap in zip(window, dilation, strict=True)]
+    if image.ndim != 3 or image.shape[0] < spans[0] or image.shape[1] < spans[1]:
+        raise ValueError(
+            f"[{owner}] expected an image (height, width, channels) of at least {spans[0]} by "
+            f"{spans[1]} pixels, got shape {image.shape} with any padding"
+        )
+    channels, (row, pixel, _) = image.shape[2], layout.strides_of(image.shape)
+    places = [(image.shape[axis] - spans[axis]) // stride[axis] + 1 for axis in (0, 1)]
+    strides = [row * stride[0], pixel * stride[1], row * dilation[0], pixel * dilation[1], 1]
+    windows = layout.strided(image, 0, [*places, *window, channels], strides)
+    return windows.reshape(*places, math.prod(window), channels)
+
+
+def _lengths(owner: str, name: str, given: Any) -> list[int]:
+    return [whole_number(owner, name, length, least=1) for length in _pair(owner, name, given)]
+
+
+def _pair(owner: str, name: str, given: Any) -> Sequence[Any]:
     pair = given if isinstance(given, tuple | list) else (given, given)
     if len(pair) != 2:
-        raise ValueError(f"[Conv2d] expected one {name} or a pair, got {given}")
+        raise ValueError(f"[{owner}] expected one {name} or a pair, got {given}")
     return pair
 
 

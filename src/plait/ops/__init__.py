@@ -49,6 +49,7 @@ from plait.ops._shapes import (
     one_hot,
     ones,
     pad,
+    repeat,
     reshape,
     split,
     squeeze,
@@ -58,7 +59,7 @@ from plait.ops._shapes import (
     transpose,
     zeros,
 )
-from plait.ops._softmax import cross_entropy, log_softmax, logsumexp, softmax
+from plait.ops._softmax import binary_cross_entropy, cross_entropy, log_softmax, logsumexp, softmax
 
 __all__ = [
     "abs",
@@ -68,6 +69,7 @@ __all__ = [
     "argmax",
     "argmin",
     "argsort",
+    "binary_cross_entropy",
     "broadcast_to",
     "categorical",
     "clip",
@@ -106,6 +108,7 @@ __all__ = [
     "ones",
     "pad",
     "relu",
+    "repeat",
     "reshape",
     "scatter_add",
     "segment_max",

@@ -141,6 +141,22 @@ def broadcast_to(x: TensorLike, shape: int | Sequence[int]) -> Tensor:
     )
 
 
+def repeat(x: TensorLike, repeats: ArrayLike, axis: int | None = None) -> Tensor:
+    """Each entry along an axis, or else each element, several times in a row, as `np.repeat`.
+
+    `repeats` is one count, or a count for each entry. PyTorch calls this `repeat_interleave`.
+    """
+    x, counts = as_tensor("repeat", x), as_indices("repeat", repeats).numpy()
+    x, axis = (x.reshape(-1), 0) if axis is None else (x, axis_number("repeat", axis, x.shape))
+    length = x.shape[axis]
+    if counts.dtype != np.int64 or counts.shape not in ((), (1,), (length,)) or (counts < 0).any():
+        raise ValueError(
+            f"[repeat] expected one count of 0 or more, or {length} such, got {describe(repeats)}"
+        )
+    check_size("repeat", (sum(np.broadcast_to(counts, length).tolist()),))
+    return take(x, np.repeat(np.arange(length), counts), axis)
+
+
 def pad(
     x: TensorLike,
     pad_width: ArrayLike,

@@ -6,6 +6,7 @@ from plait import _core
 from plait._base import FLOAT32, axis_number, real_number, whole_number
 from plait.engine import Tensor
 from plait.engine.internal import TensorLike, as_indices, as_tensor, operation, shortcut
+from plait.ops._activations import softplus
 from plait.ops._arithmetic import where
 
 _softmax, _log_softmax = operation("softmax"), operation("log_softmax")
@@ -84,6 +85,22 @@ def _soft_cross_entropy(scores: Tensor, targets: TensorLike) -> Tensor:
     # A masked class with no probability adds nothing, where the product would be NaN.
     counted = (targets != 0) | (scores != -math.inf)
     return -(targets * where(counted, _log_softmax(scores), 0.0)).sum(-1)
+
+
+def binary_cross_entropy(scores: TensorLike, targets: TensorLike) -> Tensor:
+    """The loss of each yes-or-no prediction, whose probability is `sigmoid(scores)`.
+
+    The targets lie from 0 to 1, or are bools. PyTorch calls this
+    `binary_cross_entropy_with_logits`, and averages it.
+    """
+    scores = as_tensor("binary_cross_entropy", scores)
+    targets = as_tensor("binary_cross_entropy", targets)
+    # Broadcasting a column against a row would give a loss that looks fine and is wrong.
+    if targets.shape not in (scores.shape, ()):
+        raise ValueError(
+            f"[binary_cross_entropy] expected targets of shape {scores.shape}, got {targets.shape}"
+        )
+    return targets * softplus(-scores) + (1.0 - targets) * softplus(scores)
 
 
 def _along(name: str, on_last_axis: "_core.Operation[Tensor]", x: TensorLike, axis: int) -> Tensor:
