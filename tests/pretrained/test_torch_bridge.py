@@ -190,6 +190,17 @@ LAYERS = {
         call,
         lambda layer, x: layer(x.T).T,
     ),
+    "image convolution": (
+        lambda: nn.Conv2d(2, 4, (3, 2), padding=0),
+        lambda: torch.nn.Conv2d(2, 4, (3, 2)),
+        lambda layer, x: layer(x.reshape(5, 3, 2)),
+        lambda layer, x: layer(x.reshape(5, 3, 2).permute(2, 0, 1)).permute(1, 2, 0),
+    ),
+    "bilinear": (
+        lambda: nn.Bilinear(6, 4, 3),
+        lambda: torch.nn.Bilinear(6, 4, 3),
+        *[lambda layer, x: layer(x, x[:, :4])] * 2,
+    ),
     "attention": (
         lambda: nn.MultiHeadAttention(6, 2),
         lambda: torch.nn.MultiheadAttention(6, 2),
@@ -230,7 +241,7 @@ def test_a_loaded_layer_computes_what_pytorchs_does(name):
         (nn.LSTM(3, 3), torch.nn.LSTM(3, 3, 2), "_l1"),
         (nn.LSTM(3, 3, 2), torch.nn.LSTM(3, 3), "expected weight_ih_l1"),
         (nn.Linear(3, 3, bias=False), torch.nn.Linear(3, 3), "bias"),
-        (nn.Conv1d(2, 4, 3), torch.nn.Conv1d(3, 4, 2), r"\(outputs, 2, window\)"),
+        (nn.Conv1d(2, 4, 3), torch.nn.Conv1d(3, 4, 2), r"shape \(4, 2, 3\)"),
         (nn.MultiHeadAttention(6, 2), torch.nn.MultiheadAttention(6, 3), "heads=3"),
         (nn.TransformerEncoderLayer(6, 2, 8), torch.nn.TransformerEncoderLayer(6, 2, 8), "relu"),
     ],

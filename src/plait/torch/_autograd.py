@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 from plait import nn
@@ -35,6 +36,8 @@ class Wrapped(torch.nn.Module):
         self._model, self._forward = model, forward
         self._links = []
         for name, parameter in model.named_parameters():
+            if not parameter.requires_grad and not _is_plain_memory(parameter):
+                continue  # Such as int8 weights, which PyTorch could neither read nor train.
             *path, last = name.split(".")
             # `add_module` would refuse a name that PyTorch has a use for, such as "forward".
             holder: torch.nn.Module = self
@@ -80,6 +83,11 @@ class Wrapped(torch.nn.Module):
             link.reconnect()
 
 
+def _is_plain_memory(parameter: Parameter) -> bool:
+    """Whether `numpy` gives the weights themselves, and not a copy."""
+    return np.may_share_memory(parameter.numpy(), parameter.numpy()) or not parameter.size
+
+
 class _Link:
     """Keeps a parameter of plait's and one of PyTorch's on the same memory."""
 
@@ -113,12 +121,12 @@ class _Link:
             ours.requires_grad = theirs.requires_grad = self._requires_grad
 
     def _share(self) -> None:
+        if not _is_plain_memory(self.ours):
+            raise TypeError(f"[wrap] expected {self._name} to be float32 in the CPU's memory")
         # A new copy, since earlier results of `numpy` and `state_dict` must not change.
         self.ours.assign(self.ours.numpy())
         # While this view exists, plait keeps no packed copy that could fall out of date.
         self._shared = torch.from_dlpack(self.ours.numpy())
-        if self._shared.data_ptr() != self.ours.numpy().ctypes.data:
-            raise TypeError(f"[wrap] expected {self._name} to be in the CPU's memory")
         self.theirs.data = self._shared
 
 

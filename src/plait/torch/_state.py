@@ -18,9 +18,8 @@ def load_state(
 ) -> LoadReport:
     """Load the weights of a PyTorch module into a plait module whose parts have the same names.
 
-    It converts those of `Linear`, `Conv1d`, `LSTM`, `GRU` and their cells, `MultiheadAttention` and
-    `TransformerEncoderLayer`. Others, such as those of `Embedding` and `LayerNorm`, load as they
-    are. All the weights are replaced, or none.
+    It transposes and reorders those of linear, convolutional, recurrent and attention layers.
+    Others, such as those of `Embedding`, load as they are. All the weights are replaced, or none.
 
     Args:
         source: A `torch.nn.Module`, or its `state_dict()`, whose values may be NumPy's arrays. With
@@ -84,6 +83,14 @@ class _Reader:
     def take(self, name: str) -> Array:
         return self._state.pop(self._start + name)
 
+    def shaped(self, name: str, shape: tuple[int, ...]) -> Array:
+        """For a weight that will be flattened, after which other shapes would seem to fit."""
+        if (array := self.take(name)).shape != shape:
+            raise ValueError(
+                f"[load_state] expected {self._start}{name} of shape {shape}, got {array.shape}"
+            )
+        return array
+
     def bias(self, name: str, length: int) -> Array:
         """Zeros stand for the bias of a layer that has none."""
         return self.take(name) if name in self else np.zeros(length, np.float32)
@@ -92,7 +99,7 @@ class _Reader:
         return _Reader(self._state, f"{self._start}{name}.")
 
 
-def _with_bias(layer: nn.Linear | nn.Conv1d | nn.LayerNorm, read: _Reader, weight: Array) -> _State:
+def _with_bias(layer: Any, read: _Reader, weight: Array) -> _State:
     bias = {} if layer.bias is None else {"bias": read.bias("bias", layer.bias.size)}
     return {"weight": weight, **bias}
 
@@ -106,14 +113,21 @@ def _layer_norm(layer: nn.LayerNorm, read: _Reader) -> _State:
 
 
 def _convolution(layer: nn.Conv1d, read: _Reader) -> _State:
-    weight, inputs = read.take("weight"), layer._zero.size
-    # Once flattened, a weight with its inputs and its window swapped would seem to fit.
-    if weight.ndim != 3 or weight.shape[1] != inputs:
-        raise ValueError(
-            f"[load_state] expected a Conv1d weight of shape (outputs, {inputs}, window), "
-            f"got {weight.shape}"
-        )
-    return _with_bias(layer, read, weight.T.reshape(-1, len(weight)))
+    (rows, outputs), inputs = layer.weight.shape, layer._zero.size
+    weight = read.shaped("weight", (outputs, inputs, rows // inputs))
+    return _with_bias(layer, read, weight.T.reshape(rows, outputs))
+
+
+def _image_convolution(layer: nn.Conv2d, read: _Reader) -> _State:
+    rows, outputs = layer.weight.shape
+    weight = read.shaped("weight", (outputs, layer._inputs, *layer._window))
+    return _with_bias(layer, read, weight.transpose(2, 3, 1, 0).reshape(rows, outputs))
+
+
+def _bilinear(layer: nn.Bilinear, read: _Reader) -> _State:
+    left, columns = layer.weight.shape
+    weight = read.shaped("weight", (columns // layer._right, left, layer._right))
+    return _with_bias(layer, read, weight.transpose(1, 0, 2).reshape(left, columns))
 
 
 def _cell(cell: nn.LSTMCell | nn.GRUCell, read: _Reader, suffix: str = "") -> _State:
@@ -167,6 +181,8 @@ _CONVERSIONS: dict[type, Callable[[Any, _Reader], _State]] = {
     nn.Linear: _linear,
     nn.LayerNorm: _layer_norm,
     nn.Conv1d: _convolution,
+    nn.Conv2d: _image_convolution,
+    nn.Bilinear: _bilinear,
     nn.LSTMCell: _cell,
     nn.GRUCell: _cell,
     nn.LSTM: _recurrent,
@@ -184,9 +200,9 @@ def _compare_settings(path: str, layer: nn.Module, twin: Any) -> None:
     elif isinstance(layer, nn.MultiHeadAttention) and hasattr(twin, "num_heads"):
         pairs["heads"] = layer._heads, twin.num_heads
         pairs["add_zero_attn"] = False, getattr(twin, "add_zero_attn", False)
-    elif isinstance(layer, nn.Conv1d) and hasattr(twin, "stride"):
-        pairs["stride"] = layer._stride, twin.stride[0]
-        pairs["dilation"] = layer._dilation, twin.dilation[0]
+    elif isinstance(layer, nn.Conv1d | nn.Conv2d) and hasattr(twin, "stride"):
+        pairs["stride"] = np.ravel(layer._stride).tolist(), list(twin.stride)
+        pairs["dilation"] = np.ravel(layer._dilation).tolist(), list(twin.dilation)
         pairs["padding_mode"] = "zeros", twin.padding_mode
     elif isinstance(layer, nn.TransformerEncoderLayer) and hasattr(twin, "self_attn"):
         _compare_settings(path, layer.attention, twin.self_attn)
