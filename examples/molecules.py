@@ -55,17 +55,21 @@ def as_molecule(smiles: str, target: float) -> Molecule:
 
 
 def read_molecules(path: Path, column: str = SOLUBILITY) -> list[Molecule]:
-    with path.open(encoding="utf-8-sig", newline="") as file:
-        rows = csv.DictReader(file, restval="")
-        rows.fieldnames = [name.strip().lower() for name in rows.fieldnames or []]
-        if not {"smiles", column.lower()} <= set(rows.fieldnames):
-            raise ValueError(f"expected columns 'smiles' and {column!r}, with commas between them")
+    lines = path.read_text(encoding="utf-8-sig").split("\n")
+    rows = csv.reader(lines, delimiter=max(",;\t", key=lines[0].count), skipinitialspace=True)
+    names = [name.strip().lower() for name in next(rows)]
+    if names.count("smiles") != 1 or names.count(column.lower()) != 1:
+        raise ValueError(f"expected a first line that names 'smiles' and {column!r}, once each")
+    molecules = []
+    for row in filter(any, rows):
         try:
-            return [as_molecule(row["smiles"].strip(), float(row[column.lower()])) for row in rows]
-        except UnicodeDecodeError:
-            raise
+            if len(row) != len(names):
+                raise ValueError(f"expected {len(names)} columns, got {len(row)}")
+            fields = dict(zip(names, row, strict=True))
+            molecules.append(as_molecule(fields["smiles"].strip(), float(fields[column.lower()])))
         except ValueError as error:
             raise ValueError(f"line {rows.line_num}: {error}") from None
+    return molecules
 
 
 class Round(nn.Module):
