@@ -6,7 +6,6 @@ The link is between two hosts in network namespaces, which need root.
 import argparse
 import itertools
 import json
-import math
 import os
 import statistics
 import subprocess
@@ -246,10 +245,10 @@ def report_estimate(treebank: str, rates: dict[str, list[float]], link: Figures)
     for hosts in (2, 8, 32, 256):
         each, _, ids = row_bytes(hosts)
         served = 2 * (dense + (each + ids) / hosts) * (hosts - 1) / hosts
-        tree, cells = math.log2(hosts), []
-        for size, messages in [
-            (moved(hosts), 2 * (hosts - 1) + 4 * tree),
-            (served, 6 * hosts + 3 * tree),
+        cells = []
+        for size, messages in [  # In each exchange of a step, a rank sends to every other.
+            (moved(hosts), 6 * (hosts - 1)),
+            (served, 6 * hosts + 2 * (hosts - 1)),
         ]:
             fixed = compute + messages * message + size * work_a_byte
             speedups = [hosts * compute / (fixed + size * wire_a_byte / n) for n in (1, 10)]

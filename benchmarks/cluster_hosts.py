@@ -85,7 +85,7 @@ def train_alone(treebank: str, hosts: int) -> tuple[np.ndarray, float]:
 
 
 def run_job(lab, treebank: str, via: str) -> tuple[list[float], np.ndarray, float]:
-    """Each host's bytes a step, the weights, and the seconds from a cut to the last process's end."""
+    """Each host's bytes a step, the weights, and the seconds from a cut until nothing runs."""
     servers = len(lab.hosts) if via == "pserver" else 0
     command = [*RUN, "--cluster", lab.cluster_file(), f"--servers={servers}"]
     command += [str(HERE), "rank", treebank, via]

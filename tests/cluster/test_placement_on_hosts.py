@@ -3,6 +3,7 @@
 import sys
 
 import pytest
+from cluster_commands import restart_sshd
 from jobs import RUN, SCRIPTS, await_nothing, left_behind, lines_of, reports
 from namespace_hosts import Lab
 
@@ -47,17 +48,6 @@ def hosts_of(job, count):
     return " ".join(report["host"] for report in reports(job, count))
 
 
-def configure_sshd(host, *lines):
-    script = """
-        printf '%s\\n' "$@" >>/etc/ssh/sshd_config
-        pid=$(cat /run/sshd.pid)
-        kill "$pid"
-        while [ -e /run/sshd.pid ]; do sleep 0.01; done
-        until /usr/sbin/sshd && sleep 0.1 && [ -s /run/sshd.pid ]; do :; done
-    """
-    host.sh(script, *lines)
-
-
 def pose_as_many(lab, count):
     """Names that all lead to h2, where each login gets a host name of its own from the kernel."""
     names = [f"node{number}" for number in range(count)]
@@ -65,7 +55,7 @@ def pose_as_many(lab, count):
     login += (
         " --inh-caps=+sys_admin --ambient-caps=+sys_admin sh -c 'hostname login$$; eval \"$0\"'"
     )
-    configure_sshd(lab.h2, "MaxStartups 200", f'ForceCommand {login} "$SSH_ORIGINAL_COMMAND"')
+    restart_sshd(lab.h2, "MaxStartups 200", f'ForceCommand {login} "$SSH_ORIGINAL_COMMAND"')
     lab.h1.add_lines("config", ["Host node*", "HostName h2"])
     return names
 
@@ -130,7 +120,7 @@ def test_more_than_128_hosts_start(lab, needs):
 def test_logins_through_a_jump_host_take_turns(lab, needs):
     needs("sudo")
     file = lab.cluster_file(hosts=pose_as_many(lab, 12), ssh_options=["ProxyJump=h3"])
-    configure_sshd(lab.h3, "MaxStartups 5")
+    restart_sshd(lab.h3, "MaxStartups 5")
     assert len(started_on(lab, file)) == 12
 
 

@@ -4,7 +4,7 @@ import base64
 import collections
 import contextlib
 import dataclasses
-import enum
+import functools
 import queue
 import secrets
 import selectors
@@ -19,6 +19,7 @@ from typing import IO, Any, NamedTuple
 
 from plait.cluster._hosts.mpirun import end_mpirun, mpirun
 from plait.cluster._launching.channel import JOB_VARIABLE, TIMEOUT_SECONDS, Channel, Message
+from plait.cluster._launching.failures import Certainty, Failure, failure_at_exit, likelier_cause
 from plait.cluster._launching.output import Output
 from plait.cluster._launching.placement import Arrival, Placement
 from plait.cluster._launching.program import Program
@@ -31,6 +32,14 @@ _INTERRUPT_SECONDS = 20  # Time for scripts to save after Ctrl-C.
 _FAILED_END_SECONDS = 10
 _END_SECONDS = 150  # Time for servers to write a last checkpoint.
 _LOST_HOST = 255  # The exit code that ssh also uses for a lost connection.
+# How long to wait after a failure: for the other ranks to finish, for a more certain cause to be
+# reported, and for the failed script to end, in that order.
+_WAIT_SECONDS = {
+    Certainty.IF_OTHERS_HANG: 15,
+    Certainty.LIKELY: 2,
+    Certainty.REPORTED: 6,
+    Certainty.KILLED: 0,
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,26 +71,6 @@ class _Rank:
     gone: bool = False
 
 
-class _Certainty(enum.IntEnum):
-    """How sure it is that a rank's exit is what made the job fail."""
-
-    IF_OTHERS_HANG = enum.auto()
-    LIKELY = enum.auto()  # MPI may have aborted this rank because another one died.
-    CERTAIN = enum.auto()
-
-
-# How long to wait after a failure: for the other ranks to finish, for a more certain cause to be
-# reported, and for the failed script to exit, in that order.
-_WAIT_SECONDS = {_Certainty.IF_OTHERS_HANG: 15, _Certainty.LIKELY: 2, _Certainty.CERTAIN: 6}
-
-
-class _Failure(NamedTuple):
-    member: _Rank
-    code: int
-    cause: str
-    certainty: _Certainty
-
-
 class Launch:
     """Starts a job, watches it and ends it.
 
@@ -96,7 +85,7 @@ class Launch:
         self._ranks: dict[int, _Rank] = {}
         self._code, self._causes = 0, dict[str, None]()
         self._started = self._ending = self._given_up = False
-        self._failure: _Failure | None = None
+        self._failure: Failure | None = None
         self._signal: int | None = None
         self._deadline = 0.0
         self._start_seconds = _START_SECONDS + len(job.placement.hosts)
@@ -144,8 +133,9 @@ class Launch:
             self._wait(self._run_is_over)
         if (failure := self._failure) and not self._code:
             hanging = not all(member.exited for member in members)
-            if hanging or failure.certainty > _Certainty.IF_OTHERS_HANG:
-                self._fail(failure.code, failure.cause)
+            if hanging or failure.certainty > Certainty.IF_OTHERS_HANG:
+                host = self._ranks[failure.rank].host
+                self._fail(failure.code, f"rank {failure.rank} on {host} {failure.how}")
         self._ending = True
         self._send_to_all(command="end")
         seconds = _FAILED_END_SECONDS if self._code and not self._signal else _END_SECONDS
@@ -211,8 +201,8 @@ class Launch:
                 self._handle_event(rank, member, message)
         except EOFError:
             member.gone = True
-            self._report_failure(
-                rank, 1, "was ended from outside, with its supervisor", _Certainty.LIKELY
+            self._report(
+                Failure(rank, 1, "was ended from outside, with its supervisor", Certainty.LIKELY)
             )
         except OSError:
             member.gone = True
@@ -227,64 +217,59 @@ class Launch:
                 member.ready = message
             case "refused":
                 self._fail(1, f"{member.host}: {message['cause']}")
-            case "server died" if not self._code:
+            # A rank may notice a dead server, and give up, before that server's supervisor does.
+            case "server died" if not self._code or (self._given_up and not self._signal):
                 self._fail(1, f"a parameter server on {member.host} died")
             case "output":
                 stream, data = message["stream"], base64.b64decode(message["data"])
-                self._output.add(
-                    rank,
-                    stream,
-                    data,
-                    lambda: member.channel.send(command="written", stream=stream),
+                acknowledge = functools.partial(
+                    member.channel.send, command="written", stream=stream
                 )
-            case "gave up":
-                if not self._failure:
-                    self._report_failure(rank, 1, message["cause"], _Certainty.CERTAIN)
-                    if self._failure:  # Scripts that catch the error get time to save.
-                        self._deadline = time.monotonic() + _INTERRUPT_SECONDS
-                self._give_up(f"rank {rank} {message['cause']}")
+                self._output.add(rank, stream, data, acknowledge)
+            case "gave up" if not self._given_up:
+                failure = Failure(rank, 1, message["cause"], Certainty.REPORTED)
+                self._report(failure, _INTERRUPT_SECONDS)  # Scripts that catch the error can save.
+                self._give_up(failure)
             case "finished":
                 member.finished = True
             case "leaving":
                 member.announced_code = code = message["code"]
                 if code:
-                    self._report_failure(rank, code, f"exited with code {code}", _Certainty.CERTAIN)
+                    self._report(
+                        Failure(rank, code, f"exited with code {code}", Certainty.REPORTED)
+                    )
             case "exited":
-                member.exited, code = True, message["code"]
-                if code > 0:
-                    self._report_failure(rank, code, f"exited with code {code}", _Certainty.LIKELY)
-                elif code < 0:
-                    self._report_failure(rank, 128 - code, _killed_by(-code), _Certainty.CERTAIN)
-                elif member.announced_code is None:
-                    how = "left by os._exit or exec, without waiting for the others"
-                    self._report_failure(rank, 1, how, _Certainty.IF_OTHERS_HANG)
+                member.exited, announced = True, member.announced_code is not None
+                if found := failure_at_exit(rank, message["code"], announced):
+                    self._report(found)
             case "ended":
                 member.gone = True
 
-    def _report_failure(self, rank: int, code: int, how: str, certainty: _Certainty) -> None:
+    def _report(self, failure: Failure, seconds: float | None = None) -> None:
+        """Weigh a failure against any earlier one, and allow `seconds` more for the job to end."""
         if self._signal:  # The job does not end at once, so the others must not wait for this rank.
-            self._give_up(f"rank {rank} {how}")
-        member, old = self._ranks[rank], self._failure
-        new = _Failure(member, code, f"rank {rank} on {member.host} {how}", certainty)
-        if old and {old.certainty, certainty} == {_Certainty.IF_OTHERS_HANG, _Certainty.LIKELY}:
-            unannounced = old if old.certainty < certainty else new  # MPI aborted the other.
-            new = unannounced._replace(certainty=_Certainty.CERTAIN)
-        if not (self._code or self._ending or (old and old.certainty >= new.certainty)):
-            self._failure, self._deadline = new, time.monotonic() + _WAIT_SECONDS[new.certainty]
+            self._give_up(failure)
+        if self._code or self._ending:
+            return
+        cause = likelier_cause(self._failure, failure)
+        if cause != self._failure:
+            self._failure = cause
+            self._deadline = time.monotonic() + (seconds or _WAIT_SECONDS[cause.certainty])
 
-    def _give_up(self, cause: str) -> None:
+    def _give_up(self, failure: Failure) -> None:
         """Make every rank raise, as soon as it has to wait for another."""
         if not self._given_up:
             self._given_up = True
-            self._send_to_all(command="give up", cause=cause)
+            self._send_to_all(command="give up", cause=f"rank {failure.rank} {failure.how}")
 
     def _run_is_over(self) -> bool:
         awaited, failure = list(self._ranks.values()), self._failure
-        certain = failure is not None and failure.certainty is _Certainty.CERTAIN
-        if failure and certain and (failure.member.announced_code or failure.member.exited):
-            awaited = [failure.member]
+        failed = self._given_up
+        if failure and failure.certainty >= Certainty.REPORTED:
+            failed, culprit = True, self._ranks[failure.rank]
+            if culprit.announced_code or culprit.exited:
+                awaited = [culprit]
         # Once the job has failed, a rank whose script has finished waits to be dismissed.
-        failed = certain or self._given_up
         return all(m.exited or m.gone or (failed and m.finished) for m in awaited)
 
     def _prepare(self) -> None:
@@ -362,9 +347,3 @@ class Launch:
         while line := pipe.readline(4096):
             if message := line.decode(errors="replace").strip("-\0 \r\n"):
                 self._mpirun_messages.append(message)
-
-
-def _killed_by(number: int) -> str:
-    names = {member.value: member.name for member in signal.Signals}
-    hint = ", perhaps for lack of memory" if number == signal.SIGKILL else ""
-    return f"was killed by {names.get(number, f'signal {number}')}{hint}"

@@ -79,11 +79,12 @@ class Supervisor:
 
     def _commands(self) -> Iterator[Message]:
         while not self._terminated:
-            if self._watch_rank(self._channel):
-                yield from self._channel.receive()
+            has_commands = self._watch_rank(self._channel)
             for server in [server for server in self._servers if not server.running]:
                 self._servers.remove(server)
                 self._channel.send(event="server died")
+            if has_commands:
+                yield from self._channel.receive()
 
     def _watch_rank(self, launcher: Channel | None = None) -> bool:
         """Pass on what the rank does in the next moment. Returns whether `launcher` is readable."""
@@ -98,8 +99,11 @@ class Supervisor:
                 for message in self._rank_channel.receive():
                     self._script_finished |= message["event"] == "finished"
                     self._channel.send(**message)
-            except EOFError:
+            except EOFError:  # It is exiting. Report that before other ranks report its effects.
                 self._dismiss_rank()
+                if self._child:
+                    with contextlib.suppress(subprocess.TimeoutExpired):
+                        self._child.wait(_POLL_SECONDS)
         elif self._child and exited:
             self._channel.send(event="exited", code=self._child.returncode)
             self._child = None

@@ -12,7 +12,7 @@ from safetensors.numpy import load_file
 
 pytestmark = pytest.mark.hosts
 
-TRAIN = Path(__file__).parent / "scripts/train.py"
+TRAIN = Path(__file__).parents[1] / "scripts/train.py"
 
 
 def test_setup_then_check_then_a_job_that_equals_one_process(strangers, needs, wheel, tmp_path):
