@@ -16,7 +16,6 @@ from pathlib import Path
 
 import plait
 import plait.dynet as dy
-from plait import _core
 from plait.memory import Pool, default_pool
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -25,7 +24,6 @@ import corpora  # noqa: E402
 from dynet_models import MODELS  # noqa: E402
 
 BATCH, STEPS = 32, 12
-MOST_EVENTS = 1 << 20
 
 
 class Training:
@@ -35,34 +33,47 @@ class Training:
         self.trainer = dy.AdamTrainer(self.model)
         self.batches = [examples[BATCH * step :][:BATCH] for step in range(STEPS)]
 
-    def step(self, batch, pool=None):
+    def step(self, batch, pool=None, after_each_phase=lambda: None):
         """Takes one step, and gives its seconds."""
         start = time.perf_counter()
         with plait.Graph(pool=pool) as graph:
-            dy.esum([self.loss(example) for example in batch]).backward()
-            self.trainer.update()
+            loss = dy.esum([self.loss(example) for example in batch])
+            after_each_phase()
+            for phase in (loss.forward, loss.backward, self.trainer.update):
+                phase()
+                after_each_phase()
         graph.close()
+        after_each_phase()
         return time.perf_counter() - start
 
 
+def blocks_in_use():
+    chunks = default_pool().snapshot().chunks
+    return {piece for chunk in chunks for piece in chunk.pieces if piece.used}
+
+
 def record(build):
-    """A new model's (block, bytes, step) events, weights and all, and the most bytes in use."""
-    pool, live, events, used, peak = default_pool()._native, {}, [], 0, 0
-    pool.trace(MOST_EVENTS)
+    """A new model's (block, bytes, step) events, weights and all, and the most bytes in use.
+
+    They come from snapshots of the pool, so a block that lives within one phase is not among them.
+    """
+    earlier, live, events, sizes = blocks_in_use(), {}, [], []
+
+    def note_changes(step):
+        current = blocks_in_use()
+        earlier.intersection_update(current)
+        current -= earlier
+        for piece in sorted(live.keys() - current):
+            events.append((live.pop(piece), 0, step))
+        for piece in sorted(current - live.keys()):
+            live[piece] = len(events)
+            events.append((len(events), piece.size, step))
+        sizes.append(sum(piece.size for piece in live))
+
     training = Training(build)
     for step, batch in enumerate(training.batches):
-        training.step(batch)
-        for address, size in pool.trace(MOST_EVENTS):
-            if size:
-                live[address] = len(events), size
-                events.append((len(events), size, step))
-                peak = max(peak, used := used + size)
-            elif address in live:
-                block, size = live.pop(address)
-                events.append((block, 0, step))
-                used -= size
-    pool.trace(0)
-    return training, events, peak
+        training.step(batch, after_each_phase=partial(note_changes, step))
+    return training, events, max(sizes)
 
 
 def compile_replay(folder):
@@ -96,10 +107,9 @@ def training_row(training, seconds=3):
         return pool.stats()
 
     peak = stats_after_training(Pool()).peak
-    dynamic, static = Pool(max_chunk=peak // 16), Pool()
-    static._native = _core.make_fixed_pool(2 * peak)
+    dynamic, static = Pool(max_chunk=peak // 16), Pool(max_chunk=2 * peak)
     stats = stats_after_training(dynamic)
-    assert stats_after_training(static).system_allocations == 1, "the arena was too small"
+    assert stats_after_training(static).system_allocations == 1, "the one chunk was too small"
     # The two take each batch in turn, in both orders, so that they meet the same noise.
     ratios, end = [], time.perf_counter() + seconds
     while time.perf_counter() < end:
@@ -158,7 +168,7 @@ def main():
     )
     print_table(
         "Training, with the graph in a pool of its own",
-        ["Speed over the bump arena's", "Peak used", "Peak reserved over used"],
+        ["Speed over one chunk's", "Peak used", "Peak reserved over used"],
         trainings,
     )
     print(import_cost())
