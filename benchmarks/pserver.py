@@ -1,6 +1,8 @@
 """The parameter server's rounds a second on loopback, update included, and its memory."""
 
 import argparse
+import contextlib
+import filecmp
 import itertools
 import json
 import multiprocessing
@@ -10,13 +12,15 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from plait import pserver
 
-PEERS = Path(__file__).with_name("pserver_peers")
+HERE = Path(__file__).resolve()
+PEERS = HERE.with_name("pserver_peers")
 FLOATS = {"dense": 4 << 20, "small": 1 << 10}
 TABLE_ROWS, ROWS, WIDTH = 1_000_000, 2048, 64
 
@@ -42,9 +46,12 @@ def workload(client: pserver.Client, name: str) -> Callable[[], object]:
     return lambda: table.push_pull(next(batches), gradients, next(batches))
 
 
-def one_trainer(key: Path | None) -> dict[str, float]:
+def one_trainer(key: Path | None = None, **options: bool) -> dict[str, float]:
     rates = {}
-    with pserver.start(key=key) as server, pserver.connect(server.addresses, key=key) as client:
+    with (
+        pserver.start(key=key) as server,
+        pserver.connect(server.addresses, key=key, **options) as client,
+    ):
         for name in ("dense", "small", "sparse"):
             step = workload(client, name)
             rate(step, 0.3)
@@ -52,8 +59,10 @@ def one_trainer(key: Path | None) -> dict[str, float]:
     return rates
 
 
-def peer(python: str, script: str) -> dict[str, float]:
-    output = subprocess.check_output([python, PEERS / script], stderr=subprocess.DEVNULL)
+def peer(python: str, script: str | Path, *arguments: str) -> dict[str, float]:
+    output = subprocess.check_output(
+        [python, PEERS / script, *arguments], stderr=subprocess.DEVNULL
+    )
     return json.loads(output.splitlines()[-1])
 
 
@@ -67,26 +76,30 @@ def train(addresses: list[str], rank: int, rounds: int, start_line) -> tuple[flo
         return start, time.monotonic()
 
 
-def show_wire(python: str, turns: int = 5) -> None:
-    """The four take turns, so that a slow spell of the machine falls on all of them."""
+def show_wire(python: str, baseline: str | None, turns: int) -> None:
+    """The sides take turns, so that a slow spell of the machine falls on all of them."""
     with tempfile.TemporaryDirectory() as folder:
         pserver.keygen(key := Path(folder, "key"))
-        scripts = [(sys.executable, "raw_tcp.py"), (python, "torch_rpc.py")]
-        runs = [
-            [one_trainer(None), *itertools.starmap(peer, scripts), one_trainer(key)]
-            for _ in range(turns)
+        sides = {
+            "PyTorch RPC": partial(peer, python, "torch_rpc.py"),
+            "plait": one_trainer,
+            "The baseline": baseline and partial(peer, baseline, HERE, "--only", "rates"),
+            "plait, socket": partial(one_trainer, shared_memory=False),
+            "plait, TLS": partial(one_trainer, key, shared_memory=False),
+            "Bare TCP": partial(peer, sys.executable, "raw_tcp.py"),
+        }
+        runs = [{side: run() for side, run in sides.items() if run} for _ in range(turns)]
+    print("| Rounds a second | dense | small | sparse |\n|---|--:|--:|--:|")
+    names = "dense", "small", "sparse"
+    for side in runs[0]:
+        cells = [f"{statistics.median(run[side][name] for run in runs):,.0f}" for name in names]
+        print(f"| {side} | {' | '.join(cells)} |")
+    for side in ["PyTorch RPC", *(["The baseline"] if baseline else [])]:
+        ratios = [sorted(run["plait"][name] / run[side][name] for run in runs) for name in names]
+        cells = [
+            f"{statistics.median(each):.2f} ({each[0]:.2f} to {each[-1]:.2f})" for each in ratios
         ]
-    ours, wire, rpc, secure = (
-        {name: statistics.median(run[name] for run in own) for name in own[0]}
-        for own in zip(*runs, strict=True)
-    )
-    print("| Rounds a second | plait | Bare TCP | PyTorch RPC | Of TCP | Times RPC | plait, TLS |")
-    print("|---|--:|--:|--:|--:|--:|--:|")
-    for name, speed in ours.items():
-        print(
-            f"| {name} | {speed:,.0f} | {wire[name]:,.0f} | {rpc[name]:,.0f} "
-            f"| {speed / wire[name]:.0%} | {speed / rpc[name]:.1f} | {secure[name]:,.0f} |"
-        )
+        print(f"| plait / {side} | {' | '.join(cells)} |")
 
 
 def show_trainers() -> None:
@@ -104,28 +117,76 @@ def show_trainers() -> None:
             print(f"| {count} | {' | '.join(cells)} |")
 
 
-def show_memory() -> None:
-    rows = 10_000_000
-    with pserver.start() as server, pserver.connect(server.addresses) as client:
+def peak_memory(pid: int | str = "self") -> int:
+    """Not from `getrusage`, whose figure starts at the parent's."""
+    status = Path(f"/proc/{pid}/status").read_text().split()
+    return int(status[status.index("VmHWM:") + 1]) << 10
+
+
+def show_export(rows: int = 10_000_000) -> None:
+    """The client's figure is its peak so far, so each covers the steps before it too."""
+    batches = np.split(np.arange(rows) * 7919, 1000)
+    with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as cleanup:
+        folder, start = Path(name), peak_memory()
+        first = cleanup.enter_context(pserver.start(checkpoint_dir=folder / "checkpoints"))
+        second = cleanup.enter_context(pserver.start())
+        client, other = (
+            cleanup.enter_context(pserver.connect(s.addresses)) for s in (first, second)
+        )
         table = client.sparse("rows", WIDTH)
-        for ids in np.split(np.arange(rows) * 7919, 1000):
-            table.pull(ids)
-        peak = server.status()[0]["peak_memory"]
-    print(
-        "\n| Rows of 64 floats, SGD | The server's peak memory | Times their bytes |\n|--:|--:|--:|"
-    )
-    print(f"| {rows:,} | {peak / 1e9:.2f} GB | {peak / (rows * WIDTH * 4):.2f} |")
+        for ids in batches:
+            table.push(ids, np.sin(ids[:, None], dtype=np.float32).repeat(WIDTH, axis=1))
+        full = peak_memory(first.pid)
+        share = full / (4 * rows * WIDTH)
+        print(f"\n{rows:,} rows take {full / 1e9:.2f} GB, which is {share:.2f} of their bytes.")
+        print("\n| | Seconds | The client's extra MB | The server's |\n|---|--:|--:|--:|")
+
+        def measure(label: str, action: Callable[[], object], server: pserver.Server) -> None:
+            began = time.perf_counter()
+            action()
+            seconds, extra = time.perf_counter() - began, max(peak_memory(server.pid) - full, 0)
+            own = peak_memory() - start
+            print(f"| {label} | {seconds:.0f} | {own / 1e6:.0f} | {extra / 1e6:.0f} |")
+
+        live, saved = folder / "live", folder / "saved"
+        measure("Export from the server", partial(pserver.export, first.addresses, live), first)
+        measure("Import", partial(other.load, live), second)
+        copy = other.table("rows")
+        assert all((copy.pull(ids) == table.pull(ids)).all() for ids in batches)
+        client.checkpoint()
+        measure(
+            "Export from a checkpoint",
+            partial(pserver.export, folder / "checkpoints", saved),
+            first,
+        )
+        assert filecmp.cmp(live, saved, shallow=False)
+        first.kill()  # Stopping would write another checkpoint.
+
+
+def show_cap(cap: int = 100_000, batch: int = 10_000) -> None:
+    print(f"\n| New ids pushed, with max_rows={cap:,} | The server's peak MB |\n|--:|--:|")
+    with pserver.start() as server, pserver.connect(server.addresses) as client:
+        table, gradients = client.sparse("rows", WIDTH, max_rows=cap), np.ones((batch, WIDTH), "f")
+        for end in range(batch, 200 * cap + 1, batch):
+            table.push(np.arange(end - batch, end), gradients)
+            if end in (2 * cap, 20 * cap, 200 * cap):
+                print(f"| {end:,} | {peak_memory(server.pid) / 1e6:.1f} |")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", default=sys.executable, help="a Python that has PyTorch")
-    parser.add_argument("--only", choices=["wire", "trainers", "memory"])
+    parser.add_argument("--baseline", help="a Python that has another version of plait")
+    parser.add_argument("--turns", type=int, default=5)
+    parser.add_argument("--only", choices=["wire", "trainers", "cap", "export", "rates"])
     options = parser.parse_args()
+    if options.only == "rates":
+        print(json.dumps(one_trainer()))
     parts = {
-        "wire": lambda: show_wire(options.peers),
+        "wire": partial(show_wire, options.peers, options.baseline, options.turns),
         "trainers": show_trainers,
-        "memory": show_memory,
+        "cap": show_cap,
+        "export": show_export,
     }
     for name, show in parts.items():
         if options.only in (None, name):

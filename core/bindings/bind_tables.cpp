@@ -47,9 +47,22 @@ void update_dense(const std::string& rule, const Coefficients& coefficients,
   }
 }
 
-void insert(RowStore& store, Numpy<const int64_t> ids, Numpy<uint32_t> numbers) {
-  WithoutPython outside(is_large(64 * ids.size()));  // An id costs about a cache miss.
-  store.insert(elements(ids), elements(numbers));
+// An id costs about a cache miss.
+bool are_many(const Numpy<const int64_t>& ids) { return is_large(64 * ids.size()); }
+
+void insert(RowStore& store, Numpy<const int64_t> ids) {
+  WithoutPython outside(are_many(ids));
+  store.insert(elements(ids));
+}
+
+void erase(RowStore& store, Numpy<const int64_t> ids) {
+  WithoutPython outside(are_many(ids));
+  store.erase(elements(ids));
+}
+
+size_t scan(const RowStore& store, size_t first, Numpy<int64_t> ids) {
+  WithoutPython outside(is_large(ids.size()));
+  return store.scan(first, elements(ids));
 }
 
 size_t read(const RowStore& store, Numpy<const int64_t> ids, Numpy<float> rows) {
@@ -57,15 +70,21 @@ size_t read(const RowStore& store, Numpy<const int64_t> ids, Numpy<float> rows) 
   return store.read(elements(ids), elements(rows));
 }
 
-void update(RowStore& store, const Coefficients& coefficients, Numpy<const uint32_t> numbers,
+void update(RowStore& store, const Coefficients& coefficients, Numpy<const int64_t> ids,
             Numpy<const float> gradients) {
   WithoutPython outside(is_large(gradients.size()));
-  store.update(coefficients, elements(numbers), elements(gradients));
+  store.update(coefficients, elements(ids), elements(gradients));
 }
 
-void dump(const RowStore& store, size_t first, Numpy<int64_t> ids, Numpy<float> records) {
+void assign(RowStore& store, Numpy<const int64_t> ids, Numpy<const float> rows) {
+  WithoutPython outside(is_large(rows.size()));
+  store.assign(elements(ids), elements(rows));
+}
+
+void dump(const RowStore& store, std::optional<int64_t> previous, Numpy<int64_t> ids,
+          Numpy<float> records) {
   WithoutPython outside(is_large(records.size()));
-  store.dump(first, elements(ids), elements(records));
+  store.dump(previous, elements(ids), elements(records));
 }
 
 void load(RowStore& store, Numpy<const int64_t> ids, Numpy<const float> records) {
@@ -86,13 +105,19 @@ void bind_tables(nb::module_& module) {
   module.def("apply_rule", tables::update_dense, nb::arg(), nb::arg(), exact, exact,
              nb::arg().noconvert().none(), exact);
   nb::class_<RowStore>(module, "RowStore")
-      .def(nb::init<const std::string&, uint32_t, uint64_t, float>())
+      .def(nb::init<const std::string&, uint32_t, uint64_t, float, std::optional<size_t>>(),
+           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
       .def("__len__", &RowStore::size)
       .def_prop_ro("bytes", &RowStore::bytes)
-      .def("insert", tables::insert, exact, exact)
+      .def_prop_ro("end", &RowStore::end)
+      .def("reserve", &RowStore::reserve)
+      .def("insert", tables::insert, exact)
+      .def("erase", tables::erase, exact)
+      .def("scan", tables::scan, nb::arg(), exact)
+      .def("assign", tables::assign, exact, exact)
       .def("read", tables::read, exact, exact)
       .def("update", tables::update, nb::arg(), exact, exact)
-      .def("dump", tables::dump, nb::arg(), exact, exact)
+      .def("dump", tables::dump, nb::arg().none(), exact, exact)
       .def("load", tables::load, exact, exact);
 }
 

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "base/hash_index.h"
+#include "memory/containers.h"
 
 namespace plait::tables {
 
@@ -20,19 +21,28 @@ class IdIndex {
  public:
   static constexpr uint32_t absent = UINT32_MAX;
 
-  IdIndex() : slots_(2) {}
-
   // Makes room for `count` entries in all.
   void reserve(size_t count) {
-    if (4 * count < 3 * slots_.size()) return;
-    std::vector<Slot> others(std::bit_ceil(count + count / 3 + 2));
-    others.swap(slots_);
-    for (const Slot& slot : others) {
+    if (4 * count < 3 * size_) return;
+    const size_t size = std::bit_ceil(count + count / 3 + 2);
+    const Buffer<Slot> old = std::exchange(slots_, Buffer<Slot>(size, {}));
+    for (const Slot& slot : std::span(old.data(), std::exchange(size_, size))) {
       if (slot.number != absent) (*this)[slot.id] = slot.number;
     }
   }
 
   uint32_t find(int64_t id) const { return slots_[probe(id)].number; }
+
+  std::vector<uint32_t> find_all(std::span<const int64_t> ids) const {
+    std::vector<uint32_t> numbers(ids.size());
+    for (size_t i = 0; i < ids.size(); ++i) {
+      if (const size_t later = i + 4 * prefetch_distance; later < ids.size()) {
+        prefetch(&slots_[first_slot(ids[later])]);
+      }
+      numbers[i] = find(ids[i]);
+    }
+    return numbers;
+  }
 
   // Gives `absent` for a new id, whose number the caller then sets. Reserve room for it first.
   uint32_t& operator[](int64_t id) {
@@ -41,8 +51,18 @@ class IdIndex {
     return slot.number;
   }
 
-  void prefetch_slot(int64_t id) const { prefetch(&slots_[first_slot(id)]); }
-  size_t bytes() const { return slots_.size() * sizeof(Slot); }
+  // Later entries move back into the hole where they may, since a search ends at an empty slot.
+  void erase(int64_t id) {
+    size_t hole = probe(id);
+    for (size_t at = wrap(hole + 1); slots_[at].number != absent; at = wrap(at + 1)) {
+      if (wrap(at - first_slot(slots_[at].id)) >= wrap(at - hole)) {
+        slots_[std::exchange(hole, at)] = slots_[at];
+      }
+    }
+    slots_[hole] = {};
+  }
+
+  size_t bytes() const { return size_ * sizeof(Slot); }
 
  private:
   struct Slot {
@@ -50,18 +70,18 @@ class IdIndex {
     uint32_t number = absent;
   };
 
-  size_t first_slot(int64_t id) const {
-    return hash_step(hash_step(0, id), 0) & (slots_.size() - 1);
-  }
+  size_t wrap(size_t at) const { return at & (size_ - 1); }
+  size_t first_slot(int64_t id) const { return wrap(hash_step(hash_step(0, id), 0)); }
 
   // The slot that holds the id, or else the empty one where it belongs.
   size_t probe(int64_t id) const {
     size_t at = first_slot(id);
-    while (slots_[at].number != absent && slots_[at].id != id) at = (at + 1) & (slots_.size() - 1);
+    while (slots_[at].number != absent && slots_[at].id != id) at = wrap(at + 1);
     return at;
   }
 
-  std::vector<Slot> slots_;
+  size_t size_ = 2;
+  Buffer<Slot> slots_{size_, {}};  // The pool has huge pages, which make a probe cheaper.
 };
 
 }  // namespace plait::tables

@@ -4,7 +4,11 @@ The model is a list of each trainer's accepted gradients. A push is accepted if 
 raises and `client.step` has gone up. Every table must hold exactly their sum. Only a crash may take
 steps back, never past a checkpoint, and never without a `RestoredError`.
 
-It uses only public names, so it runs on any release. It needs the main thread, for its signals.
+Each trainer also has a table of its own, which it pushes to, assigns, empties and drops. Those
+edits are accepted if they return, or if `client.edits` has gone up, and are kept in a second list.
+
+It uses only public names, and with no transport it runs on the first release too, which had neither
+edits nor shared memory. It needs the main thread, for its signals.
 """
 
 import argparse
@@ -32,7 +36,9 @@ JOBS = {
     "three-shards-async": ("async", 2, [1, 2]),
 }
 QUICK = {"push": 40, "submit": 6, "interrupt": 30, "break_link": 8, "handler": 6, "check": 8}
-QUICK |= {"checkpoint": 1, "reconnect": 1}
+QUICK |= {"checkpoint": 1, "reconnect": 1, "drop": 3}
+TRANSPORTS = ["socket", "shared-memory"]
+EDIT_SHARE = 0.25
 SLOW = ["time_out", "stop", "kill", "restart_one", "stop", "kill"]
 SLOW_SHARE = 0.008
 ROWS, IDS = 2000, np.arange(40) * 977
@@ -50,6 +56,10 @@ def signal_within(seconds, handler):
         armed.clear()
 
 
+def ctrl_c():
+    raise KeyboardInterrupt
+
+
 def patiently(action):
     """The clients' timeout is short, so a busy machine may exceed it with nothing wrong."""
     deadline = time.monotonic() + PATIENCE
@@ -62,7 +72,8 @@ def patiently(action):
 
 
 class Job:
-    def __init__(self, name, seed, cleanup):
+    def __init__(self, name, transport, seed, cleanup):
+        self.transport = transport
         mode, trainers, shards = JOBS[name]
         self.random, self.sync, self.ranks = random.Random(seed), mode == "sync", range(trainers)
         settings = {"mode": mode, "num_gradient_servers": trainers, "reduce": "sum"}
@@ -73,18 +84,20 @@ class Job:
         self.addresses = [address for server in self.servers for address in server.addresses]
         self.sockets = collections.deque(maxlen=trainers * sum(shards))
         cleanup.enter_context(mock.patch("socket.create_connection", self._recording_sockets()))
-        self.clients, self.tables = {}, {}
+        self.clients, self.tables, self.own = {}, {}, {}
         cleanup.callback(lambda: [client.abandon() for client in self.clients.values()])
         for rank in self.ranks:
             patiently(lambda rank=rank: self._connect(rank))
         self.accepted = [[] for _ in self.ranks]
+        self.edits = [[] for _ in self.ranks]  # Each is a value, and the step that it followed.
+        self.saved_edits = [0 for _ in self.ranks]
         self.saved = [0 for _ in self.ranks]  # The steps that not even a crash may lose.
         self.told = set()  # The ranks that have had a RestoredError since the last outage began.
 
     def push(self, around=lambda client: contextlib.nullcontext(), background=False):
-        rank = self.random.choice(self.ranks)
-        if self.sync:  # One thread plays every trainer, so none may wait for another.
-            rank = min(self.ranks, key=lambda rank: len(self.accepted[rank]))
+        rank = self._next_rank()
+        if self.transport and self.random.random() < EDIT_SHARE:
+            return self._edit(rank, self.random.choice(["assign", "assign", "delete"]), around)
         client, accepted, (dense, sparse) = (
             self.clients[rank],
             self.accepted[rank],
@@ -94,6 +107,8 @@ class Job:
         gradient = np.zeros((ROWS, len(self.ranks)), np.float32)
         gradient[:, rank] = value
         push = {dense: gradient, sparse: (IDS, gradient[: len(IDS)])}
+        if self.transport:
+            push[self.own[rank]] = IDS, np.full((len(IDS), 1), value)
         try:
             with around(client):
                 client.submit(push).result() if background else client.exchange(push)
@@ -113,10 +128,13 @@ class Job:
         self.push(background=True)
 
     def interrupt(self):
-        def ctrl_c():
-            raise KeyboardInterrupt
-
         self.push(lambda client: signal_within(self._instant(), ctrl_c))
+
+    def drop(self):
+        if self.transport:
+            rank = self._next_rank()
+            self._edit(rank, "drop", lambda client: signal_within(self._instant(), ctrl_c))
+            patiently(lambda: self._declare_own(rank))
 
     def break_link(self):
         def cut(link=self.random.choice(self.sockets)):  # noqa: B008
@@ -142,6 +160,7 @@ class Job:
         self.check()
         patiently(self.random.choice(self.clients).checkpoint)
         self.saved = [len(values) for values in self.accepted]
+        self.saved_edits = [len(edits) for edits in self.edits]
 
     def reconnect(self):
         """A trainer dies, and another process takes its rank."""
@@ -174,12 +193,43 @@ class Job:
             assert client.step == len(self.accepted[rank]), (client.step, len(self.accepted[rank]))
             for weights in pulled.values():
                 assert (weights == expected).all(), (np.unique(weights, axis=0), expected)
+            if self.transport:
+                value, step = self.edits[rank][-1] if self.edits[rank] else (0, 0)
+                own = patiently(functools.partial(self.own[rank].pull, IDS))
+                assert (own == value - sum(self.accepted[rank][step:])).all(), (own, value, step)
+                assert client.edits == len(self.edits[rank])
+
+    def _next_rank(self):
+        if self.sync:  # One thread plays every trainer, so none may wait for another.
+            return min(self.ranks, key=lambda rank: len(self.accepted[rank]))
+        return self.random.choice(self.ranks)
+
+    def _edit(self, rank, kind, around):
+        client, edits = self.clients[rank], self.edits[rank]
+        value = self.random.randrange(1, 100) if kind == "assign" else 0
+        rows, edit = np.full((len(IDS), 1), value, np.float32), (value, len(self.accepted[rank]))
+        arguments = {"assign": (IDS, rows), "delete": (IDS,), "drop": ()}[kind]
+        try:
+            with around(client):
+                getattr(self.own[rank], kind)(*arguments)
+        except pserver.RestoredError:
+            self.told.add(rank)
+            return False
+        except (KeyboardInterrupt, TimeoutError):
+            rows[...] = 1000
+            if client.edits == len(edits) + 1:
+                edits.append(edit)
+            return False
+        edits.append(edit)
+        assert client.edits == len(edits), f"{client.edits} edits counted of {len(edits)}"
+        return True
 
     def _outage(self, actions, clean):
         """Another thread acts on the servers while this one pushes."""
         self.check()
         self.told.clear()
         before = returned = [len(values) for values in self.accepted]
+        edits_before = [len(edits) for edits in self.edits]
         with ThreadPoolExecutor(1) as pool:
             done = pool.submit(lambda: [action() for action in actions])
             while not done.done():
@@ -200,6 +250,14 @@ class Job:
             assert least[rank] <= step <= reached[rank], (least, step, reached)
             assert step == reached[rank] or rank in self.told, "steps were lost in silence"
             del self.accepted[rank][step:]
+            if self.transport:
+                kept, made = client.edits, len(self.edits[rank])
+                assert (made if clean else self.saved_edits[rank]) <= kept <= made, (kept, made)
+                assert kept == made or rank in self.told, "edits were lost in silence"
+                del self.edits[rank][kept:]
+                patiently(functools.partial(self._declare_own, rank))
+        if clean:
+            self.saved_edits = edits_before
         self.check()
 
     def _call_on_every_client(self):
@@ -211,12 +269,18 @@ class Job:
                 self.told.add(rank)
 
     def _connect(self, rank):
-        client = pserver.connect(self.addresses, rank, timeout=TIMEOUT)
+        options = {"shared_memory": self.transport == "shared-memory"} if self.transport else {}
+        client = pserver.connect(self.addresses, rank, timeout=TIMEOUT, **options)
         self.clients[rank], width = client, len(self.ranks)
         self.tables[rank] = (
             patiently(lambda: client.dense("dense", np.zeros((ROWS, width)), lr=1)),
             patiently(lambda: client.sparse("sparse", width, lr=1, init_scale=0)),
         )
+        if self.transport:
+            patiently(lambda: self._declare_own(rank))
+
+    def _declare_own(self, rank):
+        self.own[rank] = self.clients[rank].sparse(f"own {rank}", 1, lr=1, init_scale=0)
 
     def _instant(self):
         """From 10 µs to 3 ms, so that some fall in each part of a push, or of rejoining."""
@@ -232,28 +296,32 @@ class Job:
         return create_and_record
 
 
-def run(name, operations, seed=0):
+def run(name, transport, operations, seed=0):
     chance = random.Random(seed)
     slow = [SLOW[i % len(SLOW)] for i in range(max(4, round(SLOW_SHARE * operations)))]
     plan = slow + chance.choices(list(QUICK), list(QUICK.values()), k=operations - len(slow))
     chance.shuffle(plan)
     with contextlib.ExitStack() as cleanup:
-        job = Job(name, seed, cleanup)
+        job = Job(name, transport, seed, cleanup)
         for number, operation in enumerate(plan):
             try:
                 getattr(job, operation)()
             except Exception as error:
-                error.add_note(f"{name}, seed {seed}, operation {number}: {operation}")
+                error.add_note(
+                    f"{name} on {transport}, seed {seed}, operation {number}: {operation}"
+                )
                 raise
         job.check()
     steps = [len(values) for values in job.accepted]
-    print(f"{name}: reached steps {steps} through {dict(collections.Counter(plan))}", flush=True)
+    counts = dict(collections.Counter(plan))
+    print(f"{name} on {transport}: reached steps {steps} through {counts}", flush=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("job", choices=JOBS)
     parser.add_argument("operations", type=int)
+    parser.add_argument("--transport", choices=TRANSPORTS)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    run(options.job, options.operations, options.seed)
+    run(options.job, options.transport, options.operations, options.seed)

@@ -1,12 +1,14 @@
 """Run 10,000 random operations, kill servers and trainers, and run copies of the tests at once.
 
-While processes are killed, each trainer subtracts 1 from its own column of every row, once a step.
-So every row must hold minus each trainer's step, or a push was lost, torn or applied twice.
+The random operations and the kills run on both transports. While processes are killed, each
+trainer subtracts 1 from its own column of every row, once a step. So every row must hold minus each
+trainer's step, or a push was lost, torn or applied twice.
 """
 
 import argparse
 import collections
 import contextlib
+import itertools
 import random
 import subprocess
 import sys
@@ -24,8 +26,8 @@ TRAINERS, ROWS, PATIENCE = 2, 20_000, 60
 IDS = np.arange(200) * 977
 
 
-def train(addresses, rank):
-    client = pserver.connect(addresses, rank)
+def train(addresses, rank, transport):
+    client = pserver.connect(addresses, int(rank), shared_memory=transport == "shared-memory")
     gradient = np.zeros((ROWS, TRAINERS), np.float32)
     gradient[:, rank] = 1
     while True:
@@ -42,7 +44,7 @@ def saved_step(folder):
     """The step of the newest finished checkpoint, once its contents have proved right."""
     while (latest := folder.latest()) is not None:
         try:
-            tables, steps = latest.load(0, 1)
+            tables, steps, _ = latest.load(0, 1)
         except pserver.ServerError:
             time.sleep(0.1)
             if latest.finished():  # Or else it was pruned while it was being read.
@@ -54,7 +56,7 @@ def saved_step(folder):
     return 0
 
 
-def kill_rounds(mode, rounds, chance):
+def kill_rounds(mode, transport, rounds, chance):
     kills = collections.Counter()
     with contextlib.ExitStack() as cleanup:
         folder = CheckpointFolder(cleanup.enter_context(tempfile.TemporaryDirectory()))
@@ -64,7 +66,7 @@ def kill_rounds(mode, rounds, chance):
         addresses = ",".join(address for server in servers for address in server.addresses)
 
         def launch(rank):
-            command = [sys.executable, __file__, "--trainer", addresses, str(rank)]
+            command = [sys.executable, __file__, "--trainer", addresses, str(rank), transport]
             trainer = cleanup.enter_context(subprocess.Popen(command))
             cleanup.callback(trainer.kill)
             return trainer
@@ -106,7 +108,9 @@ def kill_rounds(mode, rounds, chance):
             assert saved_step(folder) >= saved, "a finished checkpoint was lost"
             saved = saved_step(folder)
         until(progressed, 0.02)
-    print(f"{mode}: reached step {saved:,}, through kills of {dict(kills)}", flush=True)
+    print(
+        f"{mode} on {transport}: reached step {saved:,}, through kills of {dict(kills)}", flush=True
+    )
 
 
 def run_suites(copies, *options):
@@ -127,16 +131,17 @@ def main():
     parser.add_argument("--short", action="store_true", help="a tenth as much, roughly")
     parser.add_argument("--only", choices=["operations", "kills", "suites"])
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--trainer", nargs=2, help=argparse.SUPPRESS)
+    parser.add_argument("--trainer", nargs=3, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.trainer:
-        train(options.trainer[0], int(options.trainer[1]))
+        train(*options.trainer)
+    transports = random_operations.TRANSPORTS
     if options.only in (None, "operations"):
-        for job in random_operations.JOBS:
-            random_operations.run(job, 250 if options.short else 2500, options.seed)
+        for job, transport in itertools.product(random_operations.JOBS, transports):
+            random_operations.run(job, transport, 125 if options.short else 1250, options.seed)
     if options.only in (None, "kills"):
-        for mode in ("sync", "async"):
-            kill_rounds(mode, 6 if options.short else 50, random.Random(options.seed))
+        for mode, transport in itertools.product(("sync", "async"), transports):
+            kill_rounds(mode, transport, 3 if options.short else 25, random.Random(options.seed))
     if options.only in (None, "suites"):
         for _ in range(1 if options.short else 5):
             print(f"Four copies of the suite at once: {run_suites(4):.0f} s", flush=True)

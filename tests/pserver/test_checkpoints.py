@@ -75,6 +75,13 @@ def test_format_2_still_loads_with_its_rates_and_its_push_in_flight(pserver, tmp
     np.testing.assert_allclose(train(client, 3, 8), train(pserver.connect(), 3, 8), atol=1e-7)
 
 
+def test_format_3_still_loads_with_its_edits(pserver, tmp_path):
+    folder = shutil.copytree(KEPT.with_name("pserver_checkpoint_3"), tmp_path / "kept")
+    client = pserver.connect(pserver(checkpoint_dir=folder))
+    assert (client.step, client.edits) == (2, 1)
+    np.testing.assert_allclose(train(client, 3, 3), train(pserver.connect(), 3, 3), atol=1e-7)
+
+
 def test_learning_rates_are_restored(pserver, tmp_path):
     server = pserver(checkpoint_dir=tmp_path)
     with pserver.connect(server) as client:

@@ -43,10 +43,11 @@ def pause(server):
     os.waitid(os.P_PID, server.pid, os.WSTOPPED)
 
 
+@pytest.mark.parametrize("transport", ["socket", "shared-memory"])
 @pytest.mark.parametrize("job", ["one-shard", "three-shards"])
-def test_random_operations_agree_with_a_plain_model(job):
+def test_random_operations_agree_with_a_plain_model(job, transport):
     script = Path(__file__).with_name("random_operations.py")
-    subprocess.run([sys.executable, script, job, "200"], check=True)
+    subprocess.run([sys.executable, script, job, "100", "--transport", transport], check=True)
 
 
 @pytest.mark.parametrize("size", [1, 1 << 22])
@@ -147,6 +148,7 @@ def test_a_round_that_runs_out_of_memory_is_never_seen_in_part(pserver):
             client.exchange({w: 1, rows: (ids, ones)})
 
     push_on_both(), push_on_both()
+    assert tables[0][0].pull() == -4
     pages = int(Path(f"/proc/{server.pid}/statm").read_text().split()[0])
     unlimited = resource.prlimit(server.pid, resource.RLIMIT_AS)
     # There is room for one more buffer, but not for joining the two trainers' rows.

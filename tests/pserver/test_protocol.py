@@ -61,8 +61,8 @@ def test_bad_frames_are_answered(pserver):
     host, port = pserver.addresses[0].split(":")
     for data, text in [
         (b"GET / HTTP/1.1\r\nHost: here\r\n\r\n", "expected a frame of plait's protocol"),
-        (_wire.HEADER.pack(_wire.MAGIC, 99, 0, 0), "version 2, got 99"),
-        (_wire.HEADER.pack(_wire.MAGIC, 2, 2, 1 << 60), "within the limit"),
+        (_wire.HEADER.pack(_wire.MAGIC, 99, 0, 0), "version 3, got 99"),
+        (_wire.HEADER.pack(_wire.MAGIC, 3, 2, 1 << 60), "within the limit"),
         (frame({"op": "hello"})[:-3], "cut off"),
         (frame({"op": "exchange"}), "a request that is due"),
     ]:
@@ -92,8 +92,13 @@ def test_fuzzed_requests_leave_the_tables_alone(pserver):
 
     @settings(derandomize=True, deadline=None, max_examples=200)
     @given(
-        st.sampled_from(["exchange", "declare", "pause", "save", "complete", "join"]),
-        st.dictionaries(st.sampled_from(["push", "stage", "spec", "steps", "rates"]), values),
+        st.sampled_from(["exchange", "declare", "pause", "save", "complete", "join", "scan"]),
+        st.dictionaries(
+            st.sampled_from(
+                ["push", "stage", "spec", "cut", "rates", "edit", "first", "count", "name"]
+            ),
+            values,
+        ),
         st.integers(0, 4),
     )
     def check(op, fields, floats):

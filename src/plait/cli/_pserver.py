@@ -12,7 +12,9 @@ from rich.table import Table
 
 import plait
 
-app = typer.Typer(no_args_is_help=True, help="Run and watch parameter servers.")
+app = typer.Typer(
+    no_args_is_help=True, help="Run and watch parameter servers, and export their tables."
+)
 
 _Key = Annotated[Path | None, typer.Option(help="A file from `keygen`. It turns on mutual TLS.")]
 
@@ -58,7 +60,7 @@ def status(
     timeout: Annotated[float, typer.Option(help="Seconds to wait for each shard.")] = 10.0,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")] = False,
 ) -> None:
-    """Show the comment, the tables, each trainer's step, traffic and memory."""
+    """Show the comment, the tables, each trainer's step, latency, traffic and memory."""
     with _reporting():
         shards = plait.pserver.status(",".join(addresses), key=key, timeout=timeout)
     if as_json:
@@ -72,9 +74,28 @@ def status(
     saved = first["checkpoint_step"]
     checkpoint = "no checkpoint" if saved is None else f"last checkpoint at step {saved:,}"
     console.print(f"Mode {first['mode']}{staleness}; {checkpoint}")
-    for table in (_shards(shards), _tables(shards), _trainers(first)):
+    for table in (_shards(shards), _tables(shards), _trainers(shards)):
         console.print()
         console.print(table)
+
+
+@app.command()
+def export(
+    source: Annotated[
+        str, typer.Argument(help="Every shard's host:port, with commas; or a checkpoint folder.")
+    ],
+    path: Annotated[Path, typer.Argument(help="The safetensors file to write.")],
+    table: Annotated[
+        list[str] | None, typer.Option(help="A table to export. Repeat it, or omit it for all.")
+    ] = None,
+    key: _Key = None,
+    timeout: Annotated[float, typer.Option(help="Seconds to wait for each shard.")] = 60.0,
+) -> None:
+    """Write tables to a safetensors file, from running servers or from a checkpoint."""
+    with _reporting():
+        counts = plait.pserver.export(source, path, table or None, key=key, timeout=timeout)
+    for name, rows in counts.items():
+        print(f"{_printable(name)}: {rows:,} rows")
 
 
 @app.command()
@@ -88,21 +109,22 @@ def keygen(path: Annotated[Path, typer.Argument(help="The file to write.")]) -> 
 def _reporting() -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError, ImportError, plait.pserver.ServerError) as error:
+    except (OSError, ValueError, ImportError, MemoryError, plait.pserver.ServerError) as error:
         typer.echo(_printable(str(error)), err=True)
         raise typer.Exit(1) from None
 
 
 def _shards(shards: list[dict[str, Any]]) -> Table:
-    table = _grid("Shard", "Step", "Received", "Sent", "Process", "Its peak memory")
+    table = _grid("Shard", "Step", "Round (worst)", "Received", "Sent", "Process", "Peak memory")
     for shard in shards:
         received, sent, memory = (
             filesize.decimal(shard[name])
             for name in ("bytes_received", "bytes_sent", "peak_memory")
         )
-        table.add_row(
-            shard["address"], f"{shard['step']:,}", received, sent, str(shard["pid"]), memory
-        )
+        latency = shard["latency"]
+        rounds = latency and f"{1e3 * latency['median']:.1f} ({1e3 * latency['max']:.1f}) ms"
+        cells = f"{shard['step']:,}", rounds or "-", received, sent, str(shard["pid"]), memory
+        table.add_row(shard["address"], *cells)
     return table
 
 
@@ -118,10 +140,12 @@ def _tables(shards: list[dict[str, Any]]) -> Table:
     return table
 
 
-def _trainers(shard: dict[str, Any]) -> Table:
-    table = _grid("Rank", "State", "Step")
-    for trainer in shard["trainers"]:
-        table.add_row(str(trainer["rank"]), trainer["state"], f"{trainer['step']:,}")
+def _trainers(shards: list[dict[str, Any]]) -> Table:
+    table = _grid("Rank", "State", "Step", "Kept others waiting")
+    waits = zip(*(shard["kept_waiting"] for shard in shards), strict=False)
+    for trainer, seconds in zip(shards[0]["trainers"], map(max, waits), strict=False):
+        step = f"{trainer['step']:,}"
+        table.add_row(str(trainer["rank"]), trainer["state"], step, f"{seconds:,.1f} s")
     return table
 
 

@@ -1,9 +1,10 @@
 """Safetensors files, with a format version and checksums in their metadata."""
 
+import itertools
 import json
 import os
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, BinaryIO
 
@@ -28,7 +29,17 @@ def write_arrays(
 
     The same arrays and metadata always give the same bytes.
     """
-    arrays = {name: np.asarray(array) for name, array in arrays.items()}
+    whole = {name: np.asarray(array) for name, array in arrays.items()}
+    write_in_pieces(path, whole, lambda name: [whole[name]], metadata)
+
+
+def write_in_pieces(
+    path: str | os.PathLike[str],
+    arrays: Mapping[str, Array],
+    pieces_of: Callable[[str], Iterable[Array]],
+    metadata: Mapping[str, str] | None,
+) -> None:
+    """`arrays` give only shapes and dtypes, and `pieces_of(name)` gives the elements in order."""
     metadata = {**(metadata or {}), _VERSION_KEY: FORMAT_VERSION}
     check_storable(arrays, metadata)
     # With the widest elements first, every array is aligned for readers that map the file.
@@ -43,8 +54,8 @@ def write_arrays(
     header_length = len(header(checksums))
     with replacing(path) as file:
         file.seek(header_length)
-        for name, array in arrays.items():
-            for piece in _little_endian_pieces(array):
+        for name in arrays:
+            for piece in itertools.chain.from_iterable(map(_little_endian_pieces, pieces_of(name))):
                 checksums[name] = zlib.crc32(piece, checksums[name])
                 file.write(piece)
         file.seek(0)
@@ -102,6 +113,13 @@ class ArrayFile:
 
     def read_into(self, name: str, target: Array) -> None:
         """Fill a contiguous array of the stored shape, converting to its dtype."""
+        unfilled = target.reshape(-1)
+        for values in self.read_in_pieces(name):
+            unfilled[: len(values)] = values
+            unfilled = unfilled[len(values) :]
+
+    def read_in_pieces(self, name: str, length: int | None = None) -> Iterator[Array]:
+        """Its elements in order, `length` at a time. Damage is found only after the last piece."""
         stored = self.arrays[name]
         if not stored.readable:
             raise ValueError(
@@ -109,23 +127,22 @@ class ArrayFile:
                 f"got {stored.dtype_name} in {self.path}"
             )
         checksum = _label_checksum(name, stored.dtype_name, stored.shape)
-        unfilled = target.reshape(-1)
-        for piece in self._pieces(name):
+        size = length * stored.stored_dtype.itemsize if length else _PIECE_BYTES
+        for piece in self._pieces(name, size):
             if self._checksums:
                 checksum = zlib.crc32(piece, checksum)
             values = np.frombuffer(piece, stored.stored_dtype)
             if stored.dtype_name == "bfloat16":  # It is the upper half of a float32.
                 values = (values.astype(np.uint32) << 16).view(np.float32)
-            unfilled[: len(values)] = values
-            unfilled = unfilled[len(values) :]
+            yield values
         if self._checksums:
             self._compare(name, self._checksums[name], checksum)
 
-    def _pieces(self, name: str) -> Iterator[bytes]:
+    def _pieces(self, name: str, size: int = _PIECE_BYTES) -> Iterator[bytes]:
         start, stop = self.arrays[name].start, self.arrays[name].stop
-        self._file.seek(start)
-        for offset in range(start, stop, _PIECE_BYTES):
-            length = min(_PIECE_BYTES, stop - offset)
+        for offset in range(start, stop, size):
+            self._file.seek(offset)  # Another array may have been read since the last piece.
+            length = min(size, stop - offset)
             if len(piece := self._file.read(length)) < length:
                 raise self._not_whole("it was cut short while it was being read")
             yield piece

@@ -7,6 +7,7 @@ from plait.pserver._client.optimizer import Optimizer, Rows
 from plait.pserver._client.tables import DenseTable, SparseTable
 from plait.pserver._client.tickets import Ticket
 from plait.pserver._errors import ProtocolError, RestoredError, ServerError
+from plait.pserver._export import export
 from plait.pserver._keys import keygen
 from plait.pserver._server.handle import Server, start, stop, wait
 
@@ -22,6 +23,7 @@ __all__ = [
     "SparseTable",
     "Ticket",
     "connect",
+    "export",
     "keygen",
     "start",
     "status",

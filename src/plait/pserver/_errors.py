@@ -68,6 +68,10 @@ def non_finite(table: str) -> NonFiniteGradientError:
     )
 
 
+def non_finite_weights(owner: str, table: str) -> ValueError:
+    return ValueError(f"[{owner}] expected finite values for {table!r}, got NaN or infinity")
+
+
 def too_large(table: str, size: float) -> NonFiniteGradientError:
     return NonFiniteGradientError(
         f"[push] expected gradients whose update fits in float32, got {size:.3g} for table "

@@ -4,17 +4,19 @@ It reads one line of JSON, and writes a line when it is ready, and another if it
 """
 
 import contextlib
+import functools
 import json
 import os
 import resource
 import secrets
 import signal
 import socket
-import ssl
 import sys
 import threading
 import time
+from collections.abc import Callable
 
+from plait.pserver import _shared
 from plait.pserver._errors import ServerError
 from plait.pserver._keys import tls_context
 from plait.pserver._server.checkpoint import CheckpointFolder
@@ -25,6 +27,7 @@ from plait.pserver._settings import Settings
 _POLL_SECONDS = 0.02
 _MAX_READERS = 256
 _SPARE_CONNECTIONS = 128  # For `status`, and for clients that have yet to say who they are.
+_DESCRIPTORS_TO_SHARE = 4  # For a connection's socket and shared memory, while that is replaced.
 _STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT}
 
 
@@ -43,15 +46,22 @@ def main() -> None:
 def _run(settings: Settings, listeners: list[list[int]], parent: int) -> None:
     tls = None if settings.key is None else tls_context(settings.key, server=True)
     folder = None if settings.checkpoint_dir is None else CheckpointFolder(settings.checkpoint_dir)
-    if folder is not None and (latest := folder.latest()) is not None:
-        latest.manifests()  # If it cannot be restored, `start` should be the one to say so.
+    if folder is not None:
+        folder.prepare()
+        if (latest := folder.latest()) is not None:
+            latest.manifests()  # If it cannot be restored, `start` should be the one to say so.
     boot = secrets.token_hex(8)
-    readers = _max_readers(settings.trainers, len(listeners))
+    # Readers, and shared memory, must leave a file descriptor for each trainer.
+    budget = _raise_descriptor_limit() // len(listeners)
+    readers = max(1, min(_MAX_READERS, (budget - settings.trainers) // 2))
+    clients = settings.trainers + readers + _SPARE_CONNECTIONS
+    can_share = _shared.AVAILABLE and budget >= _DESCRIPTORS_TO_SHARE * clients
     shards = [Shard(settings, f"{boot}-{i}", folder, readers) for i in range(len(listeners))]
     for shard, descriptors in zip(shards, listeners, strict=True):
         for descriptor in descriptors:
             listener = socket.socket(fileno=descriptor)
-            threading.Thread(target=_accept, args=(listener, shard, tls), daemon=True).start()
+            handle = functools.partial(serve, shard=shard, tls=tls, can_share=can_share)
+            threading.Thread(target=_accept, args=(listener, clients, handle), daemon=True).start()
     _report("")
 
     while os.getppid() == parent and not signal.sigpending() & _STOP_SIGNALS:
@@ -61,22 +71,20 @@ def _run(settings: Settings, listeners: list[list[int]], parent: int) -> None:
     _stop(shards)
 
 
-def _max_readers(trainers: int, shards: int) -> int:
-    """How many readers each shard can take, and still have a file descriptor for each trainer."""
+def _raise_descriptor_limit() -> int:
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):  # macOS refuses its own hard limit.
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-    descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    return max(1, min(_MAX_READERS, (descriptors // shards - trainers) // 2))
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
-def _accept(listener: socket.socket, shard: Shard, tls: ssl.SSLContext | None) -> None:
+def _accept(listener: socket.socket, limit: int, handle: Callable[[socket.socket], None]) -> None:
     """Serve each connection on a thread. Those beyond the limit wait in the kernel's queue."""
-    places = threading.Semaphore(shard.settings.trainers + shard.max_readers + _SPARE_CONNECTIONS)
+    places = threading.Semaphore(limit)
 
     def serve_one(connection: socket.socket) -> None:
         try:
-            serve(connection, shard, tls)
+            handle(connection)
         finally:
             places.release()
 

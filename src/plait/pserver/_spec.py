@@ -29,6 +29,7 @@ class Spec:
     settings: dict[str, Any]
     init_scale: float = 0.0
     seed: int = 0
+    max_rows: int | None = None
 
     def __post_init__(self) -> None:
         owner = "sparse" if self.sparse else "dense"
@@ -39,6 +40,8 @@ class Spec:
             raise ValueError(f"[sparse] expected a width up to {_MAX_WIDTH}, got {self.shape}")
         self.init_scale = real_number(owner, "init_scale", self.init_scale, 0, 1e30)
         self.seed = whole_number(owner, "a seed", self.seed)
+        if self.max_rows is not None:
+            self.max_rows = whole_number(owner, "max_rows", self.max_rows, 1)
         if local := {"clip", "hogwild"} & set(self.settings):
             raise ValueError(f"[{owner}] expected settings that a shard can apply, got {local}")
         self.rule = update_rule(owner, self.optimizer, self.settings)
@@ -62,6 +65,10 @@ class Spec:
         start, stop = (-(-blocks * edge // shards) * rows_per_block for edge in (place, place + 1))
         return slice(min(start, self.rows), min(stop, self.rows))
 
+    def cap(self, shard: int, shards: int) -> int | None:
+        """A shard's share of `max_rows`."""
+        return None if self.max_rows is None else min((self.max_rows + shard) // shards, 1 << 62)
+
     def check_same(self, other: "Spec") -> None:
         if self._meaning() != other._meaning():
             raise self._clash(other)
@@ -78,6 +85,7 @@ class Spec:
         form = f"dense of shape {self.shape}"
         if self.sparse:
             form = f"sparse of width {self.width}, init_scale {self.init_scale}, seed {self.seed},"
+            form += "" if self.max_rows is None else f" max_rows {self.max_rows},"
         return f"{form} with {self.optimizer}({settings})"
 
     def _clash(self, other: "Spec") -> ValueError:
@@ -89,7 +97,8 @@ class Spec:
         """Equal for two declarations that differ only in spelling out a default."""
         coefficients = self.rule.coefficients(1, self.rule.lr)
         values = [getattr(coefficients, name) for name in dir(coefficients) if name[0] != "_"]
-        return self.sparse, self.shape, self.init_scale, self.seed, self.rule.kernel, values
+        form = self.sparse, self.shape, self.init_scale, self.seed, self.max_rows
+        return *form, self.rule.kernel, values
 
 
 def check_name(owner: str, name: object) -> None:

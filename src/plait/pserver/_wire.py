@@ -2,6 +2,7 @@
 
 The header is the magic, the version, and the lengths of the message and of the payload. Each array
 is little-endian, and padded to a multiple of eight bytes. The message says what the arrays are.
+If it has the field `shared`, then that many bytes of payload lie in shared memory instead.
 """
 
 import contextlib
@@ -21,10 +22,14 @@ from plait._base import Array, describe
 from plait.pserver._errors import CutOffError, ProtocolError
 
 MAGIC = b"PLPS"
-VERSION = 2
+VERSION = 3
 HEADER = struct.Struct("<4sIIQ")
 MAX_MESSAGE_BYTES = 4 << 20
 WHOLE = -1  # In place of a number of rows: all of a dense table's block, with no ids.
+
+# What a change does to a table: it is a gradient's learning rate, or one of these three words.
+Action: TypeAlias = float | str
+ASSIGN, DELETE, DROP = "assign", "delete", "drop"
 
 Message: TypeAlias = dict[str, Any]
 _T = TypeVar("_T")

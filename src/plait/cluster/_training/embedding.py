@@ -68,9 +68,13 @@ class RemoteRows(pserver.Rows):
             if isinstance(page, _Page) and page.owner is self and entry.rows is not None:
                 ids.append(page.ids[entry.rows._read()])
                 values.append(entry.values._read())
-        self.ids, places = np.unique(np.concatenate(ids), return_inverse=True)
-        total = np.zeros((len(self.ids), self.spec.width), np.float32)
-        np.add.at(total, places, np.concatenate(values))
+        gradient = np.concatenate(values)
+        self.ids, first, places = np.unique(
+            np.concatenate(ids), return_index=True, return_inverse=True
+        )
+        total = gradient[first]
+        repeated = np.flatnonzero(first[places] != np.arange(len(places)))
+        np.add.at(total, places[repeated], gradient[repeated])  # It is slow, so it gets few rows.
         return Entry.of(np.arange(len(total)), total)
 
 
@@ -88,8 +92,9 @@ class _Lookups:
     def __init__(self, rows: RemoteRows) -> None:
         self._rows, self._width = rows, rows.spec.width
         self._page: _Page | None = None
-        self._wanted: set[int] = set()
-        self._fetched: dict[int, Array] = {}
+        self._wanted: list[Array] = []
+        self._ids = np.zeros(0, np.int64)  # Those fetched so far, in ascending order.
+        self._fetched = np.zeros((0, self._width), np.float32)
         # The placeholder is an operand so that the optimizer finds a parameter of its own.
         self._fetch = custom_op(
             lambda ids, rows: self._vectors(ids),
@@ -106,15 +111,22 @@ class _Lookups:
             page.requires_grad = self._rows.requires_grad
         slots = np.arange(page.used, page.used + ids.size).reshape(ids.shape)
         page.ids[slots], page.used = ids, page.used + ids.size
-        self._wanted.update(ids.ravel().tolist())
+        self._wanted.append(ids.ravel())
         return self._fetch(tensor(ids), self._rows) + page[tensor(slots)]
 
     def _vectors(self, ids: Array) -> Array:
-        if missing := [row for row in self._wanted if row not in self._fetched]:
-            self._fetched.update(zip(missing, self._rows.pull(np.array(missing)), strict=True))
-        self._wanted.clear()
-        vectors = [self._fetched[row] for row in ids.ravel().tolist()]
-        return np.array(vectors, np.float32).reshape(*ids.shape, self._width)
+        if self._wanted:
+            self._fetch_rows(np.setdiff1d(np.concatenate(self._wanted), self._ids))
+            self._wanted.clear()
+        return self._fetched.take(np.searchsorted(self._ids, ids), axis=0)
+
+    def _fetch_rows(self, ids: Array) -> None:
+        if not len(self._ids):
+            self._ids, self._fetched = ids, self._rows.pull(ids)
+        elif len(ids):
+            places = np.searchsorted(self._ids, ids)
+            fetched = np.insert(self._fetched, places, self._rows.pull(ids), axis=0)
+            self._ids, self._fetched = np.insert(self._ids, places, ids), fetched
 
 
 class _RemoteEmbedding(Embedding):
@@ -145,7 +157,8 @@ class _RemoteEmbedding(Embedding):
         if self._rows.count * self._rows.spec.width > _MOST_ELEMENTS:
             raise ValueError(
                 f"[Embedding] the table {self._rows.spec.name!r} is too large to copy from the "
-                "servers; `plait run --server-checkpoints FOLDER` saves it"
+                "servers; `plait run --server-checkpoints FOLDER` saves it, and "
+                "`plait pserver export FOLDER FILE` writes it out"
             )
         pieces = 1 + self._rows.count * self._rows.spec.width // 2**24
         ids = np.array_split(np.arange(self._rows.count), pieces)

@@ -11,16 +11,17 @@ import numpy as np
 
 from plait import _core
 from plait._base import Array, Lock, as_array, describe, whole_number
-from plait.pserver._client.connection import Connection
+from plait.pserver._client.connection import Connection, Counts
+from plait.pserver._client.importing import load_tables
 from plait.pserver._client.links import Request, make_links
 from plait.pserver._client.membership import Membership
 from plait.pserver._client.rounds import Change, Pull, Push, copied
 from plait.pserver._client.tables import DenseTable, SparseTable, Table
 from plait.pserver._client.tickets import Pulled, Task, Ticket
-from plait.pserver._errors import RestoredError, ServerError
+from plait.pserver._errors import RestoredError, ServerError, non_finite_weights
 from plait.pserver._keys import PathLike
 from plait.pserver._spec import Spec, check_name
-from plait.pserver._wire import Message
+from plait.pserver._wire import ASSIGN, Message
 
 _T = TypeVar("_T")
 _Table = TypeVar("_Table", bound=Table)
@@ -40,9 +41,14 @@ class Client:
     """
 
     def __init__(
-        self, addresses: str | Iterable[str], rank: int | None, key: PathLike | None, timeout: float
+        self,
+        addresses: str | Iterable[str],
+        rank: int | None,
+        key: PathLike | None,
+        timeout: float,
+        shared_memory: bool = True,
     ) -> None:
-        links = make_links(addresses, key, timeout)
+        links = make_links(addresses, key, timeout, shared_memory)
         rank = None if rank is None else whole_number("connect", "a rank", rank, 0)
         self._membership = Membership(links, rank, float(timeout), self._after_joining)
         self._shards = len(links)
@@ -70,10 +76,15 @@ class Client:
 
         After a push has raised, this says whether it counts. It may take a second to find out.
         """
-        if self._membership.in_doubt:
-            with self._lock:
-                self._membership.settle()
-        return self._membership.step
+        return self._counts().step
+
+    @property
+    def edits(self) -> int:
+        """How many times this rank has assigned rows, deleted rows or dropped a table.
+
+        After one of those has raised, this says whether it counts, as `step` does for a push.
+        """
+        return self._counts().edits
 
     def dense(self, name: str, initial: Any, optimizer: str = "sgd", **settings: Any) -> DenseTable:
         """Declare a table of the shape of `initial`. If it exists already, its values stay.
@@ -82,7 +93,7 @@ class Client:
         """
         values = as_array("dense", initial, np.float32)
         if not np.isfinite(_core.euclidean_norm(values)):
-            raise ValueError(f"[dense] expected finite values for {name!r}, got NaN or infinity")
+            raise non_finite_weights("dense", name)
         table = DenseTable(self, Spec(name, False, values.shape, optimizer, settings), self._shards)
         return self._declare(table, [[block] for block in table._cut(values)])
 
@@ -94,10 +105,14 @@ class Client:
         *,
         init_scale: float = 0.05,
         seed: int = 0,
+        max_rows: int | None = None,
         **settings: Any,
     ) -> SparseTable:
-        """Declare a table of rows. A new row is uniform in ±`init_scale`, by seed, name and id."""
-        spec = Spec(name, True, (width,), optimizer, settings, init_scale, seed)
+        """Declare a table of rows. A new row is uniform in ±`init_scale`, by seed, name and id.
+
+        With `max_rows`, the least recently pushed rows beyond that many are deleted.
+        """
+        spec = Spec(name, True, (width,), optimizer, settings, init_scale, seed, max_rows)
         return self._declare(SparseTable(self, spec, self._shards), [[]] * self._shards)
 
     def table(self, name: str) -> DenseTable | SparseTable:
@@ -105,10 +120,14 @@ class Client:
         check_name("table", name)
         message = {"op": "describe", "name": name}
         reply = self._perform(lambda connection: connection.call_all(message))[0]
-        spec = Spec(**reply["spec"])
-        if spec.sparse:
-            return self._register(SparseTable(self, spec, self._shards), reply["lr"])
-        return self._register(DenseTable(self, spec, self._shards), reply["lr"])
+        return self._register(self._handle(Spec(**reply["spec"])), reply)
+
+    def load(self, path: PathLike) -> dict[str, DenseTable | SparseTable]:
+        """Import every table of a file from `plait.pserver.export`, and give them by name.
+
+        A table that does not exist yet is declared as it was when it was exported.
+        """
+        return load_tables(self, path)
 
     def exchange(
         self, push: Mapping[Any, Any] | None = None, pull: Mapping[Any, Any] | None = None
@@ -166,8 +185,19 @@ class Client:
             self.abandon()
 
     def __repr__(self) -> str:
-        step = self._membership.step
+        step = self._membership.counts.step
         return f"<Client of rank {self.rank} at step {step}, on {self._shards} shards>"
+
+    def _counts(self) -> Counts:
+        if self._membership.in_doubt:
+            with self._lock:
+                self._membership.settle()
+        return self._membership.counts
+
+    def _edit(self, change: Change) -> None:
+        if self.rank is None:
+            raise ValueError(f"[{change.action}] expected a trainer, got a client with rank=None")
+        self._run(Round(Push([change], {}, edit=True), {}))
 
     def _prepare(
         self,
@@ -180,7 +210,7 @@ class Client:
             raise ValueError("[push] expected a trainer, got a client with rank=None")
         changes = [Change(t.name, t.lr, t._split(value)) for t, value in self._items(push)]
         if new_weights:
-            changes += [Change(t.name, None, t._split(value)) for t, value in new_weights.items()]
+            changes += [Change(t.name, ASSIGN, t._split(value)) for t, value in new_weights.items()]
         pulls = {table: table._plan(wanted) for table, wanted in self._items(pull)}
         is_step = changes or new_weights is not None
         return Round(Push(changes, self._new_rates()) if is_step else None, pulls)
@@ -245,21 +275,31 @@ class Client:
         if self._ticket is not None and os.getpid() == self._pid:
             self._ticket._task.finish()
 
-    def _register(self, table: _Table, lr: float) -> _Table:
-        table._lr = table._servers_lr = lr
-        return cast(_Table, self._tables.setdefault(table.name, table))
+    def _handle(self, spec: Spec) -> DenseTable | SparseTable:
+        return (SparseTable if spec.sparse else DenseTable)(self, spec, self._shards)
+
+    def _register(self, table: _Table, reply: Message) -> _Table:
+        """A table has one handle, but one that was dropped and declared again is another table."""
+        table._lr = table._servers_lr = reply["lr"]
+        table._drops = reply["drops"]
+        if self._tables.setdefault(table.name, table)._drops != table._drops:
+            self._tables[table.name] = table
+            self._declarations.pop(table.name, None)
+        return cast(_Table, self._tables[table.name])
 
     def _declare(self, table: _Table, arrays: list[list[Array]]) -> _Table:
         message = {"op": "declare", "spec": table._spec.to_json()}
         requests = [Request(message, part) for part in arrays]
         reply = self._perform(functools.partial(_send_declaration, requests=requests))
+        table = self._register(table, reply)
         # The servers forget it if they go back to an earlier checkpoint, and a reader's own table
         # lasts only as long as its connection.
         private = self.rank is None and not reply["exists"]
         if private or self._membership.settings["checkpoint_dir"] is not None:
-            copies = [Request(message, [array.copy() for array in part]) for part in arrays]
+            again = message | {"again": True, "drops": reply["drops"]}
+            copies = [Request(again, [array.copy() for array in part]) for part in arrays]
             self._declarations.setdefault(table.name, copies)
-        return self._register(table, reply["lr"])
+        return table
 
     def _after_joining(
         self, connection: Connection, restored_rates: dict[str, float] | None, steps_lost: bool
@@ -281,7 +321,7 @@ class Client:
             self._tables[name]._servers_lr = lr
         # The checkpoint holds every push that any shard has applied.
         cut = [max(steps) for steps in zip(*(reply["cut"] for reply in replies), strict=True)]
-        connection.call_all({"op": "save", "steps": cut})
+        connection.call_all({"op": "save", "cut": cut})
 
     def _checkpoint_or_warn(self) -> None:
         """The push that made it due has succeeded, so a full disk should not fail that call."""
@@ -297,8 +337,8 @@ def _send_declaration(connection: Connection, requests: list[Request]) -> Messag
     # Shard 0 decides whose initial values count, so that the blocks all come from one trainer.
     connection.check_sizes(requests)
     (reply,) = connection.call(requests[:1])
-    exists = {"exists": reply["exists"]}
-    connection.call([Request(each.message | exists, each.arrays) for each in requests[1:]], 1)
+    found = {name: reply[name] for name in ("exists", "drops") if name in reply}
+    connection.call([Request(each.message | found, each.arrays) for each in requests[1:]], 1)
     return reply
 
 
@@ -308,6 +348,7 @@ def connect(
     *,
     key: PathLike | None = None,
     timeout: float = 60.0,
+    shared_memory: bool = True,
 ) -> Client:
     """Join a job as one of its trainers. Waits for servers that have not started yet.
 
@@ -317,5 +358,6 @@ def connect(
             can pull, but it changes nothing, and nobody waits for it.
         key: The servers' key file.
         timeout: The most seconds that any wait lasts, for a trainer or for a shard.
+        shared_memory: Use it, in place of the socket, for the arrays of shards on this host.
     """
-    return Client(addresses, rank, key, timeout)
+    return Client(addresses, rank, key, timeout, shared_memory)

@@ -11,18 +11,30 @@ from plait.pserver._errors import DisconnectedError, ServerError
 from plait.pserver._wire import Message, payload_size
 
 
+class Counts(NamedTuple):
+    """The numbers of a rank's last push and last edit. `push.edit` is the index of its own."""
+
+    step: int = 0
+    edits: int = 0
+
+    @classmethod
+    def furthest(cls, replies: Sequence[Message]) -> "Counts":
+        return cls(*(max(reply.get(name, 0) for reply in replies) for name in cls._fields))
+
+
 @dataclasses.dataclass
 class Commit:
-    """An order to commit a push as step `number`, which may or may not have arrived."""
+    """An order to commit a push or an edit as `number`, which may or may not have arrived."""
 
     push: Push
     number: int
     settled: bool = False
 
-    def settle(self, step: int) -> None:
-        """Learn its fate from the shards' step. Later steps may belong to other pushes."""
+    def settle(self, counts: Counts) -> None:
+        """Learn its fate from the shards' counts. Later numbers may belong to other pushes."""
         if not self.settled:
-            self.push.taken, self.settled = self.push.taken or step >= self.number, True
+            taken = self.push.taken or counts[self.push.edit] >= self.number
+            self.push.taken, self.settled = taken, True
 
 
 @dataclasses.dataclass
@@ -31,15 +43,15 @@ class Progress:
 
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)  # Shared by all servers.
     run: int | None = None
-    step: int = 0  # As the shards last confirmed it.
+    counts: Counts = Counts()  # As the shards last confirmed them.  # noqa: RUF009
     left: list[int] = dataclasses.field(default_factory=list)  # The ranks that have left.
     commit: Commit | None = None  # Until it is settled.
 
 
 class Joined(NamedTuple):
     run: int
-    step: int  # The rank's.
-    own_step: int  # Of this client's last commit in the run. Another may have had the rank since.
+    counts: Counts  # The rank's.
+    own: Counts  # Of this client's last commits in the run. Another may have had the rank since.
 
 
 class Connection:
@@ -113,8 +125,8 @@ class Connection:
         request |= {"run": first["run"], "base": first["base"]}
         others = [Request(request | {"index": index}) for index in range(1, len(self.links))]
         replies = [first, *self.call(others, first=1)]
-        step = max(reply.get("step", 0) for reply in replies)
-        return Joined(first["run"], step, max(reply["own_step"] for reply in replies))
+        own = Counts(*map(max, zip(*(reply["own"] for reply in replies), strict=True)))
+        return Joined(first["run"], Counts.furthest(replies), own)
 
     def interrupt(self) -> None:
         """Make the call that is under way fail. Any thread or signal handler may do this."""

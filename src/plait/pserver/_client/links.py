@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from plait._base import Array, describe, real_number
-from plait.pserver import _wire
+from plait.pserver import _shared, _wire
 from plait.pserver._errors import DisconnectedError, ProtocolError, from_reply
 from plait.pserver._keys import PathLike, tls_context
 from plait.pserver._settings import LONGEST_WAIT
@@ -29,7 +29,12 @@ class Request(NamedTuple):
 
 class Link:
     def __init__(
-        self, index: int, address: str, tls: ssl.SSLContext | None, timeout: float
+        self,
+        index: int,
+        address: str,
+        tls: ssl.SSLContext | None,
+        timeout: float,
+        share: bool = False,
     ) -> None:
         match = _ADDRESS.fullmatch(address.strip()) if isinstance(address, str) else None
         if match is None or not 0 < int(match[2]) < 65536:
@@ -39,11 +44,15 @@ class Link:
         self._tls, self._timeout = tls, timeout
         self._limit: float | None = None
         self._channel: _wire.Channel | None = None
+        self._may_share = share and _shared.AVAILABLE
+        self._sharing = False  # Whether this connection's arrays should go by shared memory.
+        self._shared: _shared.SharedMemory | None = None
+        self._asked = (0, 0)  # The sizes that it was made for.
 
     def unopened(self) -> "Link":
         """Another link to the same shard."""
         link = copy.copy(self)
-        link._channel = link._limit = None
+        link._channel = link._limit = link._shared = None
         return link
 
     def limit_waits(self, seconds: float | None) -> None:
@@ -69,6 +78,10 @@ class Link:
                 cleanup.enter_context(connection)
                 _wire.tune(connection)
                 connection.settimeout(self._limit or self._timeout + _GRACE)
+                is_local = ipaddress.ip_address(host).is_loopback
+                self._sharing = self._may_share and (
+                    is_local or connection.getsockname()[0] == host
+                )
                 if self._tls is not None:
                     connection = self._tls.wrap_socket(connection)
                 cleanup.pop_all()
@@ -78,21 +91,29 @@ class Link:
 
     def send(self, request: Request) -> None:
         assert self._channel is not None
+        message, arrays, targets = request
+        if self._sharing and (arrays or targets) and (shared := self._room_for(request)):
+            message, arrays = message | {"shared": _shared.pack(shared.inbox, arrays)}, ()
         try:
-            _wire.write_frame(self._channel.writer, request.message, request.arrays)
+            _wire.write_frame(self._channel.writer, message, arrays)
         except OSError as error:
             raise self._explained(error) from None
 
     def receive(self, targets: Sequence[Array]) -> Message:
         assert self._channel is not None
-        expected = _wire.payload_size(targets)
+        expected, shared = _wire.payload_size(targets), self._shared
         try:
             self._channel.frame_comes_soon()
             reply, size = _wire.read_message(self._channel.reader, expected)
-            if size != (0 if "error" in reply else expected):
-                raise ProtocolError(f"[pull] expected {expected:,} bytes, got {size:,}")
+            got = size if shared is None else reply.get("shared", size)
+            if got != (0 if "error" in reply else expected):
+                raise ProtocolError(f"[pull] expected {expected:,} bytes, got {got:,}")
             if size:
                 _wire.read_arrays(self._channel.reader, targets)
+            elif shared is not None:
+                _shared.unpack(shared.outbox, targets if got else ())
+                if "kept" in reply:
+                    shared.swap()
         except OSError as error:
             raise self._explained(error) from None
         except ProtocolError as error:
@@ -113,9 +134,28 @@ class Link:
             channel.interrupt()
 
     def close(self) -> None:
-        channel, self._channel = self._channel, None
+        channel, self._channel, self._shared = self._channel, None, None
         if channel is not None:
             channel.close()
+
+    def _room_for(self, request: Request) -> _shared.SharedMemory | None:
+        """Shared memory that holds the request and its reply. Without it, they take the socket."""
+        sizes = _wire.payload_size(request.arrays), _wire.payload_size(request.targets)
+        if (shared := self._shared) is not None:
+            if sizes[0] <= len(shared.inbox) and sizes[1] <= len(shared.outbox):
+                return shared
+            sizes = max(sizes[0], self._asked[0]), max(sizes[1], self._asked[1])
+        try:
+            reply = self.ask({"op": "share", "request_bytes": sizes[0], "reply_bytes": sizes[1]})
+        except (MemoryError, ValueError):  # The request itself will get the right error, if any.
+            return None
+        self._shared, self._asked = None, sizes
+        with contextlib.suppress(KeyError, OSError):
+            self._shared = _shared.SharedMemory.attach(reply["offer"])
+            return self._shared
+        self._sharing = False
+        self.ask({"op": "share"})
+        return None
 
     def _explained(self, error: OSError) -> OSError:
         if isinstance(error, ssl.SSLCertVerificationError):
@@ -128,7 +168,9 @@ class Link:
         return DisconnectedError(f"[pserver] cannot reach {self.name}: {reason}")
 
 
-def make_links(addresses: str | Iterable[str], key: PathLike | None, timeout: float) -> list[Link]:
+def make_links(
+    addresses: str | Iterable[str], key: PathLike | None, timeout: float, share: bool = False
+) -> list[Link]:
     if not isinstance(addresses, Iterable):
         raise TypeError(
             f"[connect] expected addresses such as psid.addresses, got {describe(addresses)}"
@@ -138,13 +180,13 @@ def make_links(addresses: str | Iterable[str], key: PathLike | None, timeout: fl
         raise ValueError("[connect] expected at least one address, got none")
     timeout = real_number("connect", "a timeout", timeout, 0.001, LONGEST_WAIT)
     tls = None if key is None else tls_context(key, server=False)
-    return [Link(index, address, tls, timeout) for index, address in enumerate(listed)]
+    return [Link(index, address, tls, timeout, share) for index, address in enumerate(listed)]
 
 
 def status(
     addresses: str | Iterable[str], *, key: PathLike | None = None, timeout: float = 10.0
 ) -> list[dict[str, Any]]:
-    """For each shard: its comment, tables, trainers, traffic and memory. It takes no rank."""
+    """For each shard: its comment, tables, trainers, times and memory. It takes no rank."""
     reports = []
     for link in make_links(addresses, key, timeout):
         with contextlib.closing(link):

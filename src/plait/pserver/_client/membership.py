@@ -2,7 +2,7 @@
 
 Joining ends the rank's earlier session on every shard, so the step that they then report settles
 whether a commit arrived. If they cannot be reached when `step` is read, the push is *promised*: it
-counts, and it is sent again, if need be, before anything else.
+counts, and it is sent again, if need be, before anything else. All this holds for edits too.
 
 A signal handler may raise between any two instructions, or may itself use the client. Neither needs
 a case of its own: the next call finds the connection still in use, and so makes a new one.
@@ -17,7 +17,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
-from plait.pserver._client.connection import Commit, Connection, Progress
+from plait.pserver._client.connection import Commit, Connection, Counts, Progress
 from plait.pserver._client.links import Link
 from plait.pserver._client.rounds import Pull, Push, requests_for
 from plait.pserver._errors import DisconnectedError, RestoredError, ServerError
@@ -51,9 +51,11 @@ class Membership:
         return self.connection.progress.settings
 
     @property
-    def step(self) -> int:
-        push, confirmed = self._promised, self.connection.progress.step
-        return max(confirmed, push.promised_as or 0) if push else confirmed
+    def counts(self) -> Counts:
+        push, counts = self._promised, list(self.connection.progress.counts)
+        if push is not None:
+            counts[push.edit] = max(counts[push.edit], push.promised_as or 0)
+        return Counts(*counts)
 
     @property
     def in_doubt(self) -> bool:
@@ -63,7 +65,7 @@ class Membership:
         return not self._abandoned and bool(push and push.thread in (None, threading.get_ident()))
 
     def settle(self) -> None:
-        """Make `step` true: ask the shards about the last push, or else promise it."""
+        """Make `counts` true: ask the shards about the last push, or else promise it."""
         try:
             self._attempt(lambda connection: None, _BRIEF_TIMEOUT)
         except _FAILURES:
@@ -177,18 +179,22 @@ class Membership:
 
     def _join(self, connection: Connection) -> None:
         progress, rates = connection.progress, {}
-        run, step, own_step = connection.join(self.rank, self._token, self._timeout)
+        run, counts, own = connection.join(self.rank, self._token, self._timeout)
         if self.rank is not None:
             # A commit that reached only some shards is staged on the rest. This completes it.
-            rates = connection.call_all({"op": "resume", "step": step})[0]["rates"]
+            rates = connection.call_all({"op": "resume", **counts._asdict()})[0]["rates"]
         commit, restored = progress.commit, progress.run not in (None, run)
-        lost = restored and step not in (progress.step, commit and commit.number)
+        expected = [progress.counts]
+        if commit is not None:
+            name = Counts._fields[commit.push.edit]
+            expected.append(progress.counts._replace(**{name: commit.number}))
+        lost = restored and counts not in expected
         self._on_join(connection, rates if restored else None, lost)
         if lost:
-            self._unreported, self._promised = RestoredError(step), None
+            self._unreported, self._promised = RestoredError(counts.step), None
         if commit is not None:
-            commit.settle(step if restored else own_step)
-        progress.run, progress.step, progress.commit = run, step, None
+            commit.settle(counts if restored else own)
+        progress.run, progress.counts, progress.commit = run, counts, None
         connection.joined = True
 
 
@@ -200,7 +206,7 @@ def _exchange(connection: Connection, push: Push | None, pulls: Sequence[Pull]) 
         replies = connection.ask(requests)
     else:
         replies = _push_and_pull(connection, push, pulls)
-    progress.left = replies[0].get("left", progress.left)
+    progress.left = replies[0].get("left", [] if "step" in replies[0] else progress.left)
     if shards > 1 and _complete_pushes_of_the_dead(connection, replies) and pulls:
         connection.call(requests_for({}, (), pulls, shards))
     else:
@@ -210,37 +216,40 @@ def _exchange(connection: Connection, push: Push | None, pulls: Sequence[Pull]) 
 
 def _push_and_pull(connection: Connection, push: Push, pulls: Sequence[Pull]) -> list[Message]:
     progress, shards = connection.progress, len(connection.links)
-    commit = Commit(push, progress.step + 1)
+    commit = Commit(push, progress.counts[push.edit] + 1)
     stage: Message = {"stage": commit.number}
+    order: Message = {"commit": commit.number}
+    if push.edit:
+        stage["edit"] = order["edit"] = True
     if push.rates:
         stage["rates"] = push.rates
     if shards == 1:  # A lone shard needs nobody's agreement, so one request does it all.
-        requests = requests_for(stage | {"commit": commit.number}, push.changes, pulls, 1)
+        requests = requests_for(stage | order, push.changes, pulls, 1)
         connection.check_sizes(requests)
     else:
         staging = requests_for(stage, push.changes, (), shards)
-        requests = requests_for({"commit": commit.number}, (), pulls, shards)
+        requests = requests_for(order, (), pulls, shards)
         connection.check_sizes(staging)
         connection.check_sizes(requests)
         connection.call(staging)
     progress.commit = commit
     replies = connection.ask(requests)
-    step, *others = {reply.get("step") for reply in replies}
+    (step, edits), *others = {(reply.get("step"), reply.get("edits", 0)) for reply in replies}
     if step is None or others:  # Joining again will bring all the shards to one step.
         connection.joined = False
     else:
-        commit.settle(step)
-        progress.step, progress.commit = step, None
+        commit.settle(counts := Counts(step, edits))
+        progress.counts, progress.commit = counts, None
     return replies
 
 
 def _complete_pushes_of_the_dead(connection: Connection, replies: list[Message]) -> bool:
     """If a dead trainer's commit reached only some shards, tell the rest, and give True."""
-    reported = {(rank, step) for reply in replies for rank, step in reply.get("lost", ())}
+    reported = {(stream, number) for reply in replies for stream, number in reply.get("lost", ())}
     if len(reported) == len(dict(reported)) or not connection.joined:
         return False
-    steps = [0] * connection.progress.settings["num_gradient_servers"]
-    for rank, step in reported:
-        steps[rank] = max(steps[rank], step)
-    connection.call_all({"op": "complete", "steps": steps})
+    cut = [0] * 2 * connection.progress.settings["num_gradient_servers"]
+    for stream, number in reported:
+        cut[stream] = max(cut[stream], number)
+    connection.call_all({"op": "complete", "cut": cut})
     return True

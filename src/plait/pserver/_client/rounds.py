@@ -8,7 +8,7 @@ from typing import NamedTuple
 from plait import _core
 from plait._base import Array
 from plait.pserver._client.links import Request
-from plait.pserver._wire import Message
+from plait.pserver._wire import Action, Message
 
 
 class Part(NamedTuple):
@@ -19,10 +19,10 @@ class Part(NamedTuple):
 
 
 class Change(NamedTuple):
-    """What a push does to one table: a gradient, or with `lr=None` new weights."""
+    """What a push or an edit does to one table."""
 
     table: str
-    lr: float | None
+    action: Action
     parts: list[Part]
 
 
@@ -35,12 +35,13 @@ class Pull(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class Push:
-    """One step. It keeps its identity over retries, while its number is chosen on each."""
+    """One step or edit. It keeps its identity over retries, while its number is chosen on each."""
 
     changes: list[Change]
     rates: dict[str, float]  # The learning rates that the shards have yet to hear of.
+    edit: bool = False  # Edits are numbered apart from steps, and join no round.
     taken: bool = False  # Whether the shards are known to have it.
-    promised_as: int | None = None  # The step that `client.step` gave it while they were silent.
+    promised_as: int | None = None  # The number that the client gave it while they were silent.
     thread: int | None = None  # The thread that is sending it, if one still is.
 
     def copy_arrays(self) -> None:
@@ -49,8 +50,8 @@ class Push:
             change.parts[:] = copied(change.parts)
 
     def is_finite(self) -> bool:
-        values = [part.arrays[-1] for change in self.changes for part in change.parts]
-        return all(math.isfinite(_core.euclidean_norm(array)) for array in values)
+        arrays = [a for change in self.changes for part in change.parts for a in part.arrays]
+        return all(math.isfinite(_core.euclidean_norm(a)) for a in arrays if a.dtype.kind == "f")
 
 
 def copied(parts: list[Part]) -> list[Part]:
@@ -64,8 +65,8 @@ def requests_for(
     for shard in range(shards):
         message: Message = {"op": "exchange", **orders, "push": [], "pull": []}
         arrays: list[Array] = []
-        for table, lr, parts in changes:
-            message["push"].append((table, parts[shard].rows, lr))
+        for table, action, parts in changes:
+            message["push"].append((table, parts[shard].rows, action))
             arrays += parts[shard].arrays
         for pull in pulls:
             message["pull"].append((pull.table, pull.parts[shard].rows))

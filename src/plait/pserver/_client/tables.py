@@ -1,5 +1,6 @@
 """A client's view of a table: it checks arrays, and cuts them into one part for each shard."""
 
+import math
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -7,10 +8,13 @@ import numpy as np
 from plait import _core
 from plait._base import Array, as_array, describe, real_number
 from plait.nn.internal import KeptElsewhere
-from plait.pserver._client.rounds import Part, Pull
-from plait.pserver._errors import non_finite
+from plait.pserver._client.importing import load_table
+from plait.pserver._client.listing import stored_ids
+from plait.pserver._client.rounds import Change, Part, Pull
+from plait.pserver._errors import non_finite, non_finite_weights
+from plait.pserver._keys import PathLike
 from plait.pserver._spec import Spec, owners
-from plait.pserver._wire import WHOLE
+from plait.pserver._wire import ASSIGN, DELETE, DROP, WHOLE
 
 if TYPE_CHECKING:
     from plait.pserver._client.client import Client
@@ -20,13 +24,15 @@ class Table(KeptElsewhere):
     """What dense and sparse tables share."""
 
     _why_not_saved = (
-        "its rows are on the parameter servers; start them with checkpoint_dir= to keep those"
+        "its rows are on the parameter servers; plait.pserver.export(client, path) writes those "
+        "to a file, and checkpoint_dir= keeps them for resuming"
     )
 
     def __init__(self, client: "Client", spec: Spec, shards: int) -> None:
         self._client, self._spec, self._shards = client, spec, shards
         self._lr: float = spec.rule.lr
         self._servers_lr = self._lr  # The one that the servers last heard of.
+        self._drops = 0  # How often its name had been dropped when it was declared.
 
     @property
     def name(self) -> str:
@@ -42,34 +48,57 @@ class Table(KeptElsewhere):
     def lr(self, value: float) -> None:
         self._lr = real_number("pserver", "lr", value)
 
+    def load(self, path: PathLike, name: str | None = None) -> None:
+        """Assign the rows in a safetensors file, a piece at a time.
+
+        Args:
+            path: A file from `plait.pserver.export`, or any other that holds a suitable array.
+                For a sparse table, the rows of a plain matrix get the ids 0, 1, 2 and so on.
+            name: Of the table or the array in the file. By default it is this table's.
+        """
+        load_table(self, path, self.name if name is None else name)
+
+    def drop(self) -> None:
+        """Remove the table from the servers, for all clients. Its name can be declared anew."""
+        nothing = Part(0, [np.zeros(0, np.int64)])
+        self._client._edit(Change(self.name, DROP, [nothing] * self._shards))
+        self._client._declarations.pop(self.name, None)
+
     def __repr__(self) -> str:
         return f"<table {self.name!r}: {self._spec}>"
 
-    def _split(self, gradient: Any) -> list[Part]:
+    def _assign(self, weights: Any) -> None:
+        self._client._edit(Change(self.name, ASSIGN, self._split(weights, "assign")))
+
+    def _split(self, gradient: Any, owner: str = "push") -> list[Part]:
+        raise NotImplementedError
+
+    def _assign_rows(self, ids: Array, rows: Array) -> None:
         raise NotImplementedError
 
     def _plan(self, wanted: Any) -> Pull:
         raise NotImplementedError
 
-    def _values(self, gradient: Any, shape: tuple[int, ...]) -> Array:
-        values = as_array("push", gradient, np.float32)
+    def _values(self, owner: str, given: Any, shape: tuple[int, ...]) -> Array:
+        values = as_array(owner, given, np.float32)
         if values.shape != shape:
+            what = "a gradient" if owner == "push" else "values"
             raise ValueError(
-                f"[push] expected a gradient of shape {shape} for table {self.name!r}, "
+                f"[{owner}] expected {what} of shape {shape} for table {self.name!r}, "
                 f"got {values.shape}"
             )
         # A lone shard checks the whole push itself, so the client need not read it too.
-        if self._shards > 1 and not np.isfinite(_core.euclidean_norm(values)):
-            raise non_finite(self.name)
+        if self._shards > 1 and not math.isfinite(_core.euclidean_norm(values)):
+            raise non_finite(self.name) if owner == "push" else non_finite_weights(owner, self.name)
         return values
 
-    def _rows(self, pair: Any, row_shape: tuple[int, ...]) -> tuple[Array, Array]:
+    def _rows(self, owner: str, pair: Any, row_shape: tuple[int, ...]) -> tuple[Array, Array]:
         if not isinstance(pair, tuple) or len(pair) != 2:
             raise TypeError(
                 f"[push] expected (ids, gradients) for table {self.name!r}, got {describe(pair)}"
             )
-        ids = as_ids("push", pair[0])
-        values = self._values(pair[1], ids.shape + row_shape)
+        ids = as_ids(owner, pair[0])
+        values = self._values(owner, pair[1], ids.shape + row_shape)
         return ids.reshape(-1), values.reshape(ids.size, self._spec.width)
 
 
@@ -105,14 +134,22 @@ class DenseTable(Table):
         """`push` and then `pull`, in one round."""
         return self._client.exchange({self: gradient}, {self: None})[self]
 
+    def assign(self, weights: Any) -> None:
+        """Replace the weights. This is not a step, and it leaves the optimizer's state."""
+        self._assign(weights)
+
+    def _assign_rows(self, ids: Array, rows: Array) -> None:
+        self._assign(RowGradient(ids, rows.reshape(len(ids), *self.shape[1:])))
+
     def _cut(self, array: Array) -> list[Array]:
         matrix = array.reshape(self._matrix)
         return [matrix[block] for block in self._blocks]
 
-    def _split(self, gradient: Any) -> list[Part]:
+    def _split(self, gradient: Any, owner: str = "push") -> list[Part]:
         if not isinstance(gradient, RowGradient):
-            return [Part(WHOLE, [block]) for block in self._cut(self._values(gradient, self.shape))]
-        rows, values = self._rows(gradient, self.shape[1:])
+            values = self._values(owner, gradient, self._spec.shape)
+            return [Part(WHOLE, [block]) for block in self._cut(values)]
+        rows, values = self._rows(owner, gradient, self.shape[1:])
         shares = [np.flatnonzero((rows >= b.start) & (rows < b.stop)) for b in self._blocks]
         return [Part(len(share), [rows[share], values[share]]) for share in shares]
 
@@ -145,12 +182,35 @@ class SparseTable(Table):
         """`push`, and then `pull` of `next_ids`, in one round."""
         return self._client.exchange({self: (ids, gradients)}, {self: next_ids})[self]
 
+    def ids(self) -> Array:
+        """The ids of the rows that the servers store, in ascending order."""
+        ids = np.concatenate([np.zeros(0, np.int64), *stored_ids(self)])
+        ids.sort()
+        # A row that was deleted and made again during the listing may have come twice.
+        return np.delete(ids, np.flatnonzero(ids[1:] == ids[:-1]))
+
+    def assign(self, ids: Any, rows: Any) -> None:
+        """Set these rows. This is not a step, and it leaves the optimizer's state.
+
+        If an id is repeated, its last row counts.
+        """
+        self._assign((ids, rows))
+
+    def delete(self, ids: Any) -> None:
+        """Forget these rows and their optimizer's state, so that they start anew if used again."""
+        flat = as_ids("delete", ids).reshape(-1)
+        parts = [Part(len(share), [flat[share]]) for share in self._shares(flat)]
+        self._client._edit(Change(self.name, DELETE, parts))
+
+    def _assign_rows(self, ids: Array, rows: Array) -> None:
+        self._assign((ids, rows))
+
     def _shares(self, ids: Array) -> list[Array]:
         owner = owners(ids, self._shards)
         return [np.flatnonzero(owner == shard) for shard in range(self._shards)]
 
-    def _split(self, gradient: Any) -> list[Part]:
-        ids, values = self._rows(gradient, self._spec.shape)
+    def _split(self, gradient: Any, owner: str = "push") -> list[Part]:
+        ids, values = self._rows(owner, gradient, self._spec.shape)
         if self._shards == 1:
             return [Part(len(ids), [ids, values])]
         return [Part(len(share), [ids[share], values[share]]) for share in self._shares(ids)]

@@ -3,7 +3,11 @@
 This is a two-phase commit. A push is *staged* on every shard before it is *committed* on any. So
 if one shard has committed it, every other still can, whatever has become of its trainer.
 
-A *cut* gives, for each trainer, the step up to which its pushes are in the tables.
+An *edit* assigns rows, deletes them or drops a table. It is committed in the same way, but it is
+numbered apart from the trainer's pushes, and it joins no round. So a trainer has two *streams*.
+
+A *cut* gives, for each stream, the number up to which it is in the tables: first every trainer's
+step, and then every trainer's count of edits.
 """
 
 import dataclasses
@@ -11,6 +15,7 @@ import enum
 import time
 from collections.abc import Sequence
 
+from plait.pserver._server.storage import Tables
 from plait.pserver._server.updates import Backlog, Push
 from plait.pserver._settings import Settings
 
@@ -23,57 +28,88 @@ class Presence(enum.StrEnum):
 
 
 @dataclasses.dataclass
-class Trainer:
+class Stream:
+    step: int  # The number of its last committed push or edit.
+    staged: Push | None = None  # Number `step + 1`.
+
+
+@dataclasses.dataclass(kw_only=True)
+class Trainer(Stream):
     rank: int
-    step: int  # The number of its last committed push.
+    edits: Stream
     presence: Presence = Presence.EXPECTED
     lost_at: float = 0.0
-    staged: Push | None = None  # Push number `step + 1`.
     pending: Push | None = None  # Push number `step`, until the others have joined its round.
+    pushed_at: float = 0.0  # When its last push was staged.
+    kept_waiting: float = 0.0  # The seconds for which any other trainer has waited for this one.
+    _counted_until: float = 0.0
+
+    def count_wait(self, start: float, end: float) -> None:
+        """Another trainer waited for this one. A time at which several did is counted once."""
+        self.kept_waiting += max(end - max(start, self._counted_until), 0)
+        self._counted_until = max(end, self._counted_until)
+
+    def unstage(self) -> None:
+        self.staged = self.edits.staged = None
 
 
 class Barrier:
-    def __init__(self, settings: Settings, steps: Sequence[int] = ()) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        tables: Tables,
+        steps: Sequence[int] = (),
+        edits: Sequence[int] = (),
+    ) -> None:
         self.sync = settings.mode == "sync"
         self.mean = settings.reduce == "mean"
         self._max_lead = 1 if self.sync else settings.staleness
         self._round = max(steps, default=0)
         own_steps = {} if self.sync else dict(enumerate(steps))
+        own_edits = dict(enumerate(edits))
         self.trainers = [
-            Trainer(rank, own_steps.get(rank, self._round)) for rank in range(settings.trainers)
+            Trainer(
+                own_steps.get(rank, self._round), rank=rank, edits=Stream(own_edits.get(rank, 0))
+            )
+            for rank in range(settings.trainers)
         ]
+        self.streams: list[Stream] = [*self.trainers, *(trainer.edits for trainer in self.trainers)]
         self.left: list[int] = []
         self.lost: dict[int, Trainer] = {}
-        self.backlog = Backlog()
+        self.backlog = Backlog(tables)
 
     @property
     def step(self) -> int:
         """The number of rounds, or in async mode the sum of the trainers' steps."""
-        return self._round if self.sync else sum(self.cut())
+        return self._round if self.sync else sum(self.steps())
 
     @property
     def done(self) -> bool:
         return len(self.left) == len(self.trainers)
 
-    def cut(self) -> list[int]:
+    def steps(self) -> list[int]:
         return [self._round if self.sync else trainer.step for trainer in self.trainers]
 
-    def catch_up(self, cut: Sequence[int]) -> None:
-        """Commit the pushes that other shards have applied."""
-        for trainer, step in zip(self.trainers, cut, strict=True):
-            self.commit(trainer, step)
+    def edits(self) -> list[int]:
+        return [trainer.edits.step for trainer in self.trainers]
 
-    def pushes_in_flight(self) -> list[tuple[int, int, Push]]:
-        """The rank, number and changes of each push that has arrived, but is not in the cut."""
-        return [
-            (trainer.rank, number, push)
-            for trainer in self.trainers
-            for number, push in [
-                (trainer.step, trainer.pending),
-                (trainer.step + 1, trainer.staged),
-            ]
-            if push is not None
-        ]
+    def cut(self) -> list[int]:
+        return self.steps() + self.edits()
+
+    def catch_up(self, cut: Sequence[int]) -> None:
+        """Commit what other shards have applied."""
+        for stream, step in zip(self.streams, cut, strict=True):
+            self.commit(stream, step)
+
+    def lost_streams(self) -> list[int]:
+        """The places in `streams` of the lost trainers' pushes and edits."""
+        return [first + rank for first in (0, len(self.trainers)) for rank in self.lost]
+
+    def in_flight(self) -> list[tuple[int, int, Push]]:
+        """The place in `streams`, number and changes of all that is here but not in the cut."""
+        found = [(t.rank, t.step, t.pending) for t in self.trainers]
+        found += [(place, each.step + 1, each.staged) for place, each in enumerate(self.streams)]
+        return [(place, number, push) for place, number, push in found if push is not None]
 
     def join(self, trainer: Trainer) -> None:
         # After all have left, the first to come back starts a new job, which waits for the rest.
@@ -84,7 +120,8 @@ class Barrier:
         self.lost.pop(trainer.rank, None)
 
     def leave(self, trainer: Trainer) -> None:
-        trainer.presence, trainer.staged = Presence.LEFT, None
+        trainer.presence = Presence.LEFT
+        trainer.unstage()
         self.left = [*self.left, trainer.rank]
         self._finish_rounds()
 
@@ -92,16 +129,17 @@ class Barrier:
         trainer.presence, trainer.lost_at = Presence.LOST, time.monotonic()
         self.lost[trainer.rank] = trainer
 
-    def commit(self, trainer: Trainer, step: int) -> None:
-        """Bring the trainer to `step`, once. With nothing staged, it skips those rounds."""
-        if step <= trainer.step:
+    def commit(self, stream: Stream, step: int) -> None:
+        """Bring the stream to `step`, once. With nothing staged, a trainer skips those rounds."""
+        if step <= stream.step:
             return
-        push, trainer.staged, trainer.step = trainer.staged, None, step
-        if self.sync:
-            trainer.pending = push
+        push, stream.staged, stream.step = stream.staged, None, step
+        if self.sync and isinstance(stream, Trainer):
+            stream.pending = push
             self._finish_rounds()
         elif push is not None:
-            self.backlog.add_round([push], mean=False)
+            arrival = stream.pushed_at if isinstance(stream, Trainer) else None
+            self.backlog.add_round([push], False, arrival)
 
     def blocking_push(self, trainer: Trainer) -> list[Trainer]:
         """The trainers that this one's next push must wait for."""
@@ -132,9 +170,11 @@ class Barrier:
             if not ahead:
                 return
             self._round = min(trainer.step for trainer in ahead)
-            pushes = []
+            pushes, arrival = [], None
             for trainer in ahead:
                 if trainer.step == self._round and trainer.pending is not None:
                     pushes.append(trainer.pending)
                     trainer.pending = None
-            self.backlog.add_round(pushes, self.mean)
+                    if arrival is None or trainer.pushed_at < arrival:
+                        arrival = trainer.pushed_at
+            self.backlog.add_round(pushes, self.mean, arrival)

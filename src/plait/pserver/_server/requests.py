@@ -1,17 +1,17 @@
 """Reading and checking what a request pushes and pulls. Nothing here changes a table."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from plait import _core
 from plait._base import Array, describe
-from plait.pserver._errors import ProtocolError, non_finite, too_large
+from plait.pserver._errors import ProtocolError, non_finite, non_finite_weights, too_large
 from plait.pserver._server.storage import Storage
 from plait.pserver._server.updates import LARGEST_FLOAT32, Change, Push
-from plait.pserver._wire import WHOLE, Message, Payload, field
+from plait.pserver._wire import ASSIGN, DELETE, DROP, WHOLE, Message, Payload, field
 
 FindTable: TypeAlias = Callable[[str], Storage]
 
@@ -26,29 +26,32 @@ class Selection(NamedTuple):
 
 
 def read_push(message: Message, payload: Payload, find: FindTable, summed: int) -> Push:
-    """An entry is a table's name, a number of rows, and a rate, or `None` for new weights.
+    """An entry is a table's name, a number of rows, and an `Action`.
 
     Args:
         summed: How many trainers' gradients a round may add up without dividing them.
     """
     push = []
-    for name, rows, lr in _entries(message, "push", 3):
+    for name, rows, action in _entries(message, "push", 3):
         table, ids = selection = _select(name, rows, payload, find)
+        if action == DROP or (action == DELETE and table.spec.sparse):
+            push.append(Change(table, action, ids, payload.floats(0, 0)))
+            continue
         values = payload.floats(selection.rows, table.spec.width)
         norm = _core.euclidean_norm(values)
         if not math.isfinite(norm):
-            raise non_finite(name)
-        if lr is None and ids is None:
-            push.append(Change(table, None, None, values))
+            raise non_finite_weights("assign", name) if action == ASSIGN else non_finite(name)
+        if action == ASSIGN:
+            push.append(Change(table, action, ids, values))
             continue
-        growth = summed * max(_checked_rate(lr), 1)
+        growth = summed * max(_checked_rate(action), 1)
         bound = norm if ids is None else norm * math.sqrt(len(ids))
         if bound * growth >= LARGEST_FLOAT32:  # Rare, so it can afford a closer look.
             bound = _largest_sum(ids, values)
             if bound * growth >= LARGEST_FLOAT32:
                 raise too_large(name, bound)
-        push.append(Change(table, lr, ids, values, bound))
-    if len(push) > 1 and len({(c.table, c.lr is None) for c in push}) != len(push):
+        push.append(Change(table, action, ids, values, bound))
+    if len(push) > 1 and len({(c.table, type(c.action)) for c in push}) != len(push):
         raise ProtocolError("[push] expected each table once in a push")
     return push
 
@@ -62,19 +65,21 @@ def read_pulls(message: Message, payload: Payload, find: FindTable, limit: int) 
     return pulls
 
 
-def read_rates(message: Message, find: FindTable) -> list[tuple[Storage, float]]:
+def read_rates(
+    message: Message, find: FindTable, dropped: Container[str]
+) -> list[tuple[Storage, float]]:
     """The learning rates that a trainer has set since its last request."""
     if "rates" not in message:
         return []
-    return [(find(name), _checked_rate(lr)) for name, lr in field(message, "rates", dict).items()]
+    rates = field(message, "rates", dict).items()
+    return [(find(name), _checked_rate(lr)) for name, lr in rates if name not in dropped]
 
 
-def read_steps(message: Message, trainers: int) -> list[int]:
-    """A step for each trainer."""
-    steps = field(message, "steps", list)
-    if [*map(type, steps)] != [int] * trainers:
-        raise ProtocolError(f"[pserver] expected a step for each trainer, got {describe(steps)}")
-    return steps
+def read_cut(message: Message, streams: int) -> list[int]:
+    cut = field(message, "cut", list)
+    if [*map(type, cut)] != [int] * streams:
+        raise ProtocolError(f"[pserver] expected {streams} numbers in a cut, got {describe(cut)}")
+    return cut
 
 
 def _select(name: object, rows: object, payload: Payload, find: FindTable) -> Selection:

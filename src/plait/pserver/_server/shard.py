@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import statistics
 import threading
 import time
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 from plait.pserver._errors import DisconnectedError, ServerError
 from plait.pserver._server.barrier import Barrier
 from plait.pserver._server.checkpoint import Checkpoint, CheckpointFolder
-from plait.pserver._server.storage import Storage
+from plait.pserver._server.storage import Tables
 from plait.pserver._settings import Settings
 
 
@@ -30,9 +31,10 @@ class Run:
     servers: str  # A digest of the server processes that take part.
     place: Place
     barrier: Barrier
-    tables: dict[str, Storage] = dataclasses.field(default_factory=dict)
+    tables: Tables
     sessions: dict[int, object] = dataclasses.field(default_factory=dict)  # By rank.
-    last_commits: dict[str, int] = dataclasses.field(default_factory=dict)  # By client's token.
+    # By a client's token, and by whether it was an edit.
+    last_commits: dict[tuple[str, bool], int] = dataclasses.field(default_factory=dict)
     checked_step: int = 0  # When `claim_checkpoint` last looked.
     had_trainer: bool = False
     ended: bool = False
@@ -44,14 +46,16 @@ class Shard:
     ) -> None:
         self.settings, self.folder, self.max_readers = settings, folder, max_readers
         self.boot = boot  # A random name, which changes when the server restarts.
-        self.changed = threading.Condition()  # It guards everything but the counts of traffic.
-        self.run = Run(0, "", "", Place(0, 1), Barrier(settings))
+        self.lock = threading.RLock()  # It guards everything but the counts of traffic.
+        self.changed = threading.Condition(self.lock)
+        tables = Tables()
+        self.run = Run(0, "", "", Place(0, 1), Barrier(settings, tables), tables)
         self.readers: set[object] = set()  # The sessions with rank=None.
         self.stopped = False
         self.paused_until = 0.0  # Until then, commits wait for a checkpoint to choose its cut.
         self._place_fixed = False  # The first trainer fixes it. A reader's choice binds nobody.
         self._traffic = threading.Lock()
-        self._received = self._sent = 0
+        self._received = self._sent = self._shared = 0
 
     def enter_run(self, place: Place, servers: str, chosen: tuple[int, str] | None) -> Run:
         """Switch to the run that a joining client is in, if it is not the current one.
@@ -76,11 +80,10 @@ class Shard:
         number, base = chosen or self._choose_run()
         if number < run.number and run.had_trainer:
             raise DisconnectedError("a newer run has begun")
-        tables: dict[str, Storage] = {}
-        steps: list[int] = []
+        tables, steps, edits = Tables(), list[int](), list[int]()
         if base and self.folder is not None:
-            tables, steps = self.folder.named(base).load(*place)
-        barrier = Barrier(self.settings, steps)
+            tables, steps, edits = self.folder.named(base).load(*place)
+        barrier = Barrier(self.settings, tables, steps, edits)
         self.run = Run(number, base, servers, place, barrier, tables, checked_step=barrier.step)
         run.ended, self.paused_until = True, 0.0
         self.changed.notify_all()
@@ -131,12 +134,14 @@ class Shard:
             with contextlib.suppress(ServerError):
                 self.save_final()
 
-    def count_traffic(self, received: int, sent: int) -> None:
+    def count_traffic(self, received: int, sent: int, shared: bool) -> None:
         with self._traffic:
             self._received += received
             self._sent += sent
+            self._shared += shared * (received + sent)
 
     def status(self) -> dict[str, Any]:
+        self.apply_updates()
         barrier = self.run.barrier
         latest = self.folder and self.folder.latest()
         return {
@@ -145,6 +150,8 @@ class Shard:
             "staleness": self.settings.staleness,
             "step": barrier.step,
             "checkpoint_step": latest.step if latest else None,
+            "latency": _summary(list(barrier.backlog.latencies)),
+            "kept_waiting": [trainer.kept_waiting for trainer in barrier.trainers],
             "trainers": [
                 {"rank": trainer.rank, "state": trainer.presence, "step": trainer.step}
                 for trainer in barrier.trainers
@@ -162,6 +169,7 @@ class Shard:
             },
             "bytes_received": self._received,
             "bytes_sent": self._sent,
+            "bytes_shared": self._shared,
         }
 
     def _write(self, checkpoint: Checkpoint) -> None:
@@ -180,3 +188,9 @@ class Shard:
         # The clock makes the number larger than that of a run which died before it saved anything.
         number = max(time.time_ns() // 1000, self.run.number + 1, latest.run + 1 if latest else 0)
         return number, latest.path.name if latest else ""
+
+
+def _summary(latencies: list[float]) -> dict[str, Any] | None:
+    if not latencies:
+        return None
+    return {"median": statistics.median(latencies), "max": max(latencies), "rounds": latencies}

@@ -1,6 +1,7 @@
 """One shard's part of a table: its weights, its update rule's state, and how they change."""
 
 import abc
+import collections
 import hashlib
 import weakref
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ import numpy as np
 
 from plait import _core
 from plait._base import Array
+from plait.memory import default_pool
 from plait.pserver._errors import ProtocolError
 from plait.pserver._spec import Spec, owners
 
@@ -17,7 +19,7 @@ _PIECE_FLOATS = 1 << 21
 
 
 class Storage(abc.ABC):
-    """Rows are named by *ids*, which are the same on every shard, and by this shard's *places*.
+    """Rows are named by *ids*, which are the same on every shard.
 
     A *record* is a row's weights, followed by its state.
 
@@ -54,15 +56,18 @@ class Storage(abc.ABC):
         """Raise unless a request may name these rows. `None` is all of a dense block."""
 
     @abc.abstractmethod
-    def locate(self, ids: Array) -> Array:
-        """The place of each id. A sparse table stores the rows that it lacks."""
+    def read(self, ids: Array | None, *, store: bool = False, out: Array | None = None) -> Array:
+        """The weights, which may or may not be put in `out`.
+
+        A sparse table keeps the rows that this makes only if `store` is set, and it has no cap.
+        """
 
     @abc.abstractmethod
-    def read(self, ids: Array | None, *, store: bool = False) -> Array:
-        """The weights. A sparse table keeps the rows that this makes only if `store` is set."""
+    def assign(self, ids: Array | None, weights: Array) -> None:
+        """Set the weights, and leave the rule's state; or change nothing."""
 
     @abc.abstractmethod
-    def update(self, coefficients: _core.Coefficients, places: Array | None, values: Array) -> None:
+    def update(self, coefficients: _core.Coefficients, ids: Array | None, values: Array) -> None:
         """Apply the rule to gradients, adding those of a repeated row; or change nothing."""
 
     @abc.abstractmethod
@@ -72,6 +77,9 @@ class Storage(abc.ABC):
     @abc.abstractmethod
     def load(self, ids: Array, records: Array) -> None:
         """Take this shard's share of a piece that any shard dumped."""
+
+    def release(self) -> None:  # noqa: B027
+        """Give back the memory that would stay in the pool. The table is then unusable."""
 
     def _pieces(self) -> Iterator[slice]:
         record = self.spec.width * (1 + len(self.spec.rule.state_names))
@@ -106,7 +114,7 @@ class DenseStorage(Storage):
     def locate(self, ids: Array) -> Array:
         return np.asarray(ids - self.block.start, np.uint32)
 
-    def read(self, ids: Array | None, *, store: bool = False) -> Array:
+    def read(self, ids: Array | None, *, store: bool = False, out: Array | None = None) -> Array:
         if ids is not None:
             return self._weights[self.locate(ids)]
         view = None if self._view is None else self._view()
@@ -115,11 +123,11 @@ class DenseStorage(Storage):
             self._view = weakref.ref(view)
         return view
 
-    def assign(self, places: Array | None, weights: Array) -> None:
-        self._writable()[slice(None) if places is None else places] = weights
+    def assign(self, ids: Array | None, weights: Array) -> None:
+        self._writable()[slice(None) if ids is None else self.locate(ids)] = weights
 
-    def update(self, coefficients: _core.Coefficients, places: Array | None, values: Array) -> None:
-        kernel = self.spec.rule.kernel
+    def update(self, coefficients: _core.Coefficients, ids: Array | None, values: Array) -> None:
+        kernel, places = self.spec.rule.kernel, None if ids is None else self.locate(ids)
         _core.apply_rule(kernel, coefficients, self._writable(), self._state, places, values)
 
     def dump(self) -> Iterator[tuple[Array, Array]]:
@@ -145,7 +153,11 @@ class SparseStorage(Storage):
         self._shard, self._shards = shard, shards
         seed = hashlib.blake2b(f"{spec.seed} {spec.name}".encode(), digest_size=8).digest()
         self._store = _core.RowStore(
-            spec.rule.kernel, spec.width, int.from_bytes(seed), spec.init_scale
+            spec.rule.kernel,
+            spec.width,
+            int.from_bytes(seed),
+            spec.init_scale,
+            spec.cap(shard, shards),
         )
 
     @property
@@ -164,34 +176,77 @@ class SparseStorage(Storage):
         if ids is None:
             raise ProtocolError(f"[pserver] expected ids for the sparse table {self.spec.name!r}")
 
-    def locate(self, ids: Array) -> Array:
-        places = np.empty(len(ids), np.uint32)
-        self._store.insert(ids, places)
-        return places
+    def reserve(self, rows: int) -> None:
+        """Take the memory for this many new rows, so that a push can be refused for lack of it."""
+        self._store.reserve(rows)
 
-    def read(self, ids: Array | None, *, store: bool = False) -> Array:
+    def read(self, ids: Array | None, *, store: bool = False, out: Array | None = None) -> Array:
         assert ids is not None
-        rows = np.empty((len(ids), self.spec.width), np.float32)
-        missing = self._store.read(ids, rows)
-        if missing and store:
-            self.locate(ids)
+        rows = np.empty((len(ids), self.spec.width), np.float32) if out is None else out
+        if self._store.read(ids, rows) and store and self.spec.max_rows is None:
+            self._store.insert(ids)
         return rows
 
-    def update(self, coefficients: _core.Coefficients, places: Array | None, values: Array) -> None:
-        assert places is not None
-        self._store.update(coefficients, places, values)
+    def assign(self, ids: Array | None, weights: Array) -> None:
+        assert ids is not None
+        self._store.assign(ids, weights)
+
+    def update(self, coefficients: _core.Coefficients, ids: Array | None, values: Array) -> None:
+        assert ids is not None
+        self._store.update(coefficients, ids, values)
+
+    def delete(self, ids: Array) -> None:
+        self._store.erase(ids)
+
+    def release(self) -> None:
+        del self._store
+        default_pool().trim()
+
+    def touch(self, ids: Array) -> None:
+        """Count these rows as just pushed, in this order."""
+        self._store.insert(ids)
+
+    @property
+    def slots(self) -> int:
+        """A row stays in one slot, numbered below this, until it is deleted or evicted."""
+        return self._store.end
+
+    def scan(self, first: int, count: int) -> tuple[Array, int]:
+        """An array of `count`, and how many ids from the slots after `first` it begins with."""
+        ids = np.zeros(count, np.int64)
+        return ids, self._store.scan(first, ids)
 
     def dump(self) -> Iterator[tuple[Array, Array]]:
-        arrays = 1 + len(self.spec.rule.state_names)
+        arrays, previous = 1 + len(self.spec.rule.state_names), None
         for piece in self._pieces():
             ids = np.empty(piece.stop - piece.start, np.int64)
             records = np.empty((len(ids), arrays, self.spec.width), np.float32)
-            self._store.dump(piece.start, ids, records)
+            self._store.dump(previous, ids, records)
+            previous = int(ids[-1])
             yield ids, records
 
     def load(self, ids: Array, records: Array) -> None:
         ours = self.holds(ids)
         self._store.load(ids[ours], records[ours])
+
+
+class Tables(dict[str, Storage]):
+    """A shard's tables, by name.
+
+    Attributes:
+        drops: How often each name has been dropped. It tells a table from a later one of its name.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.drops: collections.Counter[str] = collections.Counter()
+
+    def has(self, table: Storage) -> bool:
+        return self.get(table.spec.name) is table
+
+    def drop(self, name: str) -> None:
+        self.drops[name] += 1
+        self.pop(name).release()
 
 
 def make_storage(spec: Spec, shard: int, shards: int) -> Storage:

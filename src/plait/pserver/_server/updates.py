@@ -1,51 +1,56 @@
-"""Applying the pushes that a shard has accepted, so that none is seen in part."""
+"""Applying the pushes and edits that a shard has accepted, so that none is seen in part."""
 
 import collections
 import dataclasses
+import time
 from collections.abc import Sequence
 from typing import TypeAlias
 
 import numpy as np
 
 from plait._base import Array
-from plait.pserver._server.storage import DenseStorage, Storage
+from plait.pserver._server.storage import DenseStorage, SparseStorage, Storage, Tables
+from plait.pserver._wire import ASSIGN, DELETE, Action
 
 LARGEST_FLOAT32 = 3.4e38
+_LATENCIES_KEPT = 1000
 
 
 @dataclasses.dataclass(slots=True)
 class Change:
-    """What one push does to one table: a gradient, or with `lr=None` new weights."""
+    """What one push or edit does to one table."""
 
     table: Storage
-    lr: float | None
+    action: Action
     ids: Array | None  # Of the rows of `values`. None means all of a dense block.
     values: Array
     bound: float = 0.0  # No gradient is larger, even when repeated rows are added up.
-    places: Array | None = None
-
-    def locate(self) -> None:
-        """Find the rows. This stores a sparse table's new ones, so it comes after every check."""
-        self.places = None if self.ids is None else self.table.locate(self.ids)
 
 
 Push: TypeAlias = list[Change]
 
 
 class Backlog:
-    """The updates that are due. It is empty unless memory ran out while one was being applied.
+    """The updates that are due.
 
-    A table's update happens whole or not at all, and `apply` must succeed before anything reads
-    the tables. So a push that has been accepted is neither lost nor seen in part.
+    One stays here only while the reply to its push is being sent, or if memory has run out. A
+    table's update happens whole or not at all, and `apply` must succeed before anything reads the
+    tables. So a push that has been accepted is neither lost nor seen in part.
+
+    Attributes:
+        latencies: For the last rounds, the seconds from the first push's arrival to the update.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, tables: Tables) -> None:
+        self.latencies: collections.deque[float] = collections.deque(maxlen=_LATENCIES_KEPT)
+        self._tables = tables
         self._updates: collections.deque[_Update] = collections.deque()
+        self._arrivals: list[float] = []
 
     def __bool__(self) -> bool:
         return bool(self._updates)
 
-    def add_round(self, pushes: Sequence[Push], mean: bool) -> None:
+    def add_round(self, pushes: Sequence[Push], mean: bool, arrival: float | None = None) -> None:
         """Each table gets one update, with its gradients added in the order of the pushes."""
         updates: dict[Storage, _Update] = {}
         for push in pushes:
@@ -54,41 +59,47 @@ class Backlog:
                     updates[change.table] = _Update(change.table, 1 / len(pushes) if mean else 1.0)
                 updates[change.table].include(change)
         self._updates.extend(updates.values())
+        if arrival is not None:
+            self._arrivals.append(arrival)
 
     def apply(self) -> None:
         while self._updates:
-            self._updates[0].apply()
+            self._updates[0].apply(self._tables)
             self._updates.popleft()
+        while self._arrivals:
+            self.latencies.append(time.monotonic() - self._arrivals.pop(0))
 
 
 class _Update:
     """One table's part of a round. After a `MemoryError`, `apply` can be called again."""
 
+    __slots__ = ("_edit", "_gradients", "_scale", "_table")
+
     def __init__(self, table: Storage, scale: float) -> None:
         self._table, self._scale = table, scale
-        self._weights: Change | None = None
+        self._edit: Change | None = None  # It goes before the gradients.
         self._gradients: list[Change] = []
 
     def include(self, change: Change) -> None:
-        if change.lr is not None:
+        if type(change.action) is float:
             self._gradients.append(change)
-        elif self._weights is None:  # The lowest rank's weights count.
-            self._weights = change
+        elif self._edit is None:  # The lowest rank's new weights count.
+            self._edit = change
 
-    def apply(self) -> None:
+    def apply(self, tables: Tables) -> None:
         table = self._table
-        if self._weights is not None:
-            assert isinstance(table, DenseStorage)
-            table.assign(self._weights.places, self._weights.values)
+        if not tables.has(table):  # It was dropped while this push waited for its round.
+            return
+        if self._edit is not None:
+            _apply_edit(self._edit, tables)
         if not self._gradients:
             return
         if len(self._gradients) > 1:
             self._merge()
         (gradient,), count = self._gradients, table.updates + 1
-        assert gradient.lr is not None
-        coefficients = table.spec.rule.coefficients(count, gradient.lr)
+        coefficients = table.spec.rule.coefficients(count, float(gradient.action))
         coefficients.scale = self._scale
-        table.update(coefficients, gradient.places, gradient.values)
+        table.update(coefficients, gradient.ids, gradient.values)
         table.updates = count
 
     def _merge(self) -> None:
@@ -99,22 +110,31 @@ class _Update:
                 dataclasses.replace(g, values=g.values * self._scale) for g in self._gradients
             ]
             self._gradients, self._scale = scaled, 1.0
-        gradients, first = self._gradients, self._gradients[0]
-        places = [g.places for g in gradients if g.places is not None]
-        if not places:
+        table, gradients, first = self._table, self._gradients, self._gradients[0]
+        ids = [g.ids for g in gradients if g.ids is not None]
+        if not ids:
             while len(gradients) > 1:
                 first.values += gradients[1].values
                 del gradients[1]
-        elif len(places) == len(gradients):
+        elif len(ids) == len(gradients):
             values = np.concatenate([g.values for g in gradients])
-            self._gradients = [
-                dataclasses.replace(first, places=np.concatenate(places), values=values)
-            ]
+            self._gradients = [dataclasses.replace(first, ids=np.concatenate(ids), values=values)]
         else:
-            total = np.zeros((self._table.rows, self._table.spec.width), np.float32)
+            assert isinstance(table, DenseStorage)
+            total = np.zeros((table.rows, table.spec.width), np.float32)
             for gradient in gradients:
-                if gradient.places is None:
+                if gradient.ids is None:
                     total += gradient.values
                 else:
-                    np.add.at(total, gradient.places, gradient.values)
-            self._gradients = [dataclasses.replace(first, places=None, values=total)]
+                    np.add.at(total, table.locate(gradient.ids), gradient.values)
+            self._gradients = [dataclasses.replace(first, ids=None, values=total)]
+
+
+def _apply_edit(edit: Change, tables: Tables) -> None:
+    if edit.action == ASSIGN:
+        edit.table.assign(edit.ids, edit.values)
+    elif edit.action == DELETE:
+        assert isinstance(edit.table, SparseStorage) and edit.ids is not None
+        edit.table.delete(edit.ids)
+    else:
+        tables.drop(edit.table.spec.name)
