@@ -41,7 +41,8 @@ TRANSPORTS = ["socket", "shared-memory"]
 EDIT_SHARE = 0.25
 SLOW = ["time_out", "stop", "kill", "restart_one", "stop", "kill"]
 SLOW_SHARE = 0.008
-ROWS, IDS = 2000, np.arange(40) * 977
+# Each shard's part of a push or an assignment is large enough to go by shared memory.
+ROWS, OWN_WIDTH, IDS = 10_000, 512, np.arange(40) * 977
 TIMEOUT, PATIENCE = 0.5, 60
 
 
@@ -108,7 +109,7 @@ class Job:
         gradient[:, rank] = value
         push = {dense: gradient, sparse: (IDS, gradient[: len(IDS)])}
         if self.transport:
-            push[self.own[rank]] = IDS, np.full((len(IDS), 1), value)
+            push[self.own[rank]] = IDS, np.full((len(IDS), OWN_WIDTH), value)
         try:
             with around(client):
                 client.submit(push).result() if background else client.exchange(push)
@@ -207,7 +208,10 @@ class Job:
     def _edit(self, rank, kind, around):
         client, edits = self.clients[rank], self.edits[rank]
         value = self.random.randrange(1, 100) if kind == "assign" else 0
-        rows, edit = np.full((len(IDS), 1), value, np.float32), (value, len(self.accepted[rank]))
+        rows, edit = (
+            np.full((len(IDS), OWN_WIDTH), value, np.float32),
+            (value, len(self.accepted[rank])),
+        )
         arguments = {"assign": (IDS, rows), "delete": (IDS,), "drop": ()}[kind]
         try:
             with around(client):
@@ -280,7 +284,7 @@ class Job:
             patiently(lambda: self._declare_own(rank))
 
     def _declare_own(self, rank):
-        self.own[rank] = self.clients[rank].sparse(f"own {rank}", 1, lr=1, init_scale=0)
+        self.own[rank] = self.clients[rank].sparse(f"own {rank}", OWN_WIDTH, lr=1, init_scale=0)
 
     def _instant(self):
         """From 10 µs to 3 ms, so that some fall in each part of a push, or of rejoining."""

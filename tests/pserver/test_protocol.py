@@ -15,9 +15,9 @@ from plait.pserver._client.rounds import requests_for
 
 
 def frame(message, arrays=()):
-    stream = io.BytesIO()
-    _wire.write_frame(stream, message, arrays)
-    return stream.getvalue()
+    sent = []
+    _wire.write_frame(sent.append, message, arrays)
+    return b"".join(sent)
 
 
 @pytest.mark.parametrize("shards", [1, 2])
@@ -159,7 +159,7 @@ def test_a_client_that_does_not_read_holds_up_nobody(pserver):
     w, slow = pserver.connect(server, 0).dense("w", ones, lr=1), pserver.connect(server, 1)
     link, late = slow._membership.connection.links[0], np.empty_like(ones)
     link.send(Request({"op": "exchange", "pull": [["w", _wire.WHOLE]]}))
-    link._channel.reader.peek(1)
+    link._channel.wait()
     assert (w.push_pull(ones) == 0).all()
     link.receive([late])
     assert (late == 1).all()

@@ -28,7 +28,7 @@ def test_pushes_of_changing_sizes_wait_unharmed_for_their_round(pserver, shared)
     clients = [pserver.connect(server, rank, key=key, shared_memory=shared) for rank in (0, 1)]
     a, b = (client.sparse("rows", 3, lr=1, init_scale=0) for client in clients)
     expected = np.zeros((50_000, 3))
-    for count in [1, 999, 3, 50_000, 7, 7]:
+    for count in [1, 2000, 3, 2001, 2002, 50_000, 5000, 7]:
         a.push(np.arange(count), np.full((count, 3), count))
         clients[0].dense(f"other {count}", np.full(2 * count, 9))
         b.push([0], [[1, 1, 1]])
@@ -54,5 +54,6 @@ def test_a_client_that_cannot_open_it_uses_the_socket(pserver, monkeypatch):
     attach = _shared.SharedMemory.attach
     monkeypatch.setattr(_shared.SharedMemory, "attach", lambda o: attach(o | {"name": "another"}))
     server = pserver()
-    assert (pserver.connect(server).dense("w", np.zeros(9), lr=1).push_pull(np.ones(9)) == -1).all()
+    w = pserver.connect(server).dense("w", np.zeros(9999), lr=1)
+    assert (w.push_pull(np.ones(9999)) == -1).all()
     assert server.status()[0]["bytes_shared"] == 0 and not shared_files(server.pid)

@@ -6,15 +6,14 @@ If it has the field `shared`, then that many bytes of payload lie in shared memo
 """
 
 import contextlib
-import io
 import json
 import os
 import select
 import socket
 import struct
 import time
-from collections.abc import Sequence
-from typing import Any, TypeAlias, TypeVar, cast
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -25,6 +24,8 @@ MAGIC = b"PLPS"
 VERSION = 3
 HEADER = struct.Struct("<4sIIQ")
 MAX_MESSAGE_BYTES = 4 << 20
+BUFFER_BYTES = 1 << 14  # A frame up to this size is one system call each way.
+_SEND_BYTES = 1 << 22  # With TLS, one call's time-out covers all that it was given.
 WHOLE = -1  # In place of a number of rows: all of a dense table's block, with no ids.
 
 # What a change does to a table: it is a gradient's learning rate, or one of these three words.
@@ -35,7 +36,7 @@ Message: TypeAlias = dict[str, Any]
 _T = TypeVar("_T")
 
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
-_decode = json.JSONDecoder().decode
+_decode = json.JSONDecoder().raw_decode
 
 # Waking a thread costs as much as a small round, so a channel polls this long before it sleeps.
 _POLL_SECONDS = 0.001
@@ -44,28 +45,48 @@ _POLL_SECONDS = 0.001
 _KEEPALIVE = {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 3, "TCP_KEEPCNT": 5}
 
 
+class Readable(Protocol):
+    """Each method gives fewer bytes than were asked for only at the end of the stream."""
+
+    def read(self, size: int, /) -> bytes: ...
+
+    def readinto(self, target: memoryview, /) -> int: ...
+
+
 def payload_size(arrays: Sequence[Array]) -> int:
-    return sum([(array.nbytes + 7) & ~7 for array in arrays])
+    size = 0
+    for array in arrays:
+        size += (array.nbytes + 7) & ~7
+    return size
 
 
-def write_frame(stream: io.BufferedIOBase, message: Message, arrays: Sequence[Array] = ()) -> int:
+def write_frame(
+    send: Callable[[Any], object], message: Message, arrays: Sequence[Array] = ()
+) -> int:
     """Send a frame, and return its length."""
     text, size = _encode(message).encode(), payload_size(arrays)
-    stream.write(HEADER.pack(MAGIC, VERSION, len(text), size) + text)
+    small: list[Any] = [HEADER.pack(MAGIC, VERSION, len(text), size), text]
     for array in arrays:
-        stream.write(array.data)
+        if array.nbytes < BUFFER_BYTES:
+            small.append(array)
+        else:
+            send(b"".join(small))
+            send(array.data.cast("B"))
+            small = []
         if array.nbytes & 7:
-            stream.write(bytes(-array.nbytes & 7))
-    stream.flush()
+            small.append(bytes(-array.nbytes & 7))
+    if small:
+        send(b"".join(small))
     return HEADER.size + len(text) + size
 
 
-def read_message(stream: io.BufferedIOBase, limit: int) -> tuple[Message, int]:
+def read_message(stream: Readable, limit: int) -> tuple[Message, int]:
     """A frame's message, and the size of its payload, which the caller reads next."""
     header = stream.read(HEADER.size)
     if header[:4] != MAGIC[: len(header)]:
         raise ProtocolError(f"[pserver] expected a frame of plait's protocol, got {header!r}")
-    _expect_all("header", HEADER.size, len(header))
+    if len(header) != HEADER.size:
+        raise _cut_off("header", HEADER.size, len(header))
     _, version, length, size = HEADER.unpack(header)
     if version != VERSION:
         raise ProtocolError(
@@ -78,28 +99,30 @@ def read_message(stream: io.BufferedIOBase, limit: int) -> tuple[Message, int]:
             f"message and {limit:,} of arrays, got {length:,} and {size:,}"
         )
     text = stream.read(length)
-    _expect_all("message", length, len(text))
+    if len(text) != length:
+        raise _cut_off("message", length, len(text))
     try:
-        message = _decode(text.decode())
+        message, end = _decode(text.decode("ascii"))
     except (ValueError, RecursionError):
-        message = None
-    if type(message) is not dict:
+        message, end = None, 0
+    if type(message) is not dict or end != length:
         raise ProtocolError(f"[pserver] expected a JSON object in the frame, got {text[:40]!r}")
     return message, size
 
 
-def read_arrays(stream: io.BufferedIOBase, arrays: Sequence[Array]) -> None:
+def read_arrays(stream: Readable, arrays: Sequence[Array]) -> None:
     for array in arrays:
-        _expect_all("payload", array.nbytes, stream.readinto(array.data))
-        if padding := -array.nbytes & 7:
-            _expect_all("payload", padding, len(stream.read(padding)))
+        size = array.nbytes
+        if size and (got := stream.readinto(array.data.cast("B"))) != size:
+            raise _cut_off("payload", size, got)
+        if (padding := -size & 7) and (got := len(stream.read(padding))) != padding:
+            raise _cut_off("payload", padding, got)
 
 
-def _expect_all(part: str, expected: int, got: int) -> None:
-    if got != expected:
-        raise CutOffError(
-            f"[pserver] expected {expected:,} bytes of {part}, but the frame was cut off at {got:,}"
-        )
+def _cut_off(part: str, expected: int, got: int) -> CutOffError:
+    return CutOffError(
+        f"[pserver] expected {expected:,} bytes of {part}, but the frame was cut off at {got:,}"
+    )
 
 
 def field(message: Message, name: str, kind: type[_T]) -> _T:
@@ -139,22 +162,47 @@ class Payload:
 
 
 class Channel:
-    """A connected socket, buffered so that a small frame is one system call each way."""
+    """A connected socket, with a buffer that is cheaper than that of `socket.makefile`."""
 
     def __init__(self, connection: socket.socket) -> None:
-        self.socket = connection
-        self.reader = cast(io.BufferedReader, connection.makefile("rb", 1 << 14))
-        self.writer = cast(io.BufferedWriter, connection.makefile("wb", 1 << 14))
+        self.socket, self._unread = connection, b""
         self._poller = select.poll()
         self._poller.register(connection, select.POLLIN)
         self._pause = 1  # In frames. It doubles each time that polling finds nothing.
         self._frames_to_skip = 0
+
+    def send(self, data: bytes | memoryview) -> None:
+        """Unlike `sendall`, it times out only if the other side stops reading."""
+        while (count := self.socket.send(data[:_SEND_BYTES])) < len(data):
+            data = memoryview(data)[count:]
+
+    def wait(self) -> bool:
+        """Wait until there is something to read. Gives False if the stream has ended."""
+        self._unread = self._unread or self.socket.recv(BUFFER_BYTES)
+        return bool(self._unread)
+
+    def read(self, size: int) -> bytes:
+        data = self._unread
+        while len(data) < size and (more := self.socket.recv(max(size, BUFFER_BYTES))):
+            data += more
+        self._unread = data[size:]
+        return data[:size]
+
+    def readinto(self, target: memoryview) -> int:
+        size, data = len(target), self._unread
+        got = min(size, len(data))
+        target[:got], self._unread = data[:got], data[got:]
+        while got < size and (count := self.socket.recv_into(target[got:])):
+            got += count
+        return got
 
     def readable(self) -> bool:
         return bool(self._poller.poll(0))
 
     def frame_comes_soon(self) -> bool:
         """Poll for a moment, unless frames have lately taken longer than that."""
+        if self._unread:
+            return True
         if self._frames_to_skip:
             self._frames_to_skip -= 1
             return False
@@ -174,10 +222,9 @@ class Channel:
             socket.socket.shutdown(self.socket, socket.SHUT_RDWR)
 
     def close(self) -> None:
-        self.interrupt()  # First, so that the writer cannot block.
-        for part in (self.writer, self.reader, self.socket):
-            with contextlib.suppress(OSError):
-                part.close()
+        self.interrupt()
+        with contextlib.suppress(OSError):
+            self.socket.close()
 
 
 def tune(connection: socket.socket) -> None:

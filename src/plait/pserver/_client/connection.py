@@ -77,10 +77,12 @@ class Connection:
         """Send a request to each shard from `first` on, and only then read their replies."""
         if self._interrupted:
             raise DisconnectedError("[pserver] the client gave up this connection")
-        pairs = list(zip(self.links[first:], requests, strict=False))
-        for link, request in pairs:
+        links, replies = self.links[first:], []
+        for link, request in zip(links, requests, strict=False):
             link.send(request)
-        return [link.receive(request.targets) for link, request in pairs]
+        for link, request in zip(links, requests, strict=False):
+            replies.append(link.receive(request.targets))
+        return replies
 
     def check(self, replies: list[Message], first: int = 0) -> list[Message]:
         for link, reply in zip(self.links[first:], replies, strict=False):

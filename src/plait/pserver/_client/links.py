@@ -92,10 +92,11 @@ class Link:
     def send(self, request: Request) -> None:
         assert self._channel is not None
         message, arrays, targets = request
-        if self._sharing and (arrays or targets) and (shared := self._room_for(request)):
+        sizes = _wire.payload_size(arrays), _wire.payload_size(targets)
+        if self._sharing and max(sizes) >= _wire.BUFFER_BYTES and (shared := self._room(sizes)):
             message, arrays = message | {"shared": _shared.pack(shared.inbox, arrays)}, ()
         try:
-            _wire.write_frame(self._channel.writer, message, arrays)
+            _wire.write_frame(self._channel.send, message, arrays)
         except OSError as error:
             raise self._explained(error) from None
 
@@ -104,13 +105,13 @@ class Link:
         expected, shared = _wire.payload_size(targets), self._shared
         try:
             self._channel.frame_comes_soon()
-            reply, size = _wire.read_message(self._channel.reader, expected)
+            reply, size = _wire.read_message(self._channel, expected)
             got = size if shared is None else reply.get("shared", size)
             if got != (0 if "error" in reply else expected):
                 raise ProtocolError(f"[pull] expected {expected:,} bytes, got {got:,}")
             if size:
-                _wire.read_arrays(self._channel.reader, targets)
-            elif shared is not None:
+                _wire.read_arrays(self._channel, targets)
+            elif shared is not None and "shared" in reply:
                 _shared.unpack(shared.outbox, targets if got else ())
                 if "kept" in reply:
                     shared.swap()
@@ -138,9 +139,8 @@ class Link:
         if channel is not None:
             channel.close()
 
-    def _room_for(self, request: Request) -> _shared.SharedMemory | None:
-        """Shared memory that holds the request and its reply. Without it, they take the socket."""
-        sizes = _wire.payload_size(request.arrays), _wire.payload_size(request.targets)
+    def _room(self, sizes: tuple[int, int]) -> _shared.SharedMemory | None:
+        """Shared memory that holds a request and its reply. Without it, they take the socket."""
         if (shared := self._shared) is not None:
             if sizes[0] <= len(shared.inbox) and sizes[1] <= len(shared.outbox):
                 return shared

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from plait import _core
 from plait._base import Array
 from plait.pserver._client.links import Request
-from plait.pserver._wire import Action, Message
+from plait.pserver._wire import Action
 
 
 class Part(NamedTuple):
@@ -63,13 +63,14 @@ def requests_for(
 ) -> list[Request]:
     requests = []
     for shard in range(shards):
-        message: Message = {"op": "exchange", **orders, "push": [], "pull": []}
-        arrays: list[Array] = []
+        pushed, pulled, arrays, targets = [], [], [], []
         for table, action, parts in changes:
-            message["push"].append((table, parts[shard].rows, action))
+            pushed.append((table, parts[shard].rows, action))
             arrays += parts[shard].arrays
-        for pull in pulls:
-            message["pull"].append((pull.table, pull.parts[shard].rows))
-            arrays += pull.parts[shard].arrays
-        requests.append(Request(message, arrays, [pull.targets[shard] for pull in pulls]))
+        for table, parts, shares, _ in pulls:
+            pulled.append((table, parts[shard].rows))
+            arrays += parts[shard].arrays
+            targets.append(shares[shard])
+        message = {"op": "exchange", **orders, "push": pushed, "pull": pulled}
+        requests.append(Request(message, arrays, targets))
     return requests

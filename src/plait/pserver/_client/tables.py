@@ -19,6 +19,8 @@ from plait.pserver._wire import ASSIGN, DELETE, DROP, WHOLE
 if TYPE_CHECKING:
     from plait.pserver._client.client import Client
 
+_FLOAT32 = np.dtype(np.float32)
+
 
 class Table(KeptElsewhere):
     """What dense and sparse tables share."""
@@ -80,7 +82,10 @@ class Table(KeptElsewhere):
         raise NotImplementedError
 
     def _values(self, owner: str, given: Any, shape: tuple[int, ...]) -> Array:
-        values = as_array(owner, given, np.float32)
+        is_ready = (
+            type(given) is np.ndarray and given.dtype is _FLOAT32 and given.flags.c_contiguous
+        )
+        values: Array = given if is_ready else as_array(owner, given, np.float32)
         if values.shape != shape:
             what = "a gradient" if owner == "push" else "values"
             raise ValueError(
@@ -116,6 +121,7 @@ class DenseTable(Table):
         super().__init__(client, spec, shards)
         self._blocks = [spec.block(shard, shards) for shard in range(shards)]
         self._matrix = (spec.rows, spec.width)
+        self._whole = [Part(WHOLE, [])] * shards
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -143,7 +149,7 @@ class DenseTable(Table):
 
     def _cut(self, array: Array) -> list[Array]:
         matrix = array.reshape(self._matrix)
-        return [matrix[block] for block in self._blocks]
+        return [matrix] if self._shards == 1 else [matrix[block] for block in self._blocks]
 
     def _split(self, gradient: Any, owner: str = "push") -> list[Part]:
         if not isinstance(gradient, RowGradient):
@@ -156,10 +162,8 @@ class DenseTable(Table):
     def _plan(self, wanted: Any) -> Pull:
         if wanted is not None:
             raise TypeError(f"[pull] expected None for a dense table, got {describe(wanted)}")
-        weights = np.empty(self.shape, np.float32)
-        return Pull(
-            self.name, [Part(WHOLE, [])] * self._shards, self._cut(weights), lambda: weights
-        )
+        weights = np.empty(self._spec.shape, _FLOAT32)
+        return Pull(self.name, self._whole.copy(), self._cut(weights), lambda: weights)
 
 
 class SparseTable(Table):

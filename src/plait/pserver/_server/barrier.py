@@ -143,6 +143,8 @@ class Barrier:
 
     def blocking_push(self, trainer: Trainer) -> list[Trainer]:
         """The trainers that this one's next push must wait for."""
+        if self.sync:
+            return self.blocking_pull(trainer)
         if self._max_lead is None:
             return []
         return self._behind(trainer.step + 1 - self._max_lead)
@@ -165,14 +167,22 @@ class Barrier:
         self.left = [rank for rank in self.left if rank != trainer.rank]
 
     def _finish_rounds(self) -> None:
-        while self.sync and not self._behind(self._round + 1):
-            ahead = [trainer for trainer in self.trainers if trainer.step > self._round]
+        while self.sync:
+            ahead: list[Trainer] = []  # Those in the earliest round that has yet to finish.
+            for trainer in self.trainers:
+                if trainer.step <= self._round:
+                    if trainer.presence is not Presence.LEFT:
+                        return
+                elif not ahead or trainer.step < ahead[0].step:
+                    ahead = [trainer]
+                elif trainer.step == ahead[0].step:
+                    ahead.append(trainer)
             if not ahead:
                 return
-            self._round = min(trainer.step for trainer in ahead)
+            self._round = ahead[0].step
             pushes, arrival = [], None
             for trainer in ahead:
-                if trainer.step == self._round and trainer.pending is not None:
+                if trainer.pending is not None:
                     pushes.append(trainer.pending)
                     trainer.pending = None
                     if arrival is None or trainer.pushed_at < arrival:

@@ -57,16 +57,16 @@ class _Connection:
         """A client may be silent for as long as it likes between frames, but not inside one."""
         channel, session = self._channel, self._session
         if session.joined and channel.frame_comes_soon():
-            return bool(channel.reader.peek(1))
+            return channel.wait()
         channel.socket.settimeout(None if session.joined else session.timeout)
-        arrives = bool(channel.reader.peek(1))
+        arrives = channel.wait()
         channel.socket.settimeout(session.timeout)
         return arrives
 
     def _answer(self) -> None:
         channel, session = self._channel, self._session
         limit = self._shard.settings.max_frame if session.joined else 0
-        message, size = _wire.read_message(channel.reader, limit)
+        message, size = _wire.read_message(channel, limit)
         shared = self._shared if "shared" in message and not size else None
         payload = self._receive(size) if shared is None else self._in_memory(shared, message)
         session.outbox = None if shared is None else shared.outbox
@@ -90,7 +90,7 @@ class _Connection:
         if size > len(self._inbox):
             self._inbox = np.empty(size, np.uint8)
         payload = self._inbox[:size]
-        _wire.read_arrays(self._channel.reader, [payload])
+        _wire.read_arrays(self._channel, [payload])
         return payload
 
     def _in_memory(self, shared: _shared.SharedMemory, message: _wire.Message) -> Array:
@@ -106,12 +106,12 @@ class _Connection:
         if shared is None:
             if kept:
                 self._inbox, self._spare = self._spare, self._inbox
-            return _wire.write_frame(self._channel.writer, reply, arrays)
+            return _wire.write_frame(self._channel.send, reply, arrays)
         if kept:
             shared.swap()
             reply["kept"] = True
         size = reply["shared"] = _shared.pack(shared.outbox, arrays)
-        return _wire.write_frame(self._channel.writer, reply) + size
+        return _wire.write_frame(self._channel.send, reply) + size
 
     def _share(self, message: _wire.Message) -> _wire.Message:
         """Replace the shared memory. A client that could not open it gives no sizes."""
@@ -129,7 +129,7 @@ class _Connection:
 
 
 def _refuse(channel: _wire.Channel, error: Exception) -> None:
-    _wire.write_frame(channel.writer, to_reply(error))
+    _wire.write_frame(channel.send, to_reply(error))
     # Closing with bytes unread would reset the connection, and could take the reply with it.
     channel.socket.shutdown(socket.SHUT_WR)
     channel.socket.settimeout(_LINGER)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Container
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -16,13 +16,8 @@ from plait.pserver._wire import ASSIGN, DELETE, DROP, WHOLE, Message, Payload, f
 FindTable: TypeAlias = Callable[[str], Storage]
 
 
-class Selection(NamedTuple):
-    table: Storage
-    ids: Array | None  # None means all of a dense block.
-
-    @property
-    def rows(self) -> int:
-        return self.table.rows if self.ids is None else len(self.ids)
+# A table, the ids or `None` for all of a dense block, and the number of rows.
+Selection: TypeAlias = tuple[Storage, Array | None, int]
 
 
 def read_push(message: Message, payload: Payload, find: FindTable, summed: int) -> Push:
@@ -33,11 +28,11 @@ def read_push(message: Message, payload: Payload, find: FindTable, summed: int) 
     """
     push = []
     for name, rows, action in _entries(message, "push", 3):
-        table, ids = selection = _select(name, rows, payload, find)
+        table, ids, rows = _select(name, rows, payload, find)
         if action == DROP or (action == DELETE and table.spec.sparse):
             push.append(Change(table, action, ids, payload.floats(0, 0)))
             continue
-        values = payload.floats(selection.rows, table.spec.width)
+        values = payload.floats(rows, table.spec.width)
         norm = _core.euclidean_norm(values)
         if not math.isfinite(norm):
             raise non_finite_weights("assign", name) if action == ASSIGN else non_finite(name)
@@ -57,8 +52,12 @@ def read_push(message: Message, payload: Payload, find: FindTable, summed: int) 
 
 
 def read_pulls(message: Message, payload: Payload, find: FindTable, limit: int) -> list[Selection]:
-    pulls = [_select(name, rows, payload, find) for name, rows in _entries(message, "pull", 2)]
-    if (size := sum([4 * pull.rows * pull.table.spec.width for pull in pulls])) > limit:
+    pulls, size = [], 0
+    for name, rows in _entries(message, "pull", 2):
+        table, _, rows = selection = _select(name, rows, payload, find)
+        pulls.append(selection)
+        size += 4 * rows * table.spec.width
+    if size > limit:
         raise ValueError(
             f"[pull] expected at most max_frame={limit:,} bytes from one shard, got {size:,}"
         )
@@ -87,7 +86,7 @@ def _select(name: object, rows: object, payload: Payload, find: FindTable) -> Se
         raise ProtocolError(f"[pserver] expected a name and a count, got {describe([name, rows])}")
     table, ids = find(name), None if rows == WHOLE else payload.ids(rows)
     table.check(ids)
-    return Selection(table, ids)
+    return table, ids, table.rows if ids is None else rows
 
 
 def _entries(message: Message, name: str, length: int) -> list[list[Any]]:

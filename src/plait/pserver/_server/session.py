@@ -286,10 +286,9 @@ class Session:
     def _read(self, pulls: list[Selection]) -> list[Array]:
         self._wait_for_own_round()
         room, weights = None if self.outbox is None else Payload(self.outbox), []
-        for table, ids in pulls:
+        for table, ids, rows in pulls:
             if self._shard.run.tables.drops:  # One may have been dropped during the wait.
                 self._check_not_dropped(table)
-            rows = table.rows if ids is None else len(ids)
             out = None if room is None else room.floats(rows, table.spec.width)
             weights.append(table.read(ids, store=self._trainer is not None, out=out))
         return weights
@@ -351,7 +350,10 @@ class Session:
             self._shard.changed.notify_all()
 
     def _table(self, name: str) -> Storage:
-        table, private = self._shard.run.tables.get(name), self._private_tables.get(name)
+        table = self._shard.run.tables.get(name)
+        if table is not None and not self._private_tables:
+            return table
+        private = self._private_tables.get(name)
         if table is not None and private is not None:
             table.spec.check_same_shape(private.spec)
         if (found := table or private) is None:
