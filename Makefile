@@ -47,6 +47,7 @@ test-cluster: $(VENV)/.test dist
 soak: $(VENV)/.test
 	$(BIN)/python tests/pserver/soak.py $(SOAK)
 	$(BIN)/python tests/optim/interrupts.py 5000
+	$(BIN)/python tests/threads/batcher_soak.py $(if $(SOAK),100000,1000000)
 
 # The wheel is built from the source distribution, which shows that it needs no checkout.
 dist: dist/.built

@@ -51,8 +51,10 @@ nb::tuple backward(nb::handle tensor_class, const std::string& name, nb::list ou
   const Graph::Use use(graph);
   const auto find = [&](nb::handle tensor) {
     const Handle::InGraph& place = recorded(tensor, "a tensor");
-    if (place.graph != &graph)
-      fail(Fault::state, "expected tensors of one graph, got tensors of two");
+    if (place.graph != &graph) {
+      fail(Fault::state, "expected tensors of one graph, got tensors of two",
+           graph.advice_on_mixing.empty() ? "" : "; ", graph.advice_on_mixing);
+    }
     return graph.find(place);
   };
   GradientRequest request{.parameters = parameters};
@@ -139,6 +141,7 @@ void bind_graph(nb::module_& module) {
            })
       .def("_before_computing", set_hook<&Graph::before_computing>, "hook"_a.none())
       .def("_after_recording", set_hook<&Graph::after_recording>, "hook"_a.none())
+      .def_rw("_advice_on_mixing", &Graph::advice_on_mixing)
       .def("_export", export_graph)
       .def("_outline", export_outline)
       .def("_tally", tally);

@@ -125,6 +125,8 @@ void bind_weights(nb::module_& module) {
       .def_rw("eps_inside", &Coefficients::eps_inside)
       .def_rw("eps_outside", &Coefficients::eps_outside);
   module.def("update", update, "rule"_a, "coefficients"_a, "entries"_a, "hogwild"_a);
+  nb::class_<TableVersions>(module, "TableVersions").def(nb::init<>());
+  module.def("steps_taken", steps_taken);
   module.def("assign", assign);
   module.def("adopt", adopt);
   module.def("empty", empty);

@@ -46,7 +46,7 @@ Ref Graph::add_parameter(nb::handle owner, const std::shared_ptr<Weights>& weigh
 
 void Graph::drop_handle(const Place& place) noexcept try {
   if (try_to_take()) {
-    if (evaluator_ && is_uncut(place)) evaluator_->drop_handle(place.ref.node);
+    if (evaluator_ && is_uncut(place)) evaluator_->drop_handle(find(place).node);
     user_.store(0, std::memory_order_release);
   } else {
     std::lock_guard lock(dropped_mutex_);
@@ -60,16 +60,43 @@ void Graph::drop_handle(const Place& place) noexcept try {
 bool Graph::prepare_to_compute() {
   std::lock_guard lock(dropped_mutex_);
   for (const Place& place : dropped_) {
-    if (is_uncut(place)) evaluator_->drop_handle(place.ref.node);
+    if (is_uncut(place)) evaluator_->drop_handle(find(place).node);
   }
   dropped_.clear();
   return evaluator_->pending_work() >= work_worth_leaving;
 }
 
 void Graph::evaluate() {
+  std::unique_ptr<Compaction> compaction;
   Use use(*this);
+  if (!evaluator_->has_pending()) return;
   WithoutPython outside(prepare_to_compute());
   evaluator_->evaluate();
+  reclaim(compaction);
+}
+
+// Call it after an evaluation. The compaction may hold custom operations, which are Python's
+// objects, so the caller keeps it until it has Python again and its Use has ended.
+void Graph::reclaim(std::unique_ptr<Compaction>& compaction) {
+  if (evaluator_->has_pending() || !trigger_.is_due(tape_)) return;
+  compaction = std::make_unique<Compaction>(tape_);
+  std::vector<Origin> origins;
+  for (NodeId id : compaction->survivors()) {
+    origins.push_back(id < origins_.size() ? origins_[id] : Origin{cut_count_, id});
+  }
+  evaluator_->compact(*compaction);
+  origins_ = std::move(origins);
+  ++cut_count_;
+  recent_ = {};
+  // Every parameter survives, in order, and its place among the sources can only fall.
+  auto owner = parameters_.begin();
+  for (size_t source = 0; source < tape_.sources().size(); ++source) {
+    if (!tape_.sources()[source].weights) continue;
+    while (!*owner) ++owner;
+    const nb::handle moved = (owner++)->release();
+    parameters_[source] = nb::steal(moved);
+  }
+  trigger_.restart(tape_);
 }
 
 void Graph::check_finite(std::string origin) {
@@ -86,11 +113,15 @@ std::shared_ptr<Array> Graph::read(const Place& place) {
     if (tape_[find(place).node].state == Node::State::pending) hook = before_computing;
   }
   if (hook) call_python_with(hook);
+  std::unique_ptr<Compaction> compaction;
   Use use(*this);
   const Ref ref = find(place);
-  WithoutPython outside(prepare_to_compute() && tape_[ref.node].state != Node::State::ready);
+  const bool computes = tape_[ref.node].state != Node::State::ready;
+  WithoutPython outside(prepare_to_compute() && computes);
   evaluator_->compute(ref.node);
-  return Array::from_host(*ref.type, tape_.read(ref));
+  std::shared_ptr<Array> value = Array::from_host(*ref.type, tape_.read(ref));
+  if (computes) reclaim(compaction);
+  return value;
 }
 
 GradientResult Graph::backward(GradientRequest request) {
@@ -121,13 +152,18 @@ void Graph::truncate(NodeId length) {
   }
 }
 
+// Only a tape with gradients is ever cut back, and only one without is compacted.
 bool Graph::is_uncut(const Place& place) const {
-  return place.cuts == cut_count_ ||
+  return place.cuts == cut_count_ || !tape_.with_gradients ||
          place.ref.node < std::ranges::upper_bound(cuts_, place.cuts, {}, &Cut::number)->length;
 }
 
-void Graph::check_uncut(const Place& place) const {
-  if (is_uncut(place)) return;
+Ref Graph::find_older(const Place& place) const {
+  if (!tape_.with_gradients) {
+    const auto found = std::ranges::lower_bound(origins_, Origin{place.cuts, place.ref.node});
+    return {{NodeId(found - origins_.begin()), place.ref.offset}, place.ref.type};
+  }
+  if (is_uncut(place)) return place.ref;
   fail(Fault::state, "the expression is stale: the graph has been reverted to before it was made");
 }
 

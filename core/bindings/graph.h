@@ -25,7 +25,8 @@ class Graph {
     Graph& graph_;
   };
 
-  // Where a tensor lies, and how many times the tape had been cut back when it was made.
+  // Where a tensor's node was recorded, and how many times the tape had been cut back or compacted
+  // by then.
   struct Place {
     Ref ref;
     uint64_t cuts;
@@ -34,8 +35,7 @@ class Graph {
   // These need a Use.
   // Throws if the tensor has been cut off the tape.
   Ref find(const Place& place) const {
-    if (place.cuts != cut_count_) check_uncut(place);
-    return place.ref;
+    return place.cuts == cut_count_ ? place.ref : find_older(place);
   }
   Tape& tape() { return tape_; }
   Ref parameter(nb::handle owner, const std::shared_ptr<Weights>& weights, bool by_rows) {
@@ -51,7 +51,8 @@ class Graph {
   // Counts a new tensor of the user's, and gives its place.
   Place add_handle(Ref ref) {
     ++tape_[ref.node].handles;
-    return {ref, cut_count_};
+    if (ref.node >= origins_.size()) return {ref, cut_count_};
+    return {{{origins_[ref.node].node, ref.offset}, ref.type}, origins_[ref.node].cuts};
   }
   // The request is made from this graph's own tensors. Other Python threads may run meanwhile.
   GradientResult backward(GradientRequest request);
@@ -75,6 +76,9 @@ class Graph {
   // A tensor has died. Any thread may say so at any time.
   void drop_handle(const Place& place) noexcept;
 
+  // What to do instead of combining its tensors with another graph's, if not the usual advice.
+  std::string advice_on_mixing;
+
   // Hooks, which need a Use. One is called before a read that would have to compute, and the
   // other with each operation's result.
   nb::object before_computing;
@@ -89,6 +93,14 @@ class Graph {
   struct Cut {
     uint64_t number;
     NodeId length;
+  };
+
+  // Where a node that has outlived a compaction was recorded. Its tensors still name that place.
+  struct Origin {
+    auto operator<=>(const Origin&) const = default;
+
+    uint64_t cuts;
+    NodeId node;
   };
 
   // The leaf of a parameter that was used lately.
@@ -111,12 +123,13 @@ class Graph {
   }
   [[gnu::noinline]] Ref add_parameter(nb::handle owner, const std::shared_ptr<Weights>& weights,
                                       bool by_rows);
-  [[gnu::noinline]] void check_uncut(const Place& place) const;
+  [[gnu::noinline]] Ref find_older(const Place& place) const;
   [[gnu::noinline]] void wait_for_turn();
   [[noreturn]] void refuse_closed();
   void start_over();
   bool is_uncut(const Place& place) const;
   bool prepare_to_compute();
+  void reclaim(std::unique_ptr<Compaction>& compaction);
 
   Tape tape_;
   std::optional<Evaluator> evaluator_;
@@ -125,7 +138,9 @@ class Graph {
   std::array<Recent, 128> recent_;
   std::atomic<uint64_t> user_{0};
   uint64_t cut_count_ = 0;
-  std::vector<Cut> cuts_;  // Only those that no later one went below, so the lengths rise.
+  std::vector<Cut> cuts_;        // Only those that no later one went below, so the lengths rise.
+  std::vector<Origin> origins_;  // By node. Compaction keeps the nodes' order, so these are sorted.
+  CompactionTrigger trigger_;
   std::string closed_reason_;
   Evaluator::Counts final_counts_;
   std::mutex dropped_mutex_;

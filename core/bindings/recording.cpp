@@ -61,9 +61,9 @@ class Call {
       if (first && first->graph != place->graph) {
         // A closed graph has a more telling complaint.
         for (const auto* either : {first, place}) Graph::Use use(*either->graph);
-        fail(Fault::state,
-             "expected tensors of one graph, got tensors of two; plait.tensor(x) makes a constant "
-             "that any graph can use");
+        const std::string& advice = first->graph->advice_on_mixing;
+        fail(Fault::state, "expected tensors of one graph, got tensors of two; ",
+             advice.empty() ? "plait.tensor(x) makes a constant that any graph can use" : advice);
       }
       first = place;
     }

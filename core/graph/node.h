@@ -27,6 +27,7 @@ struct Ref : Operand {
 struct Node {
   enum class Kind : uint8_t {
     computed,
+    result,       // It was computed, and compaction has kept only its value.
     literal,      // One number, which the node itself holds.
     constant,     // An Array.
     weights,      // A parameter that is used whole.
@@ -51,6 +52,7 @@ struct Node {
     Operand* operands;
     uint32_t source;  // For a constant or a parameter: its place among the tape's sources.
     int64_t literal;
+    size_t bytes;  // For a result: the size of its buffer.
   };
   union {
     float* gradient = nullptr;  // During a backward pass.

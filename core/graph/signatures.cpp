@@ -64,4 +64,12 @@ void Signatures::clear() {
   entries_.clear();
 }
 
+void Signatures::swap_entries(Signatures& other) noexcept {
+  std::swap(recent_, other.recent_);
+  std::swap(entries_, other.entries_);
+  std::swap(signature_index_, other.signature_index_);
+  std::swap(batch_classes_, other.batch_classes_);
+  std::swap(batch_class_index_, other.batch_class_index_);
+}
+
 }  // namespace plait

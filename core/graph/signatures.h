@@ -83,6 +83,8 @@ class Signatures {
   Signature& operator[](size_t id) { return entries_[id]->signature; }
   // Keeps the types, which tensors still point to.
   void clear();
+  // Exchanges all but the types.
+  void swap_entries(Signatures& other) noexcept;
 
  private:
   struct Entry {

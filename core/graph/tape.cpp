@@ -24,9 +24,9 @@ uint64_t source_hash(const void* storage) {
 
 }  // namespace
 
-void Tape::index_source(uint32_t index) {
-  source_index_.insert(source_hash(storage_of(sources_[index])), index);
-}
+uint64_t Tape::Source::hash() const { return source_hash(storage_of(*this)); }
+
+void Tape::index_source(uint32_t index) { source_index_.insert(sources_[index].hash(), index); }
 
 Ref Tape::source_leaf(const void* storage, Node::Kind kind, const Type& type, auto make_source) {
   const uint32_t known = source_index_.find(source_hash(storage), [&](uint32_t index) {
@@ -43,6 +43,7 @@ Ref Tape::source_leaf(const void* storage, Node::Kind kind, const Type& type, au
 Ref Tape::constant(const std::shared_ptr<Array>& array) {
   return source_leaf(array.get(), Node::Kind::constant, array->type, [&](Ref leaf) {
     nodes_[leaf.node].value = array->data<std::byte>();
+    constant_bytes_ += array->type.bytes();
     return Source{array, nullptr, leaf};
   });
 }

@@ -14,6 +14,8 @@ class Tape {
  public:
   // A leaf's storage: one of the two, or for a placeholder neither.
   struct Source {
+    uint64_t hash() const;
+
     std::shared_ptr<Array> array;
     std::shared_ptr<Weights> weights;
     Ref leaf;
@@ -66,6 +68,8 @@ class Tape {
   const std::vector<Source>& sources() const { return sources_; }
   // Multiply-adds, or their worth, recorded so far.
   size_t work() const { return work_; }
+  // The size of the constants that it holds.
+  size_t constant_bytes() const { return constant_bytes_; }
 
   // Drops the nodes from `length` on, whose values must have been given back.
   void truncate(NodeId length);
@@ -82,6 +86,8 @@ class Tape {
   Signatures signatures;
 
  private:
+  friend class Compaction;
+
   Ref add_leaf(Node::Kind kind, const Type* type) {
     reserve();
     nodes_.append(
@@ -115,6 +121,7 @@ class Tape {
   Stack<Operand> operands_;
   std::vector<Source> sources_;
   HashIndex source_index_;
+  size_t constant_bytes_ = 0;
   size_t bound_sources_ = 0;
   std::optional<Snapshot> snapshot_;
   bool weights_ended_ = false;

@@ -54,6 +54,13 @@ class Rewrites {
   // covered. Each changed node is passed to `discard_value`, and is pending afterwards.
   NodeId undo(NodeId first, const std::function<void(Node&)>& discard_value);
 
+  // Gives up the means to undo. No node may still have operands that `replace` gave it.
+  void drop_log() {
+    rounds_.clear();
+    log_ = {};
+    operands_ = {};
+  }
+
   // For a scope, each node has the signature and the operands that it was recorded with.
   class AsRecorded {
    public:

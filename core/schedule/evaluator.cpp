@@ -9,6 +9,7 @@
 #include "graph/batch.h"
 #include "graph/trace.h"
 #include "passes/passes.h"
+#include "schedule/working_set.h"
 
 namespace plait {
 
@@ -39,14 +40,24 @@ void Evaluator::evaluate() {
   rewrite();
   forward_schedule_.reset();
   const bool whole_tape = counts_.kernel_calls == 0 && !any_failed_;
-  selected_.select_from(first_pending_,
-                        [](const Node& node) { return node.state == Node::State::pending; });
-  Schedule schedule = scheduler_.plan(selected_);
+  Schedule schedule = plan_pending(no_node);
   InterruptPoller interrupts;
+  for (NodeId end : cuts_for_cache(tape_, selected_, schedule)) {
+    const Schedule part = plan_pending(end);
+    for (std::span<NodeId> batch : part.batches) interrupts.advance(run(batch));
+    first_pending_ = end;
+    schedule.batches.clear();
+  }
   for (std::span<NodeId> batch : schedule.batches) interrupts.advance(run(batch));
   first_pending_ = NodeId(tape_.size());
   work_done_ = tape_.work();
   if (whole_tape && tape_.with_gradients) forward_schedule_ = std::move(schedule);
+}
+
+Schedule Evaluator::plan_pending(NodeId end) {
+  const auto is_pending = [](const Node& node) { return node.state == Node::State::pending; };
+  selected_.select_from(first_pending_, is_pending, end);
+  return scheduler_.plan(selected_);
 }
 
 // Gives the work that it did. If the batch fails, its members run one by one to find which do.
@@ -61,7 +72,8 @@ size_t Evaluator::run(std::span<NodeId> batch) {
   try {
     return attempt(batch, false);
   } catch (const Error& error) {
-    if (error.fault == Fault::memory) throw;
+    // Without gradients the graph may serve many requests, and one that is too large fails alone.
+    if (error.fault == Fault::memory && tape_.with_gradients) throw;
   }
   size_t work = 0;
   if (batch.size() > 1) {
@@ -115,9 +127,20 @@ void Evaluator::require_weights_of(const Node& node) const {
 }
 
 void Evaluator::recycle_if_unused(Node& node) {
-  if (node.uses > 0 || node.handles > 0 || !node.signature || node.is_shared() || !node.value)
-    return;
-  arena_.recycle(std::exchange(node.value, nullptr), node.signature->bytes);
+  if (node.uses == 0 && node.handles == 0 && !node.is_shared()) recycle(node);
+}
+
+void Evaluator::recycle(Node& node) {
+  if (!node.value || !(node.signature || node.kind == Node::Kind::result)) return;
+  arena_.recycle(std::exchange(node.value, nullptr),
+                 node.signature ? node.signature->bytes : node.bytes);
+}
+
+void Evaluator::compact(Compaction& compaction) {
+  compaction.apply([this](Node& node) { recycle(node); });
+  rewrites_.drop_log();
+  first_pending_ = first_unrewritten_ = NodeId(tape_.size());
+  any_failed_ = compaction.keeps_failed_nodes();
 }
 
 NodeId Evaluator::failed_input(NodeId id) const {
@@ -190,7 +213,7 @@ void Evaluator::require_kept_values() const {
 }
 
 void Evaluator::discard_value(Node& node) {
-  if (node.value) arena_.recycle(std::exchange(node.value, nullptr), node.signature->bytes);
+  recycle(node);
   node.state = Node::State::pending;
 }
 

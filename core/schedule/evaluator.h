@@ -1,5 +1,6 @@
 #pragma once
 
+#include "graph/compaction.h"
 #include "memory/arena.h"
 #include "passes/rewrites.h"
 #include "schedule/backward.h"
@@ -38,6 +39,9 @@ class Evaluator {
   // Brings back the nodes that the passes have removed, and runs no more passes.
   void undo_passes();
 
+  // Applies a compaction, and frees the values of the nodes that it drops. None may be pending.
+  void compact(Compaction& compaction);
+
   // Calls use(schedule) with batches for the whole tape, as it was recorded.
   void with_recorded_schedule(const std::function<void(const Schedule&)>& use);
 
@@ -52,12 +56,14 @@ class Evaluator {
   Counts counts() const { return {counts_.nodes + rewrites_.removed_count, counts_.kernel_calls}; }
 
  private:
+  Schedule plan_pending(NodeId end);
   size_t run(std::span<NodeId> batch);
   size_t attempt(std::span<const NodeId> batch, bool reporting);
   void require_weights_of(const Node& node) const;
   NodeId failed_input(NodeId id) const;
   void retry(NodeId failed);
   void recycle_if_unused(Node& node);
+  void recycle(Node& node);
   void discard_value(Node& node);
   void undo_rewrites(NodeId first);
   void require_kept_values() const;

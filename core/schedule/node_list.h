@@ -11,10 +11,11 @@ class NodeList {
 
   explicit NodeList(const Tape& tape) : tape_(tape) {}
 
-  // The computed nodes from `first` on that `wanted` accepts.
-  void select_from(NodeId first, auto wanted) {
+  // The computed nodes from `first` on, and before `end`, that `wanted` accepts.
+  void select_from(NodeId first, auto wanted, NodeId end = no_node) {
     restart();
-    for (NodeId id = first; id < tape_.size(); ++id) {
+    end = std::min(end, NodeId(tape_.size()));
+    for (NodeId id = first; id < end; ++id) {
       if (const Node& node = tape_[id]; node.signature && wanted(node)) add(id);
     }
   }

@@ -14,6 +14,8 @@ struct History {
   std::mutex mutex;
   std::list<Snapshot*> open;  // Oldest first.
   uint64_t snapshots = 0;
+  std::atomic<uint64_t> steps{0};
+  std::atomic<uint64_t> table_versions{0};  // How many TableVersions exist.
 };
 
 History& history() { return immortal<History>(); }
@@ -78,6 +80,11 @@ Snapshot::Rows Snapshot::rows(Weights& weights) {
   return {std::move(reading), held == held_.end() ? weights.current_ : held->second};
 }
 
+uint64_t steps_taken() { return history().steps; }
+
+TableVersions::TableVersions() { ++history().table_versions; }
+TableVersions::~TableVersions() { --history().table_versions; }
+
 Step::Step(std::vector<Target> targets, bool hogwild)
     : targets_(std::move(targets)), holds_(targets_.size()) {
   if (!hogwild) lock_in_order();
@@ -90,7 +97,8 @@ Step::Step(std::vector<Target> targets, bool hogwild)
       const Weights& weights = *target.weights;
       held[index] = !hogwild && weights.current_.use_count() > 1;
       target.before = weights.current_;
-      holds_[index].versioned = !hogwild && (target.extent != Extent::rows || weights.used_whole_);
+      holds_[index].versioned = !hogwild && (target.extent != Extent::rows || weights.used_whole_ ||
+                                             history().table_versions > 0);
       // Another thread may start to read at any moment, and must not have to wait.
       const bool watched = held[index] || newest > weights.served_ || weights.many_threads_;
       if (holds_[index].versioned && (watched || target.after)) in_place_ = false;
@@ -158,6 +166,7 @@ void Step::publish() {
       if (holds_[index].versioned) targets_[index].weights->current_ = targets_[index].after;
     }
   }
+  ++history().steps;
   targets_.clear();  // Before unlocking, or the next step would see these references and copy.
   holds_.clear();
 }

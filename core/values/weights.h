@@ -71,6 +71,17 @@ class Snapshot {
   std::unordered_map<uint64_t, std::shared_ptr<Array>> held_;
 };
 
+// How many steps have been taken on any weights. It rises before a step returns.
+uint64_t steps_taken();
+
+// While one of these exists, steps keep the old versions of tables for open snapshots too.
+class TableVersions {
+ public:
+  TableVersions();
+  ~TableVersions();
+  TableVersions(const TableVersions&) = delete;
+};
+
 // Changes several parameters at once. Construction takes the locks and all the memory needed.
 class Step {
  public:

@@ -33,12 +33,14 @@ if _typing.TYPE_CHECKING:
     from plait import testing as testing
     from plait import torch as torch
     from plait.cluster import distribute
-    from plait.parallel import map
+    from plait.parallel import Batcher, BatcherStats, imap, map
     from plait.profiling import profile
     from plait.saving import LoadReport, load, save
 
 __version__ = "0.1.0"
 __all__ = [
+    "Batcher",
+    "BatcherStats",
     "Gradients",
     "Graph",
     "LoadReport",
@@ -48,6 +50,7 @@ __all__ = [
     "distribute",
     "get_num_threads",
     "grad",
+    "imap",
     "instruction_set",
     "load",
     "map",
@@ -78,8 +81,11 @@ _LAZY_MODULES = {
     "torch",
 }
 _LAZY_NAMES = {
+    "Batcher": "parallel",
+    "BatcherStats": "parallel",
     "LoadReport": "saving",
     "distribute": "cluster",
+    "imap": "parallel",
     "load": "saving",
     "map": "parallel",
     "profile": "profiling",

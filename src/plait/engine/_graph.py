@@ -1,3 +1,4 @@
+import warnings
 from collections.abc import Iterable
 from typing import Any, NamedTuple, NoReturn, Protocol
 
@@ -79,6 +80,8 @@ class Graph(_core.Graph):
         if check_finite:
             self._after_recording(_debugging.check_finite)
         self._stream = _random.graph_stream(seed)
+        if type(self) is Graph:  # The subclass that traces a function computes nothing.
+            _warn_if_in_a_batch()
 
     def close(self) -> None:
         """Free the graph now. Its tensors can no longer be read or used."""
@@ -117,6 +120,17 @@ class Graph(_core.Graph):
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("[Graph] a graph cannot be copied or pickled; its tensors' values can")
+
+
+def _warn_if_in_a_batch() -> None:
+    example = _random.example_stream.get()
+    if example is not None and example[1:] == (_core.thread_number(), True):
+        warnings.warn(
+            "[Graph] a graph that is opened inside plait.map, imap or Batcher is not batched with "
+            "the other examples. Remove it, since they give the function a graph, and give an "
+            "inner map the outer one's settings; or ask for a batch of 1",
+            stacklevel=3,
+        )
 
 
 def graph_for(operand: _core.Handle | None = None) -> Graph | None:

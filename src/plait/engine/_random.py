@@ -24,7 +24,7 @@ def _mix(key: int, part: int) -> int:
 class Stream:
     """An endless supply of keys, and of streams below this one."""
 
-    __slots__ = ("_count", "_key")
+    __slots__ = ("__weakref__", "_count", "_key")
 
     def __init__(self, key: int) -> None:
         self._key = key
@@ -49,8 +49,10 @@ class _Streams:
 
 _streams = _Streams(int.from_bytes(os.urandom(8)))
 
-# Inside `plait.map`: the example's own stream, and the number of the thread that runs it.
-example_stream: ContextVar[tuple[Stream, int] | None] = ContextVar("plait.example", default=None)
+# Inside `plait.map`: the example's own stream, the number of the thread that runs it, and whether
+# it is meant to be batched with others.
+example_stream: ContextVar[tuple[Stream, int, bool] | None]
+example_stream = ContextVar("plait.example", default=None)
 
 
 def seed(number: int) -> None:

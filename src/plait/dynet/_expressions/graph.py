@@ -6,10 +6,11 @@ A current `plait.Graph`, such as that of `plait.map`, takes precedence over it.
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from plait import _core
 from plait.engine import Graph
-from plait.engine.internal import example_stream
+from plait.engine.internal import Stream, example_stream
 
 # Holds (graph, the number of the thread that made it, how many graphs that thread made before).
 own_graph: ContextVar[Any] = ContextVar("plait.dynet.graph", default=None)
@@ -52,7 +53,7 @@ def renew_graph() -> Graph | None:
     """Start the thread's next graph. Inside a `plait.Graph`, only reset its `GraphState`."""
     last_backward.set(None)
     if (borrowed := _core.graph_in(_core.current_graph)) is not None:
-        _states_by_example(borrowed).pop(example_stream.get(), None)
+        _states_by_example(borrowed).pop(_example_key(borrowed), None)
         return None
     if (old := _core.graph_in(own_graph)) is not None:
         old._close("the expression is stale: it was made before the last renew_cg()")
@@ -61,12 +62,20 @@ def renew_graph() -> Graph | None:
 
 def graph_state(graph: Graph) -> GraphState:
     """The current example's state. Examples of a `plait.map` share a graph, but not a state."""
-    states, example = _states_by_example(graph), example_stream.get()
-    return states.get(example) or states.setdefault(example, GraphState(example is not None))
+    states, key = _states_by_example(graph), _example_key(graph)
+    return states.get(key) or states.setdefault(key, GraphState(key is not graph._stream))
 
 
-def _states_by_example(graph: Graph) -> dict[object, GraphState]:
-    states: dict[object, GraphState] = vars(graph).setdefault("_dynet_states", {})
+def _example_key(graph: Graph) -> Stream:
+    example = example_stream.get()
+    return graph._stream if example is None else example[0]
+
+
+def _states_by_example(graph: Graph) -> WeakKeyDictionary[Stream, GraphState]:
+    """Its keys are weak, since a graph outlives the examples that pass through it."""
+    states: WeakKeyDictionary[Stream, GraphState] | None = vars(graph).get("_dynet_states")
+    if states is None:
+        states = vars(graph)["_dynet_states"] = WeakKeyDictionary()
     return states
 
 

@@ -1,0 +1,260 @@
+"""The continuous batcher behind `map`, `imap` and `Batcher`.
+
+Each example runs in a greenlet, and records into a graph that it shares with the others. It is
+suspended when it reads a value. A round resumes the suspended examples, starts new ones in the
+places of those that ended, and computes what all of them recorded.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from contextvars import Context
+from typing import Any, Generic, TypeVar
+
+import greenlet
+
+from plait import _core
+from plait._base import describe, whole_number
+from plait.engine import Graph
+from plait.engine.internal import Stream, example_stream, graph_stream
+
+_MOST_THREADS = 1024
+# A graph takes this many batches' worth of examples, and then another takes over. That limits
+# what only the end of a graph frees, such as the rows that it has fetched from a server.
+_BATCHES_PER_GRAPH = 64
+
+
+class Stopped(BaseException):
+    """An example has failed, or the user has pressed Ctrl-C."""
+
+
+class Example:
+    """One call of the function, from its argument to its result or its error."""
+
+    __slots__ = ("argument", "cancelled", "context", "done", "error", "number", "result")
+
+    def __init__(self, number: int, argument: Any, context: Context) -> None:
+        self.number, self.argument, self.context = number, argument, context
+        self.result: Any = None
+        self.error: BaseException | None = None
+        self.done = False
+        self.cancelled = False  # Any thread may set it. The example then stops at its next read.
+
+    def take_error(self) -> BaseException | None:
+        """The error's traceback leads back here, and that cycle would keep the graph alive."""
+        error, self.error = self.error, None
+        return error
+
+
+_Example = TypeVar("_Example", bound=Example)
+
+
+class _Cohort:
+    """The examples that share a graph, and so one version of the weights."""
+
+    def __init__(self, graph: Graph, options: Mapping[str, Any], steps: int) -> None:
+        self.graph, self.options, self.steps = graph, options, steps
+        self.seats: list[_Seat] = []
+        self.admitted = 0
+
+
+class _Seat(greenlet.greenlet):  # type: ignore[misc]
+    """Runs one example after another, since a new greenlet costs more than a small example."""
+
+    __slots__ = ("cohort", "example", "may_wait")
+
+
+def _run_calls() -> None:
+    while True:
+        greenlet.getcurrent().parent.switch()()
+
+
+def _wait_for_the_round() -> None:
+    current = greenlet.getcurrent()
+    if type(current) is _Seat and current.may_wait:
+        current.parent.switch()
+
+
+class Runner(Generic[_Example]):
+    """Batches examples on one thread. A round is `resume`, `start` and then `compute`.
+
+    Args:
+        size: The most examples in a round.
+        options: The arguments of each `Graph`.
+        stream: Example number n draws from its nth child.
+        finished: Called with each example as it ends.
+        stop: Once it is set, `resume` and `start` raise `Stopped`.
+    """
+
+    def __init__(
+        self,
+        function: Callable[[Any], Any],
+        size: int,
+        options: Mapping[str, Any],
+        stream: Stream,
+        finished: Callable[[_Example], None],
+        stop: threading.Event,
+    ) -> None:
+        self._function, self._size, self._options, self._stream = function, size, options, stream
+        self._finished, self._stop = finished, stop
+        self._thread = _core.thread_number()
+        self._cohorts: list[_Cohort] = []
+        self._open: _Cohort | None = None  # The one that new examples join.
+        self._outer_graph: Graph | None = None
+        self._seats: list[_Seat] = []
+        self._free_seats: list[_Seat] = []
+        self.running = 0
+
+    @property
+    def room(self) -> int:
+        """How many examples can start in this round."""
+        # A graph with gradients keeps all its values, so it takes one batch and no more.
+        return 0 if self._options["grad"] and self.running else self._size - self.running
+
+    def resume(self) -> None:
+        """Run each suspended example up to its next read, or to its end."""
+        here, stopped = greenlet.getcurrent(), self._stop.is_set
+        if self._seats and self._seats[0].parent is not here:
+            for seat in self._seats:
+                seat.parent = here
+        for cohort in self._cohorts:
+            seats, cohort.seats = cohort.seats, []
+            for seat in seats:
+                if stopped():
+                    raise Stopped
+                if seat.example.cancelled:
+                    self._interrupt(seat)
+                else:
+                    seat.switch()
+                if seat.example.done:
+                    self._vacate(seat)
+                else:
+                    cohort.seats.append(seat)
+
+    def start(self, examples: Iterable[_Example]) -> None:
+        """Run each up to its first read, or to its end. There must be room for them."""
+        cohort = None
+        for example in examples:
+            if self._stop.is_set():
+                raise Stopped
+            cohort = cohort or self._cohort_to_join()
+            cohort.admitted += 1
+            seat = self._free_seats.pop() if self._free_seats else self._new_seat()
+            seat.example, seat.cohort, seat.may_wait = example, cohort, True
+            seat.gr_context = example.context
+            self.running += 1
+            seat.switch(self._run_example)
+            if example.done:
+                self._vacate(seat)
+            else:
+                cohort.seats.append(seat)
+
+    def compute(self) -> None:
+        for cohort in self._cohorts:
+            if cohort.graph is self._outer_graph:
+                _wait_for_the_round()
+            else:
+                cohort.graph._evaluate()
+        self._cohorts = [each for each in self._cohorts if each.seats or each is self._open]
+
+    def retire_graph(self) -> None:
+        """Give later examples a new graph. This one lets go of its weights once it is unused."""
+        self._open = None
+        self._cohorts = [cohort for cohort in self._cohorts if cohort.seats]
+
+    def close(self) -> None:
+        """Stop the suspended examples, whose `finally` blocks run. What they raise is dropped."""
+        for seat in self._seats:
+            # Only its own thread can switch to a greenlet. That thread unwinds it some time later.
+            with contextlib.suppress(greenlet.error, ValueError):
+                seat.parent = greenlet.getcurrent()
+                if seat.example is not None and not seat.example.done:
+                    self._interrupt(seat)
+                    seat.example.take_error()
+                seat.example = seat.cohort = None
+                seat.throw()
+        self._seats, self._free_seats, self._cohorts, self._open = [], [], [], None
+
+    def _run_example(self) -> None:
+        seat = greenlet.getcurrent()
+        example = seat.example
+        try:
+            example_stream.set((self._stream.child(example.number), self._thread, self._size > 1))
+            with seat.cohort.graph:
+                example.result = self._function(example.argument)
+        except greenlet.GreenletExit:
+            if seat.may_wait:
+                example.error = RuntimeError(f"example {example.number} raised GreenletExit")
+        except BaseException as error:
+            example.error = error
+        example.done = True
+
+    def _new_seat(self) -> _Seat:
+        seat = _Seat(_run_calls)
+        seat.example, seat.may_wait = None, False
+        self._seats.append(seat)
+        seat.switch()
+        return seat
+
+    def _vacate(self, seat: _Seat) -> None:
+        example = seat.example
+        seat.example = seat.cohort = seat.gr_context = None
+        self._free_seats.append(seat)
+        self.running -= 1
+        self._finished(example)
+
+    def _interrupt(self, seat: _Seat) -> None:
+        seat.may_wait = False
+        seat.throw()
+
+    def _cohort_to_join(self) -> _Cohort:
+        steps, cohort = _core.steps_taken(), self._open
+        limit = 1 if self._options["grad"] else _BATCHES_PER_GRAPH * self._size
+        if cohort is None or cohort.steps != steps or cohort.admitted >= limit:
+            cohort = self._open = _Cohort(self._graph_for(steps), self._options, steps)
+            self._cohorts.append(cohort)
+        return cohort
+
+    def _graph_for(self, steps: int) -> Graph:
+        # A map inside an example joins that example's graph, and so batches with the others' maps.
+        outer = greenlet.getcurrent()
+        cohort: _Cohort | None = outer.cohort if type(outer) is _Seat else None
+        may_join = cohort and (cohort.options, cohort.steps) == (self._options, steps)
+        if cohort and may_join and not self._options["grad"]:
+            self._outer_graph = cohort.graph
+            return cohort.graph
+        graph = new_graph(self._options)
+        graph._before_computing(_wait_for_the_round)
+        if self._options["grad"]:
+            graph._advice_on_mixing = (
+                f"plait.map(grad=True) starts a new graph after every {self._size} examples, so "
+                "pass batch=len(examples), or take each batch's gradients and add those"
+            )
+        return graph
+
+
+def new_graph(options: Mapping[str, Any]) -> Graph:
+    # Examples have their own random streams. An unseeded graph would use up a graph number, and
+    # so change the random numbers of later graphs.
+    return Graph(seed=0, **options)
+
+
+def stream_for(owner: str, seed: int | None) -> Stream:
+    if seed is not None:
+        return graph_stream(whole_number(owner, "a seed", seed))
+    outer = example_stream.get()
+    if outer is not None and outer[1] == _core.thread_number():
+        return outer[0].next_child()
+    return graph_stream(None)
+
+
+def check_function(owner: str, function: object) -> None:
+    if not callable(function):
+        raise TypeError(f"[{owner}] expected a function, got {describe(function)}")
+
+
+def thread_count(owner: str, threads: int) -> int:
+    threads = whole_number(owner, "a number of threads", threads, least=1)
+    if threads > _MOST_THREADS:
+        raise ValueError(f"[{owner}] expected at most {_MOST_THREADS} threads, got {threads}")
+    return threads
