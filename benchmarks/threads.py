@@ -1,4 +1,4 @@
-"""Two threads against one, the memory that threads add, and `plait.map` against a plain loop.
+"""Two threads against one, and the memory that threads add.
 
 Run it on two idle cores, once on each kind of Python.
 """
@@ -97,30 +97,6 @@ def two_threads(sentences, width):
         )
 
 
-def parser_through_map(sentences):
-    model, held_out = example.train(sentences[512:], epochs=1), sentences[:512]
-    parses = {}
-
-    def rate(way, parse_all):
-        start = time.perf_counter()
-        parses[way] = parse_all()
-        return len(held_out) / (time.perf_counter() - start)
-
-    def alone(sentence):
-        with plait.Graph(train=False, grad=False):
-            return model.parse(sentence)
-
-    for threads in (1, 2):
-        batched = partial(plait.map, model.parse, held_out, threads=threads)
-        compare(
-            f"Parsing: one sentence at a time, `plait.map(threads={threads})`",
-            partial(rate, "loop", lambda: [alone(sentence) for sentence in held_out]),
-            partial(rate, "map", batched),
-        )
-    same = sum(a == b for a, b in zip(parses["loop"], parses["map"], strict=True))
-    return f"{same} of {len(held_out)} parses are the same."
-
-
 def resident_megabytes():
     return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / 1e6
 
@@ -172,7 +148,7 @@ def main():
     print("| Sentences a second | First | Second | Ratio |\n|---|---:|---:|---:|")
     for width in args.widths:
         two_threads(sentences, width)
-    print(f"\n{parser_through_map(sentences)}")
+    print()
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
         print(fresh.submit(memory_of_threads).result())
 

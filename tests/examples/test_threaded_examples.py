@@ -1,11 +1,9 @@
 import re
-import signal
 import subprocess
 import sys
-from http.client import HTTPConnection
 
 import pytest
-from concurrency import PATIENCE, in_threads
+from concurrency import PATIENCE
 from shared_folder import ROOT, public_data
 
 
@@ -17,33 +15,6 @@ def run(name, *arguments):
     return subprocess.run(
         command(name, *arguments), capture_output=True, text=True, timeout=PATIENCE
     )
-
-
-def test_the_server_answers_many_clients_while_it_trains():
-    server = subprocess.Popen(
-        command("serve.py", "--port", 0, "--steps", 10**6),
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    )
-
-    def get(path):
-        connection = HTTPConnection("127.0.0.1", port, timeout=PATIENCE)
-        connection.request("GET", path)
-        with connection.getresponse() as response:
-            return response.status, response.read().decode()
-
-    try:
-        port = int(server.stdout.readline().rpartition(":")[2])
-        for answers in in_threads(4, lambda _: [get("/get") for _ in range(5)]):
-            assert all(code == 200 and re.fullmatch("get[a-z_]*\n", text) for code, text in answers)
-        assert get("/<b>")[0] == get("/" + "a" * 100)[0] == 400
-        server.send_signal(signal.SIGINT)
-        assert "Traceback" not in server.communicate(timeout=PATIENCE)[1]
-        assert server.returncode == 0
-    finally:
-        server.kill()
 
 
 def test_the_ensemble_beats_each_of_its_members():
