@@ -1,6 +1,4 @@
 // The kernels against plain double arithmetic. It needs no Python, so it also runs under qemu.
-#include "kernels/kernels.h"
-
 #include <cmath>
 #include <cstdio>
 #include <functional>
@@ -8,6 +6,9 @@
 #include <random>
 #include <string>
 #include <vector>
+
+#include "backend/cpu/processor.h"
+#include "ops/functions.h"
 
 namespace {
 
@@ -41,6 +42,43 @@ double slope(const std::function<double(double)>& f, double x) {
   return (f(x + 1e-7) - f(x - 1e-7)) / 2e-7;
 }
 
+// Evaluates one output at each element. An input of one element stands for all of them.
+Floats mapped(const ExpressionBuilder& builder, Scalar output, std::vector<Floats> inputs) {
+  const Expression expression = builder.finish({&output, 1});
+  Floats result(inputs[0].size(), NAN);
+  Map map{.expression = &expression, .domain = DType::float32, .wanted = 1};
+  map.blocks.push_back({1, uint32_t(result.size())});
+  const auto add_argument = [&](Floats& values) {
+    map.dtypes.push_back(DType::float32);
+    map.arguments.push_back(
+        {reinterpret_cast<std::byte*>(values.data()), 0, values.size() != result.size(), false});
+  };
+  for (uint16_t input : expression.inputs) add_argument(inputs[input]);
+  add_argument(result);
+  host().submit(map);
+  return result;
+}
+
+// Checks a function's value, and its gradient for each operand. The second operand is broadcast.
+void test_function(const std::string& name, const Floats& a, float b,
+                   const std::function<double(double, double)>& f) {
+  const Function& function = function_named(name);
+  const Floats dy = random_floats(a.size());
+  ExpressionBuilder builder;
+  const Function::Scalars x{builder.input(0), builder.input(1)};
+  const Scalar y = function.value(x);
+  expect(name, mapped(builder, y, {a, {b}}), [&](size_t i) { return f(a[i], b); });
+  if (!function.gradients) return;
+  const Function::Scalars gradients = function.gradients(x, y, builder.input(2));
+  for (size_t operand = 0; operand < function.arity; ++operand) {
+    const auto want = [&](size_t i) {
+      return dy[i] * (operand == 0 ? slope([&](double v) { return f(v, b); }, a[i])
+                                   : slope([&](double v) { return f(a[i], v); }, b));
+    };
+    expect(name + " backward", mapped(builder, gradients[operand], {a, {b}, dy}), want, 1e-5);
+  }
+}
+
 void test_unary(size_t count) {
   const std::map<std::string, std::function<double(double)>> references = {
       {"negative", [](double x) { return -x; }},
@@ -48,27 +86,23 @@ void test_unary(size_t count) {
       {"square", [](double x) { return x * x; }},
       {"sqrt", [](double x) { return std::sqrt(x); }},
       {"exp", [](double x) { return std::exp(x); }},
+      {"expm1", [](double x) { return std::expm1(x); }},
       {"log", [](double x) { return std::log(x); }},
+      {"log1p", [](double x) { return std::log1p(x); }},
       {"tanh", [](double x) { return std::tanh(x); }},
       {"sigmoid", logistic},
       {"relu", [](double x) { return std::max(x, 0.0); }},
+      {"gelu", [](double x) { return x * std::erfc(-x / std::sqrt(2)) / 2; }},
       {"softplus", [](double x) { return std::log1p(std::exp(x)); }},
       {"erf", [](double x) { return std::erf(x); }},
       {"sin", [](double x) { return std::sin(x); }},
       {"cos", [](double x) { return std::cos(x); }},
       {"floor", [](double x) { return std::floor(x); }},
   };
-  for (const UnaryKernel* kernel = k.unary; kernel->name; ++kernel) {
-    const std::string name = kernel->name;
-    const auto& f = references.at(name);
-    const Floats x = random_floats(count, name == "sqrt" || name == "log" ? 0.1f : -6, 6);
-    const Floats dy = random_floats(count);
-    Floats y(count), dx(count, 1);
-    kernel->forward(x.data(), y.data(), count);
-    expect(name, y, [&](size_t i) { return f(x[i]); });
-    if (!kernel->backward) continue;
-    kernel->backward(x.data(), y.data(), dy.data(), {dx.data()}, count);
-    expect(name + " backward", dx, [&](size_t i) { return 1 + dy[i] * slope(f, x[i]); }, 1e-5);
+  for (const auto& [name, f] : references) {
+    const bool positive = name == "sqrt" || name.starts_with("log");
+    test_function(name, random_floats(count, positive ? 0.1f : -6, 6), 0,
+                  [&f](double a, double) { return f(a); });
   }
 }
 
@@ -82,21 +116,8 @@ void test_binary(size_t count) {
       {"maximum", [](double a, double b) { return std::max(a, b); }},
       {"minimum", [](double a, double b) { return std::min(a, b); }},
   };
-  const Floats a = random_floats(count, 0.5, 2), b = random_floats(1, 0.5, 2), dy(count, 1);
-  for (const BinaryKernel* kernel = k.binary; kernel->name; ++kernel) {
-    const auto& f = references.at(kernel->name);
-    const Run left{a.data(), false}, right{b.data(), true};
-    Floats y(count), da(count), db(1);
-    kernel->forward(left, right, y.data(), count);
-    kernel->backward[0](left, right, dy.data(), {da.data(), true}, count);
-    kernel->backward[1](left, right, dy.data(), {db.data(), true}, count);
-    double summed = 0;
-    for (float x : a) summed += slope([&](double v) { return f(x, v); }, b[0]);
-    expect(kernel->name, y, [&](size_t i) { return f(a[i], b[0]); });
-    expect(
-        kernel->name, da,
-        [&](size_t i) { return slope([&](double v) { return f(v, b[0]); }, a[i]); }, 1e-5);
-    expect(kernel->name, db, [&](size_t) { return summed; }, 1e-4);
+  for (const auto& [name, f] : references) {
+    test_function(name, random_floats(count, 0.5, 2), random_floats(1, 0.5, 2)[0], f);
   }
 }
 
@@ -104,41 +125,40 @@ void test_softmax(size_t count) {
   const Floats x = random_floats(count, -20, 20);
   double sum = 0, squares = 0;
   for (double value : x) sum += std::exp(value), squares += value * value;
-  Floats y(count), logs(count);
-  k.softmax(x.data(), y.data(), count);
-  k.log_softmax(x.data(), logs.data(), count);
-  expect("softmax", y, [&](size_t i) { return std::exp(double(x[i])) / sum; });
-  expect("log_softmax", logs, [&](size_t i) { return x[i] - std::log(sum); });
-  expect("logsumexp", {k.logsumexp(x.data(), count)}, [&](size_t) { return std::log(sum); });
+  const auto normalized = [&](Normalize::Kind kind, size_t results) {
+    Floats y(results), saved(Normalize::saved_per_row);
+    k.normalize(kind, false, {1, count, x.data(), y.data(), saved.data()}, 0, 1);
+    return y;
+  };
+  using enum Normalize::Kind;
+  expect("softmax", normalized(softmax, count),
+         [&](size_t i) { return std::exp(double(x[i])) / sum; });
+  expect("log_softmax", normalized(log_softmax, count),
+         [&](size_t i) { return x[i] - std::log(sum); });
+  expect("logsumexp", normalized(logsumexp, 1), [&](size_t) { return std::log(sum); });
   expect("sum_squares", {float(k.sum_squares(x.data(), count))}, [&](size_t) { return squares; });
 }
 
-void test_cells(size_t width) {
-  const Floats gates = random_floats(4 * width), more = random_floats(3 * width),
-               old = random_floats(width);
+void test_lstm(size_t width) {
+  const Floats gates = random_floats(4 * width), old = random_floats(width);
+  const float forget_bias = 1;
   const auto gate = [&](size_t which, size_t i) { return double(gates[which * width + i]); };
   const auto cell = [&](size_t i) {
     return logistic(gate(1, i) + 1) * old[i] + logistic(gate(0, i)) * std::tanh(gate(3, i));
   };
-  Floats state(width), new_cell(width), kept(5 * width);
-  k.lstm(gates.data(), old.data(), 1, state.data(), new_cell.data(), kept.data(), width);
+  Floats state(width), new_cell(width), saved(LstmCells::saved_per_element * width);
+  const LstmCells::Row row{width, gates.data(), &forget_bias,    old.data(),
+                           false, state.data(), new_cell.data(), saved.data()};
+  k.lstm_cells(&row, 1, false);
   expect("lstm", state, [&](size_t i) { return logistic(gate(2, i)) * std::tanh(cell(i)); });
   expect("lstm cell", new_cell, cell);
-  k.gru(gates.data(), more.data(), old.data(), state.data(), width);
-  expect("gru", state, [&](size_t i) {
-    const double reset = logistic(gate(0, i) + more[i]),
-                 keep = logistic(gate(1, i) + more[width + i]);
-    return keep * old[i] + (1 - keep) * std::tanh(gate(2, i) + reset * more[2 * width + i]);
-  });
 }
 
 void test_adam(size_t count) {
-  const UpdateKernel* adam = k.updates;
-  while (adam->name != std::string("adam")) ++adam;
   const Floats weights = random_floats(count), gradient = random_floats(count);
   Floats updated(count), mean(count, 1), square(count, 2);
-  adam->apply(
-      {.rate = 0.1f, .beta1 = 0.5f, .beta2 = 0.75f},
+  k.update[find_update_rule("adam")](
+      {.rate = 0.1f, .beta1 = 0.5, .beta2 = 0.75},
       {weights.data(), updated.data(), gradient.data(), {mean.data(), square.data()}, count});
   expect("adam", updated, [&](size_t i) {
     const double g = gradient[i];
@@ -156,20 +176,24 @@ std::vector<T*> rows_of(T* data, size_t count, size_t width) {
 void test_product(size_t rows, size_t inner, size_t columns) {
   const Floats a = random_floats(rows * inner), b = random_floats(inner * columns),
                bias = random_floats(columns);
-  Floats scratch(product_scratch_floats), packed(inner * (columns + k.panel_width));
+  Floats packed(inner * (columns + k.panel_width));
   const std::vector<const float*> addend(rows, bias.data());
   const auto b_rows = rows_of(b.data(), inner, columns);
-  k.pack({Matrix::transposed, inner, columns, b.data(), nullptr}, packed.data());
+  k.pack({Matrix::transposed, inner, columns, b.data(), inner}, packed.data());
   for (auto layout : {Matrix::plain, Matrix::transposed, Matrix::packed, Matrix::scattered}) {
     const bool outer = layout == Matrix::scattered;
     const bool flipped = layout == Matrix::transposed || layout == Matrix::packed;
     const auto left = outer ? rows_of(a.data(), inner, rows) : rows_of(a.data(), rows, inner);
-    const Matrix right{layout, inner, columns, layout == Matrix::packed ? packed.data() : b.data(),
+    const Matrix right{layout,
+                       inner,
+                       columns,
+                       layout == Matrix::packed ? packed.data() : b.data(),
+                       flipped ? inner : columns,
                        outer ? b_rows.data() : nullptr};
     Floats result(rows * columns);
     const auto out = rows_of(result.data(), rows, columns);
     k.multiply({left.data(), outer, rows, right, out.data(), addend.data()}, {0, rows, 0, columns},
-               scratch.data());
+               scratch());
     const auto element = [&](size_t at) {
       const size_t i = at / columns, j = at % columns;
       double sum = bias[j];
@@ -186,8 +210,8 @@ void test_product(size_t rows, size_t inner, size_t columns) {
 }  // namespace
 
 int main() {
-  for (size_t count : {1, 2, 3, 4, 7, 8, 15, 16, 17, 50, 129}) {
-    for (auto test : {test_unary, test_binary, test_softmax, test_cells, test_adam}) test(count);
+  for (size_t count : {1, 2, 3, 4, 7, 8, 15, 16, 17, 50, 129, 600}) {
+    for (auto test : {test_unary, test_binary, test_softmax, test_lstm, test_adam}) test(count);
   }
   for (size_t rows : {1, 2, 3, 6, 7, 13, 38}) {
     for (size_t inner : {1, 5, 33, 260}) {
