@@ -17,6 +17,12 @@
 
 namespace plait {
 
+// How an array holds its elements. An int8 array is an Int8Matrix, and its dtype is float32.
+enum class Storage : uint8_t { plain, int8 };
+
+// What a product rounds both of its sides to. Its sums are always float32.
+enum class Precision : uint8_t { float32, bfloat16 };
+
 // Where a result goes, or nowhere if `data` is null.
 struct Destination {
   float* data = nullptr;
@@ -120,6 +126,8 @@ struct Gather {
     size_t count;
     AxisExtents extents;
     bool wraps;  // Whether a negative index counts from the end.
+    // If int8, `whole` is a matrix whose rows are picked, and null `indices` pick them all.
+    Storage storage = Storage::plain;
   };
 
   void clear() { dtype = DType::float32, scatter = false, items.clear(); }
@@ -238,7 +246,7 @@ class PackedCopies {
   void clear() {
     std::lock_guard lock(mutex);
     ++version;
-    copies[0] = copies[1] = {};
+    copies[0] = copies[1] = narrow_copies[0] = narrow_copies[1] = {};
   }
 
   // While the host has a view of the matrix it might write there, so no copy is used or kept.
@@ -251,7 +259,8 @@ class PackedCopies {
     size_t demand = 0;
   };
   std::mutex mutex;
-  Packed copies[2];  // Plain, transposed.
+  Packed copies[2];         // Plain, transposed.
+  Packed narrow_copies[2];  // The same, in bfloat16 or int8.
   size_t version = 0;
   std::atomic<size_t> views = 0;
 };
@@ -279,6 +288,8 @@ struct Product {
     Matrix right;
     PackedCopies* packed = nullptr;  // Given if the matrix is the whole of a stored array.
     Overlap overlap = Overlap::none;
+    Storage storage = Storage::plain;  // If int8, the matrix is the whole of a stored array.
+    Precision precision = Precision::float32;
   };
 
   void add_row(const float* row, float* result, const float* term) {

@@ -126,6 +126,11 @@ void bind_graph(nb::module_& module) {
            "passes"_a)
       .def("__enter__", enter_graph)
       .def("__exit__", exit_graph)
+      .def("_use_bfloat16",
+           [](Graph& self) {
+             const Graph::Use use(self);
+             self.tape().precision = Precision::bfloat16;
+           })
       .def("_evaluate", &Graph::evaluate)
       .def("_check_finite", &Graph::check_finite, "origin"_a)
       .def("_release_weights", &Graph::release_weights, "renewable"_a)

@@ -1,6 +1,8 @@
+#include <nanobind/ndarray.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "backend/int8_matrix.h"
 #include "base/error.h"
 #include "bindings/arrays.h"
 #include "bindings/bind.h"
@@ -84,7 +86,7 @@ nb::list read_together(const std::vector<nb::object>& parameters) {
     arrays = Weights::together(weights);
   }
   nb::list exported;
-  for (const auto& array : arrays) exported.append(to_numpy(array, false));
+  for (const auto& array : arrays) exported.append(to_numpy(decoded(array), false));
   return exported;
 }
 
@@ -108,6 +110,55 @@ nb::tuple add_gradients(nb::handle first, nb::handle second) {
     squares = sum->sum_squares();
   }
   return nb::make_tuple(Handle::make(Py_TYPE(first.ptr()), sum), squares);
+}
+
+template <class T, size_t rank>
+using Dense = nb::ndarray<T, nb::ndim<rank>, nb::c_contig, nb::device::cpu>;
+
+std::shared_ptr<Array> int8_array(const Dense<const int8_t, 2>& codes,
+                                  const Dense<const float, 1>& row_scales,
+                                  const Dense<const float, 1>& column_scales) {
+  const size_t rows = codes.shape(0), columns = codes.shape(1);
+  // Products read a matrix of one column as a row, which this layout does not allow.
+  if (rows < 2 || columns < 2 || row_scales.size() != rows || column_scales.size() != columns) {
+    fail(Fault::value, "expected a matrix of codes, with a scale for each row and each column");
+  }
+  const auto array = std::make_shared<Array>(
+      Type({int64_t(rows), int64_t(columns)}, DType::float32, Storage::int8));
+  WithoutPython outside;
+  Int8Matrix(array->data(), rows, columns)
+      .fill(codes.data(), row_scales.data(), column_scales.data());
+  return array;
+}
+
+// With `as_parameter` false, it gives a constant that is only fit for `adopt`.
+nb::object from_int8(nb::handle tensor_class, Dense<const int8_t, 2> codes,
+                     Dense<const float, 1> row_scales, Dense<const float, 1> column_scales,
+                     bool as_parameter) {
+  PyTypeObject* type = Handle::checked_class(tensor_class);
+  std::shared_ptr<Array> array = int8_array(codes, row_scales, column_scales);
+  if (!as_parameter) return Handle::make(type, std::move(array));
+  const auto weights = std::make_shared<Weights>(std::move(array));
+  weights->requires_grad = false;
+  return Handle::make(type, weights);
+}
+
+void read_int8(nb::handle parameter, Dense<int8_t, 2> codes, Dense<float, 1> row_scales,
+               Dense<float, 1> column_scales) {
+  const std::shared_ptr<Array> array = Handle::of(parameter).parameter()->current();
+  const size_t rows = codes.shape(0), columns = codes.shape(1);
+  if (array->type != Type({int64_t(rows), int64_t(columns)}, DType::float32, Storage::int8) ||
+      row_scales.size() != rows || column_scales.size() != columns) {
+    fail(Fault::value, "expected int8 weights, and room for their codes and scales");
+  }
+  const Int8Matrix matrix(array->device.read(array->data(), array->type.bytes()), rows, columns);
+  for (size_t row = 0; row < rows; ++row) {
+    for (size_t column = 0; column < columns; ++column) {
+      codes(row, column) = matrix.code(row, column);
+    }
+  }
+  std::copy_n(matrix.row_scales, rows, row_scales.data());
+  std::copy_n(matrix.column_scales, columns, column_scales.data());
 }
 
 }  // namespace
@@ -135,12 +186,15 @@ void bind_weights(nb::module_& module) {
     return Handle::of(parameter).parameter()->requires_grad.load();
   });
   module.def("set_requires_grad", [](nb::handle parameter, bool value) {
-    Handle::of(parameter).parameter()->requires_grad = value;
+    Weights& weights = *Handle::of(parameter).parameter();
+    weights.requires_grad = value && weights.type.storage == Storage::plain;
   });
   module.def("is_from_parameters", [](nb::handle tensor) {
     const auto* constant = std::get_if<Handle::Constant>(&Handle::of(tensor).target);
     return constant && (*constant)->from_parameters;
   });
+  module.def("from_int8", from_int8);
+  module.def("read_int8", read_int8);
   module.def("read_together", read_together);
   module.def("add_gradients", add_gradients);
   module.def("sum_squares", sum_squares);

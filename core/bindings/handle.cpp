@@ -153,7 +153,7 @@ std::shared_ptr<Array> Handle::value() const {
       throw error.in("read");
     }
   }
-  return std::holds_alternative<Constant>(target) ? constant() : parameter()->current();
+  return decoded(std::holds_alternative<Constant>(target) ? constant() : parameter()->current());
 }
 
 // A class statement always adds the garbage collector's header and a slower deallocator.
@@ -188,7 +188,8 @@ void bind_handle(nb::module_& module) {
     return Handle::make(Handle::checked_class(type), from_numpy(array));
   });
   module.def("zeros", [](nb::handle type, nb::handle like) {
-    return Handle::make(Handle::checked_class(type), Array::zeros(Handle::of(like).type()));
+    const Type& shaped = Handle::of(like).type();
+    return Handle::make(Handle::checked_class(type), Array::zeros({shaped.shape, shaped.dtype}));
   });
   module.def("parameter", [](nb::handle type, nb::handle array) {
     const std::shared_ptr<Array> initial = from_numpy(array);

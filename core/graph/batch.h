@@ -110,6 +110,7 @@ class Batch {
   Iterator end() const { return {*this, size()}; }
 
   Device& device() const { return tape_.device; }
+  Precision precision() const { return tape_.precision; }
 
   // Room for floats, which lasts as long as the batch.
   float* temporary(size_t count) {

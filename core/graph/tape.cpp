@@ -22,6 +22,14 @@ uint64_t source_hash(const void* storage) {
   return hash_step(0, reinterpret_cast<uintptr_t>(storage));
 }
 
+bool needs_decoding(const Primitive& primitive, std::span<const int64_t> attributes,
+                    std::span<const Ref> operands, size_t slot) {
+  if (operands[slot].type->storage == Storage::plain) return false;
+  std::vector<const Type*> types;
+  for (const Ref& operand : operands) types.push_back(operand.type);
+  return !primitive.reads_int8(slot, attributes, types);
+}
+
 }  // namespace
 
 uint64_t Tape::Source::hash() const { return source_hash(storage_of(*this)); }
@@ -125,7 +133,7 @@ Signature& Tape::signature_for(const std::shared_ptr<const Primitive>& primitive
   for (size_t slot = 0; slot < operands.size(); ++slot) {
     const DType given = operands[slot].type->dtype;
     const DType wanted = primitive->operand_dtype(slot, given, common);
-    if (wanted == given) continue;
+    if (wanted == given && !needs_decoding(*primitive, attributes, operands, slot)) continue;
     operands[slot] = convert(operands[slot], wanted);
     converted = true;
   }

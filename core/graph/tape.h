@@ -83,6 +83,7 @@ class Tape {
 
   const bool with_gradients;
   Device& device;
+  Precision precision = Precision::float32;  // Of products.
   Signatures signatures;
 
  private:

@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "base/process.h"
+#include "graph/batch.h"
 #include "ops/registry.h"
 
 namespace plait {
@@ -38,12 +39,16 @@ struct FusedCache {
   std::map<std::tuple<Pointer, size_t, Pointer>, Pointer> entries;
 };
 
-// To its own dtype, a cast is a copy.
+// To its own dtype, a cast is a copy. That is also how int8 weights become floats.
 class Cast final : public Mapped {
  public:
   Cast() : Mapped("cast", {"dtype"}, Formula::of(function_named("identity")), {0}) {}
 
   DType operand_dtype(size_t, DType given, DType) const override { return given; }
+  bool reads_int8(size_t, std::span<const int64_t> attributes,
+                  std::span<const Type* const>) const override {
+    return attributes[0] == int64_t(DType::float32);
+  }
 
   Type infer(Signature& signature) const override {
     signature.expect_operands(1, 1);
@@ -51,7 +56,18 @@ class Cast final : public Mapped {
     if (dtype < 0 || dtype > int64_t(DType::float32)) fail(Fault::value, "no dtype ", dtype);
     const Strides dense[] = {{1}, {1}};
     plan(signature, Tiling({int64_t(signature.size(0))}, dense));
+    if (signature.operands[0]->storage != Storage::plain) signature.batch_key = UINT64_MAX;
     return {signature.shape(0), DType(dtype)};
+  }
+
+  void forward(Batch& batch) const override {
+    if (batch[0].signature.operands[0]->storage == Storage::plain) return Mapped::forward(batch);
+    Gather& command = new_command<Gather>();
+    for (const Member member : batch) {
+      command.items.push_back(decoding(*member.signature.operands[0], member.input<std::byte>(0),
+                                       member.output<std::byte>()));
+    }
+    batch.device().submit(command);
   }
 };
 

@@ -21,7 +21,8 @@ void add_item(Gather& command, const Member& member, const void* whole, const vo
   command.items.push_back({static_cast<std::byte*>(const_cast<void*>(whole)),
                            static_cast<std::byte*>(const_cast<void*>(picked)),
                            member.input<int64_t>(1), signature.size(1),
-                           signature.plan<AxisExtents>(), signature.indices->wraps});
+                           signature.plan<AxisExtents>(), signature.indices->wraps,
+                           signature.operands[0]->storage});
 }
 
 // A table's rows lie along `row_axis`. DyNet's come after a batch axis.
@@ -35,6 +36,10 @@ class Take : public Primitive {
   DType operand_dtype(size_t, DType given, DType) const override { return given; }
   bool reads_rows(std::span<const int64_t> attributes) const override {
     return attributes[axis] == row_axis_;
+  }
+  bool reads_int8(size_t slot, std::span<const int64_t> attributes,
+                  std::span<const Type* const>) const override {
+    return slot == 0 && attributes[axis] == 0 && reads_rows(attributes);
   }
 
   Type infer(Signature& signature) const override {

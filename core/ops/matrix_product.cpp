@@ -80,7 +80,14 @@ struct Piece {
                       piece.member.input(piece.matrix_slot()) + piece.matrix_offset(),
                       plan.transposed ? plan.inner : plan.columns};
   const Array* stored = piece.matrix_is_whole() ? piece.member.array(piece.matrix_slot()) : nullptr;
-  return {0, matrix, stored ? &stored->packed : nullptr};
+  return {.right = matrix,
+          .packed = stored ? &stored->packed : nullptr,
+          .storage = stored ? stored->type.storage : Storage::plain};
+}
+
+void submit(Product& product, const Batch& batch) {
+  for (Product::Group& group : product.groups) group.precision = batch.precision();
+  if (!product.groups.empty()) batch.device().submit(product);
 }
 
 // Neighbouring rows whose gradients go to one place, as all of a bias's do, are summed together.
@@ -169,7 +176,7 @@ void MatrixProduct::adopt(Signature& signature, Plan plan) {
         }
         product.groups.back().rows += plan.rows;
       });
-  batch.device().submit(product);
+  submit(product, batch);
 }
 
 [[gnu::flatten]] void MatrixProduct::backward(Batch& batch) const {
@@ -202,7 +209,7 @@ void MatrixProduct::adopt(Signature& signature, Plan plan) {
         }
         group.rows += plan.rows;
       });
-  if (!product.groups.empty()) batch.device().submit(product);
+  submit(product, batch);
 }
 
 [[gnu::flatten]] void MatrixProduct::backward_deferred(Batch& batch) const {
@@ -232,7 +239,7 @@ void MatrixProduct::adopt(Signature& signature, Plan plan) {
         }
         product.groups.back().right.inner += plan.rows;
       });
-  if (!product.groups.empty()) batch.device().submit(product);
+  submit(product, batch);
 }
 
 }  // namespace plait

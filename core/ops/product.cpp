@@ -12,6 +12,11 @@ class Matmul final : public MatrixProduct {
  public:
   Matmul() : MatrixProduct("matmul") {}
 
+  bool reads_int8(size_t slot, std::span<const int64_t>,
+                  std::span<const Type* const> operands) const override {
+    return operands.size() == 2 && (slot == 1 || operands[1]->shape.rank() == 1);
+  }
+
   Type plan_one(Signature& signature, size_t operands) const override {
     if (operands != 2) signature.expect_operands(2, 2);
     const Shape &a = signature.shape(0), &b = signature.shape(1);
@@ -55,6 +60,11 @@ class Matmul final : public MatrixProduct {
 class Affine final : public MatrixProduct {
  public:
   Affine() : MatrixProduct("affine") {}
+
+  bool reads_int8(size_t slot, std::span<const int64_t>,
+                  std::span<const Type* const>) const override {
+    return slot == 1;
+  }
 
   Type plan_one(Signature& signature, size_t operands) const override {
     const Shape &x = signature.shape(0), &weight = signature.shape(1);

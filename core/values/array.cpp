@@ -22,4 +22,18 @@ std::shared_ptr<Array> Array::copy() const {
 
 double Array::sum_squares() const { return device.measure({{{data(), type.size}}})[0]; }
 
+Gather::Item decoding(const Type& type, std::byte* from, std::byte* to) {
+  const auto rows = size_t(type.shape[0]), columns = size_t(type.shape[1]);
+  return {from, to, nullptr, rows, {1, rows, columns}, false, type.storage};
+}
+
+std::shared_ptr<Array> decoded(std::shared_ptr<Array> array) {
+  if (array->type.storage == Storage::plain) return array;
+  auto plain = std::make_shared<Array>(Type(array->type.shape), array->device);
+  Gather& command = new_command<Gather>();
+  command.items = {decoding(array->type, array->data<std::byte>(), plain->data<std::byte>())};
+  array->device.submit(command);
+  return plain;
+}
+
 }  // namespace plait

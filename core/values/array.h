@@ -34,4 +34,9 @@ class Array {
   Block block_;
 };
 
+// The array itself if its storage is plain, and otherwise its elements as floats.
+std::shared_ptr<Array> decoded(std::shared_ptr<Array> array);
+// The part of a Gather command that does that.
+Gather::Item decoding(const Type& type, std::byte* from, std::byte* to);
+
 }  // namespace plait

@@ -6,7 +6,7 @@
 #include <ostream>
 #include <span>
 
-#include "base/dtype.h"
+#include "backend/commands.h"
 
 namespace plait {
 
@@ -44,16 +44,24 @@ class Shape {
 std::ostream& operator<<(std::ostream& out, const Shape& shape);
 
 struct Type {
-  Type(const Shape& shape, DType dtype = DType::float32)
-      : size(shape.size()), dtype(dtype), shape(shape) {}
+  Type(const Shape& shape, DType dtype = DType::float32, Storage storage = Storage::plain)
+      : size(shape.size()), dtype(dtype), storage(storage), shape(shape) {}
 
-  size_t bytes() const { return size * item_size(dtype); }
-  bool operator==(const Type& other) const { return dtype == other.dtype && shape == other.shape; }
+  size_t bytes() const {
+    return storage == Storage::plain ? size * item_size(dtype) : int8_bytes();
+  }
+  bool operator==(const Type& other) const {
+    return dtype == other.dtype && storage == other.storage && shape == other.shape;
+  }
 
   size_t size;
   uint32_t id = 0;  // Among the types that one tape has interned.
   DType dtype;
+  Storage storage;  // Only a parameter's may be other than plain.
   Shape shape;
+
+ private:
+  size_t int8_bytes() const;
 };
 
 }  // namespace plait

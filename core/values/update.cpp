@@ -7,8 +7,16 @@
 namespace plait {
 namespace {
 
+void refuse_int8(const Type& type) {
+  if (type.storage == Storage::plain) return;
+  fail(Fault::type,
+       "expected float32 weights, got int8 ones; change the model that they were "
+       "made from, and quantize it again");
+}
+
 void check(const UpdateRule& rule, const ParameterUpdate& update) {
   const Type& type = update.weights->type;
+  refuse_int8(type);
   const auto fits = [&](const auto& array) {
     return array && array->type.dtype == DType::float32 && array->type.size == type.size;
   };
@@ -69,6 +77,7 @@ void assign_weights(const std::vector<std::shared_ptr<Weights>>& weights,
   std::vector<Step::Target> targets;
   for (size_t i = 0; i < weights.size(); ++i) {
     const Type &wanted = weights[i]->type, &given = values.at(i)->type;
+    if (given.storage != wanted.storage) refuse_int8(wanted);
     if (given != wanted) {
       fail(Fault::value, "expected float32 of shape ", wanted.shape, ", got ",
            dtype_name(given.dtype), " of shape ", given.shape);

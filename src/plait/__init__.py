@@ -35,6 +35,7 @@ if _typing.TYPE_CHECKING:
     from plait.cluster import distribute
     from plait.parallel import Batcher, BatcherStats, imap, map
     from plait.profiling import profile
+    from plait.quantization import quantize
     from plait.saving import LoadReport, load, save
 
 __version__ = "0.1.0"
@@ -58,6 +59,7 @@ __all__ = [
     "nn",
     "optim",
     "profile",
+    "quantize",
     "save",
     "seed",
     "set_num_threads",
@@ -89,6 +91,7 @@ _LAZY_NAMES = {
     "load": "saving",
     "map": "parallel",
     "profile": "profiling",
+    "quantize": "quantization",
     "save": "saving",
 }
 

@@ -75,6 +75,10 @@ void Processor::submit(const Copy& command) {
 void Processor::submit(const Gather& command) {
   const Kernels& kernel = kernels();
   for (const Gather::Item& item : command.items) {
+    if (item.storage == Storage::int8) {
+      decode_rows(item);
+      continue;
+    }
     const auto [outer, length, inner] = item.extents;
     const size_t bytes = inner * item_size(command.dtype);
     check_indices({item.indices, item.count}, length, item.wraps);

@@ -42,4 +42,8 @@ class Processor final : public Device {
 // The calling thread's `scratch_floats` of working memory.
 float* scratch();
 
+// The parts of Product and Gather commands that are in bfloat16 or int8.
+void multiply_narrow(const Gemm& product, const Product::Group& group);
+void decode_rows(const Gather::Item& item);
+
 }  // namespace plait

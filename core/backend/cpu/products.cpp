@@ -71,16 +71,17 @@ void Processor::submit(const Product& command) {
   for (const Product::Group& group : command.groups) {
     Matrix right = group.right;
     const bool outer_products = right.layout == Matrix::scattered;
+    const bool narrow = group.storage != Storage::plain || group.precision != Precision::float32;
     std::shared_ptr<const Block> packed;
-    if (group.packed && !multiplies_by_dots(right, group.rows)) {
+    if (!narrow && group.packed && !multiplies_by_dots(right, group.rows)) {
       packed = packed_copy(*group.packed, right, !multiplies_in_place(right, group.rows));
     }
     if (packed) right = {Matrix::packed, right.inner, right.columns, packed->data<float>()};
     if (outer_products) right.rows = right_rows;
     if (group.rows > 0 && right.columns > 0) {
-      multiply({left, outer_products, group.rows, right, &command.out[first_row],
-                &command.addend[first_row]},
-               group.overlap);
+      const Gemm product{left,  outer_products,          group.rows,
+                         right, &command.out[first_row], &command.addend[first_row]};
+      narrow ? multiply_narrow(product, group) : multiply(product, group.overlap);
     }
     left += outer_products ? right.inner : group.rows;
     right_rows += outer_products ? right.inner : 0;

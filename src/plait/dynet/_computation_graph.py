@@ -14,19 +14,26 @@ from plait.dynet._expressions.expression import Expression
 from plait.dynet._expressions.graph import current_graph, graph_state, graph_version, renew_graph
 from plait.dynet._expressions.native import dim_of, shape_of
 from plait.dynet._operations.inputs import from_columns, from_positions
+from plait.engine.internal import Precision
 
 _Node = int | Expression
 
 
 def renew_cg(
-    immediate_compute: bool = False, check_validity: bool = False, autobatching: bool | None = None
+    immediate_compute: bool = False,
+    check_validity: bool = False,
+    autobatching: bool | None = None,
+    *,
+    precision: Precision | None = None,
 ) -> "ComputationGraph":
     """End the calling thread's graph, and start another. Other threads' graphs go on.
 
     With `immediate_compute`, each expression is computed as it is made. With `check_validity`
     too, NaN or infinity is a RuntimeError on the line that makes it.
+
+    `precision` is as for `plait.Graph`, and lasts until the next call. DyNet has no such argument.
     """
-    graph = renew_graph()
+    graph = renew_graph(precision)
     if immediate_compute and graph is not None:
         graph._after_recording(_check_validity if check_validity else _compute)
     return _the_graph

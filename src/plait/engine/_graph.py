@@ -1,6 +1,6 @@
 import warnings
 from collections.abc import Iterable
-from typing import Any, NamedTuple, NoReturn, Protocol
+from typing import Any, Literal, NamedTuple, NoReturn, Protocol, get_args
 
 from plait import _core, memory
 from plait._base import to_dot, to_svg, whole_number
@@ -8,6 +8,8 @@ from plait.engine import _debugging, _random
 
 Place = tuple[int, int]  # A node, and an offset into its elements.
 Type = tuple[tuple[int, ...], int]  # A shape, and the number of a dtype.
+Precision = Literal["float32", "bfloat16"]
+_PRECISIONS = get_args(Precision)
 
 
 class RecordedNodes(NamedTuple):
@@ -55,6 +57,8 @@ class Graph(_core.Graph):
             `FloatingPointError` at the first NaN or infinity, forward or backward. The error names
             the operation and the line that recorded it. Minus infinity that comes from an input
             is taken for a mask, and passes.
+        precision: `"bfloat16"` rounds both sides of each matrix product to that format, forward
+            and backward. Weights, sums and updates stay float32.
     """
 
     def __init__(
@@ -67,6 +71,7 @@ class Graph(_core.Graph):
         batching: bool = True,
         passes: bool = True,
         check_finite: bool = False,
+        precision: Precision = "float32",
     ) -> None:
         if pool is None:
             pool = memory.default_pool()
@@ -79,9 +84,17 @@ class Graph(_core.Graph):
         self.train, self._allows_gradients = bool(train), bool(grad)
         if check_finite:
             self._after_recording(_debugging.check_finite)
+        self._precision = check_precision("Graph", precision)
+        if precision == "bfloat16":
+            self._use_bfloat16()
         self._stream = _random.graph_stream(seed)
         if type(self) is Graph:  # The subclass that traces a function computes nothing.
             _warn_if_in_a_batch()
+
+    @property
+    def precision(self) -> Precision:
+        """What its matrix products round their operands to."""
+        return self._precision
 
     def close(self) -> None:
         """Free the graph now. Its tensors can no longer be read or used."""
@@ -131,6 +144,15 @@ def _warn_if_in_a_batch() -> None:
             "inner map the outer one's settings; or ask for a batch of 1",
             stacklevel=3,
         )
+
+
+def check_precision(owner: str, precision: Precision) -> Precision:
+    if not isinstance(precision, str) or precision not in _PRECISIONS:
+        advice = "; for int8, use plait.quantize(model)" if "int8" in str(precision) else ""
+        raise ValueError(
+            f'[{owner}] expected precision "float32" or "bfloat16", got {precision!r}{advice}'
+        )
+    return precision
 
 
 def graph_for(operand: _core.Handle | None = None) -> Graph | None:

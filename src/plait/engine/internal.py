@@ -4,11 +4,21 @@ from plait.engine import _layout as layout
 from plait.engine._compile import Compiled, compile_cell
 from plait.engine._gradients import Entry, from_entries, gradients_of
 from plait.engine._gradients import _dense as dense
-from plait.engine._graph import Model, Place, RecordedNodes, Type, draw_key, graph_for
+from plait.engine._graph import (
+    Model,
+    Place,
+    Precision,
+    RecordedNodes,
+    Type,
+    check_precision,
+    draw_key,
+    graph_for,
+)
 from plait.engine._indexing import pick_along_axis, positions
 from plait.engine._layout import as_shape, strides_of
 from plait.engine._native import as_indices, as_tensor, frontend, operation
 from plait.engine._parameter import read_weights
+from plait.engine._quantized import Int8Matrix, Int8Parameter, int8_storage
 from plait.engine._random import (
     Stream,
     eager_stream,
@@ -25,8 +35,11 @@ __all__ = [
     "Axes",
     "Compiled",
     "Entry",
+    "Int8Matrix",
+    "Int8Parameter",
     "Model",
     "Place",
+    "Precision",
     "RecordedNodes",
     "Stream",
     "TensorLike",
@@ -36,6 +49,7 @@ __all__ = [
     "as_shape",
     "as_tensor",
     "axis_numbers",
+    "check_precision",
     "compile_cell",
     "dense",
     "draw_key",
@@ -46,6 +60,7 @@ __all__ = [
     "gradients_of",
     "graph_for",
     "graph_stream",
+    "int8_storage",
     "layer_shortcut",
     "layout",
     "list_shortcut",

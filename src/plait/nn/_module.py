@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 from plait import _core
 from plait._base import Array, between_commits
 from plait.engine import Parameter, Tensor
-from plait.engine.internal import Compiled, Watched, read_weights
+from plait.engine.internal import Compiled, Int8Parameter, Watched
 from plait.saving import LoadReport
-from plait.saving.internal import Checkpointed, Inventory, load_state
+from plait.saving.internal import Checkpointed, Inventory, load_state, stored_arrays
 
 
 class KeptElsewhere:
@@ -52,6 +52,11 @@ class Module(Checkpointed, Watched):
     def unfreeze(self) -> Self:
         """Set `requires_grad = True` on all of its parameters, and return the module."""
         inventory = self._inventory()
+        if any(isinstance(one, Int8Parameter) for one in inventory.parameters.values()):
+            raise ValueError(
+                "[unfreeze] expected float32 weights, got int8 ones, which cannot be trained; "
+                "train the model that they were made from, and quantize it again"
+            )
         for parameter in inventory.parameters.values():
             parameter.requires_grad = True
         for name in inventory.constants.keys() - inventory.parameters.keys():
@@ -70,9 +75,8 @@ class Module(Checkpointed, Watched):
                 warnings.warn(f"[save] {path} is left out: {value._why_not_saved}", stacklevel=2)
 
         def read() -> dict[str, Array]:
-            weights = read_weights(inventory.parameters.values())
             constants = {n: getattr(*place)._read() for n, place in inventory.constants.items()}
-            return dict(zip(inventory.parameters, weights, strict=True)) | constants
+            return stored_arrays(inventory.parameters) | constants
 
         return between_commits(read)
 

@@ -2,6 +2,7 @@ from collections.abc import Callable, Generator, Iterable
 from typing import Any, Literal, TypedDict, TypeVar, Unpack, overload
 
 from plait import memory
+from plait.engine.internal import Precision, check_precision
 from plait.parallel._job import Job
 from plait.parallel._progress import Progress
 
@@ -16,6 +17,7 @@ class _Settings(TypedDict, total=False):
     grad: bool
     seed: int | None
     pool: memory.Pool | None
+    precision: Precision
     progress: Progress
 
 
@@ -45,6 +47,7 @@ def map(
     grad: bool = False,
     seed: int | None = None,
     pool: memory.Pool | None = None,
+    precision: Precision = "float32",
     return_exceptions: bool = False,
     progress: Progress = None,
 ) -> list[Any]:
@@ -60,12 +63,13 @@ def map(
         batch: How many examples run together. With `grad=True`, each such batch has a graph of
             its own, and only tensors of one batch can be combined.
         threads: How many batches run at once.
-        train, grad, seed, pool: As for `Graph`. Each example draws the same random numbers,
-            whatever `batch` and `threads` are.
+        train, grad, seed, pool, precision: As for `Graph`. Each example draws the same random
+            numbers, whatever `batch` and `threads` are.
         return_exceptions: Give an example's exception as its result, and carry on.
         progress: `True` draws a bar on standard error. A function is called, on the calling
             thread, with the number of examples done each time that it rises.
     """
+    check_precision("map", precision)
     job = Job(
         "map",
         function,
@@ -75,7 +79,7 @@ def map(
         seed=seed,
         return_exceptions=return_exceptions,
         progress=progress,
-        options={"train": train, "grad": grad, "pool": pool},
+        options={"train": train, "grad": grad, "pool": pool, "precision": precision},
         streaming=False,
     )
     results = list(job.results())
@@ -109,6 +113,7 @@ def imap(
     grad: bool = False,
     seed: int | None = None,
     pool: memory.Pool | None = None,
+    precision: Precision = "float32",
     return_exceptions: bool = False,
     progress: Progress = None,
 ) -> Generator[Any, None, None]:
@@ -118,6 +123,7 @@ def imap(
     exception is raised in its turn, after the results before it. Closing the iterator stops the
     examples under way. One thread must take all the results.
     """
+    check_precision("imap", precision)
     job = Job(
         "imap",
         function,
@@ -127,7 +133,7 @@ def imap(
         seed=seed,
         return_exceptions=return_exceptions,
         progress=progress,
-        options={"train": train, "grad": grad, "pool": pool},
+        options={"train": train, "grad": grad, "pool": pool, "precision": precision},
         streaming=True,
     )
 

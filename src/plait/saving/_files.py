@@ -8,9 +8,9 @@ import numpy as np
 
 from plait._base import Array, between_commits, describe
 from plait.engine import Parameter
-from plait.engine.internal import read_weights
 from plait.io import write_arrays
 from plait.io.internal import open_arrays
+from plait.saving._int8 import check_version, stored_arrays, version_metadata
 from plait.saving._loading import LoadReport, load_parts
 from plait.saving._parts import Checkpointed, Stateful, inventory_of, plannable, prefix_of
 from plait.saving._plain_values import encode_value
@@ -35,7 +35,7 @@ def save(what: Saveable, path: str | os.PathLike[str]) -> None:
         for name, array in (states[key] if key in states else _arrays_of(key, part)).items():
             if arrays.setdefault(name, array) is not array:
                 raise ValueError(f"[save] expected distinct names, got {name} twice")
-    write_arrays(path, arrays, _notes(parts).to_metadata())
+    write_arrays(path, arrays, _notes(parts).to_metadata() | version_metadata(arrays))
 
 
 def load(into: Saveable, path: str | os.PathLike[str], *, strict: bool = True) -> LoadReport:
@@ -49,6 +49,7 @@ def load(into: Saveable, path: str | os.PathLike[str], *, strict: bool = True) -
     """
     parts, path = _parts("load", into), _checked_path("load", path)
     with open_arrays(path) as file:
+        check_version(file)
         return load_parts(parts, plannable(parts), Source.of_file(file), strict)
 
 
@@ -79,7 +80,7 @@ def _parts(owner: str, what: object) -> dict[str, Any]:
 
 def _arrays_of(key: str, part: object) -> dict[str, Array]:
     if isinstance(part, Parameter):
-        return {key: read_weights([part])[0]}
+        return stored_arrays({key: part})
     if isinstance(part, Stateful):
         return {prefix_of(key) + name: array for name, array in part.state_dict().items()}
     return {key: part if isinstance(part, np.ndarray) else encode_value(key, part)}

@@ -9,6 +9,7 @@ import numpy as np
 from plait import _core
 from plait._base import Array, Call, Lock, commit
 from plait.engine import Parameter, Tensor
+from plait.saving._int8 import read_for, scale_shapes
 from plait.saving._parts import (
     Checkpointed,
     Inventory,
@@ -81,6 +82,8 @@ def load_parts(
     shapes: dict[str, Any] = dict.fromkeys(values)
     for name, stored in stored_as.items():
         shapes |= dict.fromkeys(stored or [name], _weights_named(inventory, name).shape)
+        for one in stored:
+            shapes |= scale_shapes(source, one)
     states, unused = _divide(parts, planned, source, taken=set(shapes))
 
     offered = [*(shapes.keys() & source.arrays.keys()), *unused]
@@ -90,7 +93,8 @@ def load_parts(
     report.unused.extend(unused)
     report.missing.extend(name for name in shapes if name not in source.arrays)
     for name, stored in stored_as.items():
-        if not all(source.fits(one, shapes[one]) for one in stored):
+        needed = [part for one in stored for part in [one, *scale_shapes(source, one)]]
+        if not all(one in source.arrays and source.fits(one, shapes[one]) for one in needed):
             report.mismatched.append(name)
         elif stored:
             _plan_weights(plan, inventory, name, stored, source)
@@ -164,9 +168,10 @@ def _divide(
 def _plan_weights(
     plan: LoadPlan, inventory: Inventory, name: str, stored: list[str], source: Source
 ) -> None:
-    value = source.read_constant(stored[0])
+    weights = _weights_named(inventory, name)
+    value = read_for(weights, source, stored[0])
     for other in stored[1:]:
-        if not _same_bits(value._read(), source.read_constant(other)._read()):
+        if not _same_bits(value._read(), read_for(weights, source, other)._read()):
             raise ValueError(
                 f"[load] expected the same values for {stored[0]} and {other}, which are tied in "
                 f"the model, got different ones in {source.origin}"

@@ -1,5 +1,6 @@
 """What the other packages of plait use of this one. None of it is public."""
 
+from plait.saving._int8 import stored_arrays
 from plait.saving._loading import OPTIONAL_PREFIX, LoadPlan, load_state
 from plait.saving._parts import Checkpointed, Inventory
 from plait.saving._plain_values import decode_value, encode_value
@@ -14,4 +15,5 @@ __all__ = [
     "decode_value",
     "encode_value",
     "load_state",
+    "stored_arrays",
 ]

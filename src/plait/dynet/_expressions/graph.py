@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 
 from plait import _core
 from plait.engine import Graph
-from plait.engine.internal import Stream, example_stream
+from plait.engine.internal import Precision, Stream, check_precision, example_stream
 
 # Holds (graph, the number of the thread that made it, how many graphs that thread made before).
 own_graph: ContextVar[Any] = ContextVar("plait.dynet.graph", default=None)
@@ -39,8 +39,8 @@ def current_graph() -> Graph:
     return existing_graph() or start_graph()
 
 
-def start_graph(version: int = 0) -> Graph:
-    graph = Graph()
+def start_graph(version: int = 0, precision: Precision = "float32") -> Graph:
+    graph = Graph(precision=precision)
     own_graph.set((graph, _core.thread_number(), version))
     return graph
 
@@ -49,15 +49,22 @@ def graph_version() -> int:
     return own_graph.get()[2] if _core.graph_in(own_graph) else 0
 
 
-def renew_graph() -> Graph | None:
+def renew_graph(precision: Precision | None = None) -> Graph | None:
     """Start the thread's next graph. Inside a `plait.Graph`, only reset its `GraphState`."""
+    if precision is not None:
+        check_precision("renew_cg", precision)
     last_backward.set(None)
     if (borrowed := _core.graph_in(_core.current_graph)) is not None:
+        if precision not in (None, borrowed.precision):
+            raise ValueError(
+                f"[renew_cg] expected the current plait.Graph's precision, {borrowed.precision}, "
+                f"got {precision}; give it to that Graph, or to plait.map"
+            )
         _states_by_example(borrowed).pop(_example_key(borrowed), None)
         return None
     if (old := _core.graph_in(own_graph)) is not None:
         old._close("the expression is stale: it was made before the last renew_cg()")
-    return start_graph(graph_version() + 1)
+    return start_graph(graph_version() + 1, precision or "float32")
 
 
 def graph_state(graph: Graph) -> GraphState:

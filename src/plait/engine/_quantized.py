@@ -1,0 +1,126 @@
+"""Matrices in int8: how floats become codes and scales, and the parameter that holds those."""
+
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from plait import _core
+from plait._base import Array, as_array, commit
+from plait.engine._parameter import Parameter
+from plait.engine._tensor import Tensor, TensorLike
+
+_LARGEST_CODE = 127
+# The kernels are fastest if no sum of eight codes exceeds 258: see core/backend/int8_matrix.h.
+# Rounding can add a half to each.
+_GROUP_ROWS, _LARGEST_SUM = 16, 258 - 4
+
+
+class Int8Matrix(NamedTuple):
+    """Element (i, j) stands for `codes[i, j] * row_scales[i] * column_scales[j]`."""
+
+    codes: Array
+    row_scales: Array
+    column_scales: Array
+
+    @classmethod
+    def encode(cls, owner: str, name: str, matrix: Array, is_table: bool) -> Self:
+        """A table is scaled row by row. Any other matrix is scaled to suit products."""
+        largest = np.maximum(matrix.max(1), -matrix.min(1))
+        if not np.isfinite(largest).all():
+            raise ValueError(
+                f"[{owner}] expected finite weights for int8, got NaN or infinity in {name}; "
+                "`plait.quantize(model, skip=[name])` leaves a matrix in float32"
+            )
+        if is_table:
+            row_scales = largest / np.float32(_LARGEST_CODE)
+            column_scales = np.ones(matrix.shape[1], np.float32)
+            scaled = matrix / _nonzero(row_scales)[:, None]
+        else:
+            row_scales = _typical_sizes(matrix)
+            scaled = matrix / _nonzero(row_scales)[:, None]
+            column_scales = _column_steps(scaled)
+            scaled /= _nonzero(column_scales)
+        return cls(np.rint(scaled, out=scaled).astype(np.int8), row_scales, column_scales)
+
+    def decode(self) -> Array:
+        matrix: Array = self.codes * self.row_scales[:, None]
+        matrix *= self.column_scales
+        return matrix
+
+
+def _nonzero(scales: Array) -> Array:
+    """To divide by. Where a scale is zero or subnormal, the weights then round to zero."""
+    return np.where(scales >= np.finfo(np.float32).tiny, scales, np.float32(np.inf))
+
+
+def _typical_sizes(matrix: Array) -> Array:
+    """Of each row, relative to the largest, after evening out the columns."""
+    sizes = np.abs(matrix)
+    sizes /= _nonzero(sizes.max())
+    rows = sizes.mean(1)
+    for _ in range(3):
+        columns = np.einsum("i,ij->j", 1 / _nonzero(rows), sizes) / len(rows)
+        rows = np.einsum("ij,j->i", sizes, 1 / _nonzero(columns)) / len(columns)
+    relative: Array = rows / _nonzero(rows.max())
+    return relative
+
+
+def _column_steps(matrix: Array) -> Array:
+    """The smallest step for each column that keeps its codes, and their sums, within bounds."""
+    padded = np.pad(matrix, [(0, -len(matrix) % _GROUP_ROWS), (0, 0)])
+    # The axes are the group, the word, the half of the word, the byte in that, and the column.
+    groups = padded.reshape(-1, _GROUP_ROWS // 4, 2, 2, matrix.shape[1])
+    net = np.abs(groups.sum((1, 3)))
+    sizes = np.abs(groups, out=groups)
+    of_one_sign = (sizes.sum((1, 3)) + net) / 2
+    steps: Array = np.maximum(
+        sizes.max((0, 1, 2, 3)) / _LARGEST_CODE, of_one_sign.max((0, 1)) / _LARGEST_SUM
+    )
+    return steps
+
+
+class Int8Parameter(Parameter):
+    """Frozen weights that are stored as int8. Reading them gives the floats that they stand for."""
+
+    # Whether new values are to be encoded as a table's.
+    is_table = False
+
+    def __new__(cls, codes: Array, row_scales: Array, column_scales: Array) -> Self:
+        return _core.from_int8(cls, codes, row_scales, column_scales, True)
+
+    @property
+    def requires_grad(self) -> bool:
+        return False
+
+    @requires_grad.setter
+    def requires_grad(self, value: bool) -> None:
+        if value:
+            raise ValueError(
+                "[requires_grad] expected float32 weights, got int8 ones, which cannot be trained; "
+                "train the model that they were made from, and quantize it again"
+            )
+
+    def assign(self, data: TensorLike) -> None:
+        """Replace the weights with the nearest that int8 can hold."""
+        matrix = as_array("assign", data, np.float32)
+        if matrix.shape != self.shape:
+            raise ValueError(f"[assign] expected shape {self.shape}, got {matrix.shape}")
+        encoded = Int8Matrix.encode("assign", "the new weights", matrix, self.is_table)
+        commit([(_core.adopt, [self], [int8_storage(encoded)])])
+
+    def stored(self) -> Int8Matrix:
+        rows, columns = self.shape
+        scales = np.empty(rows, np.float32), np.empty(columns, np.float32)
+        matrix = Int8Matrix(np.empty(self.shape, np.int8), *scales)
+        _core.read_int8(self, *matrix)
+        for array in matrix:
+            array.flags.writeable = False
+        return matrix
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), tuple(self.stored()), vars(self) | {"requires_grad": False}
+
+
+def int8_storage(matrix: Int8Matrix) -> Tensor:
+    """What `_core.adopt` takes as the new value of an `Int8Parameter`. It has no other use."""
+    return _core.from_int8(Tensor, *matrix, False)

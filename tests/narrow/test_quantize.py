@@ -1,0 +1,233 @@
+"""`plait.quantize`: what its copies compute, and what they refuse."""
+
+import gc
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import plait
+from plait import nn, optim
+
+
+class Holder(nn.Module):
+    def __init__(self, **members):
+        vars(self).update(members)
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
+
+
+def in_int8(matrix):
+    return plait.quantize(Holder(weight=plait.Parameter(matrix))).weight
+
+
+def error(got, wanted, axis=None):
+    """The relative error, or the worst of those along an axis."""
+    difference = np.linalg.norm(np.asarray(got) - wanted, axis=axis)
+    return np.max(difference / np.linalg.norm(wanted, axis=axis))
+
+
+def int8_names(model):
+    return [name for name, array in model.state_dict().items() if array.dtype == np.int8]
+
+
+@pytest.mark.parametrize(
+    ("rows", "inner", "columns"),
+    [(1, 8, 8), (5, 37, 9), (64, 384, 100), (500, 50, 200), (4, 5000, 20)],
+)
+def test_products_are_close_on_either_side(rows, inner, columns):
+    w, x, v = normal(inner, columns), normal(rows, inner), normal(columns)
+    weight = in_int8(w)
+    assert error(weight.numpy(), w) < 0.015
+    assert error(x @ weight, x @ w) < 0.03
+    assert error(weight @ v, w @ v) < 0.03
+
+
+def test_rows_and_columns_of_very_different_sizes_keep_their_accuracy():
+    rows, columns = np.logspace(-3, 3, 64)[:, None], np.logspace(-3, 3, 48)
+    w = normal(64, 48)
+    decoded = in_int8(w * rows * columns).numpy() / rows / columns
+    assert max(error(decoded, w, axis=0), error(decoded, w, axis=1)) < 0.02
+
+
+def test_an_example_gets_the_same_bits_in_any_batch():
+    plait.seed(0)
+    layer = plait.quantize(nn.Linear(70, 300))
+    xs = normal(200, 70) * np.logspace(-20, 20, 200, dtype=np.float32)[:, None]
+    alone = [layer(x).numpy() for x in xs]
+    np.testing.assert_array_equal(layer(xs).numpy(), alone)
+    np.testing.assert_array_equal(plait.map(lambda x: layer(x).numpy(), xs, threads=2), alone)
+
+
+def test_zeros_stay_zero_and_nan_spoils_only_its_own_row():
+    w, x = normal(20, 12), normal(4, 20)
+    w[3], w[:, 5], x[0], x[1, 7], x[2, 19] = 0, 0, 0, np.nan, np.inf
+    y = (x @ in_int8(w)).numpy()
+    assert not y[0].any()
+    assert np.isnan(y[1:3]).all()
+    assert y[3, 5] == 0
+    assert error(y[3], x[3] @ w) < 0.03
+    assert not (x[3] @ in_int8(np.zeros((20, 12)))).numpy().any()
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+def test_a_table_is_read_by_rows(freeze):
+    vectors = normal(101, 37) * np.logspace(-4, 4, 101)[:, None]
+    table = plait.quantize(nn.Embedding.from_vectors(vectors, freeze=freeze))
+    decoded = table.weight.numpy()
+    assert int8_names(table) == ["weight"]
+    assert error(decoded, vectors, axis=1) < 0.012
+    with plait.Graph():
+        np.testing.assert_array_equal(table([[100, 0], [3, 3]]), decoded[[[100, 0], [3, 3]]])
+        np.testing.assert_array_equal([table(7), table.weight[-2]], decoded[[7, -2]])
+        with pytest.raises(IndexError, match="from 0 to 100, got 101"):
+            table(plait.tensor(100) + 1).numpy()
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda w: w * 2,
+        lambda w: w.T,
+        lambda w: w[2:5],
+        lambda w: w[:, 3],
+        lambda w: w.reshape(-1),
+        lambda w: w.astype(bool),
+        lambda w: w.sum(0),
+        lambda w: plait.concat([w, w]),
+        lambda w: w @ normal(12, 3),
+    ],
+)
+def test_other_operations_see_the_decoded_floats(use):
+    weight = in_int8(normal(10, 12))
+    with plait.Graph():
+        beside_another_cast = plait.tensor(normal(4)).astype(np.float32)
+        np.testing.assert_array_equal(use(weight), use(plait.tensor(weight.numpy())))
+        np.testing.assert_array_equal(beside_another_cast, normal(4))
+
+
+@pytest.mark.parametrize(
+    ("make", "run"),
+    [
+        (lambda: nn.LSTM(16, 24, 2, bidirectional=True), lambda m, xs: plait.stack(m(xs)[0])),
+        (lambda: nn.GRU(16, 24), lambda m, xs: plait.stack(m(xs)[0])),
+        (lambda: nn.Conv1d(16, 24, 3), lambda m, xs: plait.stack(m(xs))),
+        (lambda: nn.MultiHeadAttention(16, 2), lambda m, xs: plait.stack(m(xs))),
+        (lambda: nn.TreeLSTM(16, 24, 2), lambda m, xs: m(xs[0], [m(xs[1]), m(xs[2])])[0]),
+    ],
+)
+def test_layers_work_as_before(make, run):
+    plait.seed(0)
+    model, xs = make(), normal(6, 16)
+    with plait.Graph():
+        assert 0 < error(run(plait.quantize(model), xs), run(model, xs).numpy()) < 0.05
+
+
+def test_gradients_pass_through_to_what_comes_before():
+    w, x, slope = normal(30, 20), plait.Parameter(normal(5, 30)), normal(5, 20)
+    with plait.Graph():
+        gradients = plait.grad((x @ in_int8(w) * slope).sum())
+    assert list(gradients) == [x]
+    assert error(gradients[x], slope @ w.T) < 0.03
+
+
+def test_the_copy_keeps_ties_and_is_independent():
+    table = nn.Embedding(20, 16)
+    model = Holder(table=table, again=[table.weight], head=nn.Linear(16, 3), words=["a"])
+    before = {name: array.copy() for name, array in model.state_dict().items()}
+    small = plait.quantize(model)
+    small.head.bias.assign([1, 2, 3])
+    assert small.again[0] is small.table.weight
+    assert small.words == ["a"]
+    assert int8_names(small) == int8_names(plait.quantize(small)) == ["table.weight"]
+    assert not any(parameter.requires_grad for parameter in small.parameters())
+    assert all(parameter.requires_grad for parameter in model.parameters())
+    np.testing.assert_equal(model.state_dict(), before)
+
+
+def test_it_holds_a_quarter_of_the_memory_even_after_use():
+    def held():
+        gc.collect()
+        return plait.memory.default_pool().stats().used
+
+    start = held()
+    small = plait.quantize(Holder(layer=nn.Linear(1000, 500), table=nn.Embedding(500, 1000)))
+    for _ in range(5):
+        small.layer(small.table(list(range(50)))).numpy()
+    assert 0.25 < (held() - start) / (2 * 1000 * 500 * 4) < 0.28
+
+
+def test_skip_takes_parameters_and_modules():
+    model = Holder(a=nn.Linear(8, 8), b=[nn.GRUCell(8, 8)], c=nn.GRUCell(8, 8), crf=nn.CRF(9))
+    assert int8_names(plait.quantize(model, skip=["b", "c.input_weight"])) == [
+        "a.weight",
+        "c.state_weight",
+    ]
+    with pytest.raises(ValueError, match="to skip, got 'd'"):
+        plait.quantize(model, skip=["d"])
+    with pytest.raises(TypeError, match="expected a list of names"):
+        plait.quantize(model, skip="a")
+
+
+def test_weights_that_int8_cannot_hold_are_named():
+    w = normal(20, 20)
+    w[np.arange(20), np.arange(20)] = -10_000
+    with pytest.warns(UserWarning, match=r"most of weight rounds to zero.*skip=\['weight'\]"):
+        in_int8(w)
+    w[0, 0] = -np.inf
+    with pytest.raises(ValueError, match="got NaN or infinity in weight"):
+        in_int8(w)
+    with pytest.warns(UserWarning, match="all float32"):
+        plait.quantize(nn.Linear(100, 2))
+    with pytest.raises(TypeError, match=r"expected a plait\.nn\.Module"):
+        plait.quantize({"weight": plait.Parameter(w)})
+
+
+def test_it_cannot_be_trained():
+    small = plait.quantize(nn.Linear(8, 8))
+    with pytest.raises(ValueError, match="cannot be trained"):
+        small.unfreeze()
+    with pytest.raises(ValueError, match="cannot be trained"):
+        small.weight.requires_grad = True
+    before = small.weight.numpy()
+    small.bias.requires_grad = True
+    optimizer = optim.AdamW(small.parameters(), lr=0.1)
+    with plait.Graph():
+        optimizer.step(plait.grad(small(normal(8)).sum()))
+    assert small.bias.numpy().all()
+    np.testing.assert_array_equal(small.weight.numpy(), before)
+
+
+def test_assign_quantizes_the_new_weights():
+    weight, new, v = in_int8(normal(10, 12)), normal(10, 12, seed=1), normal(12)
+    (weight @ v).numpy()  # This makes a transposed copy, which must not outlive the weights.
+    weight.assign(new)
+    assert error(weight @ v, new @ v) < 0.03
+    with pytest.raises(ValueError, match=r"expected shape \(10, 12\)"):
+        weight.assign(new.T)
+
+
+PRODUCTS = """
+import sys, numpy as np, plait
+plait.seed(0)
+layer, x = plait.nn.Linear(300, 70), np.random.default_rng(0).standard_normal((13, 300))
+with plait.Graph(precision="bfloat16"):
+    np.save(sys.argv[1], [plait.quantize(layer)(x).numpy(), layer(x).numpy()])
+print(plait.instruction_set("int8"), plait.instruction_set("bfloat16"))
+"""
+
+
+def test_a_processor_without_the_instructions_gives_the_same_results(tmp_path):
+    def run(ceiling):
+        path, variables = tmp_path / f"y{ceiling}.npy", os.environ | {"PLAIT_ISA": ceiling}
+        names = subprocess.check_output([sys.executable, "-c", PRODUCTS, path], env=variables)
+        return names.decode().split(), np.load(path)
+
+    (names, plain), (_, best) = run("baseline"), run("")
+    assert names == ["baseline", "baseline"]
+    np.testing.assert_array_equal(best[0], plain[0])
+    np.testing.assert_allclose(best[1], plain[1], atol=1e-5)
