@@ -29,6 +29,13 @@ def test_plait_races_another_plait_on_random_text():
     assert summary.endswith("Trained on random text.")
 
 
+def test_the_race_has_a_column_for_bfloat16():
+    tiny = ["--batches", 2, "--examples", 2, "--rounds", 1, "--seconds", 0]
+    done = run("race.py", "--bfloat16", "--models", "tagger", *tiny)
+    assert done.returncode == 0, done.stderr
+    assert "| plait | plait bfloat16 | plait bfloat16 x float32 |" in done.stdout
+
+
 def test_a_lap_reads_a_data_folder(tmp_path):
     for folder in ("sst", "wikiner"):
         (tmp_path / folder).mkdir()

@@ -37,10 +37,11 @@ def on_dynet_api(engine: str, name: str, data: Path | None, mode: str) -> Setup:
     trainer = dy.AdamTrainer(model)
     if mode != "clip":
         trainer.set_clip_threshold(-1.0)
+    options = {"precision": mode} if mode == "bfloat16" else {}
 
     # DyNet's trainer does not keep its model alive, so the step holds on to it.
     def step(batch: list[Any], model: object = model) -> float:
-        dy.renew_cg()
+        dy.renew_cg(**options)
         total = dy.esum([loss(example) for example in batch])
         value = total.value()
         if mode != "infer":
@@ -80,6 +81,8 @@ def on_torch(name: str, data: Path | None, mode: str) -> Setup:
     dense = [p for module in modules if module not in tables for p in module.parameters()]
     sparse = [table.weight for table in tables]
     optimizers = torch.optim.SparseAdam(sparse), torch.optim.Adam(dense, fused=True)
+    if mode == "bfloat16":
+        loss = torch.autocast("cpu", torch.bfloat16)(loss)
 
     def step(batch: list[Any]) -> float:
         total = loss(batch)

@@ -17,10 +17,12 @@ import corpora
 import engines
 
 # The modes of each engine. "clip" is training with DyNet's default clipping of gradients.
+# "bfloat16" is training with products in that format, which PyTorch calls autocast.
 MODES = {
-    **dict.fromkeys(["plait", "dynet", "dynet-autobatch"], ("train", "clip", "infer")),
+    "plait": ("train", "clip", "infer", "bfloat16"),
+    **dict.fromkeys(["dynet", "dynet-autobatch"], ("train", "clip", "infer")),
     **dict.fromkeys(["native", "jax", "limit"], ("train",)),
-    "torch": ("train", "infer"),
+    "torch": ("train", "infer", "bfloat16"),
 }
 
 Result = dict[str, float]
@@ -100,6 +102,8 @@ def main() -> None:
     args = parser.parse_args()
     if args.mode not in MODES[args.engine]:
         parser.error(f"expected a mode among {MODES[args.engine]} for {args.engine}")
+    if args.model == "dense" and args.mode != "train":
+        parser.error("expected the mode train for the dense network")
     # Before any engine is imported, since they size their thread pools then.
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-args.cores :])
     print(json.dumps(measure(args)))

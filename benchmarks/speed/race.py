@@ -16,6 +16,7 @@ from lap import Result, run_lap, same_losses
 
 PEERS = ["dynet", "dynet-autobatch", "torch", "jax"]
 IN_JAX = ["tagger", "lm"]  # The others change shape too much to be compiled.
+IN_BFLOAT16 = {"torch autocast": "torch", "plait bfloat16": "plait"}  # Each side's engine.
 
 
 @dataclass
@@ -29,13 +30,17 @@ class Row:
         return max((result["rate"] for result in self.results[side]), default=0)
 
     def ratios(self) -> dict[str, float]:
-        """plait's rate over others', by the title of their column."""
+        """plait's rate over others', and the gains from bfloat16, by the title of their column."""
         rates = {}
         if "dynet" in self.results:
             rates["x fastest peer"] = max(map(self.rate, PEERS))
         if "baseline" in self.results:
             rates["x baseline"] = self.rate("baseline")
-        return {title: self.rate("plait") / rate for title, rate in rates.items()}
+        ratios = {title: self.rate("plait") / rate for title, rate in rates.items()}
+        for side, engine in IN_BFLOAT16.items():
+            if side in self.results:
+                ratios[f"{side} x float32"] = self.rate(side) / self.rate(engine)
+        return ratios
 
     def spread(self, title: str) -> tuple[float, float]:
         """The lowest and the highest of that ratio in any one round."""
@@ -73,18 +78,26 @@ def race(
     examples: int | None = None,
     seconds: float = 2,
     variables: Mapping[str, str] = {},
+    bfloat16: bool = False,
 ) -> Iterator[Row]:
     """The sides take turns, so that a slow spell of the machine falls on all of them."""
     pythons = dict.fromkeys([*PEERS, "limit"], peers) if peers else {}
     pythons |= {"baseline": baseline} if baseline else {}
     pythons["plait"] = sys.executable
+    if bfloat16:
+        pythons |= {side: pythons[name] for side, name in IN_BFLOAT16.items() if name in pythons}
     for model in models:
         for batch in batches:
             usual = (32 if batch == 1 else 128) if model == "lm" else (256 if batch == 1 else 640)
-            flags = {"batch": batch, "examples": examples or usual, "seconds": seconds}
+            flags: dict[str, object] = {
+                "batch": batch,
+                "examples": examples or usual,
+                "seconds": seconds,
+            }
             row = Row(f"{model}, batch {batch}", {side: [] for side in pythons})
             for side in [side for side in pythons if side != "jax" or model in IN_JAX] * rounds:
-                engine = "plait" if side == "baseline" else side
+                engine = "plait" if side == "baseline" else IN_BFLOAT16.get(side, side)
+                flags["mode"] = "bfloat16" if side in IN_BFLOAT16 else "train"
                 result = run_lap(pythons[side], engine, model, variables, data=data, **flags)
                 row.results[side].append(result)
             yield row
@@ -121,6 +134,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", help="a Python that has DyNet, PyTorch and JAX")
     parser.add_argument("--baseline", help="a Python that has another release of plait")
+    parser.add_argument("--bfloat16", action="store_true", help="add plait and PyTorch in bfloat16")
     corpora.add_data_option(parser)
     parser.add_argument("--models", nargs="+", default=models, choices=models)
     parser.add_argument("--batches", nargs="+", type=int, default=[1, 32])
@@ -128,8 +142,8 @@ def main() -> None:
     parser.add_argument("--examples", type=int, help="how many a pass has; it suits each row")
     parser.add_argument("--seconds", type=float, default=2, help="how long a lap repeats its pass")
     args = parser.parse_args()
-    if not (args.peers or args.baseline):
-        parser.error("expected --peers, --baseline or both")
+    if not (args.peers or args.baseline or args.bfloat16):
+        parser.error("expected at least one of --peers, --baseline and --bfloat16")
 
     rows: list[Row] = []
 

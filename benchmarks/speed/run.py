@@ -48,6 +48,12 @@ class Sections:
         lines = table_lines(row.cells() for row in rows)
         return "\n".join([*lines, "", summary(rows, self._data)])
 
+    def bfloat16(self) -> str:
+        if plait.instruction_set("bfloat16") in ("avx2", "baseline"):
+            return "This processor has no bfloat16 instructions, so there is no gain to measure."
+        rows = race(self._peers, self._data, self._rounds, bfloat16=True)
+        return self._race_table(list(rows))
+
     def other(self) -> str:
         sides = [{"engine": engine, "mode": "clip"} for engine in [*DYNETS, "plait"]]
         rows = []
