@@ -86,7 +86,7 @@ nb::list read_together(const std::vector<nb::object>& parameters) {
     arrays = Weights::together(weights);
   }
   nb::list exported;
-  for (const auto& array : arrays) exported.append(to_numpy(decoded(array), false));
+  for (const auto& array : arrays) exported.append(to_numpy(array, false));
   return exported;
 }
 

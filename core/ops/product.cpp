@@ -12,8 +12,9 @@ class Matmul final : public MatrixProduct {
  public:
   Matmul() : MatrixProduct("matmul") {}
 
-  bool reads_int8(size_t slot, std::span<const int64_t>,
+  bool reads_int8(size_t slot, std::span<const int64_t> attributes,
                   std::span<const Type* const> operands) const override {
+    if (attributes[merged] > 0) return true;  // Each of the merged products did.
     return operands.size() == 2 && (slot == 1 || operands[1]->shape.rank() == 1);
   }
 
@@ -61,9 +62,9 @@ class Affine final : public MatrixProduct {
  public:
   Affine() : MatrixProduct("affine") {}
 
-  bool reads_int8(size_t slot, std::span<const int64_t>,
+  bool reads_int8(size_t slot, std::span<const int64_t> attributes,
                   std::span<const Type* const>) const override {
-    return slot == 1;
+    return slot == 1 || attributes[merged] > 0;
   }
 
   Type plan_one(Signature& signature, size_t operands) const override {

@@ -62,7 +62,9 @@ std::span<const float> FiniteCheck::read_operand(const Node& node, size_t slot) 
   const Ref ref{node.inputs()[slot], node.signature->operands[slot]};
   const Node& input = tape_[ref.node];
   const bool has_value = input.value || input.kind == Node::Kind::literal;
-  if (!has_value || ref.type->dtype != DType::float32) return {};
+  if (!has_value || ref.type->dtype != DType::float32 || ref.type->storage != Storage::plain) {
+    return {};
+  }
   return {reinterpret_cast<const float*>(tape_.read(ref)), ref.type->size};
 }
 

@@ -127,6 +127,20 @@ def test_layers_work_as_before(make, run):
         assert 0 < error(run(plait.quantize(model), xs), run(model, xs).numpy()) < 0.05
 
 
+@pytest.mark.parametrize("options", [{}, {"passes": False}, {"check_finite": True}])
+def test_merged_and_compiled_products_read_int8_too(options):
+    a, b, x = in_int8(normal(12, 12)), in_int8(normal(12, 12, seed=1)), plait.tensor(normal(12))
+
+    def products(x):
+        x = x + 0
+        return plait.stack([x @ a, x @ b, a @ x, b @ x, a[3], (b * 2)[1]])
+
+    wanted = products(x).numpy()
+    with plait.Graph(**options):
+        np.testing.assert_array_equal(products(x), wanted)
+        np.testing.assert_array_equal(plait.compile(products)(x), wanted)
+
+
 def test_gradients_pass_through_to_what_comes_before():
     w, x, slope = normal(30, 20), plait.Parameter(normal(5, 30)), normal(5, 20)
     with plait.Graph():

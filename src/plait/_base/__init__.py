@@ -13,6 +13,7 @@ from plait._base._arrays import (
 )
 from plait._base._checks import axis_number, real_number, whole_number
 from plait._base._drawing import to_dot, to_svg
+from plait._base._int8 import Int8Matrix
 from plait._base._locks import Call, Lock, between_commits, commit
 from plait._base._machine import get_num_threads, instruction_set, set_num_threads
 from plait._base._moved import allow_old_module_names
@@ -28,6 +29,7 @@ __all__ = [
     "SIZE_VARIABLE",
     "Array",
     "Call",
+    "Int8Matrix",
     "Lock",
     "allow_old_module_names",
     "as_array",

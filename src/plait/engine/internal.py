@@ -17,8 +17,7 @@ from plait.engine._graph import (
 from plait.engine._indexing import pick_along_axis, positions
 from plait.engine._layout import as_shape, strides_of
 from plait.engine._native import as_indices, as_tensor, frontend, operation
-from plait.engine._parameter import read_weights
-from plait.engine._quantized import Int8Matrix, Int8Parameter, int8_storage
+from plait.engine._parameter import Int8Parameter, int8_storage, read_weights
 from plait.engine._random import (
     Stream,
     eager_stream,
@@ -35,7 +34,6 @@ __all__ = [
     "Axes",
     "Compiled",
     "Entry",
-    "Int8Matrix",
     "Int8Parameter",
     "Model",
     "Place",

@@ -5,9 +5,9 @@ from typing import TypeVar
 
 import numpy as np
 
-from plait._base import Array, between_commits, describe
+from plait._base import Array, Int8Matrix, between_commits, describe
 from plait.engine import Parameter, Tensor
-from plait.engine.internal import Int8Matrix, Int8Parameter, read_weights
+from plait.engine.internal import Int8Parameter, read_weights
 from plait.nn import CRF, Embedding, Module
 from plait.nn.internal import walk
 

@@ -8,9 +8,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from plait._base import Array
+from plait._base import Array, Int8Matrix
 from plait.engine import Parameter, Tensor, tensor
-from plait.engine.internal import Int8Matrix, Int8Parameter, int8_storage, read_weights
+from plait.engine.internal import Int8Parameter, int8_storage, read_weights
 from plait.io.internal import ArrayFile
 from plait.saving._sources import Source
 

@@ -1,13 +1,10 @@
-"""Matrices in int8: how floats become codes and scales, and the parameter that holds those."""
+"""How a matrix of floats becomes int8 codes and scales."""
 
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from plait import _core
-from plait._base import Array, as_array, commit
-from plait.engine._parameter import Parameter
-from plait.engine._tensor import Tensor, TensorLike
+from plait._base._arrays import Array
 
 _LARGEST_CODE = 127
 # The kernels are fastest if no sum of eight codes exceeds 258: see core/backend/int8_matrix.h.
@@ -77,50 +74,3 @@ def _column_steps(matrix: Array) -> Array:
         sizes.max((0, 1, 2, 3)) / _LARGEST_CODE, of_one_sign.max((0, 1)) / _LARGEST_SUM
     )
     return steps
-
-
-class Int8Parameter(Parameter):
-    """Frozen weights that are stored as int8. Reading them gives the floats that they stand for."""
-
-    # Whether new values are to be encoded as a table's.
-    is_table = False
-
-    def __new__(cls, codes: Array, row_scales: Array, column_scales: Array) -> Self:
-        return _core.from_int8(cls, codes, row_scales, column_scales, True)
-
-    @property
-    def requires_grad(self) -> bool:
-        return False
-
-    @requires_grad.setter
-    def requires_grad(self, value: bool) -> None:
-        if value:
-            raise ValueError(
-                "[requires_grad] expected float32 weights, got int8 ones, which cannot be trained; "
-                "train the model that they were made from, and quantize it again"
-            )
-
-    def assign(self, data: TensorLike) -> None:
-        """Replace the weights with the nearest that int8 can hold."""
-        matrix = as_array("assign", data, np.float32)
-        if matrix.shape != self.shape:
-            raise ValueError(f"[assign] expected shape {self.shape}, got {matrix.shape}")
-        encoded = Int8Matrix.encode("assign", "the new weights", matrix, self.is_table)
-        commit([(_core.adopt, [self], [int8_storage(encoded)])])
-
-    def stored(self) -> Int8Matrix:
-        rows, columns = self.shape
-        scales = np.empty(rows, np.float32), np.empty(columns, np.float32)
-        matrix = Int8Matrix(np.empty(self.shape, np.int8), *scales)
-        _core.read_int8(self, *matrix)
-        for array in matrix:
-            array.flags.writeable = False
-        return matrix
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), tuple(self.stored()), vars(self) | {"requires_grad": False}
-
-
-def int8_storage(matrix: Int8Matrix) -> Tensor:
-    """What `_core.adopt` takes as the new value of an `Int8Parameter`. It has no other use."""
-    return _core.from_int8(Tensor, *matrix, False)
