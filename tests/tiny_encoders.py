@@ -4,12 +4,27 @@ import json
 import string
 
 import numpy as np
+import pytest
 
+import plait
 from plait.io import write_arrays
 
 PIECES = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "cat", "sat", ".", ","]
 PIECES += [start + letter for start in ("", "##") for letter in string.ascii_lowercase]
 WIDTH, POSITIONS = 8, 24
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"  # The one real model that the tests download.
+
+
+def from_the_hub(name):
+    """The real encoder. The test skips if it is not in the cache and the hub cannot be reached."""
+    from huggingface_hub.errors import LocalEntryNotFoundError
+
+    try:
+        return plait.pretrained.load(name)
+    except OSError as error:
+        if isinstance(error.__cause__, LocalEntryNotFoundError):
+            pytest.skip("needs the model hub")
+        raise
 
 
 def write_json(path, value):

@@ -32,4 +32,4 @@ jobs:
         run: pipx run uv pip install --python .venv/bin/python --torch-backend cpu --group torch
       - run: make test
         env:
-          PLAIT_EXPECTED_SKIPS: needs free threading|needs public data|needs root
+          PLAIT_EXPECTED_SKIPS: needs free threading|needs public data|needs the model hub|needs root

@@ -1,5 +1,7 @@
 """`precision="bfloat16"`: products round their operands, and nothing else changes."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -97,10 +99,17 @@ def test_training_follows_float32():
 
 
 @pytest.mark.parametrize("batch", [1, 5])
-def test_map_takes_a_precision(batch):
+@pytest.mark.parametrize("run", [plait.map, plait.imap])
+def test_map_takes_a_precision(run, batch):
     weight, xs = plait.Parameter(normal(30, 20)), normal(11, 30)
-    got = plait.map(lambda x: (x @ weight).numpy(), xs, batch=batch, precision="bfloat16")
-    assert_close(got, rounded(xs) @ rounded(weight.numpy()))
+    got = run(lambda x: (x @ weight).numpy(), xs, batch=batch, precision="bfloat16")
+    assert_close(list(got), rounded(xs) @ rounded(weight.numpy()))
+
+
+def test_a_batcher_takes_a_precision():
+    weight, x = plait.Parameter(normal(30, 20)), normal(30)
+    with plait.Batcher(lambda x: (x @ weight).numpy(), precision="bfloat16") as batcher:
+        assert_close(batcher(x), rounded(x) @ rounded(weight.numpy()))
 
 
 def test_the_dynet_layer_takes_a_precision_for_one_graph():
@@ -122,7 +131,8 @@ def test_the_dynet_layer_takes_a_precision_for_one_graph():
 
 @pytest.mark.parametrize("precision", ["bf16", "float16", 16, np.float32])
 def test_other_precisions_are_refused(precision):
-    for start in (plait.Graph, dy.renew_cg, lambda **given: plait.map(abs, [], **given)):
+    maps = [partial(plait.map, abs, []), partial(plait.imap, abs, []), partial(plait.Batcher, abs)]
+    for start in (plait.Graph, dy.renew_cg, *maps):
         with pytest.raises(ValueError, match='expected precision "float32" or "bfloat16"'):
             start(precision=precision)
 

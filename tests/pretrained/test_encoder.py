@@ -9,7 +9,7 @@ import sys
 import numpy as np
 import pytest
 from closeness import assert_close
-from tiny_encoders import POSITIONS, WIDTH, write_bert, write_json
+from tiny_encoders import MINILM, POSITIONS, WIDTH, from_the_hub, write_bert, write_json
 
 import plait
 from plait.io import read_arrays, write_arrays
@@ -41,14 +41,15 @@ def with_modules(folder, pooling, *more):
 
 def test_a_real_model_embeds_without_pytorch():
     """The expected numbers are those of `transformers`, pooled and normalised."""
+    from_the_hub(MINILM)
     code = """if True:
         import sys, plait
-        encoder = plait.pretrained.load("sentence-transformers/all-MiniLM-L6-v2")
+        encoder = plait.pretrained.load(sys.argv[1])
         vector = encoder.embed("This is an example sentence").numpy()
         assert "torch" not in sys.modules
         print(*vector[:3])
     """
-    printed = subprocess.check_output([sys.executable, "-c", code], text=True)
+    printed = subprocess.check_output([sys.executable, "-c", code, MINILM], text=True)
     assert_close(np.array(printed.split(), float), [0.0676569, 0.0634959, 0.0487131], 1e-5)
 
 

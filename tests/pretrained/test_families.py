@@ -7,7 +7,7 @@ import os
 
 import numpy as np
 import pytest
-from tiny_encoders import PIECES
+from tiny_encoders import MINILM, PIECES, from_the_hub
 
 import plait
 from plait.pretrained._families import read_config, stored_name
@@ -20,7 +20,7 @@ SENTENCES = [
     "The naïve café owner didn't believe that the story was unremarkable.",
     "Prices rose 3.5% in Zürich, and then fell.",
 ]
-REAL = ["sentence-transformers/all-MiniLM-L6-v2", *os.environ.get("PLAIT_ENCODERS", "").split()]
+REAL = [MINILM, *os.environ.get("PLAIT_ENCODERS", "").split()]
 
 
 def compare(name, encoder, batch):
@@ -82,10 +82,7 @@ def test_a_tiny_model_with_a_head_in_several_files(tmp_path, family, options):
 
 @pytest.mark.parametrize("name", REAL)
 def test_a_real_model_and_its_tokenizer(name):
-    encoder, tokenizer = (
-        plait.pretrained.load(name),
-        transformers.AutoTokenizer.from_pretrained(name),
-    )
+    encoder, tokenizer = from_the_hub(name), transformers.AutoTokenizer.from_pretrained(name)
     assert list(map(encoder.tokenize, SENTENCES)) == tokenizer(SENTENCES)["input_ids"]
     compare(name, encoder, tokenizer(SENTENCES, padding=True, return_tensors="pt"))
 

@@ -8,8 +8,7 @@ from typing import Any, Generic, Self, TypeVar, cast
 
 from plait import _core, memory
 from plait._base import real_number, whole_number
-from plait.engine.internal import Stream
-from plait.engine.internal import Precision
+from plait.engine.internal import Precision, Stream
 from plait.parallel._requests import Request, RequestQueue
 from plait.parallel._runner import Runner, check_function, new_graph, stream_for, thread_count
 from plait.parallel._stats import BatcherStats
