@@ -1,5 +1,6 @@
 """Public classes and functions carry the names that users import them by."""
 
+import builtins
 import doctest
 import importlib
 import inspect
@@ -19,7 +20,8 @@ each_module = pytest.mark.parametrize("module", MODULES, ids=lambda module: modu
 
 
 def exported(module):
-    return list(filter(callable, (getattr(module, name) for name in module.__all__)))
+    names = dir(module) if module is plait else module.__all__
+    return list(filter(callable, (getattr(module, name) for name in names)))
 
 
 @each_module
@@ -33,6 +35,13 @@ def test_each_has_a_public_module_and_pickles_by_it(module):
 def test_annotations_of_classes_still_resolve(module):
     for cls in filter(inspect.isclass, exported(module)):
         assert typing.get_type_hints(cls).keys() >= inspect.get_annotations(cls).keys()
+
+
+def test_a_star_import_hides_no_more_builtins_than_the_first_release_did():
+    names = {}
+    exec("from plait import *", names)
+    assert names.keys() & vars(builtins).keys() == {"abs", "map", "max", "min", "sum"}
+    assert {"all", "any", "compile"} <= set(dir(plait))
 
 
 def test_the_source_of_functions_and_methods_is_found():

@@ -37,16 +37,21 @@ def modules() -> list[ModuleType]:
     return [plait, *sorted(inner, key=lambda module: module.__name__)]
 
 
+def public_names(module: ModuleType) -> list[str]:
+    """The root package keeps a few names out of its `__all__`, and lists them in its `dir`."""
+    return dir(module) if module is plait else list(module.__all__)
+
+
 def entries() -> Iterator[Entry]:
     public = {
         f"{module.__name__}.{name}": getattr(module, name)
         for module in modules()
-        for name in module.__all__
+        for name in public_names(module)
     }
     seen: list[Any] = []
     for module in modules():
         yield Entry(MODULE, module.__name__, "", own_docstring(module))
-        for name in sorted(module.__all__, key=lambda name: (name.islower(), name.lower())):
+        for name in sorted(public_names(module), key=lambda name: (name.islower(), name.lower())):
             thing = getattr(module, name)
             if inspect.ismodule(thing) or any(thing is other for other in seen):
                 continue

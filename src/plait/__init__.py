@@ -10,7 +10,6 @@ from plait.engine import (
     Graph,
     Parameter,
     Tensor,
-    compile,
     get_num_threads,
     grad,
     instruction_set,
@@ -19,6 +18,7 @@ from plait.engine import (
     tensor,
     vjp,
 )
+from plait.engine import compile as compile
 from plait.ops import *  # noqa: F403
 from plait.ops import __all__ as _operations
 
@@ -47,7 +47,6 @@ __all__ = [
     "LoadReport",
     "Parameter",
     "Tensor",
-    "compile",
     "distribute",
     "get_num_threads",
     "grad",
@@ -66,7 +65,9 @@ __all__ = [
     "tensor",
     "vjp",
 ]
-__all__ += _operations
+# These are public too, but `from plait import *` must leave Python's own of those names alone.
+_NOT_STARRED = {"all", "any", "compile"}
+__all__ += [name for name in _operations if name not in _NOT_STARRED]
 
 _base.allow_old_module_names()
 
@@ -109,4 +110,4 @@ if not _typing.TYPE_CHECKING:  # Or a type checker would take any misspelt name.
 
 
 def __dir__() -> list[str]:
-    return sorted({*__all__, *_LAZY_MODULES})
+    return sorted({*__all__, *_NOT_STARRED, *_LAZY_MODULES})

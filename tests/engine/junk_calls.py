@@ -55,7 +55,8 @@ def junk():
 
 def public_callables():
     for module in [plait, nn, optim, testing]:
-        yield from ((name, getattr(module, name)) for name in module.__all__)
+        names = dir(module) if module is plait else module.__all__
+        yield from ((name, getattr(module, name)) for name in names)
     tensors = junk_tensors()
     layers = [nn.Embedding(2, 2), nn.Linear(2, 2), nn.LayerNorm(2), nn.Dropout(), nn.LSTM(2, 2)]
     layers += [nn.GRU(2, 2), nn.LSTMCell(2, 2), nn.GRUCell(2, 2), nn.TreeLSTM(2, 2)]

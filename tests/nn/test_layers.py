@@ -132,7 +132,7 @@ def test_initial_weights_keep_the_scale_of_their_input():
     plait.seed(0)
     x = np.random.default_rng(0).normal(size=(50, 200))
     assert nn.Linear(200, 200)(x).numpy().std() == pytest.approx(1, abs=0.05)
-    assert np.linalg.norm(nn.Embedding(1, 2000)(0)) == pytest.approx(1, abs=0.05)
+    assert np.linalg.norm(nn.Embedding(1, 2000)(0).numpy()) == pytest.approx(1, abs=0.05)
 
 
 def test_sequence_dropout_keeps_one_mask_for_each_call():

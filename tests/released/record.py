@@ -22,9 +22,12 @@ RUNNABLE_BLOCK = re.compile(r"^(<!-- not run.*-->\n+)?```python\n((?s:.*?))^```"
 
 
 def public_names():
-    """Everything in an `__all__`, by its dotted path."""
-    modules = map(importlib.import_module, MODULES)
-    return {f"{m.__name__}.{name}": getattr(m, name) for m in modules for name in m.__all__}
+    """Everything in an `__all__`, or in the root package's `dir`, by its dotted path."""
+    return {
+        f"{module.__name__}.{name}": getattr(module, name)
+        for module in map(importlib.import_module, MODULES)
+        for name in (dir(module) if module.__name__ == "plait" else module.__all__)
+    }
 
 
 def arguments(thing):
