@@ -13,6 +13,12 @@ void check_indices(std::span<const int64_t> indices, size_t length, bool wraps) 
   }
 }
 
+void refuse_zero_divisor() { fail(Fault::value, "expected a divisor other than zero"); }
+
+void refuse_conversion_to_int64() {
+  fail(Fault::value, "expected numbers that fit int64, got NaN, infinity or a larger one");
+}
+
 size_t find_update_rule(std::string_view name) {
   for (const UpdateRule& rule : update_rules) {
     if (name == rule.name) return size_t(&rule - update_rules);

@@ -58,6 +58,9 @@ struct Map {
   std::vector<Argument> arguments;  // For each block, in the order of `dtypes`.
 };
 
+[[noreturn]] void refuse_zero_divisor();
+[[noreturn]] void refuse_conversion_to_int64();
+
 // The elementwise half of an LSTM step, or its gradient. It is the one formula that matters enough
 // for a back end to have a kernel of its own. One that has none gets a Map instead.
 struct LstmCells {
@@ -362,7 +365,8 @@ struct Update {
   size_t rule;
   Coefficients coefficients;
   Run run;
-  // If given, the gradient has just these distinct rows, each of `run.count` elements.
+  // If given, the gradient has just these distinct rows, each of `run.count` elements. The
+  // list is on the device too.
   std::span<const int64_t> rows;
   bool by_rows = false;
 };

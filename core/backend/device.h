@@ -6,8 +6,10 @@
 
 namespace plait {
 
-// Any thread may use a device. Each thread's calls take effect in the order that it makes them,
-// though perhaps not before it next waits.
+// Any thread may use a device. Calls take effect in the order in which they are made, though
+// perhaps not before the next wait. Only an Evaluation's calls may overlap with other threads'.
+//
+// Where a command is said to throw on an index, a device may instead throw at the next wait.
 class Device {
  public:
   // How the scheduler should form batches for this device.
@@ -18,7 +20,11 @@ class Device {
     size_t rows_per_weight_gradient;
   };
 
+  // The host's number is 0, and that of "cuda:N" is N + 1.
+  explicit Device(size_t number = 0) : number(number) {}
   virtual ~Device() = default;
+
+  bool is_host() const { return number == 0; }
 
   // Holds this device's arrays, and the values of graphs that are given no other pool.
   virtual const std::shared_ptr<Pool>& pool() = 0;
@@ -43,11 +49,34 @@ class Device {
   virtual void zero(void* to, size_t bytes) = 0;
   virtual void copy(void* to, const void* from, size_t bytes) = 0;
   virtual void upload(void* to, const void* from_host, size_t bytes) = 0;
-  // An address at which the next command can read these few bytes of the host's.
+  // An address at which this Evaluation's commands can read these bytes of the host's.
   virtual const std::byte* stage(const void* on_host, size_t bytes) = 0;
   // Waits, and gives the bytes in the host's memory. They last until this thread's next read.
   virtual const std::byte* read(const void* from, size_t bytes) = 0;
   virtual void wait() = 0;
+  // Starts what the calling thread has queued, and puts other threads' later calls after it.
+  virtual void flush() noexcept {}
+
+  const size_t number;
+};
+
+// The devices besides the host that the process has opened. Each stays open until it ends.
+void add_device(Device& device);
+Device* find_device(size_t number);
+inline constexpr size_t most_devices = 64;
+
+// A scope in which the calling thread works on memory of its own. When the scope ends, its
+// commands are sent to the devices together.
+class Evaluation {
+ public:
+  Evaluation() { ++depth_; }
+  ~Evaluation();
+  Evaluation(const Evaluation&) = delete;
+
+  static bool is_open() { return depth_ > 0; }
+
+ private:
+  static inline thread_local size_t depth_ = 0;
 };
 
 // The processor, which runs each command at once so that its data stay in cache.

@@ -7,44 +7,9 @@
 #include <span>
 #include <vector>
 
+#include "backend/opcode.h"
+
 namespace plait {
-
-// What every back end implements. A truth value is 0 or 1.
-enum class Opcode : uint8_t {
-  input,
-  constant,
-  random,  // Uniform in [0, 1): a function of an int64 input, the key, and the element's position.
-  negate,
-  absolute,
-  square_root,
-  exp,
-  log,
-  tanh,
-  sigmoid,
-  erfc,
-  sin,
-  cos,
-  floor,
-  add,
-  subtract,
-  multiply,
-  divide,
-  power,
-  floor_divide,  // This and the next follow NumPy.
-  remainder,
-  maximum,  // This and the next give NaN if either operand is NaN.
-  minimum,
-  less,
-  less_equal,
-  equal,
-  select,
-};
-
-constexpr size_t operand_count(Opcode opcode) {
-  return opcode <= Opcode::random  ? 0
-         : opcode <= Opcode::floor ? 1
-                                   : 2 + (opcode == Opcode::select);
-}
 
 struct Instruction {
   Opcode opcode;

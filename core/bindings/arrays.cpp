@@ -67,7 +67,7 @@ std::shared_ptr<Array> from_numpy(nb::handle given) {
 }
 
 nb::object to_numpy(std::shared_ptr<Array> array, bool writable) {
-  array = decoded(std::move(array));
+  array = on_device(decoded(std::move(array)), host());
   return writable ? share<>(std::move(array)) : share<nb::ro>(std::move(array));
 }
 

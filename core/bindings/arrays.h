@@ -8,7 +8,7 @@ namespace plait {
 
 // Copies a contiguous float32, int64 or bool array.
 std::shared_ptr<Array> from_numpy(nb::handle array);
-// Shares the elements, and keeps them alive.
+// Shares the elements, and keeps them alive. Those on a GPU are copied to the host first.
 nb::object to_numpy(std::shared_ptr<Array> array, bool writable);
 
 nb::object shape_tuple(const Shape& shape);

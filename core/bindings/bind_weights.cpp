@@ -34,7 +34,12 @@ void update(const std::string& rule, const std::vector<Coefficients>& coefficien
     ParameterUpdate& next = updates.emplace_back(
         ParameterUpdate{Handle::of(entry[0]).parameter(), constant_or_null(entry[1]),
                         constant_or_null(entry[2]), coefficients.at(updates.size())});
-    for (nb::handle state : entry[3]) next.state.push_back(Handle::of(state).constant());
+    for (nb::handle state : entry[3]) {
+      // State follows its parameter, which may have been moved, or loaded beside it on the host.
+      Handle& handle = Handle::of(state);
+      next.state.push_back(on_device(handle.constant(), next.weights->device()));
+      if (next.state.back() != handle.constant()) handle.target = next.state.back();
+    }
     elements += next.weights->type.size;
   }
   WithoutPython outside(32 * elements >= work_worth_leaving);
@@ -98,7 +103,9 @@ double sum_squares(nb::handle constant) {
 
 // The sum of two gradients, and its sum of squares.
 nb::tuple add_gradients(nb::handle first, nb::handle second) {
-  const Array &a = *Handle::of(first).constant(), &b = *Handle::of(second).constant();
+  const Array& a = *Handle::of(first).constant();
+  const std::shared_ptr<Array> beside_first = on_device(Handle::of(second).constant(), a.device);
+  const Array& b = *beside_first;
   if (a.type != b.type || a.type.dtype != DType::float32) {
     fail(Fault::value, "expected two float32 gradients of one shape");
   }

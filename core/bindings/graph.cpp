@@ -10,7 +10,8 @@ namespace plait {
 Graph::Graph(std::shared_ptr<Pool> pool, bool with_gradients, bool batching, bool passes)
     : takes_programs(passes),
       runs_passes(passes),
-      tape_(with_gradients, host(), find_primitive("cast")),
+      tape_(with_gradients, *find_device(pool->settings().first->device_number()),
+            find_primitive("cast")),
       evaluator_(std::in_place, tape_, std::move(pool), Evaluator::Settings{batching, passes}) {}
 
 void Graph::wait_for_turn() {
@@ -106,7 +107,7 @@ void Graph::check_finite(std::string origin) {
   finite_check_->check_values(std::move(origin));
 }
 
-std::shared_ptr<Array> Graph::read(const Place& place) {
+std::shared_ptr<Array> Graph::read(const Place& place, bool to_host) {
   nb::object hook;
   {
     Use use(*this);
@@ -119,9 +120,20 @@ std::shared_ptr<Array> Graph::read(const Place& place) {
   const bool computes = tape_[ref.node].state != Node::State::ready;
   WithoutPython outside(prepare_to_compute() && computes);
   evaluator_->compute(ref.node);
-  std::shared_ptr<Array> value = Array::from_host(*ref.type, tape_.read(ref));
+  std::shared_ptr<Array> value = copy_out(ref, to_host ? host() : *ref.type->device);
   if (computes) reclaim(compaction);
   return value;
+}
+
+std::shared_ptr<Array> Graph::copy_out(Ref ref, Device& target) const {
+  const std::byte* value = tape_[ref.node].value;
+  if (target.is_host() || !value) {
+    const WithoutPython waiting(!ref.type->device->is_host());
+    return Array::from_host(*ref.type, tape_.read(ref), target);
+  }
+  auto copy = std::make_shared<Array>(*ref.type, target);
+  target.copy(copy->data(), value + ref.offset * item_size(ref.type->dtype), ref.type->bytes());
+  return copy;
 }
 
 GradientResult Graph::backward(GradientRequest request) {

@@ -61,7 +61,8 @@ class Graph {
   void evaluate();
   // Computes what is new, and throws unless it is finite. Backward then checks its gradients too.
   void check_finite(std::string origin);
-  std::shared_ptr<Array> read(const Place& place);
+  // A copy of a tensor's value, on the host or on the tensor's own device.
+  std::shared_ptr<Array> read(const Place& place, bool to_host = true);
   // A length that the tape can be cut back to cheaply.
   size_t checkpoint();
   void truncate(NodeId length);
@@ -129,6 +130,7 @@ class Graph {
   void start_over();
   bool is_uncut(const Place& place) const;
   bool prepare_to_compute();
+  std::shared_ptr<Array> copy_out(Ref ref, Device& target) const;
   void reclaim(std::unique_ptr<Compaction>& compaction);
 
   Tape tape_;

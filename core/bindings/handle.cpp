@@ -42,6 +42,7 @@ PyObject* method(PyObject* self, PyObject*) {
 nb::object shape(const Handle& handle) { return shape_tuple(handle.type().shape); }
 nb::object size(const Handle& handle) { return nb::int_(handle.type().size); }
 nb::object dtype(const Handle& handle) { return nb::int_(int(handle.type().dtype)); }
+nb::object device(const Handle& handle) { return nb::int_(handle.device().number); }
 
 nb::object is_parameter(const Handle& handle) {
   return nb::bool_(std::holds_alternative<Handle::Parameter>(handle.target));
@@ -89,6 +90,7 @@ nb::object item(const Handle& handle) {
 PyGetSetDef attributes[] = {{"_shape", getter<shape>},
                             {"_size", getter<size>},
                             {"_dtype", getter<dtype>},
+                            {"_device", getter<device>},
                             {"_graph", getter<graph>},
                             {"_place", getter<place>},
                             {"_is_parameter", getter<is_parameter>},
@@ -144,6 +146,11 @@ const Type& Handle::type() const {
   return std::holds_alternative<Constant>(target) ? constant()->type : parameter()->type;
 }
 
+Device& Handle::device() const {
+  const auto* weights = std::get_if<Parameter>(&target);
+  return weights ? (*weights)->device() : *type().device;
+}
+
 std::shared_ptr<Array> Handle::value() const {
   if (!std::holds_alternative<Constant>(target)) before_read();
   if (const InGraph* place = in_graph()) {
@@ -153,7 +160,8 @@ std::shared_ptr<Array> Handle::value() const {
       throw error.in("read");
     }
   }
-  return decoded(std::holds_alternative<Constant>(target) ? constant() : parameter()->current());
+  const auto array = std::holds_alternative<Constant>(target) ? constant() : parameter()->current();
+  return on_device(decoded(array), host());
 }
 
 // A class statement always adds the garbage collector's header and a slower deallocator.
@@ -189,7 +197,8 @@ void bind_handle(nb::module_& module) {
   });
   module.def("zeros", [](nb::handle type, nb::handle like) {
     const Type& shaped = Handle::of(like).type();
-    return Handle::make(Handle::checked_class(type), Array::zeros({shaped.shape, shaped.dtype}));
+    return Handle::make(Handle::checked_class(type),
+                        Array::zeros({shaped.shape, shaped.dtype}, Handle::of(like).device()));
   });
   module.def("parameter", [](nb::handle type, nb::handle array) {
     const std::shared_ptr<Array> initial = from_numpy(array);

@@ -35,7 +35,9 @@ struct Handle {
     if (!weights) return graph.tape().constant(constant());
     return graph.parameter(&header, *weights, by_rows);
   }
-  // A private copy if it is in a graph; otherwise the stored elements themselves.
+  Device& device() const;
+  // On the host: a private copy if it is in a graph or on a GPU, and otherwise the stored elements
+  // themselves.
   std::shared_ptr<Array> value() const;
 
   PyObject header;

@@ -125,7 +125,7 @@ class Call {
   [[gnu::noinline]] nb::object run_at_once() const {
     Graph graph(default_pool(), false, true, false);
     return results(record(graph), [&](Graph::Place place) {
-      std::shared_ptr<Array> value = graph.read(place);
+      std::shared_ptr<Array> value = graph.read(place, false);
       value->from_parameters = would_have_gradient(graph.tape(), place.ref);
       return value;
     });

@@ -1,6 +1,7 @@
 // What a primitive sees of the nodes that it lowers to commands. Every address is on the device.
 #pragma once
 
+#include "base/error.h"
 #include "graph/gradient_store.h"
 
 namespace plait {
@@ -16,7 +17,7 @@ class Member {
     const Node& node = input_node(slot);
     const std::byte* address =
         node.kind == Node::Kind::literal
-            ? tape_.device.stage(&node.literal, sizeof node.literal)
+            ? signature.operands[slot]->device->stage(&node.literal, sizeof node.literal)
             : node.value + operand(slot).offset * item_size(signature.operands[slot]->dtype);
     return reinterpret_cast<T*>(const_cast<std::byte*>(address));
   }
@@ -38,14 +39,16 @@ class Member {
 
   // Operand 1, in the host's memory.
   std::span<const int64_t> read_indices() const {
-    const std::byte* indices = tape_.read({operand(1), signature.operands[1]});
+    const std::byte* indices = tape_.read(tape_.origin({operand(1), signature.operands[1]}));
     return {reinterpret_cast<const int64_t*>(indices), signature.size(1)};
   }
 
   // Whether operand 0 is a parameter read by rows. It has no `input` and no `destination` then.
   bool has_table() const { return input_node(0).kind == Node::Kind::table; }
   Snapshot::Rows table() const {
-    return tape_.snapshot().rows(*tape_.sources()[input_node(0).source].weights);
+    Snapshot::Rows rows = tape_.snapshot().rows(*tape_.sources()[input_node(0).source].weights);
+    if (&rows.array->device == signature.device) return rows;
+    fail(Fault::state, "a table was moved to another device while this graph was using it");
   }
 
   // The rest is for backward.
@@ -62,7 +65,7 @@ class Member {
   // The same, as something to add to, or null.
   float* accumulator(size_t slot) const {
     const Destination to = destination(slot);
-    if (to.overwrite) tape_.device.zero(to.data, signature.size(slot) * sizeof(float));
+    if (to.overwrite) signature.device->zero(to.data, signature.size(slot) * sizeof(float));
     return to.data;
   }
 
@@ -109,7 +112,7 @@ class Batch {
   Iterator begin() const { return {*this, 0}; }
   Iterator end() const { return {*this, size()}; }
 
-  Device& device() const { return tape_.device; }
+  Device& device() const { return *nodes_[0]->signature->device; }
   Precision precision() const { return tape_.precision; }
 
   // Room for floats, which lasts as long as the batch.

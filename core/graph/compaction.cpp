@@ -1,5 +1,7 @@
 #include "graph/compaction.h"
 
+#include "backend/device.h"
+
 namespace plait {
 namespace {
 
@@ -75,7 +77,7 @@ void Compaction::copy_nodes() {
     } else if (old.signature) {
       node.kind = Node::Kind::result;
       node.signature = nullptr;
-      node.bytes = old.signature->bytes;
+      node.buffer = {old.signature->bytes, old.signature->device->number};
     }
   }
 }

@@ -17,15 +17,16 @@ Destination GradientStore::first_destination(Node& node, size_t offset, size_t c
   } else {
     leaves_.push_back(&node);
   }
+  Device& device = tape_.device_of(node);
   if (node.kind == Node::Kind::weights) {
     const Type& type = *tape_.sources()[node.source].leaf.type;
-    dense_.push_back({node.source, nullptr, std::make_shared<Array>(type, tape_.device), 0});
+    dense_.push_back({node.source, nullptr, std::make_shared<Array>(type, device), 0});
     node.gradient = dense_.back().values->data();
   } else {
-    node.gradient = allocate(node.size);
+    node.gradient = allocate(device, node.size);
   }
   if (count == node.size) return {node.gradient, true};
-  tape_.device.zero(node.gradient, node.size * sizeof(float));
+  device.zero(node.gradient, node.size * sizeof(float));
   return {node.gradient + offset, false};
 }
 
@@ -37,7 +38,7 @@ Destination GradientStore::row_destination(const Node& table, int64_t row, size_
   const uint32_t known =
       rows.index.find(hash, [&](uint32_t index) { return rows.gradients[index].first == row; });
   if (known != HashIndex::absent) return {rows.gradients[known].second, false};
-  rows.gradients.emplace_back(row, allocate(width));
+  rows.gradients.emplace_back(row, allocate(tape_.device_of(table), width));
   rows.index.insert(hash, uint32_t(rows.gradients.size() - 1));
   return {rows.gradients.back().second, true};
 }
@@ -45,7 +46,8 @@ Destination GradientStore::row_destination(const Node& table, int64_t row, size_
 Gradient GradientStore::gather_rows(uint32_t source, TableRows& rows, Copy& copy) {
   std::ranges::sort(rows.gradients);
   const auto count = int64_t(rows.gradients.size());
-  const auto values = std::make_shared<Array>(Type({count, int64_t(rows.width)}), tape_.device);
+  const auto values = std::make_shared<Array>(Type({count, int64_t(rows.width)}),
+                                              *tape_.sources()[source].leaf.type->device);
   std::vector<int64_t> numbers;
   numbers.reserve(count);
   for (const auto& [row, gradient] : rows.gradients) {
@@ -58,30 +60,38 @@ Gradient GradientStore::gather_rows(uint32_t source, TableRows& rows, Copy& copy
 std::vector<Gradient> GradientStore::collect() {
   const auto& sources = tape_.sources();
   std::vector<Gradient> all = std::move(dense_);
-  std::unordered_map<const Weights*, float*> whole;
+  std::unordered_map<const Weights*, const Array*> whole;
   for (const Gradient& gradient : all) {
-    if (!tables_.empty()) whole[sources[gradient.source].weights.get()] = gradient.values->data();
+    if (!tables_.empty()) whole[sources[gradient.source].weights.get()] = gradient.values.get();
   }
-  Copy& copy = new_command<Copy>();
   for (auto& [source, rows] : tables_) {
+    Device& device = *sources[source].leaf.type->device;
+    Copy& copy = new_command<Copy>();
     const auto also_whole = whole.find(sources[source].weights.get());
     if (also_whole == whole.end()) {
       all.push_back(gather_rows(source, rows, copy));
-      continue;
+    } else if (&also_whole->second->device == &device) {
+      for (const auto& [row, gradient] : rows.gradients) {
+        copy.add_run(gradient, Destination{also_whole->second->data() + row * rows.width},
+                     rows.width);
+      }
+    } else {
+      fail(Fault::state, "a table was moved to another device while this graph was using it");
     }
-    for (const auto& [row, gradient] : rows.gradients) {
-      copy.add_run(gradient, Destination{also_whole->second + row * rows.width}, rows.width);
-    }
+    device.submit(copy);
   }
-  tape_.device.submit(copy);
 
   std::ranges::sort(all, {}, &Gradient::source);
-  SumSquares squares;
-  for (const Gradient& gradient : all) {
-    squares.items.push_back({gradient.values->data(), gradient.values->type.size});
+  std::map<Device*, std::vector<Gradient*>> by_device;
+  for (Gradient& gradient : all) by_device[&gradient.values->device].push_back(&gradient);
+  for (const auto& [device, gradients] : by_device) {
+    SumSquares squares;
+    for (const Gradient* gradient : gradients) {
+      squares.items.push_back({gradient->values->data(), gradient->values->type.size});
+    }
+    const std::vector<double> sums = device->measure(squares);
+    for (size_t at = 0; at < sums.size(); ++at) gradients[at]->sum_squares = sums[at];
   }
-  const std::vector<double> sums = tape_.device.measure(squares);
-  for (size_t at = 0; at < all.size(); ++at) all[at].sum_squares = sums[at];
   return all;
 }
 

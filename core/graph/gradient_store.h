@@ -1,7 +1,7 @@
 #pragma once
 
+#include "graph/arenas.h"
 #include "graph/tape.h"
-#include "memory/arena.h"
 
 namespace plait {
 
@@ -18,7 +18,7 @@ struct Gradient {
 class GradientStore {
  public:
   GradientStore(const Tape& tape, std::shared_ptr<Pool> pool)
-      : arena(std::move(pool)), tape_(tape) {}
+      : arenas(tape.device, std::move(pool)), tape_(tape) {}
   ~GradientStore();
   GradientStore(const GradientStore&) = delete;
 
@@ -32,14 +32,15 @@ class GradientStore {
   Destination row_destination(const Node& table, int64_t row, size_t width);
 
   void recycle(Node& node) {
-    arena.recycle(std::exchange(node.gradient, nullptr), node.size * sizeof(float));
+    arenas.on(node.signature->device)
+        .recycle(std::exchange(node.gradient, nullptr), node.size * sizeof(float));
     ++recycled_;
   }
 
   // The parameters' gradients, one each.
   std::vector<Gradient> collect();
 
-  Arena arena;
+  Arenas arenas;
 
  private:
   struct TableRows {
@@ -48,8 +49,8 @@ class GradientStore {
     HashIndex index;
   };
 
-  float* allocate(size_t count) {
-    return reinterpret_cast<float*>(arena.allocate(count * sizeof(float)));
+  float* allocate(Device& device, size_t count) {
+    return reinterpret_cast<float*>(arenas.on(&device).allocate(count * sizeof(float)));
   }
   [[gnu::noinline]] Destination first_destination(Node& node, size_t offset, size_t count);
   Gradient gather_rows(uint32_t source, TableRows& rows, Copy& copy);

@@ -43,6 +43,7 @@ struct Node {
 
   std::span<Operand> inputs() const { return {operands, signature->operands.size()}; }
   bool is_input() const { return kind == Kind::literal || kind == Kind::constant; }
+  bool is_computed() const { return signature || kind == Kind::result; }
   // Whether it is made from parameters alone, and so is the same for every example.
   bool is_shared() const { return shared_depth > 0; }
 
@@ -52,7 +53,9 @@ struct Node {
     Operand* operands;
     uint32_t source;  // For a constant or a parameter: its place among the tape's sources.
     int64_t literal;
-    size_t bytes;  // For a result: the size of its buffer.
+    struct {
+      uint64_t bytes : 56, device : 8;
+    } buffer;  // For a result: its size, and its device's number.
   };
   union {
     float* gradient = nullptr;  // During a backward pass.

@@ -22,6 +22,7 @@ struct BatchClass {
   const Primitive* primitive;
   uint64_t key;
   DType operand_dtype, result_dtype;
+  const Device *operand_device, *result_device;
   mutable std::shared_ptr<const TraceLabel> label;
 };
 
@@ -48,7 +49,11 @@ struct Signature {
   std::vector<int64_t> attributes;
   std::vector<NodeId> shared;  // By slot: the shared node that is there, or no_node.
 
+  bool mixed_devices = false;  // Then the operands are copied first, unless this is that copy.
+
   // Set by Primitive::infer, where the default does not hold.
+  Device* device = nullptr;  // Where it runs. The default is where operand 0 is.
+  bool is_transfer = false;  // It copies operand 0 from one device to another.
   bool differentiable = true;
   bool pure = true;          // The same operands always give the same result.
   bool is_identity = false;  // The result has the value of operand 0.

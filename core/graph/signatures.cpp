@@ -1,13 +1,19 @@
 #include "graph/signatures.h"
 
+#include "backend/device.h"
+
 namespace plait {
 
 const Type* Signatures::intern(const Type& type) {
   uint64_t hash = hash_step(1, uint64_t(type.dtype));
   for (int64_t length : type.shape) hash = hash_step(hash, uint64_t(length));
-  const uint32_t id = type_index_.find(hash, [&](uint32_t other) { return types_[other] == type; });
+  Device& device = type.device ? *type.device : host();
+  const uint32_t id = type_index_.find(hash, [&](uint32_t other) {
+    return types_[other] == type && types_[other].device == &device;
+  });
   if (id != HashIndex::absent) return &types_[id];
   Type& added = types_.emplace_back(type);
+  added.device = &device;
   added.id = uint32_t(types_.size() - 1);
   type_index_.insert(hash, added.id);
   return &added;
@@ -24,9 +30,13 @@ Signature& Signatures::add(const std::shared_ptr<const Primitive>& primitive, co
   for (uint64_t word : key.operands) {
     signature.operands.push_back(&types_[uint32_t(word)]);
     signature.shared.push_back(NodeId(word >> 32));
+    signature.device = signature.operands[0]->device;
+    signature.mixed_devices |= signature.operands.back()->device != signature.device;
   }
 
-  signature.result = intern(primitive->infer(signature));
+  Type inferred = primitive->infer(signature);
+  inferred.device = signature.device;
+  signature.result = intern(inferred);
   const Type& result = *signature.result;
   signature.bytes = signature.parts * result.bytes() + signature.saved * sizeof(float);
   signature.differentiable = signature.differentiable && result.dtype == DType::float32;
@@ -41,11 +51,16 @@ Signature& Signatures::add(const std::shared_ptr<const Primitive>& primitive, co
 }
 
 const BatchClass* Signatures::batch_class_of(const Signature& signature) {
-  const BatchClass wanted{uint32_t(batch_classes_.size()), signature.primitive.get(),
-                          signature.batch_key, signature.operands[0]->dtype,
-                          signature.result->dtype};
+  const BatchClass wanted{uint32_t(batch_classes_.size()),
+                          signature.primitive.get(),
+                          signature.batch_key,
+                          signature.operands[0]->dtype,
+                          signature.result->dtype,
+                          signature.operands[0]->device,
+                          signature.device};
   const auto fields = [](const BatchClass& of) {
-    return std::tie(of.primitive, of.key, of.operand_dtype, of.result_dtype);
+    return std::tie(of.primitive, of.key, of.operand_dtype, of.result_dtype, of.operand_device,
+                    of.result_device);
   };
   const uint64_t hash = hash_step(hash_step(0, wanted.key), uintptr_t(wanted.primitive));
   const uint32_t id = batch_class_index_.find(

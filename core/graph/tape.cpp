@@ -71,7 +71,7 @@ void Tape::refuse_placeholders() const {
 Ref Tape::parameter(const std::shared_ptr<Weights>& weights, bool by_rows) {
   if (!snapshot_) snapshot();
   const auto kind = by_rows ? Node::Kind::table : Node::Kind::weights;
-  return source_leaf(weights.get(), kind, weights->type, [&](Ref leaf) {
+  return source_leaf(weights.get(), kind, weights->type.on(weights->device()), [&](Ref leaf) {
     weights->note_use(!by_rows);
     nodes_[leaf.node].needs_gradient = with_gradients && weights->requires_grad;
     nodes_[leaf.node].shared_depth = 1;
@@ -90,6 +90,9 @@ Ref Tape::parameter(const std::shared_ptr<Weights>& weights, bool by_rows) {
   }
   if (signature.view) {
     if (const std::optional<Ref> part = view(signature, operands)) return {*part, 1};
+  }
+  if (signature.mixed_devices || signature.device != &device) [[unlikely]] {
+    if (places_operations) return record_placed(signature, operands);
   }
   const NodeId node =
       signature.only_node != no_node ? signature.only_node : add_node(signature, operands);
@@ -164,7 +167,9 @@ std::optional<Ref> Tape::view(const Signature& signature, std::span<Ref> operand
   if (nodes_[whole.node].kind == Node::Kind::table) return std::nullopt;
   // A tensor must stay readable after a step, so it views a copy of a parameter, made once.
   if (nodes_[whole.node].kind == Node::Kind::weights) whole = convert(whole, DType::float32);
-  return Ref{{whole.node, uint32_t(whole.offset + offset)}, signature.result};
+  const Type* type = signature.result;
+  if (type->device != whole.type->device) type = signatures.intern(type->on(*whole.type->device));
+  return Ref{{whole.node, uint32_t(whole.offset + offset)}, type};
 }
 
 NodeId Tape::add_node(Signature& signature, std::span<const Ref> operands) {
@@ -220,7 +225,7 @@ void Tape::bind_weights() {
     Source& source = sources_[bound_sources_];
     Node& leaf = nodes_[source.leaf.node];
     if (leaf.kind != Node::Kind::weights) continue;
-    source.array = snapshot().whole(*source.weights);
+    source.array = on_device(snapshot().whole(*source.weights), device_of(leaf));
     leaf.value = source.array->data<std::byte>();
   }
 }
@@ -269,6 +274,7 @@ void Tape::replace_input(Ref input, std::shared_ptr<Array> array) {
   if (node.kind == Node::Kind::literal) {
     std::memcpy(&node.literal, array->data(), array->type.bytes());
   } else {
+    array = on_device(std::move(array), device_of(node));
     node.value = array->data<std::byte>();
     sources_[node.source].array = std::move(array);
   }
@@ -286,7 +292,8 @@ const std::byte* Tape::read(Ref ref) const {
   const Node& node = nodes_[ref.node];
   if (!node.is_input()) refuse_placeholders();
   if (node.kind == Node::Kind::literal) return reinterpret_cast<const std::byte*>(&node.literal);
-  return device.read(node.value + ref.offset * item_size(ref.type->dtype), ref.type->bytes());
+  return ref.type->device->read(node.value + ref.offset * item_size(ref.type->dtype),
+                                ref.type->bytes());
 }
 
 void Tape::clear() {

@@ -36,7 +36,7 @@ class Tape {
   }
   Ref literal(DType dtype, int64_t bits) {
     const Type*& type = scalar_types_[size_t(dtype)];
-    if (!type) type = signatures.intern(Type({}, dtype));
+    if (!type) type = signatures.intern(Type({}, dtype).on(device));
     const Ref ref = add_leaf(Node::Kind::literal, type);
     nodes_[ref.node].literal = bits;
     return ref;
@@ -78,13 +78,23 @@ class Tape {
   void replace_input(Ref input, std::shared_ptr<Array> array);
   // A tensor's elements in the host's memory, until this thread's next read. It must be ready.
   const std::byte* read(Ref ref) const;
+  // The input that a tensor is a copy of, on another device. Otherwise the tensor itself.
+  Ref origin(Ref ref) const;
+  // Not for a literal, which is on no device.
+  Device& device_of(const Node& node) const {
+    if (node.signature) return *node.signature->device;
+    if (node.kind == Node::Kind::result) return *find_device(node.buffer.device);
+    return *sources_[node.source].leaf.type->device;
+  }
   // Frees everything but the types.
   void clear();
 
   const bool with_gradients;
-  Device& device;
+  Device& device;  // Where operations run unless their operands are elsewhere.
   Precision precision = Precision::float32;  // Of products.
   Signatures signatures;
+  // Off for a trace, whose operations are placed each time that they are recorded in a graph.
+  bool places_operations = true;
 
  private:
   friend class Compaction;
@@ -113,6 +123,9 @@ class Tape {
                                              std::span<const int64_t> attributes,
                                              std::span<Ref> operands);
   [[gnu::noinline]] Ref convert(Ref ref, DType dtype);
+  [[gnu::noinline]] Recorded record_placed(const Signature& given, std::span<Ref> operands);
+  Device& choose_device(std::span<const Ref> operands) const;
+  Ref move_to(Ref ref, Device& target);
   std::optional<Ref> view(const Signature& signature, std::span<Ref> operands);
   [[gnu::noinline]] void share(Node& node, NodeId id, Signature& signature);
   NodeId add_node(Signature& signature, std::span<const Ref> operands);

@@ -111,6 +111,7 @@ Pool::Place Pool::take_chunk(size_t tier, size_t size) {
 }
 
 void Pool::release(Place place) noexcept {
+  settings_.first->before_reuse();
   std::lock_guard lock(mutex_);
   stats_.used -= place->size;
   place->used = false;

@@ -14,6 +14,11 @@ class SystemAllocator {
   // Page-aligned bytes. Throws an Error of Fault::memory that gives the reason if there are none.
   virtual std::byte* allocate(size_t bytes) = 0;
   virtual void release(std::byte* address, size_t bytes) noexcept = 0;
+
+  // The number of the Device whose memory this is.
+  virtual size_t device_number() const { return 0; }
+  // The calling thread is about to free a block, which any other thread may then be given.
+  virtual void before_reuse() noexcept {}
 };
 
 std::shared_ptr<SystemAllocator> host_memory();

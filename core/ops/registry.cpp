@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/process.h"
+#include "graph/transfer.h"
 
 namespace plait {
 namespace {
@@ -16,6 +17,7 @@ struct Registry : std::map<std::string, std::shared_ptr<const Primitive>, std::l
           product_primitives, reduction_primitives}) {
       for (const auto& primitive : family()) emplace(primitive->name, primitive);
     }
+    emplace(transfer_primitive()->name, transfer_primitive());
   }
 };
 

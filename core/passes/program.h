@@ -48,7 +48,7 @@ class Program {
     Ref ref =
         use.value == Use::literal ? tape.literal(use.type.dtype, use.bits) : values[use.value];
     ref.offset += use.offset;
-    if (!use.has_own_type) ref.type = tape.signatures.intern(use.type);
+    if (!use.has_own_type) ref.type = tape.signatures.intern(use.type.on(*ref.type->device));
     return ref;
   }
 

@@ -29,23 +29,23 @@ class BackwardPass {
   void seed(const GradientRequest::Seed& seed) {
     static constexpr float one = 1;
     const size_t size = seed.output.type->size;
-    const void* cotangent =
-        seed.cotangent ? seed.cotangent->data<std::byte>() : tape_.device.stage(&one, sizeof one);
+    Device& device = *seed.output.type->device;
+    const std::shared_ptr<Array> given = on_device(seed.cotangent, device);
+    const void* cotangent = given ? given->data<std::byte>() : device.stage(&one, sizeof one);
     Copy& copy = new_command<Copy>();
     copy.add_run(static_cast<const float*>(cotangent), gradients_.destination(seed.output, size),
                  size);
-    tape_.device.submit(copy);
+    device.submit(copy);
   }
 
   void run(const Schedule& schedule) {
-    const size_t enough_rows = tape_.device.policy().rows_per_weight_gradient;
     for (std::span<NodeId> batch : schedule.batches) ++deferred_for(batch).batches_left;
     for (auto batch = schedule.batches.rbegin(); batch != schedule.batches.rend(); ++batch) {
       Deferred& deferred = deferred_for(*batch);
       propagate(*batch, deferred);
       // A matrix that is itself computed needs its gradient whole before its own batch comes, and
       // the last batch that uses the matrix comes before that one.
-      const bool can_wait = --deferred.batches_left > 0 && deferred.rows < enough_rows;
+      const bool can_wait = --deferred.batches_left > 0 && !has_enough_rows(deferred);
       if (!can_wait) finish(deferred);
     }
   }
@@ -71,6 +71,11 @@ class BackwardPass {
     size_t batches_left = 0;
   };
 
+  static bool has_enough_rows(const Deferred& deferred) {
+    return deferred.rows > 0 &&
+           deferred.rows >= deferred.nodes[0]->signature->device->policy().rows_per_weight_gradient;
+  }
+
   Deferred& deferred_for(std::span<const NodeId> batch) {
     return deferred_[tape_[batch[0]].signature->batch_class->id];
   }
@@ -89,7 +94,7 @@ class BackwardPass {
     const Signature& signature = *reached_[0]->signature;
     {
       const Timed timed("backward", reached_);
-      Batch members(tape_, reached_, gradients_.arena, &gradients_);
+      Batch members(tape_, reached_, gradients_.arenas.on(signature.device), &gradients_);
       signature.primitive->backward(members);
     }
     if (signature.is_product) {
@@ -114,8 +119,9 @@ class BackwardPass {
     if (deferred.nodes.empty()) return;
     {
       const Timed timed("weight gradient", deferred.nodes);
-      Batch members(tape_, deferred.nodes, gradients_.arena, &gradients_);
-      deferred.nodes[0]->signature->primitive->backward_deferred(members);
+      const Signature& signature = *deferred.nodes[0]->signature;
+      Batch members(tape_, deferred.nodes, gradients_.arenas.on(signature.device), &gradients_);
+      signature.primitive->backward_deferred(members);
     }
     recycle(deferred.nodes);
     deferred.nodes.clear();
@@ -140,9 +146,10 @@ class BackwardPass {
 std::shared_ptr<Array> gradient_at(const Tape& tape, Ref target) {
   const Type type(target.type->shape);
   const float* gradient = tape[target.node].gradient;
-  if (!gradient) return Array::zeros(type, tape.device);
-  auto array = std::make_shared<Array>(type, tape.device);
-  tape.device.copy(array->data(), gradient + target.offset, type.bytes());
+  Device& device = *target.type->device;
+  if (!gradient) return Array::zeros(type, device);
+  auto array = std::make_shared<Array>(type, device);
+  device.copy(array->data(), gradient + target.offset, type.bytes());
   return array;
 }
 
@@ -173,6 +180,7 @@ GradientPaths::~GradientPaths() {
 GradientResult run_backward(Tape& tape, const Schedule& schedule, const GradientRequest& request,
                             std::shared_ptr<Pool> pool) {
   const FlushDenormals flush;
+  const Evaluation evaluation;
   GradientStore gradients(tape, std::move(pool));
   BackwardPass pass(tape, gradients, request);
   for (const GradientRequest::Seed& seed : request.seeds) pass.seed(seed);

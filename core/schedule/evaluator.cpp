@@ -17,7 +17,7 @@ Evaluator::Evaluator(Tape& tape, std::shared_ptr<Pool> pool, Settings settings)
     : tape_(tape),
       pool_(std::move(pool)),
       settings_(settings),
-      arena_(pool_),
+      arenas_(tape.device, pool_),
       rewrites_(tape),
       selected_(tape),
       scheduler_(tape, settings.batching) {}
@@ -36,6 +36,7 @@ void Evaluator::evaluate() {
   if (!has_pending()) return;
   const CoreClaim claim;
   const FlushDenormals flush;
+  const Evaluation evaluation;
   tape_.bind_weights();
   rewrite();
   forward_schedule_.reset();
@@ -90,20 +91,23 @@ size_t Evaluator::attempt(std::span<const NodeId> ids, bool reporting) {
   members_.resize(ids.size());
   for (size_t i = 0; i < ids.size(); ++i) __builtin_prefetch(members_[i] = &tape_[ids[i]], 1);
   const Timed timed("forward", members_);
+  const Signature& first = *members_[0]->signature;
+  Arena& arena = arenas_.on(first.device);
   size_t work = 0;
   try {
     for (Node* node : members_) {
       if (tape_.weights_ended()) require_weights_of(*node);
-      node->value = arena_.allocate(node->signature->bytes);
+      node->value = arena.allocate(node->signature->bytes);
       work += node->signature->work + 256;
     }
-    Batch batch(tape_, members_, arena_);
+    Batch batch(tape_, members_, arena);
     batch.reporting = reporting;
-    members_[0]->signature->primitive->forward(batch);
+    first.primitive->forward(batch);
+    if (first.indices && !first.device->is_host()) check_indices_on(*first.device);
   } catch (...) {
     for (Node* node : members_) {
       if (auto* value = std::exchange(node->value, nullptr))
-        arena_.recycle(value, node->signature->bytes);
+        arena.recycle(value, node->signature->bytes);
     }
     throw;
   }
@@ -120,6 +124,32 @@ size_t Evaluator::attempt(std::span<const NodeId> ids, bool reporting) {
   return work;
 }
 
+// A device reports a bad index only when it is waited for, which is too late to blame one node. So
+// indices that the host has are checked here, and a batch that has any others is waited for.
+void Evaluator::check_indices_on(Device& device) const {
+  bool all_on_host = true;
+  const auto indices_of = [&](const Node* node) {
+    return tape_.origin({node->operands[1], node->signature->operands[1]});
+  };
+  for (const Node* node : members_) {
+    const Ref indices = indices_of(node);
+    all_on_host &=
+        tape_[indices.node].kind == Node::Kind::literal || indices.type->device->is_host();
+  }
+  if (!all_on_host) return device.wait();
+  try {
+    for (const Node* node : members_) {
+      const Signature& signature = *node->signature;
+      check_indices(
+          {reinterpret_cast<const int64_t*>(tape_.read(indices_of(node))), signature.size(1)},
+          signature.indices->length, signature.indices->wraps);
+    }
+  } catch (const Error&) {
+    device.wait();  // It throws the same error, which would otherwise come at some later wait.
+    throw;
+  }
+}
+
 void Evaluator::require_weights_of(const Node& node) const {
   for (Operand input : node.inputs()) {
     if (tape_[input.node].kind == Node::Kind::weights) tape_.require_weights();
@@ -131,9 +161,9 @@ void Evaluator::recycle_if_unused(Node& node) {
 }
 
 void Evaluator::recycle(Node& node) {
-  if (!node.value || !(node.signature || node.kind == Node::Kind::result)) return;
-  arena_.recycle(std::exchange(node.value, nullptr),
-                 node.signature ? node.signature->bytes : node.bytes);
+  if (!node.value || !node.is_computed()) return;
+  arenas_.on(&tape_.device_of(node)).recycle(std::exchange(node.value, nullptr),
+                 node.signature ? node.signature->bytes : node.buffer.bytes);
 }
 
 void Evaluator::compact(Compaction& compaction) {
@@ -154,6 +184,7 @@ void Evaluator::retry(NodeId failed) {
   for (NodeId input; (input = failed_input(failed)) != no_node;) failed = input;
   try {
     const FlushDenormals flush;
+    const Evaluation evaluation;
     tape_.bind_weights();
     attempt({&failed, 1}, true);
   } catch (const Error& error) {

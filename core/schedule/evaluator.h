@@ -1,7 +1,7 @@
 #pragma once
 
+#include "graph/arenas.h"
 #include "graph/compaction.h"
-#include "memory/arena.h"
 #include "passes/rewrites.h"
 #include "schedule/backward.h"
 
@@ -59,6 +59,7 @@ class Evaluator {
   Schedule plan_pending(NodeId end);
   size_t run(std::span<NodeId> batch);
   size_t attempt(std::span<const NodeId> batch, bool reporting);
+  void check_indices_on(Device& device) const;
   void require_weights_of(const Node& node) const;
   NodeId failed_input(NodeId id) const;
   void retry(NodeId failed);
@@ -71,7 +72,7 @@ class Evaluator {
   Tape& tape_;
   std::shared_ptr<Pool> pool_;
   Settings settings_;
-  Arena arena_;
+  Arenas arenas_;
   Rewrites rewrites_;
   NodeList selected_;
   Scheduler scheduler_;

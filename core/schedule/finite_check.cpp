@@ -31,7 +31,7 @@ void FiniteCheck::check_values(std::string origin) {
 void FiniteCheck::check_value(NodeId id) const {
   const Node& node = tape_[id];
   if (!node.signature || node.signature->result->dtype != DType::float32) return;
-  const Finding found = worst_of(read(node.value, node.size));
+  const Finding found = worst_of(read(node, node.value, node.size));
   if (found == finite) return;
   bool inherited = false;
   for (size_t slot = 0; slot < node.inputs().size(); ++slot) {
@@ -51,7 +51,8 @@ void FiniteCheck::check_gradients(NodeId id) const {
     const Operand operand = node.inputs()[slot];
     const float* gradient = tape_[operand.node].gradient;
     if (!gradient) continue;
-    const Finding found = worst_of(read(gradient + operand.offset, node.signature->size(slot)));
+    const Finding found =
+        worst_of(read(tape_[operand.node], gradient + operand.offset, node.signature->size(slot)));
     if (found == finite) continue;
     fail(Fault::arithmetic, "[check_finite] expected finite gradients, got ", finding_names[found],
          " from the backward pass of ", describe(id));
@@ -68,9 +69,12 @@ std::span<const float> FiniteCheck::read_operand(const Node& node, size_t slot) 
   return {reinterpret_cast<const float*>(tape_.read(ref)), ref.type->size};
 }
 
-std::span<const float> FiniteCheck::read(const void* floats, size_t count) const {
+std::span<const float> FiniteCheck::read(const Node& owner, const void* floats,
+                                         size_t count) const {
   if (!floats) return {};
-  return {reinterpret_cast<const float*>(tape_.device.read(floats, count * sizeof(float))), count};
+  return {
+      reinterpret_cast<const float*>(tape_.device_of(owner).read(floats, count * sizeof(float))),
+      count};
 }
 
 std::string FiniteCheck::describe(NodeId id) const {

@@ -19,7 +19,7 @@ class FiniteCheck {
   void check_value(NodeId id) const;
   // An operand's elements on the host, until the next read. Empty unless they are floats.
   std::span<const float> read_operand(const Node& node, size_t slot) const;
-  std::span<const float> read(const void* floats, size_t count) const;
+  std::span<const float> read(const Node& owner, const void* floats, size_t count) const;
   std::string describe(NodeId id) const;
 
   const Tape& tape_;

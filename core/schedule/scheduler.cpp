@@ -51,7 +51,6 @@ class Planner {
 
   // The one pass over the tape itself. It finds each node's queue, depth and dependencies.
   void survey(std::vector<uint32_t>& queue_of) {
-    const bool products_wait = tape_.device.policy().batch_all_products;
     for (uint32_t at = 0; at < count_; ++at) {
       const Node& node = tape_[nodes_[at]];
       visits_[at] = {none, 0, 0, 0, none};
@@ -67,7 +66,7 @@ class Planner {
       uint32_t& queue = queue_of[signature.batch_class->id];
       if (queue >= queues_.size() || queues_[queue].batch_class != signature.batch_class) {
         queue = uint32_t(queues_.size());
-        const bool waits = products_wait && signature.is_product;
+        const bool waits = signature.is_product && signature.device->policy().batch_all_products;
         queues_.push_back({signature.batch_class, waits ? Signature::Gain::much : signature.gain});
       }
       visits_[at] = {queue, depth, 0, waiting, none};

@@ -20,6 +20,12 @@ std::shared_ptr<Array> Array::copy() const {
   return array;
 }
 
+std::shared_ptr<Array> on_device(std::shared_ptr<Array> array, Device& device) {
+  if (!array || &array->device == &device) return array;
+  return Array::from_host(array->type, array->device.read(array->data(), array->type.bytes()),
+                          device);
+}
+
 double Array::sum_squares() const { return device.measure({{{data(), type.size}}})[0]; }
 
 Gather::Item decoding(const Type& type, std::byte* from, std::byte* to) {

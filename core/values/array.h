@@ -10,7 +10,7 @@ class Array {
  public:
   // The elements start as garbage.
   explicit Array(const Type& type, Device& device = host())
-      : type(type), device(device), block_(device.pool()->allocate(type.bytes())) {}
+      : type(type.on(device)), device(device), block_(device.pool()->allocate(type.bytes())) {}
   static std::shared_ptr<Array> from_host(const Type& type, const void* elements,
                                           Device& device = host());
   static std::shared_ptr<Array> zeros(const Type& type, Device& device = host());
@@ -33,6 +33,9 @@ class Array {
  private:
   Block block_;
 };
+
+// The array itself if it is on that device, or null, and otherwise a copy.
+std::shared_ptr<Array> on_device(std::shared_ptr<Array> array, Device& device);
 
 // The array itself if its storage is plain, and otherwise its elements as floats.
 std::shared_ptr<Array> decoded(std::shared_ptr<Array> array);

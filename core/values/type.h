@@ -10,6 +10,8 @@
 
 namespace plait {
 
+class Device;
+
 class Shape {
  public:
   static constexpr size_t max_rank = 8;
@@ -47,6 +49,11 @@ struct Type {
   Type(const Shape& shape, DType dtype = DType::float32, Storage storage = Storage::plain)
       : size(shape.size()), dtype(dtype), storage(storage), shape(shape) {}
 
+  Type on(Device& other) const {
+    Type moved = *this;
+    moved.device = &other;
+    return moved;
+  }
   size_t bytes() const {
     return storage == Storage::plain ? size * item_size(dtype) : int8_bytes();
   }
@@ -59,6 +66,8 @@ struct Type {
   DType dtype;
   Storage storage;  // Only a parameter's may be other than plain.
   Shape shape;
+  // Set in the type of an Array, and in those of a tape. `==` ignores it.
+  Device* device = nullptr;
 
  private:
   size_t int8_bytes() const;

@@ -41,14 +41,15 @@ void check(const UpdateRule& rule, const ParameterUpdate& update) {
   }
 }
 
-void run(size_t rule, const ParameterUpdate& update, const Array& before, Array& after) {
+void run(size_t rule, const ParameterUpdate& update, const std::byte* rows, const Array& before,
+         Array& after) {
   const float* gradient = update.gradient ? update.gradient->data() : nullptr;
   Update command{
       rule, update.coefficients, {before.data(), after.data(), gradient, {}, before.type.size}};
   for (size_t i = 0; i < update.state.size(); ++i) command.run.state[i] = update.state[i]->data();
   if (update.rows) {
     command.by_rows = true;
-    command.rows = {update.rows->data<int64_t>(), update.rows->type.size};
+    command.rows = {reinterpret_cast<const int64_t*>(rows), update.rows->type.size};
     command.run.count = command.rows.empty() ? 0 : update.gradient->type.size / command.rows.size();
   }
   after.device.submit(command);
@@ -56,20 +57,43 @@ void run(size_t rule, const ParameterUpdate& update, const Array& before, Array&
 
 }  // namespace
 
-void apply_updates(std::string_view name, const std::vector<ParameterUpdate>& updates,
-                   bool hogwild) {
+void apply_updates(std::string_view name, std::vector<ParameterUpdate>& updates, bool hogwild) {
   const size_t rule = find_update_rule(name);
   std::vector<Step::Target> targets;
-  for (const ParameterUpdate& update : updates) {
+  for (ParameterUpdate& update : updates) {
+    update.rows = on_device(std::move(update.rows), host());
     check(update_rules[rule], update);
     const auto extent = update.rows ? Step::Extent::rows : Step::Extent::whole;
     targets.push_back({update.weights.get(), extent, nullptr});
   }
   const CoreClaim claim;
   const FlushDenormals flush;
-  Step(std::move(targets), hogwild).commit([&](size_t index, const Array& before, Array& after) {
-    run(rule, updates[index], before, after);
+  const Evaluation evaluation;
+  Step step(std::move(targets), hogwild);
+  std::vector<const std::byte*> rows(updates.size());
+  // All that can fail comes before the first weight changes.
+  for (size_t index = 0; index < updates.size(); ++index) {
+    ParameterUpdate& update = updates[index];
+    update.gradient = on_device(std::move(update.gradient), step.device(index));
+    if (update.rows)
+      rows[index] = step.device(index).stage(update.rows->data(), update.rows->type.bytes());
+    for (const auto& state : update.state) {
+      if (&state->device == &step.device(index)) continue;
+      fail(Fault::state, "a parameter was moved to another device during the step");
+    }
+  }
+  step.commit([&](size_t index, const Array& before, Array& after) {
+    run(rule, updates[index], rows[index], before, after);
   });
+}
+
+void move_weights(const std::vector<std::shared_ptr<Weights>>& weights, Device& device) {
+  std::vector<Step::Target> targets;
+  for (const auto& each : weights) {
+    if (&each->device() == &device) continue;
+    targets.push_back({each.get(), Step::Extent::replaced, on_device(each->current(), device)});
+  }
+  Step(std::move(targets)).commit([](size_t, const Array&, Array&) {});
 }
 
 void assign_weights(const std::vector<std::shared_ptr<Weights>>& weights,
@@ -82,7 +106,8 @@ void assign_weights(const std::vector<std::shared_ptr<Weights>>& weights,
       fail(Fault::value, "expected float32 of shape ", wanted.shape, ", got ",
            dtype_name(given.dtype), " of shape ", given.shape);
     }
-    targets.push_back({weights[i].get(), Step::Extent::replaced, values[i]});
+    targets.push_back(
+        {weights[i].get(), Step::Extent::replaced, on_device(values[i], weights[i]->device())});
   }
   Step(std::move(targets)).commit([](size_t, const Array&, Array&) {});
 }

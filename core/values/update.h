@@ -17,10 +17,12 @@ struct ParameterUpdate {
 };
 
 // Applies the named rule to all of the parameters as one step, or throws and changes nothing.
-void apply_updates(std::string_view rule, const std::vector<ParameterUpdate>& updates,
-                   bool hogwild);
+void apply_updates(std::string_view rule, std::vector<ParameterUpdate>& updates, bool hogwild);
 
-// Replaces the parameters' values as one step. The arrays become theirs.
+// Puts the parameters on a device, as one step.
+void move_weights(const std::vector<std::shared_ptr<Weights>>& weights, Device& device);
+
+// Replaces the parameters' values as one step. Arrays that are on their devices become theirs.
 void assign_weights(const std::vector<std::shared_ptr<Weights>>& weights,
                     const std::vector<std::shared_ptr<Array>>& values);
 

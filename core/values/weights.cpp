@@ -25,7 +25,10 @@ std::atomic<uint64_t> weights_made{0};
 }  // namespace
 
 Weights::Weights(std::shared_ptr<Array> initial)
-    : type(initial->type), id_(++weights_made), current_(std::move(initial)) {
+    : type(initial->type),
+      id_(++weights_made),
+      device_(&initial->device),
+      current_(std::move(initial)) {
   std::lock_guard lock(history().mutex);
   served_ = history().snapshots;
 }
@@ -141,6 +144,7 @@ void Step::lock_in_order() {
 void Step::finish(size_t index) {
   Target& target = targets_[index];
   Hold& hold = holds_[index];
+  if (target.extent == Extent::replaced) target.weights->device_ = &target.after->device;
   if (target.after == target.before) {
     target.after->packed.clear();
   } else if (!hold.versioned) {

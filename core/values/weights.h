@@ -26,6 +26,9 @@ class Weights {
   static std::vector<std::shared_ptr<Array>> together(
       const std::vector<std::shared_ptr<Weights>>& all);
 
+  // Where the newest version is.
+  Device& device() const { return *device_; }
+
   const Type type;
   // False while the parameter is frozen. A graph reads this when it first uses the parameter.
   std::atomic<bool> requires_grad{true};
@@ -35,6 +38,7 @@ class Weights {
   friend class Step;
 
   const uint64_t id_;
+  std::atomic<Device*> device_;
   std::mutex writer_;
   std::shared_mutex elements_;  // Exclusive while they change in place.
   std::atomic<bool> used_whole_{false};
@@ -96,6 +100,9 @@ class Step {
 
   // A hogwild step is always in place, and takes none of the parameters' locks.
   explicit Step(std::vector<Target> targets, bool hogwild = false);
+
+  // Where a target's weights will be after the step.
+  Device& device(size_t index) const { return targets_[index].after->device; }
 
   // Calls write(index, before, after) for each target, and publishes the results together.
   template <class Write>

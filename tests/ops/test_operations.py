@@ -369,4 +369,5 @@ def test_every_primitive_has_a_case():
         for function in GRADIENT_ONLY.values():
             function(as_leaf(M))
     used = {primitive for primitive, *_ in graph._export()[1]}
-    assert set(_core.primitive_names()) - used == {"reshape"}  # A view, which never runs.
+    # A reshape is a view, which never runs, and tests/gpu has the copies between devices.
+    assert set(_core.primitive_names()) - used == {"reshape", "to_device"}

@@ -9,7 +9,7 @@ namespace plait {
 namespace {
 
 int64_t divide_rounding_down(int64_t a, int64_t b) {
-  if (b == 0) fail(Fault::value, "expected a divisor other than zero");
+  if (b == 0) refuse_zero_divisor();
   if (b == -1) return int64_t(-uint64_t(a));
   return a / b - (a % b != 0 && (a < 0) != (b < 0));
 }
@@ -146,7 +146,7 @@ void Processor::submit(const Map& command) {
     return;
   }
   if (!command.blocks.empty() && !map_floats_on_threads(command)) {
-    fail(Fault::value, "expected numbers that fit int64, got NaN, infinity or a larger one");
+    refuse_conversion_to_int64();
   }
 }
 

@@ -280,6 +280,7 @@ void bind_compiled(nb::module_& module) {
   module.def("placeholder", placeholder);
   module.def("mark_as_trace", [](Graph& graph) {
     graph.is_trace = true;
+    graph.tape().places_operations = false;
     // A compiled function inside another runs as Python, so the outer trace sees all that it uses.
     graph.takes_programs = false;
   });

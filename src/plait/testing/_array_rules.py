@@ -370,6 +370,7 @@ RULES: dict[str, Callable[..., Rule]] = {
     "floor_divide": _elementwise(np.floor_divide),
     "remainder": _elementwise(np.remainder, lambda a, b: (1, -(a // b))),
     "cast": _cast,
+    "to_device": _elementwise(lambda x: x, lambda x: (1,)),
     "stop_gradient": _elementwise(lambda x: x),
     "strided": _strided,
     "take": _take,
