@@ -31,7 +31,27 @@ list(FILTER engine_sources EXCLUDE REGEX core/bindings/)
 add_library(engine STATIC ${engine_sources})
 target_include_directories(engine PUBLIC core)
 target_compile_options(engine PUBLIC -Wall)
-target_link_libraries(engine PUBLIC Threads::Threads)
+target_link_libraries(engine PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+
+# NVRTC compiles the GPU's kernels at run time, so their source goes into the library as text.
+function(read_kernels result)
+  foreach(name IN LISTS ARGN)
+    set(path ${PROJECT_SOURCE_DIR}/core/backend/${name}.h)
+    set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${path})
+    file(READ ${path} text)
+    string(REGEX REPLACE "#(pragma once|include)[^\n]*" "" text "${text}")
+    string(APPEND joined "${text}")
+  endforeach()
+  set(${result} "${joined}" PARENT_SCOPE)
+endfunction()
+read_kernels(shared_source opcode cuda/kernels/tables cuda/kernels/block cuda/kernels/elements)
+read_kernels(kernel_source cuda/kernels/elementwise cuda/kernels/moving cuda/kernels/lines
+  cuda/kernels/rows cuda/kernels/product)
+file(CONFIGURE OUTPUT generated/cuda_sources.h @ONLY CONTENT [[
+constexpr char shared_source[] = R"cuda(@shared_source@)cuda";
+constexpr char kernel_source[] = R"cuda(@kernel_source@)cuda";
+]])
+target_include_directories(engine PRIVATE ${PROJECT_BINARY_DIR}/generated)
 
 # Compiles one source into a table of kernels for one instruction set.
 function(add_table table source name lanes)

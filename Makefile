@@ -15,10 +15,16 @@ LOWEST_TESTS := $(addprefix tests/,cli tagger io pretrained released engine/test
 	threads/test_map.py pserver/test_processes.py cluster/test_run.py cluster/test_distribute.py)
 
 CORE := $(shell find core -name "*.cpp" -o -name "*.h")
-CPP := $(CORE) $(wildcard tests/*/*.cpp benchmarks/*.cpp)
+CPP := $(CORE) $(wildcard tests/*/*.cpp tests/gpu/stand_in/*.cpp tests/gpu/stand_in/*.h benchmarks/*.cpp)
+
+# The CPU's own tests that also run on a GPU. Those left out measure or name the host's memory.
+ON_CARD := -p gpu.on_card $(addprefix tests/,ops optim/test_rules.py engine/test_gradients.py \
+	engine/test_random_graphs.py threads/test_graphs.py threads/test_training.py)
+STAND_IN := $(abspath $(VENV))/stand-in
 
 .PHONY: build demo test torch soak bench dist lint lint-workflows format clean sanitized
 .PHONY: test-cluster test-install test-lowest test-races test-memory-errors test-free-threaded test-arm
+.PHONY: test-stand-in test-gpu bench-gpu
 
 build: $(VENV)/.built
 
@@ -69,6 +75,37 @@ bench: build .venv-peers/.installed
 	$(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/pip install --quiet \
 		$(foreach group,peers torch,$(call requirements,["dependency-groups"]["$(group)"]))
+	touch $@
+
+# The CUDA back end with no GPU: over a stand-in for NVIDIA's driver. It needs x86-64.
+test-stand-in: export PLAIT_TEST_GPU = stand-in
+test-stand-in: export PYTHONPATH = tests
+test-stand-in: export LD_LIBRARY_PATH = $(STAND_IN)/driver:$(STAND_IN)/toolkit
+test-stand-in: $(VENV)/.test $(VENV)/.cuda
+	$(MAKE) -f tests/gpu/stand_in/Makefile OUT=$(STAND_IN) \
+		CUDA_INCLUDE=$(abspath $(VENV))/lib/*/site-packages/nvidia/cu13/include
+	$(BIN)/pytest -n auto tests/gpu
+	$(BIN)/pytest -n auto $(ON_CARD)
+
+$(VENV)/.cuda: pyproject.toml | build
+	$(INSTALL) $(call requirements,["project"]["optional-dependencies"]["cuda"]) \
+		$(call requirements,["dependency-groups"]["cuda-headers"])
+	touch $@
+
+# These two need a GPU and no network: they use the tools and packages that $(PYTHON) has.
+# RUN_UNDER=compute-sanitizer checks the kernels' use of memory.
+test-gpu bench-gpu: export PYTHONPATH := $(abspath build/gpu):$(abspath tests):$(PYTHONPATH)
+test-gpu: export PLAIT_TEST_GPU = card
+test-gpu: build/gpu/.built
+	$(RUN_UNDER) $(PYTHON) -m pytest tests/gpu
+	$(RUN_UNDER) $(PYTHON) -m pytest $(ON_CARD)
+
+bench-gpu: build/gpu/.built
+	$(PYTHON) benchmarks/speed/gpu.py $(if $(DATA),--data "$(DATA)")
+
+build/gpu/.built: CMakeLists.txt $(CORE) $(shell find src -name '*.py')
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation --upgrade \
+		--config-settings=build-dir=build/gpu-core --target build/gpu .
 	touch $@
 
 # The next three each build the core again, in an environment of their own.

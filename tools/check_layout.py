@@ -24,7 +24,7 @@ CORE_LAYERS = [
     ["ops"],
     ["graph"],
     ["values"],
-    ["backend/cpu"],
+    ["backend/cpu", "backend/cuda"],
     ["backend"],
     ["memory"],
     ["base"],

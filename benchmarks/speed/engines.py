@@ -77,12 +77,21 @@ def on_torch(name: str, data: Path | None, mode: str) -> Setup:
     examples, modules, loss = torch_models.MODELS[name](data)
     if mode == "infer":
         return examples, torch.inference_mode()(lambda batch: loss(batch).item())
+    if mode == "bfloat16":
+        loss = torch.autocast("cpu", torch.bfloat16)(loss)
+    return examples, torch_step(modules, loss)
+
+
+def torch_step(
+    modules: list[Any], loss: Callable[[list[Any]], Any]
+) -> Callable[[list[Any]], float]:
+    import torch
+
     tables = [module for module in modules if isinstance(module, torch.nn.Embedding)]
     dense = [p for module in modules if module not in tables for p in module.parameters()]
     sparse = [table.weight for table in tables]
-    optimizers = torch.optim.SparseAdam(sparse), torch.optim.Adam(dense, fused=True)
-    if mode == "bfloat16":
-        loss = torch.autocast("cpu", torch.bfloat16)(loss)
+    optimizers = [torch.optim.SparseAdam(sparse)] if sparse else []
+    optimizers.append(torch.optim.Adam(dense, fused=True))
 
     def step(batch: list[Any]) -> float:
         total = loss(batch)
@@ -92,7 +101,7 @@ def on_torch(name: str, data: Path | None, mode: str) -> Setup:
             optimizer.zero_grad()
         return total.item()
 
-    return examples, step
+    return step
 
 
 def on_jax(name: str, data: Path | None) -> Setup:

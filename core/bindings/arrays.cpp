@@ -1,17 +1,9 @@
 #include "bindings/arrays.h"
 
-#include <nanobind/ndarray.h>
-
 #include "base/error.h"
 
 namespace plait {
 namespace {
-
-nb::dlpack::dtype numpy_dtype(DType dtype) {
-  nb::dlpack::dtype found;
-  with_dtype(dtype, [&]<class T>(T) { found = nb::dtype<T>(); });
-  return found;
-}
 
 DType buffer_dtype(const Py_buffer& buffer) {
   std::string_view format = buffer.format;
@@ -50,6 +42,12 @@ nb::object share(std::shared_ptr<Array> array) {
 }
 
 }  // namespace
+
+nb::dlpack::dtype numpy_dtype(DType dtype) {
+  nb::dlpack::dtype found;
+  with_dtype(dtype, [&]<class T>(T) { found = nb::dtype<T>(); });
+  return found;
+}
 
 std::shared_ptr<Array> from_numpy(nb::handle given) {
   Py_buffer buffer;

@@ -1,11 +1,14 @@
 // Between the core's arrays and NumPy's.
 #pragma once
 
+#include <nanobind/ndarray.h>
+
 #include "bindings/interpreter.h"
 #include "values/array.h"
 
 namespace plait {
 
+nb::dlpack::dtype numpy_dtype(DType dtype);
 // Copies a contiguous float32, int64 or bool array.
 std::shared_ptr<Array> from_numpy(nb::handle array);
 // Shares the elements, and keeps them alive. Those on a GPU are copied to the host first.

@@ -1,11 +1,19 @@
 #pragma once
 
+#include "backend/device.h"
+#include "base/error.h"
 #include "bindings/interpreter.h"
 
 namespace plait {
 
+inline Device& device_numbered(size_t number) {
+  if (Device* device = find_device(number)) return *device;
+  fail(Fault::value, "expected an open device's number, got ", number);
+}
+
 // Each adds one file's names to the module. `_core.pyi` describes them.
 void bind_memory(nb::module_& module);
+void bind_devices(nb::module_& module);
 void bind_graph(nb::module_& module);
 void bind_operations(nb::module_& module);
 void bind_trace(nb::module_& module);

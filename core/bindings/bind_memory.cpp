@@ -13,7 +13,7 @@ using namespace nb::literals;
 
 // A block in Python's hands. It refuses to be freed twice, used after that, or freed under a view.
 struct UserBlock {
-  explicit UserBlock(Block block) : block(std::move(block)) {}
+  UserBlock(Block block, bool on_host) : block(std::move(block)), on_host(on_host) {}
 
   Block& live(const char* action) {
     if (!block) fail(Fault::state, "[Block] cannot ", action, ": the block has been freed");
@@ -31,6 +31,7 @@ struct UserBlock {
 
   std::mutex mutex;
   std::optional<Block> block;
+  const bool on_host;
   size_t views = 0;
 };
 
@@ -40,6 +41,7 @@ int open_view(PyObject* self, Py_buffer* view, int flags) {
     UserBlock& user = nb::cast<UserBlock&>(nb::handle(self));
     std::lock_guard lock(user.mutex);
     const Block& block = user.live("view it");
+    if (!user.on_host) fail(Fault::type, "[Block] cannot view it: the block is a GPU's");
     if (PyBuffer_FillInfo(view, self, block.data(), Py_ssize_t(block.size()), 0, flags) < 0)
       return -1;
     ++user.views;
@@ -57,7 +59,8 @@ void close_view(PyObject* self, Py_buffer*) {
 }
 
 std::shared_ptr<UserBlock> allocate(Pool& pool, size_t bytes) {
-  return std::make_shared<UserBlock>(pool.allocate(bytes));
+  return std::make_shared<UserBlock>(pool.allocate(bytes),
+                                     pool.settings().first->device_number() == 0);
 }
 
 nb::tuple stats_tuple(const Pool::Stats& stats) {
@@ -79,8 +82,10 @@ nb::tuple snapshot(const Pool& pool) {
 }
 
 std::shared_ptr<Pool> make_pool(size_t min_chunk, size_t max_chunk, std::optional<size_t> limit,
-                                std::optional<nb::bytes> spill_folder, bool free_idle) {
-  Pool::Settings settings{min_chunk, max_chunk, limit, free_idle};
+                                std::optional<nb::bytes> spill_folder, bool free_idle,
+                                size_t device) {
+  const Pool::Settings& tiers = device_numbered(device).pool()->settings();
+  Pool::Settings settings{min_chunk, max_chunk, limit, free_idle, tiers.first, tiers.fallback};
   if (spill_folder) settings.fallback = spill_files({spill_folder->c_str(), spill_folder->size()});
   return std::make_shared<Pool>(std::move(settings));
 }
@@ -117,8 +122,8 @@ void bind_memory(nb::module_& module) {
       .def("trim", &Pool::trim)
       .def("snapshot", snapshot);
   module.def("make_pool", make_pool, "min_chunk"_a, "max_chunk"_a, "limit"_a.none(),
-             "spill_folder"_a.none(), "free_idle"_a);
-  module.def("default_pool", [] { return default_pool(); });
+             "spill_folder"_a.none(), "free_idle"_a, "device"_a);
+  module.def("default_pool", [](size_t device) { return device_numbered(device).pool(); });
 }
 
 }  // namespace plait

@@ -21,6 +21,7 @@ NB_MODULE(_core, module) {
   module.def("set_thread_limit", set_thread_limit);
   bind_memory(module);
   bind_handle(module);
+  bind_devices(module);
   bind_graph(module);
   bind_operations(module);
   bind_compiled(module);

@@ -12,6 +12,7 @@ from plait._base._arrays import (
     dtype_number,
 )
 from plait._base._checks import axis_number, real_number, whole_number
+from plait._base._devices import CPU, device_name, device_number
 from plait._base._drawing import to_dot, to_svg
 from plait._base._int8 import Int8Matrix
 from plait._base._locks import Call, Lock, between_commits, commit
@@ -22,6 +23,7 @@ from plait._base._rank import RANK_VARIABLE, SIZE_VARIABLE, rank, size
 
 __all__ = [
     "BOOL",
+    "CPU",
     "DTYPES",
     "FLOAT32",
     "INT64",
@@ -38,6 +40,8 @@ __all__ = [
     "check_size",
     "commit",
     "describe",
+    "device_name",
+    "device_number",
     "dtype_number",
     "get_num_threads",
     "instruction_set",

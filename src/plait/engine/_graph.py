@@ -3,8 +3,9 @@ from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple, NoReturn, Protocol, get_args
 
 from plait import _core, memory
-from plait._base import to_dot, to_svg, whole_number
+from plait._base import CPU, device_number, to_dot, to_svg, whole_number
 from plait.engine import _debugging, _random
+from plait.memory.internal import pool_of
 
 Place = tuple[int, int]  # A node, and an offset into its elements.
 Type = tuple[tuple[int, ...], int]  # A shape, and the number of a dtype.
@@ -49,7 +50,9 @@ class Graph(_core.Graph):
         train: Whether dropout is on.
         grad: `False` promises that no gradient will be asked for, so buffers can be reused.
         seed: Fixes this graph's random draws, whatever else the process does.
-        pool: Where its values live.
+        device: Where it computes: `"cpu"`, `"cuda"` or `"cuda:N"`. The default is the pool's
+            device, or the CPU. Operations on tensors that are on a GPU run there in any case.
+        pool: Where its values on that device live.
         batching: `False` runs one node at a time, for comparison.
         passes: `False` runs the operations just as they were recorded, with nothing fused, merged
             or spared, for comparison.
@@ -67,6 +70,7 @@ class Graph(_core.Graph):
         train: bool = True,
         grad: bool = True,
         seed: int | None = None,
+        device: str | None = None,
         pool: memory.Pool | None = None,
         batching: bool = True,
         passes: bool = True,
@@ -74,9 +78,11 @@ class Graph(_core.Graph):
         precision: Precision = "float32",
     ) -> None:
         if pool is None:
-            pool = memory.default_pool()
+            pool = pool_of(CPU if device is None else device_number("Graph", device))
         elif not isinstance(pool, memory.Pool):
             raise TypeError(f"[Graph] expected a plait.memory.Pool, got {type(pool).__name__}")
+        elif device is not None and device_number("Graph", device) != pool._device:
+            raise ValueError(f"[Graph] expected a pool on {device}, got one on {pool.device}")
         if seed is not None:
             seed = whole_number("Graph", "a seed", seed)
         passes = passes and batching and not check_finite

@@ -1,10 +1,11 @@
+import warnings
 from collections.abc import Collection
 from typing import Any, Self
 
 import numpy as np
 
 from plait import _core
-from plait._base import Array, Int8Matrix, as_array, commit, describe
+from plait._base import CPU, Array, Int8Matrix, as_array, commit, describe, device_number
 from plait.engine._tensor import Tensor, TensorLike
 
 
@@ -37,16 +38,29 @@ class Parameter(Tensor):
         """Replace the weights. A graph that has begun to use any weights keeps the old ones."""
         commit([(_core.assign, [self], [as_array("assign", data, np.float32)])])
 
+    def to(self, device: str) -> Self:
+        """Move the weights themselves to a device, and return the parameter."""
+        commit([(_core.move_parameters, [self], device_number("to", device))])
+        return self
+
     def numpy(self) -> Array:
-        """The current weights, read-only and not copied. Later steps leave this array as it is."""
+        """The current weights, read-only, and copied only from a GPU. Steps leave it alone."""
         return self._read()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.numpy(),), vars(self) | {"requires_grad": self.requires_grad}
+        state = vars(self) | {"requires_grad": self.requires_grad}
+        if self._device != CPU:
+            state["device"] = self.device
+        return type(self), (self.numpy(),), state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self.requires_grad = bool(vars(self).pop("requires_grad", True))
+        try:
+            if "device" in state:
+                self.to(vars(self).pop("device"))
+        except RuntimeError as error:
+            warnings.warn(f"{error}; the unpickled weights stay on the CPU", stacklevel=2)
 
 
 class Int8Parameter(Parameter):

@@ -6,16 +6,28 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from plait import _core
-from plait._base import BOOL, DTYPES, FLOAT32, Array, as_array, dtype_number
+from plait._base import (
+    BOOL,
+    CPU,
+    DTYPES,
+    FLOAT32,
+    Array,
+    as_array,
+    device_name,
+    device_number,
+    dtype_number,
+)
 from plait.engine import _indexing, _layout, _numpy_calls, _reductions
-from plait.engine._graph import Graph
+from plait.engine._graph import Graph, graph_for
 from plait.engine._native import frontend, operation
 from plait.engine._reductions import Axes, reduce
 
 _cast = operation("cast", name="astype")
+_to_device = operation("to_device", name="to")
 _negative, _absolute = operation("negative"), operation("abs")
 _equal, _not_equal = operation("equal"), operation("not_equal")
 _maximum, _cumsum = operation("maximum"), operation("cumsum")
+_DLPACK_CPU, _DLPACK_CUDA = 1, 2
 _COMPARABLE = (_core.Handle, numbers.Real, np.ndarray, np.bool_, list, tuple)
 
 
@@ -101,6 +113,18 @@ class Tensor(_core.Handle):
         """The graph that it belongs to. Constants and parameters have none."""
         graph: Graph | None = self._graph
         return graph
+
+    @property
+    def device(self) -> str:
+        """Where its elements are: `"cpu"` or `"cuda:N"`."""
+        return device_name(self._device)
+
+    def to(self, device: str) -> "Tensor":
+        """The tensor on another device. In a graph, gradients flow back through the copy."""
+        number = device_number("to", device)
+        if graph_for(self) is None:
+            return _core.move_constant(self, number)
+        return _to_device.apply((self,), device=number)
 
     @property
     def T(self) -> "Tensor":
@@ -208,10 +232,17 @@ class Tensor(_core.Handle):
         # the weights, but not the packed copy of them that products use.
         if copy is False:
             raise BufferError("[dlpack] expected to export a copy, got copy=False; leave it out")
-        return self._read().__dlpack__(copy=True, **options)
+        wanted = options.get("dl_device")
+        if self._device == CPU or wanted == (_DLPACK_CPU, 0):
+            return self._read().__dlpack__(copy=True, **options)
+        if wanted not in (None, self.__dlpack_device__()):
+            raise BufferError(
+                f"[dlpack] expected to export to {self.device} or the CPU, got {wanted}"
+            )
+        return _core.export_from_card(self)  # It is complete, so no stream has to wait for it.
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return 1, 0  # The CPU.
+        return (_DLPACK_CPU, 0) if self._device == CPU else (_DLPACK_CUDA, self._device - 1)
 
     def __float__(self) -> float:
         return float(self._item())

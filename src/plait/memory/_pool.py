@@ -3,6 +3,7 @@ import os
 from typing import SupportsIndex
 
 from plait import _core
+from plait._base import device_name, device_number
 from plait.memory._snapshot import Chunk, Piece, Sample, Snapshot, Stats
 
 _LARGEST_SIZE = 1 << 46
@@ -44,6 +45,7 @@ class Pool:
         limit: The most bytes to reserve on the first tier.
         fallback: Where chunks come from beyond the limit.
         free_idle: Give idle chunks back as blocks are freed, and not only on `trim()`.
+        device: Whose memory it is. A GPU's pool always falls back on pinned host memory.
     """
 
     def __init__(
@@ -53,21 +55,31 @@ class Pool:
         limit: int | None = None,
         fallback: Spill | None = None,
         free_idle: bool = False,
+        device: str = "cpu",
     ) -> None:
         if not isinstance(fallback, Spill | None):
             raise TypeError(f"[Pool] expected a fallback such as Spill(folder), got {fallback!r}")
+        if fallback is not None and device != "cpu":
+            raise ValueError(f"[Pool] expected a fallback only on 'cpu', got one on {device!r}")
+        self._device = device_number("Pool", device)
         self._native = _core.make_pool(
             _byte_count("min_chunk", min_chunk),
             _byte_count("max_chunk", max_chunk),
             None if limit is None else _byte_count("a limit", limit),
             None if fallback is None else os.fsencode(fallback.folder),
             bool(free_idle),
+            self._device,
         )
+
+    @property
+    def device(self) -> str:
+        """Whose memory it is: `"cpu"` or `"cuda:N"`."""
+        return device_name(self._device)
 
     def alloc(self, size: int) -> _core.Block:
         """A block of at least `size` bytes, aligned to 64, whose contents are arbitrary.
 
-        It has an `address`, a `size` and `free()`, and `memoryview(block)` is writable.
+        It has an `address`, a `size` and `free()`, and on the CPU `memoryview(block)` is writable.
         """
         return self._native.alloc(_byte_count("a size", size, too_large=MemoryError))
 
@@ -95,10 +107,17 @@ class Pool:
         return f"<Pool using {stats.used:,} of {stats.reserved:,} bytes>"
 
 
-_default = Pool.__new__(Pool)
-_default._native = _core.default_pool()
+_defaults: dict[int, Pool] = {}
 
 
-def default_pool() -> Pool:
+def default_pool(device: str = "cpu") -> Pool:
     """The pool of parameters, gradients, optimizer state and any graph that is given no other."""
-    return _default
+    return pool_of(device_number("default_pool", device))
+
+
+def pool_of(device: int) -> Pool:
+    if device not in _defaults:
+        pool = Pool.__new__(Pool)
+        pool._native, pool._device = _core.default_pool(device), device
+        _defaults.setdefault(device, pool)
+    return _defaults[device]

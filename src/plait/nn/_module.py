@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from plait import _core
-from plait._base import Array, between_commits
+from plait._base import Array, between_commits, commit, device_number
 from plait.engine import Parameter, Tensor
 from plait.engine.internal import Compiled, Int8Parameter, Watched
 from plait.saving import LoadReport
@@ -42,6 +42,20 @@ class Module(Checkpointed, Watched):
     def parameters(self) -> list[Parameter]:
         """Each parameter once, for an optimizer."""
         return [parameter for _, parameter in self.named_parameters()]
+
+    def to(self, device: str) -> Self:
+        """Move all of its weights to `"cpu"`, `"cuda"` or `"cuda:N"`, and return the module.
+
+        Its operations then run there. An optimizer's state follows at the next step.
+        """
+        number, inventory = device_number("to", device), self._inventory()
+        constants = [
+            (object.__setattr__, *place, _core.move_constant(getattr(*place), number))
+            for place in inventory.constants.values()
+        ]
+        parameters = list(dict.fromkeys(inventory.parameters.values()))
+        commit([(_core.move_parameters, parameters, number), *constants])
+        return self
 
     def freeze(self) -> Self:
         """Set `requires_grad = False` on all of its parameters, and return the module."""

@@ -1,0 +1,154 @@
+// Opening a card, its memory, and the order among its streams.
+#include "backend/cuda/card.h"
+
+#include <utility>
+
+#include "backend/cuda/open.h"
+#include "base/error.h"
+#include "base/process.h"
+
+namespace plait::cuda {
+namespace {
+
+// By device number.
+thread_local Stream* own_streams[most_devices];
+
+}  // namespace
+
+// A tier of the card's pools: its own memory, or the host's pinned memory, which it can reach too.
+class Card::Memory final : public SystemAllocator {
+ public:
+  Memory(Card& card, bool pinned) : card_(card), pinned_(pinned) {}
+
+  std::byte* allocate(size_t bytes) override {
+    return pinned_ ? card_.context_.allocate_pinned(bytes) : card_.context_.allocate_on_card(bytes);
+  }
+
+  void release(std::byte* address, size_t) noexcept override try {
+    const Context::Current current(card_.context_);
+    card_.wait_for_all_threads();
+    pinned_ ? driver().cuMemFreeHost(address) : driver().cuMemFree_v2(Address(address));
+  } catch (const std::exception&) {
+    // After a fork or a fault the memory cannot be freed, and goes with the process.
+  }
+
+  size_t device_number() const override { return card_.number; }
+  void before_reuse() noexcept override { card_.publish(); }
+
+ private:
+  Card& card_;
+  bool pinned_;
+};
+
+// Freeing a chunk waits for the card, and a block that is larger than a chunk is freed at once. So
+// chunks are larger here than on the host.
+Card::Card(size_t ordinal, const Toolkit& toolkit)
+    : Device(ordinal + 1),
+      context_(int(ordinal), toolkit),
+      pool_(std::make_shared<Pool>(
+          Pool::Settings{.max_chunk = size_t{256} << 20,
+                         .first = std::make_shared<Memory>(*this, false),
+                         .fallback = std::make_shared<Memory>(*this, true)})) {}
+
+Stream& Card::own_stream() {
+  struct Loans : std::vector<Card*> {
+    ~Loans() {
+      for (Card* card : *this) {
+        if (is_forked()) return;
+        std::lock_guard lock(card->mutex_);
+        card->spare_streams_.push_back(std::exchange(own_streams[card->number], nullptr));
+      }
+    }
+  };
+  refuse_if_forked();
+  Stream*& own = own_streams[number];
+  if (own) return *own;
+  std::lock_guard lock(mutex_);
+  if (spare_streams_.empty()) {
+    spare_streams_.push_back(streams_.emplace_back(std::make_unique<Stream>(context_)).get());
+  }
+  thread_local Loans loans;
+  loans.push_back(this);
+  own = spare_streams_.back();
+  spare_streams_.pop_back();
+  return *own;
+}
+
+Card::Turn::Turn(Card& card) : stream(card.own_stream()), card_(card) {
+  std::lock_guard lock(card.mutex_);
+  for (const auto& other : card.streams_) {
+    if (other.get() != &stream) stream.follow(*other);
+  }
+}
+
+Card::Turn::~Turn() {
+  if (!Evaluation::is_open()) card_.flush();
+}
+
+void Card::publish() noexcept {
+  if (Stream* stream = own_streams[number]) stream->publish();
+}
+
+void Card::flush() noexcept try {
+  Stream* stream = own_streams[number];
+  if (!stream || is_forked()) return;
+  stream->publish();
+  stream->send(!Evaluation::is_open());
+} catch (const std::exception&) {
+  // The stream keeps its work or its failure, so the next wait reports it.
+}
+
+void Card::wait_for_all_threads() {
+  {
+    std::lock_guard lock(mutex_);
+    for (const auto& stream : streams_) stream->send();
+  }
+  check(driver().cuCtxSynchronize(), "finish its work");
+}
+
+void Card::zero(void* to, size_t bytes) { Turn(*this).stream.fill(to, nullptr, bytes); }
+
+void Card::copy(void* to, const void* from, size_t bytes) {
+  Turn(*this).stream.copy(to, from, bytes);
+}
+
+void Card::upload(void* to, const void* from_host, size_t bytes) {
+  Turn(*this).stream.upload(to, from_host, bytes);
+  publish();
+}
+
+const std::byte* Card::stage(const void* on_host, size_t bytes) {
+  return own_stream().stage(on_host, bytes);
+}
+
+const std::byte* Card::read(const void* from, size_t bytes) {
+  return Turn(*this).stream.read(from, bytes);
+}
+
+void Card::wait() { Turn(*this).stream.wait(); }
+
+size_t card_count() {
+  int count = 0;
+  refuse_if_forked();
+  check(driver().cuDeviceGetCount(&count), "count the cards");
+  return std::min(size_t(count), most_devices - 1);
+}
+
+Device& open_card(size_t ordinal, const std::vector<std::string>& folders) {
+  struct Cards {
+    std::mutex mutex;
+    std::vector<std::unique_ptr<Card>> open;
+  };
+  if (const size_t count = card_count(); ordinal >= count) {
+    fail(Fault::state, "expected a GPU numbered below ", count, ", got cuda:", ordinal,
+         "; see what nvidia-smi lists, and whether CUDA_VISIBLE_DEVICES hides it");
+  }
+  Cards& cards = immortal<Cards>();
+  std::lock_guard lock(cards.mutex);
+  if (!find_device(ordinal + 1)) {
+    add_device(*cards.open.emplace_back(std::make_unique<Card>(ordinal, load_toolkit(folders))));
+  }
+  return *find_device(ordinal + 1);
+}
+
+}  // namespace plait::cuda

@@ -1,0 +1,187 @@
+// What the host tells each kernel. Both sides compile this file, so it includes no library.
+#pragma once
+
+#include "backend/opcode.h"
+
+namespace plait::cuda {
+
+using u32 = unsigned;
+using i64 = long long;
+using u64 = unsigned long long;
+
+constexpr u32 threads = 128;             // In every block.
+constexpr u32 block_span = 4 * threads;  // The elements of a block whose threads work alone.
+
+enum class Stored : unsigned char { boolean, int64, float32 };
+
+// The first bad input that a kernel has met. The kernel skips it, and the next wait throws.
+struct Complaint {
+  enum Kind : u32 { none, bad_index, zero_divisor, too_large };
+  u32 kind;
+  u32 wraps;
+  i64 index;
+  u64 length;
+};
+
+// One block's work: the same elements of `count` items, which it takes in order.
+struct Task {
+  u32 item, count;
+  u32 first;  // The first of its elements.
+};
+
+// The argument of most kernels.
+template <class Item>
+struct Work {
+  const Item* items;
+  const Task* tasks;  // One for each block.
+  Complaint* complaint;
+};
+
+// An array seen as outer x length x inner. A line is the `length` elements along the middle axis.
+struct Extents {
+  u32 outer, length, inner;
+};
+
+struct FillItem {
+  static constexpr u32 most_bytes = 16384;
+  char* to;
+  const char* from;  // Null stands for zeros.
+  u32 bytes;
+};
+
+// One of the arrays that add up to a SumItem. It counts `repeats` times, each a stride further.
+struct Addend {
+  const void* from;
+  i64 row_stride, step, repeat_stride;
+  u32 repeats;
+};
+
+// A block of distinct elements. Unless they are floats, it has one addend, which is copied.
+struct SumItem {
+  void* to;
+  const Addend* addends;
+  i64 row_stride, step;
+  u32 rows, width;
+  u32 count;
+  u32 lanes;  // How many threads share each element.
+  Stored stored;
+  bool add;
+};
+
+struct GatherItem {
+  void *whole, *picked;
+  const void* indices;
+  u32 count;
+  Extents extents;
+  Stored stored;
+  bool wraps;
+};
+
+struct ReduceItem {
+  enum Kind : unsigned char { sum, max, min, argmax, argmin };
+  const void* x;
+  void* result;
+  const float* gradient;
+  const void* segments;
+  u32 segment_count;
+  Extents extents;
+  u32 lanes;
+  Kind kind;
+  Stored stored;
+};
+
+struct ScanItem {
+  const void* x;
+  void* result;
+  Extents extents;
+  u32 lanes;
+  Stored stored;
+  bool add, reverse;
+};
+
+// One pass of a merge sort of positions.
+struct SortItem {
+  static constexpr u32 first_run = 256;
+  const void* x;
+  const u32* from;  // Sorted runs of `run` positions. The first pass has none.
+  u32* to;          // The last pass has none, and writes `count` of the `positions`.
+  void* positions;
+  Extents extents;
+  u32 run, count;
+  Stored stored;
+  bool descending;
+};
+
+struct RowItem {
+  enum Kind : unsigned char { softmax, log_softmax, logsumexp, cross_entropy, standardize };
+  static constexpr u32 saved_per_row = 2;
+  const float *x, *dy;
+  float *y, *saved, *dx;
+  const void* extra;
+  u32 width;
+  Kind kind;
+  bool extra_repeated, overwrite;
+};
+
+// Its tasks are tiles of the result, numbered row by row.
+struct ProductItem {
+  static constexpr u32 tile_rows = 32, tile_columns = 64;
+  const float *const *left, *const *addend;
+  float* const* out;
+  const float* right;
+  const float* const* right_rows;  // If given, `left` lists columns.
+  u64 row_stride, column_stride;   // Of `right`.
+  u32 rows, inner, columns;
+};
+
+struct SquaresItem {
+  static constexpr u32 most_elements = 1 << 15;
+  const float* data;
+  double* total;
+  u32 count;
+};
+
+struct UpdateWork {
+  enum Rule : u32 { sgd, momentum, adagrad, rmsprop, adam, amsgrad, adadelta };
+  struct Average {
+    float old_share, new_share;
+  };
+  const float *weights, *gradient;
+  float *updated, *state[3];
+  const void* rows;
+  u32 count, width;
+  Rule rule;
+  float scale, l2, keep, rate, gain, eps_inside, eps_outside;
+  Average first, second;
+};
+
+struct MapItem {
+  u32 rows, width, position, position_stride;
+};
+
+struct MapArgument {
+  void* data;
+  u32 row_stride;
+  Stored stored;
+  bool repeated, add;
+};
+
+struct MapStep {
+  static constexpr u32 most_registers = 256;
+  Opcode opcode;
+  unsigned char result, operands[3], input;
+  unsigned short unused;  // Fills the padding, so that equal steps have equal bytes.
+  float constant;
+};
+
+struct MapWork {
+  Work<MapItem> work;
+  const MapArgument* arguments;  // For each item, the inputs and then the outputs.
+  u32 inputs, outputs;
+  // Only the interpreter reads the rest.
+  const MapStep* steps;
+  const unsigned char* output_registers;
+  u32 step_count;
+};
+
+}  // namespace plait::cuda

@@ -1,0 +1,132 @@
+// Commands that work along an axis: Reduce, Scan, Sort, Normalize and SumSquares.
+#include "backend/cuda/additions.h"
+#include "backend/cuda/card.h"
+
+namespace plait::cuda {
+namespace {
+
+static_assert(ReduceItem::max == int(Reduce::Kind::max) &&
+              ReduceItem::min == int(Reduce::Kind::min) &&
+              ReduceItem::argmax == int(Reduce::Kind::argmax) &&
+              ReduceItem::argmin == int(Reduce::Kind::argmin));
+static_assert(RowItem::log_softmax == int(Normalize::Kind::log_softmax) &&
+              RowItem::logsumexp == int(Normalize::Kind::logsumexp) &&
+              RowItem::cross_entropy == int(Normalize::Kind::cross_entropy) &&
+              RowItem::standardize == int(Normalize::Kind::standardize) &&
+              RowItem::saved_per_row == Normalize::saved_per_row);
+
+Write write_of(const void* array, AxisExtents extents, DType dtype, bool adds) {
+  const auto [outer, length, inner] = extents;
+  return {array, outer * length * inner * item_size(dtype), adds, {int64_t(outer), int64_t(inner)}};
+}
+
+void sum_floats(const Reduce& command, Stream& stream) {
+  Additions additions;
+  for (const Reduce::Item& item : command.items) {
+    const auto [outer, length, inner] = narrowed(item.extents);
+    additions.add_destination(item.result, outer, inner, {inner, 1}, false);
+    additions.add_addend({item.x, i64(length) * inner, 1, inner, length});
+  }
+  additions.submit(stream);
+}
+
+}  // namespace
+
+void Card::submit(const Reduce& command) {
+  const Turn turn(*this);
+  if (command.kind == Reduce::Kind::sum && command.dtype == DType::float32)
+    return sum_floats(command, turn.stream);
+  Launches<ReduceItem> launches;
+  for (const Reduce::Item& item : command.items) {
+    const size_t lines = item.extents.outer * item.extents.inner;
+    const u32 lanes = item.segments ? 1 : lanes_for(lines, item.extents.length);
+    launches.add(
+        {item.x, item.result, item.gradient, item.segments, u32(item.segment_count.value_or(0)),
+         narrowed(item.extents), lanes, ReduceItem::Kind(command.kind), stored_as(command.dtype)},
+        {lines, threads / lanes},
+        write_of(item.result, item.extents, DType::float32, item.gradient));
+  }
+  launches.submit(turn.stream, context_.kernels.reduce);
+}
+
+void Card::submit(const Scan& command) {
+  Launches<ScanItem> launches;
+  for (const Scan::Item& item : command.items) {
+    const size_t lines = item.extents.outer * item.extents.inner;
+    const u32 lanes = lanes_for(lines, item.extents.length);
+    launches.add({item.x, item.result, narrowed(item.extents), lanes, stored_as(command.dtype),
+                  item.add, command.reverse},
+                 {lines, threads / lanes},
+                 write_of(item.result, item.extents, command.dtype, item.add));
+  }
+  launches.submit(Turn(*this).stream, context_.kernels.scan);
+}
+
+// A merge sort, with a launch for each pass. Two buffers take turns to hold an item's positions.
+void Card::submit(const Sort& command) {
+  const Turn turn(*this);
+  Scratch scratch(*pool_);
+  std::vector<Launches<SortItem>> passes;
+  for (const Sort::Item& item : command.items) {
+    const size_t length = item.extents.length,
+                 size = item.extents.outer * length * item.extents.inner;
+    u32* buffers = length > SortItem::first_run ? scratch.take<u32>(2 * size) : nullptr;
+    SortItem pass{item.x,
+                  nullptr,
+                  nullptr,
+                  item.positions,
+                  narrowed(item.extents),
+                  SortItem::first_run,
+                  u32(item.count),
+                  stored_as(command.dtype),
+                  item.descending};
+    for (size_t number = 0, sorted = SortItem::first_run; number == 0 || pass.to;
+         ++number, sorted *= 2) {
+      pass.from = pass.to;
+      pass.to = sorted < length ? buffers + number % 2 * size : nullptr;
+      if (number > 0) pass.run = u32(sorted / 2);
+      passes.resize(std::max(passes.size(), number + 1));
+      passes[number].add(pass, {size, block_span});
+    }
+  }
+  for (const auto& pass : passes) pass.submit(turn.stream, context_.kernels.sort);
+}
+
+void Card::submit(const Normalize& command) {
+  Launches<RowItem> launches;
+  for (const Normalize::Item& item : command.items) {
+    launches.add({item.x, item.dy, item.y, item.saved, item.dx.data, item.extra, u32(item.width),
+                  RowItem::Kind(command.kind), item.extra_repeated, item.dx.overwrite},
+                 {item.rows, 1},
+                 write_of(item.dx.data, {item.rows, item.width, 1}, DType::float32,
+                          command.backward && !item.dx.overwrite));
+  }
+  launches.submit(Turn(*this).stream, command.backward ? context_.kernels.normalize_backward
+                                                       : context_.kernels.normalize);
+}
+
+std::vector<double> Card::measure(const SumSquares& command) {
+  const Turn turn(*this);
+  std::vector<SquaresItem> parts;
+  std::vector<size_t> owners;
+  for (size_t owner = 0; owner < command.items.size(); ++owner) {
+    const auto [data, count] = command.items[owner];
+    for (size_t at = 0; at < count; at += SquaresItem::most_elements) {
+      parts.push_back(
+          {data + at, nullptr, u32(std::min<size_t>(count - at, SquaresItem::most_elements))});
+      owners.push_back(owner);
+    }
+  }
+  Scratch scratch(*pool_);
+  double* totals = scratch.take<double>(parts.size());
+  for (size_t at = 0; at < parts.size(); ++at) parts[at].total = totals + at;
+  turn.stream.launch(context_.kernels.sum_squares, parts.size(),
+                     Work<SquaresItem>{turn.stream.stage(parts)});
+  const auto* found =
+      reinterpret_cast<const double*>(turn.stream.read(totals, parts.size() * sizeof(double)));
+  std::vector<double> sums(command.items.size());
+  for (size_t at = 0; at < parts.size(); ++at) sums[owners[at]] += found[at];
+  return sums;
+}
+
+}  // namespace plait::cuda

@@ -1,0 +1,78 @@
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "backend/cuda/open.h"
+#include "base/error.h"
+#include "bindings/arrays.h"
+#include "bindings/bind.h"
+#include "bindings/handle.h"
+#include "values/update.h"
+
+namespace plait {
+namespace {
+
+void open_card(size_t ordinal, const std::vector<nb::bytes>& given) {
+  std::vector<std::string> folders;
+  for (const nb::bytes& folder : given) folders.emplace_back(folder.c_str(), folder.size());
+  const WithoutPython outside;
+  cuda::open_card(ordinal, folders);
+}
+
+void move_parameters(const std::vector<nb::object>& parameters, size_t device) try {
+  std::vector<std::shared_ptr<Weights>> weights;
+  for (nb::handle parameter : parameters) weights.push_back(Handle::of(parameter).parameter());
+  const WithoutPython outside;
+  move_weights(weights, device_numbered(device));
+} catch (const Error& error) {
+  throw error.in("to");
+}
+
+nb::object move_constant(nb::handle constant, size_t device) try {
+  const auto& array = Handle::of(constant).constant();
+  const auto moved = on_device(array, device_numbered(device));
+  moved->from_parameters = array->from_parameters;
+  return Handle::make(Py_TYPE(constant.ptr()), moved);
+} catch (const Error& error) {
+  throw error.in("to");
+}
+
+// A finished copy of a tensor that is on a GPU, as a DLPack capsule. The copy has a pool of its
+// own, since freeing a pool's chunk waits for all streams, and the consumer's are among them.
+nb::object export_from_card(nb::handle tensor) try {
+  const Handle& handle = Handle::of(tensor);
+  const Handle::InGraph* place = handle.in_graph();
+  const auto* weights = std::get_if<Handle::Parameter>(&handle.target);
+  const std::shared_ptr<Array> value = place     ? place->graph->read(*place, false)
+                                       : weights ? (*weights)->current()
+                                                 : handle.constant();
+  Device& device = value->device;
+  const Type& type = value->type;
+  const auto pool = std::make_shared<Pool>(
+      Pool::Settings{.max_chunk = 256, .first = device.pool()->settings().first});
+  auto block = std::make_unique<Block>(pool->allocate(type.bytes()));
+  std::byte* elements = block->data();
+  device.copy(elements, value->data(), type.bytes());
+  device.wait();
+  const nb::capsule owner(
+      block.get(), [](void* held) noexcept { std::unique_ptr<Block>(static_cast<Block*>(held)); });
+  static_cast<void>(block.release());  // The capsule owns it now.
+  const std::vector<size_t> lengths(type.shape.begin(), type.shape.end());
+  return nb::ndarray<>(elements, lengths.size(), lengths.data(), owner, nullptr,
+                       numpy_dtype(type.dtype), nb::device::cuda::value, int(device.number - 1))
+      .cast();
+} catch (const Error& error) {
+  throw error.in("dlpack");
+}
+
+}  // namespace
+
+void bind_devices(nb::module_& module) {
+  module.def("card_count", cuda::card_count);
+  module.def("open_card", open_card);
+  module.def("move_parameters", move_parameters);
+  module.def("move_constant", move_constant);
+  module.def("export_from_card", export_from_card);
+}
+
+}  // namespace plait

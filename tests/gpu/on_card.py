@@ -1,0 +1,24 @@
+"""A pytest plugin that runs the CPU's own tests on a GPU: `pytest -p gpu.on_card tests/ops`.
+
+Each new parameter goes to the card, and so does each graph that is given no device and no pool.
+"""
+
+import functools
+
+import pytest
+
+import plait
+
+
+@pytest.fixture(autouse=True)
+def on_card(monkeypatch):
+    make_graph, make_parameter = plait.Graph.__init__, plait.Parameter.__new__
+
+    @functools.wraps(make_graph)
+    def graph(self, **options):
+        make_graph(self, **options if options.get("pool") else {"device": "cuda:0"} | options)
+
+    monkeypatch.setattr(plait.Graph, "__init__", graph)
+    monkeypatch.setattr(
+        plait.Parameter, "__new__", lambda cls, data: make_parameter(cls, data).to("cuda:0")
+    )
