@@ -17,8 +17,8 @@ LOWEST_TESTS := $(addprefix tests/,cli tagger io pretrained released engine/test
 CORE := $(shell find core -name "*.cpp" -o -name "*.h")
 CPP := $(CORE) $(wildcard tests/*/*.cpp tests/gpu/stand_in/*.cpp tests/gpu/stand_in/*.h benchmarks/*.cpp)
 
-# The CPU's own tests that also run on a GPU. Those left out measure or name the host's memory.
-ON_CARD := -p gpu.on_card $(addprefix tests/,ops optim/test_rules.py engine/test_gradients.py \
+# The GPU's own tests, and those of the CPU's that are run again there.
+GPU_TESTS := $(addprefix tests/,gpu ops optim/test_rules.py engine/test_gradients.py \
 	engine/test_random_graphs.py threads/test_graphs.py threads/test_training.py)
 STAND_IN := $(abspath $(VENV))/stand-in
 
@@ -84,8 +84,7 @@ test-stand-in: export LD_LIBRARY_PATH = $(STAND_IN)/driver:$(STAND_IN)/toolkit
 test-stand-in: $(VENV)/.test $(VENV)/.cuda
 	$(MAKE) -f tests/gpu/stand_in/Makefile OUT=$(STAND_IN) \
 		CUDA_INCLUDE=$(abspath $(VENV))/lib/*/site-packages/nvidia/cu13/include
-	$(BIN)/pytest -n auto tests/gpu
-	$(BIN)/pytest -n auto $(ON_CARD)
+	$(BIN)/pytest -p gpu.on_card -n auto $(or $(TESTS),$(GPU_TESTS))
 
 $(VENV)/.cuda: pyproject.toml | build
 	$(INSTALL) $(call requirements,["project"]["optional-dependencies"]["cuda"]) \
@@ -93,19 +92,20 @@ $(VENV)/.cuda: pyproject.toml | build
 	touch $@
 
 # These two need a GPU and no network: they use the tools and packages that $(PYTHON) has.
-# RUN_UNDER=compute-sanitizer checks the kernels' use of memory.
+# RUN_UNDER=compute-sanitizer checks the kernels' use of memory. BENCH_ARGS go to the benchmark.
 test-gpu bench-gpu: export PYTHONPATH := $(abspath build/gpu):$(abspath tests):$(PYTHONPATH)
 test-gpu: export PLAIT_TEST_GPU = card
 test-gpu: build/gpu/.built
-	$(RUN_UNDER) $(PYTHON) -m pytest tests/gpu
-	$(RUN_UNDER) $(PYTHON) -m pytest $(ON_CARD)
+	$(RUN_UNDER) $(PYTHON) -m pytest -p gpu.on_card -n auto --maxprocesses 8 --maxfail 40 --tb short \
+		--timeout $(if $(RUN_UNDER),240,60) $(or $(TESTS),$(GPU_TESTS))
 
 bench-gpu: build/gpu/.built
-	$(PYTHON) benchmarks/speed/gpu.py $(if $(DATA),--data "$(DATA)")
+	$(PYTHON) benchmarks/speed/gpu.py $(if $(DATA),--data "$(DATA)") $(BENCH_ARGS)
 
 build/gpu/.built: CMakeLists.txt $(CORE) $(shell find src -name '*.py')
+	$(PYTHON) -c 'import greenlet, numpy, regex, rich, typer'  # Fail now, and not after the build.
 	$(PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation --upgrade \
-		--config-settings=build-dir=build/gpu-core --target build/gpu .
+		--check-build-dependencies --config-settings=build-dir=build/gpu-core --target build/gpu .
 	touch $@
 
 # The next three each build the core again, in an environment of their own.

@@ -1,15 +1,17 @@
 """Time training on a GPU, beside hand-batched PyTorch on the same card and plait on the CPU.
 
-Every figure is examples a second, over the same batches, after some steps of warming up. Each step
-reads its loss, so the card's work is included.
+Every figure is examples a second, in the best of several rounds over the same batches. The early
+rounds warm up, and compile what is used most. Each step reads its loss, so the card's work counts.
 """
 
 import argparse
 import importlib
 import itertools
+import math
 import multiprocessing
 import sys
 import time
+import traceback
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -19,7 +21,10 @@ import corpora
 import engines
 import numpy as np
 
-TREE_SIZES = list(itertools.product([32, 256], [128, 1024]))  # Batch, width.
+Case = tuple[str, int, int]  # A model, a batch size and a width.
+
+ROUNDS = 4
+TREES = ["tree", "compiled_tree"]  # The second has its cell under plait.compile.
 OTHER_MODELS = ["tagger", "char_tagger", "lm"]
 LAYERS, WIDTH, HEADS, HIDDEN, TOKENS = 6, 384, 12, 1536, 64  # The shape of all-MiniLM-L6-v2.
 
@@ -27,13 +32,17 @@ LAYERS, WIDTH, HEADS, HIDDEN, TOKENS = 6, 384, 12, 1536, 64  # The shape of all-
 def rate(setup: engines.Setup, batch: int, seconds: float) -> float:
     examples, step = setup
     batches = [examples[at : at + batch] for at in range(0, len(examples) - batch + 1, batch)]
-    for _ in range(2):  # The first round warms up, and compiles what is used most.
-        start = time.perf_counter()
-        for steps, examples in enumerate(itertools.cycle(batches), 1):  # noqa: B007
-            step(examples)
+    rates = []
+    for _ in range(ROUNDS):
+        start, done = time.perf_counter(), 0
+        for chosen in itertools.cycle(batches):
+            if not math.isfinite(loss := step(chosen)):
+                raise FloatingPointError(f"expected a finite loss, got {loss}")
+            done += batch
             if (elapsed := time.perf_counter() - start) > seconds:
                 break
-    return steps * batch / elapsed
+        rates.append(done / elapsed)
+    return max(rates)
 
 
 def plait_step(model: Any, loss: Callable[[Any], Any], device: str) -> Callable[[list[Any]], float]:
@@ -55,8 +64,8 @@ def on_plait(name: str, data: Path | None, width: int, device: str) -> engines.S
 
     import plait
 
-    if name == "tree":
-        tree = native_models.Tree(data, width)
+    if name in TREES:
+        tree = native_models.MODELS[name](data, width)
         return tree.examples, plait_step(tree, tree, device)
     if name == "encoder":
         model = plait.nn.Module()
@@ -72,7 +81,7 @@ def on_plait(name: str, data: Path | None, width: int, device: str) -> engines.S
             return x.mean()
 
         return sentences(), plait_step(model, loss, device)
-    sys.argv[1:] = [] if device == "cpu" else ["--dynet-gpu"]
+    sys.argv[1:] = [] if device == "cpu" else ["--dynet-devices", device.replace("cuda", "GPU")]
     importlib.import_module("plait.dynet")
     return engines.on_dynet_api("plait", name, data, "train")
 
@@ -81,67 +90,80 @@ def on_torch(name: str, data: Path | None, width: int, device: str) -> engines.S
     import torch
     import torch_models
 
-    class OnDevice(torch.overrides.TorchFunctionMode):
-        """Makes the models' inputs on the card. The lengths of sequences must stay on the host."""
-
-        def __torch_function__(
-            self, function: Any, types: Any, args: Any = (), kwargs: Any = None
-        ) -> Any:
-            placed = {"device": device} if function in (torch.tensor, torch.empty) else {}
-            return function(*args, **(kwargs or {}) | placed)
-
-    if name == "encoder":
+    card = torch.device(device)
+    if name in TREES:
+        examples, modules, loss = torch_models.tree(data, width, card)
+    elif name == "encoder":
         layer = torch.nn.TransformerEncoderLayer(
             WIDTH, HEADS, HIDDEN, 0.0, "gelu", batch_first=True
         )
-        encoder = torch.nn.TransformerEncoder(layer, LAYERS)
-        built = sentences(), [encoder], lambda batch: encoder(torch.tensor(np.stack(batch))).mean()
+        examples, modules = sentences(), [torch.nn.TransformerEncoder(layer, LAYERS)]
+
+        def loss(batch: list[Any]) -> torch.Tensor:
+            return modules[0](torch.from_numpy(np.stack(batch)).to(card)).mean()
+
     else:
-        built = (
-            torch_models.tree(data, width) if name == "tree" else torch_models.MODELS[name](data)
-        )
-    examples, modules, loss = built
-    for module in modules:
-        module.to(device)
-
-    def loss_on_device(batch: list[Any]) -> torch.Tensor:
-        with OnDevice():
-            return loss(batch)
-
-    return examples, engines.torch_step(modules, loss_on_device)
+        examples, modules, loss = torch_models.MODELS[name](data, device=card)
+    return examples, engines.torch_step([module.to(card) for module in modules], loss)
 
 
 def sentences() -> list[Any]:
     return list(np.random.default_rng(0).random((256, TOKENS, WIDTH), np.float32))
 
 
-def lap(
-    engine: Any, device: str, name: str, batch: int, width: int, args: argparse.Namespace
-) -> float:
+def lap(engine: Any, device: str, case: Case, args: argparse.Namespace) -> float:
+    name, batch, width = case
     return rate(engine(name, args.data, width, device), batch, args.seconds)
+
+
+def describe_machine(device: str) -> str:
+    import torch
+
+    import plait
+
+    card = "no card" if device == "cpu" else torch.cuda.get_device_name(device)
+    return f"{card}, PyTorch {torch.__version__} and {plait.get_num_threads()} threads of the CPU"
+
+
+def new_process() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     corpora.add_data_option(parser)
-    parser.add_argument("--seconds", type=float, default=2, help="how long each figure is timed")
+    models = [*TREES, *OTHER_MODELS, "encoder"]
+    parser.add_argument("--models", nargs="+", choices=models, default=models)
+    parser.add_argument("--batches", nargs="+", type=int, default=[32, 256], help="of the trees")
+    parser.add_argument("--widths", nargs="+", type=int, default=[128, 1024], help="of the trees")
+    parser.add_argument("--seconds", type=float, default=0.75, help="the length of a round")
     parser.add_argument("--device", default="cuda:0", help="'cpu' tries this script with no GPU")
     args = parser.parse_args()
-    cases = [("tree", *sizes) for sizes in TREE_SIZES]
+    cases: list[Case] = [*itertools.product(TREES, args.batches, args.widths)]
     cases += [*((name, 32, 128) for name in OTHER_MODELS), ("encoder", 32, WIDTH)]
     sides = [(on_plait, args.device), (on_torch, args.device), (on_plait, "cpu")]
     # A process for each side, since DyNet's API reads its flags once. They take turns.
-    processes = [ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for _ in sides]
-    print(f"Examples a second on {args.device}, with {corpora.describe(args.data)}.\n")
-    print("| Model | Batch | Width | plait | PyTorch | plait on the CPU | plait / PyTorch |")
-    print("|---|---|---|---|---|---|---|")
-    for case in cases:
-        rates = [
-            process.submit(lap, *side, *case, args).result()
-            for process, side in zip(processes, sides, strict=True)
-        ]
-        cells = [*case, *(f"{found:,.0f}" for found in rates), f"{rates[0] / rates[1]:.2f}"]
-        print("|", " | ".join(map(str, cells)), "|", flush=True)
+    processes = [new_process() for _ in sides]
+    machine = processes[1].submit(describe_machine, args.device).result()
+    print(f"Examples a second, with {machine}, on {corpora.describe(args.data)}.\n")
+    columns = ["Model", "Batch", "Width", "plait", "PyTorch", "plait on the CPU"]
+    print("|", " | ".join([*columns, "plait / PyTorch", "GPU / CPU"]), "|\n" + "|---" * 8 + "|")
+    failed = False
+    for case in (case for case in cases if case[0] in args.models):
+        rates = []
+        for number, side in enumerate(sides):
+            try:
+                rates.append(processes[number].submit(lap, *side, case, args).result())
+            except Exception:
+                # A fault on the card spoils its process, but should not cost the rest of the table.
+                traceback.print_exc()
+                processes[number].shutdown()
+                processes[number], failed = new_process(), True
+                rates.append(math.nan)
+        ratios = (f"{rates[0] / other:.2f}" for other in rates[1:])
+        cells = [*map(str, case), *(f"{found:,.0f}" for found in rates), *ratios]
+        print("|", " | ".join(cells).replace("nan", "failed"), "|", flush=True)
+    sys.exit(failed)
 
 
 if __name__ == "__main__":

@@ -162,8 +162,9 @@ void Evaluator::recycle_if_unused(Node& node) {
 
 void Evaluator::recycle(Node& node) {
   if (!node.value || !node.is_computed()) return;
-  arenas_.on(&tape_.device_of(node)).recycle(std::exchange(node.value, nullptr),
-                 node.signature ? node.signature->bytes : node.buffer.bytes);
+  arenas_.on(&tape_.device_of(node))
+      .recycle(std::exchange(node.value, nullptr),
+               node.signature ? node.signature->bytes : node.buffer.bytes);
 }
 
 void Evaluator::compact(Compaction& compaction) {

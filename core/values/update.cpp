@@ -91,6 +91,11 @@ void move_weights(const std::vector<std::shared_ptr<Weights>>& weights, Device& 
   std::vector<Step::Target> targets;
   for (const auto& each : weights) {
     if (&each->device() == &device) continue;
+    if (each->type.storage != Storage::plain) {
+      fail(Fault::value,
+           "expected float32 weights, got int8 ones, which run only on the CPU; move the model "
+           "that they were made from, and use precision=\"bfloat16\"");
+    }
     targets.push_back({each.get(), Step::Extent::replaced, on_device(each->current(), device)});
   }
   Step(std::move(targets)).commit([](size_t, const Array&, Array&) {});

@@ -11,12 +11,16 @@ import plait
 
 
 @pytest.fixture(autouse=True)
-def on_card(monkeypatch):
+def on_card(monkeypatch, request):
+    if request.path.parent.name == "gpu":  # These choose their own devices.
+        return
     make_graph, make_parameter = plait.Graph.__init__, plait.Parameter.__new__
 
     @functools.wraps(make_graph)
     def graph(self, **options):
-        make_graph(self, **options if options.get("pool") else {"device": "cuda:0"} | options)
+        if not (options.get("pool") or options.get("device")):
+            options["device"] = "cuda:0"
+        make_graph(self, **options)
 
     monkeypatch.setattr(plait.Graph, "__init__", graph)
     monkeypatch.setattr(

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <string>
 #include <type_traits>
 #include <vector>
@@ -62,8 +63,9 @@ using Address = unsigned long long;
 #define PLAIT_CUBLAS_CALLS(X)                                                                  \
   X(cublasCreate_v2, int(cublasContext**))                                                     \
   X(cublasSetStream_v2, int(cublasContext*, CUstream_st*))                                     \
-  X(cublasSgemm_v2, int(cublasContext*, int, int, int, int, int, const float*, const float*,   \
-                        int, const float*, int, const float*, float*, int))
+  X(cublasGemmEx_64, int(cublasContext*, int, int, int64_t, int64_t, int64_t, const void*,     \
+                         const void*, int, int64_t, const void*, int, int64_t, const void*,    \
+                         void*, int, int64_t, int, int))
 
 // Our name for a constant, NVIDIA's, and its value.
 #define PLAIT_CUDA_CONSTANTS(X)                                          \
@@ -77,6 +79,10 @@ using Address = unsigned long long;
   X(event_without_timing, CU_EVENT_DISABLE_TIMING, 2)                    \
   X(blas_plain, CUBLAS_OP_N, 0)                                          \
   X(blas_transposed, CUBLAS_OP_T, 1)                                     \
+  X(blas_floats, CUDA_R_32F, 0)                                          \
+  X(blas_in_float32, CUBLAS_COMPUTE_32F, 68)                             \
+  X(blas_in_bfloat16, CUBLAS_COMPUTE_32F_FAST_16BF, 75)                  \
+  X(blas_any_algorithm, CUBLAS_GEMM_DEFAULT, -1)                         \
   X(blas_out_of_memory, CUBLAS_STATUS_ALLOC_FAILED, 3)
 // clang-format on
 

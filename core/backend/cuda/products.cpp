@@ -1,5 +1,4 @@
 // Product commands. Small groups share one launch, and each large one goes to cuBLAS.
-#include <climits>
 #include <utility>
 
 #include "backend/cuda/additions.h"
@@ -55,8 +54,7 @@ class ProductLowering {
 
   static bool suits_blas(const Product::Group& group) {
     const Matrix& right = group.right;
-    return group.rows * right.inner * right.columns >= work_for_blas &&
-           std::max({group.rows, right.inner, right.columns, right.stride}) <= INT_MAX;
+    return group.rows * right.inner * right.columns >= work_for_blas;
   }
 
   std::vector<Write> writes() const {
@@ -92,24 +90,26 @@ class ProductLowering {
   // cuBLAS takes matrices by columns, so it is asked for the transpose, right' * left'.
   void add_large(Part part) {
     const Matrix& right = part.group->right;
-    const auto rows = int(part.group->rows), inner = int(right.inner), columns = int(right.columns);
+    const size_t rows = part.group->rows, inner = right.inner, columns = right.columns;
     const bool outer_products = right.layout == Matrix::scattered;
-    const int left_width = outer_products ? rows : inner;
+    const size_t left_width = outer_products ? rows : inner;
     const float* a =
         contiguous(&command_.left[part.left], outer_products ? inner : rows, left_width);
     const float* b =
         outer_products ? contiguous(&command_.right_rows[part.right], inner, columns) : right.data;
     const int a_layout = outer_products ? blas_transposed : blas_plain;
     const int b_layout = right.layout == Matrix::transposed ? blas_transposed : blas_plain;
-    const int b_stride = outer_products ? columns : int(right.stride);
-    float* result = scratch_.take(size_t(rows) * columns);
-    for (size_t row = 0; row < size_t(rows); ++row)
-      divert(part.row + row, result + row * columns, columns);
+    const size_t b_stride = outer_products ? columns : right.stride;
+    const int arithmetic =
+        part.group->precision == Precision::bfloat16 ? blas_in_bfloat16 : blas_in_float32;
+    float* result = scratch_.take(rows * columns);
+    for (size_t row = 0; row < rows; ++row) divert(part.row + row, result + row * columns, columns);
     blas_calls_.push_back(
-        [=, blas = stream_.blas(), multiply = stream_.context.toolkit.cublasSgemm_v2] {
+        [=, blas = stream_.blas(), multiply = stream_.context.toolkit.cublasGemmEx_64] {
           const float one = 1, zero = 0;
           const int status = multiply(blas, b_layout, a_layout, columns, rows, inner, &one, b,
-                                      b_stride, a, left_width, &zero, result, columns);
+                                      blas_floats, b_stride, a, blas_floats, left_width, &zero,
+                                      result, blas_floats, columns, arithmetic, blas_any_algorithm);
           if (status != 0) fail(Fault::state, "cuBLAS could not multiply: status ", status);
         });
   }
@@ -127,11 +127,12 @@ class ProductLowering {
       const size_t tiles =
           (rows + ProductItem::tile_rows - 1) / ProductItem::tile_rows *
           ((right.columns + ProductItem::tile_columns - 1) / ProductItem::tile_columns);
-      launches.add({left + part.left, addend + part.row, out + part.row, right.data,
-                    right.layout == Matrix::scattered ? right_rows + part.right : nullptr,
-                    transposed ? 1 : right.stride, transposed ? right.stride : 1, u32(rows),
-                    u32(right.inner), u32(right.columns)},
-                   {tiles, 1});
+      launches.add(
+          {left + part.left, addend + part.row, out + part.row, right.data,
+           right.layout == Matrix::scattered ? right_rows + part.right : nullptr,
+           transposed ? 1 : right.stride, transposed ? right.stride : 1, u32(rows),
+           u32(right.inner), u32(right.columns), part.group->precision == Precision::bfloat16},
+          {tiles, 1});
     }
     launches.submit(stream_, stream_.context.kernels.product);
   }

@@ -10,7 +10,14 @@ from plait import _core, memory
 from plait._base import real_number, whole_number
 from plait.engine.internal import Precision, Stream
 from plait.parallel._requests import Request, RequestQueue
-from plait.parallel._runner import Runner, check_function, new_graph, stream_for, thread_count
+from plait.parallel._runner import (
+    Runner,
+    check_function,
+    graph_options,
+    new_graph,
+    stream_for,
+    thread_count,
+)
 from plait.parallel._stats import BatcherStats
 
 _Example = TypeVar("_Example")
@@ -30,8 +37,8 @@ class Batcher(Generic[_Example, _Result]):
         max_batch: How many requests run together on each thread.
         max_queue: How many more may wait. Beyond that, a call raises `queue.Full` at once.
         threads: How many batches run at once.
-        train, seed, pool, precision: As for `Graph`. A request's random numbers depend on the seed
-            and on how many requests were accepted before it.
+        train, seed, device, pool, precision: As for `Graph`. A request's random numbers depend on
+            the seed and on how many requests were accepted before it.
     """
 
     def __init__(
@@ -43,6 +50,7 @@ class Batcher(Generic[_Example, _Result]):
         threads: int = 1,
         train: bool = False,
         seed: int | None = None,
+        device: str | None = None,
         pool: memory.Pool | None = None,
         precision: Precision = "float32",
     ) -> None:
@@ -51,7 +59,7 @@ class Batcher(Generic[_Example, _Result]):
             raise TypeError("[Batcher] expected a plain function, got an async one")
         size = whole_number("Batcher", "a batch size", max_batch, least=1)
         self._queue = RequestQueue(whole_number("Batcher", "a queue size", max_queue, least=1))
-        options = {"train": train, "grad": False, "pool": pool, "precision": precision}
+        options = graph_options("Batcher", train, False, device, pool, precision)
         new_graph(options)  # Bad options are refused here, and not at each request.
         arguments = self._queue, function, size, options, stream_for("Batcher", seed)
         tables = _core.TableVersions()

@@ -2,9 +2,10 @@ from collections.abc import Callable, Generator, Iterable
 from typing import Any, Literal, TypedDict, TypeVar, Unpack, overload
 
 from plait import memory
-from plait.engine.internal import Precision, check_precision
+from plait.engine.internal import Precision
 from plait.parallel._job import Job
 from plait.parallel._progress import Progress
+from plait.parallel._runner import graph_options
 
 _Example = TypeVar("_Example")
 _Result = TypeVar("_Result")
@@ -16,6 +17,7 @@ class _Settings(TypedDict, total=False):
     train: bool
     grad: bool
     seed: int | None
+    device: str | None
     pool: memory.Pool | None
     precision: Precision
     progress: Progress
@@ -46,6 +48,7 @@ def map(
     train: bool = False,
     grad: bool = False,
     seed: int | None = None,
+    device: str | None = None,
     pool: memory.Pool | None = None,
     precision: Precision = "float32",
     return_exceptions: bool = False,
@@ -63,13 +66,12 @@ def map(
         batch: How many examples run together. With `grad=True`, each such batch has a graph of
             its own, and only tensors of one batch can be combined.
         threads: How many batches run at once.
-        train, grad, seed, pool, precision: As for `Graph`. Each example draws the same random
-            numbers, whatever `batch` and `threads` are.
+        train, grad, seed, device, pool, precision: As for `Graph`. Each example draws the same
+            random numbers, whatever `batch` and `threads` are.
         return_exceptions: Give an example's exception as its result, and carry on.
         progress: `True` draws a bar on standard error. A function is called, on the calling
             thread, with the number of examples done each time that it rises.
     """
-    check_precision("map", precision)
     job = Job(
         "map",
         function,
@@ -79,7 +81,7 @@ def map(
         seed=seed,
         return_exceptions=return_exceptions,
         progress=progress,
-        options={"train": train, "grad": grad, "pool": pool, "precision": precision},
+        options=graph_options("map", train, grad, device, pool, precision),
         streaming=False,
     )
     results = list(job.results())
@@ -112,6 +114,7 @@ def imap(
     train: bool = False,
     grad: bool = False,
     seed: int | None = None,
+    device: str | None = None,
     pool: memory.Pool | None = None,
     precision: Precision = "float32",
     return_exceptions: bool = False,
@@ -123,7 +126,6 @@ def imap(
     exception is raised in its turn, after the results before it. Closing the iterator stops the
     examples under way. One thread must take all the results.
     """
-    check_precision("imap", precision)
     job = Job(
         "imap",
         function,
@@ -133,7 +135,7 @@ def imap(
         seed=seed,
         return_exceptions=return_exceptions,
         progress=progress,
-        options={"train": train, "grad": grad, "pool": pool, "precision": precision},
+        options=graph_options("imap", train, grad, device, pool, precision),
         streaming=True,
     )
 

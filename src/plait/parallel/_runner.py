@@ -13,10 +13,10 @@ from typing import Any, Generic, TypeVar
 
 import greenlet
 
-from plait import _core
-from plait._base import describe, whole_number
+from plait import _core, memory
+from plait._base import describe, device_name, device_number, whole_number
 from plait.engine import Graph
-from plait.engine.internal import Stream, example_stream, graph_stream
+from plait.engine.internal import Precision, Stream, check_precision, example_stream, graph_stream
 
 _MOST_THREADS = 1024
 # A graph takes this many batches' worth of examples, and then another takes over. That limits
@@ -231,6 +231,21 @@ class Runner(Generic[_Example]):
                 "pass batch=len(examples), or take each batch's gradients and add those"
             )
         return graph
+
+
+def graph_options(
+    owner: str,
+    train: bool,
+    grad: bool,
+    device: str | None,
+    pool: memory.Pool | None,
+    precision: Precision,
+) -> dict[str, Any]:
+    """The arguments of each `Graph`. A bad device or precision is refused before any example."""
+    check_precision(owner, precision)
+    if device is not None:
+        device = device_name(device_number(owner, device))
+    return {"train": train, "grad": grad, "device": device, "pool": pool, "precision": precision}
 
 
 def new_graph(options: Mapping[str, Any]) -> Graph:

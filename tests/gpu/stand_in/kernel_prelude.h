@@ -15,6 +15,7 @@ double sqrt(double), log(double), round(double);
 
 inline float fmaf(float a, float b, float c) { return a * b + c; }
 inline float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); }
+inline int __float_as_int(float x) { return __builtin_bit_cast(int, x); }
 
 #define __forceinline__ inline
 #define __shared__

@@ -3,11 +3,13 @@
 #include <nvrtc.h>
 #include <unistd.h>
 
+#include <bit>
 #include <cstring>
 #include <filesystem>
 #include <fstream>
 #include <list>
 #include <memory>
+#include <numeric>
 #include <vector>
 
 #include "backend/cuda/libraries.h"
@@ -90,23 +92,38 @@ cublasStatus_t cublasSetStream(cublasHandle_t handle, cudaStream_t stream) {
 }
 
 // C = alpha op(A) op(B) + beta C, where every matrix is stored by columns.
-cublasStatus_t cublasSgemm(cublasHandle_t handle, cublasOperation_t a_op, cublasOperation_t b_op,
-                           int m, int n, int k, const float* alpha, const float* a, int lda,
-                           const float* b, int ldb, const float* beta, float* c, int ldc) {
+cublasStatus_t cublasGemmEx_64(cublasHandle_t handle, cublasOperation_t a_op,
+                               cublasOperation_t b_op, int64_t m, int64_t n, int64_t k,
+                               const void* alpha, const void* a, cudaDataType a_type, int64_t lda,
+                               const void* b, cudaDataType b_type, int64_t ldb, const void* beta,
+                               void* c, cudaDataType c_type, int64_t ldc,
+                               cublasComputeType_t arithmetic, cublasGemmAlgo_t) {
   const bool a_plain = a_op == CUBLAS_OP_N, b_plain = b_op == CUBLAS_OP_N;
+  const bool narrow = arithmetic == CUBLAS_COMPUTE_32F_FAST_16BF;
   if (lda < (a_plain ? m : k) || ldb < (b_plain ? k : n) || ldc < m)
     return CUBLAS_STATUS_INVALID_VALUE;
-  stand_in::launch(handle->stream, [=, alpha = *alpha, beta = *beta] {
-    for (const float* matrix : {a, b, static_cast<const float*>(c)}) {
+  if (a_type != CUDA_R_32F || b_type != CUDA_R_32F || c_type != CUDA_R_32F ||
+      (!narrow && arithmetic != CUBLAS_COMPUTE_32F))
+    return CUBLAS_STATUS_NOT_SUPPORTED;
+  const auto at = [narrow](const void* matrix, int64_t offset) {
+    const uint32_t bits = static_cast<const uint32_t*>(matrix)[offset];
+    return std::bit_cast<float>(narrow ? (bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000 : bits);
+  };
+  const float gain = *static_cast<const float*>(alpha), keep = *static_cast<const float*>(beta);
+  stand_in::launch(handle->stream, [=] {
+    for (const void* matrix : {a, b, static_cast<const void*>(c)}) {
       if (!stand_in::is_known(matrix, sizeof(float))) stand_in::die("cuBLAS was given host memory");
     }
-    for (size_t j = 0; j < size_t(n); ++j) {
-      for (size_t i = 0; i < size_t(m); ++i) {
-        double total = 0;
-        for (size_t p = 0; p < size_t(k); ++p) {
-          total += a[a_plain ? p * lda + i : i * lda + p] * b[b_plain ? j * ldb + p : p * ldb + j];
-        }
-        c[j * ldc + i] = float(alpha * total + (beta == 0 ? 0 : beta * c[j * ldc + i]));
+    std::vector<float> left(m * k), column(k);
+    for (int64_t i = 0; i < m; ++i) {
+      for (int64_t p = 0; p < k; ++p) left[i * k + p] = at(a, a_plain ? p * lda + i : i * lda + p);
+    }
+    for (int64_t j = 0; j < n; ++j) {
+      for (int64_t p = 0; p < k; ++p) column[p] = at(b, b_plain ? j * ldb + p : p * ldb + j);
+      for (int64_t i = 0; i < m; ++i) {
+        const double total = std::inner_product(column.begin(), column.end(), &left[i * k], 0.0);
+        float& result = static_cast<float*>(c)[j * ldc + i];
+        result = float(gain * total + (keep == 0 ? 0 : keep * result));
       }
     }
   });

@@ -5,6 +5,12 @@
 
 namespace plait::cuda {
 
+// Ties go to even, as on the CPU.
+inline float nearest_bfloat16(float x) {
+  const u32 bits = u32(__float_as_int(x));
+  return x == x ? __int_as_float(int((bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000)) : x;
+}
+
 PLAIT_KERNEL(product, Work<ProductItem>) {
   constexpr u32 tile_rows = ProductItem::tile_rows, tile_columns = ProductItem::tile_columns;
   // Each thread computes side x side elements, whose columns are `across` apart.
@@ -25,6 +31,7 @@ PLAIT_KERNEL(product, Work<ProductItem>) {
   const u32 rows = smaller(item.rows - top, tile_rows),
             columns = smaller(item.columns - start, tile_columns);
   const bool outer_products = item.right_rows != nullptr;
+  const auto rounded = [&](float x) { return item.in_bfloat16 ? nearest_bfloat16(x) : x; };
   const auto has_work = [&](u32 thread) {
     return thread / across * side < rows && thread % across < columns;
   };
@@ -38,16 +45,17 @@ PLAIT_KERNEL(product, Work<ProductItem>) {
         const u32 k = outer_products ? at / tile_rows : at % depth;
         const u32 i = outer_products ? at % tile_rows : at / depth;
         if (k >= count || i >= rows) continue;
-        left[k][i] = outer_products ? item.left[done + k][top + i] : item.left[top + i][done + k];
+        left[k][i] =
+            rounded(outer_products ? item.left[done + k][top + i] : item.left[top + i][done + k]);
       }
       for (u32 at = thread; at < depth * tile_columns; at += threads) {
         const u32 k = item.column_stride == 1 ? at / tile_columns : at % depth;
         const u32 j = item.column_stride == 1 ? at % tile_columns : at / depth;
         if (k >= count || j >= columns) continue;
-        right[k][j] =
+        right[k][j] = rounded(
             outer_products
                 ? item.right_rows[done + k][start + j]
-                : item.right[(done + k) * item.row_stride + (start + j) * item.column_stride];
+                : item.right[(done + k) * item.row_stride + (start + j) * item.column_stride]);
       }
     });
     // Sums past the edge of the result are made from stale numbers, and are never stored.

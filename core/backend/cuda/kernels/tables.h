@@ -132,6 +132,7 @@ struct ProductItem {
   const float* const* right_rows;  // If given, `left` lists columns.
   u64 row_stride, column_stride;   // Of `right`.
   u32 rows, inner, columns;
+  bool in_bfloat16;
 };
 
 struct SquaresItem {
