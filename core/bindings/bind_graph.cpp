@@ -136,6 +136,7 @@ void bind_graph(nb::module_& module) {
       .def("_release_weights", &Graph::release_weights, "renewable"_a)
       .def("_checkpoint", &Graph::checkpoint)
       .def("_truncate", &Graph::truncate, "length"_a)
+      .def("_restart", &Graph::restart)
       .def("_forget", &Graph::forget)
       .def("_close", &Graph::close, "reason"_a)
       .def("_closed", &Graph::closed)

@@ -101,22 +101,26 @@ double sum_squares(nb::handle constant) {
   return array.sum_squares();
 }
 
-// The sum of two gradients, and its sum of squares.
-nb::tuple add_gradients(nb::handle first, nb::handle second) {
-  const Array& a = *Handle::of(first).constant();
-  const std::shared_ptr<Array> beside_first = on_device(Handle::of(second).constant(), a.device);
-  const Array& b = *beside_first;
-  if (a.type != b.type || a.type.dtype != DType::float32) {
-    fail(Fault::value, "expected two float32 gradients of one shape");
+// Takes pairs of an entry and a factor, and gives the fields of their sum's entry.
+nb::tuple add_gradients(nb::handle tensor_class, const std::vector<nb::tuple>& scaled_entries) {
+  PyTypeObject* type = Handle::checked_class(tensor_class);
+  if (scaled_entries.empty()) fail(Fault::value, "expected at least one gradient");
+  std::vector<GradientTerm> terms;
+  size_t elements = 0;
+  for (const nb::tuple& pair : scaled_entries) {
+    GradientTerm& term = terms.emplace_back(gradient_term(pair[0]));
+    if (const auto factor = nb::cast<double>(pair[1]); factor != 1) {
+      term.values = term.values->times(factor);
+    }
+    elements += term.values->type.size;
   }
-  const auto sum = std::make_shared<Array>(a.type, a.device);
-  double squares = 0;
+  GradientTerm sum;
   {
-    WithoutPython outside(8 * a.type.size >= work_worth_leaving);
-    a.device.submit(Sum{{{{sum->data(), true}, a.type.size, 2}}, {a.data(), b.data()}});
-    squares = sum->sum_squares();
+    WithoutPython outside(4 * elements >= work_worth_leaving);
+    sum = add_terms(terms);
   }
-  return nb::make_tuple(Handle::make(Py_TYPE(first.ptr()), sum), squares);
+  return nb::make_tuple(sum.rows ? Handle::make(type, sum.rows) : nb::none(),
+                        Handle::make(type, sum.values), sum.sum_squares);
 }
 
 template <class T, size_t rank>
@@ -169,6 +173,17 @@ void read_int8(nb::handle parameter, Dense<int8_t, 2> codes, Dense<float, 1> row
 }
 
 }  // namespace
+
+GradientTerm gradient_term(nb::handle entry) {
+  GradientTerm term{constant_or_null(entry.attr("rows")),
+                    Handle::of(entry.attr("values")).constant(),
+                    nb::cast<double>(entry.attr("sum_squares"))};
+  if ((term.rows && term.rows->type.dtype != DType::int64) ||
+      term.values->type.dtype != DType::float32) {
+    fail(Fault::type, "expected int64 rows with a float32 gradient");
+  }
+  return term;
+}
 
 void bind_weights(nb::module_& module) {
   nb::class_<Coefficients>(module, "Coefficients")

@@ -164,6 +164,20 @@ void Graph::truncate(NodeId length) {
   }
 }
 
+bool Graph::restart() {
+  {
+    Use use(*this, true);
+    if (!evaluator_ || after_recording || finite_check_ || !evaluator_->worth_reusing())
+      return false;
+  }
+  truncate(0);
+  Use use(*this);
+  tape_.release_weights(true);
+  evaluator_->reset();
+  cuts_at_restart_ = cut_count_;
+  return true;
+}
+
 // Only a tape with gradients is ever cut back, and only one without is compacted.
 bool Graph::is_uncut(const Place& place) const {
   return place.cuts == cut_count_ || !tape_.with_gradients ||
@@ -176,6 +190,9 @@ Ref Graph::find_older(const Place& place) const {
     return {{NodeId(found - origins_.begin()), place.ref.offset}, place.ref.type};
   }
   if (is_uncut(place)) return place.ref;
+  if (place.cuts < cuts_at_restart_) {
+    fail(Fault::state, "the expression is stale: it was made before the last renew_cg()");
+  }
   fail(Fault::state, "the expression is stale: the graph has been reverted to before it was made");
 }
 

@@ -66,6 +66,9 @@ class Graph {
   // A length that the tape can be cut back to cheaply.
   size_t checkpoint();
   void truncate(NodeId length);
+  // Empties a small graph for another use, in which it need not plan its operations again. Its
+  // tensors become stale. For any other graph this does nothing, and gives false.
+  bool restart();
   // Makes every value pending again, to be computed from the newest weights.
   void forget();
   void set_input(const Place& input, std::shared_ptr<Array> array);
@@ -140,6 +143,7 @@ class Graph {
   std::array<Recent, 128> recent_;
   std::atomic<uint64_t> user_{0};
   uint64_t cut_count_ = 0;
+  uint64_t cuts_at_restart_ = 0;
   std::vector<Cut> cuts_;        // Only those that no later one went below, so the lengths rise.
   std::vector<Origin> origins_;  // By node. Compaction keeps the nodes' order, so these are sorted.
   CompactionTrigger trigger_;

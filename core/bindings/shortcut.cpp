@@ -17,7 +17,20 @@ struct ShortcutObject : ShortcutHead {
 
 PyTypeObject* shortcut_type = nullptr;
 
+bool are_one_batch(std::span<PyObject* const> arguments) {
+  const Shape* first = nullptr;
+  for (PyObject* argument : arguments) {
+    const Handle* handle = Handle::or_null(argument);
+    const Shape* shape = handle ? &handle->type().shape : nullptr;
+    if (!shape || shape->rank() == 0) return false;
+    if (!first) first = shape;
+    if (shape->rank() != first->rank() || (*shape)[0] != (*first)[0]) return false;
+  }
+  return true;
+}
+
 nb::object try_arguments(const Shortcut& shortcut, std::span<PyObject* const> arguments) {
+  if (shortcut.one_batch && !are_one_batch(arguments)) return {};
   if (shortcut.arity != 0 && arguments.size() != shortcut.arity) return {};
   if (shortcut.picks.empty()) return shortcut.operation.try_record(arguments);
   std::array<nb::object, Shortcut::most_picks> attributes;

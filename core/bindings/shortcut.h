@@ -13,6 +13,7 @@ struct Shortcut {
   nb::object function;
   size_t arity = 0;
   bool takes_list = false;  // The one argument is a list, whose items count as the arguments.
+  bool one_batch = false;   // It is tried only if they agree in rank and in their first axis.
   // Each operand is the argument at a position, or else an attribute of the first argument, which
   // is left out if it is None. With no picks, the operands are the arguments.
   struct Pick {

@@ -250,6 +250,7 @@ void Tape::truncate(NodeId length) {
     if (only_node == id) only_node = no_node;
   }
   nodes_.truncate(length);
+  if (length == 0) work_ = 0;
   if (sources_.empty() || sources_.back().leaf.node < length) return;
   std::erase_if(sources_, [&](const Source& source) { return source.leaf.node >= length; });
   bound_sources_ = std::min(bound_sources_, sources_.size());

@@ -23,8 +23,10 @@ std::string reason(int code) { return std::generic_category().message(code); }
 
 class HostMemory final : public SystemAllocator {
  public:
+  explicit HostMemory(int sharing) : sharing_(sharing) {}
+
   std::byte* allocate(size_t bytes) override {
-    void* address = mmap(nullptr, bytes, read_write, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    void* address = mmap(nullptr, bytes, read_write, sharing_ | MAP_ANONYMOUS, -1, 0);
     if (address == MAP_FAILED) fail(Fault::memory, "the system refused: ", reason(errno));
 #if defined(MADV_HUGEPAGE)
     madvise(address, bytes, MADV_HUGEPAGE);  // Kernels walk many rows at once: spare the TLB.
@@ -33,6 +35,9 @@ class HostMemory final : public SystemAllocator {
   }
 
   void release(std::byte* address, size_t bytes) noexcept override { munmap(address, bytes); }
+
+ private:
+  int sharing_;
 };
 
 // A file with no name, from which chunks are cut one after another. It holds many of them,
@@ -134,7 +139,11 @@ class SpillFiles final : public SystemAllocator {
 
 }  // namespace
 
-std::shared_ptr<SystemAllocator> host_memory() { return std::make_shared<HostMemory>(); }
+std::shared_ptr<SystemAllocator> host_memory() { return std::make_shared<HostMemory>(MAP_PRIVATE); }
+
+std::shared_ptr<SystemAllocator> shared_memory() {
+  return std::make_shared<HostMemory>(MAP_SHARED);
+}
 
 std::shared_ptr<SystemAllocator> spill_files(std::string folder) {
   return std::make_shared<SpillFiles>(std::move(folder));

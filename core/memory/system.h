@@ -22,6 +22,8 @@ class SystemAllocator {
 };
 
 std::shared_ptr<SystemAllocator> host_memory();
+// Memory that a process and its forks all read and write.
+std::shared_ptr<SystemAllocator> shared_memory();
 
 // Memory mapped from nameless files in `folder`, which the system can write out under pressure.
 std::shared_ptr<SystemAllocator> spill_files(std::string folder);

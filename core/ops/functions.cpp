@@ -2,6 +2,8 @@
 #include "ops/functions.h"
 
 #include <algorithm>
+#include <cmath>
+#include <limits>
 #include <numbers>
 
 namespace plait {
@@ -63,6 +65,57 @@ S error_function(S x) {
 S normal_distribution(S x) { return 0.5 * erfc(-std::numbers::sqrt2 / 2 * x); }
 S normal_density(S x) { return std::numbers::inv_sqrtpi / std::numbers::sqrt2 * exp(-0.5 * x * x); }
 
+S with_sign_of(S x, S size) { return select(x < 0, -size, size); }
+
+// Each factor is half as large, in its exponent, so that neither overflows before the result does.
+S hyperbolic_cosine(S x) {
+  const S root = exp(0.5 * abs(x));
+  return 0.5 * root * root + 0.5 / root / root;
+}
+
+// The angle is measured from the nearest multiple of pi/4, where the Taylor series is short.
+S arc_tangent(S x) {
+  const S a = abs(x), steep = a > std::numbers::sqrt2 + 1, flat = a < std::numbers::sqrt2 - 1;
+  const S t = select(flat, a, select(steep, -1 / a, (a - 1) / (a + 1))), square = t * t;
+  S series = square * (1.0 / 17) - 1.0 / 15;
+  for (double divisor : {13, -11, 9, -7, 5, -3}) series = series * square + 1 / divisor;
+  const S base = select(flat, 0, select(steep, std::numbers::pi / 2, std::numbers::pi / 4));
+  return with_sign_of(x, base + (t + t * square * series));
+}
+
+// sqrt(1 - x * x), without its cancellation near 1.
+S cosine_from_sine(S x) { return sqrt((1 - x) * (1 + x)); }
+
+// From here on, 1 is nothing beside x * x, which would later overflow.
+constexpr double far_from_one = 1e4;
+
+S hypotenuse_with_one(S x) { return select(abs(x) > far_from_one, abs(x), sqrt(x * x + 1)); }
+
+S area_sine(S x) {
+  const S a = abs(x), near = log_of_one_plus(a + a * a / (1 + sqrt(a * a + 1)));
+  return with_sign_of(x, select(a > far_from_one, log(a) + std::numbers::ln2, near));
+}
+
+S area_cosine(S x) {
+  const S near = log_of_one_plus((x - 1) + sqrt(x - 1) * sqrt(x + 1));
+  return select(x > far_from_one, log(x) + std::numbers::ln2, near);
+}
+
+S area_tangent(S x) { return with_sign_of(x, 0.5 * log_of_one_plus(2 * abs(x) / (1 - abs(x)))); }
+
+// Halves go away from zero. Adding a half first would itself round.
+S rounded(S x) {
+  const S below = floor(abs(x));
+  return with_sign_of(x, below + (abs(x) - below >= 0.5));
+}
+
+// Probabilities of 0 and 1 give finite losses.
+constexpr double least_probability = std::numeric_limits<float>::min();
+S log_of_yes(S p) { return log(maximum(p, least_probability)); }
+S log_of_no(S p) { return select(p < 1, log_of_one_plus(-p), std::log(least_probability)); }
+
+S clamped(S x, S bound) { return minimum(maximum(x, -bound), bound); }
+
 // Backward draws the same numbers again, so no mask is stored.
 S dropped_out(S x, S rate, S key) { return select(random_uniform(key) >= rate, x / (1 - rate), 0); }
 
@@ -82,6 +135,25 @@ constexpr Function functions[] = {
           [](S x, S, S dy) { return unless_unused(dy, dy / (x + 1)); }),
     unary("sin", [](S x) { return sin(x); }, [](S x, S, S dy) { return cos(x) * dy; }),
     unary("cos", [](S x) { return cos(x); }, [](S x, S, S dy) { return -sin(x) * dy; }),
+    unary("tan", [](S x) { return sin(x) / cos(x); }, [](S, S y, S dy) { return (1 + y * y) * dy; }),
+    unary("asin", [](S x) { return arc_tangent(x / cosine_from_sine(x)); },
+          [](S x, S, S dy) { return unless_unused(dy, dy / cosine_from_sine(x)); }),
+    unary("acos", [](S x) { return 2 * arc_tangent(sqrt((1 - x) / (1 + x))); },
+          [](S x, S, S dy) { return unless_unused(dy, -dy / cosine_from_sine(x)); }),
+    unary("atan", [](S x) { return arc_tangent(x); }, [](S x, S, S dy) { return dy / (x * x + 1); }),
+    unary("sinh", [](S x) { return tanh(x) * hyperbolic_cosine(x); },
+          [](S x, S, S dy) { return hyperbolic_cosine(x) * dy; }),
+    unary("cosh", [](S x) { return hyperbolic_cosine(x); },
+          [](S x, S y, S dy) { return tanh(x) * y * dy; }),
+    unary("asinh", [](S x) { return area_sine(x); },
+          [](S x, S, S dy) { return dy / hypotenuse_with_one(x); }),
+    unary("acosh", [](S x) { return area_cosine(x); },
+          [](S x, S, S dy) {
+            return unless_unused(dy, dy / (sqrt(abs(x - 1)) * sqrt(abs(x + 1))));
+          }),
+    unary("atanh", [](S x) { return area_tangent(x); },
+          [](S x, S, S dy) { return unless_unused(dy, dy / ((1 - x) * (1 + x))); }),
+    unary("round", [](S x) { return rounded(x); }),
     unary("erf", [](S x) { return error_function(x); },
           [](S x, S, S dy) { return 2 * std::numbers::inv_sqrtpi * exp(-(x * x)) * dy; }),
     unary("floor", [](S x) { return floor(x); }),
@@ -90,6 +162,8 @@ constexpr Function functions[] = {
     unary("sigmoid", [](S x) { return sigmoid(x); }, [](S, S y, S dy) { return y * (1 - y) * dy; }),
     unary("relu", [](S x) { return maximum(x, 0); },
           [](S, S y, S dy) { return select(y > 0, dy, 0); }),
+    unary("softsign", [](S x) { return x / (1 + abs(x)); },
+          [](S x, S, S dy) { return dy / (1 + abs(x)) / (1 + abs(x)); }),
     unary("softplus", [](S x) { return soft_plus(x); },
           [](S x, S, S dy) { return sigmoid(x) * dy; }),
     unary("log_sigmoid", [](S x) { return -soft_plus(-x); },
@@ -132,6 +206,16 @@ constexpr Function functions[] = {
            [](S a, S b, S, S dy) { return select(a <= b, dy, 0); },
            [](S a, S b, S, S dy) { return select(a <= b, 0, dy); }),
 
+    binary("huber", real, [](S x, S c) { return clamped(x, c) * (x - 0.5 * clamped(x, c)); },
+           [](S x, S c, S, S dy) { return clamped(x, c) * dy; },
+           [](S x, S c, S, S dy) { return maximum(abs(x) - c, 0) * dy; }),
+    binary("binary_log_loss", real,
+           [](S p, S t) { return -(t * log_of_yes(p) + (1 - t) * log_of_no(p)); },
+           [](S p, S t, S, S dy) {
+             return (select(p < 1, (1 - t) / (1 - p), 0) - select(p >= least_probability, t / p, 0)) * dy;
+           },
+           [](S p, S, S, S dy) { return (log_of_no(p) - log_of_yes(p)) * dy; }),
+
     binary("less", comparison, [](S a, S b) { return a < b; }),
     binary("less_equal", comparison, [](S a, S b) { return a <= b; }),
     binary("equal", comparison, [](S a, S b) { return equal(a, b); }),
@@ -144,6 +228,11 @@ constexpr Function functions[] = {
     {"identity", 1, any, [](Scalars x) { return x[0]; },
      [](Scalars, S, S dy) { return Scalars{dy}; }},
     {"stop_gradient", 1, any, [](Scalars x) { return x[0]; }, nullptr},
+    binary("scale_gradient", real, [](S x, S) { return x; },
+           [](S, S factor, S, S dy) { return factor * dy; }),
+    // The value of the first operand, whose gradient goes to the second.
+    {"straight_through", 2, real, [](Scalars x) { return x[0]; },
+     [](Scalars, S, S dy) { return Scalars{S{}, dy}; }},
     {"dropout", 3, keyed, [](Scalars x) { return dropped_out(x[0], x[1], x[2]); },
      [](Scalars x, S, S dy) { return Scalars{dropped_out(dy, x[1], x[2])}; }},
 };

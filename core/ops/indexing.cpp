@@ -66,6 +66,11 @@ class Take : public Primitive {
                member.output());
     }
     batch.device().submit(command);
+    if (!table.array || table.array->scale == 1) return;
+    for (const Member member : batch) {
+      multiply(batch.device(), member.output(), member.output(), member.signature.result->size,
+               table.array->scale);
+    }
   }
 
   void backward(Batch& batch) const override {

@@ -273,6 +273,19 @@ void Evaluator::forget() {
   work_done_ = 0;
 }
 
+bool Evaluator::worth_reusing() const {
+  constexpr size_t most_nodes = 1024, most_signatures = 256, most_work = 1 << 21;
+  return tape_.with_gradients && settings_.passes && !tape_.weights_ended() &&
+         tape_.size() <= most_nodes && tape_.signatures.size() <= most_signatures &&
+         tape_.work() <= most_work;
+}
+
+void Evaluator::reset() {
+  counts_ = {};
+  rewrites_.removed_count = work_done_ = 0;
+  any_failed_ = false;
+}
+
 void Evaluator::truncate(NodeId length) {
   if (length >= tape_.size()) return;
   require_kept_values();

@@ -36,6 +36,11 @@ class Evaluator {
   // Makes every node pending again.
   void forget();
   void truncate(NodeId length);
+  // Whether the graph is so small that emptying it is quicker than making another, and holds
+  // little.
+  bool worth_reusing() const;
+  // After the tape has been cut back to nothing: makes the rest as it was at first.
+  void reset();
   // Brings back the nodes that the passes have removed, and runs no more passes.
   void undo_passes();
 

@@ -17,6 +17,7 @@ std::shared_ptr<Array> Array::zeros(const Type& type, Device& device) {
 std::shared_ptr<Array> Array::copy() const {
   auto array = std::make_shared<Array>(type, device);
   device.copy(array->data(), data(), type.bytes());
+  array->scale = scale;
   return array;
 }
 
@@ -24,6 +25,29 @@ std::shared_ptr<Array> on_device(std::shared_ptr<Array> array, Device& device) {
   if (!array || &array->device == &device) return array;
   return Array::from_host(array->type, array->device.read(array->data(), array->type.bytes()),
                           device);
+}
+
+// It has a pool of its own. Were two arrays cut from one chunk, a fork could hand out the rest
+// twice.
+std::shared_ptr<Array> Array::copy_shared_with_forks() const {
+  const Pool::Settings settings{Pool::alignment, Pool::alignment, {}, false, shared_memory()};
+  auto array = std::make_shared<Array>(type);
+  array->block_ = std::make_shared<Pool>(settings)->allocate(type.bytes());
+  array->shared_with_forks = true;
+  array->packed.add_view();  // Another process may change it at any time.
+  std::copy_n(device.read(data(), type.bytes()), type.bytes(), array->data<std::byte>());
+  return array;
+}
+
+std::shared_ptr<Array> Array::times(double factor) const {
+  auto array = std::make_shared<Array>(type, device);
+  multiply(device, data(), array->data(), type.size, factor);
+  return array;
+}
+
+void multiply(Device& device, const float* from, float* to, size_t count, double factor) {
+  static const size_t rule = find_update_rule("sgd");
+  device.submit(Update{rule, {.keep = float(factor)}, {from, to, nullptr, {}, count}});
 }
 
 double Array::sum_squares() const { return device.measure({{{data(), type.size}}})[0]; }

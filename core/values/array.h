@@ -5,6 +5,9 @@
 
 namespace plait {
 
+// Multiplies float32 elements on a device. `to` may be `from`.
+void multiply(Device& device, const float* from, float* to, size_t count, double factor);
+
 // Elements that belong to no graph: a constant, a gradient, or one version of a parameter.
 class Array {
  public:
@@ -22,6 +25,9 @@ class Array {
   }
 
   std::shared_ptr<Array> copy() const;
+  // A copy in memory that this process goes on sharing with any that it forks.
+  std::shared_ptr<Array> copy_shared_with_forks() const;
+  std::shared_ptr<Array> times(double factor) const;
   double sum_squares() const;
 
   const Type type;
@@ -29,6 +35,10 @@ class Array {
   mutable PackedCopies packed;
   // Set on a constant that was computed from parameters outside any graph, for a warning.
   bool from_parameters = false;
+  bool shared_with_forks = false;
+  // A table's values are its elements times this, so that weight decay need not pass over them.
+  // Only Weights hold an array whose scale is not 1, and only their readers of rows ever see one.
+  double scale = 1;
 
  private:
   Block block_;

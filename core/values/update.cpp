@@ -52,6 +52,15 @@ void run(size_t rule, const ParameterUpdate& update, const std::byte* rows, cons
     command.rows = {reinterpret_cast<const int64_t*>(rows), update.rows->type.size};
     command.run.count = command.rows.empty() ? 0 : update.gradient->type.size / command.rows.size();
   }
+  if (const double scale = before.scale; scale != 1) {
+    command.coefficients.l2 *= float(scale);
+    if (update.rows) {
+      command.coefficients.rate /= float(scale);
+    } else {
+      command.coefficients.keep *= float(scale);
+      after.scale = 1;
+    }
+  }
   after.device.submit(command);
 }
 
@@ -60,6 +69,7 @@ void run(size_t rule, const ParameterUpdate& update, const std::byte* rows, cons
 void apply_updates(std::string_view name, std::vector<ParameterUpdate>& updates, bool hogwild) {
   const size_t rule = find_update_rule(name);
   std::vector<Step::Target> targets;
+  targets.reserve(updates.size());
   for (ParameterUpdate& update : updates) {
     update.rows = on_device(std::move(update.rows), host());
     check(update_rules[rule], update);
@@ -115,6 +125,32 @@ void assign_weights(const std::vector<std::shared_ptr<Weights>>& weights,
         {weights[i].get(), Step::Extent::replaced, on_device(values[i], weights[i]->device())});
   }
   Step(std::move(targets)).commit([](size_t, const Array&, Array&) {});
+}
+
+void scale_weights(const std::vector<Weights*>& all, double factor) {
+  std::vector<Step::Target> targets;
+  for (Weights* weights : all) {
+    const bool lazily = weights->can_scale_lazily(factor);
+    targets.push_back({weights, lazily ? Step::Extent::rows : Step::Extent::whole, nullptr});
+  }
+  FlushDenormals flush;
+  Step(targets).commit([&](size_t index, const Array& before, Array& after) {
+    const double scale = before.scale * factor;
+    const bool lazily = targets[index].extent == Step::Extent::rows;
+    if (!lazily) multiply(after.device, before.data(), after.data(), after.type.size, scale);
+    after.scale = lazily ? scale : 1;
+  });
+}
+
+void assign_row(Weights& table, int64_t row, const Array& values) {
+  const size_t width = values.type.size;
+  if (width == 0 || values.type.dtype != DType::float32) fail(Fault::type, "expected a row");
+  check_indices({&row, 1}, table.type.size / width, false);
+  Step({{&table, Step::Extent::rows, nullptr}}).commit([&](size_t, const Array&, Array& after) {
+    float* stored = after.data() + row * width;
+    after.device.upload(stored, values.data(), values.type.bytes());
+    if (after.scale != 1) multiply(after.device, stored, stored, width, 1 / after.scale);
+  });
 }
 
 }  // namespace plait

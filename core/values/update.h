@@ -26,4 +26,11 @@ void move_weights(const std::vector<std::shared_ptr<Weights>>& weights, Device& 
 void assign_weights(const std::vector<std::shared_ptr<Weights>>& weights,
                     const std::vector<std::shared_ptr<Array>>& values);
 
+// Multiplies the parameters by a factor, as one step. For a table that is only ever read by rows,
+// a factor a little below 1 takes constant time.
+void scale_weights(const std::vector<Weights*>& all, double factor);
+
+// Replaces one row of a table by values that are on the host.
+void assign_row(Weights& table, int64_t row, const Array& values);
+
 }  // namespace plait

@@ -34,9 +34,22 @@ Weights::Weights(std::shared_ptr<Array> initial)
 }
 
 std::shared_ptr<Array> Weights::current() {
+  const auto [array, scale] = stored();
+  return scale == 1 ? array : array->times(scale);
+}
+
+std::pair<std::shared_ptr<Array>, double> Weights::stored() {
   std::shared_lock reading(elements_);
   std::lock_guard lock(history().mutex);
-  return current_;
+  return {current_, current_->scale};
+}
+
+// A small scale would make the elements large, and a fork would not see the scale change.
+bool Weights::can_scale_lazily(double factor) {
+  constexpr double smallest = 0.01;
+  if (used_whole_) return false;
+  const auto [array, scale] = stored();
+  return factor <= 1 && scale * factor >= smallest && !array->shared_with_forks;
 }
 
 std::vector<std::shared_ptr<Array>> Weights::together(
@@ -72,8 +85,13 @@ Snapshot::~Snapshot() {
 
 const std::shared_ptr<Array>& Snapshot::whole(Weights& weights) {
   std::shared_lock reading(weights.elements_);
-  std::lock_guard lock(history().mutex);
-  return held_.try_emplace(weights.id_, weights.current_).first->second;
+  std::unique_lock lock(history().mutex);
+  std::shared_ptr<Array>& held = held_.try_emplace(weights.id_, weights.current_).first->second;
+  if (held->scale == 1) return held;
+  lock.unlock();
+  std::shared_ptr<Array> scaled = held->times(held->scale);
+  lock.lock();
+  return held = std::move(scaled);
 }
 
 Snapshot::Rows Snapshot::rows(Weights& weights) {
@@ -98,9 +116,10 @@ Step::Step(std::vector<Target> targets, bool hogwild)
     for (size_t index = 0; index < targets_.size(); ++index) {
       Target& target = targets_[index];
       const Weights& weights = *target.weights;
-      held[index] = !hogwild && weights.current_.use_count() > 1;
+      const bool isolated = !hogwild && !weights.current_->shared_with_forks;
+      held[index] = isolated && weights.current_.use_count() > 1;
       target.before = weights.current_;
-      holds_[index].versioned = !hogwild && (target.extent != Extent::rows || weights.used_whole_ ||
+      holds_[index].versioned = isolated && (target.extent != Extent::rows || weights.used_whole_ ||
                                              history().table_versions > 0);
       // Another thread may start to read at any moment, and must not have to wait.
       const bool watched = held[index] || newest > weights.served_ || weights.many_threads_;
@@ -144,6 +163,12 @@ void Step::lock_in_order() {
 void Step::finish(size_t index) {
   Target& target = targets_[index];
   Hold& hold = holds_[index];
+  if (target.before->shared_with_forks && target.after != target.before) {
+    const Array& values = *target.after;
+    const size_t bytes = values.type.bytes();
+    std::copy_n(values.device.read(values.data(), bytes), bytes, target.before->data<std::byte>());
+    target.after = target.before;
+  }
   if (target.extent == Extent::replaced) target.weights->device_ = &target.after->device;
   if (target.after == target.before) {
     target.after->packed.clear();

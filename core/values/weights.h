@@ -8,7 +8,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "values/array.h"
+#include "values/gradient_sum.h"
 
 namespace plait {
 
@@ -19,6 +19,10 @@ class Weights {
 
   // The newest version. While it is held, steps write elsewhere.
   std::shared_ptr<Array> current();
+  // The same as it is stored, and its scale. This never copies.
+  std::pair<std::shared_ptr<Array>, double> stored();
+  // Whether it is worth changing the scale in place of the elements.
+  bool can_scale_lazily(double factor);
   // Tells later steps how the calling thread reads these weights: whole, or only by rows.
   void note_use(bool whole);
 
@@ -32,6 +36,9 @@ class Weights {
   const Type type;
   // False while the parameter is frozen. A graph reads this when it first uses the parameter.
   std::atomic<bool> requires_grad{true};
+  // For DyNet's trainers: the gradient since the last update, and whether to apply it.
+  GradientSum pending;
+  std::atomic<bool> updated{true};
 
  private:
   friend class Snapshot;
@@ -63,7 +70,7 @@ class Snapshot {
   // A table that is read by rows alone is not versioned: this briefly holds off steps.
   struct Rows {
     std::shared_lock<std::shared_mutex> lock;
-    std::shared_ptr<const Array> array;
+    std::shared_ptr<const Array> array;  // The reader applies its scale.
   };
   Rows rows(Weights& weights);
 

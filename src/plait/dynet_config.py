@@ -21,7 +21,7 @@ def set(
     requested_gpus: int = 0,
     gpu_mask: list[int] | None = None,
 ) -> None:
-    """Only `random_seed` and `weight_decay` change what plait does."""
+    """Only `random_seed`, `weight_decay` and `shared_parameters` change what plait does."""
     global _settings
     _settings = {
         "mem": mem,

@@ -188,3 +188,9 @@ def test_builders_run_under_map(pc):
     batched = plait.map(decode, range(5))
     builder.disable_dropout()
     assert batched == pytest.approx([decode(word) for word in range(5)], abs=1e-5)
+
+
+def test_dropout_takes_batches_of_several_sizes_in_one_graph(pc):
+    rnn = dy.BiRNNBuilder(1, 5, 20, pc, dy.LSTMBuilder)
+    rnn.set_dropout(0.5)
+    assert [rnn.transduce([dy.ones(5, size)] * 2)[-1].dim()[1] for size in (2, 3, 1)] == [2, 3, 1]

@@ -1,4 +1,3 @@
-import pickle
 import sys
 from pathlib import Path
 
@@ -78,12 +77,14 @@ def test_a_file_cut_anywhere_is_refused_and_changes_nothing(pc, saved):
     ("text", "complaint"),
     [
         (b"#Parameter# /p {99999,99999} 5 ZERO_GRAD\n1 2 \n", "promises"),
-        (b"#Parameter# /p {2} 999999999999 ZERO_GRAD\n1 2 \n", "promises"),
+        (b"#Parameter# /p {2} 33 ZERO_GRAD\n1.5 2.", "cut off"),
         (b"#Parameter# /p {2} 7 ZERO_GRAD\n1 2 3 \n", "2 numbers for /p, got 3"),
         (b"#Parameter# /p {2} 7 ZERO_GRAD\n1,5 2 \n", "2 numbers"),
         (b"#Parameter# /p {1} 2 ZERO_GRAD\n \n", "1 numbers for /p, got 0"),
         (b"#Parameter# /p {1} 17 ZERO_GRAD\n,1.00000000e+00 \n", "1 numbers"),
-        (b"#Parameter# /p {0} 1 ZERO_GRAD\n\n", "positive"),
+        (b"#Parameter# /p {0,4000000000,4000000000} 1 ZERO_GRAD\n\n", "fits in memory"),
+        (b"22 serialization::archive 12 1 0\n", "DyNet 1"),
+        (b"\x16\0\0\0\0\0\0\0serialization::archive\x0c\0", "DyNet 1"),
         (b"\x00\xff" * 9, "a header"),
     ],
 )
@@ -171,12 +172,15 @@ def test_a_meta_file_can_call_and_import_nothing(pc, tmp_path, meta):
     assert (marker.exists(), "this" in sys.modules, Layer.made) == (False, False, made)
 
 
-def test_a_spec_that_could_not_be_loaded_is_not_saved(pc, tmp_path):
-    layer = Layer(1, pc)
-    layer.spec = tmp_path
-    with pytest.raises((RuntimeError, pickle.PicklingError), match="plain values"):
-        dy.save(tmp_path / "model", [layer])
-    assert not list(tmp_path.iterdir())
+def test_dynets_own_spelling_of_nan_and_infinity_loads(pc, tmp_path):
+    (tmp_path / "model").write_text(
+        "#Parameter# /_0 {3} 98 FULL_GRAD\n+inf -inf +nan \n-nan -nan -nan \n"
+    )
+    weight = pc.add_parameters(3)
+    with pytest.warns(UserWarning, match="gradient of /_0"):
+        pc.populate(tmp_path / "model")
+    np.testing.assert_array_equal(weight.as_array(), [np.inf, -np.inf, np.nan])
+    assert not weight.grad_as_array().any()
 
 
 def convert(*arguments):

@@ -140,3 +140,28 @@ def test_elements_are_dropped_together(drop, together):
     assert set(np.unique(draws)) == {0, 2}
     varying = {axis for values in draws for axis in range(3) if np.ptp(values, axis).any()}
     assert varying == {0, 1, 2} - set(together)
+
+
+def test_a_reused_graph_keeps_nothing_of_the_last(pc):
+    first, second = (pc.add_parameters((2, 2), number) for number in (1.0, 2.0))
+    for weights, wanted in [(first, 4), (second, 8), (first, 4)]:
+        dy.renew_cg()
+        loss = dy.sum_elems(weights * dy.ones(2))
+        assert loss.value() == wanted
+        loss.backward()
+    assert (first.grad_as_array().sum(), second.grad_as_array().sum()) == (8, 4)
+    dy.renew_cg()
+    with pytest.raises(RuntimeError, match="before the last renew_cg"):
+        loss.value()
+
+
+def test_a_placeholder_cannot_be_used():
+    with pytest.raises(RuntimeError, match="placeholder"):
+        dy.tanh(dy.Expression())
+
+
+def test_validity_allows_the_infinities_of_a_restricted_softmax():
+    dy.renew_cg(immediate_compute=True, check_validity=True)
+    assert dy.log_softmax(dy.zeros(3), [1]).value() == [-np.inf, 0, -np.inf]
+    with pytest.raises(RuntimeError, match="check_validity"):
+        dy.log(dy.zeros(3))

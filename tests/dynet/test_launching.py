@@ -59,9 +59,68 @@ def test_a_program_runs_untouched(seeded, tmp_path, how):
     assert output("-m", "plait.dynet", *how, "-m", "0.25", folder=tmp_path) == seeded
 
 
-def test_a_missing_script_is_explained():
-    finished = python("-m", "plait.dynet", "no such script.py")
-    assert (finished.returncode, "does not exist" in finished.stderr) == (1, True)
+SEEN = """
+import atexit, sys
+atexit.register(lambda: print("at exit", sys.modules["__main__"].__dict__.get("marker")))
+marker = sorted(globals()), globals().get("__file__"), type(__loader__), type(__builtins__)
+print(__name__, sys.argv, sys.path[0], sys.flags.optimize, sys.warnoptions, "numpy" in sys.modules)
+raise KeyError("from the script")
+"""
+
+
+@pytest.mark.parametrize("how", [["main.py"], ["-m", "main"], ["-c", SEEN], ["absent.py"]])
+def test_a_script_sees_what_it_sees_under_python(tmp_path, how):
+    (tmp_path / "main.py").write_text(SEEN)
+    plain, launched = (
+        python("-O", "-W", "ignore", *launcher, *how, "--dynet-seed", "x", folder=tmp_path)
+        for launcher in ([], ["-m", "plait.dynet"])
+    )
+    assert (launched.returncode, launched.stdout) == (plain.returncode, plain.stdout)
+    assert launched.stderr == plain.stderr != ""
+
+
+@pytest.mark.parametrize("launcher", [["-m", "plait.dynet"], ["-Im", "plait.dynet"]])
+def test_spawned_workers_get_plait_too(tmp_path, launcher):
+    (tmp_path / "main.py").write_text(
+        "import multiprocessing, dynet\n"
+        "def name(): print(dynet.__name__, flush=True)\n"
+        "if __name__ == '__main__':\n"
+        "    worker = multiprocessing.get_context('spawn').Process(target=name)\n"
+        "    worker.start(), worker.join()\n"
+    )
+    assert output(*launcher, "main.py", folder=tmp_path) == "plait.dynet\n"
+
+
+SHARED = """
+import multiprocessing, numpy as np, plait.dynet_config as config
+config.set(shared_parameters=True)
+import plait.dynet as dy
+pc = dy.ParameterCollection()
+w, table = pc.add_parameters((40, 40), 0.0), pc.add_lookup_parameters((3, 40), 0.0)
+w.set_value(np.ones((40, 40)))
+trainer = dy.SimpleSGDTrainer(pc, 1.0)
+trainer.set_clip_threshold(0)
+
+def total():
+    dy.renew_cg()
+    return dy.sum_batches(dy.sum_elems(w * dy.ones(40, 8))).value() / 8 / 1600
+
+def work():
+    dy.renew_cg()
+    (dy.sum_elems(w) + dy.sum_elems(table[1])).backward()
+    trainer.update()
+    table.init_row(2, [7] * 40)
+
+assert [total() for _ in range(9)][-1] == 1  # Often enough for a packed copy to be worth keeping.
+for _ in range(3):
+    worker = multiprocessing.get_context("fork").Process(target=work)
+    worker.start(), worker.join()
+print(total(), table.as_array()[:, 0].tolist())
+"""
+
+
+def test_forked_workers_update_shared_parameters():
+    assert output("-c", SHARED) == "-2.0 [0.0, -3.0, 7.0]\n"
 
 
 @pytest.mark.parametrize(

@@ -9,15 +9,19 @@ import plait.dynet as dy
 
 # These have a default for an argument that DyNet requires.
 MORE_LENIENT = ("update_epoch", "Parameters.populate")
+WITH_TRUST = ("load", "load_generator")
+MODULES = {"dynet_config", "np", "os", "pickle", "sys"}  # Which DyNet's `import *` brings too.
 NAMES = Path(__file__).with_name("names.txt").read_text().split()
 
 
 def test_every_name_is_there_and_exported():
     for name in NAMES:
         operator.attrgetter(name)(dy)
-    assert {name for name in NAMES if "." not in name} == set(dy.__all__) - {"install"}
+    assert {name for name in NAMES if "." not in name} == set(dy.__all__) - {"install"} - MODULES
 
 
 def test_arguments_have_dynets_names_and_defaults(oracle):
-    compared = [name for name in NAMES if not name.endswith(MORE_LENIENT)]
+    compared = [
+        name for name in NAMES if not name.endswith(MORE_LENIENT) and name not in WITH_TRUST
+    ]
     assert programs.signatures(dy, compared) == oracle.run(programs.signatures, compared)

@@ -228,6 +228,7 @@ BY_NUMPY = {
         (3, 2, 4),
         lambda a: a.swapaxes(2, 3) @ [1, 2, 3, 4],
     ),
+    "affine_transform([a, ones((3, 2)), ones(2)])": ((3, 4), lambda a: a + 2),
     "silu(a, 2.0)": ((3,), lambda a: a / (1 + np.exp(-2 * a))),
     "poisson_loss(a, 3)": ((1,), lambda a: np.exp(a) - 3 * a + np.log(6)),
     "binary_log_loss(ones(1) * 0.2, a)": ((1,), lambda a: -a * np.log(0.2) - (1 - a) * np.log(0.8)),

@@ -1,3 +1,5 @@
+import copy
+import pickle
 import threading
 
 import dynet_programs as programs
@@ -87,3 +89,43 @@ def test_threads_lose_no_gradient(pc):
         thread.join()
     assert p.value() == -400
     np.testing.assert_array_equal(table.as_array(), -100)
+
+
+@pytest.mark.parametrize("decay", [0.01, 0.6])
+@pytest.mark.parametrize("trainer", [dy.SimpleSGDTrainer, dy.AdamTrainer])
+def test_every_reader_of_a_table_sees_its_weight_decay(trainer, decay):
+    """A table that is only looked up decays lazily. One that is used whole does not."""
+
+    def train(whole):
+        pc = dy.ParameterCollection()
+        pc.set_weight_decay(decay)
+        table = pc.lookup_parameters_from_numpy(np.arange(12.0).reshape(4, 3))
+        stepper, seen = trainer(pc), []
+        if whole:
+            dy.sum_elems(table).value()
+        for step in range(12):
+            dy.renew_cg()
+            dy.squared_norm(table[step % 2]).backward()
+            stepper.update()
+            if step == 4:
+                table.init_row(2, [1, 2, 3])
+            seen += [table[2].npvalue(), table.row_as_array(3), table.as_array()[0]]
+        return [
+            *seen,
+            *dy.transpose(table).npvalue(),
+            *pickle.loads(pickle.dumps(table)).as_array(),
+        ]
+
+    np.testing.assert_allclose(train(whole=False), train(whole=True), rtol=1e-4, atol=1e-6)
+
+
+def test_gradients_that_pile_up_are_all_added(pc):
+    table, rng = pc.add_lookup_parameters((300, 50), 0.0), np.random.default_rng(0)
+    rows = rng.integers(300, size=(400, 3))
+    for some in rows:
+        dy.renew_cg()
+        dy.sum_batches(dy.sum_elems(table.batch(some))).backward()
+    counts = np.bincount(rows.ravel(), minlength=300)
+    np.testing.assert_array_equal(table.rows_grad_as_array(range(300))[:, 0], counts)
+    dy.sum_elems(table).backward()
+    np.testing.assert_array_equal(copy.deepcopy(table).grad_as_array()[:, 7], counts + 1)

@@ -24,6 +24,7 @@ S, V, M, T = normal(), normal(37), normal(5, 37), normal(3, 5, 37)
 W, COLUMN, POSITIVE = normal(37, 19), normal(5, 1), np.abs(normal(5, 37)) + 0.1
 INTS, DIVISORS = np.array([7, -7, 0, 5, -12]), np.array([2, 2, -3, -5, 5])
 MASK, LABELS = normal(5, 37) > 0, np.array([0, 36, 5, 5, 17])
+UNIT = 0.9 * np.tanh(M)
 
 erf = np.vectorize(math.erf)
 
@@ -74,6 +75,14 @@ def same(name, function, *inputs):
 
 def other(name, function, reference, *inputs):
     return pytest.param(function, reference, inputs, {}, id=name)
+
+
+def huber(x, cutoff):
+    return np.where(abs(x) < cutoff, x * x / 2, cutoff * (abs(x) - cutoff / 2))
+
+
+def binary_log_loss(p, target):
+    return -target * np.log(p) - (1 - target) * np.log(1 - p)
 
 
 def column_affine(w, x, b):
@@ -281,6 +290,19 @@ CASES = [
     same("mask index", operator.getitem, M, MASK),
     same("index", lambda x: x[1:, ::-2, 3], T),
     other("affine", operation("affine"), lambda x, w, b: x @ w + b, M, W, normal(19)),
+    *[
+        other(name, operation(name), getattr(np, name.replace("a", "arc", name[0] == "a")), x)
+        for names, x in [("tan asin acos atanh", UNIT), ("atan sinh cosh asinh", M)]
+        for name in names.split()
+    ],
+    other("acosh", operation("acosh"), np.arccosh, POSITIVE + 1),
+    other("softsign", operation("softsign"), lambda x: x / (1 + abs(x)), M),
+    other("round", operation("round"), np.round, 3 * M),
+    other("huber", operation("huber"), huber, M, POSITIVE),
+    other("binary_log_loss", operation("binary_log_loss"), binary_log_loss, UNIT / 2 + 0.5, M),
+    # With these operands, what they do to the gradient leaves it true.
+    other("scale_gradient", lambda x: operation("scale_gradient")(x, 1.0), lambda x: x, M),
+    other("straight_through", lambda x: operation("straight_through")(x, x), lambda x: x, M),
     other("column_affine", operation("column_affine"), column_affine, W[None], M, normal(1, 19)),
     other("column_lookup", operation("column_lookup", axis=1), lambda x, i: x[:, i], M[:1], LABELS),
     other(

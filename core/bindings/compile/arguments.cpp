@@ -40,6 +40,9 @@ void Arguments::add(PyObject* value, size_t depth) {
     const Py_ssize_t count = PyTuple_GET_SIZE(items.ptr());
     words_.push_back(uint64_t(count));
     for (Py_ssize_t at = 0; at < count; ++at) add(PyTuple_GET_ITEM(items.ptr(), at), depth + 1);
+  } else if (int overflow = 0; (type == &PyLong_Type || type == &PyBool_Type) &&
+                               (PyLong_AsLongLongAndOverflow(value, &overflow), !overflow)) {
+    words_.push_back(uint64_t(PyLong_AsLongLong(value)));
   } else if (type == &PyFloat_Type) {
     words_.push_back(std::bit_cast<uint64_t>(PyFloat_AS_DOUBLE(value)));
   } else if (type->tp_hash == PyBaseObject_Type.tp_hash || value == Py_None ||

@@ -172,19 +172,23 @@ class Traced {
 // The base of Python's `Compiled`.
 struct TraceCache {
   nb::dict traces;
+  // A frontend's own graph, if it has one: where a call on parameters alone is recorded.
+  nb::object own_graph;
 };
 
 // Where a call is to be recorded, and its trace if there is one yet.
 struct Lookup {
   Lookup(nb::handle self, const Arguments& arguments) {
     owner = arguments.place ? arguments.place->owner : graph_in(current_graph_variable());
+    const TraceCache& cache = *nb::inst_ptr<TraceCache>(self);
+    if (!owner && cache.own_graph) owner = graph_in(cache.own_graph);
     if (!owner || arguments.several_graphs) return;
     graph = &nb::cast<Graph&>(owner);
     if (!graph->takes_programs) return;
     static const nb::handle train = PyUnicode_InternFromString("train");
     key = arguments.key(nb::bool_(nb::getattr(owner, train)).ptr() == Py_True);
     if (!key) return;
-    found = nb::steal(PyObject_GetItem(nb::inst_ptr<TraceCache>(self)->traces.ptr(), key.ptr()));
+    found = nb::steal(PyObject_GetItem(cache.traces.ptr(), key.ptr()));
     if (!found) PyErr_Clear();
   }
 
@@ -276,6 +280,7 @@ void bind_compiled(nb::module_& module) {
   nb::class_<TraceCache>(module, "TraceCache", nb::type_slots(slots))
       .def(nb::init<>())
       .def_ro("_traces", &TraceCache::traces)
+      .def_rw("_own_graph", &TraceCache::own_graph)
       .def("_scan", scan, nb::arg("inputs"), nb::arg("state").none(), nb::arg("leading"));
   module.def("placeholder", placeholder);
   module.def("mark_as_trace", [](Graph& graph) {

@@ -1,6 +1,12 @@
 """DyNet's API on plait's engine: `import plait.dynet as dy`. docs/dynet.md has the differences."""
 
-from plait import _base
+import os
+import pickle
+import sys
+
+import numpy as np
+
+from plait import _base, dynet_config
 from plait.dynet._boxes import FloatValue, FloatVectorValue, UnsignedValue, UnsignedVectorValue
 from plait.dynet._builders.birnn import BiRNNBuilder
 from plait.dynet._builders.coupled_lstms import CoupledLSTMBuilder, FastLSTMBuilder
@@ -11,6 +17,7 @@ from plait.dynet._builders.lstm import (
     VanillaLSTMBuilder,
 )
 from plait.dynet._builders.plain_rnns import GRUBuilder, SimpleRNNBuilder
+from plait.dynet._builders.rnn import RNNBuilder as _RNNBuilder  # noqa: F401  DyNet's name.
 from plait.dynet._builders.rnn import RNNState, StackedRNNState
 from plait.dynet._builders.softmax import (
     ClassFactoredSoftmaxBuilder,
@@ -34,6 +41,7 @@ from plait.dynet._computation_graph import (
 from plait.dynet._expressions.expression import Expression
 from plait.dynet._expressions.tensor import Tensor
 from plait.dynet._install import install
+from plait.dynet._install import is_launching as _is_launching
 from plait.dynet._model.collection import Model, ParameterCollection
 from plait.dynet._model.initializers import (
     ConstInitializer,
@@ -78,12 +86,19 @@ from plait.dynet._operations.convolutions import (
 )
 from plait.dynet._operations.elementwise import (
     abs,
+    acos,
+    acosh,
+    asin,
+    asinh,
+    atan,
+    atanh,
     bmax,
     bmin,
     cdiv,
     ceil,
     cmult,
     cos,
+    cosh,
     cube,
     elu,
     emax,
@@ -97,12 +112,16 @@ from plait.dynet._operations.elementwise import (
     nobackprop,
     pow,
     rectify,
+    round,
     scale_gradient,
     selu,
     silu,
     sin,
+    sinh,
+    softsign,
     sqrt,
     square,
+    tan,
     tanh,
     to_device,
 )
@@ -216,20 +235,7 @@ from plait.dynet._operations.softmax import (
     softmax,
     sparsemax,
 )
-from plait.dynet._operations.special import (
-    acos,
-    acosh,
-    asin,
-    asinh,
-    atan,
-    atanh,
-    cosh,
-    lgamma,
-    round,
-    sinh,
-    softsign,
-    tan,
-)
+from plait.dynet._operations.special import lgamma
 from plait.dynet._saving import load, load_generator, save
 from plait.dynet._settings import (
     HAVE_CUDA,
@@ -243,6 +249,7 @@ from plait.dynet._settings import (
 
 # The version of the API, as DyNet reports it.
 __version__ = "2.1"
+__gitversion__ = "2.1-plait"
 __all__ = [
     "HAVE_CUDA",
     "AdadeltaTrainer",
@@ -457,4 +464,7 @@ __all__ = [
 ]
 
 _base.publish(globals())
-init()
+# DyNet's `import *` brings these modules too, and programs come to rely on that.
+__all__ += ["dynet_config", "np", "os", "pickle", "sys"]
+if not _is_launching():
+    init()

@@ -11,7 +11,13 @@ from plait import _core
 from plait._base import Array
 from plait.dynet._expressions.arguments import Dim, check_device
 from plait.dynet._expressions.expression import Expression
-from plait.dynet._expressions.graph import current_graph, graph_state, graph_version, renew_graph
+from plait.dynet._expressions.graph import (
+    current_graph,
+    expecting_infinity,
+    graph_state,
+    graph_version,
+    renew_graph,
+)
 from plait.dynet._expressions.native import dim_of, shape_of
 from plait.dynet._operations.inputs import from_columns, from_positions
 from plait.engine.internal import Precision
@@ -45,7 +51,7 @@ def _compute(made: Expression | tuple[Expression, ...]) -> list[Array]:
 
 def _check_validity(made: Expression | tuple[Expression, ...]) -> None:
     for array in _compute(made):
-        if not np.isfinite(array).all():
+        if (np.isnan(array) if expecting_infinity.get() else ~np.isfinite(array)).any():
             raise RuntimeError(
                 f"[check_validity] expected finite values, got NaN or infinity in an expression "
                 f"of {dim_of(array.shape)}"

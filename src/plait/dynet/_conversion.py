@@ -57,7 +57,7 @@ def safetensors_to_text(source: Path, target: Path, tables: Collection[str] = ()
 
     def take(key: str, is_table: bool) -> Array:
         array = np.atleast_1d(arrays[key]).astype(np.float32)
-        if not array.size or not 1 + is_table <= array.ndim <= MOST_AXES:
+        if not 1 + is_table <= array.ndim <= MOST_AXES:
             raise ValueError(f"DyNet cannot hold {key!r}, of shape {array.shape}")
         return _flip(array, is_table)
 

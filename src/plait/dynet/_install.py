@@ -1,42 +1,25 @@
-"""Makes DyNet's module names mean plait's."""
+"""Makes DyNet's module names mean plait's, by putting a folder of stand-ins first on the path."""
 
-import importlib
+import os
 import sys
-from collections.abc import Sequence
-from importlib.abc import Loader, MetaPathFinder
-from importlib.machinery import ModuleSpec
-from types import ModuleType
 
-from plait.dynet._settings import init, process
+STAND_INS = os.path.join(os.path.dirname(__file__), "_stand_ins")
 
 _ALIASES = {"dynet": "plait.dynet", "_dynet": "plait.dynet", "dynet_config": "plait.dynet_config"}
-
-
-class _Aliases(MetaPathFinder, Loader):
-    def find_spec(
-        self, fullname: str, path: Sequence[str] | None = None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        return ModuleSpec(fullname, self) if fullname in _ALIASES else None
-
-    def exec_module(self, module: ModuleType) -> None:
-        # Programs call dynet_config.set between `install` and this import, so the settings are
-        # read again here.
-        if module.__name__ == "dynet" and not process.given_params:
-            process.initialised = False
-            init()
-        sys.modules[module.__name__] = importlib.import_module(_ALIASES[module.__name__])
-
-
-_finder = _Aliases()
 
 
 def install() -> None:
     """Make `import dynet`, `import _dynet` and `import dynet_config` give plait's modules.
 
-    Call it before anything imports the real DyNet.
+    Call it before anything imports the real DyNet. Workers of `multiprocessing` inherit it.
     """
     for name, target in _ALIASES.items():
         if (module := sys.modules.get(name)) is not None and module.__name__ != target:
             raise RuntimeError(f"[install] expected to come before `import {name}`, got it after")
-    if _finder not in sys.meta_path:
-        sys.meta_path.insert(0, _finder)
+    if STAND_INS not in sys.path:
+        sys.path.insert(0, STAND_INS)
+
+
+def is_launching() -> bool:
+    """Whether this is `python -m plait.dynet`, whose arguments are the program's to read."""
+    return sys.argv[:1] == ["-m"] and sys.orig_argv[-len(sys.argv)].endswith("plait.dynet")

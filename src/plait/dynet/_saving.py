@@ -10,7 +10,13 @@ from plait._base import describe
 from plait.dynet._builders.lstm import VanillaLSTMBuilder
 from plait.dynet._expressions.errors import ModelError
 from plait.dynet._files.meta_files import pickled, unpickled
-from plait.dynet._files.text_files import FileName, file_name_of, read_records, write_records
+from plait.dynet._files.text_files import (
+    FileName,
+    file_name_of,
+    old_format_error,
+    read_records,
+    write_records,
+)
 from plait.dynet._model.collection import ParameterCollection, expect_collection
 from plait.dynet._model.parameters import ParameterBase, fill
 from plait.io.internal import replacing
@@ -63,23 +69,30 @@ def save(basename: FileName, objects: Iterable[Any]) -> None:
         records += thing.param_collection()._records(key)
         for number, norm in enumerate(_norms_of(thing)):
             records.append(norm._record(f"{_norms_prefix(key)}_{number}"))
-    unpickled(meta, "the specs to save")  # Fail now if `load` would refuse this file.
+    try:
+        unpickled(meta, f"{base}.meta")
+    except ModelError as error:
+        warnings.warn(f"[save] the model is saved, but loading it will say: {error}", stacklevel=2)
     with replacing(f"{base}.meta") as file:
         file.write(meta)
         write_records(f"{base}.data", records)
 
 
-def load_generator(basename: FileName, params: ParameterCollection) -> Iterator[Any]:
+def load_generator(
+    basename: FileName, params: ParameterCollection, *, trusted: bool = False
+) -> Iterator[Any]:
     """As `load`, one object at a time."""
     expect_collection("load", params)
     meta, data = (f"{os.fsdecode(basename)}.{suffix}" for suffix in ("meta", "data"))
-    for description in unpickled(Path(meta).read_bytes(), meta):
+    if not os.path.exists(meta) and os.path.exists(old := f"{os.fsdecode(basename)}.pym"):
+        raise old_format_error(old)
+    for description in unpickled(Path(meta).read_bytes(), meta, trusted):
         match description:
             case ("Parameters", str(key)):
                 yield params.load_param(data, key)
             case ("LookupParameters", str(key)):
                 yield params.load_lookup_param(data, key)
-            case (type() as kind, spec, str(key)):
+            case (type() as kind, spec, str(key)) if hasattr(kind, "from_spec"):
                 yield _rebuild(kind, spec, key, data, params)
             case _:
                 raise ModelError(
@@ -101,10 +114,11 @@ def _rebuild(kind: Any, spec: Any, key: str, data: str, params: ParameterCollect
     return rebuilt
 
 
-def load(basename: FileName, params: ParameterCollection) -> list[Any]:
+def load(basename: FileName, params: ParameterCollection, *, trusted: bool = False) -> list[Any]:
     """Make again, in `params`, the objects that `save` wrote.
 
-    The file can name only DyNet's builders, and classes with `from_spec` from modules that are
-    imported already. Nothing but that method is called.
+    A spec may hold plain values and plain objects, of classes that are imported already. Nothing
+    is called but each saved object's `from_spec`. With `trusted`, the file is an ordinary pickle:
+    it can hold anything, and can run any code.
     """
-    return list(load_generator(basename, params))
+    return list(load_generator(basename, params, trusted=trusted))

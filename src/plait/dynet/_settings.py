@@ -1,4 +1,4 @@
-"""The `--dynet-*` flags and `dynet_config`. Only the seed and the weight decay have an effect."""
+"""The `--dynet-*` flags and `dynet_config`. Those for memory and batching have no effect."""
 
 import re
 import sys
@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from plait import dynet_config
-from plait._base import real_number
-from plait.dynet._expressions.arguments import as_whole, check_device
+from plait.dynet._expressions.arguments import as_number, as_whole, check_device
 from plait.dynet._operations.random import reset_random_seed
 
 HAVE_CUDA = False
@@ -20,6 +19,7 @@ class _Process:
     """DyNet's settings belong to the process."""
 
     weight_decay: float = 0.0
+    shared_parameters: bool = False
     initialised: bool = False
     given_params: bool = False
 
@@ -28,7 +28,7 @@ process = _Process()
 
 
 def as_weight_decay(owner: str, decay: float) -> float:
-    if real_number(owner, "a weight decay", decay, 0, 1) == 1:
+    if as_number(owner, "a weight decay", decay, 0, 1) == 1:
         raise ValueError(f"[{owner}] expected a weight decay below 1, got {decay}")
     return float(decay)
 
@@ -37,7 +37,7 @@ class DynetParams:
     """Settings, which `init` puts into effect."""
 
     def __init__(self) -> None:
-        self._seed, self._weight_decay = 0, 0.0
+        self._seed, self._weight_decay, self._shared_parameters = 0, 0.0, False
 
     def init(self) -> None:
         if process.given_params:
@@ -48,11 +48,14 @@ class DynetParams:
 
     def _apply(self) -> None:
         process.weight_decay, process.initialised = self._weight_decay, True
+        process.shared_parameters = self._shared_parameters
         if self._seed:
             reset_random_seed(self._seed)
 
     def from_args(self, shared_parameters: bool | None = None) -> None:
         """Read `sys.argv`, and leave it as it is."""
+        if shared_parameters is not None:
+            self.set_shared_parameters(shared_parameters)
         for at, word in enumerate(sys.argv):
             if match := re.fullmatch(r"--dynet[-_]([-\w]+)(?:=(.*))?", word):
                 following = sys.argv[at + 1] if at + 1 < len(sys.argv) else ""
@@ -80,6 +83,7 @@ class DynetParams:
         """Take what `dynet_config.get()` gives. Its defaults override nothing."""
         self.set_random_seed(conf["seed"] or self._seed)
         self.set_weight_decay(conf["weight_decay"] or self._weight_decay)
+        self.set_shared_parameters(conf.get("shared_params") or self._shared_parameters)
 
     def set_random_seed(self, random_seed: int) -> None:
         """Zero leaves the draws unseeded."""
@@ -98,7 +102,8 @@ class DynetParams:
         """Accepted, without effect."""
 
     def set_shared_parameters(self, shared_parameters: bool) -> None:
-        """Threads always share parameters, and processes never do."""
+        """Whether forked processes share the weights of parameters that are made from now on."""
+        self._shared_parameters = bool(shared_parameters)
 
     def set_cpu_mode(self) -> None:
         """The CPU is the only device."""
@@ -112,14 +117,24 @@ class DynetParams:
 
 def init(shared_parameters: bool | None = None) -> None:
     """Put the flags and `dynet_config` into effect. Importing the module does this."""
+    if process.initialised and shared_parameters and not process.given_params:
+        process.shared_parameters = True  # A program that imports `_dynet` calls this itself.
+        return
     if process.initialised:
         warnings.warn("[init] DyNet is initialised already; nothing changes", stacklevel=2)
         return
     params = DynetParams()
-    params.from_args()
+    params.from_args(shared_parameters)
     if (config := dynet_config.get()) is not None:
         params.from_config(config)
     params._apply()
+
+
+def read_settings_again() -> None:
+    """For `import dynet`: a program may have called `dynet_config.set` since plait was imported."""
+    if not process.given_params:
+        process.initialised = False
+        init()
 
 
 def init_from_params(params: DynetParams) -> None:

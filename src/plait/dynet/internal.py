@@ -2,5 +2,6 @@
 
 from plait.dynet._conversion import safetensors_to_text, text_to_safetensors
 from plait.dynet._expressions.graph import release_weights
+from plait.dynet._settings import read_settings_again
 
-__all__ = ["release_weights", "safetensors_to_text", "text_to_safetensors"]
+__all__ = ["read_settings_again", "release_weights", "safetensors_to_text", "text_to_safetensors"]

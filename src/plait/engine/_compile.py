@@ -12,14 +12,13 @@ import numpy as np
 from plait import _core
 from plait._base import describe
 from plait.engine._graph import Graph
-from plait.engine._tensor import tensor
+from plait.engine._tensor import Tensor, tensor
 from plait.engine._tracing import leaves_of, map_leaves, trace
 from plait.engine._watching import Attribute, Watched, noting_reads, watchers
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-# For each combination of the objects, such as `self`, that a function is called with.
-_MOST_TRACES = 128
+_MOST_TRACES_IN_ALL = 8192
 
 
 def compile(function: _Function) -> _Function:
@@ -56,6 +55,8 @@ class Compiled(_core.TraceCache):
     """The core looks each call up in `_traces`, and calls `_miss` if it cannot record it."""
 
     __wrapped__: Callable[..., Any]
+    # For each combination of the objects, such as `self`, that the function is called with.
+    _most_traces = 128
 
     def __init__(self, function: Callable[..., Any], watches_modules: bool = True) -> None:
         super().__init__()
@@ -78,10 +79,10 @@ class Compiled(_core.TraceCache):
         objects = [leaf for leaf in leaves if _is_known_by_address(leaf)]
         mortal = [each for each in objects if type(each).__weakrefoffset__]
         owners = tuple(map(id, mortal))
-        if self._counts[owners] >= _MOST_TRACES or len(self._entries) >= 64 * _MOST_TRACES:
+        if self._counts[owners] >= self._most_traces or len(self._entries) >= _MOST_TRACES_IN_ALL:
             return self.__wrapped__(*args, **kwargs)
         with noting_reads(self._watches_modules) as reads:
-            traced, kept = trace(self.__wrapped__, args, kwargs, graph.train)
+            traced, kept = trace(self.__wrapped__, args, kwargs, graph.train, self._tensor_class())
         forget = functools.partial(_forget, weakref.ref(self), key)
         kept += [weakref.ref(each, forget) if id(each) in owners else each for each in objects]
         self._entries[key] = _Entry(owners, reads, kept)
@@ -91,6 +92,10 @@ class Compiled(_core.TraceCache):
             watchers[id(self)] = self
         self._traces[key] = traced
         return traced.call(graph, args, kwargs)
+
+    def _tensor_class(self) -> type[_core.Handle]:
+        """For the keys of random draws, if no argument is a tensor."""
+        return Tensor
 
     def _forget(self, key: Hashable) -> None:
         self._traces.pop(key, None)

@@ -27,6 +27,55 @@ class Entry(NamedTuple):
         return cls(None if rows is None else tensor(rows), stored, _core.sum_squares(stored))
 
 
+class _DeferredSum:
+    """An `Entry` whose terms are added up when it is read, or once they outweigh the first.
+
+    Adding at once would copy all the rows so far for every term, and so take quadratic time.
+    """
+
+    __slots__ = ("_first_size", "_size", "_value")
+
+    def __init__(self, terms: "list[_Term]") -> None:
+        self._value: Entry | list[_Term] = terms
+        sizes = [e._sizes() if isinstance(e, _DeferredSum) else _sizes(e) for e, _ in terms]
+        self._first_size: int = max(first for first, _ in sizes)
+        self._size: int = sum(size for _, size in sizes)
+        if self._size > 2 * self._first_size + 16384:
+            self._total()
+
+    def _sizes(self) -> tuple[int, int]:
+        """The size of the largest term, and that of all the terms."""
+        value = self._value
+        return _sizes(value) if isinstance(value, Entry) else (self._first_size, self._size)
+
+    def _total(self) -> Entry:
+        if isinstance(value := self._value, Entry):
+            return value
+        terms, unvisited = [], value[::-1]
+        while unvisited:
+            entry, factor = unvisited.pop()
+            if isinstance(inner := getattr(entry, "_value", entry), Entry):
+                terms.append((inner, factor))
+            else:
+                unvisited += [(each, factor * own) for each, own in reversed(inner)]
+        self._value = total = Entry(*_core.add_gradients(Tensor, terms))
+        return total
+
+    def __getattr__(self, field: str) -> Any:
+        return getattr(self._total(), field)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Entry, tuple(self._total())
+
+
+_Term = tuple[Entry | _DeferredSum, float]  # With the factor that scales it.
+
+
+def _sizes(entry: Entry) -> tuple[int, int]:
+    size = entry.values._size + 256  # Even an empty term takes some memory.
+    return size, size
+
+
 class Gradients:
     """The gradients of some parameters: a value, owned by the caller, that never changes.
 
@@ -100,7 +149,7 @@ class Gradients:
         if not isinstance(other, Gradients):
             return NotImplemented
         entries = {key: _sum(key, self, other) for key in self._entries | other._entries}
-        graphs = [graph for graph in self._graphs + other._graphs if graph() is not None]
+        graphs = dict.fromkeys(ref for ref in self._graphs + other._graphs if ref() is not None)
         total = from_entries(entries, graphs)
         if self._of_tensors or other._of_tensors:
             total._of_tensors = {
@@ -136,11 +185,11 @@ class Gradients:
     def __getstate__(self) -> dict[str, Any]:
         return {"_entries": self._entries, "_scale": self._scale, "_graphs": []}
 
-    def _release_graphs(self, renewable: bool = False) -> None:
+    def _release_graphs(self) -> None:
         """Finish the graphs that these came from, and end their hold on the weights."""
         for reference in self._graphs:
             if (graph := reference()) is not None:
-                graph._release_weights(renewable)
+                graph._release_weights(False)
 
 
 def grad(loss: Tensor, wrt: Iterable[Tensor] = ()) -> Gradients:
@@ -246,17 +295,10 @@ def _dense(parameter: _core.Handle, terms: list[Gradients]) -> Array:
     return total
 
 
-def _sum(parameter: _core.Handle, *terms: Gradients) -> Entry:
-    having = [term for term in terms if parameter in term._entries]
-    if len(having) == 1 and having[0]._scale == 1:
-        return having[0]._entries[parameter]
-    if all(term._scale == 1 and term._entries[parameter].rows is None for term in having):
-        return Entry(None, *_core.add_gradients(*[t._entries[parameter].values for t in having]))
-    if any(term._entries[parameter].rows is None for term in having):
-        return Entry.of(None, _dense(parameter, having))
-    parts = [(rows, values) for rows, values in _scaled(parameter, having) if rows is not None]
-    all_rows = np.unique(np.concatenate([rows for rows, _ in parts]))
-    total = np.zeros((len(all_rows), parts[0][1].shape[1]), np.float32)
-    for rows, values in parts:
-        total[np.searchsorted(all_rows, rows)] += values
-    return Entry.of(all_rows, total)
+def _sum(parameter: _core.Handle, *sides: Gradients) -> Any:
+    terms: list[Any] = [(g._entries[parameter], g._scale) for g in sides if parameter in g._entries]
+    if len(terms) == 1 and terms[0][1] == 1:
+        return terms[0][0]
+    if all(type(entry) is Entry and entry.rows is None for entry, _ in terms):
+        return Entry(*_core.add_gradients(Tensor, terms))
+    return _DeferredSum(terms)

@@ -6,19 +6,12 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
 from plait._base import rank, whole_number
+from plait._core import split_mix
 
 if TYPE_CHECKING:
     from numpy.random import Generator
 
 _MASK = (1 << 64) - 1
-
-
-def _mix(key: int, part: int) -> int:
-    """One step of SplitMix64."""
-    key = (key + (part + 1) * 0x9E3779B97F4A7C15) & _MASK
-    key = ((key ^ (key >> 30)) * 0xBF58476D1CE4E5B9) & _MASK
-    key = ((key ^ (key >> 27)) * 0x94D049BB133111EB) & _MASK
-    return key ^ (key >> 31)
 
 
 class Stream:
@@ -31,18 +24,18 @@ class Stream:
         self._count = itertools.count()
 
     def child(self, number: int) -> "Stream":
-        return Stream(_mix(self._key, number))
+        return Stream(split_mix(self._key, number))
 
     def next_child(self) -> "Stream":
         return self.child(next(self._count))
 
     def next_key(self) -> int:
-        return _mix(self._key, next(self._count)) >> 1  # To fit int64.
+        return split_mix(self._key, next(self._count)) >> 1  # To fit int64.
 
 
 class _Streams:
     def __init__(self, seed: int) -> None:
-        root = Stream(_mix(0, seed))
+        root = Stream(split_mix(0, seed & _MASK))
         self.weights = root.child(0)  # The same on every rank.
         self.graphs, self.eager = (root.child(2 * rank() + number) for number in (1, 2))
 

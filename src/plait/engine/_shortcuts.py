@@ -18,10 +18,14 @@ def shortcut(operation: "_core.Operation[Any]", arity: int = 1) -> Callable[[_Fu
 
 
 def list_shortcut(
-    operation: "_core.Operation[Any]", order: Sequence[int] = ()
+    operation: "_core.Operation[Any]", order: Sequence[int] = (), one_batch: bool = False
 ) -> Callable[[_Function], _Function]:
-    """For a call with one list: of any number of operands, or of those that `order` picks."""
-    return lambda function: _core.shortcut(operation, function, len(order), True, order)
+    """For a call with one list: of any number of operands, or of those that `order` picks.
+
+    With `one_batch`, it is tried only on operands that agree in rank and in their first axis. That
+    spares the function's other calls the cost of a native exception.
+    """
+    return lambda function: _core.shortcut(operation, function, len(order), True, order, one_batch)
 
 
 def layer_shortcut(

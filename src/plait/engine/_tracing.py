@@ -10,7 +10,6 @@ from typing import Any, NoReturn
 from plait import _core
 from plait._base import INT64
 from plait.engine._graph import Graph
-from plait.engine._tensor import Tensor
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _PASS_IT = "[compile] a tensor of the caller's graph must be passed in as an argument"
@@ -62,12 +61,16 @@ class _Output:
 
 
 def trace(
-    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], train: bool
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    train: bool,
+    tensor_class: type[_core.Handle],
 ) -> tuple[_core.Traced, list[object]]:
     """Gives the trace, and the classes among the arguments, whose addresses its key holds."""
     leaves = leaves_of((args, kwargs))
     data = [leaf for leaf in leaves if isinstance(leaf, _core.Handle) and not leaf._is_parameter]
-    graph = _Trace(train, type(data[0]) if data else Tensor)
+    graph = _Trace(train, type(data[0]) if data else tensor_class)
     tensors: list[_core.Handle] = []
 
     def stand_in(value: Any) -> Any:

@@ -28,6 +28,7 @@ from plait.engine._random import (
 from plait.engine._reductions import Axes, axis_numbers, power_norm
 from plait.engine._shortcuts import layer_shortcut, list_shortcut, shortcut
 from plait.engine._tensor import TensorLike
+from plait.engine._tracing import leaves_of
 from plait.engine._watching import Watched
 
 __all__ = [
@@ -61,6 +62,7 @@ __all__ = [
     "int8_storage",
     "layer_shortcut",
     "layout",
+    "leaves_of",
     "list_shortcut",
     "operation",
     "pick_along_axis",

@@ -1,4 +1,4 @@
-"""What plait's optimizers and DyNet's trainers share: state, clipping, and the step itself."""
+"""An optimizer's state, its clipping, and the step itself. DyNet's trainers use the state too."""
 
 import contextlib
 import math
@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from plait import _core
-from plait._base import Call, Lock, commit
+from plait._base import Lock, commit
 from plait.engine import Gradients, Tensor
 
 _LARGEST_FLOAT32 = 3.4e38
@@ -44,8 +44,6 @@ class Stepper:
         max_norm: float | None,
         *,
         name_of: Callable[[Any], str | None],
-        renew_graphs: bool = False,
-        also: Callable[[float], list[Call]] | None = None,
     ) -> None:
         """Update `parameters` and count the step, or do neither. A missing gradient is zero.
 
@@ -53,14 +51,13 @@ class Stepper:
             coefficients_for: Given the parameters and the factor that scales their gradients, it
                 returns the coefficients of each.
             name_of: Gives what to call a parameter in an error.
-            also: Given the gradients' norm, it returns other changes that belong to this step.
         """
         entries = [gradients._entries.get(parameter) for parameter in parameters]
         norm = abs(gradients._scale) * math.sqrt(sum(e.sum_squares for e in entries if e))
         shrink = max_norm / norm if max_norm is not None and norm > max_norm else 1
         if not norm * shrink < _LARGEST_FLOAT32:
             _refuse(gradients, parameters, name_of)
-        gradients._release_graphs(renew_graphs)
+        gradients._release_graphs()
         with contextlib.nullcontext() if self.hogwild else self.lock:
             coefficients = coefficients_for(parameters, gradients._scale * shrink)
             known = self.states
@@ -73,7 +70,6 @@ class Stepper:
                     (_core.update, self.rule, coefficients, updates, self.hogwild),
                     (_core.increment, vars(self), ["steps"]),
                     (_core.increment, self.counts, parameters),
-                    *(also(norm) if also else ()),
                 ]
             )
 

@@ -32,6 +32,10 @@ def _sigmoid(x: Array) -> Any:
     return 1 / (1 + np.exp(-x))
 
 
+def _finite_log(p: Array) -> Any:
+    return np.log(np.maximum(p, np.finfo(np.float32).tiny))
+
+
 def _unary(value: Function, slope: Function) -> Callable[[int], Rule]:
     return lambda batch_first: Rule(value, lambda g, y, x: [np.where(g == 0, 0, g * slope(x, y))])
 
@@ -348,6 +352,30 @@ RULES: dict[str, Callable[..., Rule]] = {
     ),
     "sin": _unary(np.sin, lambda x, y: np.cos(x)),
     "cos": _unary(np.cos, lambda x, y: -np.sin(x)),
+    "tan": _unary(np.tan, lambda x, y: 1 + y**2),
+    "asin": _unary(np.arcsin, lambda x, y: (1 - x**2) ** -0.5),
+    "acos": _unary(np.arccos, lambda x, y: -((1 - x**2) ** -0.5)),
+    "atan": _unary(np.arctan, lambda x, y: 1 / (1 + x**2)),
+    "sinh": _unary(np.sinh, lambda x, y: np.cosh(x)),
+    "cosh": _unary(np.cosh, lambda x, y: np.sinh(x)),
+    "asinh": _unary(np.arcsinh, lambda x, y: (x**2 + 1) ** -0.5),
+    "acosh": _unary(np.arccosh, lambda x, y: (x**2 - 1) ** -0.5),
+    "atanh": _unary(np.arctanh, lambda x, y: 1 / (1 - x**2)),
+    "softsign": _unary(lambda x: x / (1 + abs(x)), lambda x, y: (1 + abs(x)) ** -2),
+    "huber": _elementwise(
+        lambda x, c: np.where(abs(x) < c, x**2 / 2, c * (abs(x) - c / 2)),
+        lambda x, c: (x.clip(-c, c), np.maximum(abs(x) - c, 0)),
+    ),
+    "binary_log_loss": _elementwise(
+        lambda p, t: -t * _finite_log(p) - (1 - t) * _finite_log(1 - p),
+        lambda p, t: (
+            np.where(p < 1, (1 - t) / (1 - p), 0) - np.where(p > 0, t / p, 0),
+            _finite_log(1 - p) - _finite_log(p),
+        ),
+    ),
+    "scale_gradient": _elementwise(lambda x, factor: x, lambda x, factor: (factor, None)),
+    "straight_through": _elementwise(lambda steps, x: steps, lambda steps, x: (None, 1)),
+    "round": _elementwise(lambda x: np.trunc(x) + np.trunc(2 * (x - np.trunc(x)))),
     "floor": _elementwise(np.floor),
     "add": _elementwise(np.add, lambda a, b: (1, 1)),
     "subtract": _elementwise(np.subtract, lambda a, b: (1, -1)),

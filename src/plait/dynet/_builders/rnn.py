@@ -35,7 +35,7 @@ class GraphUse:
     """What one builder keeps for one graph. A dropout mask is kept as the key that draws it."""
 
     update: bool
-    mask_batch: int | None = None
+    mask_batch: int | None = None  # From `set_dropout_masks`. If None, that of each input.
     mask_keys: dict[tuple[int, str], int] = field(default_factory=dict)
 
 
@@ -49,7 +49,7 @@ class RNNBuilder:
         self, layers: int, input_dim: int, hidden_dim: int, model: ParameterCollection
     ) -> None:
         owner = self.whoami()
-        sizes = [as_whole(owner, "a size", size, 1) for size in (layers, input_dim, hidden_dim)]
+        sizes = [as_whole(owner, "a size", size, 0) for size in (layers, input_dim, hidden_dim)]
         layers, input_dim, hidden_dim = sizes
         if layers > MOST_LAYERS:
             raise ValueError(f"[{owner}] expected at most {MOST_LAYERS} layers, got {layers}")
@@ -150,7 +150,7 @@ class MaskedRNNBuilder(RNNBuilder):
     def set_dropout_masks(self, batch_size: int = 1) -> None:
         """Draw this graph's masks again, for batches of that size."""
         use = self._use_in(current_graph())
-        use.mask_batch = as_whole("set_dropout_masks", "a batch size", batch_size, 1)
+        use.mask_batch = as_whole("set_dropout_masks", "a batch size", batch_size, 0) or 1
         use.mask_keys = {}
 
 
@@ -170,7 +170,9 @@ class Run:
         if not rate or not self.graph.train:
             return x
         use, shape = self.use, x._shape
-        batch = use.mask_batch = use.mask_batch or shape[0]
+        batch = use.mask_batch or shape[0]
+        if 1 not in (batch, shape[0]):  # Another sequence of this graph may have another size.
+            batch = shape[0]
         key = use.mask_keys.get((layer, role))
         if key is None:
             key = use.mask_keys[layer, role] = draw_key(self.graph)
@@ -212,6 +214,8 @@ class RNNState:
     def add_input(self, x: Expression) -> "RNNState":
         run, layers = self._run, []
         builder = run.builder
+        if not self._layers:
+            raise ValueError("[add_input] expected a builder with at least one layer, got none")
         if type(x) is not Expression or x._graph is not run.graph:
             run.check("add_input", x)
         compiled = builder._is_deterministic()
@@ -274,9 +278,9 @@ class RNNState:
     def _checked(
         self, owner: str, given: Sequence[Expression] | None, counts: set[int]
     ) -> list[Expression]:
-        if not isinstance(given, list | tuple):
+        if not isinstance(given, Iterable):
             raise TypeError(f"[{owner}] expected a list of expressions, got {describe(given)}")
-        if len(given) not in counts:
+        if len(given := list(given)) not in counts:
             wanted = " or ".join(map(str, sorted(counts)))
             raise ValueError(f"[{owner}] expected {wanted} vectors, got {len(given)}")
         for vector in given:

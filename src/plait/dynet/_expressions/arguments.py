@@ -2,15 +2,18 @@
 
 import math
 import operator
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Iterator, MappingView, Set
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from plait import _core
 from plait._base import Array, as_array, describe, real_number, whole_number
 from plait.dynet._expressions.errors import EmptyListError
-from plait.dynet._expressions.native import Shape, dim_of
+from plait.dynet._expressions.native import Shape, dim_of, frontend
+
+if TYPE_CHECKING:
+    from plait.dynet._expressions.expression import Expression
 
 Dim = int | tuple[int, ...]
 
@@ -18,12 +21,19 @@ MOST_AXES = 7
 MOST_ELEMENTS = 2**32 - 1
 
 
+def _is_number(value: Any) -> bool:
+    """Whether `float` takes it, other than as text: a NumPy scalar, say, or a `Decimal`."""
+    return hasattr(type(value), "__float__") and not isinstance(value, str | bytes)
+
+
 def as_whole(owner: str, what: str, value: Any, least: int | None = None) -> int:
     """DyNet truncates a float, and programs from Python 2 rely on it: `hidden / 2`."""
     if type(value) is int and (least is None or value >= least):
         return value
-    if isinstance(value, float | np.floating) and math.isfinite(value):
+    if _is_number(value) and not hasattr(type(value), "__index__") and math.isfinite(value):
         value = int(value)
+    elif isinstance(value, np.ndarray | np.bool_) and value.ndim == 0:
+        return as_whole(owner, what, value.item(), least)
     return whole_number(owner, what, value, least)
 
 
@@ -35,11 +45,11 @@ def as_index(owner: str, index: Any) -> int:
 
 
 def as_dim(owner: str, dim: Dim) -> Shape:
-    if not isinstance(dim, tuple | int | float | np.number):
+    if not isinstance(dim, tuple) and not (_is_number(dim) and np.ndim(dim) == 0):
         raise TypeError(f"[{owner}] expected an integer or a tuple as a shape, got {describe(dim)}")
     lengths = dim if isinstance(dim, tuple) else (dim,)
     checked = tuple([as_whole(owner, "a length", length, 0) for length in lengths]) or (1,)
-    if len(checked) > MOST_AXES or math.prod(checked) > MOST_ELEMENTS:
+    if len(checked) > MOST_AXES or math.prod(filter(None, checked)) > MOST_ELEMENTS:
         raise ValueError(
             f"[{owner}] expected at most {MOST_AXES} axes and {MOST_ELEMENTS} elements, "
             f"got shape {checked}"
@@ -48,7 +58,8 @@ def as_dim(owner: str, dim: Dim) -> Shape:
 
 
 def as_shape(owner: str, dim: Dim, batch_size: int) -> Shape:
-    shape = (as_whole(owner, "a batch size", batch_size, 1), *as_dim(owner, dim)[::-1])
+    """As in DyNet, a batch size of 0 means no batch."""
+    shape = (as_whole(owner, "a batch size", batch_size, 0) or 1, *as_dim(owner, dim)[::-1])
     if math.prod(shape) > MOST_ELEMENTS:
         raise ValueError(
             f"[{owner}] expected at most {MOST_ELEMENTS} elements, got {dim_of(shape)}"
@@ -58,7 +69,7 @@ def as_shape(owner: str, dim: Dim, batch_size: int) -> Shape:
 
 def core_axis(owner: str, d: int, shape: Shape) -> int:
     """Where DyNet's axis `d` lies in `shape`."""
-    if not 0 <= whole_number(owner, "an axis", d) < len(shape) - 1:
+    if not 0 <= (d := as_whole(owner, "an axis", d)) < len(shape) - 1:
         raise _core.OutOfRangeError(f"[{owner}] expected an axis of {dim_of(shape)}, got {d}")
     return len(shape) - 1 - d
 
@@ -80,12 +91,47 @@ def as_indices(owner: str, given: Any, limit: int) -> Array:
     return indices
 
 
-def as_number(owner: str, what: str, value: float) -> float:
-    return real_number(owner, what, value, -math.inf)
+def index_constant(owner: str, given: Any, limit: int, stride: int = 0) -> "Expression":
+    """As `as_indices`, but as an operand. The index at position i has `i * stride` added."""
+    found = _core.read_indices(frontend, given, limit, stride)
+    if found is not None:
+        return found
+    indices = as_indices(owner, given, limit)
+    return _core.constant(frontend.tensor_class, indices + stride * np.arange(len(indices)))
+
+
+def listed(given: Any) -> Any:
+    """A list in place of an iterable that NumPy does not look into."""
+    return list(given) if isinstance(given, Iterator | Set | MappingView) else given
+
+
+def as_floats(owner: str, given: Any) -> Array:
+    """From a number, or any iterable of numbers, or lists of those."""
+    given = listed(given)
+    try:
+        return as_array(owner, given, np.float32)
+    except TypeError:  # NumPy holds some numbers as objects, such as fractions and huge integers.
+        objects = np.array(given, object)
+        if not all(map(_is_number, objects.flat)):
+            raise
+    return objects.astype(np.float32)
+
+
+def as_number(
+    owner: str, what: str, value: Any, least: float = -math.inf, most: float = math.inf
+) -> float:
+    """It may be infinite, if the bounds allow."""
+    if type(value) is not float and _is_number(value) and np.ndim(value) == 0:
+        value = float(value)
+    if type(value) is float and least <= value <= most:
+        return value
+    return real_number(owner, what, value, least, most)
 
 
 def as_rate(owner: str, rate: float) -> float:
-    return real_number(owner, "a probability", rate, 0, 1)
+    if type(rate) is float and 0 <= rate <= 1:
+        return rate
+    return as_number(owner, "a probability", rate, 0, 1)
 
 
 def check_list(owner: str, xs: object) -> None:

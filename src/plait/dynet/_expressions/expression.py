@@ -1,25 +1,27 @@
 """DyNet's `Expression`. Like `Tensor`, it is a native handle to a node of a graph."""
 
 import array
-import contextlib
 from typing import Any, NoReturn, Self
 
 import numpy as np
 
 from plait import _core
 from plait._base import Array, as_array, describe
+from plait.dynet._expressions.arguments import as_floats, listed
 from plait.dynet._expressions.errors import IndexTypeError, OperandError
 from plait.dynet._expressions.graph import current_graph, graph_version, last_backward
 from plait.dynet._expressions.layout import sliced
 from plait.dynet._expressions.native import (
     Shape,
+    composed,
     from_core,
     frontend,
     in_graph,
     operation,
 )
-from plait.dynet._expressions.pending import add_gradients_of
 from plait.dynet._expressions.tensor import Tensor
+from plait.engine import Graph
+from plait.engine.internal import shortcut
 
 
 def _refuse_operand(x: "Expression", other: object) -> NoReturn:
@@ -30,12 +32,44 @@ def _refuse_operand(x: "Expression", other: object) -> NoReturn:
 
 
 def _slice(x: "Expression", key: object) -> "Expression":
+    if type(key) is slice:
+        return _slice_rows(x, key.start, key.stop, key.step)
     slices = key if isinstance(key, tuple) else (key,)
     if not all(isinstance(part, slice) for part in slices):
         raise IndexTypeError(f"[index] expected an int, or slices, got {describe(key)}")
-    return sliced("index", x, slices)
+    return _slice_axes(x, [(part.start, part.stop, part.step) for part in slices])
 
 
+# These take the bounds, since a slice cannot be hashed before Python 3.12.
+@composed
+def _slice_rows(x: "Expression", *bounds: int | None) -> "Expression":
+    return sliced("index", x, [slice(*bounds)])
+
+
+@composed
+def _slice_axes(x: "Expression", bounds: list[tuple[int | None, ...]]) -> "Expression":
+    return sliced("index", x, [slice(*each) for each in bounds])
+
+
+def _operator(name: str, native: "_core.Operation[Expression]", arity: int = 2) -> Any:
+    """A native operation as a method, which like any function has a name."""
+
+    def method(*operands: object) -> "Expression":
+        return native(*operands)
+
+    method.__name__, method.__qualname__ = name, f"Expression.{name}"
+    return shortcut(native, arity)(method)
+
+
+_add = operation("add", batch_first=True, name="+", otherwise=_refuse_operand)
+_add_to = operation("add", batch_first=True, name="+", swapped=True)
+_subtract = operation("subtract", batch_first=True, name="-", otherwise=_refuse_operand)
+_subtract_from = operation("subtract", batch_first=True, name="-", swapped=True)
+_product = operation("column_affine", name="*", numbers=False)
+_multiply, _negate = operation("multiply", batch_first=True, name="*"), operation("negative")
+_divide_into = operation("divide", batch_first=True, name="/", swapped=True)
+_raise = operation("power", batch_first=True, name="pow", swapped=True)
+_pick = operation("column_pick", axis=-1, wrap_negative=True, name="index")
 _scale = operation("multiply", batch_first=True, name="*", otherwise=_refuse_operand)
 _divide = operation("divide", batch_first=True, name="/")
 _power = operation("power", batch_first=True, name="pow", otherwise=_refuse_operand)
@@ -58,18 +92,26 @@ class Expression(_core.Handle):
 
     __array_ufunc__ = None  # So that a NumPy number on the left defers to us.
 
-    __add__ = operation("add", batch_first=True, name="+", otherwise=_refuse_operand)
-    __radd__ = operation("add", batch_first=True, name="+", swapped=True)
-    __sub__ = operation("subtract", batch_first=True, name="-", otherwise=_refuse_operand)
-    __rsub__ = operation("subtract", batch_first=True, name="-", swapped=True)
-    __mul__ = operation("column_affine", name="*", numbers=False, otherwise=_scale)
-    __rmul__ = operation("multiply", batch_first=True, name="*")
-    __rtruediv__ = operation("divide", batch_first=True, name="/", swapped=True)
-    __rpow__ = operation("power", batch_first=True, name="pow", swapped=True)
-    __neg__ = operation("negative")
-    __getitem__ = operation(
-        "column_pick", axis=-1, wrap_negative=True, name="index", otherwise=_slice
-    )
+    __add__, __radd__ = _operator("__add__", _add), _operator("__radd__", _add_to)
+    __sub__, __rsub__ = _operator("__sub__", _subtract), _operator("__rsub__", _subtract_from)
+    __rmul__, __neg__ = _operator("__rmul__", _multiply), _operator("__neg__", _negate, 1)
+    __rtruediv__, __rpow__ = _operator("__rtruediv__", _divide_into), _operator("__rpow__", _raise)
+
+    def __new__(cls, *arguments: object, **keywords: object) -> Self:
+        """A placeholder, which a program replaces later. Any use of it is an error."""
+        with Graph() as graph:
+            node, _ = from_core(np.zeros((1, 1), np.float32))._place or (0, 0)
+        placeholder = _core.tensor_at(cls, graph, node)
+        graph._close("the expression is stale: Expression() is only a placeholder")
+        return placeholder
+
+    @shortcut(_product, 2)
+    def __mul__(self, other: "Expression | float") -> "Expression":
+        return _product(self, other) if isinstance(other, Expression) else _scale(self, other)
+
+    @shortcut(_pick, 2)
+    def __getitem__(self, key: int | slice | tuple[slice, ...]) -> "Expression":
+        return _pick(self, key) if isinstance(key, int | float | Expression) else _slice(self, key)
 
     def __truediv__(self, divisor: float) -> "Expression":
         if not isinstance(divisor, int | float):
@@ -133,33 +175,36 @@ class Expression(_core.Handle):
         """An array if there are two axes or more; else a float for one number; else a list."""
         if recalculate:
             self.forward(True)
-        if len(self._shape) > 2:
-            return self.npvalue()
-        return self._item() if self._size == 1 else self.vec_value()
+        if (shape := self._shape) == (1, 1):
+            return self._item()
+        return self.npvalue() if len(shape) > 2 else self.vec_value()
 
     def tensor_value(self, recalculate: bool = False) -> Tensor:
         return Tensor(self.npvalue(recalculate))
 
     def set(self, value: Any) -> None:
         """Give an input new values, or a lookup new indices. The graph is computed afresh."""
-        given = as_array("set", value)
-        if given.dtype == np.int64:
-            with contextlib.suppress(ValueError):  # If this fails they are values, not indices.
-                return _core.set_input(self, given)
-        _core.set_input(self, as_array("set", given.T, np.float32))
+        value = listed(value)
+        values = as_floats("set", value)
+        try:
+            _core.set_input(self, as_array("set", values.T))
+        except ValueError as error:
+            if "of int64" not in str(error):  # Only the core knows that this takes indices.
+                raise
+            _core.set_input(self, as_array("set", np.asarray(value).astype(np.int64)))
 
     def backward(self, full: bool = False) -> None:
         """Add the gradients of this scalar to those that the next `update` will apply.
 
         With `full`, `gradient` also works for expressions that depend on no parameter.
         """
-        loss = in_graph(self)
+        loss = self if self._graph else in_graph(self)
         if loss._size != 1:
             raise ValueError(
                 f"[backward] expected one number in a batch of 1, got {loss.dim()}; "
                 "use sum_elems or sum_batches first"
             )
-        add_gradients_of(loss)
+        _core.accumulate(loss)
         last_backward.set((loss, full))
 
     def gradient(self) -> Array:

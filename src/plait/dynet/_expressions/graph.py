@@ -10,12 +10,14 @@ from weakref import WeakKeyDictionary
 
 from plait import _core
 from plait.engine import Graph
-from plait.engine.internal import Precision, Stream, check_precision, example_stream
+from plait.engine.internal import Precision, Stream, check_precision, example_stream, graph_stream
 
 # Holds (graph, the number of the thread that made it, how many graphs that thread made before).
 own_graph: ContextVar[Any] = ContextVar("plait.dynet.graph", default=None)
 # Holds (loss, full) of the latest `backward`, for `gradient`.
 last_backward: ContextVar[Any] = ContextVar("plait.dynet.backward", default=None)
+# True while an operation makes infinities on purpose, which `check_validity` then lets pass.
+expecting_infinity = ContextVar("plait.dynet.expecting_infinity", default=False)
 
 
 @dataclass
@@ -62,9 +64,18 @@ def renew_graph(precision: Precision | None = None) -> Graph | None:
             )
         _states_by_example(borrowed).pop(_example_key(borrowed), None)
         return None
-    if (old := _core.graph_in(own_graph)) is not None:
-        old._close("the expression is stale: it was made before the last renew_cg()")
-    return start_graph(graph_version() + 1, precision or "float32")
+    old: Graph | None = _core.graph_in(own_graph)
+    precision = precision or "float32"
+    if old is None:
+        return start_graph(1, precision)
+    _, thread, version = own_graph.get()
+    # A builder's states know their graph by its identity, so a graph that has any is not reused.
+    if "_dynet_states" not in old.__dict__ and old.precision == precision and old._restart():
+        old._stream = graph_stream(None)
+        own_graph.set((old, thread, version + 1))
+        return old
+    old._close("the expression is stale: it was made before the last renew_cg()")
+    return start_graph(version + 1, precision)
 
 
 def graph_state(graph: Graph) -> GraphState:
@@ -88,5 +99,5 @@ def _states_by_example(graph: Graph) -> WeakKeyDictionary[Stream, GraphState]:
 
 def release_weights() -> None:
     """Call it before weights change, so that only later expressions see the new ones."""
-    if (graph := existing_graph()) is not None:
+    if graph := _core.graph_in(_core.current_graph) or _core.graph_in(own_graph):
         graph._release_weights(True)

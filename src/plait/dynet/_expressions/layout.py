@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from plait.dynet._expressions.arguments import check_list
+from plait.dynet._expressions.arguments import as_whole, check_list
 from plait.dynet._expressions.native import Shape, dim_of, operation, shape_of, view
 from plait.engine.internal import strides_of
 
@@ -110,6 +110,7 @@ def sliced(owner: str, x: "Expression", slices: Sequence[slice]) -> "Expression"
         start = 0 if part.start is None else part.start
         stop = length if part.stop is None else part.stop
         step = 1 if part.step is None else part.step
+        start, stop, step = (as_whole(owner, "a bound", each) for each in (start, stop, step))
         if not (0 <= start < stop <= length and step > 0):
             raise ValueError(
                 f"[{owner}] expected 0 <= start < stop <= {length} and a positive step on axis "

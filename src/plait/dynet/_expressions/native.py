@@ -4,20 +4,23 @@ DyNet is column-major with the batch last, so its ((r, c), B) is the core's (B, 
 same bytes. In this package a `dim` is in DyNet's order, and a `shape` in the core's.
 """
 
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 
 from plait import _core
 from plait._base import Array, describe
 from plait.dynet._expressions.graph import own_graph, start_graph
+from plait.engine import Graph
+from plait.engine.internal import Compiled, leaves_of
 from plait.ops.internal import CustomOperation
 
 if TYPE_CHECKING:
     from plait.dynet._expressions.expression import Expression
 
 Shape = tuple[int, ...]
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def not_an_expression(owner: str, value: object) -> TypeError:
@@ -59,7 +62,37 @@ def in_graph(x: "Expression") -> "Expression":
 
 def from_core(array: Array) -> "Expression":
     """An input of the current graph, from a C-ordered array."""
-    return _reshape.apply((_core.constant(frontend.tensor_class, array),), *array.shape)
+    return _core.input(frontend, _core.constant(frontend.tensor_class, array))
+
+
+class _Composed(Compiled):
+    _most_traces = 2048  # One operation serves every length that a program's sentences have.
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function, watches_modules=False)
+        self._own_graph = own_graph
+
+    def _tensor_class(self) -> type[_core.Handle]:
+        return frontend.tensor_class
+
+    def _miss(
+        self, key: Hashable, graph: Graph | None, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """Unusual arguments, such as arrays and iterators, go to the function as they are."""
+        plain = _core.Handle | int | float | str | np.generic | None
+        if key is not None and self._counts[()] < self._most_traces:
+            leaves = leaves_of((args, kwargs))
+            if len(leaves) <= 64 and all(isinstance(leaf, plain) for leaf in leaves):
+                return super()._miss(key, graph, args, kwargs)
+        return self.__wrapped__(*args, **kwargs)
+
+
+def composed(function: _Function) -> _Function:
+    """For an operation that is checked or put together in Python, as `plait.compile` is for a cell.
+
+    The Python runs once for each combination of shapes and settings. Later calls are native.
+    """
+    return cast(_Function, _Composed(function))
 
 
 def same_shape(*shapes: Shape, **settings: object) -> Shape:

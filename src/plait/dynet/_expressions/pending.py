@@ -1,51 +1,26 @@
-"""The gradients that `backward` has added and `update` has not yet taken."""
+"""The gradients that `backward` has added and `update` has not yet taken. The core keeps them."""
 
-import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from plait import _core
-from plait._base import Array, Lock
-from plait.engine import Gradients, Tensor
-from plait.engine.internal import Entry, from_entries
+from plait.engine import Tensor
+from plait.engine.internal import Entry
+
+
+def pending_gradients(parameters: Iterable[_core.Handle], take: bool = False) -> dict[Any, Entry]:
+    """Those of the parameters that have one. With `take`, they are pending no longer."""
+    found = _core.pending_gradients(Tensor, tuple(parameters), take)
+    return {parameter: Entry(rows, values, squares) for parameter, rows, values, squares in found}
+
+
+def add_pending(entries: Mapping[Any, Entry]) -> None:
+    for parameter, entry in entries.items():
+        _core.add_pending(parameter, entry)
 
 
 class Pending:
-    """Accumulated gradients. A collection and all of its subcollections share one of these."""
+    """The first release's pickles hold a collection's gradients in one of these."""
 
-    def __init__(self) -> None:
-        self._lock, self._gradients = Lock(), Gradients()
-
-    def add(self, gradients: Gradients) -> None:
-        with self._lock:
-            self._gradients = self._gradients + gradients if self._gradients else gradients
-
-    def take(self, only: Collection[Any] | None = None) -> Gradients:
-        with self._lock:
-            taken = self._gradients
-            if only is None:
-                self._gradients = Gradients()
-                return taken
-            left = dict(taken._entries)
-            entries = {parameter: left.pop(parameter) for parameter in only if parameter in left}
-            self._gradients = from_entries(left, taken._graphs)
-        return from_entries(entries, taken._graphs)
-
-    def read(self, parameter: Any) -> Array | None:
-        gradients = self._gradients
-        return gradients[parameter]._read() if parameter in gradients else None
-
-    def change(self, parameter: Any, changed: Callable[[Entry | None], Entry | None]) -> None:
-        with self._lock:
-            entries = dict(self._gradients._entries)
-            if (entry := changed(entries.pop(parameter, None))) is not None:
-                entries[parameter] = entry
-            self._gradients = from_entries(entries, self._gradients._graphs)
-
-
-def add_gradients_of(loss: _core.Handle) -> None:
-    by_owner: dict[Pending, dict[Any, Entry]] = {}
-    for parameter, rows, values, squares in _core.backward(Tensor, "grad", [loss], [None], [])[0]:
-        by_owner.setdefault(parameter._pending, {})[parameter] = Entry(rows, values, squares)
-    for pending, entries in by_owner.items():
-        pending.add(from_entries(entries, [weakref.ref(loss._graph)]))
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        add_pending(state["_gradients"]._entries)

@@ -1,13 +1,12 @@
-"""The `.meta` files of `save` and `load`: pickles, which must not be able to run code."""
+"""The `.meta` files of `save` and `load`: pickles, which run no code unless they are trusted."""
 
-import inspect
 import io
 import pickle
 import pickletools
-import sys
 from typing import Any
 
 from plait.dynet._expressions.errors import ModelError
+from plait.dynet._files.plain_objects import Rebuilder, current_module, stand_in
 
 _PACKAGE = "plait.dynet"
 
@@ -26,29 +25,14 @@ def pickled(description: tuple[Any, ...]) -> bytes:
     return b"".join(pieces)
 
 
-def _saveable_class(module: str, name: str) -> type:
-    """Looks only in what is imported already, and triggers no lazy attribute."""
-    found: Any = sys.modules.get(_PACKAGE if module in ("dynet", "_dynet") else module)
-    for part in name.split("."):
-        found = inspect.getattr_static(found, part, None)
-    if not isinstance(found, type) or inspect.getattr_static(found, "from_spec", None) is None:
-        raise pickle.UnpicklingError(
-            f"{module}.{name} is not a class with `from_spec`, in a module that is imported already"
-        )
-    return found
-
-
-class _Unpickler(pickle.Unpickler):
+class _InertUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> object:
-        return _saveable_class(module, name)
+        return stand_in(module, name)
 
 
-class _DryRunUnpickler(pickle.Unpickler):
-    """Puts inert objects in place of classes. It fails if the pickle calls or changes one."""
-
+class _TrustingUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> object:
-        _saveable_class(module, name)
-        return object()
+        return super().find_class(current_module(module), name)
 
 
 def _check_opcodes(stream: io.BytesIO) -> None:
@@ -61,17 +45,24 @@ def _check_opcodes(stream: io.BytesIO) -> None:
             raise pickle.UnpicklingError("its memo is larger than itself")
 
 
-def unpickled(data: bytes, path: str) -> list[Any]:
+def unpickled(data: bytes, path: str, trusted: bool = False) -> list[Any]:
     """Load the pickles that are concatenated in `data`."""
     stream, found = io.BytesIO(data), []
     try:
         while (start := stream.tell()) < len(data):
             _check_opcodes(stream)
-            one = data[start : stream.tell()]
-            _DryRunUnpickler(io.BytesIO(one), encoding="utf-8").load()
-            found.append(_Unpickler(io.BytesIO(one), encoding="utf-8").load())
+            one = io.BytesIO(data[start : stream.tell()])
+            if trusted:
+                found.append(_TrustingUnpickler(one, encoding="utf-8").load())
+            else:
+                found.append(Rebuilder().rebuild(_InertUnpickler(one, encoding="utf-8").load()))
     except Exception as error:  # A damaged pickle can raise nearly anything.
+        if trusted:
+            raise ModelError(
+                f"[load] expected pickles that load in {path}, got: {error}"
+            ) from error
         raise ModelError(
-            f"[load] expected only plain values and saveable classes in {path}, got: {error}"
+            f"[load] expected only plain values, plain objects and saveable classes in {path}, "
+            f"got: {error}; if you trust the file to run any code, use load(..., trusted=True)"
         ) from error
     return found

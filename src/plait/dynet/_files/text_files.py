@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import BinaryIO, NamedTuple
 
 from plait._base import Array
-from plait.dynet._expressions.arguments import MOST_AXES
+from plait.dynet._expressions.arguments import MOST_AXES, MOST_ELEMENTS
 from plait.dynet._expressions.errors import ModelError, UnreadableFileError
 from plait.dynet._expressions.native import Shape
 from plait.dynet._files.number_lines import BYTES_A_NUMBER, parse_numbers, write_numbers
@@ -26,6 +26,7 @@ _HEADER = re.compile(
     r"\s+(?P<bytes>\d{1,20})(\s+(?P<gradient>ZERO|FULL)_GRAD)?",
     re.ASCII,
 )
+_WHOLE_NUMBER = re.compile(rb"[-+](\d\.\d{8}e[-+]\d\d|inf|nan)")
 _LONGEST_HEADER = 1 << 13
 
 
@@ -75,6 +76,13 @@ def read_records(
         raise unreadable from error
 
 
+def old_format_error(path: str) -> ModelError:
+    return ModelError(
+        f"[load] expected a model of DyNet 2, got one of DyNet 1, a Boost archive ({path}); "
+        "load it with DyNet 1, and bring the weights over with as_array() and set_value()"
+    )
+
+
 class _Reader:
     def __init__(self, file: BinaryIO, path: str) -> None:
         self._file, self._path, self._line = file, path, 0
@@ -84,11 +92,13 @@ class _Reader:
         while raw := self._next_line(_LONGEST_HEADER):
             if not (text := raw.decode("utf-8-sig", "replace").strip()):
                 continue
+            if b"serialization::archive" in raw[:64]:
+                raise old_format_error(self._path)
             if not (header := _HEADER.fullmatch(text)):
                 raise self._error("a header such as '#Parameter# /_0 {2,3} 97 ZERO_GRAD'", text)
             dim = tuple(map(int, header["dim"].split(",")))
-            if len(dim) > MOST_AXES or 0 in dim:
-                raise self._error(f"a shape of 1 to {MOST_AXES} positive lengths", text)
+            if len(dim) > MOST_AXES or math.prod(filter(None, dim)) > MOST_ELEMENTS**2 // 16:
+                raise self._error(f"a shape of at most {MOST_AXES} axes that fits in memory", text)
             count = 1 if header["gradient"] == "ZERO" else 2
             lines = self._lines(count, math.prod(dim), int(header["bytes"]))
             if wanted(name := file_name_of(header["name"])):
@@ -100,15 +110,23 @@ class _Reader:
         return self._file.readline(limit)
 
     def _lines(self, count: int, numbers: int, claimed: int) -> list[bytes]:
-        """`claimed` is the header's byte count. It is inexact if line ends have been converted."""
-        left = self._size - self._file.tell()
-        needed = max(claimed - 2 * count, count * (2 * numbers - 1))
+        """`claimed` is the header's byte count, which is only a hint.
+
+        DyNet counts 16 bytes even for `-inf` and `-nan`, and an editor may change the line ends.
+        """
+        left, needed = self._size - self._file.tell(), count * (2 * numbers - 1)
         if needed > left:
             raise self._error(f"the {needed} bytes that the header promises", f"{left}: cut off?")
         lines = [self._next_line() for _ in range(count)]
-        ends_well = lines[-1][-1:].isspace() or len(lines[-1]) == BYTES_A_NUMBER * numbers - 1
-        if not ends_well and sum(map(len, lines)) < claimed - 1:
-            raise self._error("a whole last number", "a file that is cut off")
+        if numbers and not lines[-1].endswith(b"\n"):
+            words = lines[-1].split()
+            ends_well = len(words) >= numbers and (
+                lines[-1][-1:].isspace()
+                or _WHOLE_NUMBER.fullmatch(words[-1])
+                or sum(map(len, lines)) >= claimed - 1
+            )
+            if not ends_well:
+                raise self._error("a whole last line", "a file that is cut off")
         return lines
 
     def _numbers(self, line: bytes, dim: Shape, name: str) -> Array:

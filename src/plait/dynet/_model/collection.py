@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
@@ -10,7 +10,6 @@ from plait._base import Array, describe
 from plait.dynet._expressions.arguments import Dim, as_dim, check_device
 from plait.dynet._expressions.errors import ModelError
 from plait.dynet._expressions.native import Shape
-from plait.dynet._expressions.pending import Pending
 from plait.dynet._files.text_files import (
     FileName,
     Record,
@@ -43,23 +42,30 @@ def _as_prefix(key: str) -> str:
 
 def _shape_for(owner: str, dim: Dim, init: object) -> Shape:
     """An array's own shape overrides the one given."""
-    shape = as_dim(owner, init.shape if isinstance(init, np.ndarray) else dim)
-    if 0 in shape:
-        raise ValueError(f"[{owner}] expected positive lengths, got shape {shape}")
-    return shape
+    return as_dim(owner, init.shape if isinstance(init, np.ndarray) else dim)
 
 
 class ParameterCollection:
     """Owns parameters, and holds those of its subcollections too."""
 
+    _name: str
+    _weight_decay: float
+    _parent: "ParameterCollection | None"
+    _parameters: list[Parameters]
+    _tables: list[LookupParameters]
+    _parameter_names: Counter[str]
+    _collection_names: Counter[str]
+
+    def __new__(cls, *arguments: object, **keywords: object) -> Self:
+        """As in DyNet, a subclass works even if its `__init__` does not call this class's."""
+        self = super().__new__(cls)
+        self._name, self._weight_decay, self._parent = "/", process.weight_decay, None
+        self._parameters, self._tables = [], []
+        self._parameter_names, self._collection_names = Counter(), Counter()
+        return self
+
     def __init__(self, parent: "ParameterCollection | None" = None) -> None:
-        self._name, self._weight_decay = "/", process.weight_decay
-        self._parent: ParameterCollection | None = None
-        self._pending = Pending()
-        self._parameters: list[Parameters] = []
-        self._tables: list[LookupParameters] = []
-        self._parameter_names: Counter[str] = Counter()
-        self._collection_names: Counter[str] = Counter()
+        """As in DyNet, `parent` has no effect. Use `add_subcollection`."""
 
     def name(self) -> str:
         return self._name
@@ -67,12 +73,12 @@ class ParameterCollection:
     def add_subcollection(self, name: str | None = None) -> "ParameterCollection":
         child = ParameterCollection()
         child._name = f"{self._name}{_numbered(name or '', self._collection_names)}/"
-        child._parent, child._pending, child._weight_decay = self, self._pending, self._weight_decay
+        child._parent, child._weight_decay = self, self._weight_decay
         return child
 
     def _add(self, kind: type[_Kind], values: Array, name: str) -> _Kind:
         full_name = self._name + _numbered(name, self._parameter_names)
-        added = kind._create(values, full_name, self._pending)
+        added = kind._create(values, full_name)
         holder: ParameterCollection | None = self
         while holder is not None:
             members: list[Any] = holder._tables if kind._is_table else holder._parameters
@@ -98,7 +104,7 @@ class ParameterCollection:
 
     def add_lookup_parameters(
         self,
-        dim: Dim,
+        dim: Dim | list[int],
         init: Any = None,
         name: str = "",
         device: str = "",
@@ -108,6 +114,7 @@ class ParameterCollection:
     ) -> LookupParameters:
         """The first length of `dim` is the number of rows."""
         check_device("add_lookup_parameters", device)
+        dim = tuple(dim) if isinstance(dim, list) else dim
         rows, *row = shape = _shape_for("add_lookup_parameters", dim, init)
         initializer = initializer_for("add_lookup_parameters", init, shape, scale, mean, std)
         return self._add(LookupParameters, initializer._values((*(row or [1]), rows), True), name)

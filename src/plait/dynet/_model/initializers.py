@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from plait._base import Array, as_array, describe, real_number
+from plait._base import Array, as_array, describe
 from plait.dynet._expressions.arguments import as_number
 from plait.dynet._expressions.errors import ModelError
 from plait.dynet._expressions.native import Shape
@@ -43,7 +43,7 @@ class UniformInitializer(PyInitializer):
 class NormalInitializer(PyInitializer):
     def __init__(self, mean: float = 0, var: float = 1) -> None:
         self._mean = as_number("NormalInitializer", "a mean", mean)
-        self._deviation = math.sqrt(real_number("NormalInitializer", "a variance", var))
+        self._deviation = math.sqrt(as_number("NormalInitializer", "a variance", var, 0))
 
     def _values(self, dim: Shape, is_table: bool) -> Array:
         draws = weight_generator().standard_normal(dim[::-1], np.float32)
@@ -58,9 +58,9 @@ class GlorotInitializer(PyInitializer):
         counted = dim[:-1] if self._is_lookup and len(dim) > 1 else dim
         if len(counted) == 4:
             height, width, inputs, outputs = counted
-            bound = math.sqrt(6 / (height * width * (inputs + outputs)))
+            bound = math.sqrt(6 / max(1, height * width * (inputs + outputs)))
         else:
-            bound = math.sqrt(3 * len(counted) / sum(counted))
+            bound = math.sqrt(3 * len(counted) / max(1, sum(counted)))
         return UniformInitializer(self._gain * bound)._values(dim, is_table)
 
 
@@ -118,7 +118,7 @@ class NumpyInitializer(PyInitializer):
 
 def flip_rows(table: Array) -> Array:
     """Between a table as users see it and as the core holds it: each row's axes are reversed."""
-    return np.moveaxis(table.T, -1, 0)
+    return table.transpose(0, *range(table.ndim - 1, 0, -1))
 
 
 def initializer_for(
@@ -139,7 +139,7 @@ def initializer_for(
         case "normal":
             return NormalInitializer(mean, std**2)
         case "he":
-            return NormalInitializer(0, 1 / (2 * shape[-1]))
+            return NormalInitializer(0, 1 / max(1, 2 * shape[-1]))
         case "identity":
             return IdentityInitializer()
         case "saxe":

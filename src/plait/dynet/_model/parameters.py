@@ -3,25 +3,34 @@
 import functools
 import warnings
 from collections.abc import Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 
 from plait import _core
 from plait._base import Array, as_array, describe
-from plait.dynet._expressions.arguments import as_index, as_indices, as_number
+from plait.dynet._expressions.arguments import (
+    as_floats,
+    as_index,
+    as_indices,
+    as_number,
+    index_constant,
+)
 from plait.dynet._expressions.errors import ModelError
 from plait.dynet._expressions.expression import Expression, latest_loss, to_numpy
 from plait.dynet._expressions.graph import release_weights
-from plait.dynet._expressions.native import Shape, from_core, operation, view
-from plait.dynet._expressions.pending import Pending
+from plait.dynet._expressions.native import Shape, frontend, operation
+from plait.dynet._expressions.pending import add_pending, pending_gradients
 from plait.dynet._files.text_files import FileName, Record, checked_key, read_record, write_records
 from plait.dynet._model.initializers import flip_rows
 from plait.dynet._operations.elementwise import nobackprop
-from plait.engine import tensor
-from plait.engine.internal import Entry, gradients_of, shortcut
+from plait.dynet._settings import process
+from plait.engine.internal import Entry, dense, from_entries, gradients_of, shortcut
+
+_Kind = TypeVar("_Kind", bound="ParameterBase")
 
 _lookup = operation("column_lookup", axis=1, name="lookup")
+_reshape = operation("reshape").apply
 
 
 class ParameterBase(Expression):
@@ -29,20 +38,26 @@ class ParameterBase(Expression):
 
     _is_table: ClassVar[bool]
     _name: str
-    _pending: Pending
-    _updated = True
 
     # Copying a parameter copies its weights, unlike copying any other expression.
     __copy__ = __deepcopy__ = None  # type: ignore[assignment]
 
     @classmethod
-    def _create(cls, values: Array, name: str, pending: Pending) -> Self:
-        created = _core.parameter(cls, as_array("add_parameters", values[None], np.float32))
-        created._name, created._pending = name, pending
+    def _create(cls, values: Array, name: str) -> Self:
+        created = _restore(cls, as_array("add_parameters", values[None], np.float32))
+        created._name = name
         return created
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restore, (type(self), self._read()), vars(self)
+        kept_by_core = {"_updated": self.is_updated(), "_gradient": self._pending_entry()}
+        return _restore, (type(self), self._read()), vars(self) | kept_by_core
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        vars(self).pop("_pending", None)  # The first release kept the gradients there.
+        self.set_updated(vars(self).pop("_updated", True))
+        if (entry := vars(self).pop("_gradient", None)) is not None:
+            add_pending({self: entry})
 
     def __repr__(self) -> str:
         return f"{type(self).__name__.removesuffix('s')} {self._name}"
@@ -55,8 +70,15 @@ class ParameterBase(Expression):
         release_weights()
         _core.assign([self], [as_array("set_value", values, np.float32).reshape(self._shape)])
 
+    def _pending_entry(self, take: bool = False) -> Entry | None:
+        return pending_gradients([self], take).get(self)
+
+    def _pending_gradient(self) -> Array | None:
+        entries = pending_gradients([self])
+        return dense(self, [from_entries(entries)]) if entries else None
+
     def _record(self, name: str) -> Record:
-        gradient = self._pending.read(self)
+        gradient = self._pending_gradient()
         return Record(
             self._is_table, name, self._read()[0], None if gradient is None else gradient[0]
         )
@@ -73,7 +95,7 @@ class ParameterBase(Expression):
 
     def grad_as_array(self) -> Array:
         """The gradient that `backward` has added up since the last update."""
-        gradient = self._pending.read(self)
+        gradient = self._pending_gradient()
         return self._to_user_layout(np.zeros(self._shape) if gradient is None else gradient)
 
     def gradient(self) -> Array:
@@ -81,28 +103,25 @@ class ParameterBase(Expression):
         return to_numpy(gradients_of(latest_loss(self)[0])[parameter]._read())
 
     def is_updated(self) -> bool:
-        return self._updated
+        return _core.is_updated(self)
 
     def set_updated(self, b: bool) -> None:
         """With False, trainers leave this alone and discard its gradient."""
-        self._updated = bool(b)
+        _core.set_updated(self, bool(b))
 
     def zero(self) -> None:
         """Set the values, and the pending gradient, to zero."""
         self._assign(np.zeros(self._shape, np.float32))
-        self._pending.take([self])
+        self._pending_entry(take=True)
 
     def scale(self, s: float) -> None:
-        self._assign(self._read() * as_number("scale", "a factor", s))
+        release_weights()
+        _core.scale_weights(self, as_number("scale", "a factor", s))
 
     def scale_gradient(self, s: float) -> None:
         factor = as_number("scale_gradient", "a factor", s)
-
-        def scaled(entry: Entry) -> Entry:
-            rows = None if entry.rows is None else entry.rows._read()
-            return Entry.of(rows, entry.values._read() * factor)
-
-        self._pending.change(self, lambda entry: entry and scaled(entry))
+        if (entry := self._pending_entry(take=True)) is not None:
+            add_pending({self: Entry(*_core.add_gradients(type(entry.values), [(entry, factor)]))})
 
     def save(self, fname: FileName, key: str = "", append: bool = False) -> None:
         write_records(fname, [self._record(checked_key(key) or self._name)], append)
@@ -113,8 +132,8 @@ class ParameterBase(Expression):
     write_to_textfile, populate_from_textfile = save, populate
 
 
-def _restore(kind: type[ParameterBase], values: Array) -> ParameterBase:
-    return _core.parameter(kind, values)
+def _restore(kind: type[_Kind], values: Array) -> _Kind:
+    return (_core.shared_parameter if process.shared_parameters else _core.parameter)(kind, values)
 
 
 def fill(targets: Sequence[ParameterBase], records: Sequence[Record]) -> None:
@@ -129,19 +148,25 @@ def fill(targets: Sequence[ParameterBase], records: Sequence[Record]) -> None:
     release_weights()
     _core.assign(targets, [record.values[None] for record in records])
     for target, record in pairs:
-        target._pending.take([target])
+        target._pending_entry(take=True)
         if record.gradient is not None and record.gradient.any():
             _restore_gradient(target, record.gradient)
 
 
 def _restore_gradient(target: ParameterBase, gradient: Array) -> None:
+    if not np.isfinite(gradient).all():  # The next update would refuse it.
+        warnings.warn(
+            f"[populate] the saved gradient of {target._name} is not finite, and is left out",
+            stacklevel=4,
+        )
+        return
     if target._is_table:
         by_row = gradient.reshape(len(gradient), -1)
         rows = np.flatnonzero(by_row.any(1))
         entry = Entry.of(rows, by_row[rows])
     else:
         entry = Entry.of(None, gradient[None])
-    target._pending.change(target, lambda old: entry)
+    add_pending({target: entry})
 
 
 @functools.cache
@@ -163,13 +188,14 @@ class Parameters(ParameterBase):
         return nobackprop(self)
 
     def set_value(self, arr: Any) -> None:
-        values = as_array("set_value", arr, np.float32)
+        values = as_floats("set_value", arr)
         if values.shape != self.shape():
             raise ValueError(f"[set_value] expected shape {self.shape()}, got {values.shape}")
         self._assign(values.T)
 
     def clip_inplace(self, left: float, right: float) -> None:
-        self._assign(self._read().clip(left, right))
+        bounds = [as_number("clip_inplace", "a bound", bound) for bound in (left, right)]
+        self._assign(self._read().clip(*bounds))
 
 
 class LookupParameters(ParameterBase):
@@ -187,18 +213,35 @@ class LookupParameters(ParameterBase):
 
     def batch(self, i: Sequence[int]) -> Expression:
         """The rows `i`, as a batch."""
-        indices = as_indices("lookup_batch", i, len(self))
-        return view(_lookup(self, from_core(indices)), len(indices), *self._shape[2:])
+        shape = self._shape
+        rows = _lookup(self, index_constant("lookup_batch", i, shape[1]))
+        return _reshape((rows,), *rows._shape[1:])
+
+    def _rows(self, indices: Array | slice) -> Array:
+        """`_read` would pass over the whole table, if weight decay has scaled it."""
+        stored, scale = _core.stored_weights(self)
+        rows = stored[:, indices]
+        return self._to_user_layout(rows if scale == 1 else rows * np.float32(scale))
 
     def rows_as_array(self, rows: Sequence[int]) -> Array:
-        return self._to_user_layout(self._read()[:, as_indices("rows_as_array", rows, len(self))])
+        return self._rows(index_constant("rows_as_array", rows, len(self))._read())
 
     def row_as_array(self, row: int) -> Array:
-        values: Array = self.rows_as_array([row])[0]
+        if type(row) is not int or not 0 <= row < len(self):
+            (row,) = as_indices("row_as_array", [row], len(self))
+        values: Array = self._rows(slice(row, row + 1))[0]
         return values
 
     def rows_grad_as_array(self, rows: Sequence[int]) -> Array:
-        return self.grad_as_array()[as_indices("rows_grad_as_array", rows, len(self))]
+        wanted = index_constant("rows_grad_as_array", rows, len(self))._read()
+        found = np.zeros((len(wanted), *self._shape[2:]), np.float32)
+        if (entry := self._pending_entry()) is not None:
+            having = np.arange(len(self)) if entry.rows is None else entry.rows._read()
+            values = entry.values._read().reshape(len(having), *self._shape[2:])
+            places = having.searchsorted(wanted)
+            present = having.take(places, mode="clip") == wanted
+            found[present] = values[places[present]]
+        return self._to_user_layout(found[None])
 
     def row_grad_as_array(self, row: int) -> Array:
         values: Array = self.rows_grad_as_array([row])[0]
@@ -206,29 +249,27 @@ class LookupParameters(ParameterBase):
 
     def init_from_array(self, arr: Any) -> None:
         """Set the first `len(arr)` rows."""
-        given = as_array("init_from_array", arr, np.float32)
+        given = as_floats("init_from_array", arr)
         if given.ndim == 0 or len(given) > len(self) or given.shape[1:] != self.shape()[1:]:
             raise ValueError(f"[init_from_array] expected shape {self.shape()}, got {given.shape}")
-        self._assign(np.concatenate([flip_rows(given), self._read()[0, len(given) :]]))
+        rows = flip_rows(given)
+        if len(given) < len(self):
+            rows = np.concatenate([rows, self._read()[0, len(given) :]])
+        self._assign(rows)
 
     def init_row(self, i: int, row: Any) -> None:
-        index, values = (
-            as_indices("init_row", [i], len(self)),
-            as_array("init_row", row, np.float32),
-        )
-        if values.shape not in (self.shape()[1:], (self._size // len(self),)):
-            raise ValueError(f"[init_row] expected shape {self.shape()[1:]}, got {values.shape}")
-        if not np.isfinite(self._read()[0, index[0]]).all():  # A step would keep a NaN or infinity.
-            table = self._read().copy()
-            table[0, index[0]].flat = values.T.ravel()
-            return self._assign(table)
-        # The row is overwritten by an update step, which touches only that row. `assign` would
-        # copy the whole table for each row that a program sets.
-        replace = _core.Coefficients()
-        replace.keep, replace.rate = 0, -1
-        release_weights()
-        row = (self, tensor(index), tensor(values.T.ravel()), ())
-        _core.update("sgd", [replace], [row], False)
+        count = self._shape[1]
+        if type(i) is not int or not 0 <= i < count:
+            i = int(as_indices("init_row", [i], count)[0])
+        values, width = _core.read_vector(frontend, row), self._size // count
+        if values is None or values._size != width:
+            given = as_floats("init_row", row)
+            if given.shape not in (self.shape()[1:], (width,)):
+                raise ValueError(f"[init_row] expected shape {self.shape()[1:]}, got {given.shape}")
+            values = _core.constant(Expression, given.T.ravel())
+        if width:
+            release_weights()
+            _core.assign_row(self, i, values)
 
 
 def _expect(owner: str, given: object, kind: type[ParameterBase]) -> None:
@@ -238,7 +279,8 @@ def _expect(owner: str, given: object, kind: type[ParameterBase]) -> None:
 
 
 def lookup(p: LookupParameters, index: int = 0, update: bool = True) -> Expression:
-    _expect("lookup", p, LookupParameters)
+    if type(p) is not LookupParameters:
+        _expect("lookup", p, LookupParameters)
     return p[index] if update else nobackprop(p[index])
 
 
@@ -247,10 +289,8 @@ def lookup_batch(p: LookupParameters, indices: Sequence[int], update: bool = Tru
     return p.batch(indices) if update else nobackprop(p.batch(indices))
 
 
-def parameter(*args: ParameterBase) -> Any:
-    """The parameter itself, which is an expression already; or a tuple of several."""
-    for given in args:
-        _expect("parameter", given, ParameterBase)
+def parameter(*args: Any) -> Any:
+    """Its argument, since a parameter is an expression already; or a tuple of several."""
     return args[0] if len(args) == 1 else args
 
 

@@ -4,15 +4,15 @@ import math
 import sys
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from plait import _core
-from plait._base import Call, real_number
 from plait.dynet._expressions.arguments import as_number
 from plait.dynet._expressions.graph import release_weights
+from plait.dynet._expressions.pending import add_pending, pending_gradients
 from plait.dynet._model.collection import ParameterCollection, expect_collection
 from plait.dynet._model.parameters import ParameterBase
-from plait.engine import Gradients
+from plait.engine import Gradients, Tensor
 from plait.engine.internal import Entry, from_entries
 from plait.optim.internal import NonFiniteGradientError, Stepper
 
@@ -28,7 +28,7 @@ class Trainer:
         self._collection = expect_collection(self.whoami(), m)
         self.learning_rate = learning_rate
         self._fixed = {
-            name: real_number(self.whoami(), "a setting", value) for name, value in fixed.items()
+            name: as_number(self.whoami(), "a setting", value, 0) for name, value in fixed.items()
         }
         self._stepper = Stepper(self._rule, self._state_count)
         self._max_norm: float | None = 5.0
@@ -82,74 +82,57 @@ class Trainer:
 
     def update(self) -> None:
         """Apply all the gradients that any thread has accumulated since the last update."""
-        collection, pending = self._collection, self._collection._pending
-        is_root = collection._parent is None
-        with pending._lock:
-            steps, untaken = self._stepper.steps, pending._gradients
+        if self._step_in_job is None:
+            return self._step(None, 1.0)
+        with self._stepper.lock:
+            steps = self._stepper.steps
+            taken = pending_gradients(self._collection._members(), take=True)
             try:
-                gradients = pending.take(None if is_root else collection._members())
-                (self._step_in_job or self._step_alone)(gradients)
+                self._step_in_job(from_entries(taken))
             except NonFiniteGradientError:  # They are dropped, so that training can go on.
                 raise
             except BaseException:
                 if self._stepper.steps == steps:  # The next call can still take this step.
-                    pending._gradients = untaken
+                    add_pending(taken)
                 raise
 
     def _step_alone(self, gradients: Gradients) -> None:
-        if not self._sparse:
-            gradients = _without_rows(gradients)
+        self._step(gradients._entries, gradients._scale)
+
+    def _step(self, entries: dict[Any, Entry] | None, scale: float) -> None:
+        """With these gradients, or else with the pending ones."""
+        collection, stepper, coefficients = self._collection, self._stepper, _core.Coefficients()
         release_weights()
-        self._stepper.step(
-            gradients,
-            self._to_step(gradients),
-            self._coefficients,
-            self._max_norm,
-            name_of=ParameterBase.name,
-            renew_graphs=True,
-            also=self._rest_of_step,
-        )
+        with stepper.lock:
+            coefficients.scale = scale
+            for name in self._fixed:
+                setattr(coefficients, name, self._fixed[name])
+            self._set_rate(coefficients)
+            not_finite = _core.trainer_update(
+                Tensor,
+                self,
+                stepper,
+                self._rule,
+                coefficients,
+                collection._parameters,
+                collection._tables,
+                self._max_norm,
+                self._sparse,
+                collection._weight_decay,
+                entries,
+            )
+        if not_finite is not None:
+            _refuse_gradient(not_finite)
 
-    def _rest_of_step(self, norm: float) -> list[Call]:
-        """The counts for `status`, and the collection's weight decay."""
-        clipped = self._max_norm is not None and norm > self._max_norm
-        counts = ["_updates", "_clips"] if clipped else ["_updates"]
-        calls: list[Call] = [(_core.increment, vars(self), counts)]
-        if self._collection._weight_decay:
-            decay = _core.Coefficients()
-            decay.keep = 1 - self._collection._weight_decay
-            updates = [(member, None, None, ()) for member in self._collection._members()]
-            calls.append((_core.update, "sgd", [decay] * len(updates), updates, False))
-        return calls
-
-    def _to_step(self, gradients: Gradients) -> list[ParameterBase]:
-        """A rule with state moves a parameter even without a gradient, but not an unused table."""
-        having, collection = gradients._entries, self._collection
-        if not self._state_count:
-            return [parameter for parameter in having if parameter._updated]
-        tables = [table for table in collection._tables if table in having or not self._sparse]
-        return [member for member in (*collection._parameters, *tables) if member._updated]
-
-    def _coefficients(
-        self, parameters: Sequence[ParameterBase], scale: float
-    ) -> list[_core.Coefficients]:
-        """As in DyNet, all parameters go by the trainer's count of steps."""
-        coefficients = _core.Coefficients()
-        coefficients.scale = scale
-        for name, value in (self._fixed | self._changing(self._stepper.steps + 1)).items():
-            setattr(coefficients, name, value)
-        return [coefficients] * len(parameters)
-
-    def _changing(self, step: int) -> dict[str, float]:
-        return {"rate": self._learning_rate}
+    def _set_rate(self, coefficients: _core.Coefficients) -> None:
+        coefficients.rate = self._learning_rate
 
 
-def _without_rows(gradients: Gradients) -> Gradients:
-    entries: dict[Any, Entry] = {
-        parameter: entry if entry.rows is None else Entry.of(None, gradients[parameter]._read())
-        for parameter, entry in gradients._entries.items()
-    }
-    return from_entries(entries, gradients._graphs)
+def _refuse_gradient(parameter: ParameterBase) -> NoReturn:
+    raise NonFiniteGradientError(
+        f"[update] expected finite gradients, got NaN or infinity for {parameter.name()}, of shape "
+        f"{parameter.shape()}; no weight has changed"
+    )
 
 
 class SimpleSGDTrainer(Trainer):
@@ -173,11 +156,11 @@ class CyclicalSGDTrainer(Trainer):
             raise ValueError(f"[CyclicalSGDTrainer] expected a positive step_size, got {step_size}")
         self._cycle = learning_rate_min, learning_rate_max, step_size, gamma
 
-    def _rest_of_step(self, norm: float) -> list[Call]:
+    def _step(self, entries: dict[Any, Entry] | None, scale: float) -> None:
         (lowest, highest, step_size, gamma), done = self._cycle, self._stepper.steps
+        super()._step(entries, scale)
         height = 1 - abs(done / step_size % 2 - 1)
-        rate = float(lowest + (highest - lowest) * height * gamma**done)
-        return [(setattr, self, "_learning_rate", rate), *super()._rest_of_step(norm)]
+        self._learning_rate = float(lowest + (highest - lowest) * height * gamma**done)
 
 
 class MomentumSGDTrainer(Trainer):
@@ -188,8 +171,8 @@ class MomentumSGDTrainer(Trainer):
     ) -> None:
         super().__init__(m, learning_rate, beta1=mom, rate=1)
 
-    def _changing(self, step: int) -> dict[str, float]:
-        return {"gain": self._learning_rate}
+    def _set_rate(self, coefficients: _core.Coefficients) -> None:
+        coefficients.gain = self._learning_rate
 
 
 class AdagradTrainer(Trainer):
@@ -207,8 +190,8 @@ class AdadeltaTrainer(Trainer):
     def __init__(self, m: ParameterCollection, eps: float = 1e-6, rho: float = 0.95) -> None:
         super().__init__(m, 1.0, eps_inside=eps, beta2=rho)
 
-    def _changing(self, step: int) -> dict[str, float]:
-        return {"rate": 1}  # DyNet's Adadelta ignores its learning rate.
+    def _set_rate(self, coefficients: _core.Coefficients) -> None:
+        coefficients.rate = 1  # DyNet's Adadelta ignores its learning rate.
 
 
 class RMSPropTrainer(Trainer):
@@ -239,9 +222,10 @@ class AdamTrainer(Trainer):
         if max(beta_1, beta_2) >= 1:
             raise ValueError(f"[{self.whoami()}] expected betas below 1, got {beta_1} and {beta_2}")
 
-    def _changing(self, step: int) -> dict[str, float]:
-        beta1, beta2 = self._fixed["beta1"], self._fixed["beta2"]
-        return {"rate": self._learning_rate * math.sqrt(1 - beta2**step) / (1 - beta1**step)}
+    def _set_rate(self, coefficients: _core.Coefficients) -> None:
+        """As in DyNet, all parameters go by the trainer's count of steps."""
+        beta1, beta2, step = self._fixed["beta1"], self._fixed["beta2"], self._stepper.steps + 1
+        coefficients.rate = self._learning_rate * math.sqrt(1 - beta2**step) / (1 - beta1**step)
 
 
 class AmsgradTrainer(AdamTrainer):

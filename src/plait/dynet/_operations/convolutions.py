@@ -10,6 +10,7 @@ from plait.dynet._expressions.expression import Expression
 from plait.dynet._expressions.layout import alike, expect_axes, permute, strided, with_rank
 from plait.dynet._expressions.native import (
     Shape,
+    composed,
     dim_of,
     from_core,
     numpy_operation,
@@ -25,9 +26,10 @@ _LOWEST = float(np.finfo(np.float32).min)
 
 
 def _pair(owner: str, what: str, given: Sequence[int]) -> list[int]:
-    if len(given) != 2:
+    """As in DyNet, numbers after the second are ignored."""
+    if len(given := list(given)) < 2:
         raise ValueError(f"[{owner}] expected {what} of two numbers, got {given}")
-    return [as_whole(owner, what, length, 1) for length in given]
+    return [as_whole(owner, what, length, 1) for length in given[:2]]
 
 
 def _pad(x: Expression, axis: int, window: int, step: int, fill: float) -> Expression:
@@ -59,6 +61,7 @@ def _windows(
     return strided(image, 0, (batch, *places, channels, wide, high), strides)
 
 
+@composed
 def conv2d(
     x: Expression, f: Expression, stride: Sequence[int], is_valid: bool = True
 ) -> Expression:
@@ -74,6 +77,7 @@ def conv2d(
     return view(permute(responses, (0, 2, 1)), -1, count, across, down)
 
 
+@composed
 def conv2d_bias(
     x: Expression, f: Expression, b: Expression, stride: Sequence[int], is_valid: bool = True
 ) -> Expression:
@@ -83,6 +87,7 @@ def conv2d_bias(
     return image + view(bias, *bias._shape, 1, 1)
 
 
+@composed
 def maxpooling2d(
     x: Expression, ksize: Sequence[int], stride: Sequence[int], is_valid: bool = True
 ) -> Expression:
@@ -91,6 +96,7 @@ def maxpooling2d(
     return with_rank(permute(largest, (0, 3, 1, 2)), max(len(x._shape), 3))
 
 
+@composed
 def filter1d_narrow(x: Expression, y: Expression) -> Expression:
     """Slide filters (rows, width, filters) along the columns of `x`. Each gives a row."""
     matrix, filters = expect_axes("filter1d_narrow", x, 2), expect_axes("filter1d_narrow", y, 3)
@@ -101,16 +107,19 @@ def filter1d_narrow(x: Expression, y: Expression) -> Expression:
     return permute(view(responses, *responses._shape[:3]), (0, 2, 1))
 
 
+@composed
 def kmh_ngram(x: Expression, v: int) -> Expression:
     """The sum of each `v` neighbouring columns."""
+    v = as_whole("kmh_ngram", "a length", v, 1)
     windows = _windows("kmh_ngram", expect_axes("kmh_ngram", x, 2), (1, v), (1, 1), None)
     return _sum(view(windows, *windows._shape[:3], v))
 
 
+@composed
 def fold_rows(x: Expression, nrows: int = 2) -> Expression:
     """The sum of each `nrows` neighbouring rows."""
     batch, columns, rows = expect_axes("fold_rows", x, 2)._shape
-    if rows % as_whole("fold_rows", "a number of rows", nrows, 1):
+    if rows % (nrows := as_whole("fold_rows", "a number of rows", nrows, 1)):
         raise ValueError(f"[fold_rows] expected a multiple of {nrows} rows, got {x.dim()}")
     return _sum(view(x, batch, columns, rows // nrows, nrows))
 
@@ -137,11 +146,12 @@ _kmax = numpy_operation(
 )
 
 
+@composed
 def kmax_pooling(x: Expression, k: int, d: int = 1) -> Expression:
     """The `k` largest elements along an axis, in the order that they had."""
     shape = shape_of("kmax_pooling", x)
     axis = core_axis("kmax_pooling", d, shape)
-    if as_whole("kmax_pooling", "a count", k, 1) > shape[axis]:
+    if (k := as_whole("kmax_pooling", "a count", k, 1)) > shape[axis]:
         raise ValueError(f"[kmax_pooling] expected {k} elements on axis {d}, got {dim_of(shape)}")
     return _kmax(x, k=k, axis=axis - len(shape))
 
@@ -162,9 +172,11 @@ _circ_corr = numpy_operation(
 )
 
 
+@composed
 def circ_conv(u: Expression, v: Expression) -> Expression:
     return _circ_conv(*alike("circ_conv", [expect_axes("circ_conv", u, 1), v]))
 
 
+@composed
 def circ_corr(u: Expression, v: Expression) -> Expression:
     return _circ_corr(*alike("circ_corr", [expect_axes("circ_corr", u, 1), v]))

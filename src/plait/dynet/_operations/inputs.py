@@ -1,31 +1,42 @@
 """Expressions made from numbers. `set` changes any of them."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from plait import _core
-from plait._base import as_array, describe
-from plait.dynet._expressions.arguments import Dim, as_dim, as_indices, as_shape, check_device
+from plait._base import describe
+from plait.dynet._expressions.arguments import (
+    Dim,
+    as_dim,
+    as_floats,
+    as_indices,
+    as_shape,
+    as_whole,
+    check_device,
+    index_constant,
+    listed,
+)
 from plait.dynet._expressions.expression import Expression
-from plait.dynet._expressions.native import dim_of, from_core, operation
-
-_as_vector = operation("reshape", shape=[1, -1])
+from plait.dynet._expressions.native import dim_of, from_core, frontend
 
 
 def scalarInput(s: float, device: str = "") -> Expression:
-    return inputVector([s], device)
+    made = None if device else _core.filled_input(frontend, 1, 1, s)
+    return inputVector([s], device) if made is None else made
 
 
 def inputVector(v: Any, device: str = "") -> Expression:
     if device:
         check_device("inputVector", device)
-    values = as_array("inputVector", list(v) if isinstance(v, Iterator) else v, np.float32)
+    if (vector := _core.read_vector(frontend, v)) is not None:
+        return _core.input(frontend, vector)
+    values = as_floats("inputVector", v)
     if values.ndim != 1:
         raise TypeError(f"[inputVector] expected a flat list of numbers, got {describe(v)}")
-    return _as_vector(_core.constant(Expression, values))
+    return from_core(values[None])
 
 
 def vecInput(dim: int, device: str = "") -> Expression:
@@ -37,21 +48,22 @@ def inputTensor(
     arr: Any, batched: bool = False, device: str = "", reusable_expr: bool = False
 ) -> Expression:
     """With `batched`, the last axis is the batch. A list of arrays is a batch in any case."""
-    check_device("inputTensor", device)
+    if device:
+        check_device("inputTensor", device)
+    if type(arr) is np.ndarray and arr.dtype.kind in "fiub" and bool(batched) < arr.ndim < 8:
+        return from_core((arr.T if batched else arr.T[None]).astype(np.float32, "C", copy=False))
     if not isinstance(arr, list | np.ndarray):
         raise TypeError(f"[inputTensor] expected a list or an array, got {describe(arr)}")
-    values = as_array("inputTensor", arr, np.float32)
+    values = as_floats("inputTensor", arr)
     if isinstance(arr, list) and arr and all(isinstance(member, np.ndarray) for member in arr):
         values, batched = np.moveaxis(values, 0, -1), True
     values = values.T if batched else values.T[None]
-    if values.size == 0:
-        raise ValueError(f"[inputTensor] expected at least one number, got {describe(arr)}")
     return from_core(np.ascontiguousarray(values if values.ndim > 1 else values.reshape(-1, 1)))
 
 
 def from_columns(owner: str, v: Any, dim: Dim, batch_size: int = 1) -> Expression:
     """From a flat list in column-major order."""
-    values, shape = as_array(owner, v, np.float32), as_shape(owner, dim, batch_size)
+    values, shape = as_floats(owner, v), as_shape(owner, dim, batch_size)
     if values.shape != (math.prod(shape),):
         raise ValueError(
             f"[{owner}] expected a flat list of {math.prod(shape)} numbers for {dim_of(shape)}, "
@@ -79,8 +91,8 @@ def from_positions(
     owner: str, positions: Any, values: Any, dim: Dim, batch_size: int, default: float
 ) -> Expression:
     """`default` everywhere but at some positions, counted in column-major order."""
-    dense = np.full(as_shape(owner, dim, batch_size), as_array(owner, default), np.float32)
-    given = as_array(owner, values, np.float32)
+    dense = np.full(as_shape(owner, dim, batch_size), as_floats(owner, default), np.float32)
+    given = as_floats(owner, values)
     if given.shape != (len(positions),):
         raise ValueError(f"[{owner}] expected {len(positions)} values, got shape {given.shape}")
     if given.size:
@@ -113,21 +125,34 @@ def sparse_inputTensor(
 def one_hot(d: int, idx: int | Sequence[int], device: str = "") -> Expression:
     """A list of indices gives a batch."""
     check_device("one_hot", device)
-    indices = as_indices("one_hot", np.atleast_1d(idx), d)
-    return from_core((indices[:, None] == np.arange(d)).astype(np.float32))
+    length = as_whole("one_hot", "a length", d, 1)
+    if type(idx) is int and 0 <= idx < length:
+        values = np.zeros((1, length), np.float32)
+        values[0, idx] = 1
+        return from_core(values)
+    indices = index_constant("one_hot", np.atleast_1d(listed(idx)), length, length)._read()
+    values = np.zeros((len(indices), length), np.float32)
+    values.put(indices, 1)
+    return from_core(values)
+
+
+def _filled(owner: str, dim: Dim, value: float, batch_size: int) -> Expression:
+    return from_core(np.full(as_shape(owner, dim, batch_size), as_floats(owner, value)))
 
 
 def constant(dim: Dim, val: float, batch_size: int = 1) -> Expression:
-    shape = as_shape("constant", dim, batch_size)
-    return from_core(np.full(shape, as_array("constant", val), np.float32))
+    made = _core.filled_input(frontend, dim, batch_size, val)
+    return made or _filled("constant", dim, val, batch_size)
 
 
 def zeros(dim: Dim, batch_size: int = 1) -> Expression:
-    return from_core(np.zeros(as_shape("zeros", dim, batch_size), np.float32))
+    made = _core.filled_input(frontend, dim, batch_size, 0.0)
+    return made or _filled("zeros", dim, 0.0, batch_size)
 
 
 def ones(dim: Dim, batch_size: int = 1) -> Expression:
-    return from_core(np.ones(as_shape("ones", dim, batch_size), np.float32))
+    made = _core.filled_input(frontend, dim, batch_size, 1.0)
+    return made or _filled("ones", dim, 1.0, batch_size)
 
 
 zeroes = zeros

@@ -5,8 +5,9 @@ import numpy as np
 from plait._base import Array
 from plait.dynet._expressions.arguments import check_list
 from plait.dynet._expressions.expression import Expression
-from plait.dynet._expressions.layout import alike, expect_axes
+from plait.dynet._expressions.layout import alike, expect_axes, with_rank
 from plait.dynet._expressions.native import (
+    composed,
     dim_of,
     numpy_operation,
     operation,
@@ -30,10 +31,17 @@ def affine_transform(exprs: list[Expression]) -> Expression:
     total = exprs[0]
     shape_of("affine_transform", total)
     for at in range(1, len(exprs), 2):
-        total = _affine(exprs[at], exprs[at + 1], total)
+        try:
+            total = _affine(exprs[at], exprs[at + 1], total)
+        except ValueError:
+            product = _affine(exprs[at], exprs[at + 1])
+            if product._size != product._shape[0] * total._shape[-1]:
+                raise
+            total = total + product  # The product is one column, which is added to each of these.
     return total
 
 
+@composed
 def colwise_add(x: Expression, y: Expression) -> Expression:
     """The vector `y` added to each column of the matrix `x`."""
     matrix, vector = shape_of("colwise_add", x), shape_of("colwise_add", y)
@@ -45,6 +53,7 @@ def colwise_add(x: Expression, y: Expression) -> Expression:
     return x + y
 
 
+@composed
 def dot_product(x: Expression, y: Expression) -> Expression:
     products = _multiply(x, y)
     left, right = x._shape, y._shape
@@ -55,11 +64,13 @@ def dot_product(x: Expression, y: Expression) -> Expression:
     return _sum_rows(products) if len(left) == 2 else sum_elems(products)
 
 
+@composed
 def trace_of_product(x: Expression, y: Expression) -> Expression:
     """The trace of `x * transpose(y)`."""
     return dot_product(*alike("trace_of_product", [x, y]))
 
 
+@composed
 def contract3d_1d(x: Expression, y: Expression) -> Expression:
     """The matrix whose element (i, j) is the sum over k of x[i, j, k] * y[k]."""
     if len(shape := shape_of("contract3d_1d", x)) != 4:
@@ -68,14 +79,17 @@ def contract3d_1d(x: Expression, y: Expression) -> Expression:
     return view(product, -1, *shape[2:])
 
 
+@composed
 def contract3d_1d_bias(x: Expression, y: Expression, b: Expression) -> Expression:
     return esum([contract3d_1d(x, y), b])
 
 
+@composed
 def contract3d_1d_1d(x: Expression, y: Expression, z: Expression) -> Expression:
     return contract3d_1d(x, y) * expect_axes("contract3d_1d_1d", z, 1)
 
 
+@composed
 def contract3d_1d_1d_bias(x: Expression, y: Expression, z: Expression, b: Expression) -> Expression:
     return esum([contract3d_1d_1d(x, y, z), b])
 
@@ -107,9 +121,11 @@ def _square_matrix(owner: str, x: Expression) -> Expression:
     return matrix
 
 
+@composed
 def inverse(x: Expression) -> Expression:
-    return _inverse(_square_matrix("inverse", x))
+    return with_rank(_inverse(_square_matrix("inverse", x)), min(len(x._shape), 3))
 
 
+@composed
 def logdet(x: Expression) -> Expression:
     return _logdet(_square_matrix("logdet", x))

@@ -2,6 +2,7 @@
 
 from plait.dynet._expressions.expression import Expression
 from plait.dynet._expressions.layout import alike, expect_axes
+from plait.dynet._expressions.native import composed
 from plait.dynet._operations.elementwise import cmult, logistic, tanh
 from plait.dynet._operations.linear_algebra import affine_transform
 from plait.dynet._operations.random import noise
@@ -17,6 +18,7 @@ def split_gates(owner: str, gates: Expression) -> list[Expression]:
     return [pick_range(gates, at * width, (at + 1) * width) for at in range(4)]
 
 
+@composed
 def vanilla_lstm_gates(
     x_t: Expression,
     h_tm1: Expression,
@@ -32,6 +34,7 @@ def vanilla_lstm_gates(
     return concatenate([logistic(admit), logistic(forget + 1.0), logistic(emit), tanh(fresh)])
 
 
+@composed
 def vanilla_lstm_gates_concat(
     x_t: list[Expression],
     h_tm1: Expression,
@@ -43,6 +46,7 @@ def vanilla_lstm_gates_concat(
     return vanilla_lstm_gates(concatenate(x_t), h_tm1, Wx, Wh, b, weightnoise_std)
 
 
+@composed
 def vanilla_lstm_gates_dropout(
     x_t: Expression,
     h_tm1: Expression,
@@ -57,6 +61,7 @@ def vanilla_lstm_gates_dropout(
     return vanilla_lstm_gates(x, h, Wx, Wh, b, weightnoise_std)
 
 
+@composed
 def vanilla_lstm_gates_dropout_concat(
     x_t: list[Expression],
     h_tm1: Expression,
@@ -72,11 +77,13 @@ def vanilla_lstm_gates_dropout_concat(
     )
 
 
+@composed
 def vanilla_lstm_c(c_tm1: Expression, gates_t: Expression) -> Expression:
     admit, forget, _, fresh = split_gates("vanilla_lstm_c", gates_t)
     return cmult(admit, fresh) + cmult(*alike("vanilla_lstm_c", [forget, c_tm1]))
 
 
+@composed
 def vanilla_lstm_h(c_t: Expression, gates_t: Expression) -> Expression:
     emit = split_gates("vanilla_lstm_h", gates_t)[2]
     return cmult(*alike("vanilla_lstm_h", [emit, tanh(c_t)]))

@@ -5,11 +5,17 @@ import math
 import numpy as np
 
 from plait import engine
-from plait._base import real_number
-from plait.dynet._expressions.arguments import Dim, as_number, as_rate, as_shape, core_axis
+from plait.dynet._expressions.arguments import (
+    Dim,
+    as_number,
+    as_rate,
+    as_shape,
+    as_whole,
+    core_axis,
+)
 from plait.dynet._expressions.expression import Expression
 from plait.dynet._expressions.graph import current_graph, existing_graph
-from plait.dynet._expressions.native import Shape, from_core, operation, shape_of
+from plait.dynet._expressions.native import Shape, composed, from_core, operation, shape_of
 from plait.dynet._operations.elementwise import cmult, cos, log, sqrt
 from plait.engine.internal import draw_key, eager_stream
 
@@ -19,7 +25,7 @@ _dropout = operation("dropout")
 
 def reset_random_seed(seed: int) -> None:
     """Fix the initial weights, and the draws, that come after this call."""
-    engine.seed(seed)
+    engine.seed(as_whole("reset_random_seed", "a seed", seed))
     if (graph := existing_graph()) is not None:
         graph._stream = eager_stream().next_child()
 
@@ -35,40 +41,46 @@ def _draw_normal(shape: Shape) -> Expression:
     return cmult(sqrt(log(1.0 - _draw(shape)) * -2.0), cos(_draw(shape) * math.tau))
 
 
+@composed
 def random_uniform(dim: Dim, left: float, right: float, batch_size: int = 1) -> Expression:
     left, right = (as_number("random_uniform", "a bound", bound) for bound in (left, right))
     return _draw(as_shape("random_uniform", dim, batch_size)) * (right - left) + left
 
 
+@composed
 def random_normal(
     dim: Dim, mean: float = 0.0, stddev: float = 1.0, batch_size: int = 1
 ) -> Expression:
     draws = _draw_normal(as_shape("random_normal", dim, batch_size))
-    spread = real_number("random_normal", "a deviation", stddev)
+    spread = as_number("random_normal", "a deviation", stddev, 0)
     return draws * spread + as_number("random_normal", "a mean", mean)
 
 
+@composed
 def random_bernoulli(dim: Dim, p: float, scale: float = 1.0, batch_size: int = 1) -> Expression:
     draws = _draw(as_shape("random_bernoulli", dim, batch_size))
     chosen = _less(draws, as_rate("random_bernoulli", p))
     return chosen * as_number("random_bernoulli", "a scale", scale)
 
 
+@composed
 def random_gumbel(dim: Dim, mu: float = 0.0, beta: float = 1.0, batch_size: int = 1) -> Expression:
     draws = _draw(as_shape("random_gumbel", dim, batch_size)) + 1e-20  # Never 0.
-    spread = real_number("random_gumbel", "a scale", beta)
+    spread = as_number("random_gumbel", "a scale", beta, 0)
     return as_number("random_gumbel", "a mode", mu) - log(-log(draws)) * spread
 
 
+@composed
 def noise(x: Expression, stddev: float) -> Expression:
-    return _draw_normal(shape_of("noise", x)) * real_number("noise", "a deviation", stddev) + x
+    return _draw_normal(shape_of("noise", x)) * as_number("noise", "a deviation", stddev, 0) + x
 
 
 def dropout(x: Expression, p: float) -> Expression:
     """Zero each element with probability `p`, and scale the others by `1 / (1 - p)`."""
-    shape_of("dropout", x)
+    if type(x) is not Expression:
+        shape_of("dropout", x)
     rate, graph = as_rate("dropout", p), x._graph or current_graph()
-    return _dropout(x, rate, draw_key(graph)) if rate and graph.train else x
+    return _dropout(x, rate, graph._draw_key()) if rate and graph.train else x
 
 
 def masked(x: Expression, mask_shape: Shape, rate: float, key: int) -> Expression:
@@ -83,6 +95,7 @@ def _drop_together(owner: str, x: Expression, mask_shape: Shape, p: float) -> Ex
     return masked(x, mask_shape, rate, draw_key(graph)) if rate and graph.train else x
 
 
+@composed
 def dropout_dim(x: Expression, d: int, p: float) -> Expression:
     """Dropout with a mask that is the same all along axis `d`."""
     shape = shape_of("dropout_dim", x)
@@ -90,11 +103,13 @@ def dropout_dim(x: Expression, d: int, p: float) -> Expression:
     return _drop_together("dropout_dim", x, (*shape[:axis], 1, *shape[axis + 1 :]), p)
 
 
+@composed
 def dropout_batch(x: Expression, p: float) -> Expression:
     """Dropout of whole members of the batch."""
     return _drop_together("dropout_batch", x, (shape_of("dropout_batch", x)[0], 1), p)
 
 
+@composed
 def block_dropout(x: Expression, p: float) -> Expression:
     """Dropout of everything or nothing."""
     shape_of("block_dropout", x)

@@ -5,15 +5,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from plait.dynet._expressions.arguments import as_index, as_indices, core_axis
+from plait.dynet._expressions.arguments import as_index, core_axis, index_constant
 from plait.dynet._expressions.expression import Expression
 from plait.dynet._expressions.layout import common_batch, move_axis, sliced
-from plait.dynet._expressions.native import dim_of, from_core, operation, shape_of, view
+from plait.dynet._expressions.native import composed, dim_of, from_core, operation, shape_of, view
 from plait.engine.internal import shortcut
 
 _pick = operation("column_pick", axis=-1, name="pick")
 _take = operation("take", name="select").apply
-_strided = operation("strided", name="pick_range").apply
 
 
 @shortcut(_pick, 2)
@@ -31,26 +30,33 @@ def pick_batch(e: Expression, indices: Sequence[int], dim: int = 0) -> Expressio
     """One position for each member of the batch."""
     shape = shape_of("pick_batch", e)
     axis = core_axis("pick_batch", dim, shape)
-    positions = as_indices("pick_batch", indices, shape[axis])
-    common_batch("pick_batch", shape[0], len(positions))
+    stride = shape[axis] if shape[0] > 1 else 0
+    return _pick_each(e, index_constant("pick_batch", indices, shape[axis], stride), axis)
+
+
+@composed
+def _pick_each(e: Expression, positions: Expression, axis: int) -> Expression:
+    """The positions count along the axis through the whole batch. One serves every member."""
+    shape = e._shape
+    if common_batch("pick_batch", shape[0], positions._size) > positions._size:
+        positions = positions + from_core(shape[axis] * np.arange(shape[0]))
     rest = shape[1:axis] + shape[axis + 1 :] or (1,)
-    rows = view(move_axis(e, axis, 1), shape[0] * shape[axis], *rest)
-    return _take((rows, from_core(positions + shape[axis] * np.arange(shape[0]))), axis=0)
+    return _take((view(move_axis(e, axis, 1), shape[0] * shape[axis], *rest), positions), axis=0)
 
 
+@composed
 def pick_range(x: Expression, s: int, e: int, d: int = 0) -> Expression:
     shape = shape_of("pick_range", x)
-    s, e = as_index("pick_range", s), as_index("pick_range", e)
-    if not d and len(shape) == 2 and 0 <= s < e <= shape[1]:
-        return _strided((x,), s, shape[0], e - s, shape[1], 1)
-    core_axis("pick_range", d, shape)
-    return sliced("pick_range", x, [slice(None)] * d + [slice(s, e)])
+    skipped = len(shape) - 1 - core_axis("pick_range", d, shape)
+    bounds = as_index("pick_range", s), as_index("pick_range", e)
+    return sliced("pick_range", x, [slice(None)] * skipped + [slice(*bounds)])
 
 
 def pickrange(x: Expression, s: int, e: int) -> Expression:
     return pick_range(x, s, e)
 
 
+@composed
 def strided_select(
     x: Expression, strides: Sequence[int], range_from: Sequence[int], range_to: Sequence[int]
 ) -> Expression:
@@ -60,7 +66,9 @@ def strided_select(
 
 
 def _select(owner: str, x: Expression, indices: Sequence[int], axis: int) -> Expression:
-    return _take((x, from_core(as_indices(owner, indices, x._shape[axis]))), axis=axis)
+    if axis > -len(x._shape) and isinstance(indices, list | tuple) and not indices:
+        return _take((x, from_core(np.zeros(0, np.int64))), axis=axis)
+    return _take((x, index_constant(owner, indices, x._shape[axis])), axis=axis)
 
 
 def select_rows(x: Expression, rs: Sequence[int]) -> Expression:
@@ -74,6 +82,7 @@ def select_cols(x: Expression, cs: Sequence[int]) -> Expression:
     return _select("select_cols", x, cs, -2)
 
 
+@composed
 def pick_batch_elem(x: Expression, v: int) -> Expression:
     shape = shape_of("pick_batch_elem", x)
     return view(_take((x, as_index("pick_batch_elem", v)), axis=-len(shape)), 1, *shape[1:])

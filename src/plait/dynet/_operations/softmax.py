@@ -5,10 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from plait._base import FLOAT32, Array
-from plait.dynet._expressions.arguments import as_indices, core_axis
+from plait.dynet._expressions.arguments import core_axis, index_constant
 from plait.dynet._expressions.expression import Expression
+from plait.dynet._expressions.graph import expecting_infinity
 from plait.dynet._expressions.layout import alike, move_axis, with_rank
 from plait.dynet._expressions.native import (
+    composed,
     from_core,
     numpy_operation,
     operation,
@@ -24,8 +26,11 @@ _argmax, _to_float = operation("argmax", axis=-1, keep_axis=True), operation("ca
 
 @shortcut(_softmax)
 def softmax(x: Expression, d: int = 0) -> Expression:
-    if not d:
-        return _softmax(x)
+    return _softmax_along(x, d) if d else _softmax(x)
+
+
+@composed
+def _softmax_along(x: Expression, d: int) -> Expression:
     rank = len(shape_of("softmax", x))
     padded = with_rank(x, max(rank, 3))
     axis = core_axis("softmax", d, padded._shape)
@@ -38,11 +43,15 @@ def log_softmax(x: Expression, restrict: Sequence[int] | None = None) -> Express
     if restrict is None:
         return _log_softmax(x)
     allowed = np.zeros((1, shape_of("log_softmax", x)[-1]), bool)
-    allowed[0, as_indices("log_softmax", restrict, allowed.size)] = True
-    mask = from_core(allowed)
-    return _where(mask, _log_softmax(_where(mask, x, -np.inf)), -np.inf)
+    allowed.put(index_constant("log_softmax", restrict, allowed.size)._read(), True)
+    mask, before = from_core(allowed), expecting_infinity.set(True)
+    try:
+        return _where(mask, _log_softmax(_where(mask, x, -np.inf)), -np.inf)
+    finally:
+        expecting_infinity.reset(before)
 
 
+@composed
 def argmax(x: Expression, gradient_mode: str) -> Expression:
     """One-hot, at the first largest element."""
     positions = from_core(np.arange(shape_of("argmax", x)[-1])[None])
@@ -66,7 +75,9 @@ def _sparsemax_backward(gradient: Array, output: Array, x: Array) -> Array:
 _sparsemax = numpy_operation("sparsemax", _project_to_simplex, _sparsemax_backward)
 
 
+@composed
 def sparsemax(x: Expression) -> Expression:
+    shape_of("sparsemax", x)
     return _sparsemax(x)
 
 
@@ -96,6 +107,7 @@ def _bounded_softmax_backward(
 _constrained = numpy_operation("constrained_softmax", _bounded_softmax, _bounded_softmax_backward)
 
 
+@composed
 def constrained_softmax(x: Expression, y: Expression) -> Expression:
     """The distribution nearest to `softmax(x)` that stays under the bounds `y`."""
     return _constrained(*alike("constrained_softmax", [x, y]))

@@ -1,33 +1,18 @@
-"""Functions of each element that are too rare to have a kernel, in NumPy."""
+"""The logarithm of the gamma function, which is too rare to have a kernel, in NumPy."""
 
 import math
-from collections.abc import Callable
 
 import numpy as np
 
 from plait._base import Array
 from plait.dynet._expressions.expression import Expression
-from plait.dynet._expressions.native import numpy_operation
-from plait.dynet._operations.elementwise import with_gradient_mode
-
-_Function = Callable[[Array], Array]
-
-
-def _function(name: str, value: _Function, slope: _Function) -> Callable[..., Expression]:
-    # In float32, a slope such as 1 / sqrt(1 - x * x) cancels or overflows.
-    apply = numpy_operation(name, value, lambda gradient, y, x: gradient * slope(x.astype(float)))
-
-    def function(x: Expression) -> Expression:
-        return apply(x)
-
-    function.__name__ = function.__qualname__ = name
-    return function
+from plait.dynet._expressions.native import composed, numpy_operation, shape_of
 
 
 def _log_gamma(x: Array) -> Array:
     poles = (x <= 0) & (x == np.floor(x))
-    finite = np.vectorize(math.lgamma, otypes=[float])(np.where(poles, 1, x))
-    return np.where(poles, np.inf, finite)
+    finite = np.fromiter(map(math.lgamma, np.where(poles, 1, x).ravel().tolist()), float, x.size)
+    return np.where(poles, np.inf, finite.reshape(x.shape))
 
 
 def _digamma(x: Array) -> Array:
@@ -40,21 +25,12 @@ def _digamma(x: Array) -> Array:
     return reflected
 
 
-tan = _function("tan", np.tan, lambda x: 1 / np.cos(x) ** 2)
-sinh = _function("sinh", np.sinh, np.cosh)
-cosh = _function("cosh", np.cosh, np.sinh)
-asin = _function("asin", np.arcsin, lambda x: 1 / np.sqrt(1 - x * x))
-acos = _function("acos", np.arccos, lambda x: -1 / np.sqrt(1 - x * x))
-atan = _function("atan", np.arctan, lambda x: 1 / (1 + x * x))
-asinh = _function("asinh", np.arcsinh, lambda x: 1 / np.sqrt(x * x + 1))
-acosh = _function("acosh", np.arccosh, lambda x: 1 / np.sqrt(x * x - 1))
-atanh = _function("atanh", np.arctanh, lambda x: 1 / (1 - x * x))
-softsign = _function("softsign", lambda x: x / (1 + abs(x)), lambda x: (1 + abs(x)) ** -2)
-lgamma = _function("lgamma", _log_gamma, _digamma)
-
-_round = numpy_operation("round", lambda x: np.trunc(x.astype(float) + np.copysign(0.5, x)), None)
+_lgamma = numpy_operation(
+    "lgamma", _log_gamma, lambda gradient, y, x: gradient * _digamma(x.astype(float))
+)
 
 
-def round(x: Expression, gradient_mode: str) -> Expression:
-    """Halves go away from zero."""
-    return with_gradient_mode("round", _round(x), x, gradient_mode)
+@composed
+def lgamma(x: Expression) -> Expression:
+    shape_of("lgamma", x)
+    return _lgamma(x)
