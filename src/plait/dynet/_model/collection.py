@@ -56,7 +56,7 @@ class ParameterCollection:
     _parameter_names: Counter[str]
     _collection_names: Counter[str]
 
-    def __new__(cls, *arguments: object, **keywords: object) -> Self:
+    def __new__(cls, parent: object = None, *arguments: object, **keywords: object) -> Self:
         """As in DyNet, a subclass works even if its `__init__` does not call this class's."""
         self = super().__new__(cls)
         self._name, self._weight_decay, self._parent = "/", process.weight_decay, None
