@@ -31,9 +31,11 @@ void apply_rule(const Coefficients& coefficients, const Update::Run& given) {
   const Update::Run run = given;
   for_each_vector(run.count, [&](auto vector) {
     constexpr size_t ahead = 256;
-    __builtin_prefetch(run.weights + vector.at + ahead);
-    __builtin_prefetch((run.gradient ? run.gradient : run.weights) + vector.at + ahead);
-    for (size_t i = 0; i != states; ++i) __builtin_prefetch(run.state[i] + vector.at + ahead);
+    // What follows one row of a table is seldom the next to be updated.
+    const size_t soon = vector.at + (run.count > ahead ? ahead : 0);
+    __builtin_prefetch(run.weights + soon);
+    __builtin_prefetch(run.gradient ? run.gradient + vector.at + ahead : run.weights + soon);
+    for (size_t i = 0; i != states; ++i) __builtin_prefetch(run.state[i] + soon);
     const Vec weight = vector.load(run.weights);
     const Vec gradient =
         (run.gradient ? vector.load(run.gradient) * c.scale : Vec{}) + c.l2 * weight;
