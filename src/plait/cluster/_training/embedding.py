@@ -72,7 +72,7 @@ class RemoteRows(pserver.Rows):
         self.ids, first, places = np.unique(
             np.concatenate(ids), return_index=True, return_inverse=True
         )
-        total = gradient[first]
+        total = gradient.take(first, axis=0)
         repeated = np.flatnonzero(first[places] != np.arange(len(places)))
         np.add.at(total, places[repeated], gradient[repeated])  # It is slow, so it gets few rows.
         return Entry.of(np.arange(len(total)), total)
@@ -116,7 +116,9 @@ class _Lookups:
 
     def _vectors(self, ids: Array) -> Array:
         if self._wanted:
-            self._fetch_rows(np.setdiff1d(np.concatenate(self._wanted), self._ids))
+            wanted = np.sort(np.concatenate(self._wanted))  # It is far quicker than `np.unique`.
+            wanted = wanted[np.diff(wanted, prepend=-1) != 0]
+            self._fetch_rows(np.setdiff1d(wanted, self._ids, assume_unique=True))
             self._wanted.clear()
         return self._fetched.take(np.searchsorted(self._ids, ids), axis=0)
 

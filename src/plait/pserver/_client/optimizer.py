@@ -219,7 +219,8 @@ class Optimizer:
                 places, values = gradients.rows(rows)
                 fetched.setdefault(rows.table, []).append((rows.ids[places], values))
         for sparse, pairs in fetched.items():
-            push[sparse] = tuple(np.concatenate(column) for column in zip(*pairs, strict=True))
+            columns = zip(*pairs, strict=True)
+            push[sparse] = pairs[0] if len(pairs) == 1 else tuple(map(np.concatenate, columns))
         return push
 
 

@@ -157,7 +157,7 @@ class DenseTable(Table):
             return [Part(WHOLE, [block]) for block in self._cut(values)]
         rows, values = self._rows(owner, gradient, self.shape[1:])
         shares = [np.flatnonzero((rows >= b.start) & (rows < b.stop)) for b in self._blocks]
-        return [Part(len(share), [rows[share], values[share]]) for share in shares]
+        return [_part(share, rows, values) for share in shares]
 
     def _plan(self, wanted: Any) -> Pull:
         if wanted is not None:
@@ -217,7 +217,7 @@ class SparseTable(Table):
         ids, values = self._rows(owner, gradient, self._spec.shape)
         if self._shards == 1:
             return [Part(len(ids), [ids, values])]
-        return [Part(len(share), [ids[share], values[share]]) for share in self._shares(ids)]
+        return [_part(share, ids, values) for share in self._shares(ids)]
 
     def _plan(self, wanted: Any) -> Pull:
         shaped = as_ids("pull", wanted)
@@ -226,16 +226,20 @@ class SparseTable(Table):
         if self._shards == 1:
             return Pull(self.name, [Part(len(ids), [ids])], [rows], lambda: result)
         shares = self._shares(ids)
-        targets = [np.empty((len(share), self.width), np.float32) for share in shares]
+        targets = np.split(rows, np.cumsum([len(share) for share in shares[:-1]]))
 
         def gathered() -> Array:
-            for share, target in zip(shares, targets, strict=True):
-                rows[share] = target
-            return result
+            places = np.empty(len(ids), np.intp)
+            places[np.concatenate(shares)] = np.arange(len(ids))
+            return rows.take(places, axis=0).reshape(result.shape)
 
         return Pull(
             self.name, [Part(len(share), [ids[share]]) for share in shares], targets, gathered
         )
+
+
+def _part(share: Array, ids: Array, values: Array) -> Part:
+    return Part(len(share), [ids[share], values.take(share, axis=0)])
 
 
 def as_ids(owner: str, given: Any) -> Array:

@@ -117,7 +117,9 @@ class Server:
                 stdout=subprocess.PIPE,
                 pass_fds=[descriptor for group in descriptors for descriptor in group],
                 env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},  # It needs no BLAS threads.
-                start_new_session=True,  # Ctrl-C is for the parent to handle.
+                # Ctrl-C is for the parent to handle. In a session of its own, Linux would schedule
+                # the server apart, and a client that polls could not yield its core to it.
+                process_group=0,
             )
         self._killed, self._failure = False, ""
         self._end_known = False  # Whether the caller ended it, or has been told how it ended.
