@@ -1,4 +1,4 @@
-// Softmax and its relatives, and the standardizing half of a layer norm, one row at a time.
+// Softmax and its relatives, and the standardizing half of a layer norm, along rows.
 #pragma once
 
 #include "backend/cpu/kernels/sums.h"
@@ -12,8 +12,7 @@ float softmax_shift(const float* x, size_t width) {
   Vec most = splat(-infinity);
   for_each_vector(
       width, [&](auto vector) { most = larger(vector.or_else(vector.load(x), -infinity), most); });
-  float largest = most[0];
-  for (size_t lane = 1; lane < lanes; ++lane) largest = most[lane] > largest ? most[lane] : largest;
+  const float largest = largest_lane(most);
   return largest == -infinity ? 0 : largest;
 }
 
@@ -38,24 +37,52 @@ struct LogSumExp {
   }
 };
 
-void softmax(const float* x, float* y, size_t width) {
-  const float shift = softmax_shift(x, width);
-  for_each_vector(width,
-                  [=](auto vector) { vector.store(y, exp_bounded(vector.load(x) - shift)); });
-  const float scale = float(1 / sum(y, width));
-  for_each_vector(width, [=](auto vector) { vector.store(y, vector.load(y) * scale); });
+// A short row is one long chain of steps that each wait for the last. So the next two functions do
+// each step for several rows, which the processor then overlaps.
+constexpr size_t most_rows_together = 8;
+
+void softmax(const float* x, float* y, size_t rows, size_t width) {
+  float shifts[most_rows_together], scales[most_rows_together];
+  for (size_t i = 0; i < rows; ++i) shifts[i] = softmax_shift(x + i * width, width);
+  for (size_t i = 0; i < rows; ++i) {
+    const auto term = [x = x + i * width, y = y + i * width, shift = shifts[i]](auto vector) {
+      const Vec power = exp_bounded(vector.load(x) - shift);
+      vector.store(y, power);
+      return power;
+    };
+    scales[i] = float(1 / sum_of(width, term));
+  }
+  for (size_t i = 0; i < rows; ++i, y += width) {
+    for_each_vector(
+        width, [y, scale = scales[i]](auto vector) { vector.store(y, vector.load(y) * scale); });
+  }
 }
 
-// Gives the factor that the centred row was multiplied by.
-float standardize(const float* x, float* y, float epsilon, size_t width) {
+// Saves the factor that each centred row was multiplied by.
+void standardize(const float* x, float* y, float* saved, float epsilon, size_t rows, size_t width) {
   // The mean is taken twice, because a large common offset would swallow the digits of the first.
-  const float rough = float(sum(x, width) / double(width));
-  const auto nearly_centred = [=](auto vector) { return vector.load(x) - rough; };
-  const float rest = float(sum_of(width, nearly_centred) / double(width));
-  for_each_vector(width, [=](auto vector) { vector.store(y, nearly_centred(vector) - rest); });
-  const float scale = float(1 / __builtin_sqrt(sum_squares(y, width) / double(width) + epsilon));
-  for_each_vector(width, [=](auto vector) { vector.store(y, vector.load(y) * scale); });
-  return scale;
+  float rough[most_rows_together], rest[most_rows_together];
+  const auto centred = [&](size_t i, float second_mean) {
+    return [x = x + i * width, first_mean = rough[i], second_mean](auto vector) {
+      return (vector.load(x) - first_mean) - second_mean;
+    };
+  };
+  for (size_t i = 0; i < rows; ++i) rough[i] = float(sum(x + i * width, width) / double(width));
+  for (size_t i = 0; i < rows; ++i) rest[i] = float(sum_of(width, centred(i, 0)) / double(width));
+  for (size_t i = 0; i < rows; ++i) {
+    const auto term = centred(i, rest[i]);
+    double squares = sum_of(width, [=](auto vector) { return term(vector) * term(vector); });
+    if (squares == infinity) {  // `sum_squares` is slower, but cannot overflow.
+      for_each_vector(width, [&](auto vector) { vector.store(y + i * width, term(vector)); });
+      squares = sum_squares(y + i * width, width);
+    }
+    saved[i * Normalize::saved_per_row] = float(1 / __builtin_sqrt(squares / double(width) + epsilon));
+  }
+  for (size_t i = 0; i < rows; ++i, y += width) {
+    const auto term = centred(i, rest[i]);
+    const float scale = saved[i * Normalize::saved_per_row];
+    for_each_vector(width, [=](auto vector) { vector.store(y, term(vector) * scale); });
+  }
 }
 
 PLAIT_INLINE double dot(const float* a, const float* b, size_t width) {
@@ -66,17 +93,12 @@ PLAIT_INLINE int64_t label_of(const Normalize::Item& item, size_t row) {
   return reinterpret_cast<const int64_t*>(item.extra)[item.extra_repeated ? 0 : row];
 }
 
+// For the kinds that come from a logsumexp.
 void normalize_forward(Normalize::Kind kind, const Normalize::Item& item, size_t row) {
   using enum Normalize::Kind;
   const size_t width = item.width;
   const float* x = item.x + row * width;
-  if (kind == softmax) return plait::softmax(x, item.y + row * width, width);
   float* saved = item.saved + row * Normalize::saved_per_row;
-  if (kind == standardize) {
-    const float epsilon = *reinterpret_cast<const float*>(item.extra);
-    saved[0] = plait::standardize(x, item.y + row * width, epsilon, width);
-    return;
-  }
   const LogSumExp all = LogSumExp::of(x, width);
   saved[0] = all.shift, saved[1] = all.log_sum;
   if (kind == logsumexp) {
@@ -121,8 +143,25 @@ void normalize_backward(Normalize::Kind kind, const Normalize::Item& item, size_
 
 void normalize(Normalize::Kind kind, bool backward, const Normalize::Item& item, size_t first_row,
                size_t end_row) {
-  for (size_t row = first_row; row < end_row; ++row) {
-    backward ? normalize_backward(kind, item, row) : normalize_forward(kind, item, row);
+  using enum Normalize::Kind;
+  if (backward || (kind != softmax && kind != standardize)) {
+    for (size_t row = first_row; row < end_row; ++row) {
+      backward ? normalize_backward(kind, item, row) : normalize_forward(kind, item, row);
+    }
+    return;
+  }
+  // Long rows would push one another out of the first-level cache.
+  const size_t width = item.width, together = width <= 512 ? most_rows_together : 1;
+  for (size_t row = first_row; row < end_row; row += together) {
+    const size_t rows = min(together, end_row - row);
+    const float* x = item.x + row * width;
+    float* y = item.y + row * width;
+    if (kind == softmax) {
+      plait::softmax(x, y, rows, width);
+    } else {
+      plait::standardize(x, y, item.saved + row * Normalize::saved_per_row,
+                         *reinterpret_cast<const float*>(item.extra), rows, width);
+    }
   }
 }
 

@@ -1,5 +1,5 @@
 // Lays a matrix out for the product kernel: in panels of a few columns, each panel row by row,
-// and the last one padded with zeros.
+// and the last one padded with zeros to a whole vector.
 #pragma once
 
 #include "backend/cpu/kernels/simd.h"
@@ -41,24 +41,19 @@ void pack_rows(const Matrix matrix, Window part, float* packed) {
 
 void pack_transposed(const Matrix matrix, Window part, float* packed) {
   const size_t depth = part.bottom - part.top, width = part.right - part.left;
-  const size_t padded = (width + panel_width - 1) / panel_width * panel_width;
-  for (size_t at = 0; at < padded; at += 4) {
+  for (size_t at = 0; at < width; at += lanes) {
     float* to = packed + at / panel_width * depth * panel_width + at % panel_width;
-    const auto column = [&](size_t i) {
-      return matrix.data + (part.left + at + i) * matrix.stride + part.top;
-    };
-    size_t k = 0;
-    for (; at + 4 <= width && k + 4 <= depth; k += 4) {
-      Quad square[4];
-      for (size_t i = 0; i < 4; ++i) __builtin_memcpy(&square[i], column(i) + k, sizeof(Quad));
-      transpose(square);
-      for (size_t i = 0; i < 4; ++i) {
-        __builtin_memcpy(to + (k + i) * panel_width, &square[i], sizeof(Quad));
-      }
-    }
-    for (; k < depth; ++k) {
-      for (size_t i = 0; i < 4; ++i) to[k * panel_width + i] = at + i < width ? column(i)[k] : 0;
-    }
+    const float* from = matrix.data + (part.left + at) * matrix.stride + part.top;
+    const size_t ahead = at + 2 * lanes <= width ? lanes * matrix.stride : 0;
+    for_each_vector(depth, [&](auto vector) __attribute__((always_inline)) {
+      transpose_part(
+          width - at, depth - vector.at,
+          [&](size_t j) {
+            __builtin_prefetch(from + j * matrix.stride + vector.at + ahead, 0, 2);
+            return vector.load(from + j * matrix.stride);
+          },
+          [&](size_t k, Vec row) { FullVector{(vector.at + k) * panel_width}.store(to, row); });
+    });
   }
 }
 

@@ -2,6 +2,8 @@
 // Everything in the kernels has internal linkage, for the reason that kernels.h gives.
 #pragma once
 
+#include <utility>
+
 #include "backend/cpu/kernels/kernels.h"
 
 #if defined(__x86_64__)
@@ -174,6 +176,60 @@ PLAIT_INLINE void transpose(Quad (&rows)[4]) {
   rows[1] = __builtin_shufflevector(ab_low, cd_low, 2, 3, 6, 7);
   rows[2] = __builtin_shufflevector(ab_high, cd_high, 0, 1, 4, 5);
   rows[3] = __builtin_shufflevector(ab_high, cd_high, 2, 3, 6, 7);
+}
+
+// Lane i of the result is lane pick(i) of `a` and `b` laid end to end.
+template <auto pick, class V, size_t... lane>
+PLAIT_INLINE V shuffle(V a, V b, std::index_sequence<lane...>) {
+  return __builtin_shufflevector(a, b, pick(lane)...);
+}
+constexpr std::make_index_sequence<lanes> each_lane;
+
+template <size_t distance>
+constexpr size_t partner(size_t lane) { return lane ^ distance; }
+template <size_t distance>
+constexpr size_t first_blocks(size_t lane) { return lane & distance ? lanes + lane - distance : lane; }
+template <size_t distance>
+constexpr size_t second_blocks(size_t lane) { return first_blocks<distance>(lane) + distance; }
+
+template <size_t distance = lanes / 2>
+PLAIT_INLINE float across(Vec v, auto combine) {
+  if constexpr (distance == 0) {
+    return v[0];
+  } else {
+    return across<distance / 2>(combine(v, shuffle<partner<distance>>(v, v, each_lane)), combine);
+  }
+}
+
+PLAIT_INLINE float largest_lane(Vec v) {
+  return across(v, [](Vec a, Vec b) { return larger(a, b); });
+}
+
+// Transposes a square of vectors, by swapping ever smaller blocks across the diagonal.
+template <size_t distance = lanes / 2, class V>
+PLAIT_INLINE void transpose_square(V (&rows)[lanes]) {
+#pragma GCC unroll 16
+  for (size_t i = 0; i < lanes; ++i) {
+    if (i & distance) continue;
+    const V a = rows[i], b = rows[i | distance];
+    rows[i] = shuffle<first_blocks<distance>>(a, b, each_lane);
+    rows[i | distance] = shuffle<second_blocks<distance>>(a, b, each_lane);
+  }
+  if constexpr (distance > 1) transpose_square<distance / 2>(rows);
+}
+
+// Gives store(j, column j) the first `columns` columns of the square whose rows are load(i). The
+// rows from `rows` on are zeros.
+PLAIT_INLINE void transpose_part(size_t rows, size_t columns, auto load, auto store) {
+  using V = decltype(load(0));
+  V square[lanes];
+#pragma GCC unroll 16
+  for (size_t i = 0; i < lanes; ++i) square[i] = i < rows ? load(i) : V{};
+  transpose_square(square);
+#pragma GCC unroll 16
+  for (size_t j = 0; j < lanes; ++j) {
+    if (j < columns) store(j, square[j]);
+  }
 }
 
 // Sums term(vector) over `count` elements: in floats within a block, and in doubles across them.

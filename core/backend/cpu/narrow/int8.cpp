@@ -7,37 +7,36 @@ namespace {
 
 // Code c of an input stands for (c - zero) * step.
 struct InputScale {
-  float step;
+  float step, inverse;
   int32_t zero;
 };
 
-// Gives x * weights seven-bit codes that span its range and zero. A row with NaN or infinity in it
-// gets a step of NaN, so that all of its results are NaN.
-InputScale quantize(const float* x, const float* weights, size_t count, uint8_t* __restrict codes) {
+// The seven-bit codes of x * weights span its range and zero. A row with NaN or infinity in it gets
+// a step of NaN, so that all of its results are NaN. Meanwhile the row `next` is fetched.
+PLAIT_INLINE InputScale scale_of(const float* x, const float* weights, size_t count, const float* next) {
   Vec low{}, high{}, nan_if_not_finite{};
   for_each_vector(count, [&](auto vector) __attribute__((always_inline)) {
+    __builtin_prefetch(next + vector.at);
     const Vec value = vector.load(x) * vector.load(weights);
     low = smaller(value, low), high = larger(value, high);
     nan_if_not_finite = Vec(Bits(nan_if_not_finite) | Bits(value - value));
   });
-  if (total(nan_if_not_finite) != 0) {
-    __builtin_memset(codes, 0, count);
-    return {__builtin_nanf(""), 0};
-  }
-  float lowest = 0, highest = 0;
-  for (size_t lane = 0; lane < lanes; ++lane) {
-    lowest = low[lane] < lowest ? low[lane] : lowest;
-    highest = high[lane] > highest ? high[lane] : highest;
-  }
+  if (total(nan_if_not_finite) != 0) return {__builtin_nanf(""), 0, 0};
+  const float lowest = -largest_lane(-low), highest = largest_lane(high);
   // Rounding `zero` can shift the codes by half a step, so one step is left spare.
   constexpr float steps = Int8Matrix::largest_input_code - 1;
   const float step = highest / steps - lowest / steps;
   const float inverse = step < __FLT_MIN__ ? 0 : 1 / step;
-  const auto zero = int32_t(0.5f - lowest * inverse);
-  const float shift = float(zero) + 0.5f;
-  for (size_t k = 0; k < count; ++k)
-    codes[k] = uint8_t(int32_t(x[k] * weights[k] * inverse + shift));
-  return {step, zero};
+  return {step, inverse, int32_t(0.5f - lowest * inverse)};
+}
+
+PLAIT_INLINE void quantize(const float* x, const float* weights, size_t count, InputScale scale,
+                           uint8_t* __restrict codes) {
+  if (scale.step != scale.step) return void(__builtin_memset(codes, 0, count));
+  const float shift = float(scale.zero) + 0.5f;
+  for (size_t k = 0; k < count; ++k) {
+    codes[k] = uint8_t(int32_t(x[k] * weights[k] * scale.inverse + shift));
+  }
 }
 
 // With `short_sums`, a whole group of rows is summed in 16 bits before the sums are widened.
@@ -72,10 +71,16 @@ struct Int8 {
   }
 
   void encode_left(Range rows, uint32_t* left) {
+    const auto row = [&](size_t i) {
+      return product.left[rows.first + min(i, rows.count - 1)] + inner.first;
+    };
+    const float* weights = matrix.row_scales + inner.first;
+    scales[0] = scale_of(row(0), weights, inner.count, row(1));
     for (size_t i = 0; i < rows.count; ++i) {
+      // A scale ends in slow divisions, so it is begun a row early.
+      if (i + 1 < rows.count) scales[i + 1] = scale_of(row(i + 1), weights, inner.count, row(i + 2));
       auto* codes = reinterpret_cast<uint8_t*>(left + i * left_stride);
-      scales[i] = quantize(product.left[rows.first + i] + inner.first,
-                           matrix.row_scales + inner.first, inner.count, codes);
+      quantize(row(i), weights, inner.count, scales[i], codes);
       __builtin_memset(codes + inner.count, 0, Int8Matrix::group_rows);
     }
     column_sums = matrix.column_sums + inner.first / Int8Matrix::block_rows * matrix.padded_columns;

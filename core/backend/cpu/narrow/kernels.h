@@ -7,13 +7,9 @@
 
 namespace plait {
 
-// A packed bfloat16 matrix lies in panels as an Int8Matrix does, with two rows in each word. Its
-// rows are padded to whole groups of this many.
-inline constexpr size_t bfloat16_group_rows = 8;
-
+// A packed bfloat16 matrix lies in panels as an Int8Matrix does, with two rows in each word.
 static constexpr size_t bfloat16_panel_words(size_t rows) {
-  const size_t groups = (rows + bfloat16_group_rows - 1) / bfloat16_group_rows;
-  return groups * bfloat16_group_rows / 2 * Int8Matrix::panel_columns;
+  return (rows + 1) / 2 * Int8Matrix::panel_columns;
 }
 
 struct Bfloat16Kernels {
