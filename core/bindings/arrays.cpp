@@ -64,6 +64,20 @@ std::shared_ptr<Array> from_numpy(nb::handle given) {
   return copy;
 }
 
+std::shared_ptr<Array> from_integers(nb::handle sequence) {
+  // A copy, since another thread could change a list.
+  const nb::object items = checked(PySequence_Tuple(sequence.ptr()));
+  std::vector<int64_t> values(size_t(PyTuple_GET_SIZE(items.ptr())));
+  for (size_t at = 0; at < values.size(); ++at) {
+    PyObject* item = PyTuple_GET_ITEM(items.ptr(), at);
+    if (!PyLong_CheckExact(item)) return nullptr;
+    int overflow = 0;
+    values[at] = PyLong_AsLongLongAndOverflow(item, &overflow);
+    if (overflow) return nullptr;
+  }
+  return Array::from_host(Type(Shape{int64_t(values.size())}, DType::int64), values.data());
+}
+
 nb::object to_numpy(std::shared_ptr<Array> array, bool writable) {
   array = on_device(decoded(std::move(array)), host());
   return writable ? share<>(std::move(array)) : share<nb::ro>(std::move(array));

@@ -195,6 +195,10 @@ void bind_handle(nb::module_& module) {
   module.def("constant", [](nb::handle type, nb::handle array) {
     return Handle::make(Handle::checked_class(type), from_numpy(array));
   });
+  module.def("integers", [](nb::handle type, nb::handle sequence) -> nb::object {
+    std::shared_ptr<Array> array = from_integers(sequence);
+    return array ? Handle::make(Handle::checked_class(type), std::move(array)) : nb::none();
+  });
   module.def("zeros", [](nb::handle type, nb::handle like) {
     const Type& shaped = Handle::of(like).type();
     return Handle::make(Handle::checked_class(type),

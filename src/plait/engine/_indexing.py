@@ -18,8 +18,10 @@ _take = operation("take", wrap_negative=True, name="index")
 
 
 def index(x: "Tensor", key: Any) -> "Tensor":
-    if type(key) is slice and x.ndim == 1:
+    if type(key) is slice and x._shape:
         return _slice(x, [key])
+    if type(key) is list and (key := _entry(key))._dtype != BOOL:
+        return _take(x, key)
     given = [_entry(entry) for entry in (key if isinstance(key, tuple) else (key,))]
     if any(map(_is_mask, given)):
         given = _without_masks(given, x.shape)
@@ -98,10 +100,16 @@ def _without_ellipsis(entries: list[Any], shape: tuple[int, ...]) -> list[Any]:
 
 
 def _slice(x: "Tensor", entries: list[Any]) -> "Tensor":
-    axes = zip(x.shape, _layout.strides_of(x.shape), strict=True)
-    offset, shape, strides = 0, [], []
+    """The axes beyond the last entry stay whole."""
+    lengths, steps = x._shape, _layout.strides_of(x._shape)
+    axis, offset, shape, strides = 0, 0, [], []
     for entry in entries:
-        length, stride = (1, 0) if entry is None else next(axes)
+        if entry is None:
+            shape.append(1)
+            strides.append(0)
+            continue
+        length, stride = lengths[axis], steps[axis]
+        axis += 1
         if isinstance(entry, int):
             if not -length <= entry < length:
                 raise IndexError(
@@ -110,13 +118,13 @@ def _slice(x: "Tensor", entries: list[Any]) -> "Tensor":
             offset += entry % length * stride
             continue
         try:
-            chosen = range(length) if entry is None else range(length)[entry]
+            chosen = range(length)[entry]
         except (TypeError, ValueError) as error:
             raise type(error)(f"[index] {error}, got {entry}") from None
         offset += chosen.start * stride
         shape.append(len(chosen))
         strides.append(chosen.step * stride if len(chosen) > 1 else 0)
-    return _layout.strided(x, offset, shape, strides)
+    return _layout.strided(x, offset, [*shape, *lengths[axis:]], [*strides, *steps[axis:]])
 
 
 @functools.lru_cache(16)

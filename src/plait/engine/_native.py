@@ -39,11 +39,9 @@ def as_tensor(owner: str, value: Any) -> "Tensor":
 
 def as_indices(owner: str, value: Any) -> "Tensor":
     """As `as_tensor`, but quick for a list of integers, which an empty list is taken to be."""
-    if isinstance(value, _LISTS) and set(map(type, value)) <= {int}:
-        try:
-            return _core.constant(frontend.tensor_class, np.array(value, np.int64))
-        except OverflowError:
-            raise IndexError(
-                f"[{owner}] expected integers that fit int64, got {describe(value)}"
-            ) from None
+    if isinstance(value, _LISTS):
+        if (indices := _core.integers(frontend.tensor_class, value)) is not None:
+            return indices
+        if set(map(type, value)) == {int}:
+            raise IndexError(f"[{owner}] expected integers that fit int64, got {describe(value)}")
     return as_tensor(owner, value)
