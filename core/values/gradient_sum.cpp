@@ -69,7 +69,12 @@ GradientTerm sum_by_row(std::vector<RowTerm>& rows, size_t width, Device& device
 
 }  // namespace
 
-GradientTerm add_terms(std::span<const GradientTerm> terms) {
+GradientTerm add_terms(std::span<const GradientTerm> given) {
+  std::vector<GradientTerm> terms(given.begin(), given.end());
+  for (GradientTerm& term : terms) {
+    term.rows = on_device(std::move(term.rows), host());
+    term.values = on_device(std::move(term.values), given[0].values->device);
+  }
   std::vector<RowTerm> rows;
   const size_t width = list_rows(terms, rows);
   const auto whole = std::ranges::find(terms, nullptr, &GradientTerm::rows);

@@ -132,7 +132,7 @@ class TrainerStep {
       if (state.is_none()) {
         nb::list zeros;
         while (zeros.size() < state_count) {
-          zeros.append(Handle::make(tensor_class, Array::zeros(weights.type)));
+          zeros.append(Handle::make(tensor_class, Array::zeros(weights.type, weights.device())));
         }
         states[member.parameter] = state = zeros;
       }

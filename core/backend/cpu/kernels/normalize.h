@@ -76,7 +76,8 @@ void standardize(const float* x, float* y, float* saved, float epsilon, size_t r
       for_each_vector(width, [&](auto vector) { vector.store(y + i * width, term(vector)); });
       squares = sum_squares(y + i * width, width);
     }
-    saved[i * Normalize::saved_per_row] = float(1 / __builtin_sqrt(squares / double(width) + epsilon));
+    saved[i * Normalize::saved_per_row] =
+        float(1 / __builtin_sqrt(squares / double(width) + epsilon));
   }
   for (size_t i = 0; i < rows; ++i, y += width) {
     const auto term = centred(i, rest[i]);

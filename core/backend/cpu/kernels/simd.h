@@ -186,11 +186,17 @@ PLAIT_INLINE V shuffle(V a, V b, std::index_sequence<lane...>) {
 constexpr std::make_index_sequence<lanes> each_lane;
 
 template <size_t distance>
-constexpr size_t partner(size_t lane) { return lane ^ distance; }
+constexpr size_t partner(size_t lane) {
+  return lane ^ distance;
+}
 template <size_t distance>
-constexpr size_t first_blocks(size_t lane) { return lane & distance ? lanes + lane - distance : lane; }
+constexpr size_t first_blocks(size_t lane) {
+  return lane & distance ? lanes + lane - distance : lane;
+}
 template <size_t distance>
-constexpr size_t second_blocks(size_t lane) { return first_blocks<distance>(lane) + distance; }
+constexpr size_t second_blocks(size_t lane) {
+  return first_blocks<distance>(lane) + distance;
+}
 
 template <size_t distance = lanes / 2>
 PLAIT_INLINE float across(Vec v, auto combine) {

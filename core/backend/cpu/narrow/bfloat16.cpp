@@ -64,7 +64,8 @@ void pack_rows(const Matrix matrix, Range rows, Range columns, uint32_t* panels,
   }
 }
 
-void pack_transposed(const Matrix matrix, Range rows, Range columns, uint32_t* panels, size_t stride) {
+void pack_transposed(const Matrix matrix, Range rows, Range columns, uint32_t* panels,
+                     size_t stride) {
   const size_t depth = divide_up(rows.count, 2);
   for (size_t at = 0; at < columns.count; at += lanes) {
     const size_t column = columns.first + at;
@@ -87,7 +88,8 @@ void pack_transposed(const Matrix matrix, Range rows, Range columns, uint32_t* p
 
 // Writes the panels of a part of the matrix. The last is padded with zeros to a whole vector.
 void pack_part(const Matrix& matrix, Range rows, Range columns, uint32_t* panels, size_t stride) {
-  (matrix.layout == Matrix::transposed ? pack_transposed : pack_rows)(matrix, rows, columns, panels, stride);
+  (matrix.layout == Matrix::transposed ? pack_transposed : pack_rows)(matrix, rows, columns, panels,
+                                                                      stride);
 }
 
 void pack(const Matrix& matrix, uint32_t* packed) {
@@ -144,7 +146,8 @@ struct Bfloat16 {
         transpose_part(
             depth - word, rows.count - vector.at,
             [&](size_t k) __attribute__((always_inline)) {
-              return interleaved(column(2 * k), 2 * (word + k) + 1 < count ? column(2 * k + 1) : Vec{});
+              return interleaved(column(2 * k),
+                                 2 * (word + k) + 1 < count ? column(2 * k + 1) : Vec{});
             },
             [&](size_t i, Bits words) {
               store_words(left + (vector.at + i) * left_stride + word, words);

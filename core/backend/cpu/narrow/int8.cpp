@@ -13,7 +13,8 @@ struct InputScale {
 
 // The seven-bit codes of x * weights span its range and zero. A row with NaN or infinity in it gets
 // a step of NaN, so that all of its results are NaN. Meanwhile the row `next` is fetched.
-PLAIT_INLINE InputScale scale_of(const float* x, const float* weights, size_t count, const float* next) {
+PLAIT_INLINE InputScale scale_of(const float* x, const float* weights, size_t count,
+                                 const float* next) {
   Vec low{}, high{}, nan_if_not_finite{};
   for_each_vector(count, [&](auto vector) __attribute__((always_inline)) {
     __builtin_prefetch(next + vector.at);
@@ -78,7 +79,8 @@ struct Int8 {
     scales[0] = scale_of(row(0), weights, inner.count, row(1));
     for (size_t i = 0; i < rows.count; ++i) {
       // A scale ends in slow divisions, so it is begun a row early.
-      if (i + 1 < rows.count) scales[i + 1] = scale_of(row(i + 1), weights, inner.count, row(i + 2));
+      if (i + 1 < rows.count)
+        scales[i + 1] = scale_of(row(i + 1), weights, inner.count, row(i + 2));
       auto* codes = reinterpret_cast<uint8_t*>(left + i * left_stride);
       quantize(row(i), weights, inner.count, scales[i], codes);
       __builtin_memset(codes + inner.count, 0, Int8Matrix::group_rows);

@@ -31,7 +31,9 @@ PLAIT_INLINE Bits load_words(const uint32_t* from) {
   return words;
 }
 
-PLAIT_INLINE void store_words(uint32_t* to, Bits words) { __builtin_memcpy(to, &words, sizeof words); }
+PLAIT_INLINE void store_words(uint32_t* to, Bits words) {
+  __builtin_memcpy(to, &words, sizeof words);
+}
 
 PLAIT_INLINE Bits splat_word(uint32_t word) { return word - Bits{}; }
 
