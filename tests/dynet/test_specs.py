@@ -67,7 +67,7 @@ PLAIN = [
 
 
 @pytest.mark.parametrize("protocol", [0, 2, 4, 5])
-@pytest.mark.parametrize("value", PLAIN, ids=repr)
+@pytest.mark.parametrize("value", PLAIN)
 def test_plain_objects_load_without_running_their_code(value, protocol):
     if protocol == 0 and isinstance(value, Slotted):
         protocol = 3  # Earlier ones cannot hold slots.

@@ -13,8 +13,9 @@ namespace plait::cuda {
   X(fill)                                                                                \
   X(sum)                                                                                 \
   X(gather)                                                                              \
-  X(scatter) X(reduce) X(scan) X(sort) X(sum_squares) X(normalize) X(normalize_backward) \
-      X(product) X(map_floats) X(map_integers) X(update)
+  X(scatter)                                                                             \
+  X(reduce) X(scan) X(sort) X(sum_squares) X(normalize) X(normalize_backward) X(product) \
+      X(map_floats) X(map_integers) X(update)
 
 using Kernel = CUfunc_st*;
 

@@ -25,7 +25,7 @@ def stored_arrays(parameters: Mapping[str, Parameter]) -> dict[str, Array]:
     """The parameters' weights at one moment, in the form that they are stored in."""
     plain = {name: p for name, p in parameters.items() if not isinstance(p, Int8Parameter)}
     floats = dict(zip(plain, read_weights(plain.values()), strict=True))
-    arrays = {}
+    arrays: dict[str, Array] = {}
     for name, parameter in parameters.items():
         if isinstance(parameter, Int8Parameter):
             arrays.update(zip([name, *_scale_names(name)], parameter.stored(), strict=True))

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Iterable, Iterator, MappingView, Set
+from collections.abc import Iterable, Iterator, Set, ValuesView
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -102,7 +102,7 @@ def index_constant(owner: str, given: Any, limit: int, stride: int = 0) -> "Expr
 
 def listed(given: Any) -> Any:
     """A list in place of an iterable that NumPy does not look into."""
-    return list(given) if isinstance(given, Iterator | Set | MappingView) else given
+    return list(given) if isinstance(given, Iterator | Set | ValuesView) else given
 
 
 def as_floats(owner: str, given: Any) -> Array:

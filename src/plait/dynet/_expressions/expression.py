@@ -1,6 +1,7 @@
 """DyNet's `Expression`. Like `Tensor`, it is a native handle to a node of a graph."""
 
 import array
+from collections.abc import Callable
 from typing import Any, NoReturn, Self
 
 import numpy as np
@@ -51,7 +52,9 @@ def _slice_axes(x: "Expression", bounds: list[tuple[int | None, ...]]) -> "Expre
     return sliced("index", x, [slice(*each) for each in bounds])
 
 
-def _operator(name: str, native: "_core.Operation[Expression]", arity: int = 2) -> Any:
+def _operator(
+    name: str, native: "_core.Operation[Expression]", arity: int = 2
+) -> Callable[..., "Expression"]:
     """A native operation as a method, which like any function has a name."""
 
     def method(*operands: object) -> "Expression":

@@ -194,15 +194,15 @@ class Parameters(ParameterBase):
         self._assign(values.T)
 
     def clip_inplace(self, left: float, right: float) -> None:
-        bounds = [as_number("clip_inplace", "a bound", bound) for bound in (left, right)]
-        self._assign(self._read().clip(*bounds))
+        low, high = (as_number("clip_inplace", "a bound", bound) for bound in (left, right))
+        self._assign(self._read().clip(low, high))
 
 
 class LookupParameters(ParameterBase):
     _is_table = True
 
     @shortcut(_lookup, 2)
-    def __getitem__(self, index: int) -> Expression:
+    def __getitem__(self, index: int) -> Expression:  # type: ignore[override]
         return _lookup(self, as_index("lookup", index))
 
     def __len__(self) -> int:

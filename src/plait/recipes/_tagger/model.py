@@ -50,7 +50,7 @@ class Network(nn.Module):
         # These start at zero: most features are too rare for training to undo a random start.
         self.embed_clue.weight.assign(np.zeros(self.embed_clue.weight.shape))
         self.speller = nn.LSTM(letter_width, spelling_width, bidirectional=True)
-        self.context = encoder and Context(encoder, 2 * width)
+        self.context = Context(encoder, 2 * width) if encoder else None
         self.reader = nn.LSTM(word_width + (2 * width if encoder else 0), width, bidirectional=True)
         self.rereader = nn.LSTM(2 * width, width, bidirectional=True)
         self.head = nn.Linear(2 * width, len(vocabulary.tags))

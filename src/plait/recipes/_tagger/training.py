@@ -55,7 +55,7 @@ def _optimizer(model: Network) -> plait.optim.Optimizer:
 
     slow = set(inside("context."))
     encoder_rate = _ENCODER_RATE * min(1, 384 / context.encoder.width) ** 2
-    groups = [
+    groups: list[dict[str, object]] = [
         {"params": [parameter for parameter in model.parameters() if parameter not in slow]},
         {"params": inside("context.project."), "lr": _PROJECTION_RATE},
         {"params": inside("context.encoder."), "lr": encoder_rate},
