@@ -1,6 +1,7 @@
 #include "base/workers.h"
 
 #include <sched.h>
+#include <signal.h>
 
 #include <algorithm>
 #include <array>
@@ -107,6 +108,10 @@ class Workers {
   }
 
   void serve() {
+    // A signal that lands here would not interrupt the thread that has Python's handlers.
+    sigset_t all;
+    sigfillset(&all);
+    pthread_sigmask(SIG_BLOCK, &all, nullptr);
     const FlushDenormals flush;
     for (uint64_t seen = 0;;) {
       wait_for_post_after(seen);

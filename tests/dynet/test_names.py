@@ -9,7 +9,7 @@ import plait.dynet as dy
 
 # These have a default for an argument that DyNet requires.
 MORE_LENIENT = ("update_epoch", "Parameters.populate")
-WITH_TRUST = ("load", "load_generator")
+WITH_MORE_ARGUMENTS = ("load", "load_generator", "renew_cg")
 MODULES = {"dynet_config", "np", "os", "pickle", "sys"}  # Which DyNet's `import *` brings too.
 NAMES = Path(__file__).with_name("names.txt").read_text().split()
 
@@ -22,6 +22,8 @@ def test_every_name_is_there_and_exported():
 
 def test_arguments_have_dynets_names_and_defaults(oracle):
     compared = [
-        name for name in NAMES if not name.endswith(MORE_LENIENT) and name not in WITH_TRUST
+        name
+        for name in NAMES
+        if not name.endswith(MORE_LENIENT) and name not in WITH_MORE_ARGUMENTS
     ]
     assert programs.signatures(dy, compared) == oracle.run(programs.signatures, compared)

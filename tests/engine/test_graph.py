@@ -168,7 +168,7 @@ def test_kernel_calls_follow_the_depth_of_the_trees_and_not_their_number():
 
 def test_without_batching_each_node_is_a_call():
     nodes, kernel_calls = encode_trees(20, batching=False)
-    assert nodes == kernel_calls == encode_trees(20).nodes
+    assert nodes == kernel_calls == encode_trees(20, passes=False).nodes
 
 
 def test_work_that_no_recurrence_waits_for_runs_as_one_product():

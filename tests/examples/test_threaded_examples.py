@@ -56,7 +56,11 @@ def test_the_parser_learns_real_sentences(tmp_path):
     ("text", "complaint"),
     [
         ("", ": expected sentences, got none"),
-        (SENTENCE.replace("\t", " "), ", line 1: expected 10 columns between tabs, got 1"),
+        (
+            SENTENCE.replace("\t", " "),
+            ", line 1: expected 10 columns between tabs, got 1; "
+            "it seems to have spaces in place of tabs",
+        ),
         (SENTENCE * 2, ", line 4: expected word 4 or a blank line, got the ID '1'"),
         (SENTENCE.replace("\t0\t", "\t_\t"), ", line 2: expected a head's number, got '_'"),
     ],

@@ -90,11 +90,18 @@ def interrupt(run, delay, path):
     run.check()
 
 
+def exit_if_still_here_after(seconds):
+    # The watchdog is a new thread. CPython 3.11 may overlook an alarm that such a thread receives.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGALRM])
+    faulthandler.dump_traceback_later(seconds, exit=True)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
+
+
 def main(count):
     chance = random.Random(0)
     with tempfile.TemporaryDirectory() as folder:
         for number in range(count):
-            faulthandler.dump_traceback_later(60, exit=True)
+            exit_if_still_here_after(60)
             if number % 300 == 0:  # Before rounding errors add up.
                 runs = [Native(), Native(hogwild=True), Dynet()]
             run = runs[number % 3]

@@ -4,7 +4,7 @@
 
 #include "base/error.h"
 // CMake makes this from kernels/. It defines `shared_source` and `kernel_source`.
-#include "cuda_sources.h"
+#include "backend/cuda/sources.h"  // CMake writes it, from kernels/.
 
 namespace plait::cuda {
 namespace {

@@ -1,6 +1,6 @@
 // DyNet's programs pass numbers in short lists, for which NumPy costs more than the operation does.
 // These read the common forms. They give None for anything else, which Python converts or refuses.
-#include "bindings/bind.h"
+#include "bindings/module/bind.h"
 #include "bindings/recording.h"
 
 namespace plait {

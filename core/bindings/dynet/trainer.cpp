@@ -8,8 +8,8 @@
 #include "base/error.h"
 #include "base/process.h"
 #include "bindings/arrays.h"
-#include "bindings/bind.h"
 #include "bindings/handle.h"
+#include "bindings/module/bind.h"
 #include "graph/trace.h"
 #include "values/update.h"
 

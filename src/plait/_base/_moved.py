@@ -60,7 +60,7 @@ MOVED = {
     "plait.engine._checks": "plait._base._checks",
     "plait.engine._locks": "plait._base._locks",
     "plait.engine._machine": "plait._base._machine",
-    "plait.engine._rank": "plait._base._rank",
+    "plait.engine._rank": "plait.cluster._training.collectives",
     "plait.engine._saving": "plait.saving._files",
     "plait.nn._vector_files": "plait.io._vector_files",
     "plait.pserver._barrier": "plait.pserver._server.barrier",

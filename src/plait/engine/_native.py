@@ -1,6 +1,7 @@
 """The native API's way into the core."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from plait._base import as_array, describe
 if TYPE_CHECKING:
     from plait.engine._tensor import Tensor
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 _LISTS = (list, tuple, range)
 
 
@@ -45,3 +47,30 @@ def as_indices(owner: str, value: Any) -> "Tensor":
         if set(map(type, value)) == {int}:
             raise IndexError(f"[{owner}] expected integers that fit int64, got {describe(value)}")
     return as_tensor(owner, value)
+
+
+def shortcut(operation: "_core.Operation[Any]", arity: int = 1) -> Callable[[_Function], _Function]:
+    """A decorator that spares a hot function its Python frame, when given `arity` operands.
+
+    That call goes straight to the operation. Any other, and any that the operation refuses, runs
+    the function as written, which therefore must do all that the operation does.
+    """
+    return lambda function: _core.shortcut(operation, function, arity, False, ())
+
+
+def list_shortcut(
+    operation: "_core.Operation[Any]", order: Sequence[int] = (), one_batch: bool = False
+) -> Callable[[_Function], _Function]:
+    """A shortcut for a call with one list: of any number of operands, or those `order` picks.
+
+    With `one_batch`, it is tried only on operands that agree in rank and in their first axis. That
+    spares the function's other calls the cost of a native exception.
+    """
+    return lambda function: _core.shortcut(operation, function, len(order), True, order, one_batch)
+
+
+def layer_shortcut(
+    operation: "_core.Operation[Any]", *operands: int | str
+) -> Callable[[_Function], _Function]:
+    """A shortcut for a method of one argument, `1`, whose other operands are named attributes."""
+    return lambda function: _core.shortcut(operation, function, 2, False, operands)

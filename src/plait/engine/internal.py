@@ -16,7 +16,15 @@ from plait.engine._graph import (
 )
 from plait.engine._indexing import pick_along_axis, positions
 from plait.engine._layout import as_shape, strides_of
-from plait.engine._native import as_indices, as_tensor, frontend, operation
+from plait.engine._native import (
+    as_indices,
+    as_tensor,
+    frontend,
+    layer_shortcut,
+    list_shortcut,
+    operation,
+    shortcut,
+)
 from plait.engine._parameter import Int8Parameter, int8_storage, read_weights
 from plait.engine._random import (
     Stream,
@@ -26,7 +34,6 @@ from plait.engine._random import (
     weight_generator,
 )
 from plait.engine._reductions import Axes, axis_numbers, power_norm
-from plait.engine._shortcuts import layer_shortcut, list_shortcut, shortcut
 from plait.engine._tensor import TensorLike
 from plait.engine._tracing import leaves_of
 from plait.engine._watching import Watched

@@ -3,7 +3,7 @@
 #include <nanobind/stl/string.h>
 
 #include "base/error.h"
-#include "bindings/bind.h"
+#include "bindings/module/bind.h"
 #include "memory/pool.h"
 
 namespace plait {

@@ -5,8 +5,8 @@
 #include "backend/int8_matrix.h"
 #include "base/error.h"
 #include "bindings/arrays.h"
-#include "bindings/bind.h"
 #include "bindings/handle.h"
+#include "bindings/module/bind.h"
 #include "graph/trace.h"
 #include "values/update.h"
 

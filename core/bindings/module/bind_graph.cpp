@@ -5,9 +5,9 @@
 
 #include "base/error.h"
 #include "bindings/arrays.h"
-#include "bindings/bind.h"
 #include "bindings/export.h"
 #include "bindings/handle.h"
+#include "bindings/module/bind.h"
 #include "bindings/recording.h"
 
 namespace plait {

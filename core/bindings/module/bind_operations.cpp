@@ -5,8 +5,8 @@
 #include <structmember.h>
 
 #include "base/error.h"
-#include "bindings/bind.h"
 #include "bindings/custom.h"
+#include "bindings/module/bind.h"
 #include "bindings/shortcut.h"
 #include "ops/registry.h"
 

@@ -2,7 +2,7 @@
 
 #include <unordered_map>
 
-#include "bindings/bind.h"
+#include "bindings/module/bind.h"
 #include "graph/trace.h"
 
 namespace plait {

@@ -11,9 +11,9 @@ import plait
 from plait import _core
 
 KERNEL_TESTS = [
-    "tests/engine/test_products.py",
+    "tests/kernels/test_products.py",
     "tests/engine/test_random_graphs.py",
-    "tests/ops/test_extremes.py",
+    "tests/kernels/test_extremes.py",
     "tests/optim/test_rules.py",
     "tests/ops/test_operations.py::test_value",
 ]

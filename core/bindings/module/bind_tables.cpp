@@ -6,7 +6,7 @@
 
 #include <cmath>
 
-#include "bindings/bind.h"
+#include "bindings/module/bind.h"
 #include "tables/row_store.h"
 
 namespace plait::tables {

@@ -4,9 +4,9 @@
 #include "backend/cpu/dispatch.h"
 #include "backend/cpu/narrow/kernels.h"
 #include "base/workers.h"
-#include "bindings/bind.h"
 #include "bindings/compile/compiled.h"
 #include "bindings/handle.h"
+#include "bindings/module/bind.h"
 
 NB_MODULE(_core, module) {
   using namespace plait;
