@@ -6,7 +6,19 @@
 namespace plait {
 namespace {
 
-constexpr size_t dot_columns = 4;
+// A tile's sums fill most of the registers: there are 32 with AVX-512, and otherwise 16.
+constexpr size_t dot_rows = lanes == 16 ? 6 : 3, dot_columns = 4;
+
+// Adds the lanes that are `distance` apart. The results from `a` and from `b` take turns.
+template <size_t distance>
+PLAIT_INLINE Vec add_pairs(Vec a, Vec b) {
+  return shuffle<first_blocks<distance>>(a, b, each_lane) +
+         shuffle<second_blocks<distance>>(a, b, each_lane);
+}
+
+PLAIT_INLINE Quad totals_of(const Vec (&sums)[4]) {
+  return fold(add_pairs<2>(add_pairs<1>(sums[0], sums[1]), add_pairs<1>(sums[2], sums[3])));
+}
 
 template <size_t rows>
 PLAIT_INLINE void dot_products(const Gemm& product, size_t top, size_t left, size_t width,
@@ -20,23 +32,24 @@ PLAIT_INLINE void dot_products(const Gemm& product, size_t top, size_t left, siz
   }
   Vec sums[rows][dot_columns] = {};
   for_each_vector(inner, [&](auto vector) __attribute__((always_inline)) {
-    Vec x[rows];
-#pragma GCC unroll 4
-    for (size_t i = 0; i < rows; ++i) x[i] = vector.load(row[i]);
+    Vec w[dot_columns];
 #pragma GCC unroll 4
     for (size_t j = 0; j < dot_columns; ++j) {
       if (rows > 1) __builtin_prefetch(column[j] + vector.at + dot_columns * stride);
-      const Vec w = vector.load(column[j]);
+      w[j] = vector.load(column[j]);
+    }
+#pragma GCC unroll 6
+    for (size_t i = 0; i < rows; ++i) {
+      Vec x = vector.load(row[i]);
+#if defined(__AVX512F__)
+      asm("" : "+v"(x));  // GCC would otherwise load it again for each column.
+#endif
 #pragma GCC unroll 4
-      for (size_t i = 0; i < rows; ++i) sums[i][j] += x[i] * w;
+      for (size_t j = 0; j < dot_columns; ++j) sums[i][j] += x * w[j];
     }
   });
-#pragma GCC unroll 4
-  for (size_t i = 0; i < rows; ++i) {
-    Quad parts[4] = {fold(sums[i][0]), fold(sums[i][1]), fold(sums[i][2]), fold(sums[i][3])};
-    transpose(parts);
-    dots[i] = (parts[0] + parts[1]) + (parts[2] + parts[3]);
-  }
+#pragma GCC unroll 6
+  for (size_t i = 0; i < rows; ++i) dots[i] = totals_of(sums[i]);
 }
 
 // Long sums are taken in pieces, whose totals add in doubles, so that rounding does not build up.
@@ -61,7 +74,7 @@ PLAIT_INLINE void dot_tile(const Gemm& product, size_t top, size_t left, size_t 
   } else {
     long_dot_products(product, top, left, width, all_dots);
   }
-#pragma GCC unroll 4
+#pragma GCC unroll 6
   for (size_t i = 0; i < rows; ++i) {
     Quad dots = all_dots[i];
     const float* addend = product.addend[top + i];
@@ -77,13 +90,16 @@ PLAIT_INLINE void dot_tile(const Gemm& product, size_t top, size_t left, size_t 
   }
 }
 
+template <size_t rows = dot_rows>
+PLAIT_INLINE void dot_tiles(const Gemm& product, size_t top, size_t bottom, size_t left,
+                            size_t width) {
+  for (; top + rows <= bottom; top += rows) dot_tile<rows>(product, top, left, width);
+  if constexpr (rows > 1) dot_tiles<rows - 1>(product, top, bottom, left, width);
+}
+
 void multiply_by_dots(const Gemm& product, Window window) {
   for (size_t left = window.left; left < window.right; left += dot_columns) {
-    const size_t width = min(dot_columns, window.right - left);
-    size_t top = window.top;
-    for (; top + 3 <= window.bottom; top += 3) dot_tile<3>(product, top, left, width);
-    if (window.bottom - top == 2) dot_tile<2>(product, top, left, width);
-    if (window.bottom - top == 1) dot_tile<1>(product, top, left, width);
+    dot_tiles(product, window.top, window.bottom, left, min(dot_columns, window.right - left));
   }
 }
 
