@@ -3,6 +3,7 @@
 # usage: install.sh WHEEL_OR_URL
 set -euo pipefail
 
+root=$(realpath "$(dirname "$0")/..")
 folder=$(mktemp -d)
 trap 'rm -rf "$folder"' EXIT
 cd "$folder"
@@ -18,3 +19,20 @@ print(f"plait takes {sum(sizes.values()) / 1e6:.1f} MB installed.")
 assert sum(sizes.values()) < 10e6
 assert {"plait/py.typed", "plait/_core.pyi"} <= sizes.keys()
 PYTHON
+
+# A package that requires DyNet gets plait. nagisa has wheels only for x86-64.
+if [[ $1 == *.whl && $(uname -m) == x86_64 ]]; then
+  env/bin/pip install --quiet "$root"/stand-ins/*
+  env/bin/pip install --quiet nagisa
+  env/bin/python - <<'PYTHON'
+import importlib.metadata
+
+import dynet
+import nagisa
+
+assert dynet.__name__ == "plait.dynet"
+assert importlib.metadata.version("dynet38").endswith("+plait")
+data = f"{nagisa.__path__[0]}/data/sample_datasets/sample"
+nagisa.fit(f"{data}.train", f"{data}.dev", f"{data}.test", "model", epoch=1)
+PYTHON
+fi

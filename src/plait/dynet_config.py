@@ -21,7 +21,7 @@ def set(
     requested_gpus: int = 0,
     gpu_mask: list[int] | None = None,
 ) -> None:
-    """Only `random_seed`, `weight_decay` and `shared_parameters` change what plait does."""
+    """`mem`, `autobatch` and `profiling` have no effect."""
     global _settings
     _settings = {
         "mem": mem,
@@ -41,7 +41,7 @@ def get() -> dict[str, Any] | None:
 
 
 def set_gpu(flag: bool = True) -> None:
-    """Note a wish for a GPU. As with DyNet built for the CPU, the work stays on the CPU."""
+    """Use a GPU if there is one. Otherwise the work stays on the CPU, with a warning."""
     global _gpu
     _gpu = flag
     if _settings is None:

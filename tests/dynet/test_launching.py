@@ -126,8 +126,8 @@ def test_forked_workers_update_shared_parameters():
 @pytest.mark.parametrize(
     ("flags", "error"),
     [
-        (["--dynet-gpus", "0"], RuntimeError),
-        (["--dynet-devices", "CPU,GPU:0"], RuntimeError),
+        (["--dynet-gpus", "-1"], ValueError),
+        (["--dynet-devices", "CPU,TPU:0"], ValueError),
         (["--dynet-seed"], ValueError),
         (["--dynet-mem", "lots"], ValueError),
         (["--dynet-weight-decay=2"], ValueError),
@@ -139,6 +139,16 @@ def test_a_bad_flag_is_named(monkeypatch, flags, error):
     monkeypatch.setattr(sys, "argv", ["program", *flags])
     with pytest.raises(error, match=flags[0].partition("=")[0]):
         dy.DynetParams().from_args()
+
+
+def test_without_a_gpu_a_flag_is_refused_and_a_call_only_warns(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    refused = python("-c", "import plait.dynet", "--dynet-gpu")
+    assert "RuntimeError: [dynet]" in refused.stderr
+    source = "import dynet_config as c; c.set_gpu(); import dynet as d; print(d.ones(1).value())"
+    warned = python("-m", "plait.dynet", "-c", source)
+    assert warned.stdout == "1.0\n"
+    assert "the program runs on the CPU" in warned.stderr
 
 
 NAGISA = """

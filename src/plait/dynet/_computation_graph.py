@@ -9,7 +9,8 @@ import numpy as np
 
 from plait import _core
 from plait._base import Array
-from plait.dynet._expressions.arguments import Dim, check_device
+from plait.dynet._expressions.arguments import Dim
+from plait.dynet._expressions.devices import check_device
 from plait.dynet._expressions.expression import Expression
 from plait.dynet._expressions.graph import (
     current_graph,

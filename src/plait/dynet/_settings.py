@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from plait import dynet_config
-from plait.dynet._expressions.arguments import as_number, as_whole, check_device
+from plait._base import CPU
+from plait.dynet._expressions import devices
+from plait.dynet._expressions.arguments import as_number, as_whole
 from plait.dynet._operations.random import reset_random_seed
 
 HAVE_CUDA = False
@@ -38,6 +40,8 @@ class DynetParams:
 
     def __init__(self) -> None:
         self._seed, self._weight_decay, self._shared_parameters = 0, 0.0, False
+        self._cards: list[str] = []
+        self._needs_cards = False  # A flag is an order. Programs make the calls just in case.
 
     def init(self) -> None:
         if process.given_params:
@@ -47,6 +51,12 @@ class DynetParams:
         self._apply()
 
     def _apply(self) -> None:
+        try:
+            devices.use_cards("dynet", self._cards)
+        except RuntimeError as error:
+            if self._needs_cards:
+                raise
+            warnings.warn(f"{error}; the program runs on the CPU", stacklevel=3)
         process.weight_decay, process.initialised = self._weight_decay, True
         process.shared_parameters = self._shared_parameters
         if self._seed:
@@ -63,11 +73,13 @@ class DynetParams:
                 self._take_flag(match[1].replace("_", "-"), value)
 
     def _take_flag(self, name: str, value: str) -> None:
-        if name in ("gpu", "gpus") or (name == "devices" and "GPU" in value):
-            raise RuntimeError(f"[dynet] expected to run on the CPU, got a GPU from --dynet-{name}")
+        self._needs_cards |= name in ("gpu", "gpus", "devices")
         readers: dict[str, Callable[[str], object]] = {
             "seed": lambda text: self.set_random_seed(int(text)),
             "weight-decay": lambda text: self.set_weight_decay(float(text)),
+            "gpu": lambda _: self.set_requested_gpus(1),
+            "gpus": lambda text: self.set_requested_gpus(int(text)),
+            "devices": self._set_devices,
             "mem": lambda text: [int(part) for part in text.split(",")],
             "autobatch": int,
             "profiling": int,
@@ -76,14 +88,22 @@ class DynetParams:
             readers.get(name, str)(value)
         except ValueError as error:
             raise ValueError(
-                f"[dynet] expected a valid number after --dynet-{name}, got {value!r}"
+                f"[dynet] expected a valid value after --dynet-{name}, got {value!r}"
             ) from error
+
+    def _set_devices(self, text: str) -> None:
+        if not re.fullmatch(r"(CPU|GPU:[0-9]+)(,(CPU|GPU:[0-9]+))*", text):
+            raise ValueError(text)
+        self._cards = [f"cuda:{card}" for card in re.findall("[0-9]+", text)]
 
     def from_config(self, conf: Mapping[str, Any]) -> None:
         """Take what `dynet_config.get()` gives. Its defaults override nothing."""
         self.set_random_seed(conf["seed"] or self._seed)
         self.set_weight_decay(conf["weight_decay"] or self._weight_decay)
         self.set_shared_parameters(conf.get("shared_params") or self._shared_parameters)
+        if not self._needs_cards:
+            self.set_requested_gpus(conf.get("requested_gpus", 0))
+            self.set_gpu_mask(conf.get("gpu_mask", []))
 
     def set_random_seed(self, random_seed: int) -> None:
         """Zero leaves the draws unseeded."""
@@ -106,13 +126,16 @@ class DynetParams:
         self._shared_parameters = bool(shared_parameters)
 
     def set_cpu_mode(self) -> None:
-        """The CPU is the only device."""
+        self._cards = []
 
     def set_requested_gpus(self, requested_gpus: int) -> None:
-        """The CPU is the only device."""
+        """If it is one, each rank of a job gets its own card."""
+        count = as_whole("set_requested_gpus", "a count", requested_gpus, 0)
+        self._cards = ["cuda"] if count == 1 else [f"cuda:{card}" for card in range(count)]
 
     def set_gpu_mask(self, gpu_mask: Sequence[int]) -> None:
-        """The CPU is the only device."""
+        """Use each card whose entry is 1."""
+        self._cards = [f"cuda:{card}" for card, used in enumerate(gpu_mask) if used] or self._cards
 
 
 def init(shared_parameters: bool | None = None) -> None:
@@ -147,9 +170,10 @@ class DeviceInfo:
 
 
 def available_devices() -> list[bytes]:
-    return [b"CPU"]
+    return [name.encode() for name in devices.numbers]
 
 
 def get_device_info(name: str | bytes) -> DeviceInfo:
-    check_device("get_device_info", name)
-    return DeviceInfo(b"CPU", 0, -1)
+    if (number := devices.check_device("get_device_info", name)) == CPU:
+        return DeviceInfo(b"CPU", 0, -1)
+    return DeviceInfo(f"GPU:{number - 1}".encode(), 1, number - 1)

@@ -139,8 +139,3 @@ def check_list(owner: str, xs: object) -> None:
         raise TypeError(f"[{owner}] expected a list of expressions, got {describe(xs)}")
     if not xs:
         raise EmptyListError(f"[{owner}] expected at least one expression, got an empty list")
-
-
-def check_device(owner: str, device: str | bytes) -> None:
-    if device not in ("", "CPU", b"", b"CPU"):
-        raise RuntimeError(f"[{owner}] expected the device 'CPU', got {device!r}")

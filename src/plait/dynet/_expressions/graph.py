@@ -9,6 +9,8 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from plait import _core
+from plait._base import device_name
+from plait.dynet._expressions.devices import default_device
 from plait.engine import Graph
 from plait.engine.internal import Precision, Stream, check_precision, example_stream, graph_stream
 
@@ -42,7 +44,7 @@ def current_graph() -> Graph:
 
 
 def start_graph(version: int = 0, precision: Precision = "float32") -> Graph:
-    graph = Graph(precision=precision)
+    graph = Graph(device=device_name(default_device()), precision=precision)
     own_graph.set((graph, _core.thread_number(), version))
     return graph
 

@@ -7,7 +7,8 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from plait._base import Array, describe
-from plait.dynet._expressions.arguments import Dim, as_dim, check_device
+from plait.dynet._expressions.arguments import Dim, as_dim
+from plait.dynet._expressions.devices import check_device, default_device
 from plait.dynet._expressions.errors import ModelError
 from plait.dynet._expressions.native import Shape
 from plait.dynet._files.text_files import (
@@ -76,9 +77,9 @@ class ParameterCollection:
         child._parent, child._weight_decay = self, self._weight_decay
         return child
 
-    def _add(self, kind: type[_Kind], values: Array, name: str) -> _Kind:
+    def _add(self, kind: type[_Kind], values: Array, name: str, device: int) -> _Kind:
         full_name = self._name + _numbered(name, self._parameter_names)
-        added = kind._create(values, full_name)
+        added = kind._create(values, full_name, device)
         holder: ParameterCollection | None = self
         while holder is not None:
             members: list[Any] = holder._tables if kind._is_table else holder._parameters
@@ -97,10 +98,10 @@ class ParameterCollection:
         std: float = 1.0,
     ) -> Parameters:
         """`init` is a number, an array, an initializer, or the name of one."""
-        check_device("add_parameters", device)
+        number = check_device("add_parameters", device)
         shape = _shape_for("add_parameters", dim, init)
         initializer = initializer_for("add_parameters", init, shape, scale, mean, std)
-        return self._add(Parameters, initializer._values(shape, False), name)
+        return self._add(Parameters, initializer._values(shape, False), name, number)
 
     def add_lookup_parameters(
         self,
@@ -113,11 +114,12 @@ class ParameterCollection:
         std: float = 1.0,
     ) -> LookupParameters:
         """The first length of `dim` is the number of rows."""
-        check_device("add_lookup_parameters", device)
+        number = check_device("add_lookup_parameters", device)
         dim = tuple(dim) if isinstance(dim, list) else dim
         rows, *row = shape = _shape_for("add_lookup_parameters", dim, init)
         initializer = initializer_for("add_lookup_parameters", init, shape, scale, mean, std)
-        return self._add(LookupParameters, initializer._values((*(row or [1]), rows), True), name)
+        values = initializer._values((*(row or [1]), rows), True)
+        return self._add(LookupParameters, values, name, number)
 
     def parameters_from_numpy(self, array: Array, name: str = "", device: str = "") -> Parameters:
         return self.add_parameters((), np.asarray(array), name, device)
@@ -181,7 +183,7 @@ class ParameterCollection:
         record = read_record(fname, key, kind._is_table)
         if kind._is_table and record.values.ndim < 2:
             raise ModelError(f"[load] expected a table of two axes or more, got {record.dim}")
-        loaded = self._add(kind, record.values, "")
+        loaded = self._add(kind, record.values, "", default_device())
         loaded._name = key
         if record.gradient is not None:
             fill([loaded], [record])

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self, TypeVar
 import numpy as np
 
 from plait import _core
-from plait._base import Array, as_array, describe
+from plait._base import CPU, Array, as_array, describe
 from plait.dynet._expressions.arguments import (
     as_floats,
     as_index,
@@ -16,6 +16,7 @@ from plait.dynet._expressions.arguments import (
     as_number,
     index_constant,
 )
+from plait.dynet._expressions.devices import default_device
 from plait.dynet._expressions.errors import ModelError
 from plait.dynet._expressions.expression import Expression, latest_loss, to_numpy
 from plait.dynet._expressions.graph import release_weights
@@ -43,8 +44,8 @@ class ParameterBase(Expression):
     __copy__ = __deepcopy__ = None  # type: ignore[assignment]
 
     @classmethod
-    def _create(cls, values: Array, name: str) -> Self:
-        created = _restore(cls, as_array("add_parameters", values[None], np.float32))
+    def _create(cls, values: Array, name: str, device: int) -> Self:
+        created = _restore(cls, as_array("add_parameters", values[None], np.float32), device)
         created._name = name
         return created
 
@@ -132,8 +133,16 @@ class ParameterBase(Expression):
     write_to_textfile, populate_from_textfile = save, populate
 
 
-def _restore(kind: type[_Kind], values: Array) -> _Kind:
-    return (_core.shared_parameter if process.shared_parameters else _core.parameter)(kind, values)
+def _restore(kind: type[_Kind], values: Array, device: int | None = None) -> _Kind:
+    device = default_device() if device is None else device
+    if process.shared_parameters:
+        if device != CPU:
+            raise RuntimeError("[dynet] expected shared_parameters on the CPU, got a GPU")
+        return _core.shared_parameter(kind, values)
+    made = _core.parameter(kind, values)
+    if device != CPU:
+        _core.move_parameters([made], device)
+    return made
 
 
 def fill(targets: Sequence[ParameterBase], records: Sequence[Record]) -> None:

@@ -3,12 +3,14 @@
 import functools
 from collections.abc import Callable
 
-from plait.dynet._expressions.arguments import as_number, check_device
+from plait.dynet._expressions.arguments import as_number
+from plait.dynet._expressions.devices import check_device
 from plait.dynet._expressions.expression import Expression
 from plait.dynet._expressions.layout import alike
 from plait.dynet._expressions.native import composed, operation, shape_of
 from plait.engine.internal import shortcut
 
+_to_device = operation("to_device")
 _elu, _floor = operation("elu"), operation("floor")
 _cmult = operation("multiply", batch_first=True, name="cmult", numbers=False)
 _cdiv = operation("divide", batch_first=True, name="cdiv", numbers=False)
@@ -129,6 +131,6 @@ def round(x: Expression, gradient_mode: str) -> Expression:
 
 
 def to_device(e: Expression, device_str: str) -> Expression:
-    check_device("to_device", device_str)
+    number = check_device("to_device", device_str)
     shape_of("to_device", e)
-    return e
+    return e if e._device == number else _to_device.apply((e,), device=number)

@@ -15,10 +15,10 @@ from plait.dynet._expressions.arguments import (
     as_indices,
     as_shape,
     as_whole,
-    check_device,
     index_constant,
     listed,
 )
+from plait.dynet._expressions.devices import check_device
 from plait.dynet._expressions.expression import Expression
 from plait.dynet._expressions.native import dim_of, from_core, frontend
 
