@@ -166,8 +166,8 @@ struct Reduce {
     AxisExtents extents;
     // If given, `result` has the shape of `x`, and the winners' places have these added to them.
     const float* gradient = nullptr;
-    // For argmax of float32 alone. Given a count, `segments` numbers the segment of each entry
-    // along the axis, and `result` has that many entries there. An empty segment's winner is
+    // Only for argmax of float32. If `segment_count` is set, `segments` gives each entry's segment
+    // along the axis, and `result` holds one winner for each segment. An empty segment's winner is
     // `extents.length`. It throws if a segment's number is out of range.
     const int64_t* segments = nullptr;
     std::optional<size_t> segment_count = std::nullopt;
@@ -286,8 +286,8 @@ struct Product {
   enum class Overlap : uint8_t { none, whole_rows, partial };
   struct Group {
     size_t rows;
-    // With a scattered matrix, `left` lists columns in place of rows, and `right_rows` lists as
-    // many rows: the result is a sum of outer products.
+    // If `right` is scattered, the result is a sum of outer products: `left` then lists the left
+    // side's columns, and `right_rows` the matching rows of `right`.
     Matrix right;
     PackedCopies* packed = nullptr;  // Given if the matrix is the whole of a stored array.
     Overlap overlap = Overlap::none;

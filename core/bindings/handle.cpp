@@ -164,7 +164,8 @@ std::shared_ptr<Array> Handle::value() const {
   return on_device(decoded(array), host());
 }
 
-// A class statement always adds the garbage collector's header and a slower deallocator.
+// Rebuilds a class, because one that a Python class statement made has the garbage collector's
+// header and a slower deallocator.
 nb::object lighten_class(nb::handle model) {
   Handle::checked_class(model);
   // Python 3.11 keeps pointing at the name that it is given.

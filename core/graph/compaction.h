@@ -33,7 +33,7 @@ class Compaction {
   bool keeps_failed_nodes_ = false;
   bool moves_shared_nodes_ = false;
 
-  // What will replace the tape's own.
+  // The compacted copies, which will take the place of the tape's own.
   Paged<Node> nodes_;
   Stack<Operand> operands_;
   std::vector<Tape::Source> sources_;

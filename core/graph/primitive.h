@@ -58,7 +58,8 @@ struct Signature {
   bool pure = true;          // The same operands always give the same result.
   bool is_identity = false;  // The result has the value of operand 0.
   bool fusable = false;      // The primitive is an Elementwise, and computes in float32.
-  // How much it gains from a larger batch. The scheduler runs what gains least first.
+  // How much the operation gains from a larger batch. The scheduler runs what gains least first, so
+  // that the rest can gather.
   enum class Gain : uint8_t { none, some, much } gain = Gain::none;
   uint64_t batch_key = 0;    // What the members of a batch must have in common. Shapes need not be.
   size_t parts = 1;          // Results of the one type, end to end.

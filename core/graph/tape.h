@@ -78,7 +78,7 @@ class Tape {
   void replace_input(Ref input, std::shared_ptr<Array> array);
   // A tensor's elements in the host's memory, until this thread's next read. It must be ready.
   const std::byte* read(Ref ref) const;
-  // The input that a tensor is a copy of, on another device. Otherwise the tensor itself.
+  // If the tensor is a copy of an input on another device, gives that input. Otherwise gives `ref`.
   Ref origin(Ref ref) const;
   // Not for a literal, which is on no device.
   Device& device_of(const Node& node) const {

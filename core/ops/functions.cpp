@@ -13,7 +13,8 @@ using S = Scalar;
 using Scalars = Function::Scalars;
 using enum Function::Typing;
 
-// From value(x) and, unless it is flat, gradient(x, y, dy).
+// Makes a function of one number from value(x) and gradient(x, y, dy). Omit the gradient if it is
+// always zero.
 template <class Value, class... Gradient>
 constexpr Function unary(const char* name, Value, Gradient...) {
   Function function{name, 1, real, [](Scalars x) { return Value{}(x[0]); }, nullptr};

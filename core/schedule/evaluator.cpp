@@ -73,7 +73,8 @@ size_t Evaluator::run(std::span<NodeId> batch) {
   try {
     return attempt(batch, false);
   } catch (const Error& error) {
-    // Without gradients the graph may serve many requests, and one that is too large fails alone.
+    // A graph without gradients may serve many requests. So after running out of memory it retries
+    // each node alone, and only the one that is too large fails.
     if (error.fault == Fault::memory && tape_.with_gradients) throw;
   }
   size_t work = 0;

@@ -17,7 +17,8 @@ class Staging {
 
   // These two need the context to be current.
   void upload();
-  // Every kernel that reads what has been added is launched. The memory is reused once they end.
+  // Call this after launching every kernel that reads the added bytes. Their memory is reused once
+  // those kernels end.
   void retire();
 
  private:

@@ -13,7 +13,8 @@ class Arguments {
   // Equal for two calls just if one trace serves both. Null if an argument cannot be part of a key.
   nb::object key(bool train) const;
 
-  // In the order that they appear, through any lists, tuples and dicts. Parameters count too.
+  // The tensors among the arguments, parameters included, in order. Lists, tuples and dicts are
+  // searched too.
   std::vector<nb::object> tensors;
   // One of them that is in a graph, if any is.
   const Handle::InGraph* place = nullptr;
