@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 import gc
 import pickle
 import weakref
@@ -84,6 +85,36 @@ def test_it_follows_steps_loads_and_attributes():
     cell.gate.freeze()
     with plait.Graph():
         assert set(plait.grad(three_steps(cell).sum())) == set(cell.fresh.parameters())
+
+
+def test_it_follows_lists_of_layers_and_the_fields_of_a_dataclass():
+    @dataclasses.dataclass
+    class Settings:
+        divisor: float
+
+    def apply(model, x, settings):
+        for layer in model.parts["layers"]:
+            x = layer(x)
+        return x / settings.divisor
+
+    def check():
+        with plait.Graph():
+            for _ in range(2):
+                found, expected = compiled(model, x, settings), apply(model, x, settings)
+                np.testing.assert_allclose(found.numpy(), expected.numpy(), rtol=1e-5)
+
+    model, settings, compiled = nn.Module(), Settings(1), plait.compile(apply)
+    x = plait.tensor([1.0, 1.0])
+    model.parts = {"layers": [nn.Linear(2, 2)]}
+    check()
+    model.parts["layers"].append(nn.Linear(2, 2))
+    check()
+    model.parts["layers"][0] = nn.Linear(2, 2)
+    check()
+    model.parts["layers"] = []
+    check()
+    settings.divisor = 2
+    check()
 
 
 def test_dropout_is_fresh_and_obeys_train():

@@ -100,7 +100,25 @@ class Traced {
     return assembled(std::move(state));
   }
 
+  // The trace holds only while this list or dict keeps the items that it has now.
+  void guard(nb::object container) { guards_.emplace_back(container, items_of(container)); }
+
+  bool is_current() const {
+    return std::ranges::all_of(guards_, [](const auto& guard) {
+      const nb::tuple now = items_of(guard.first);
+      return now.size() == guard.second.size() &&
+             std::equal(now.begin(), now.end(), guard.second.begin(),
+                        [](nb::handle a, nb::handle b) { return a.is(b); });
+    });
+  }
+
  private:
+  static nb::tuple items_of(nb::handle container) {
+    const nb::object items = PyDict_Check(container.ptr()) ? checked(PyDict_Values(container.ptr()))
+                                                           : nb::borrow(container);
+    return nb::tuple(items);
+  }
+
   struct Input {
     enum Kind { argument, key, parameter, constant } kind;
     size_t index = 0;      // Of an argument or a key.
@@ -165,6 +183,7 @@ class Traced {
   std::optional<Program> program_;
   std::vector<Input> inputs_;
   std::vector<nb::object> output_classes_;
+  std::vector<std::pair<nb::object, nb::tuple>> guards_;
   nb::object assemble_;
   size_t key_count_;
 };
@@ -190,6 +209,7 @@ struct Lookup {
     if (!key) return;
     found = nb::steal(PyObject_GetItem(cache.traces.ptr(), key.ptr()));
     if (!found) PyErr_Clear();
+    if (found && !traced()->is_current()) found.reset();
   }
 
   const Traced* traced() const { return found ? nb::inst_ptr<Traced>(found) : nullptr; }
@@ -270,6 +290,7 @@ void bind_compiled(nb::module_& module) {
   nb::class_<Traced>(module, "Traced")
       .def(nb::init<Graph&, Objects, Objects, Objects, nb::object>(), nb::arg(), nb::arg(),
            nb::arg(), nb::arg(), nb::arg().none())
+      .def("guard", &Traced::guard)
       .def("call", [](const Traced& self, nb::object owner, nb::tuple positional,
                       nb::dict keywords) {
         return self.call(owner, nb::cast<Graph&>(owner), Arguments(positional, keywords.ptr()));

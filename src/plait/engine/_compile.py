@@ -14,7 +14,7 @@ from plait._base import describe
 from plait.engine._graph import Graph
 from plait.engine._tensor import Tensor, tensor
 from plait.engine._tracing import leaves_of, map_leaves, trace
-from plait.engine._watching import Attribute, Watched, noting_reads, watchers
+from plait.engine._watching import Attribute, Watched, containers_in, noting_reads, watchers
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -32,8 +32,9 @@ def compile(function: _Function) -> _Function:
     traced, up to 128 of them for each `self`. Later ones run as plain Python.
 
     A trace follows the current weights, draws fresh random numbers, and is made again when an
-    attribute of a module that it used is set. Any other Python value, such as a global or an item
-    of a list, stays as it was when traced. Reading a tensor's value inside the function raises.
+    attribute of a module that it used is set, or an item of a list or dict in such an attribute.
+    Any other Python value, such as a global, stays as it was when traced. Reading a tensor's value
+    inside the function raises.
     """
     if not callable(function):
         raise TypeError(f"[compile] expected a function, got {describe(function)}")
@@ -76,13 +77,18 @@ class Compiled(_core.TraceCache):
             args, kwargs = map_leaves(_converted, (args, kwargs))
             return self(*args, **kwargs)
         assert graph is not None
+        self._forget(key)  # A list that its trace used may have changed.
         objects = [leaf for leaf in leaves if _is_known_by_address(leaf)]
         mortal = [each for each in objects if type(each).__weakrefoffset__]
         owners = tuple(map(id, mortal))
         if self._counts[owners] >= self._most_traces or len(self._entries) >= _MOST_TRACES_IN_ALL:
             return self.__wrapped__(*args, **kwargs)
-        with noting_reads(self._watches_modules) as reads:
+        with noting_reads(self._watches_modules) as values:
             traced, kept = trace(self.__wrapped__, args, kwargs, graph.train, self._tensor_class())
+        reads = set(values)
+        records = [vars(each) for each in mortal if not isinstance(each, Hashable)]
+        for container in containers_in([*values.values(), *records]):
+            traced.guard(container)
         forget = functools.partial(_forget, weakref.ref(self), key)
         kept += [weakref.ref(each, forget) if id(each) in owners else each for each in objects]
         self._entries[key] = _Entry(owners, reads, kept)

@@ -92,7 +92,10 @@ def trace(
         raise
     finally:
         graph.keys = []
-        graph._close("the tensor was made inside a compiled function; return it to use it outside")
+        graph._close(
+            "the tensor was made inside a compiled function; return it to use it outside, "
+            "alone or in a list, tuple or dict, and not in another object"
+        )
 
 
 def _take_apart(result: Any, graph: Graph) -> tuple[list[_core.Handle], Any]:

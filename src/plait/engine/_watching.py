@@ -3,10 +3,12 @@
 import contextlib
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Protocol
 
 Attribute = tuple[int, str]  # The `id` of an object, and a name.
+# Every call compares the items of a watched list, so one as long as a vocabulary is left out.
+_MOST_ITEMS = 256
 
 
 class _Watcher(Protocol):
@@ -18,7 +20,7 @@ class _Watcher(Protocol):
 # By `id`. Unlike a WeakSet, this can be listed while another thread adds to it.
 watchers: "weakref.WeakValueDictionary[int, _Watcher]" = weakref.WeakValueDictionary()
 # The reads of each trace that is under way, on any thread. Another thread's reads do no harm.
-_under_way: dict[int, set[Attribute]] = {}
+_under_way: dict[int, dict[Attribute, object]] = {}
 _lock = threading.RLock()
 
 
@@ -36,15 +38,28 @@ class Watched:
 
 
 def _noting_getattribute(self: Watched, name: str) -> Any:
-    for reads in list(_under_way.values()):
-        reads.add((id(self), name))
-    return object.__getattribute__(self, name)
+    value = None
+    try:
+        return (value := object.__getattribute__(self, name))
+    finally:  # An attribute that is missing may be set later.
+        for reads in list(_under_way.values()):
+            reads[id(self), name] = value
+
+
+def containers_in(values: Iterable[object], depth: int = 4) -> Iterator[list[Any] | dict[Any, Any]]:
+    """The lists and dicts among `values` and inside them, such as a list of layers."""
+    for value in values if depth else ():
+        if isinstance(value, list | tuple | dict) and len(value) <= _MOST_ITEMS:
+            if not isinstance(value, tuple):
+                yield value
+            items = list(value.values() if isinstance(value, dict) else value)
+            yield from containers_in(items, depth - 1)
 
 
 @contextlib.contextmanager
-def noting_reads(enabled: bool) -> Iterator[set[Attribute]]:
+def noting_reads(enabled: bool) -> Iterator[dict[Attribute, object]]:
     """The hook is in place only while something is traced, since it slows every attribute."""
-    reads: set[Attribute] = set()
+    reads: dict[Attribute, object] = {}
     if not enabled:
         yield reads
         return
