@@ -247,6 +247,14 @@ def test_every_reader_sees_decayed_weights(pc, tmp_path):
     assert [table[1].value(), table.as_array()[0, 0], table.row_as_array(1)[0]] == [0.5] * 3
 
 
+def test_a_frozen_table_does_not_decay(pc):
+    pc.set_weight_decay(0.5)
+    weight, table = pc.add_parameters(1, init=1.0), pc.add_lookup_parameters((1, 1), init=1.0)
+    table.set_updated(False)
+    dy.SimpleSGDTrainer(pc).update()
+    assert (weight.as_array().item(), table.as_array().item()) == (0.5, 1)
+
+
 def test_a_model_with_weight_decay_loads_as_it_was_saved(pc, tmp_path):
     pc.set_weight_decay(0.1)
     p, trainer = pc.add_parameters(1, 1), dy.SimpleSGDTrainer(pc)

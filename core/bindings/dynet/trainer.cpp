@@ -141,9 +141,11 @@ class TrainerStep {
     return all;
   }
 
-  std::vector<Weights*> all_weights() const {
+  std::vector<Weights*> unfrozen_weights() const {
     std::vector<Weights*> all;
-    for (const Member& member : members_) all.push_back(member.weights->get());
+    for (const Member& member : members_) {
+      if ((*member.weights)->updated) all.push_back(member.weights->get());
+    }
     return all;
   }
 
@@ -206,7 +208,7 @@ nb::object update(nb::handle tensor_class, nb::handle trainer, nb::handle steppe
   count(stepper, names.steps);
   count(trainer, names.updates);
   if (clipped) count(trainer, names.clips);
-  if (decay > 0) scale_weights(step.all_weights(), 1 - decay);
+  if (decay > 0) scale_weights(step.unfrozen_weights(), 1 - decay);
   return nb::none();
 } catch (const Error& error) {
   throw error.in("update");

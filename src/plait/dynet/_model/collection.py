@@ -145,7 +145,7 @@ class ParameterCollection:
         return self._weight_decay
 
     def set_weight_decay(self, lam: float) -> None:
-        """Each update ends by multiplying every weight by `1 - lam`."""
+        """Each update ends by multiplying every weight that is not frozen by `1 - lam`."""
         self._weight_decay = as_weight_decay("set_weight_decay", lam)
 
     set_weight_decay_lambda = set_weight_decay
