@@ -245,3 +245,11 @@ def test_a_processor_without_the_instructions_gives_the_same_results(tmp_path):
     assert names == ["baseline", "baseline"]
     np.testing.assert_array_equal(best[0], plain[0])
     np.testing.assert_allclose(best[1], plain[1], atol=1e-5)
+
+
+def test_a_compiled_module_gives_a_compiled_copy():
+    layer, x = plait.nn.Linear(16, 16), np.ones(16)
+    small = plait.quantize(plait.compile(layer))
+    with plait.Graph():
+        assert small(x).tolist() == plait.quantize(layer)(x).tolist()
+    assert repr(small).startswith("<compiled")

@@ -139,6 +139,13 @@ def test_either_side_may_replace_or_freeze_the_weights():
         wrapped.double()(x)
 
 
+def test_second_order_gradients_are_refused():
+    x = torch.ones(2, requires_grad=True)
+    output = plait.torch.wrap(plait.nn.Linear(2, 1))(x).sum()
+    with pytest.raises(RuntimeError, match="create_graph"):
+        torch.autograd.grad(output, x, create_graph=True)
+
+
 def test_a_step_before_the_backward_pass_raises():
     wrapped = plait.torch.wrap(nn.Linear(2, 2))
     loss = wrapped(torch.ones(2)).sum()

@@ -100,6 +100,13 @@ def test_files_from_elsewhere(pserver, tmp_path):
     )
 
 
+def test_the_codes_of_a_quantized_model_are_not_taken_for_weights(pserver, tmp_path):
+    plait.save(plait.quantize(plait.nn.Embedding(10, 8)), tmp_path / "small")
+    table = pserver.connect().sparse("words", 8)
+    with pytest.raises(ValueError, match="got int8 codes"):
+        table.load(tmp_path / "small", "weight")
+
+
 def test_bad_files_and_sources_change_nothing(pserver, tmp_path):
     path, client = tmp_path / "file", pserver.connect(pserver(max_frame=1024))
     rows, capped = client.sparse("rows", 2), client.sparse("capped", 2, max_rows=5)

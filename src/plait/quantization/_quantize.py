@@ -7,7 +7,7 @@ import numpy as np
 
 from plait._base import Array, Int8Matrix, between_commits, describe
 from plait.engine import Parameter, Tensor
-from plait.engine.internal import Int8Parameter, read_weights
+from plait.engine.internal import Compiled, Int8Parameter, read_weights
 from plait.nn import CRF, Embedding, Module
 from plait.nn.internal import walk
 
@@ -26,7 +26,7 @@ def quantize(model: _Model, *, skip: Iterable[str] = ()) -> _Model:
     Args:
         skip: The names of further parameters, or of whole modules, to leave in float32.
     """
-    if not isinstance(model, Module):
+    if not isinstance(model.__wrapped__ if isinstance(model, Compiled) else model, Module):
         raise TypeError(f"[quantize] expected a plait.nn.Module, got {describe(model)}")
     inventory = model._inventory()
     weights: dict[str, Tensor] = {n: getattr(*place) for n, place in inventory.constants.items()}
@@ -44,7 +44,8 @@ def quantize(model: _Model, *, skip: Iterable[str] = ()) -> _Model:
             copies[id(original)] = _in_int8(name, values, is_table=id(original) in tables)
         elif type(original) is Parameter:
             copies[id(original)] = Parameter(values)
-    small = copy.deepcopy(model, copies).freeze()
+    small = copy.deepcopy(model, copies)
+    small.freeze()
     if not any(isinstance(parameter, Int8Parameter) for parameter in small.parameters()):
         warnings.warn(
             f"[quantize] the copy is all float32: {type(model).__name__} has no matrix of at least "

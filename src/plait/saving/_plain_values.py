@@ -44,7 +44,8 @@ def _tagged(name: str, value: Any) -> object:
         return {kind: sorted((_tagged(name, item) for item in value), key=repr)}
     raise TypeError(
         f"[save] expected {name!r} to be a module, an optimizer, a parameter, an array, or a plain "
-        f"value made of numbers, strings, lists, tuples, sets and dicts, got {describe(value)}"
+        f"value made of numbers, strings, lists, tuples, sets and dicts, got {describe(value)}; "
+        "a module or an array needs a top-level key of its own, and a tensor needs item()"
     )
 
 

@@ -146,8 +146,10 @@ class _GraphFunction(torch.autograd.Function):
         return tuple(map(to_torch, outputs))
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *cotangents: torch.Tensor | None) -> Any:
+        # PyTorch's `once_differentiable` would let a gradient penalty pass, and add nothing.
+        if torch.is_grad_enabled():
+            raise RuntimeError("[wrap] expected first-order gradients, got create_graph=True")
         given = zip(ctx.saved_tensors[0].plait_outputs, cotangents, strict=True)
         used = [(output, to_plait("wrap", found)) for output, found in given if found is not None]
         if not used:

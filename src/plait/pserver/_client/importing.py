@@ -114,6 +114,11 @@ def _pieces(file: ArrayFile, name: str, spec: Spec, length: int) -> Iterator[tup
         raise ValueError(f"[load] expected {rows_name!r} of shape {expected}, got {shape}")
     if file.arrays[rows_name].dtype.kind not in "fiu":
         raise ValueError(f"[load] expected real numbers in {rows_name!r} in {file.path}")
+    if file.arrays[rows_name].dtype == np.int8:
+        raise ValueError(
+            f"[load] expected weights in {rows_name!r} in {file.path}, got int8 codes; "
+            "load them into a float32 model, and save that"
+        )
     ids: Iterator[Array] = (np.arange(i, min(i + length, count)) for i in range(0, count, length))
     if has_ids:
         stored = file.arrays[name + IDS_SUFFIX]
