@@ -25,14 +25,16 @@ if [ "$(hostname)" = h1 ]; then slurmctld; fi
 slurmd
 """
 
-# It starts `argv[2:]` on the hosts of a cluster file, as `plait run` starts its supervisors.
+# It starts `argv[2:]` on the hosts of a cluster file, as `plait run` starts its supervisors. Like
+# `plait run`, it does not rely on mpirun to end, which with many hosts sometimes lingers.
 UNDER_MPI = """
 import sys
 from plait.cluster._hosts.file import read_cluster
-from plait.cluster._hosts.mpirun import run_under_mpi
-result = run_under_mpi(read_cluster(sys.argv[1]), sys.argv[2:], timeout=100)
-print(result.stdout)
-sys.exit(result.returncode and result.stderr)
+from plait.cluster._hosts.mpirun import mpirun
+cluster = read_cluster(sys.argv[1])
+with mpirun(cluster, cluster.size, sys.argv[2:]) as process:
+    lines = [process.stdout.readline().decode() for _ in range(cluster.size)]
+    sys.exit(print(*lines) if all(lines) else process.stderr.read().decode())
 """
 
 TORCH = """

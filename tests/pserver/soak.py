@@ -27,7 +27,8 @@ IDS = np.arange(200) * 977
 
 
 def train(addresses, rank, transport):
-    client = pserver.connect(addresses, int(rank), shared_memory=transport == "shared-memory")
+    rank = int(rank)
+    client = pserver.connect(addresses, rank, shared_memory=transport == "shared-memory")
     gradient = np.zeros((ROWS, TRAINERS), np.float32)
     gradient[:, rank] = 1
     while True:
