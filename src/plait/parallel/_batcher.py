@@ -4,11 +4,13 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, Generic, Self, TypeVar, cast
 
 from plait import _core, memory
 from plait._base import real_number, whole_number
 from plait.engine.internal import Precision, Stream
+from plait.parallel._daemons import daemon
 from plait.parallel._requests import Request, RequestQueue
 from plait.parallel._runner import (
     Runner,
@@ -65,9 +67,7 @@ class Batcher(Generic[_Example, _Result]):
         tables = _core.TableVersions()
         # The threads do not refer to the batcher, so one that is dropped is closed too.
         self._threads = [
-            threading.Thread(
-                target=_serve, args=(*arguments, tables), name=f"plait.Batcher-{n}", daemon=True
-            )
+            daemon(f"plait.Batcher-{n}", partial(_serve, *arguments, tables), self._queue.close)
             for n in range(thread_count("Batcher", threads))
         ]
         weakref.finalize(self, self._queue.close).atexit = False

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import functools
 import itertools
 import reprlib
 import sys
@@ -11,6 +12,7 @@ from typing import Any
 
 from plait import _core
 from plait._base import describe, whole_number
+from plait.parallel._daemons import daemon
 from plait.parallel._progress import Progress, reporter
 from plait.parallel._runner import (
     Example,
@@ -165,6 +167,10 @@ class Job:
             with self._changed:
                 self._changed.notify_all()
 
+    def _halt(self) -> None:
+        self._stop.set()
+        self._notify()
+
     def _assist(self, all_started: threading.Event) -> None:
         all_started.wait()
         try:
@@ -189,21 +195,15 @@ class Job:
         all_started, helpers = threading.Event(), []
         try:
             for number in range(1, self._threads):
-                # As daemons, they let a program exit that has left a stream half read.
-                helper = threading.Thread(
-                    target=self._assist,
-                    args=[all_started],
-                    name=f"plait.{self._owner}-{number}",
-                    daemon=True,
-                )
+                work = functools.partial(self._assist, all_started)
+                helper = daemon(f"plait.{self._owner}-{number}", work, self._halt)
                 helper.start()
                 helpers.append(helper)
             all_started.set()
             yield
         finally:
-            self._stop.set()
+            self._halt()
             all_started.set()
-            self._notify()
             for helper in helpers:
                 if not sys.is_finalizing() and helper is not threading.current_thread():
                     helper.join()
