@@ -14,8 +14,9 @@ class Device {
  public:
   // How the scheduler should form batches for this device.
   struct Policy {
-    // Whether a product waits for others even if they share no matrix, to save on launches.
-    bool batch_all_products;
+    // Whether each batch costs a launch. Then every operation waits for others of its kind, and
+    // products batch even if they share no matrix.
+    bool save_launches;
     // A weight's gradient is computed whenever this many of its input rows have gathered.
     size_t rows_per_weight_gradient;
   };

@@ -205,7 +205,7 @@ class Steps {
 template <size_t buffer_count>
 void for_each_run(Batch& batch, auto run) {
   // A device that saves on launches takes many heads at once. Others keep theirs in cache.
-  const size_t preferred = batch.device().policy().batch_all_products ? 1 << 24 : 1 << 14;
+  const size_t preferred = batch.device().policy().save_launches ? 1 << 24 : 1 << 14;
   size_t total = 0, largest = 0;
   for (const Member member : batch) {
     const Plan& plan = member.signature.plan<Plan>();

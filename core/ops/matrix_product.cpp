@@ -12,6 +12,8 @@ using Plan = MatrixProduct::Plan;
 
 const Plan& plan_of(const Member& member) { return member.signature.plan<Plan>(); }
 
+bool saves_launches(const Signature& signature) { return signature.device->policy().save_launches; }
+
 // One matrix of a member, and where the rows that meet it start.
 struct Piece {
   size_t result_offset() const {
@@ -43,7 +45,9 @@ struct Piece {
 // Calls add(piece) for each wanted piece, after start(piece) if its matrix is not the last one's.
 [[gnu::always_inline]] inline void for_each_piece(const Batch& batch, auto wanted, auto start,
                                                   auto add) {
-  const bool in_order = batch.size() < 3 || batch[0].signature.deferred_rows > 0;
+  const bool one_matrix =
+      batch[0].signature.deferred_rows > 0 && !saves_launches(batch[0].signature);
+  const bool in_order = batch.size() < 3 || one_matrix;
   const auto order = in_order ? std::vector<uint32_t>() : order_by_matrix(batch);
   for (size_t part = 0; part < batch[0].signature.parts; ++part) {
     std::tuple<NodeId, size_t, size_t, size_t, bool> last{no_node, 0, 0, 0, false};
@@ -91,7 +95,10 @@ void submit(Product& product, const Batch& batch) {
 }
 
 // Neighbouring rows whose gradients go to one place, as all of a bias's do, are summed together.
-void addend_gradient(Batch& batch) {
+// To save launches, a bias is `deferred` with its matrix.
+void addend_gradient(Batch& batch, bool deferred) {
+  const bool defers = saves_launches(batch[0].signature);
+  if (deferred && !defers) return;
   Sum& sum = new_command<Sum>();
   const auto add = [&](const float* term, Destination to, size_t width) {
     const bool continues = !sum.items.empty() && sum.items.back().total.data == to.data &&
@@ -105,6 +112,7 @@ void addend_gradient(Batch& batch) {
       const Plan& plan = plan_of(member);
       const size_t slot = plan.addend_of(part), size = member.signature.result->size;
       if (!plan.has_addend || !member.needs_gradient(slot)) continue;
+      if (defers && deferred != (member.signature.shared[slot] != no_node)) continue;
       const float* dy = member.gradient() + part * size;
       if (member.signature.size(slot) == size) {
         add(dy, member.destination(slot), size);
@@ -149,7 +157,10 @@ void MatrixProduct::adopt(Signature& signature, Plan plan) {
   if (signature.shared[plan.matrix_slot] != no_node) {
     signature.gain = Signature::Gain::much;
     signature.deferred_rows = std::max<size_t>(rows, 1);
-    signature.batch_key = uint64_t(signature.shared[plan.matrix_slot] + 1) << 32 | signature.parts;
+    // To save launches, different matrices of one size share a batch.
+    const uint32_t matrix = saves_launches(signature) ? uint32_t(plan.inner * plan.columns)
+                                                      : signature.shared[plan.matrix_slot];
+    signature.batch_key = (uint64_t(matrix) + 1) << 32 | signature.parts;
   }
   if (signature.shared[plan.rows_slot] == no_node &&
       std::ranges::count(signature.shared, no_node) == 1) {
@@ -180,7 +191,7 @@ void MatrixProduct::adopt(Signature& signature, Plan plan) {
 }
 
 [[gnu::flatten]] void MatrixProduct::backward(Batch& batch) const {
-  addend_gradient(batch);
+  addend_gradient(batch, false);
   Product& product = new_command<Product>();
   for_each_piece(
       batch,
@@ -213,6 +224,7 @@ void MatrixProduct::adopt(Signature& signature, Plan plan) {
 }
 
 [[gnu::flatten]] void MatrixProduct::backward_deferred(Batch& batch) const {
+  addend_gradient(batch, true);
   Product& product = new_command<Product>();
   for_each_piece(
       batch,

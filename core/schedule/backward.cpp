@@ -100,11 +100,22 @@ class BackwardPass {
     if (signature.is_product) {
       deferred.nodes.insert(deferred.nodes.end(), reached_.begin(), reached_.end());
       deferred.rows += rows, deferred.work += work;
-      if (rows == 0) finish(deferred);
+      if (rows == 0 || shares_computed_operands(signature)) finish(deferred);
     } else {
       recycle(reached_);
     }
     interrupts_.advance(work);
+  }
+
+  // Where a class has several matrices, or defers its biases, one of those that is itself computed
+  // may need its gradient before the class's last batch.
+  bool shares_computed_operands(const Signature& first) const {
+    if (!first.device->policy().save_launches) return false;
+    return std::ranges::any_of(reached_, [&](const Node* node) {
+      return std::ranges::any_of(node->signature->shared, [&](NodeId shared) {
+        return shared != no_node && tape_[shared].is_computed();
+      });
+    });
   }
 
   // Only a target can have a gradient though none of its operands needs one.

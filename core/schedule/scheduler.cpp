@@ -66,7 +66,8 @@ class Planner {
       uint32_t& queue = queue_of[signature.batch_class->id];
       if (queue >= queues_.size() || queues_[queue].batch_class != signature.batch_class) {
         queue = uint32_t(queues_.size());
-        const bool waits = signature.is_product && signature.device->policy().batch_all_products;
+        // Where each batch costs a launch, all kinds gain alike from waiting.
+        const bool waits = signature.device->policy().save_launches;
         queues_.push_back({signature.batch_class, waits ? Signature::Gain::much : signature.gain});
       }
       visits_[at] = {queue, depth, 0, waiting, none};

@@ -9,10 +9,14 @@ import pytest
 
 import plait
 
+ONLY_ON_THE_HOST = {"test_hogwild_writes_in_place_even_under_a_reader"}  # It needs a NumPy view.
+
 
 @pytest.fixture(autouse=True)
 def on_card(monkeypatch, request):
     if request.path.parent.name == "gpu":  # These choose their own devices.
+        return
+    if request.node.name in ONLY_ON_THE_HOST:
         return
     make_graph, make_parameter = plait.Graph.__init__, plait.Parameter.__new__
 

@@ -92,8 +92,8 @@ def test_an_optimizer_follows_a_model_that_moves():
 def test_a_checkpoint_resumes_on_any_device(tmp_path):
     first, second = Network().to(GPU), Network().to(OTHER_GPU)
     saved, loaded = (plait.optim.Adam(model.parameters(), lr=0.1) for model in (first, second))
-    plait.save(tmp_path / "run.safetensors", model=train(first, saved), optimizer=saved)
-    plait.load(tmp_path / "run.safetensors", model=second, optimizer=loaded)
+    plait.save({"model": train(first, saved), "optimizer": saved}, tmp_path / "run.safetensors")
+    plait.load({"model": second, "optimizer": loaded}, tmp_path / "run.safetensors")
     assert {p.device for p in second.parameters()} == {OTHER_GPU}
     assert_same_weights(train(second, loaded), train(first, saved))
 

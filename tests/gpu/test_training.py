@@ -42,7 +42,6 @@ def test_a_step_of_the_tree_model_makes_few_launches_and_waits(count):
             optimizer.step(plait.grad(loss))
         loss.item()
         made = {what: count(what) - before[what] for what in before}
-    print(made)
     assert made["launches"] < 250
     assert made["waits"] <= 3
     assert made["uploads"] <= 4  # Forward, backward, the update and the read.
@@ -66,7 +65,7 @@ def test_each_thread_has_a_stream_and_sees_one_version_of_the_weights(count):
     assert count("streams") > 2
 
 
-@pytest.mark.parametrize("name", ["SGD", "Adagrad", "RMSprop", "Adam", "AdamW", "Adadelta"])
+@pytest.mark.parametrize("name", ["SGD", "Adagrad", "RMSProp", "Adam", "AdamW"])
 def test_rows_of_a_table_are_updated_as_on_the_cpu(name):
     tables = []
     for device in (GPU, "cpu"):

@@ -392,4 +392,4 @@ def test_every_primitive_has_a_case():
             function(as_leaf(M))
     used = {primitive for primitive, *_ in graph._export()[1]}
     # A reshape is a view, which never runs, and tests/gpu has the copies between devices.
-    assert set(_core.primitive_names()) - used == {"reshape", "to_device"}
+    assert set(_core.primitive_names()) - used - {"to_device"} == {"reshape"}

@@ -12,7 +12,7 @@ class Processor final : public Device {
   const std::shared_ptr<Pool>& pool() override { return default_pool(); }
   // With 256 rows a product runs at full speed, and waiting for more only holds memory.
   Policy policy() const override {
-    return {.batch_all_products = false, .rows_per_weight_gradient = 256};
+    return {.save_launches = false, .rows_per_weight_gradient = 256};
   }
 
   void submit(const Map&) override;

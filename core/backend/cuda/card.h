@@ -18,7 +18,7 @@ class Card final : public Device {
   const std::shared_ptr<Pool>& pool() override { return pool_; }
   // Launches cost far more than memory does, so everything waits for the largest batch.
   Policy policy() const override {
-    return {.batch_all_products = true, .rows_per_weight_gradient = 1 << 14};
+    return {.save_launches = true, .rows_per_weight_gradient = 1 << 14};
   }
 
   void submit(const Map&) override;

@@ -4,7 +4,7 @@
 
 #include "base/error.h"
 // CMake makes this from kernels/. It defines `shared_source` and `kernel_source`.
-#include "backend/cuda/sources.h"  // CMake writes it, from kernels/.
+#include "backend/cuda/sources.h"
 
 namespace plait::cuda {
 namespace {

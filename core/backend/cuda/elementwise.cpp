@@ -124,7 +124,7 @@ void Card::submit(const Update& command) {
                         c.eps_outside,
                         average(c.beta1),
                         average(c.beta2)};
-  Turn(*this).stream.launch(context_.kernels.update, (count + block_span - 1) / block_span, work);
+  Turn(*this).stream.update(work);
   publish();
 }
 

@@ -53,6 +53,7 @@ const std::byte* Stream::stage(const void* from, size_t bytes) {
 void Stream::enqueue(std::function<void()> call) {
   std::lock_guard lock(mutex_);
   close_fills();
+  close_updates();
   calls_.push_back(std::move(call));
   ++queued_;
 }
@@ -66,6 +67,7 @@ void Stream::launch_now(Kernel kernel, size_t blocks, void* argument) {
 void Stream::fill(void* to, const std::byte* staged, size_t bytes) {
   if (bytes == 0) return;
   std::lock_guard lock(mutex_);
+  close_updates();
   char *start = static_cast<char*>(to), *end = start + bytes;
   // Memory may have been freed and handed out again since an earlier fill, which must then go
   // first.
@@ -85,6 +87,33 @@ void Stream::close_fills() {
   });
   fills_.clear();
   filled_.clear();
+}
+
+void Stream::update(const UpdateWork& work) {
+  if (work.count == 0) return;
+  std::lock_guard lock(mutex_);
+  close_fills();
+  const auto must_go_first = [&](const UpdateWork& earlier) {
+    return earlier.updated == work.weights || earlier.updated == work.gradient ||
+           earlier.updated == work.updated || earlier.weights == work.updated ||
+           earlier.gradient == work.updated;
+  };
+  if (updates_.count == Updates::most ||
+      std::any_of(updates_.items, updates_.items + updates_.count, must_go_first)) {
+    close_updates();
+  }
+  const u32 at = updates_.count++, blocks = (work.count - 1) / block_span + 1;
+  updates_.items[at] = work;
+  updates_.end_block[at] = (at == 0 ? 0 : updates_.end_block[at - 1]) + blocks;
+  ++queued_;
+}
+
+void Stream::close_updates() {
+  if (updates_.count == 0) return;
+  calls_.push_back([updates = updates_, this]() mutable {
+    launch_now(context.kernels.update, updates.end_block[updates.count - 1], &updates);
+  });
+  updates_.count = 0;
 }
 
 void Stream::copy(void* to, const void* from, size_t bytes) {
@@ -121,6 +150,7 @@ void Stream::send(bool evaluation_ends) {
   std::lock_guard lock(mutex_);
   if (!failure_.empty()) fail(Fault::state, failure_, "; the GPU's work is lost, so start again");
   close_fills();
+  close_updates();
   try {
     const Context::Current current(context);
     if (!calls_.empty() || evaluation_ends) staging_.upload();

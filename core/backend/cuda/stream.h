@@ -40,6 +40,8 @@ class Stream {
 
   // Zeros, or staged bytes. Fills that follow each other share a launch.
   void fill(void* to, const std::byte* staged, size_t bytes);
+  // Updates that follow each other share a launch too.
+  void update(const UpdateWork& work);
   void copy(void* to, const void* from, size_t bytes);
   void upload(void* to, const void* from_host, size_t bytes);
   const std::byte* read(const void* from, size_t bytes);
@@ -63,6 +65,7 @@ class Stream {
  private:
   void launch_now(Kernel kernel, size_t blocks, void* argument);
   void close_fills();
+  void close_updates();
   void copy_directly(void* to, const void* from, size_t bytes);
 
   CUstream_st* const stream_;
@@ -80,7 +83,8 @@ class Stream {
   std::vector<std::function<void()>> calls_;
   std::vector<FillItem> fills_;
   std::map<char*, char*> filled_;  // From start to end.
-  std::string failure_;            // Why work has been lost. The stream is then of no more use.
+  Updates updates_{};
+  std::string failure_;  // Why work has been lost. The stream is then of no more use.
 };
 
 }  // namespace plait::cuda

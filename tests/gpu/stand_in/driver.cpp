@@ -93,6 +93,9 @@ CUresult cuInit(unsigned) {
   return setting("CARDS", card_count) > 0 ? CUDA_SUCCESS : CUDA_ERROR_NO_DEVICE;
 }
 
+// The real NVRTC asks for the driver's private tables, to use its cache.
+CUresult cuGetExportTable(const void**, const CUuuid*) { return CUDA_ERROR_NOT_SUPPORTED; }
+
 CUresult cuDriverGetVersion(int* version) {
   *version = int(setting("VERSION", 13000));
   return CUDA_SUCCESS;

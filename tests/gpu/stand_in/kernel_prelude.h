@@ -13,7 +13,7 @@ float fabsf(float), sqrtf(float), expf(float), logf(float), tanhf(float), erfcf(
 double sqrt(double), log(double), round(double);
 }
 
-inline float fmaf(float a, float b, float c) { return a * b + c; }
+inline float fmaf(float a, float b, float c) { return float(double(a) * b + c); }
 inline float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); }
 inline int __float_as_int(float x) { return __builtin_bit_cast(int, x); }
 

@@ -61,15 +61,17 @@ inline float update_step(const UpdateWork& c, float g, u64 at) {
   return c.rate * g;
 }
 
-PLAIT_KERNEL(update, UpdateWork) {
-  each_element(block_number() * block_span, given.count, [&](u32 element) {
-    const i64* rows = static_cast<const i64*>(given.rows);
-    const u64 at =
-        rows ? rows[element / given.width] * given.width + element % given.width : element;
-    const float weight = given.weights[at];
+PLAIT_KERNEL(update, Updates) {
+  u32 item = 0, first_block = 0;
+  while (block_number() >= given.end_block[item]) first_block = given.end_block[item++];
+  const UpdateWork work = given.items[item];
+  each_element((block_number() - first_block) * block_span, work.count, [&](u32 element) {
+    const i64* rows = static_cast<const i64*>(work.rows);
+    const u64 at = rows ? rows[element / work.width] * work.width + element % work.width : element;
+    const float weight = work.weights[at];
     const float gradient =
-        (given.gradient ? given.gradient[element] * given.scale : 0) + given.l2 * weight;
-    given.updated[at] = given.keep * weight - update_step(given, gradient, at);
+        (work.gradient ? work.gradient[element] * work.scale : 0) + work.l2 * weight;
+    work.updated[at] = work.keep * weight - update_step(work, gradient, at);
   });
 }
 

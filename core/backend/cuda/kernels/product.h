@@ -21,7 +21,7 @@ PLAIT_KERNEL(product, Work<ProductItem>) {
   };
   // The extra column puts neighbouring rows in different banks.
   __shared__ float left[depth][tile_rows + 1], right[depth][tile_columns + 1];
-  PerThread<Square> totals;
+  PerThread<Square> totals, lost;  // What rounding took from the totals, as in Kahan's summation.
 
   const Task task = given.tasks[block_number()];
   const ProductItem item = given.items[task.item];
@@ -36,7 +36,7 @@ PLAIT_KERNEL(product, Work<ProductItem>) {
     return thread / across * side < rows && thread % across < columns;
   };
 
-  each_thread([&](u32 thread) { totals[thread] = {}; });
+  each_thread([&](u32 thread) { totals[thread] = lost[thread] = {}; });
   for (u64 done = 0; done < item.inner; done += depth) {
     const u32 count = u32(smaller<u64>(item.inner - done, depth));
     // Neighbouring threads read neighbouring addresses, whichever way a matrix lies.
@@ -71,7 +71,12 @@ PLAIT_KERNEL(product, Work<ProductItem>) {
         }
       }
       for (u32 i = 0; i < side; ++i) {
-        for (u32 j = 0; j < side; ++j) totals[thread].at[i][j] += part.at[i][j];
+        for (u32 j = 0; j < side; ++j) {
+          float &total = totals[thread].at[i][j], &error = lost[thread].at[i][j];
+          const float term = part.at[i][j] + error, next = total + term;
+          error = next - next == 0 ? term - (next - total) : 0;  // Infinity would give NaN.
+          total = next;
+        }
       }
     });
   }

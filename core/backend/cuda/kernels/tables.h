@@ -156,6 +156,15 @@ struct UpdateWork {
   Average first, second;
 };
 
+// Several updates of different arrays. They travel as the kernel's argument, which needs no memory.
+struct Updates {
+  static constexpr u32 most = 24;
+  UpdateWork items[most];
+  u32 end_block[most];  // One past each item's last block.
+  u32 count;
+};
+static_assert(sizeof(Updates) <= 4096);
+
 struct MapItem {
   u32 rows, width, position, position_stride;
 };
