@@ -9,6 +9,7 @@ import _thread
 import itertools
 import operator
 import os
+import sys
 import time
 import weakref
 from collections.abc import Callable, Iterable
@@ -19,6 +20,20 @@ Call: TypeAlias = tuple[Any, ...]
 _Result = TypeVar("_Result")
 
 
+def entered_safely(kind: type[_Result]) -> type[_Result]:
+    """For a class with a native `__enter__`, so that `with` cannot enter it and then skip the exit.
+
+    From Python 3.14, a signal handler may raise just after that native call. None runs after a
+    property, or after the return from a Python function.
+    """
+    if sys.version_info >= (3, 14):
+        changed: Any = kind
+        changed._entered = property(changed.__enter__)
+        changed.__enter__ = lambda self: self._entered
+    return kind
+
+
+@entered_safely
 class Lock(_thread.RLock):  # type: ignore[misc]
     """A re-entrant lock that can be pickled, and that the child of a fork finds free.
 

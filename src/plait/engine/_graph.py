@@ -3,7 +3,7 @@ from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple, NoReturn, Protocol, get_args
 
 from plait import _core, memory
-from plait._base import CPU, device_number, to_dot, to_svg, whole_number
+from plait._base import CPU, device_number, entered_safely, to_dot, to_svg, whole_number
 from plait.engine import _debugging, _random
 from plait.memory.internal import pool_of
 
@@ -40,6 +40,7 @@ class GraphStats(NamedTuple):
     kernel_calls: int
 
 
+@entered_safely
 class Graph(_core.Graph):
     """Records operations, and computes them in batches when a value is read.
 
