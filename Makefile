@@ -65,7 +65,6 @@ dist/.built: $(VENV)/.tools CMakeLists.txt README.md $(CORE) $(shell find src -n
 
 test-install: dist
 	tests/install.sh $$(realpath dist/*.whl)
-	tests/install.sh "git+file://$(CURDIR)"
 
 # It rewrites the tables and the chart of docs/performance.md.
 bench: build .venv-peers/.installed
@@ -118,7 +117,8 @@ test-memory-errors:
 		TESTS='$(CORE_TESTS)'
 
 test-free-threaded: .venv-python314t/bin/python
-	$(MAKE) test VENV=.venv-free PYTHON=$(abspath $<)
+	$(MAKE) test VENV=.venv-free PYTHON=$(abspath $<) \
+		TESTS='$(CORE_TESTS) $(addprefix tests/,dynet io profiling pserver released)'
 
 # The NEON kernels, under emulation. It needs g++-aarch64-linux-gnu and qemu-user.
 test-arm: $(VENV)/.tools

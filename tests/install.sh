@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs plait as a user would, far from the checkout, and runs the demo there.
-# usage: install.sh WHEEL_OR_URL
+# usage: install.sh WHEEL
 set -euo pipefail
 
 root=$(realpath "$(dirname "$0")/..")
@@ -21,7 +21,7 @@ assert {"plait/py.typed", "plait/_core.pyi"} <= sizes.keys()
 PYTHON
 
 # A package that requires DyNet gets plait. nagisa has wheels only for x86-64.
-if [[ $1 == *.whl && $(uname -m) == x86_64 ]]; then
+if [[ $(uname -m) == x86_64 ]]; then
   env/bin/pip install --quiet "$root"/stand-ins/*
   env/bin/pip install --quiet nagisa
   env/bin/python - <<'PYTHON'

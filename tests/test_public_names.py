@@ -40,6 +40,7 @@ def test_annotations_of_classes_still_resolve(module):
 def test_a_star_import_hides_no_more_builtins_than_the_first_release_did():
     names = {}
     exec("from plait import *", names)
+    del names["__builtins__"]
     assert names.keys() & vars(builtins).keys() == {"abs", "map", "max", "min", "sum"}
     assert {"all", "any", "compile"} <= set(dir(plait))
 

@@ -136,7 +136,7 @@ def test_a_client_that_was_interrupted_still_leaves(pserver):
     assert second.dense("w", 0, lr=1).push_pull(1) == -1
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs prlimit")
+@pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="needs memfd, and prlimit")
 def test_a_round_that_runs_out_of_memory_is_never_seen_in_part(pserver):
     server = pserver(num_gradient_servers=2, reduce="sum")
     clients = [pserver.connect(server, rank) for rank in (0, 1)]

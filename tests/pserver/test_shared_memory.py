@@ -1,6 +1,5 @@
 import contextlib
 import os
-import sys
 import time
 from pathlib import Path
 
@@ -9,7 +8,7 @@ import pytest
 
 from plait.pserver import _shared
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs memfd")
+pytestmark = pytest.mark.skipif(not _shared.AVAILABLE, reason="needs memfd")
 
 
 def shared_files(pid):
