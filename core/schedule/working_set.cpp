@@ -5,7 +5,7 @@ namespace {
 
 // An average batch may write this much. Its operands and its results then fit in a core's own
 // cache, and what the batch costs to start is already small beside its work.
-constexpr size_t bytes_per_batch = 64 << 10;
+constexpr size_t bytes_per_batch = 128 << 10;
 
 // The size of the weights that a batch reads whole, and so would read again in each run.
 size_t weight_bytes(const Tape& tape, std::span<const NodeId> batch) {
