@@ -19,7 +19,7 @@ def whole_number(owner: str, what: str, value: Any, least: int | None = None) ->
 def real_number(
     owner: str, what: str, value: Any, least: float = 0, most: float = math.inf
 ) -> float:
-    if type(value) is not float and not isinstance(value, numbers.Real):
+    if type(value) not in (float, int) and not isinstance(value, numbers.Real):
         raise TypeError(f"[{owner}] expected {what} that is a number, got {value!r}")
     try:
         number = float(value)

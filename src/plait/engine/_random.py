@@ -27,7 +27,7 @@ class Stream:
         return Stream(split_mix(self._key, number))
 
     def next_child(self) -> "Stream":
-        return self.child(next(self._count))
+        return Stream(split_mix(self._key, next(self._count)))
 
     def next_key(self) -> int:
         return split_mix(self._key, next(self._count)) >> 1  # To fit int64.
