@@ -81,7 +81,7 @@ def race(
     bfloat16: bool = False,
 ) -> Iterator[Row]:
     """The sides take turns, so that a slow spell of the machine falls on all of them."""
-    pythons = dict.fromkeys([*PEERS, "limit"], peers) if peers else {}
+    pythons = dict.fromkeys(["torch"] if bfloat16 else [*PEERS, "limit"], peers) if peers else {}
     pythons |= {"baseline": baseline} if baseline else {}
     pythons["plait"] = sys.executable
     if bfloat16:
@@ -134,7 +134,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", help="a Python that has DyNet, PyTorch and JAX")
     parser.add_argument("--baseline", help="a Python that has another release of plait")
-    parser.add_argument("--bfloat16", action="store_true", help="add plait and PyTorch in bfloat16")
+    parser.add_argument("--bfloat16", action="store_true", help="race bfloat16 against float32")
     corpora.add_data_option(parser)
     parser.add_argument("--models", nargs="+", default=models, choices=models)
     parser.add_argument("--batches", nargs="+", type=int, default=[1, 32])

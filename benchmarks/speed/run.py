@@ -14,7 +14,7 @@ import corpora
 import dynet_models
 import other_models
 from lap import Result, run_lap, same_losses
-from race import race, rounded, summary, table_lines, with_spread
+from race import Row, race, rounded, summary, table_lines, with_spread
 
 import plait
 
@@ -45,13 +45,12 @@ class Sections:
         rows = list(race(self._peers, self._data, self._rounds))
         ratios = {row.name: row.ratios()["x fastest peer"] for row in rows}
         PAGE.with_suffix(".svg").write_text(chart.draw(ratios))
-        lines = table_lines(row.cells() for row in rows)
-        return "\n".join([*lines, "", summary(rows, self._data)])
+        return self._race_table(rows)
 
     def bfloat16(self) -> str:
         if plait.instruction_set("bfloat16") in ("avx2", "baseline"):
             return "This processor has no bfloat16 instructions, so there is no gain to measure."
-        rows = race(self._peers, self._data, self._rounds, bfloat16=True)
+        rows = race(self._peers, self._data, self._rounds, seconds=1, bfloat16=True)
         return self._race_table(list(rows))
 
     def other(self) -> str:
@@ -101,6 +100,10 @@ class Sections:
     def scaling(self) -> str:
         command = [sys.executable, HERE.parent / "scaling.py"]
         return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.strip()
+
+    def _race_table(self, rows: list[Row]) -> str:
+        lines = table_lines(row.cells() for row in rows)
+        return "\n".join([*lines, "", summary(rows, self._data)])
 
     def _laps(self, sides: list[dict[str, Any]], **common: Any) -> list[list[Result]]:
         """Each side's result in each round. A side is some flags of lap.py. They take turns."""

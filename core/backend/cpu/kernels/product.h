@@ -216,7 +216,7 @@ void multiply_by_blocks(const Gemm& product, Window window, float* scratch) {
       strip.panel_step = strip.depth * panel_width;
     }
     ahead.clear();
-    if (likely_cold && product.rows > 2) ahead.add(right, next);
+    if (likely_cold && product.rows > 2 && !shallow) ahead.add(right, next);
     run_block(product, window, block.top, strip, ahead, scratch + block_floats);
   }
 }
