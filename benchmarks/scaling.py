@@ -4,9 +4,8 @@ Each run has a fresh process, so that small and large graphs alike pay for their
 """
 
 import multiprocessing
-import resource
-import sys
 import time
+from pathlib import Path
 
 import numpy as np
 
@@ -36,8 +35,9 @@ MODELS = {"chain": chain, "tree": tree}
 
 
 def peak_bytes() -> int:
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak if sys.platform == "darwin" else peak * 1024
+    """Not from `getrusage`, whose figure starts at the parent's."""
+    status = Path("/proc/self/status").read_text()
+    return 1024 * int(status.partition("VmHWM:")[2].split()[0])
 
 
 def run(model: str, nodes: int) -> tuple[float, int]:
