@@ -241,8 +241,7 @@ def resume_servers():
 
 
 def tag():
-    tagged = command("tagger", "tag", FOLDER / "tiny.tagger", text="Dogs chase small cats .\n")
-    return tagged.removeprefix("# sent_id = 1\n")  # Later releases add this comment.
+    return command("tagger", "tag", FOLDER / "tiny.tagger", text="Dogs chase small cats .\n")
 
 
 CASES = {

@@ -38,14 +38,16 @@ def save_model(model: Network, multiword: MultiwordTokens, path: Path) -> None:
     _write(path, "model", {"model": model.state_dict()}, about)
 
 
-def load_model(path: str | os.PathLike[str]) -> tuple[Network, MultiwordTokens]:
+def load_model(path: str | os.PathLike[str]) -> tuple[Network, MultiwordTokens | None]:
+    """A model of version 1 knows nothing of multiword tokens."""
     parts, about = _read(path, "model")
     if (kind := about["network"]["kind"]) not in (_NETWORK, _WITH_ENCODER):
         raise ValueError(f"{path}: expected a {_NETWORK} network, got {kind!r}; upgrade plait")
     encoder = Encoder(about["network"]["encoder"]) if kind == _WITH_ENCODER else None
     model = Network(Vocabulary(**about["vocabulary"]), about["network"]["width"], encoder)
     model.load_state_dict(parts["model"])
-    return model, MultiwordTokens(**about["multiword_tokens"])
+    multiword = about.get("multiword_tokens")
+    return model, None if multiword is None else MultiwordTokens(**multiword)
 
 
 def save_checkpoint(training: Training, path: Path) -> None:
@@ -107,5 +109,5 @@ def _read(
         parts.setdefault(part, {})[name] = array
     if (kind, version) == ("model", "1"):  # It held only the vocabulary.
         network = {"kind": _NETWORK, "width": len(parts["model"]["reader.cells.0.state_weight"])}
-        about = {"network": network, "vocabulary": about, "multiword_tokens": {}}
+        about = {"network": network, "vocabulary": about}
     return parts, about

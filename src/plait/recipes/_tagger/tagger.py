@@ -8,6 +8,7 @@ from typing import Self
 from plait.recipes._tagger.corpus import check_limits
 from plait.recipes._tagger.files import load_model
 from plait.recipes._tagger.model import WORDS_AT_ONCE, Network
+from plait.recipes._tagger.multiword import MultiwordTokens
 from plait.recipes._tagger.plain_text import Tokenizer
 
 
@@ -18,14 +19,16 @@ class Tagger:
     words, which is taken as it is. Several threads may use one tagger at once.
     """
 
-    def __init__(self, network: Network, tokenizer: Tokenizer) -> None:
-        self._network, self._tokenizer = network, tokenizer
+    def __init__(self, network: Network, multiword: MultiwordTokens | None) -> None:
+        self._network = network
+        self._tokenizer = Tokenizer(network.vocabulary, multiword or MultiwordTokens())
+        # A model of version 1 keeps giving the very output that it always gave.
+        self._numbers_sentences = multiword is not None
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """Read a model's file, of any version so far. No code in it runs."""
-        network, multiword = load_model(path)
-        return cls(network, Tokenizer(network.vocabulary, multiword))
+        return cls(*load_model(path))
 
     @property
     def tags(self) -> list[str]:
