@@ -6,6 +6,7 @@ import pytest
 import plait
 
 torch = pytest.importorskip("torch")
+torch.set_num_threads(1)  # On more, some of its sums differ from run to run.
 
 # Two sound float32 methods round differently, so an error may be this many times PyTorch's...
 MARGIN = 2

@@ -89,3 +89,20 @@ def test_weights_written_through_a_view_compute_as_they_read():
             assert_close(x @ weight, x @ view)
     del view
     assert (x @ weight)[0, 0].item() == 66
+
+
+@pytest.mark.parametrize("rows", [3, 7, 13, 30, 48, 70])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_kept_packed_copy_gives_the_same_bits(rows, transposed):
+    generator = np.random.default_rng(rows)
+    weight = plait.Parameter(generator.normal(size=(300, 300)))
+    inputs = generator.normal(size=(rows, 300))
+
+    def product():
+        with plait.Graph():
+            return plait.stack(
+                [weight @ x if transposed else x @ weight for x in map(plait.tensor, inputs)]
+            ).tolist()
+
+    first = product()
+    assert all(product() == first for _ in range(4))

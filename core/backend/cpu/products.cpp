@@ -8,8 +8,6 @@ namespace {
 
 // With fewer rows than this, fetching the matrix takes longer than multiplying by it.
 constexpr size_t rows_worth_of_fetching = 4;
-// Up to this many rows, dot products are as fast as a matrix that is packed already.
-constexpr size_t rows_best_by_dots = 12;
 // Weights in training are replaced after every graph, so packing waits for enough demand: two
 // products that would each have packed the matrix anyway, or three that can do without.
 constexpr size_t demand_before_packing = 6;
@@ -75,11 +73,8 @@ void Processor::submit(const Product& command) {
     const bool outer_products = right.layout == Matrix::scattered;
     const bool narrow = group.storage != Storage::plain || group.precision != Precision::float32;
     std::shared_ptr<const Block> packed;
-    const bool by_dots = multiplies_by_dots(right, group.rows);
-    const bool best_by_dots = by_dots && (group.rows <= rows_best_by_dots || right.columns < 4);
-    if (!narrow && group.packed && !best_by_dots) {
-      const bool needed = !by_dots && !multiplies_in_place(right, group.rows);
-      packed = packed_copy(*group.packed, right, needed);
+    if (!narrow && group.packed && !multiplies_by_dots(right, group.rows)) {
+      packed = packed_copy(*group.packed, right, !multiplies_in_place(right, group.rows));
     }
     if (packed) right = {Matrix::packed, right.inner, right.columns, packed->data<float>()};
     if (outer_products) right.rows = right_rows;

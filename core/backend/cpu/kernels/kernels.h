@@ -39,11 +39,10 @@ struct Window {
 
 // The two cases where a matrix is read as it lies, because too few rows share the cost of packing.
 static constexpr bool multiplies_by_dots(const Matrix& right, size_t rows) {
-  const size_t most_rows = right.inner >= 128 ? 32 : 12;
-  return right.layout == Matrix::transposed && (rows <= most_rows || right.columns < 4);
+  return right.layout == Matrix::transposed && (rows <= 12 || right.columns < 4);
 }
 static constexpr bool multiplies_in_place(const Matrix& right, size_t rows) {
-  return right.layout == Matrix::plain && rows <= 48;
+  return right.layout == Matrix::plain && (rows <= 6 || (rows <= 36 && right.columns < 256));
 }
 
 // The vectors that `sum_rows` adds: at the addresses listed, or else evenly spaced from `first`.

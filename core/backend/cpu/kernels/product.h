@@ -10,9 +10,6 @@ namespace plait {
 namespace {
 
 constexpr size_t block_depth = 256;
-// The rows of a wide matrix compete for the same few sets of the cache, so only this many of them
-// stay there from one tile to the next.
-constexpr size_t shallow_depth = 32;
 constexpr size_t steps_per_fetch = 24;
 constexpr size_t block_floats = 32 << 10;
 // A transposed left side is copied tile by tile, this many rows at a time, after the block.
@@ -162,11 +159,11 @@ void run_block(const Gemm& product, Window window, size_t first_inner, Strip& st
 // Cuts a window's share of the right side into blocks: across, and then down.
 class Blocks {
  public:
-  Blocks(const Matrix& right, Window window, bool in_place, size_t depth)
+  Blocks(const Matrix& right, Window window, bool in_place)
       : inner_(right.inner),
         window_(window),
         in_place_(in_place),
-        layers_(inner_ == 0 ? 1 : (inner_ + depth - 1) / depth) {}
+        layers_(inner_ == 0 ? 1 : (inner_ + block_depth - 1) / block_depth) {}
 
   // An empty block follows the last.
   Window next() {
@@ -175,7 +172,7 @@ class Blocks {
     const size_t top = inner_ * layer_ / layers_, bottom = inner_ * (layer_ + 1) / layers_;
     const size_t widest = block_floats / (bottom - top < 128 ? 128 : bottom - top) / 64 * 64;
     size_t width = min(widest, window_.right - column_);
-    // Whole vectors can be read in place, and the ragged end is a block of its own.
+    // FullVector vectors can be read in place, and the ragged end is a block of its own.
     if (in_place_ && width > lanes) width -= width % lanes;
     column_ += width;
     return {top, bottom, column_ - width, column_};
@@ -193,8 +190,7 @@ void multiply_by_blocks(const Gemm& product, Window window, float* scratch) {
   const bool in_place = multiplies_in_place(right, product.rows);
   const bool likely_cold =
       right.layout == Matrix::scattered || right.inner * right.columns > 2 * block_floats;
-  const bool shallow = in_place && product.rows > tile_rows && right.stride >= 256;
-  Blocks blocks(right, window, in_place, shallow ? shallow_depth : block_depth);
+  Blocks blocks(right, window, in_place);
   Prefetcher ahead;
   for (Window block = blocks.next(), next; block.left < block.right; block = next) {
     next = blocks.next();
@@ -216,7 +212,7 @@ void multiply_by_blocks(const Gemm& product, Window window, float* scratch) {
       strip.panel_step = strip.depth * panel_width;
     }
     ahead.clear();
-    if (likely_cold && product.rows > 2 && !shallow) ahead.add(right, next);
+    if (likely_cold && product.rows > 2) ahead.add(right, next);
     run_block(product, window, block.top, strip, ahead, scratch + block_floats);
   }
 }
