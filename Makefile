@@ -178,8 +178,14 @@ $(VENV)/.built: $(VENV)/.tools CMakeLists.txt $(CORE)
 		--no-build-isolation --config-settings=build-dir=$(VENV)/build --editable .
 	touch $@
 
-$(VENV)/.test $(VENV)/.lint: $(VENV)/.%: pyproject.toml | build
-	$(INSTALL) $(call requirements,["project"]["optional-dependencies"]["$*"])
+# dynn asks for a DyNet that has no wheels, and runs on the dynet38 that the tests have.
+$(VENV)/.test: pyproject.toml | build
+	$(INSTALL) $(call requirements,["project"]["optional-dependencies"]["test"])
+	$(INSTALL) --no-deps dynn==0.0.12
+	touch $@
+
+$(VENV)/.lint: pyproject.toml | build
+	$(INSTALL) $(call requirements,["project"]["optional-dependencies"]["lint"])
 	touch $@
 
 requirements = $(shell $(PYTHON) -c 'import shlex, tomllib; \

@@ -1,10 +1,13 @@
-"""Flags, `dynet_config`, `install`, `python -m plait.dynet`, and a package run untouched."""
+"""Flags, `dynet_config`, `install`, `python -m plait.dynet`, and two packages run untouched."""
 
 import importlib.util
+import pickle
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+from dynet_oracle import assert_same
 
 REPORT = """
 pc = dy.ParameterCollection()
@@ -176,3 +179,14 @@ def test_nagisa_scores_as_its_numpy_model_does_and_learns(tmp_path):
     assert finished.returncode == 0, finished.stderr
     losses = [float(line.split("\t")[2]) for line in finished.stderr.splitlines()[-5:]]
     assert losses[-1] < 0.8 * losses[0]
+
+
+@pytest.mark.usefixtures("oracle")
+def test_the_layers_of_dynn_train_as_they_do_on_dynet(tmp_path):
+    if importlib.util.find_spec("dynn") is None:
+        pytest.skip("needs dynn: pip install --no-deps dynn")
+    program = Path(__file__).with_name("dynn_layers.py")
+    ours, theirs = tmp_path / "plait.pickle", tmp_path / "dynet.pickle"
+    output("-m", "plait.dynet", program, ours)
+    output(program, theirs)
+    assert_same(pickle.loads(ours.read_bytes()), pickle.loads(theirs.read_bytes()), 2e-4)
