@@ -37,6 +37,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=100, help="how long to train each model")
     args = parser.parse_args()
 
+    plait.seed(0)
     names = library_names()
     held_out, training = names[:100], names[100:]
     models = [Speller() for _ in range(4)]

@@ -1,12 +1,23 @@
-"""Where PLAIT_EXPECTED_SKIPS is set, a skip fails unless that pattern is found in its reason.
+"""Every test is seeded, and none skips unnoticed.
 
-CI sets it, so that a missing package or program cannot turn tests off unnoticed.
+Where PLAIT_EXPECTED_SKIPS is set, a skip fails unless that pattern is found in its reason. CI sets
+it, so that a missing package or program cannot turn tests off.
 """
 
 import os
+import random
 import re
 
 import pytest
+
+import plait
+
+
+@pytest.fixture(autouse=True)
+def fixed_seeds():
+    """No test passes or fails by the luck of its initial weights, or of the tests before it."""
+    plait.seed(0)
+    random.seed(0)
 
 
 def fail_if_unexpected_skip(report):
