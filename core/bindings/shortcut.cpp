@@ -32,6 +32,7 @@ bool are_one_batch(std::span<PyObject* const> arguments) {
 nb::object try_arguments(const Shortcut& shortcut, std::span<PyObject* const> arguments) {
   if (shortcut.one_batch && !are_one_batch(arguments)) return {};
   if (shortcut.arity != 0 && arguments.size() != shortcut.arity) return {};
+  if (shortcut.first_class && !shortcut.first_class.is(nb::handle(arguments[0]).type())) return {};
   if (shortcut.picks.empty()) return shortcut.operation.try_record(arguments);
   std::array<nb::object, Shortcut::most_picks> attributes;
   std::array<PyObject*, Shortcut::most_picks> operands;

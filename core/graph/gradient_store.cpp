@@ -7,16 +7,11 @@ namespace plait {
 GradientStore::~GradientStore() {
   for (Node* leaf : leaves_) leaf->gradient = nullptr;
   if (recycled_ == computed_.size()) return;
-  for (size_t at = 0; at < computed_.size(); ++at) computed_[at]->gradient = nullptr;
+  for (Node* node : computed_) node->gradient = nullptr;
 }
 
 Destination GradientStore::first_destination(Node& node, size_t offset, size_t count) {
-  if (node.signature) {
-    computed_.reserve_more(1);
-    computed_.append(&node);
-  } else {
-    leaves_.push_back(&node);
-  }
+  (node.signature ? computed_ : leaves_).push_back(&node);
   Device& device = tape_.device_of(node);
   if (node.kind == Node::Kind::weights) {
     const Type& type = *tape_.sources()[node.source].leaf.type;

@@ -18,7 +18,9 @@ struct Gradient {
 class GradientStore {
  public:
   GradientStore(const Tape& tape, std::shared_ptr<Pool> pool)
-      : arenas(tape.device, std::move(pool)), tape_(tape) {}
+      : arenas(tape.device, std::move(pool)), tape_(tape) {
+    computed_.reserve(std::min<size_t>(tape.size(), 4096));
+  }
   ~GradientStore();
   GradientStore(const GradientStore&) = delete;
 
@@ -56,8 +58,8 @@ class GradientStore {
   Gradient gather_rows(uint32_t source, TableRows& rows, Copy& copy);
 
   const Tape& tape_;
-  std::vector<Node*> leaves_;  // Those that have a gradient.
-  Paged<Node*> computed_;      // Those that have had one.
+  std::vector<Node*> leaves_;    // Those that have a gradient.
+  std::vector<Node*> computed_;  // Those that have had one.
   size_t recycled_ = 0;
   std::vector<Gradient> dense_;
   std::unordered_map<uint32_t, TableRows> tables_;  // By source.

@@ -15,14 +15,26 @@ template <class T>
 class Buffer {
  public:
   Buffer() = default;
-  explicit Buffer(size_t count) : block_(default_pool()->allocate(count * sizeof(T))) {}
+  explicit Buffer(size_t count) {
+    if (count * sizeof(T) <= most_bytes_on_heap) {
+      small_ = std::make_unique_for_overwrite<T[]>(count);
+    } else {
+      block_ = default_pool()->allocate(count * sizeof(T));
+    }
+    data_ = small_ ? small_.get() : block_.data<T>();
+  }
   Buffer(size_t count, T value) : Buffer(count) { std::fill_n(data(), count, value); }
 
-  T* data() const { return block_.data<T>(); }
+  T* data() const { return data_; }
   T& operator[](size_t index) const { return data()[index]; }
 
  private:
+  // A tiny graph makes several tiny buffers at each read, and the heap is quicker for those.
+  static constexpr size_t most_bytes_on_heap = 1 << 10;
+
+  std::unique_ptr<T[]> small_;
   Block block_;
+  T* data_ = nullptr;
 };
 
 // A growing array whose entries never move, and whose memory is proportional to its length.

@@ -24,6 +24,7 @@ void bind_graph(nb::module_& module);
 void bind_operations(nb::module_& module);
 void bind_trace(nb::module_& module);
 void bind_weights(nb::module_& module);
+void bind_random(nb::module_& module);
 void bind_tables(nb::module_& module);
 
 }  // namespace plait

@@ -155,11 +155,12 @@ nb::object make_custom(std::shared_ptr<Frontend> frontend, const std::string& na
 }
 
 nb::object shortcut(nb::handle operation, nb::object function, size_t arity, bool takes_list,
-                    const std::vector<nb::object>& picks, bool one_batch) {
+                    const std::vector<nb::object>& picks, bool one_batch, nb::object first_class) {
   if (Py_TYPE(operation.ptr()) != callable_type || picks.size() > Shortcut::most_picks) {
     fail(Fault::type, "expected an operation, and at most ", Shortcut::most_picks, " picks");
   }
   Shortcut made{operation_in(operation.ptr()), function, arity, takes_list, one_batch};
+  made.first_class = unless_none(first_class);
   for (const nb::object& pick : picks) {
     const bool named = nb::isinstance<nb::str>(pick);
     made.picks.push_back({named ? 0 : nb::cast<size_t>(pick), named ? pick : nb::object()});
@@ -174,7 +175,7 @@ nb::object shortcut(nb::handle operation, nb::object function, size_t arity, boo
 void bind_operations(nb::module_& module) {
   bind_shortcut(module);
   module.def("shortcut", shortcut, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
-             nb::arg() = false);
+             nb::arg() = false, "first_class"_a = nb::none());
   add_callable_type(module);
   nb::class_<Frontend>(module, "Frontend")
       .def(

@@ -19,13 +19,7 @@ NB_MODULE(_core, module) {
   module.def("thread_number", thread_number);
   module.def("thread_limit", thread_limit);
   module.def("set_thread_limit", set_thread_limit);
-  // One step of SplitMix64, from which the keys of random draws come.
-  module.def("split_mix", [](uint64_t key, uint64_t part) {
-    key += (part + 1) * 0x9E3779B97F4A7C15;
-    key = (key ^ (key >> 30)) * 0xBF58476D1CE4E5B9;
-    key = (key ^ (key >> 27)) * 0x94D049BB133111EB;
-    return key ^ (key >> 31);
-  });
+  bind_random(module);
   bind_memory(module);
   bind_handle(module);
   bind_devices(module);

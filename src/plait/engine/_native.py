@@ -49,13 +49,18 @@ def as_indices(owner: str, value: Any) -> "Tensor":
     return as_tensor(owner, value)
 
 
-def shortcut(operation: "_core.Operation[Any]", arity: int = 1) -> Callable[[_Function], _Function]:
+def shortcut(
+    operation: "_core.Operation[Any]", arity: int = 1, first_class: type | None = None
+) -> Callable[[_Function], _Function]:
     """A decorator that spares a hot function its Python frame, when given `arity` operands.
 
     That call goes straight to the operation. Any other, and any that the operation refuses, runs
-    the function as written, which therefore must do all that the operation does.
+    the function as written, which therefore must do all that the operation does. With
+    `first_class`, so does a call whose first operand is of any other class.
     """
-    return lambda function: _core.shortcut(operation, function, arity, False, ())
+    return lambda function: _core.shortcut(
+        operation, function, arity, False, (), first_class=first_class
+    )
 
 
 def list_shortcut(

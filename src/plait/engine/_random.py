@@ -1,12 +1,11 @@
 """Random draws, keyed by seed, rank, graph, example and draw: no order of work changes them."""
 
-import itertools
 import os
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
 from plait._base import rank, whole_number
-from plait._core import split_mix
+from plait._core import Stream as Stream
 
 if TYPE_CHECKING:
     from numpy.random import Generator
@@ -14,28 +13,9 @@ if TYPE_CHECKING:
 _MASK = (1 << 64) - 1
 
 
-class Stream:
-    """An endless supply of keys, and of streams below this one."""
-
-    __slots__ = ("__weakref__", "_count", "_key")
-
-    def __init__(self, key: int) -> None:
-        self._key = key
-        self._count = itertools.count()
-
-    def child(self, number: int) -> "Stream":
-        return Stream(split_mix(self._key, number))
-
-    def next_child(self) -> "Stream":
-        return Stream(split_mix(self._key, next(self._count)))
-
-    def next_key(self) -> int:
-        return split_mix(self._key, next(self._count)) >> 1  # To fit int64.
-
-
 class _Streams:
     def __init__(self, seed: int) -> None:
-        root = Stream(split_mix(0, seed & _MASK))
+        root = Stream(0).child(seed & _MASK)
         self.weights = root.child(0)  # The same on every rank.
         self.graphs, self.eager = (root.child(2 * rank() + number) for number in (1, 2))
 

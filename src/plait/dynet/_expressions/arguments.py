@@ -121,7 +121,7 @@ def as_number(
     owner: str, what: str, value: Any, least: float = -math.inf, most: float = math.inf
 ) -> float:
     """It may be infinite, if the bounds allow."""
-    if type(value) is not float and _is_number(value) and np.ndim(value) == 0:
+    if type(value) in (int, float) or (_is_number(value) and np.ndim(value) == 0):
         value = float(value)
     if type(value) is float and least <= value <= most:
         return value

@@ -14,7 +14,7 @@ from plait.dynet._expressions.devices import default_device
 from plait.engine import Graph
 from plait.engine.internal import Precision, Stream, check_precision, example_stream, graph_stream
 
-# Holds (graph, the number of the thread that made it, how many graphs that thread made before).
+# Holds (graph, the number of the thread that made it).
 own_graph: ContextVar[Any] = ContextVar("plait.dynet.graph", default=None)
 # Holds (loss, full) of the latest `backward`, for `gradient`.
 last_backward: ContextVar[Any] = ContextVar("plait.dynet.backward", default=None)
@@ -45,12 +45,15 @@ def current_graph() -> Graph:
 
 def start_graph(version: int = 0, precision: Precision = "float32") -> Graph:
     graph = Graph(device=device_name(default_device()), precision=precision)
-    own_graph.set((graph, _core.thread_number(), version))
+    vars(graph)["_dynet_version"] = version
+    own_graph.set((graph, _core.thread_number()))
     return graph
 
 
 def graph_version() -> int:
-    return own_graph.get()[2] if _core.graph_in(own_graph) else 0
+    """How many times this thread has renewed its graph."""
+    graph = _core.graph_in(own_graph)
+    return vars(graph)["_dynet_version"] if graph else 0
 
 
 def renew_graph(precision: Precision | None = None) -> Graph | None:
@@ -70,14 +73,14 @@ def renew_graph(precision: Precision | None = None) -> Graph | None:
     precision = precision or "float32"
     if old is None:
         return start_graph(1, precision)
-    _, thread, version = own_graph.get()
+    attributes = old.__dict__
+    version = attributes["_dynet_version"] + 1
     # A builder's states know their graph by its identity, so a graph that has any is not reused.
-    if "_dynet_states" not in old.__dict__ and old.precision == precision and old._restart():
-        old._stream = graph_stream(None)
-        own_graph.set((old, thread, version + 1))
+    if "_dynet_states" not in attributes and old._precision == precision and old._restart():
+        old._stream, attributes["_dynet_version"] = graph_stream(None), version
         return old
     old._close("the expression is stale: it was made before the last renew_cg()")
-    return start_graph(version + 1, precision)
+    return start_graph(version, precision)
 
 
 def graph_state(graph: Graph) -> GraphState:

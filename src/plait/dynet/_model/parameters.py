@@ -287,9 +287,9 @@ def _expect(owner: str, given: object, kind: type[ParameterBase]) -> None:
         raise TypeError(f"[{owner}] expected {wanted}, got {describe(given)}")
 
 
+@shortcut(_lookup, 2, LookupParameters)
 def lookup(p: LookupParameters, index: int = 0, update: bool = True) -> Expression:
-    if type(p) is not LookupParameters:
-        _expect("lookup", p, LookupParameters)
+    _expect("lookup", p, LookupParameters)
     return p[index] if update else nobackprop(p[index])
 
 

@@ -1,5 +1,6 @@
 """DyNet's trainers, on the engine's update rules."""
 
+import functools
 import math
 import sys
 import warnings
@@ -96,17 +97,26 @@ class Trainer:
                     add_pending(taken)
                 raise
 
+    @functools.cached_property
+    def _coefficients(self) -> _core.Coefficients:
+        """Each step sets the ones that are not fixed, under the stepper's lock."""
+        coefficients = _core.Coefficients()
+        for name, value in self._fixed.items():
+            setattr(coefficients, name, value)
+        return coefficients
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_coefficients"}
+
     def _step_alone(self, gradients: Gradients) -> None:
         self._step(gradients._entries, gradients._scale)
 
     def _step(self, entries: dict[Any, Entry] | None, scale: float) -> None:
         """With these gradients, or else with the pending ones."""
-        collection, stepper, coefficients = self._collection, self._stepper, _core.Coefficients()
+        collection, stepper, coefficients = self._collection, self._stepper, self._coefficients
         release_weights()
         with stepper.lock:
             coefficients.scale = scale
-            for name in self._fixed:
-                setattr(coefficients, name, self._fixed[name])
             self._set_rate(coefficients)
             not_finite = _core.trainer_update(
                 Tensor,
