@@ -354,6 +354,7 @@ size_t find_update_rule(std::string_view name);
 
 // Applies an optimizer's rule to weights and to their state.
 struct Update {
+  static constexpr size_t work_per_element = 32;  // What one costs, in multiply-adds.
   struct Run {
     const float* weights;
     float* updated;         // May be the same as `weights`.

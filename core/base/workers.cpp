@@ -21,10 +21,11 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-// Below this many multiply-adds a thread, handing work over costs about as much as it saves.
-constexpr size_t work_per_thread = 1 << 17;
-// Waking a worker costs much more than that, so it waits until this much could have been shared.
-constexpr size_t work_worth_waking = 1 << 22;
+// Below this many multiply-adds a thread, waking it costs about as much as it saves.
+constexpr size_t work_per_woken_thread = 1 << 21;
+// A long computation keeps the workers awake, and so can share much smaller kernels. In a short
+// one, moving the weights between the cores' caches would cost more than that gains.
+constexpr size_t long_computation = 1 << 24, work_per_awake_thread = 1 << 18;
 // A thread that evaluated this recently is taken to be recording its next graph.
 constexpr auto claim_lasts = std::chrono::milliseconds(100);
 // Kernels come in runs, so a worker looks for the next one for a moment before it sleeps.
@@ -60,9 +61,8 @@ size_t free_cores() {
 
 // What the calling thread knows within its CoreClaim.
 struct Claimed {
-  bool active = false;
+  bool active = false, is_long = false;
   size_t free_cores = 0;  // Zero until they are counted.
-  size_t work = 0;        // That could have been shared so far.
 };
 thread_local Claimed claimed;
 
@@ -98,8 +98,6 @@ class Workers {
     busy_.store(false, std::memory_order_release);
   }
 
-  bool any_awake() const { return sleeping_.load(std::memory_order_relaxed) < started_; }
-
  private:
   void start_threads(size_t count) try {
     for (; started_ < count; ++started_) std::thread([this] { serve(); }).detach();
@@ -134,7 +132,8 @@ class Workers {
   }
 
   std::atomic<bool> busy_{false};
-  std::atomic<size_t> started_{0}, sleeping_{0};
+  size_t started_ = 0;
+  std::atomic<size_t> sleeping_{0};
   std::mutex mutex_;
   std::condition_variable posted_;
   alignas(64) std::atomic<uint64_t> posts_{0};
@@ -151,9 +150,9 @@ size_t thread_limit() {
   return chosen == 0 ? usable_cores() : std::min(chosen, usable_cores());
 }
 
-CoreClaim::CoreClaim() {
+CoreClaim::CoreClaim(size_t work) {
   own_claim().store(Clock::time_point::max(), std::memory_order_relaxed);
-  claimed = {.active = true};
+  claimed = {.active = true, .is_long = work >= long_computation};
 }
 
 CoreClaim::~CoreClaim() {
@@ -162,13 +161,13 @@ CoreClaim::~CoreClaim() {
 }
 
 size_t threads_for(size_t work) {
-  if (work < 2 * work_per_thread || chosen_limit == 1) return 1;
+  if (work < 2 * work_per_awake_thread || chosen_limit == 1) return 1;
   Claimed alone;
   Claimed& known = claimed.active ? claimed : alone;
-  known.work += work;
-  if (known.work < work_worth_waking && !immortal<Workers>().any_awake()) return 1;
+  const size_t wanted = work / (known.is_long ? work_per_awake_thread : work_per_woken_thread);
+  if (wanted < 2) return 1;
   if (known.free_cores == 0) known.free_cores = free_cores();
-  return std::min(known.free_cores, work / work_per_thread);
+  return std::min(known.free_cores, wanted);
 }
 
 void run_tasks(size_t count, size_t threads, const std::function<void(size_t)>& task) {

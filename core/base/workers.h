@@ -15,7 +15,8 @@ size_t thread_limit();
 // The scope's kernels count the free cores once, and not each for itself.
 class CoreClaim {
  public:
-  CoreClaim();
+  // `work` is about all that the scope will do, in multiply-adds.
+  explicit CoreClaim(size_t work);
   ~CoreClaim();
   CoreClaim(const CoreClaim&) = delete;
 };

@@ -34,7 +34,7 @@ void Evaluator::rewrite() {
 
 void Evaluator::evaluate() {
   if (!has_pending()) return;
-  const CoreClaim claim;
+  const CoreClaim claim(pending_work());
   const FlushDenormals flush;
   const Evaluation evaluation;
   tape_.bind_weights();
@@ -219,7 +219,7 @@ GradientResult Evaluator::backward(const GradientRequest& request) {
     roots.push_back(seed.output.node);
   }
   tape_.bind_weights();
-  const CoreClaim claim;
+  const CoreClaim claim(tape_.work());
   if (!request.targets.empty() || !request.parameters) {
     selected_.select_ancestors(roots, [](const Node&) { return true; });
     const GradientPaths paths(tape_, selected_, request);

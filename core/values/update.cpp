@@ -70,13 +70,15 @@ void apply_updates(std::string_view name, std::vector<ParameterUpdate>& updates,
   const size_t rule = find_update_rule(name);
   std::vector<Step::Target> targets;
   targets.reserve(updates.size());
+  size_t elements = 0;
   for (ParameterUpdate& update : updates) {
     update.rows = on_device(std::move(update.rows), host());
     check(update_rules[rule], update);
     const auto extent = update.rows ? Step::Extent::rows : Step::Extent::whole;
     targets.push_back({update.weights.get(), extent, nullptr});
+    elements += (update.rows ? update.gradient->type : update.weights->type).size;
   }
-  const CoreClaim claim;
+  const CoreClaim claim(elements * Update::work_per_element);
   const FlushDenormals flush;
   const Evaluation evaluation;
   Step step(std::move(targets), hogwild);

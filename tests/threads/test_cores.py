@@ -69,7 +69,7 @@ def test_spreading_changes_no_bit_of_the_result():
     def train(threads):
         plait.set_num_threads(threads)
         plait.seed(0)
-        layer, x = plait.nn.Linear(400, 700), np.random.default_rng(0).normal(size=(50, 400))
+        layer, x = plait.nn.Linear(800, 700), np.random.default_rng(0).normal(size=(200, 800))
         optimizer = plait.optim.Adam(layer.parameters())
         for _ in range(3):
             with plait.Graph():

@@ -16,8 +16,7 @@ float* scratch() {
 }
 
 void Processor::submit(const Update& command) {
-  // What updating one element costs, in multiply-adds.
-  constexpr size_t work_per_element = 32;
+  constexpr size_t work_per_element = Update::work_per_element;
   constexpr size_t line = Pool::alignment / sizeof(float);
   const Update::Run& whole = command.run;
   const auto kernel = kernels().update[command.rule];

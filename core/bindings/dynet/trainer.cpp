@@ -199,7 +199,7 @@ nb::object update(nb::handle tensor_class, nb::handle trainer, nb::handle steppe
     for (const ParameterUpdate& each : updates) {
       elements += each.rows ? each.gradient->type.size : each.weights->type.size;
     }
-    const WithoutPython outside(32 * elements >= work_worth_leaving);
+    const WithoutPython outside(elements * Update::work_per_element >= work_worth_leaving);
     apply_updates(rule, updates, false);
   } catch (...) {
     if (given.is_none()) step.give_back();

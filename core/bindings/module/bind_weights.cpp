@@ -42,7 +42,7 @@ void update(const std::string& rule, const std::vector<Coefficients>& coefficien
     }
     elements += next.weights->type.size;
   }
-  WithoutPython outside(32 * elements >= work_worth_leaving);
+  WithoutPython outside(elements * Update::work_per_element >= work_worth_leaving);
   const Timed timed("update");
   apply_updates(rule, updates, hogwild);
 } catch (const Error& error) {
