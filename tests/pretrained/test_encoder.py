@@ -146,7 +146,8 @@ def test_older_names_half_precision_and_windows_files_load(folder, encoder):
     }
     write_arrays(folder / "model.safetensors", {n: a.astype(np.float16) for n, a in old.items()})
     for path in folder / "config.json", folder / "vocab.txt":
-        path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
+        path.write_text(path.read_text(), encoding="utf-8-sig")
+        path.write_bytes(path.read_bytes().replace(b"\n", b" \r\n"))
     assert_close(plait.pretrained.load(folder).embed(TEXTS[0]), encoder.embed(TEXTS[0]), 5e-3)
 
 

@@ -30,7 +30,9 @@ def test_rows_are_listed_assigned_and_deleted(pserver):
     assert rows.pull([5, -9]).tolist() == [[2], [-9]] and (w.pull() == np.arange(1000)).all()
     assert (client.step, client.edits) == (0, 12)
     rows.push([7], [[100]])
-    rows.delete([7, 7, 10**9, *range(100, 500)])
+    rows.assign([], [])
+    rows.delete([7, 7, 10**9])
+    rows.delete(set(range(100, 500)))
     assert rows.ids().tolist() == [i for i in range(-2000, 2000) if i != 7 and not 100 <= i < 500]
     # Adagrad's first step is the rate itself, so the row's state has gone too.
     np.testing.assert_allclose(rows.push_pull([7], [[1]], [7]), initial - 1, rtol=1e-5)

@@ -48,8 +48,8 @@ def _read_tokenizer(folder: Path) -> str:
     options = read_json(folder / "tokenizer_config.json")
     plain = re.fullmatch("(Distil)?BertTokenizer(Fast)?", options.get("tokenizer_class") or "")
     if (folder / "vocab.txt").is_file() and (plain or not options.get("tokenizer_class")):
-        pieces = read_text(folder / "vocab.txt").removesuffix("\n").split("\n")
-        return word_piece_definition(pieces, options)
+        lines = read_text(folder / "vocab.txt").removesuffix("\n").split("\n")
+        return word_piece_definition([line.rstrip(" \t") for line in lines], options)
     raise FileNotFoundError(
         f"[pretrained] expected a tokenizer.json in {folder}; "
         "in transformers, a tokenizer's save_pretrained writes one"

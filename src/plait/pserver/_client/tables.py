@@ -1,6 +1,7 @@
 """A client's view of a table: it checks arrays, and cuts them into one part for each shard."""
 
 import math
+from collections.abc import Set
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -86,6 +87,8 @@ class Table(KeptElsewhere):
             type(given) is np.ndarray and given.dtype is _FLOAT32 and given.flags.c_contiguous
         )
         values: Array = given if is_ready else as_array(owner, given, np.float32)
+        if values.shape == (0,) and 0 in shape:  # An empty list has no width.
+            return values.reshape(shape)
         if values.shape != shape:
             what = "a gradient" if owner == "push" else "values"
             raise ValueError(
@@ -202,7 +205,7 @@ class SparseTable(Table):
 
     def delete(self, ids: Any) -> None:
         """Forget these rows and their optimizer's state, so that they start anew if used again."""
-        flat = as_ids("delete", ids).reshape(-1)
+        flat = as_ids("delete", list(ids) if isinstance(ids, Set) else ids).reshape(-1)
         parts = [Part(len(share), [flat[share]]) for share in self._shares(flat)]
         self._client._edit(Change(self.name, DELETE, parts))
 
