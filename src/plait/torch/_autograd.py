@@ -1,7 +1,9 @@
 """A plait graph as one node of PyTorch's autograd."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -9,6 +11,11 @@ import torch
 from plait import nn
 from plait._base import describe
 from plait.engine import Graph, Parameter, Tensor, tensor, vjp
+
+# Several wrappers may hold one parameter of plait's, and must then share what PyTorch has of it.
+# These give its latest link by its `id`, and each view of its weights by that and the address.
+_links: "WeakValueDictionary[int, _Link]" = WeakValueDictionary()
+_views: "WeakValueDictionary[tuple[int, int], torch.Tensor]" = WeakValueDictionary()
 
 
 def to_plait(owner: str, value: torch.Tensor) -> Tensor:
@@ -72,6 +79,14 @@ class Wrapped(torch.nn.Module):
 
     def _save_to_state_dict(self, *arguments: Any) -> None:
         self._reconnect()
+        linked, inventory = {link.ours for link in self._links}, self._model._inventory()
+        left_out = [name for name, one in inventory.parameters.items() if one not in linked]
+        if left_out := [*left_out, *inventory.constants]:
+            warnings.warn(
+                f"[wrap] PyTorch's state_dict leaves out weights that are int8 or constants, such "
+                f"as {left_out[0]}; plait.save(model, path) keeps them",
+                stacklevel=3,
+            )
         super()._save_to_state_dict(*arguments)
 
     def _load_from_state_dict(self, *arguments: Any) -> None:
@@ -93,8 +108,12 @@ class _Link:
 
     def __init__(self, name: str, ours: Parameter, holder: dict[str, Any], key: str) -> None:
         self.ours, self._name, self._holder, self._key = ours, name, holder, key
+        if (other := _links.get(id(ours))) is not None:
+            other.reconnect()
+        holder[key] = (
+            other.theirs if other else torch.nn.Parameter(torch.empty(0), ours.requires_grad)
+        )
         self._requires_grad = ours.requires_grad
-        holder[key] = torch.nn.Parameter(torch.empty(0), ours.requires_grad)
         # PyTorch's steps write in place, as hogwild ones do, so `state_dict` must make copies.
         ours._hogwild = True
         self._share()
@@ -106,7 +125,7 @@ class _Link:
     def reconnect(self) -> None:
         """Follow whichever side has replaced its weights, or been frozen or unfrozen."""
         ours, theirs, address = self.ours, self.theirs, self._shared.data_ptr()
-        if theirs.data_ptr() != address:
+        if theirs.data_ptr() != address and (id(ours), theirs.data_ptr()) not in _views:
             if theirs.dtype != torch.float32 or theirs.device.type != "cpu":
                 raise TypeError(
                     f"[wrap] expected {self._name} to stay float32 on the CPU, got {theirs.dtype} "
@@ -114,7 +133,7 @@ class _Link:
                 )
             ours.assign(theirs.detach().numpy())
             self._share()
-        elif ours.numpy().ctypes.data != address:
+        elif not ours.numpy().ctypes.data == theirs.data_ptr() == address:
             self._share()
         if self._requires_grad != ours.requires_grad or self._requires_grad != theirs.requires_grad:
             self._requires_grad = not self._requires_grad
@@ -123,11 +142,15 @@ class _Link:
     def _share(self) -> None:
         if not _is_plain_memory(self.ours):
             raise TypeError(f"[wrap] expected {self._name} to be float32 in the CPU's memory")
-        # A new copy, since earlier results of `numpy` and `state_dict` must not change.
-        self.ours.assign(self.ours.numpy())
-        # While this view exists, plait keeps no packed copy that could fall out of date.
-        self._shared = torch.from_dlpack(self.ours.numpy())
-        self.theirs.data = self._shared
+        ours = self.ours
+        view = _views.get((id(ours), ours.numpy().ctypes.data))
+        if view is None:
+            # A new copy, since earlier results of `numpy` and `state_dict` must not change.
+            ours.assign(ours.numpy())
+            # While this view exists, plait keeps no packed copy that could fall out of date.
+            view = torch.from_dlpack(ours.numpy())
+        _links[id(ours)], _views[id(ours), view.data_ptr()] = self, view
+        self.theirs.data = self._shared = view
 
 
 class _GraphFunction(torch.autograd.Function):
