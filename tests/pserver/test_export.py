@@ -127,7 +127,20 @@ def test_bad_files_and_sources_change_nothing(pserver, tmp_path):
         (ValueError, "'rows', 'capped'", lambda: export(client, path, "missing")),
         (FileNotFoundError, "finished checkpoint", lambda: export(tmp_path, path)),
         (FileNotFoundError, "folder of checkpoints", lambda: export("no/such", path)),
+        (FileNotFoundError, "got no/such$", lambda: export(client, "no/such")),
     ]:
         with pytest.raises(kind, match=text):
             call()
     assert client.edits == 0 and "good" in load_file(path)
+
+
+def test_an_import_that_would_evict_rows_from_one_shard_is_refused(pserver, tmp_path):
+    path, ids = tmp_path / "file", np.arange(1000) * 7
+    client = pserver.connect(pserver())
+    client.sparse("rows", 2, max_rows=1000).assign(ids, np.ones((1000, 2)))
+    export(client, path)
+    client = pserver.connect(pserver(ports_num=4))
+    with pytest.raises(ValueError, match="whose share is 250"):
+        client.load(path)
+    client.sparse("rows", 2, max_rows=1100)
+    assert client.load(path)["rows"].ids().tolist() == ids.tolist()

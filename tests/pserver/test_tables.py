@@ -48,7 +48,7 @@ def test_bad_edits_change_nothing(pserver, shards):
         (ValueError, "finite values", lambda: rows.assign(IDS, column([*IDS[1:], np.nan]))),
         (ValueError, r"shape \(50, 1\)", lambda: rows.assign(IDS, IDS)),
         (TypeError, "int64", lambda: rows.delete([0.5])),
-        (ValueError, "max_rows", lambda: client.sparse("capped", 1, max_rows=0)),
+        (ValueError, "max_rows", lambda: client.sparse("capped", 1, max_rows=shards - 1)),
         (ValueError, "first declared", lambda: client.sparse("rows", 1, max_rows=9)),
         (ValueError, "rank=None", lambda: read_only.assign([1], [[1]])),
         (ValueError, "rank=None", lambda: read_only.delete([1])),
@@ -85,6 +85,9 @@ def test_a_dropped_table_stays_dropped_and_its_name_is_free(pserver, tmp_path):
         gone, renewed = client.sparse("gone", 1), client.dense("renewed", np.ones(3))
     gone.drop(), renewed.drop()
     first.sparse("renewed", 4).assign([1], [[1, 2, 3, 4]])
+    for use in renewed.drop, renewed.pull:
+        with pytest.raises(ValueError, match="has been dropped"):
+            use()
     server.restart()
     assert second.table("renewed").pull(1).tolist() == [1, 2, 3, 4]
     assert [list(shard["tables"]) for shard in server.status()] == [["renewed"]] * 2

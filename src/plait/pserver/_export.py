@@ -68,8 +68,10 @@ def export(
                 )
             arrays[name], pieces[name] = np.broadcast_to(np.zeros((), dtype), shape), given
 
+        if not (folder := Path(path).absolute().parent).is_dir():
+            raise FileNotFoundError(f"[export] expected a file in a folder that exists, got {path}")
         # Beside the file, since the usual folder for temporary files is often in memory.
-        spool = cleanup.enter_context(tempfile.TemporaryFile(dir=Path(path).absolute().parent))
+        spool = cleanup.enter_context(tempfile.TemporaryFile(dir=folder))
         for spec in specs:
             if not spec.sparse:
                 counts[spec.name] = spec.rows

@@ -113,6 +113,11 @@ class Client:
         With `max_rows`, the least recently pushed rows beyond that many are deleted.
         """
         spec = Spec(name, True, (width,), optimizer, settings, init_scale, seed, max_rows)
+        if spec.max_rows is not None and spec.max_rows < self._shards:
+            raise ValueError(
+                f"[sparse] expected max_rows to allow a row on each of {self._shards} shards, "
+                f"got {spec.max_rows}"
+            )
         return self._declare(SparseTable(self, spec, self._shards), [[]] * self._shards)
 
     def table(self, name: str) -> DenseTable | SparseTable:
@@ -283,6 +288,7 @@ class Client:
         table._lr = table._servers_lr = reply["lr"]
         table._drops = reply["drops"]
         if self._tables.setdefault(table.name, table)._drops != table._drops:
+            self._tables[table.name]._replaced = True
             self._tables[table.name] = table
             self._declarations.pop(table.name, None)
         return cast(_Table, self._tables[table.name])

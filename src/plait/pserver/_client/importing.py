@@ -11,7 +11,7 @@ from plait._base import Array, as_array
 from plait.io.internal import ArrayFile, open_arrays
 from plait.pserver._client.listing import declared
 from plait.pserver._keys import PathLike
-from plait.pserver._spec import Spec
+from plait.pserver._spec import Spec, owners
 
 if TYPE_CHECKING:
     from plait.pserver._client.client import Client
@@ -80,19 +80,22 @@ def _check(file: ArrayFile, name: str, client: "Client", spec: Spec) -> None:
     """Read the table through once, so that a damaged or unsuitable file changes nothing."""
     if client.rank is None:
         raise ValueError("[load] expected a trainer, got a client with rank=None")
-    count = 0
+    shards = client._shards
+    counts = np.zeros(shards, np.int64)
     for ids, rows in _pieces(file, name, spec, rows_per_piece(client, spec)):
         if not np.isfinite(rows).all():
             raise ValueError(
                 f"[load] expected finite float32 values for {name!r} in {file.path}, got NaN or "
                 f"infinity in row {ids[~np.isfinite(rows).all(axis=1)][0]}"
             )
-        count += len(ids)
-    if spec.max_rows is not None and count > spec.max_rows:
-        raise ValueError(
-            f"[load] expected at most max_rows={spec.max_rows:,} rows for {spec.name!r}, "
-            f"got {count:,} in {file.path}"
-        )
+        counts += np.bincount(owners(ids, shards).astype(np.intp), minlength=shards)
+    for shard, count in enumerate(counts):
+        if (cap := spec.cap(shard, shards)) is not None and count > cap:
+            share = f" on shard {shard}, whose share is {cap:,}" if shards > 1 else ""
+            raise ValueError(
+                f"[load] expected at most max_rows={spec.max_rows:,} rows for {spec.name!r}, got "
+                f"{count:,}{share} in {file.path}; first declare the table with a larger max_rows"
+            )
 
 
 def _assign(file: ArrayFile, name: str, table: "Table") -> None:

@@ -32,10 +32,21 @@ class Table(KeptElsewhere):
     )
 
     def __init__(self, client: "Client", spec: Spec, shards: int) -> None:
-        self._client, self._spec, self._shards = client, spec, shards
+        self._own_client, self._spec, self._shards = client, spec, shards
+        self._replaced = False  # By a later table of the same name.
         self._lr: float = spec.rule.lr
         self._servers_lr = self._lr  # The one that the servers last heard of.
         self._drops = 0  # How often its name had been dropped when it was declared.
+
+    @property
+    def _client(self) -> "Client":
+        """Requests name a table, so those of a dropped one would reach its successor."""
+        if self._replaced:
+            raise ValueError(
+                f"[pserver] expected a table that exists, but this {self.name!r} has been dropped; "
+                "use the one that was declared after it"
+            )
+        return self._own_client
 
     @property
     def name(self) -> str:
