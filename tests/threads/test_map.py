@@ -353,3 +353,12 @@ def test_a_program_can_exit_with_a_stream_half_read():
         print(next(results))
     """)
     assert output == "1\n"
+
+
+def test_a_batch_may_be_of_any_size():
+    assert plait.map(str, [1], batch=2**63) == list(plait.imap(str, [1], batch=2**63)) == ["1"]
+
+
+def test_tensors_of_far_apart_examples_name_the_fix():
+    with pytest.raises(RuntimeError, match="return their values"):
+        plait.stack(plait.map(plait.nn.Linear(1, 1), [[1.0]] * 200, batch=2))

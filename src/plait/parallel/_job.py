@@ -25,6 +25,7 @@ from plait.parallel._runner import (
 
 # How many batches' worth of examples a stream may take beyond the result that is due next.
 _BATCHES_AHEAD = 32
+_LARGEST_BATCH = 2**32  # More examples than a graph has room for.
 
 
 class Job:
@@ -55,7 +56,7 @@ class Job:
             raise TypeError(
                 f"[{owner}] expected a list of examples, got {describe(examples)}"
             ) from error
-        self._size = whole_number(owner, "a batch size", batch, least=1)
+        self._size = min(whole_number(owner, "a batch size", batch, least=1), _LARGEST_BATCH)
         self._threads = thread_count(owner, threads)
         self._reporter = reporter(owner, progress, examples)
         self._owner, self._function, self._options = owner, function, options
@@ -87,7 +88,8 @@ class Job:
                 if _core.thread_number() != thread:
                     raise RuntimeError(
                         f"[{self._owner}] expected one thread to take all the results, got a "
-                        "second; to serve many threads, use plait.Batcher"
+                        "second. A map or imap that reads them needs threads=1; to serve many "
+                        "threads, use plait.Batcher"
                     )
                 self._notify()
 

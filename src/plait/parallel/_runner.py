@@ -230,6 +230,11 @@ class Runner(Generic[_Example]):
                 f"plait.map(grad=True) starts a new graph after every {self._size} examples, so "
                 "pass batch=len(examples), or take each batch's gradients and add those"
             )
+        else:
+            graph._advice_on_mixing = (
+                "plait.tensor(x) makes a constant that any graph can use. The examples of "
+                "plait.map are not all in one graph, so return their values and not their tensors"
+            )
         return graph
 
 
