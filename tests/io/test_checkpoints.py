@@ -142,3 +142,10 @@ def test_a_dict_is_one_moments_state_beside_a_training_thread(path, hogwild):
     finally:
         stop.set()
         thread.join()
+
+
+def test_a_value_that_is_named_like_a_weight_need_not_be_asked_for(path):
+    saved, loaded = nn.Linear(2, 2), nn.Linear(2, 2)
+    plait.save({"model": saved, "model.note": "first try"}, path)
+    plait.load({"model": loaded}, path)
+    assert loaded.weight.tolist() == saved.weight.tolist()

@@ -192,6 +192,8 @@ def test_weights_that_int8_cannot_hold_are_named():
     w[np.arange(20), np.arange(20)] = -10_000
     with pytest.warns(UserWarning, match=r"most of weight rounds to zero.*skip=\['weight'\]"):
         in_int8(w)
+    with pytest.warns(UserWarning, match=r"\[load\] most of weight rounds to zero"):
+        plait.quantize(nn.Linear(20, 20, bias=False)).load_state_dict({"weight": w})
     w[0, 0] = -np.inf
     with pytest.raises(ValueError, match="got NaN or infinity in weight"):
         in_int8(w)

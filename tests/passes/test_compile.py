@@ -256,3 +256,12 @@ def test_a_sequence_in_one_call_equals_its_steps(kind):
             results.append([loss, *map(plait.grad(loss).__getitem__, layer.parameters())])
     for got, wanted in zip(*results, strict=True):
         assert_close(got, wanted.numpy())
+
+
+def test_it_follows_a_load_into_a_constant_table():
+    table, other = (nn.Embedding.from_vectors(np.full((3, 2), n), freeze=True) for n in (1, 2))
+    compiled = plait.compile(table)
+    for expected in 1, 2:
+        with plait.Graph():
+            assert compiled(np.array(1)).tolist() == [expected] * 2
+        table.load_state_dict(other.state_dict())

@@ -263,3 +263,34 @@ def test_a_layer_that_differs_is_refused_and_left_alone(ours, theirs, complaint)
 def test_a_square_weight_straight_from_pytorch_warns():
     with pytest.warns(UserWarning, match=r"plait\.torch\.load_state"):
         nn.Linear(3, 3).load_state_dict(torch.nn.Linear(3, 3).state_dict())
+
+
+def test_two_wrappers_of_one_model_train_the_same_weights():
+    ours, theirs = nn.Linear(3, 2), torch.nn.Linear(3, 2)
+    plait.torch.load_state(ours, theirs)
+    x, start = torch.randn(4, 3), ours.state_dict()
+    wrappers = plait.torch.wrap(ours), plait.torch.wrap(ours)
+    ours.load_state_dict({name: 0 * array for name, array in start.items()})
+    wrappers[0](x)
+    ours.load_state_dict(start)
+    for first, second in wrappers, (theirs, theirs):
+        optimizer = torch.optim.Adam(torch.nn.ModuleList([first, second]).parameters(), lr=0.1)
+        for _ in range(3):
+            optimizer.zero_grad()
+            (second(x).sin() + first(x).square()).sum().backward()
+            second(x)
+            optimizer.step()
+    assert_close(ours.weight, values(theirs.weight).T)
+
+
+def test_a_state_that_leaves_weights_out_warns():
+    with pytest.warns(UserWarning, match="leaves out .* such as weight"):
+        plait.torch.wrap(plait.quantize(nn.Linear(16, 16))).state_dict()
+
+
+def test_a_pytorch_module_can_be_part_of_a_checkpoint(tmp_path):
+    saved, loaded = torch.nn.BatchNorm1d(2), torch.nn.BatchNorm1d(2)
+    saved(torch.randn(5, 2))
+    plait.save({"norm": saved}, tmp_path / "file")
+    plait.load({"norm": loaded}, tmp_path / "file")
+    torch.testing.assert_close(loaded.state_dict(), saved.state_dict())

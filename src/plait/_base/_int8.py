@@ -1,5 +1,6 @@
 """How a matrix of floats becomes int8 codes and scales."""
 
+import warnings
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -37,7 +38,14 @@ class Int8Matrix(NamedTuple):
             scaled = matrix / _nonzero(row_scales)[:, None]
             column_scales = _column_steps(scaled)
             scaled /= _nonzero(column_scales)
-        return cls(np.rint(scaled, out=scaled).astype(np.int8), row_scales, column_scales)
+        codes = np.rint(scaled, out=scaled).astype(np.int8)
+        if np.count_nonzero(codes) < np.count_nonzero(matrix) / 2:
+            warnings.warn(
+                f"[{owner}] most of {name} rounds to zero beside its largest weights; "
+                f"plait.quantize(model, skip=[{name!r}]) leaves it in float32",
+                stacklevel=4,
+            )
+        return cls(codes, row_scales, column_scales)
 
     def decode(self) -> Array:
         matrix: Array = self.codes * self.row_scales[:, None]

@@ -31,10 +31,15 @@ class Watched:
 
         def __setattr__(self, name, value):
             super().__setattr__(name, value)
-            attribute = id(self), name
-            for reference in watchers.valuerefs():
-                if (watcher := reference()) is not None and attribute in watcher._watched:
-                    watcher._attribute_changed(attribute)
+            attribute_changed(self, name)
+
+
+def attribute_changed(owner: object, name: str) -> None:
+    """Drop the traces that used it. Call this after setting one through `object.__setattr__`."""
+    attribute = id(owner), name
+    for reference in watchers.valuerefs():
+        if (watcher := reference()) is not None and attribute in watcher._watched:
+            watcher._attribute_changed(attribute)
 
 
 def _noting_getattribute(self: Watched, name: str) -> Any:

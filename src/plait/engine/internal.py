@@ -36,7 +36,7 @@ from plait.engine._random import (
 from plait.engine._reductions import Axes, axis_numbers, power_norm
 from plait.engine._tensor import TensorLike
 from plait.engine._tracing import leaves_of
-from plait.engine._watching import Watched
+from plait.engine._watching import Watched, attribute_changed
 
 __all__ = [
     "Axes",
@@ -54,6 +54,7 @@ __all__ = [
     "as_indices",
     "as_shape",
     "as_tensor",
+    "attribute_changed",
     "axis_numbers",
     "check_precision",
     "compile_cell",

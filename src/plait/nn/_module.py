@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 from plait import _core
 from plait._base import Array, between_commits, commit, device_number
 from plait.engine import Parameter, Tensor
-from plait.engine.internal import Compiled, Int8Parameter, Watched
+from plait.engine.internal import Compiled, Int8Parameter, Watched, attribute_changed
 from plait.saving import LoadReport
 from plait.saving.internal import Checkpointed, Inventory, load_state, stored_arrays
 
@@ -55,6 +55,8 @@ class Module(Checkpointed, Watched):
         ]
         parameters = list(dict.fromkeys(inventory.parameters.values()))
         commit([(_core.move_parameters, parameters, number), *constants])
+        for place in inventory.constants.values():
+            attribute_changed(*place)
         return self
 
     def freeze(self) -> Self:

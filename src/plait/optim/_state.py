@@ -155,7 +155,7 @@ def read_progress(
         if counts is None or counts[index] or any(name in state.arrays for name in names):
             stored[parameter] = names
             shapes |= dict.fromkeys(names, parameter.shape)
-    state.check(shapes)
+    state.check(shapes, advice="; to load a model whose shapes differ, leave its optimizer out")
     steps = _steps(state.read("steps").item())
     states = {p: [state.read_constant(name) for name in names] for p, names in stored.items()}
     if counts is None:

@@ -3,8 +3,6 @@ import warnings
 from collections.abc import Iterable
 from typing import TypeVar
 
-import numpy as np
-
 from plait._base import Array, Int8Matrix, between_commits, describe
 from plait.engine import Parameter, Tensor
 from plait.engine.internal import Compiled, Int8Parameter, read_weights
@@ -82,13 +80,6 @@ def _read_together(weights: dict[str, Tensor]) -> dict[str, Array]:
 
 
 def _in_int8(name: str, values: Array, is_table: bool) -> Int8Parameter:
-    matrix = Int8Matrix.encode("quantize", name, values, is_table)
-    if np.count_nonzero(matrix.codes) < np.count_nonzero(values) / 2:
-        warnings.warn(
-            f"[quantize] most of {name} rounds to zero beside its largest weights; "
-            f"skip=[{name!r}] leaves it in float32",
-            stacklevel=3,
-        )
-    parameter = Int8Parameter(*matrix)
+    parameter = Int8Parameter(*Int8Matrix.encode("quantize", name, values, is_table))
     parameter.is_table = is_table
     return parameter

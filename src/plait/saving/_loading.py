@@ -9,6 +9,7 @@ import numpy as np
 from plait import _core
 from plait._base import Array, Call, Lock, commit
 from plait.engine import Parameter, Tensor
+from plait.engine.internal import attribute_changed
 from plait.saving._int8 import read_for, scale_shapes
 from plait.saving._parts import (
     Checkpointed,
@@ -48,6 +49,7 @@ class LoadPlan:
     Attributes:
         weights: The new value of each parameter.
         parameters: The parameter that each of the file's names goes to.
+        constants: The objects and attributes whose constants the calls replace.
         calls: All other changes.
         locks: These are held while the changes are made.
     """
@@ -55,12 +57,17 @@ class LoadPlan:
     strict: bool
     weights: dict[Parameter, Tensor] = dataclasses.field(default_factory=dict)
     parameters: dict[str, Parameter] = dataclasses.field(default_factory=dict)
+    constants: list[tuple[object, str]] = dataclasses.field(default_factory=list)
     calls: list[Call] = dataclasses.field(default_factory=list)
     locks: list[Lock] = dataclasses.field(default_factory=list)
 
     def carry_out(self) -> None:
         adopt = (_core.adopt, list(self.weights), list(self.weights.values()))
-        _holding(sorted(self.locks, key=id), lambda: commit([*self.calls, adopt]))
+        try:
+            _holding(sorted(self.locks, key=id), lambda: commit([*self.calls, adopt]))
+        finally:
+            for place in self.constants:
+                attribute_changed(*place)
 
 
 def load_state(part: Checkpointed, state: object, strict: bool) -> LoadReport:
@@ -152,6 +159,7 @@ def _divide(
 ) -> tuple[dict[str, Source], list[str]]:
     """The arrays of each part that is more than weights, and the names that modules left over."""
     states, unused = {}, []
+    taken = taken.union(source.notes.values)  # A value such as "model.note" is no part of "model".
     left = [name for name in source.arrays if name not in taken]
     for key in sorted(parts, key=len, reverse=True):  # So that "a.b" is served before "a".
         part, prefix = parts[key], prefix_of(key)
@@ -177,6 +185,7 @@ def _plan_weights(
                 f"the model, got different ones in {source.origin}"
             )
     if name in inventory.constants:
+        plan.constants.append(inventory.constants[name])
         plan.calls.append((object.__setattr__, *inventory.constants[name], value))
         return
     parameter = inventory.parameters[name]
@@ -206,7 +215,9 @@ def _read_other(
     after = {name: state.read(name) for name in present}
     for name, shape in shapes.items():
         fits = name in state.arrays and state.fits(name, shape)
-        after[name] = state.read(name) if fits else before[name]
+        # PyTorch's modules take back only tensors of their own kind.
+        convert = getattr(before[name], "new_tensor", np.asarray)
+        after[name] = convert(state.read(name)) if fits else before[name]
         if not fits:
             (report.mismatched if name in state.arrays else report.missing).append(prefix + name)
     report.unused.extend(prefix + name for name in state.arrays if name not in after)
