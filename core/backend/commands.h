@@ -357,7 +357,7 @@ struct Update {
   static constexpr size_t work_per_element = 32;  // What one costs, in multiply-adds.
   struct Run {
     const float* weights;
-    float* updated;         // May be the same as `weights`.
+    float* updated;         // May be the same as `weights`, or as `gradient`.
     const float* gradient;  // Null means zero.
     float* state[3];
     size_t count;

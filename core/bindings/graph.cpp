@@ -219,7 +219,7 @@ void Graph::release_weights(bool renewable) {
   if (!evaluator_) return;
   WithoutPython outside(prepare_to_compute());
   evaluator_->evaluate();
-  tape_.release_weights(renewable);
+  renewable ? tape_.renew_weights() : tape_.release_weights(false);
   recent_ = {};
 }
 

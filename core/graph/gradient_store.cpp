@@ -54,26 +54,38 @@ Gradient GradientStore::gather_rows(uint32_t source, TableRows& rows, Copy& copy
 
 std::vector<Gradient> GradientStore::collect() {
   const auto& sources = tape_.sources();
-  std::vector<Gradient> all = std::move(dense_);
+  // A parameter that has several leaves gets one gradient: the first that is whole takes the rest.
   std::unordered_map<const Weights*, const Array*> whole;
-  for (const Gradient& gradient : all) {
-    if (!tables_.empty()) whole[sources[gradient.source].weights.get()] = gradient.values.get();
+  const auto whole_for = [&](uint32_t source) -> float* {
+    const auto found = whole.find(sources[source].weights.get());
+    if (found == whole.end()) return nullptr;
+    if (&found->second->device == sources[source].leaf.type->device) return found->second->data();
+    fail(Fault::state, "a parameter was moved to another device while this graph was using it");
+  };
+  std::vector<Gradient> all;
+  all.reserve(dense_.size() + tables_.size());
+  for (const Gradient& gradient : dense_) {
+    if (float* total = whole_for(gradient.source)) {
+      Copy& copy = new_command<Copy>();
+      copy.add_run(gradient.values->data(), Destination{total}, gradient.values->type.size);
+      gradient.values->device.submit(copy);
+      continue;
+    }
+    if (!tables_.empty() || tape_.has_old_weights()) {
+      whole[sources[gradient.source].weights.get()] = gradient.values.get();
+    }
+    all.push_back(gradient);
   }
   for (auto& [source, rows] : tables_) {
-    Device& device = *sources[source].leaf.type->device;
     Copy& copy = new_command<Copy>();
-    const auto also_whole = whole.find(sources[source].weights.get());
-    if (also_whole == whole.end()) {
-      all.push_back(gather_rows(source, rows, copy));
-    } else if (&also_whole->second->device == &device) {
+    if (float* total = whole_for(source)) {
       for (const auto& [row, gradient] : rows.gradients) {
-        copy.add_run(gradient, Destination{also_whole->second->data() + row * rows.width},
-                     rows.width);
+        copy.add_run(gradient, Destination{total + row * rows.width}, rows.width);
       }
     } else {
-      fail(Fault::state, "a table was moved to another device while this graph was using it");
+      all.push_back(gather_rows(source, rows, copy));
     }
-    device.submit(copy);
+    sources[source].leaf.type->device->submit(copy);
   }
 
   std::ranges::sort(all, {}, &Gradient::source);

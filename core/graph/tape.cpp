@@ -38,6 +38,7 @@ void Tape::index_source(uint32_t index) { source_index_.insert(sources_[index].h
 
 Ref Tape::source_leaf(const void* storage, Node::Kind kind, const Type& type, auto make_source) {
   const uint32_t known = source_index_.find(source_hash(storage), [&](uint32_t index) {
+    if (kind == Node::Kind::weights && index < old_sources_) return false;
     return storage_of(sources_[index]) == storage && nodes_[sources_[index].leaf.node].kind == kind;
   });
   if (known != HashIndex::absent) return sources_[known].leaf;
@@ -236,10 +237,20 @@ void Tape::release_weights(bool renewable) {
     source.array = nullptr;
     nodes_[source.leaf.node].value = nullptr;
   }
-  for (size_t id = 0; id < signatures.size(); ++id) signatures[id].only_node = no_node;
-  bound_sources_ = 0;
-  snapshot_.reset();
+  bound_sources_ = old_sources_ = 0;
+  close_snapshot();
   weights_ended_ = weights_ended_ || !renewable;
+}
+
+void Tape::renew_weights() {
+  if (!with_gradients) return release_weights(true);
+  old_sources_ = sources_.size();
+  close_snapshot();
+}
+
+void Tape::close_snapshot() {
+  for (size_t id = 0; id < signatures.size(); ++id) signatures[id].only_node = no_node;
+  snapshot_.reset();
 }
 
 void Tape::truncate(NodeId length) {
@@ -254,6 +265,7 @@ void Tape::truncate(NodeId length) {
   if (sources_.empty() || sources_.back().leaf.node < length) return;
   std::erase_if(sources_, [&](const Source& source) { return source.leaf.node >= length; });
   bound_sources_ = std::min(bound_sources_, sources_.size());
+  old_sources_ = std::min(old_sources_, sources_.size());
   source_index_ = {};
   for (uint32_t index = 0; index < sources_.size(); ++index) index_source(index);
 }

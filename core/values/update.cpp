@@ -75,7 +75,8 @@ void apply_updates(std::string_view name, std::vector<ParameterUpdate>& updates,
     update.rows = on_device(std::move(update.rows), host());
     check(update_rules[rule], update);
     const auto extent = update.rows ? Step::Extent::rows : Step::Extent::whole;
-    targets.push_back({update.weights.get(), extent, nullptr});
+    const bool spare = update.gradient_is_spare && update.gradient->type == update.weights->type;
+    targets.push_back({update.weights.get(), extent, nullptr, spare ? update.gradient : nullptr});
     elements += (update.rows ? update.gradient->type : update.weights->type).size;
   }
   const CoreClaim claim(elements * Update::work_per_element);

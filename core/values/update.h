@@ -14,6 +14,9 @@ struct ParameterUpdate {
   std::shared_ptr<Array> gradient;  // Null means zero.
   Coefficients coefficients;
   std::vector<std::shared_ptr<Array>> state;
+  // If the caller has no more use for the gradient, the new weights may overwrite it. It is in
+  // cache, so keeping the old weights for a graph then costs nothing.
+  bool gradient_is_spare = false;
 };
 
 // Applies the named rule to all of the parameters as one step, or throws and changes nothing.

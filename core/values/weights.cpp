@@ -136,6 +136,8 @@ Step::Step(std::vector<Target> targets, bool hogwild)
       target.after = target.before;
     } else if (target.extent == Extent::rows) {
       target.after = target.before->copy();
+    } else if (target.spare && &target.spare->device == &target.before->device) {
+      target.after = std::move(target.spare);
     } else {
       target.after = std::make_shared<Array>(target.before->type, target.before->device);
     }

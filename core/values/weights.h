@@ -102,6 +102,8 @@ class Step {
     Weights* weights;
     Extent extent;
     std::shared_ptr<Array> after;  // Given if replaced. The same as `before` if in place.
+    // If given, and the step cannot be in place, the new weights go here and not to fresh memory.
+    std::shared_ptr<Array> spare = nullptr;
     std::shared_ptr<Array> before = nullptr;
   };
 

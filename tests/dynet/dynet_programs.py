@@ -195,6 +195,33 @@ def training(dy, kind, settings, option):
     return losses, [member.npvalue() for member in members(pc)], trainer.learning_rate
 
 
+def two_losses(dy, kind, change):
+    """As in a GAN, the second loss goes backward through weights that have changed since."""
+    pc, random = dy.ParameterCollection(), np.random.default_rng(0)
+    w, v = (pc.parameters_from_numpy(random.normal(size=(3, 3))) for _ in range(2))
+    trainer = getattr(dy, kind)(pc)
+    for _ in range(3):
+        dy.renew_cg()
+        hidden = dy.tanh(v * dy.tanh(w * dy.inputVector([1, -2, 0.5])))
+        dy.squared_norm(hidden).backward()
+        exec(change)
+        dy.sum_elems(hidden).backward()
+        trainer.update()
+    return weights(pc)
+
+
+def subclassed_trainer(dy):
+    class Counting(dy.AdamTrainer):
+        def __init__(self, *arguments):
+            self.calls = 0
+
+    pc = dy.ParameterCollection()
+    p, trainer = pc.add_parameters(2, 1), Counting(pc, 0.25)
+    p[True].backward()
+    trainer.update()
+    return weights(pc)
+
+
 def model(dy, seed):
     x = Inputs(dy, seed)
     part = x.pc.add_subcollection("part")

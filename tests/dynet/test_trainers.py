@@ -62,6 +62,32 @@ def test_update_keeps_old_values_and_shows_new_weights(pc):
     assert before.value(recalculate=True) == -2
 
 
+@pytest.mark.parametrize("kind", ["SimpleSGDTrainer", "AdamTrainer"])
+@pytest.mark.parametrize("change", ["trainer.update()", "v.set_value(np.eye(3))", "v.scale(2)"])
+def test_backward_after_a_change_uses_the_weights_of_the_forward_pass(oracle, kind, change):
+    oracle.compare(programs.two_losses, kind, change)
+
+
+def test_one_loss_may_use_two_versions_of_a_parameter(pc):
+    p = pc.add_parameters(1, 2)
+    old = dy.square(p)
+    p.set_value([5])
+    (old + dy.square(p)).backward()
+    assert p.grad_as_array() == p.gradient() == 2 * 2 + 2 * 5
+
+
+def test_a_gradient_that_was_read_survives_the_update(pc):
+    p = pc.add_parameters(2, 1)
+    dy.squared_norm(p).backward()
+    seen = p._pending_entry().values
+    dy.SimpleSGDTrainer(pc, 1).update()
+    assert seen.tolist() == [[2, 2]] and p.value() == [-1, -1]
+
+
+def test_a_subclass_need_not_call_init(oracle):
+    oracle.compare(programs.subclassed_trainer)
+
+
 def test_status_counts_since_it_was_last_shown(pc, capsys):
     trainer = dy.SimpleSGDTrainer(pc)
     (pc.add_parameters(1) * 100).backward()

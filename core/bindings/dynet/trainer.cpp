@@ -125,8 +125,13 @@ class TrainerStep {
         const auto zeros = Array::zeros(weights.type, gradient.values->device);
         gradient = add_terms(std::array{GradientTerm{nullptr, zeros}, gradient});
       }
-      all.push_back(
-          {*member.weights, std::move(gradient.rows), std::move(gradient.values), coefficients});
+      // The two holders are the member and the copy here.
+      const bool unshared = gradient.values.use_count() == 2;
+      all.push_back({.weights = *member.weights,
+                     .rows = std::move(gradient.rows),
+                     .gradient = std::move(gradient.values),
+                     .coefficients = coefficients,
+                     .gradient_is_spare = unshared});
       if (state_count == 0) continue;
       nb::object state = states.get(member.parameter, nb::none());
       if (state.is_none()) {

@@ -114,7 +114,9 @@ class Expression(_core.Handle):
 
     @shortcut(_pick, 2)
     def __getitem__(self, key: int | slice | tuple[slice, ...]) -> "Expression":
-        return _pick(self, key) if isinstance(key, int | float | Expression) else _slice(self, key)
+        if not isinstance(key, int | float | Expression):
+            return _slice(self, key)
+        return _pick(self, int(key) if isinstance(key, bool) else key)
 
     def __truediv__(self, divisor: float) -> "Expression":
         if not isinstance(divisor, int | float):

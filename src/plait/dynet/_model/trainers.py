@@ -1,5 +1,6 @@
 """DyNet's trainers, on the engine's update rules."""
 
+import contextlib
 import functools
 import math
 import sys
@@ -24,6 +25,22 @@ class Trainer:
     _rule, _state_count = "sgd", 0
     # `plait.distribute` sets this.
     _step_in_job: Callable[[Gradients], None] | None = None
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        """As in DyNet, a user's subclass works even if its `__init__` does not call its base's."""
+        super().__init_subclass__(**keywords)
+        base: Any = next(each for each in cls.__mro__ if each.__module__.startswith("plait."))
+        if base is cls or (own := vars(cls).get("__init__")) is None:
+            return
+
+        @functools.wraps(own)
+        def init(self: Trainer, *arguments: Any, **keywords: Any) -> None:
+            if "_stepper" not in vars(self):
+                with contextlib.suppress(TypeError, ValueError):  # It may take other arguments.
+                    base.__init__(self, *arguments, **keywords)
+            own(self, *arguments, **keywords)
+
+        cls.__init__ = init  # type: ignore[method-assign]
 
     def __init__(self, m: ParameterCollection, learning_rate: float = 0.1, **fixed: float) -> None:
         self._collection = expect_collection(self.whoami(), m)
