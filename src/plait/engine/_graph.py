@@ -65,6 +65,8 @@ class Graph(_core.Graph):
             and backward. Weights, sums and updates stay float32.
     """
 
+    _is_trace = False  # Of a function that is being compiled. Such a graph computes nothing.
+
     def __init__(
         self,
         *,

@@ -34,6 +34,8 @@ def leaves_of(value: Any) -> list[Any]:
 class _Trace(Graph):
     """Its inputs are placeholders, and so are the keys of its random draws."""
 
+    _is_trace = True
+
     def __init__(self, train: bool, tensor_class: type[_core.Handle]) -> None:
         # With a seed of its own, it leaves the draws of other graphs as they would have been.
         super().__init__(train=train, grad=False, seed=0)

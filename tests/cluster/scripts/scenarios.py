@@ -6,7 +6,7 @@ from unittest import mock
 
 import numpy as np
 from closeness import assert_close
-from pytest import raises
+from pytest import raises, warns
 
 import plait
 import plait.dynet as dy
@@ -91,6 +91,26 @@ class Mpi:
             optimizer.lr = 1 if batch < 10 else 2
             push(optimizer, batch)
         assert (weight.item(), optimizer.steps, optimizer.lr) == (-6 - 2 * 15, 2, 2)
+
+    def a_rank_out_of_batches_follows_the_others_settings():
+        weight, optimizer = counter()
+        weight.requires_grad = False
+        for batch in cluster.shard([1]):
+            weight.requires_grad, optimizer.groups[0].lr = True, 0.5
+            push(optimizer, batch)
+        assert weight.item() == -0.5 and weight.requires_grad
+
+    def parameters_that_join_later_start_from_those_of_rank_zero():
+        weight, optimizer = counter()
+        optimizer.parameters = [weight, late := plait.Parameter([float(RANK)])]
+        push(optimizer, 1)
+        assert late.item() == -1
+
+    def what_rank_zero_has_frozen_is_frozen_everywhere(via="mpi"):
+        frozen, other = plait.Parameter([0.0]), plait.Parameter([0.0])
+        frozen.requires_grad = RANK > 0
+        push(plait.distribute(optim.SGD([frozen, other], lr=1), via=via), 1)
+        assert (frozen.item(), other.item()) == (0, -1)
 
     def a_rank_may_break_out_of_its_loop():
         weight, optimizer = counter(reduce="sum")
@@ -228,6 +248,21 @@ class Servers:
         with raises(ValueError, match="too large to copy"):
             embed.state_dict()
 
+    def what_rank_zero_has_frozen_is_frozen_everywhere():
+        Mpi.what_rank_zero_has_frozen_is_frozen_everywhere("pserver")
+
+    def what_the_servers_would_ignore_is_reported():
+        embed = cluster.Embedding(5, 2, name="reported")
+        optimizer = plait.distribute(optim.SGD(embed.parameters()), via="pserver")
+        with plait.Graph():
+            with raises(RuntimeError, match=r"outside plait\.compile"):
+                plait.compile(lambda row: embed(row))(1)
+            with warns(RuntimeWarning, match="passes no gradient"):
+                loss = (embed.weight @ embed(0)).sum()
+            optimizer.weight_decay = 1
+            with warns(RuntimeWarning, match="follow only lr"):
+                optimizer.step(plait.grad(loss))
+
     def what_the_servers_cannot_do_is_refused():
         _, optimizer = counter(via="pserver")
         with raises(RuntimeError, match="--server-checkpoints"):
@@ -258,6 +293,12 @@ class AsyncServers:
             push(optimizer, batch)
         cluster.barrier()
         assert weight.item() == -7
+
+    def a_barrier_keeps_weights_that_were_loaded():
+        weight, _ = counter(via="pserver")
+        weight.assign([7])
+        cluster.barrier()
+        assert weight.item() == 7
 
 
 def names_in(group):

@@ -1,6 +1,7 @@
 """An embedding whose rows are on the parameter servers, if the job has any."""
 
 import math
+import warnings
 import weakref
 from typing import NoReturn, Self
 
@@ -148,6 +149,11 @@ class _RemoteEmbedding(Embedding):
         graph = graph_for(index if isinstance(index, Tensor) else None)
         if graph is None:
             return tensor(self._rows.pull(ids))
+        if graph._is_trace:
+            raise RuntimeError(
+                "[Embedding] expected a lookup of rows on the servers to be outside plait.compile; "
+                "pass their vectors to the compiled function"
+            )
         if graph not in self._lookups:
             self._lookups[graph] = _Lookups(self._rows)
         with graph:
@@ -161,6 +167,13 @@ class _RemoteEmbedding(Embedding):
                 f"[Embedding] the table {self._rows.spec.name!r} is too large to copy from the "
                 "servers; `plait run --server-checkpoints FOLDER` saves it, and "
                 "`plait pserver export FOLDER FILE` writes it out"
+            )
+        if (graph := graph_for()) is not None and graph._allows_gradients:
+            warnings.warn(
+                "[Embedding] weight is a copy of the servers' rows, and passes no gradient to "
+                "them; to train through all the rows, call the embedding on range(count)",
+                RuntimeWarning,
+                stacklevel=2,
             )
         pieces = 1 + self._rows.count * self._rows.spec.width // 2**24
         ids = np.array_split(np.arange(self._rows.count), pieces)

@@ -1,8 +1,10 @@
 """Data parallelism by all-reduce: every rank holds all the weights, and takes every step."""
 
 import itertools
+import pickle
+import zlib
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import numpy as np
 
@@ -20,9 +22,40 @@ _Rule = TypeVar("_Rule", Optimizer, "Trainer")
 
 
 class _AllReduced(Generic[_Rule]):
+    """Each step uses the settings of the first rank that asked for it.
+
+    That is because a rank that has run out of batches does not run the loop's body, which may
+    freeze a layer or change a group's rate.
+    """
+
     def __init__(self, comm: Communicator, rule: _Rule, mean: bool) -> None:
         self._comm, self._mean = comm, mean
         self.rule: _Rule = rule
+        self._known: set[_core.Handle] = set()
+        self._adopt_new_parameters()
+        self.rate = comm.broadcast(self.rate)
+        self._take_settings(comm.broadcast(self._settings()))
+
+    @property
+    def rate(self) -> float:
+        raise NotImplementedError
+
+    @rate.setter
+    def rate(self, value: float) -> None:
+        raise NotImplementedError
+
+    def step_together(self, gradients: Gradients, rate: float, contributors: list[int]) -> None:
+        parameters, settings = self._parameters(), self._settings()
+        changed = self._known != set(parameters)
+        summaries = self._comm.gather_rows(np.array([changed, zlib.crc32(pickle.dumps(settings))]))
+        if summaries[:, 0].any():
+            check_alike(self._comm, self.rule)
+            self._adopt_new_parameters()
+        if (summaries[:, 1] != summaries[0, 1]).any():
+            self._take_settings(self._comm.gather(settings)[contributors[0]])
+        self.rate = rate
+        total = all_reduce(self._comm, parameters, gradients)
+        self.rule._step_alone(total / len(contributors) if self._mean else total)
 
     def catch_up(self) -> None:
         """There is nothing to fetch, since every rank has taken every step."""
@@ -30,11 +63,20 @@ class _AllReduced(Generic[_Rule]):
     def close(self) -> None:
         """There is no connection to close."""
 
-    def _reduce(
-        self, parameters: Sequence[_core.Handle], gradients: Gradients, contributors: int
-    ) -> Gradients:
-        total = all_reduce(self._comm, parameters, gradients)
-        return total / contributors if self._mean else total
+    def _parameters(self) -> Sequence[_core.Handle]:
+        raise NotImplementedError
+
+    def _settings(self) -> tuple[Any, ...]:
+        """All but the rate that a program can change, and that a step depends on."""
+        raise NotImplementedError
+
+    def _take_settings(self, settings: tuple[Any, ...]) -> None:
+        raise NotImplementedError
+
+    def _adopt_new_parameters(self) -> None:
+        """A program may make its optimizer first, and add parameters afterwards."""
+        self._copy_from_rank_zero([p for p in self._parameters() if p not in self._known])
+        self._known = set(self._parameters())
 
     def _copy_from_rank_zero(self, parameters: Sequence[_core.Handle]) -> None:
         """Take rank 0's weights, and the rule's state for them."""
@@ -58,49 +100,55 @@ class _AllReduced(Generic[_Rule]):
 
 
 class OptimizerReplica(_AllReduced[Optimizer]):
-    def __init__(self, comm: Communicator, optimizer: Optimizer, mean: bool) -> None:
-        super().__init__(comm, optimizer, mean)
-        self._copy_from_rank_zero(optimizer.parameters)
-        optimizer.lr = comm.broadcast(optimizer.lr)
-        for group in optimizer.groups:
-            group._settings.lr_scale = comm.broadcast(group._settings.lr_scale)
-
     @property
     def rate(self) -> float:
         return self.rule.lr
 
-    def step_together(self, gradients: Gradients, rate: float, contributors: int) -> None:
-        self.rule.lr = rate
-        self.rule._step_alone(self._reduce(self.rule.parameters, gradients, contributors))
+    @rate.setter
+    def rate(self, value: float) -> None:
+        self.rule.lr = value
+
+    def _parameters(self) -> Sequence[_core.Handle]:
+        return self.rule.parameters
+
+    def _settings(self) -> tuple[Any, ...]:
+        members = self.rule._group_of.items()
+        each = [(_core.requires_grad(p), g.lr_scale, g.weight_decay) for p, g in members]
+        return self.rule.weight_decay, self.rule.clip, each
+
+    def _take_settings(self, settings: tuple[Any, ...]) -> None:
+        self.rule.weight_decay, self.rule.clip, each = settings
+        for (parameter, group), own in zip(self.rule._group_of.items(), each, strict=True):
+            parameter.requires_grad, group.lr_scale, group.weight_decay = own
 
 
 class TrainerReplica(_AllReduced["Trainer"]):
-    """A DyNet program may make its trainer first, and add parameters afterwards."""
-
-    def __init__(self, comm: Communicator, trainer: "Trainer", mean: bool) -> None:
-        super().__init__(comm, trainer, mean)
-        self._known: dict[_core.Handle, None] = {}
-        self._adopt_new_parameters()
-        trainer.learning_rate = comm.broadcast(trainer.learning_rate)
-
     @property
     def rate(self) -> float:
         return self.rule.learning_rate
 
-    def step_together(self, gradients: Gradients, rate: float, contributors: int) -> None:
-        if self._comm.count(len(self.rule._collection._members()) - len(self._known)):
-            check_alike(self._comm, self.rule)
-            self._adopt_new_parameters()
-        self.rule.learning_rate = rate
-        self.rule._step_alone(self._reduce(list(self._known), gradients, contributors))
+    @rate.setter
+    def rate(self, value: float) -> None:
+        self.rule.learning_rate = value
+
+    def _parameters(self) -> Sequence[_core.Handle]:
+        return self.rule._collection._members()
+
+    def _settings(self) -> tuple[Any, ...]:
+        trainer, updated = self.rule, list(map(_core.is_updated, self._parameters()))
+        return trainer._max_norm, trainer._sparse, trainer._collection._weight_decay, updated
+
+    def _take_settings(self, settings: tuple[Any, ...]) -> None:
+        trainer = self.rule
+        trainer._max_norm, trainer._sparse, trainer._collection._weight_decay, updated = settings
+        for parameter, own in zip(self._parameters(), updated, strict=True):
+            _core.set_updated(parameter, own)
 
     def _adopt_new_parameters(self) -> None:
         from plait.dynet.internal import release_weights
 
-        new = [member for member in self.rule._collection._members() if member not in self._known]
         release_weights()
-        self._copy_from_rank_zero(new)
-        self._known |= dict.fromkeys(new)
+        super()._adopt_new_parameters()
 
 
 def check_alike(

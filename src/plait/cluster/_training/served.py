@@ -1,6 +1,7 @@
 """An optimizer whose weights and state are on the job's parameter servers."""
 
 import math
+import warnings
 
 from plait import optim, pserver
 from plait._base import Lock
@@ -29,6 +30,10 @@ class ServerReplica:
 
         rule, settings = type(optimizer).__name__, optimizer._settings()
         settings["lr"] = optimizer.lr = self._comm.broadcast(optimizer.lr)
+        self._declared = _declaration(optimizer)
+        trains = self._comm.broadcast([p.requires_grad for p in optimizer.parameters])
+        for parameter, own in zip(optimizer.parameters, trains, strict=True):
+            parameter.requires_grad = own
         for rows in self._remote:
             name, width, scale = rows.spec.name, rows.spec.width, rows.spec.init_scale
             rows.table = self._client.sparse(name, width, rule, init_scale=scale, **settings)
@@ -45,7 +50,7 @@ class ServerReplica:
     def rate(self) -> float:
         return self._optimizer.lr
 
-    def step_together(self, gradients: Gradients, rate: float, contributors: int) -> None:
+    def step_together(self, gradients: Gradients, rate: float, contributors: list[int]) -> None:
         own = self._own(gradients)
         if self._comm.count(not math.isfinite(own.norm())):
             raise NonFiniteGradientError(
@@ -53,7 +58,7 @@ class ServerReplica:
                 "no weight has changed"
             )
         self._optimizer.lr = rate
-        self._push(own / contributors if self._mean else own)
+        self._push(own / len(contributors) if self._mean else own)
 
     def step_alone(self, gradients: Gradients) -> None:
         with self._lock:
@@ -61,7 +66,7 @@ class ServerReplica:
 
     def catch_up(self) -> None:
         if self.asynchronous:
-            self._served.pull()
+            self._served._pull_but_keep_loaded()
             self._comm.barrier()
 
     def close(self) -> None:
@@ -74,6 +79,13 @@ class ServerReplica:
         return own if self._optimizer.clip is None else own.clip(self._optimizer.clip)
 
     def _push(self, gradients: Gradients) -> None:
+        if _declaration(self._optimizer) != self._declared:
+            warnings.warn(
+                "[step] the servers follow only lr, clip and freezing, and not this change to the "
+                "optimizer's parameters, groups or weight_decay; use via='mpi' for that",
+                RuntimeWarning,
+                stacklevel=1,
+            )
         if self._served.parameters:
             self._served.lr = self._optimizer.lr
         for rows in self._remote:
@@ -83,6 +95,12 @@ class ServerReplica:
             self._served.step(gradients)
         finally:  # A step that raises may still have been taken.
             self._optimizer._stepper.steps = steps + self._client.step - before
+
+
+def _declaration(optimizer: optim.Optimizer) -> list[object]:
+    """What the servers are told once, and then keep."""
+    each = [(id(p), g.lr_scale, g.weight_decay) for p, g in optimizer._group_of.items()]
+    return [optimizer.weight_decay, *each]
 
 
 def _check(optimizer: optim.Optimizer, remote: list[RemoteRows]) -> None:

@@ -54,7 +54,8 @@ class Replica(Protocol):
     @property
     def rate(self) -> float: ...
 
-    def step_together(self, gradients: Gradients, rate: float, contributors: int) -> None: ...
+    def step_together(self, gradients: Gradients, rate: float, contributors: list[int]) -> None:
+        """`contributors` are the ranks that asked for this step, and `rate` is the first one's."""
 
     def catch_up(self) -> None:
         """Fetch any newer weights. It is called when no rank is in a step."""
@@ -169,12 +170,12 @@ class World:
 
         `requests` has a row for each rank: its operation, its optimizer and its learning rate.
         """
-        stepping: Array = requests[requests[:, 0] == Operation.STEP]
-        number = int(stepping[:, 1].min())
-        rates = stepping[stepping[:, 1] == number, 2]
+        stepping: Array = requests[:, 0] == Operation.STEP
+        number = int(requests[stepping, 1].min())
+        ranks = np.flatnonzero(stepping & (requests[:, 1] == number)).tolist()
         share = gradients if gradients is not None and number == own else Gradients()
         try:
-            self.replicas[number].step_together(share, float(rates[0]), len(rates))
+            self.replicas[number].step_together(share, float(requests[ranks[0], 2]), ranks)
         except NonFiniteGradientError as error:  # No rank has changed a weight, so all can go on.
             return number, _Agreed(error)
         return number, None

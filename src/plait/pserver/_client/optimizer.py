@@ -153,6 +153,12 @@ class Optimizer:
         self._collect()
         self._assign(self._client.exchange(pull=dict.fromkeys(self._tables.values())))
 
+    def _pull_but_keep_loaded(self) -> None:
+        """As `pull`, but weights that the user has loaded stay, for the next step to send."""
+        self._collect()
+        loaded = self._loaded_weights()
+        self._assign(self._client.exchange(pull=dict.fromkeys(self._tables.values())), keep=loaded)
+
     def _recover(self, error: RestoredError) -> None:
         while True:
             try:
