@@ -65,3 +65,14 @@ def test_a_trained_model_writes_multiword_tokens_and_sentence_ids(tagger, tmp_pa
     words = ["1 Vin _", "2-3 du SpaceAfter=No", "2 de _", "3 le _", "4 . _"]
     assert tagged() == [*comments, *words, ""]
     assert tagged("--format", "words") == [*comments, "1 Vin _", "2 du. _", ""]
+
+
+def test_an_email_address_stays_whole_and_a_byte_order_mark_goes():
+    forms = [form for form, _ in TOKENIZER("\ufeffTo jane-doe@my-site.org.")]
+    assert forms == ["To", "jane-doe@my-site.org", "."]
+
+
+def test_a_rare_spelling_does_not_outvote_the_common_one():
+    slip, plain = example("Its=It+s"), example("its")
+    assert MultiwordTokens.of([slip]).expansions == {"Its": ["It", "s"]}
+    assert MultiwordTokens.of([slip, plain, plain]).expansions == {}

@@ -46,10 +46,14 @@ class MultiwordTokens:
                 alone.subtract(parts)
                 if "".join(parts) == token:
                     attached.update(filter(APOSTROPHE.search, parts))
+        # A rare spelling must not outvote the common one, as "Its" for "It's" would "its".
+        lead: Counter[str] = Counter()
+        for token in {*readings, *alone}:
+            lead[folded(token)] += readings.get(token, Counter()).total() - alone[token]
         expansions = {
             token: list(counts.most_common(1)[0][0])
             for token, counts in readings.items()
-            if counts.total() > alone[token]
+            if counts.total() > alone[token] and (token.islower() or lead[folded(token)] > 0)
         }
         return cls(expansions, {folded(word) for word in attached if attached[word] > alone[word]})
 

@@ -19,6 +19,7 @@ _GRAPHEME = regex.compile(r"\X")
 # a letter, "0" for a digit, and the first code point of anything else.
 _PIECE = re.compile(
     r"""  a+://\S*[a0/]                                              # A web address,
+        | [a0][a0._+-]{0,63} @ [a0][a0.-]*[a0]                       # an email address,
         | [a0]+ (?: (?:['\u2019.@_] | (?<=0)[,:](?=0)) [a0]+ )*      # a word or a number,
         | (?P<symbol>\S)                                             # or any other symbol.
     """,
@@ -41,7 +42,7 @@ class Tokenizer:
 
     def __call__(self, text: str) -> Iterator[Token]:
         """Split punctuation off words, and then join the longest runs that make a known token."""
-        text = " ".join(text.split())
+        text = " ".join(text.removeprefix("\ufeff").split())
         pieces = _pieces(text)
         # A full stop at the very end is the sentence's, even after "no" or "in".
         joinable = len(pieces) - text.endswith(".")
