@@ -132,3 +132,19 @@ def test_numpy_gives_its_own_types(function):
     for array in np.float32([[1, 2]]), np.float32(2):
         got, expected = function(plait.tensor(array)), function(np.asarray(array))
         assert type(got) is type(expected) and np.array_equal(got, expected)
+
+
+@pytest.mark.parametrize(
+    "safe",
+    [
+        lambda x: plait.norm(x),
+        lambda x: plait.norm(x, 3, axis=1),
+        lambda x: plait.std(x, axis=1),
+        lambda x: plait.cross_entropy(x + np.array([-np.inf, 0]), [-1, -1], ignore_index=-1),
+    ],
+)
+def test_what_is_safe_at_zero_or_ignored_raises_no_alarm(safe):
+    x = plait.Parameter(np.zeros((2, 2)))
+    with plait.Graph(check_finite=True):
+        loss = safe(x).sum()
+        assert loss.item() == 0 and not plait.grad(loss)[x].any()

@@ -90,7 +90,9 @@ def power_norm(x: "Tensor", power: float, axes: tuple[int, ...], keepdims: bool)
         unit = reduce("sum", sizes, axes, True) + 1.0
     scaled = sizes / unit
     total = reduce("sum", _square(scaled) if power == 2 else scaled**power, axes, True)
-    # The root's slope is infinite at zero, so no gradient may reach it there.
-    total = _where(total == 0, 0.0, total)
-    result = (_sqrt(total) if power == 2 else total ** (1 / power)) * unit
+    # The root's slope is infinite at zero, so it is not taken there.
+    is_zero = total == 0
+    total = _where(is_zero, 1.0, total)
+    root = _sqrt(total) if power == 2 else total ** (1 / power)
+    result = _where(is_zero, 0.0 if power > 0 else math.inf, root) * unit
     return result if keepdims else result.squeeze(axes)

@@ -63,6 +63,9 @@ def cross_entropy(
     is_soft = isinstance(label, Tensor) and label._dtype == FLOAT32
     if ignore_index is not None and not is_soft:
         ignored = label == whole_number("cross_entropy", "an ignore_index", ignore_index)
+        if ignored.shape == scores.shape[:-1]:
+            # An ignored row may be masked in any class, or in all, and must still stay finite.
+            scores = where(ignored[..., None], 0.0, scores)
         loss = cross_entropy(scores, where(ignored, 0, label), label_smoothing=smoothing)
         return where(ignored, 0.0, loss)
     if ignore_index is not None:
