@@ -41,8 +41,9 @@ class Graph {
   Ref parameter(nb::handle owner, const std::shared_ptr<Weights>& weights, bool by_rows) {
     Recent& recent =
         recent_[hash_step(by_rows, reinterpret_cast<uintptr_t>(owner.ptr())) % recent_.size()];
-    if (recent.owner != owner.ptr() || recent.by_rows != by_rows) {
-      recent = {owner.ptr(), by_rows, add_parameter(owner, weights, by_rows)};
+    const bool trains = weights->requires_grad;
+    if (recent.owner != owner.ptr() || recent.by_rows != by_rows || recent.trains != trains) {
+      recent = {owner.ptr(), by_rows, trains, add_parameter(owner, weights, by_rows)};
     }
     return recent.leaf;
   }
@@ -110,7 +111,7 @@ class Graph {
   // The leaf of a parameter that was used lately.
   struct Recent {
     PyObject* owner = nullptr;
-    bool by_rows = false;
+    bool by_rows = false, trains = false;
     Ref leaf{};
   };
 

@@ -36,21 +36,25 @@ uint64_t Tape::Source::hash() const { return source_hash(storage_of(*this)); }
 
 void Tape::index_source(uint32_t index) { source_index_.insert(sources_[index].hash(), index); }
 
-Ref Tape::source_leaf(const void* storage, Node::Kind kind, const Type& type, auto make_source) {
+Ref Tape::source_leaf(const void* storage, Node::Kind kind, bool needs_gradient, const Type& type,
+                      auto make_source) {
   const uint32_t known = source_index_.find(source_hash(storage), [&](uint32_t index) {
     if (kind == Node::Kind::weights && index < old_sources_) return false;
-    return storage_of(sources_[index]) == storage && nodes_[sources_[index].leaf.node].kind == kind;
+    const Node& leaf = nodes_[sources_[index].leaf.node];
+    return storage_of(sources_[index]) == storage && leaf.kind == kind &&
+           leaf.needs_gradient == needs_gradient;
   });
   if (known != HashIndex::absent) return sources_[known].leaf;
   const Ref leaf = add_leaf(kind, signatures.intern(type));
   nodes_[leaf.node].source = uint32_t(sources_.size());
+  nodes_[leaf.node].needs_gradient = needs_gradient;
   sources_.push_back(make_source(leaf));
   index_source(nodes_[leaf.node].source);
   return leaf;
 }
 
 Ref Tape::constant(const std::shared_ptr<Array>& array) {
-  return source_leaf(array.get(), Node::Kind::constant, array->type, [&](Ref leaf) {
+  return source_leaf(array.get(), Node::Kind::constant, false, array->type, [&](Ref leaf) {
     nodes_[leaf.node].value = array->data<std::byte>();
     constant_bytes_ += array->type.bytes();
     return Source{array, nullptr, leaf};
@@ -72,12 +76,13 @@ void Tape::refuse_placeholders() const {
 Ref Tape::parameter(const std::shared_ptr<Weights>& weights, bool by_rows) {
   if (!snapshot_) snapshot();
   const auto kind = by_rows ? Node::Kind::table : Node::Kind::weights;
-  return source_leaf(weights.get(), kind, weights->type.on(weights->device()), [&](Ref leaf) {
-    weights->note_use(!by_rows);
-    nodes_[leaf.node].needs_gradient = with_gradients && weights->requires_grad;
-    nodes_[leaf.node].shared_depth = 1;
-    return Source{nullptr, weights, leaf};
-  });
+  const bool trains = with_gradients && weights->requires_grad;
+  return source_leaf(weights.get(), kind, trains, weights->type.on(weights->device()),
+                     [&](Ref leaf) {
+                       weights->note_use(!by_rows);
+                       nodes_[leaf.node].shared_depth = 1;
+                       return Source{nullptr, weights, leaf};
+                     });
 }
 
 [[gnu::flatten]] Tape::Recorded Tape::record(const std::shared_ptr<const Primitive>& primitive,

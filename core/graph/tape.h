@@ -45,6 +45,7 @@ class Tape {
   // An input of a function that is being traced. Nothing on this tape can be computed afterwards.
   Ref placeholder(const Type& type);
   Ref constant(const std::shared_ptr<Array>& array);
+  // A parameter that is used both frozen and not has a leaf for each.
   Ref parameter(const std::shared_ptr<Weights>& weights, bool by_rows);
 
   struct Recorded {
@@ -117,7 +118,8 @@ class Tape {
   }
   [[gnu::noinline]] void grow();
   void index_source(uint32_t index);
-  Ref source_leaf(const void* storage, Node::Kind kind, const Type& type, auto make_source);
+  Ref source_leaf(const void* storage, Node::Kind kind, bool needs_gradient, const Type& type,
+                  auto make_source);
   uint64_t key_word(const Ref& operand) const {
     const Node& node = nodes_[operand.node];
     const bool shared = node.is_shared() && node.size == operand.type->size;

@@ -34,7 +34,7 @@ class Weights {
   Device& device() const { return *device_; }
 
   const Type type;
-  // False while the parameter is frozen. A graph reads this when it first uses the parameter.
+  // False while the parameter is frozen. A graph reads this each time that it records a use.
   std::atomic<bool> requires_grad{true};
   // For DyNet's trainers: the gradient since the last update, and whether to apply it.
   GradientSum pending;

@@ -172,8 +172,8 @@ def shortcut(
     takes_list: bool,
     picks: Sequence[int | str],
     one_batch: bool = False,
-    /,
     first_class: type | None = None,
+    /,
 ) -> _Function: ...
 
 class Frontend(Generic[_T]):

@@ -111,3 +111,29 @@ def test_the_gradient_check_passes_over_frozen_parameters():
     layer = nn.Linear(2, 2)
     layer.weight.requires_grad = False
     plait.testing.check_gradients(lambda x: plait.tanh(layer(x)).sum(), np.ones(2))
+
+
+@pytest.mark.parametrize("order", [(True, False), (False, True), (False, True, False, True)])
+def test_each_use_follows_the_flag_of_its_own_line(order):
+    table, layer = nn.Embedding(3, 2), nn.Linear(2, 2)
+    loss_of = plait.compile(lambda: plait.tanh(layer(table(1)) @ layer.weight.T).sum())
+    with plait.Graph():
+        alone = plait.grad(loss_of())
+    with plait.Graph():
+        losses = []
+        for trains in order:
+            for module in table, layer:
+                module.unfreeze() if trains else module.freeze()
+            losses.append(loss_of())
+        mixed = plait.grad(plait.add_n(losses))
+    for parameter in table.weight, layer.weight, layer.bias:
+        np.testing.assert_allclose(mixed[parameter], sum(order) * alone[parameter], rtol=1e-5)
+
+
+def test_resuming_with_a_layer_that_is_frozen_again_warns(tmp_path):
+    layer = nn.Linear(2, 2)
+    checkpoint = {"layer": layer, "optimizer": plait.optim.Adam(layer.parameters())}
+    plait.save(checkpoint, tmp_path / "file")
+    layer.freeze()
+    with pytest.warns(UserWarning, match="layer.(weight|bias) was being trained"):
+        plait.load(checkpoint, tmp_path / "file")

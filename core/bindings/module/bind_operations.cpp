@@ -175,7 +175,7 @@ nb::object shortcut(nb::handle operation, nb::object function, size_t arity, boo
 void bind_operations(nb::module_& module) {
   bind_shortcut(module);
   module.def("shortcut", shortcut, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
-             nb::arg() = false, "first_class"_a = nb::none());
+             nb::arg() = false, nb::arg() = nb::none());
   add_callable_type(module);
   nb::class_<Frontend>(module, "Frontend")
       .def(

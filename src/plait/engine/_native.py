@@ -59,7 +59,7 @@ def shortcut(
     `first_class`, so does a call whose first operand is of any other class.
     """
     return lambda function: _core.shortcut(
-        operation, function, arity, False, (), first_class=first_class
+        operation, function, arity, False, (), False, first_class
     )
 
 

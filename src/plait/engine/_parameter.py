@@ -24,7 +24,7 @@ class Parameter(Tensor):
     def requires_grad(self) -> bool:
         """`False` freezes the weights: they get no gradient, and no optimizer moves them.
 
-        A graph that has already used the parameter still computes, or omits, its gradient.
+        Each use of the parameter follows the value that this had when the use was recorded.
         """
         return _core.requires_grad(self)
 

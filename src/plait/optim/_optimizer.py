@@ -194,6 +194,7 @@ class Optimizer(Checkpointed):
         plan.locks.append(self._stepper.lock)
         if saved is not None:
             self._plan_groups(saved, in_saved_order, plan)
+            self._warn_if_frozen_since(state, plan)
             if plan.strict:
                 self._plan_settings(saved, plan)
 
@@ -223,6 +224,18 @@ class Optimizer(Checkpointed):
         clip, rule = settings.pop("clip"), self._rule_type(**settings)
         restored = {"clip": clip, "_rule": rule, "weight_decay": rule.weight_decay}
         plan.calls.append((vars(self).update, restored))
+
+    def _warn_if_frozen_since(self, state: Source, plan: LoadPlan) -> None:
+        """A script that freezes a layer at its start would otherwise resume with it frozen."""
+        for name, parameter in plan.parameters.items():
+            trained = parameter in self._group_of and name not in state.notes.frozen
+            if trained and not parameter.requires_grad:
+                warnings.warn(
+                    f"[load] {name} was being trained when the checkpoint was saved, and is frozen "
+                    "now; a load unfreezes nothing, so call unfreeze() to resume as before",
+                    stacklevel=_level_of_user_code(),
+                )
+                return
 
     def _warn_if_changed(self, setting: str, own: object, saved: object) -> None:
         if own != saved:
