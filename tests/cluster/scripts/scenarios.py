@@ -100,6 +100,15 @@ class Mpi:
             push(optimizer, batch)
         assert weight.item() == -0.5 and weight.requires_grad
 
+    def a_setting_that_is_undone_after_the_step_is_undone_everywhere():
+        _, optimizer = counter()
+        if RANK == 1:
+            optimizer.clip = 0.5
+            push(optimizer, 1)
+            optimizer.clip = None
+        cluster.barrier()
+        assert optimizer.clip is None
+
     def parameters_that_join_later_start_from_those_of_rank_zero():
         weight, optimizer = counter()
         optimizer.parameters = [weight, late := plait.Parameter([float(RANK)])]

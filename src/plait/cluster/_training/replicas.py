@@ -25,13 +25,15 @@ class _AllReduced(Generic[_Rule]):
     """Each step uses the settings of the first rank that asked for it.
 
     That is because a rank that has run out of batches does not run the loop's body, which may
-    freeze a layer or change a group's rate.
+    freeze a layer or change a group's rate. The body may undo that after the step, so the ranks
+    take that rank's settings once more when they next meet.
     """
 
     def __init__(self, comm: Communicator, rule: _Rule, mean: bool) -> None:
         self._comm, self._mean = comm, mean
         self.rule: _Rule = rule
         self._known: set[_core.Handle] = set()
+        self._leader: int | None = None  # The rank whose settings the others have had to take.
         self._adopt_new_parameters()
         self.rate = comm.broadcast(self.rate)
         self._take_settings(comm.broadcast(self._settings()))
@@ -52,13 +54,17 @@ class _AllReduced(Generic[_Rule]):
             check_alike(self._comm, self.rule)
             self._adopt_new_parameters()
         if (summaries[:, 1] != summaries[0, 1]).any():
-            self._take_settings(self._comm.gather(settings)[contributors[0]])
+            self._leader = contributors[0]
+            self._take_settings(self._comm.gather(settings)[self._leader])
         self.rate = rate
         total = all_reduce(self._comm, parameters, gradients)
         self.rule._step_alone(total / len(contributors) if self._mean else total)
 
     def catch_up(self) -> None:
-        """There is nothing to fetch, since every rank has taken every step."""
+        """There are no weights to fetch, since every rank has taken every step."""
+        leader, self._leader = self._leader, None
+        if leader is not None:
+            self._take_settings(self._comm.gather(self._settings())[leader])
 
     def close(self) -> None:
         """There is no connection to close."""
