@@ -294,3 +294,15 @@ def test_a_pytorch_module_can_be_part_of_a_checkpoint(tmp_path):
     plait.save({"norm": saved}, tmp_path / "file")
     plait.load({"norm": loaded}, tmp_path / "file")
     torch.testing.assert_close(loaded.state_dict(), saved.state_dict())
+
+
+def test_wrappers_of_one_model_agree_on_freezing_and_on_replaced_weights():
+    ours, x = nn.Linear(2, 1), torch.ones(2)
+    plait.torch.wrap(ours).double()
+    first, second = both = torch.nn.ModuleList([plait.torch.wrap(ours) for _ in range(2)])
+    ours.freeze(), first(x), ours.unfreeze(), second(x)
+    assert ours.weight.requires_grad and len(list(both.parameters())) == 2
+    both.load_state_dict({n: torch.ones_like(w) for n, w in both.state_dict().items()}, assign=True)
+    (first(x) + second(x)).backward()
+    torch.optim.SGD(both.parameters(), lr=0.25).step()
+    assert first(x).item() == 1.5

@@ -13,8 +13,8 @@ from plait._base import describe
 from plait.engine import Graph, Parameter, Tensor, tensor, vjp
 
 # Several wrappers may hold one parameter of plait's, and must then share what PyTorch has of it.
-# These give its latest link by its `id`, and each view of its weights by that and the address.
-_links: "WeakValueDictionary[int, _Link]" = WeakValueDictionary()
+# These give PyTorch's parameter by its `id`, and each view of its weights by that and the address.
+_twins: "WeakValueDictionary[int, torch.Tensor]" = WeakValueDictionary()
 _views: "WeakValueDictionary[tuple[int, int], torch.Tensor]" = WeakValueDictionary()
 
 
@@ -108,11 +108,11 @@ class _Link:
 
     def __init__(self, name: str, ours: Parameter, holder: dict[str, Any], key: str) -> None:
         self.ours, self._name, self._holder, self._key = ours, name, holder, key
-        if (other := _links.get(id(ours))) is not None:
-            other.reconnect()
-        holder[key] = (
-            other.theirs if other else torch.nn.Parameter(torch.empty(0), ours.requires_grad)
-        )
+        twin = _twins.get(id(ours))
+        if twin is None or (id(ours), twin.data_ptr()) not in _views:
+            twin = torch.nn.Parameter(torch.empty(0), ours.requires_grad)
+            twin.plait_requires_grad = ours.requires_grad
+        holder[key] = twin
         self._requires_grad = ours.requires_grad
         # PyTorch's steps write in place, as hogwild ones do, so `state_dict` must make copies.
         ours._hogwild = True
@@ -131,13 +131,21 @@ class _Link:
                     f"[wrap] expected {self._name} to stay float32 on the CPU, got {theirs.dtype} "
                     f"on {theirs.device}; leave the wrapped module out of calls such as to()"
                 )
-            ours.assign(theirs.detach().numpy())
+            if theirs.shape != ours.shape:
+                raise ValueError(
+                    f"[wrap] expected {self._name} to keep the shape {ours.shape}, "
+                    f"got {tuple(theirs.shape)}"
+                )
+            values = theirs.detach()
             self._share()
+            self._shared.copy_(values)  # In place, since other wrappers may be on this memory.
         elif not ours.numpy().ctypes.data == theirs.data_ptr() == address:
             self._share()
-        if self._requires_grad != ours.requires_grad or self._requires_grad != theirs.requires_grad:
-            self._requires_grad = not self._requires_grad
-            ours.requires_grad = theirs.requires_grad = self._requires_grad
+        # What the two sides last agreed on. Another wrapper of the same twin may know better.
+        agreed = getattr(theirs, "plait_requires_grad", self._requires_grad)
+        if agreed != ours.requires_grad or agreed != theirs.requires_grad:
+            ours.requires_grad = theirs.requires_grad = agreed = not agreed
+        self._requires_grad = theirs.plait_requires_grad = agreed
 
     def _share(self) -> None:
         if not _is_plain_memory(self.ours):
@@ -149,7 +157,7 @@ class _Link:
             ours.assign(ours.numpy())
             # While this view exists, plait keeps no packed copy that could fall out of date.
             view = torch.from_dlpack(ours.numpy())
-        _links[id(ours)], _views[id(ours), view.data_ptr()] = self, view
+        _twins[id(ours)], _views[id(ours), view.data_ptr()] = self.theirs, view
         self.theirs.data = self._shared = view
 
 
