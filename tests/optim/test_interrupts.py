@@ -1,11 +1,13 @@
 """A signal is safe at any instant."""
 
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+import plait
 import plait.dynet as dy
 
 
@@ -28,3 +30,21 @@ def test_an_interrupted_update_keeps_its_gradients_for_the_next(monkeypatch):
         trainer.update()
     trainer.update()
     assert weight.as_array().tolist() == [-1]
+
+
+def test_a_handler_can_save_while_a_function_is_being_traced(tmp_path):
+    layer = plait.nn.Linear(2, 2)
+    checkpoint = {"layer": layer, "optimizer": plait.optim.Adam(layer.parameters())}
+
+    @plait.compile
+    def interrupted(x):
+        signal.raise_signal(signal.SIGUSR1)
+        return layer(x)
+
+    before = signal.signal(signal.SIGUSR1, lambda *_: plait.save(checkpoint, tmp_path / "file"))
+    try:
+        with plait.Graph():
+            interrupted(plait.ones(2))
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert plait.load(checkpoint, tmp_path / "file").missing == []

@@ -265,3 +265,24 @@ def test_it_follows_a_load_into_a_constant_table():
         with plait.Graph():
             assert compiled(np.array(1)).tolist() == [expected] * 2
         table.load_state_dict(other.state_dict())
+
+
+def test_it_follows_dataclasses_anywhere_and_deleted_attributes():
+    @dataclasses.dataclass(eq=False)
+    class Settings:
+        scale: object
+
+    module, given = nn.Module(), Settings(Settings(1.0))
+    module.settings, module.extra = Settings(1.0), 1.0
+    product = plait.compile(
+        lambda x, given: x * given.scale.scale * module.settings.scale * getattr(module, "extra", 5)
+    )
+    with plait.Graph():
+        results = [product(plait.ones(()), given).item()]
+        given.scale.scale = 2.0
+        results.append(product(plait.ones(()), given).item())
+        module.settings.scale = 3.0
+        results.append(product(plait.ones(()), given).item())
+        del module.extra
+        results.append(product(plait.ones(()), given).item())
+    assert results == [1, 2, 6, 30]

@@ -6,6 +6,7 @@ must be whole is prepared as a list of native calls, and `commit` makes them all
 """
 
 import _thread
+import contextvars
 import itertools
 import operator
 import os
@@ -14,6 +15,8 @@ import time
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias, TypeVar
+
+from plait import _core
 
 # A native function, followed by its arguments: `(setattr, optimizer, "lr", 0.1)`.
 Call: TypeAlias = tuple[Any, ...]
@@ -65,7 +68,10 @@ def between_commits(read: Callable[[], _Result]) -> _Result:
     with _gate:
         while _committing - {_thread.get_ident()}:
             time.sleep(1e-4)
-        return read()
+        # A signal handler may have interrupted a trace, in which nothing can be read.
+        context = contextvars.copy_context()
+        context.run(_core.current_graph.set, None)
+        return context.run(read)
 
 
 def _forget_other_threads() -> None:

@@ -86,7 +86,7 @@ class Compiled(_core.TraceCache):
         with noting_reads(self._watches_modules) as values:
             traced, kept = trace(self.__wrapped__, args, kwargs, graph.train, self._tensor_class())
         reads = set(values)
-        records = [vars(each) for each in mortal if not isinstance(each, Hashable)]
+        records = [each if isinstance(each, Hashable) else vars(each) for each in mortal]
         for container in containers_in([*values.values(), *records]):
             traced.guard(container)
         forget = functools.partial(_forget, weakref.ref(self), key)

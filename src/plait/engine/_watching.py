@@ -1,6 +1,7 @@
 """Which attributes of modules a trace has used, so that setting one can make it stale."""
 
 import contextlib
+import dataclasses
 import threading
 import weakref
 from collections.abc import Iterable, Iterator
@@ -33,6 +34,10 @@ class Watched:
             super().__setattr__(name, value)
             attribute_changed(self, name)
 
+        def __delattr__(self, name):
+            super().__delattr__(name)
+            attribute_changed(self, name)
+
 
 def attribute_changed(owner: object, name: str) -> None:
     """Drop the traces that used it. Call this after setting one through `object.__setattr__`."""
@@ -52,8 +57,13 @@ def _noting_getattribute(self: Watched, name: str) -> Any:
 
 
 def containers_in(values: Iterable[object], depth: int = 4) -> Iterator[list[Any] | dict[Any, Any]]:
-    """The lists and dicts among `values` and inside them, such as a list of layers."""
+    """The lists and dicts among `values` and inside them, such as a list of layers.
+
+    A dataclass counts as the dict of its fields.
+    """
     for value in values if depth else ():
+        if dataclasses.is_dataclass(value) and not isinstance(value, type | Watched):
+            value = getattr(value, "__dict__", None)
         if isinstance(value, list | tuple | dict) and len(value) <= _MOST_ITEMS:
             if not isinstance(value, tuple):
                 yield value
