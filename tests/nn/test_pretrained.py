@@ -3,6 +3,7 @@ import gzip
 import io
 import lzma
 import struct
+import tempfile
 import zipfile
 
 import numpy as np
@@ -209,3 +210,9 @@ def test_a_frozen_table_is_saved_but_not_trained(freeze, tmp_path):
 def test_mistakes(call, complaint):
     with pytest.raises((TypeError, ValueError), match=f"expected {complaint}"):
         call()
+
+
+def test_an_open_temporary_file_is_read():
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(b"cat 0.5 0.25\n"), file.seek(0)
+        assert plait.io.read_vectors(file)["cat"].tolist() == [0.5, 0.25]

@@ -84,7 +84,7 @@ def _opened(file: object) -> Iterator[io.BufferedReader]:
     if isinstance(file, str | os.PathLike):
         with open(file, "rb") as opened:
             yield opened
-    elif isinstance(file, io.BufferedIOBase | io.RawIOBase):
+    elif hasattr(file, "readinto"):  # Temporary files have it, though they are of no common class.
         buffered: io.BufferedReader = io.BufferedReader(cast(io.RawIOBase, file))
         try:
             yield buffered
