@@ -116,13 +116,15 @@ std::shared_ptr<Array> Graph::read(const Place& place, bool to_host) {
   if (hook) call_python_with(hook);
   std::unique_ptr<Compaction> compaction;
   Use use(*this);
-  const Ref ref = find(place);
-  const bool computes = tape_[ref.node].state != Node::State::ready;
+  const bool computes = tape_[find(place).node].state != Node::State::ready;
   WithoutPython outside(prepare_to_compute() && computes);
+  if (computes) {
+    evaluator_->evaluate();
+    reclaim(compaction);  // Before the node can throw, so that failing reads free memory too.
+  }
+  const Ref ref = find(place);
   evaluator_->compute(ref.node);
-  std::shared_ptr<Array> value = copy_out(ref, to_host ? host() : *ref.type->device);
-  if (computes) reclaim(compaction);
-  return value;
+  return copy_out(ref, to_host ? host() : *ref.type->device);
 }
 
 std::shared_ptr<Array> Graph::copy_out(Ref ref, Device& target) const {
@@ -214,13 +216,15 @@ void Graph::set_input(const Place& input, std::shared_ptr<Array> array) {
   tape_.replace_input(find(input), std::move(array));
 }
 
-void Graph::release_weights(bool renewable) {
+bool Graph::release_weights(bool renewable) {
   Use use(*this, true);
-  if (!evaluator_) return;
+  if (!evaluator_) return true;
   WithoutPython outside(prepare_to_compute());
   evaluator_->evaluate();
-  renewable ? tape_.renew_weights() : tape_.release_weights(false);
   recent_ = {};
+  if (renewable) return tape_.renew_weights();
+  tape_.release_weights(false);
+  return true;
 }
 
 void Graph::close(std::string reason) {

@@ -73,7 +73,8 @@ class Graph {
   // Makes every value pending again, to be computed from the newest weights.
   void forget();
   void set_input(const Place& input, std::shared_ptr<Array> array);
-  void release_weights(bool renewable);
+  // Gives false if `Tape::renew_weights` does.
+  bool release_weights(bool renewable);
   void close(std::string reason);
   bool closed();
   Evaluator::Counts counts();

@@ -237,24 +237,40 @@ void Tape::bind_weights() {
 }
 
 void Tape::release_weights(bool renewable) {
-  for (Source& source : sources_) {
+  unbind_weights(0);
+  old_sources_ = 0;
+  renewed_ = renewed_ && !sources_.empty();
+  weights_ended_ = weights_ended_ || !renewable;
+}
+
+bool Tape::renew_weights() {
+  if (!with_gradients) return release_weights(true), true;
+  // Each leaf counts for at least a little, since its signatures take room too.
+  constexpr size_t most_bytes = 256 << 20, least_bytes = 64 << 10;
+  size_t bytes = 0, end_of_weights = 0;
+  for (size_t index = 0; index < sources_.size(); ++index) {
+    const Ref& leaf = sources_[index].leaf;
+    if (nodes_[leaf.node].kind != Node::Kind::weights) continue;
+    bytes += std::max(leaf.type->bytes(), least_bytes);
+    end_of_weights = index + 1;
+  }
+  // The first version is always kept.
+  const bool fits =
+      bytes <= most_bytes || !renewed_ || old_sources_ == 0 || end_of_weights <= old_sources_;
+  renewed_ = renewed_ || bytes > 0;
+  if (fits) old_sources_ = sources_.size();
+  unbind_weights(old_sources_);
+  return fits;
+}
+
+void Tape::unbind_weights(size_t first_source) {
+  for (Source& source : std::span(sources_).subspan(first_source)) {
     if (!source.weights) continue;
     source.array = nullptr;
     nodes_[source.leaf.node].value = nullptr;
   }
-  bound_sources_ = old_sources_ = 0;
-  close_snapshot();
-  weights_ended_ = weights_ended_ || !renewable;
-}
-
-void Tape::renew_weights() {
-  if (!with_gradients) return release_weights(true);
-  old_sources_ = sources_.size();
-  close_snapshot();
-}
-
-void Tape::close_snapshot() {
   for (size_t id = 0; id < signatures.size(); ++id) signatures[id].only_node = no_node;
+  bound_sources_ = std::min(bound_sources_, first_source);
   snapshot_.reset();
 }
 

@@ -62,10 +62,11 @@ class Tape {
   // Lets go of the snapshot. If `renewable`, later work reads a new one; if not, it throws.
   void release_weights(bool renewable);
   // Gives later work a new snapshot, and new leaves. The leaves so far keep their values, which a
-  // backward pass through their users needs.
-  void renew_weights();
+  // backward pass through their users needs. If it holds too many old weights already, the latest
+  // leaves get the new values in place of that, and it gives false.
+  bool renew_weights();
   // Whether a parameter may have several leaves.
-  bool has_old_weights() const { return old_sources_ > 0; }
+  bool has_old_weights() const { return renewed_; }
   void require_weights() const;
   bool weights_ended() const { return weights_ended_; }
 
@@ -112,7 +113,7 @@ class Tape {
     return {Operand::start_of(NodeId(nodes_.size() - 1)), type};
   }
   void refuse_placeholders() const;
-  void close_snapshot();
+  void unbind_weights(size_t first_source);
   void reserve() {
     if (!nodes_.has_room(1)) grow();
   }
@@ -145,7 +146,8 @@ class Tape {
   HashIndex source_index_;
   size_t constant_bytes_ = 0;
   size_t bound_sources_ = 0;
-  size_t old_sources_ = 0;  // Those from before `renew_weights`.
+  size_t old_sources_ = 0;  // Those that `renew_weights` has kept.
+  bool renewed_ = false;
   std::optional<Snapshot> snapshot_;
   bool weights_ended_ = false;
   std::array<const Type*, 3> scalar_types_{};

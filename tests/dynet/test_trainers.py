@@ -6,6 +6,7 @@ import dynet_programs as programs
 import numpy as np
 import pytest
 
+import plait
 import plait.dynet as dy
 
 SETTINGS = {
@@ -74,6 +75,20 @@ def test_one_loss_may_use_two_versions_of_a_parameter(pc):
     p.set_value([5])
     (old + dy.square(p)).backward()
     assert p.grad_as_array() == p.gradient() == 2 * 2 + 2 * 5
+    (loss := old + dy.square(p)).forward(recalculate=True)
+    loss.backward()
+    assert p.gradient() == 2 * 5 + 2 * 5
+
+
+def test_a_graph_that_is_never_renewed_keeps_only_so_many_old_weights(pc):
+    w, trainer = pc.add_parameters((2048, 2048), 0), dy.SimpleSGDTrainer(pc)
+    before = plait.memory.default_pool().stats().used
+    with pytest.warns(RuntimeWarning, match="call renew_cg"):
+        for _ in range(32):
+            (w * dy.ones(2048))[0].backward()
+            trainer.update()
+    assert plait.memory.default_pool().stats().used - before < 300 << 20
+    assert w.as_array()[0, 0] == pytest.approx(-32 * 0.1 * 5 / 2048**0.5, rel=1e-4)
 
 
 def test_a_gradient_that_was_read_survives_the_update(pc):

@@ -143,3 +143,14 @@ def test_a_picture_shows_what_the_graph_still_has():
         plait.tanh(layer(state))
     assert "tanh" in graph.to_dot(layer) and "weight" in graph.to_dot(layer)
     assert "tanh" in graph.to_svg(layer)
+
+
+def test_an_unbroken_run_of_failed_reads_is_reclaimed():
+    table, used = plait.Parameter(np.eye(64)), []
+    with plait.Graph(grad=False):
+        state = plait.tanh(table[0])
+        for _ in range(20_000):
+            with pytest.raises(IndexError):
+                table[(state @ table).argmax() + 999].numpy()
+            used.append(plait.memory.default_pool().stats().used)
+    assert max(used[10_000:]) < max(used[:10_000]) + (1 << 20)

@@ -3,6 +3,7 @@
 A current `plait.Graph`, such as that of `plait.map`, takes precedence over it.
 """
 
+import warnings
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -104,5 +105,12 @@ def _states_by_example(graph: Graph) -> WeakKeyDictionary[Stream, GraphState]:
 
 def release_weights() -> None:
     """Call it before weights change, so that only later expressions see the new ones."""
-    if graph := _core.graph_in(_core.current_graph) or _core.graph_in(own_graph):
-        graph._release_weights(True)
+    graph = _core.graph_in(_core.current_graph) or _core.graph_in(own_graph)
+    if graph and not graph._release_weights(True):
+        warnings.warn(
+            "[dynet] the weights have changed so often in one graph that it keeps no more of "
+            "their versions, and backward through earlier expressions may meet newer weights; "
+            "call renew_cg() for each step",
+            RuntimeWarning,
+            stacklevel=1,
+        )

@@ -36,7 +36,8 @@ class Trainer:
         @functools.wraps(own)
         def init(self: Trainer, *arguments: Any, **keywords: Any) -> None:
             if "_stepper" not in vars(self):
-                with contextlib.suppress(TypeError, ValueError):  # It may take other arguments.
+                # It may take other arguments, or need its own attributes, and then calls it itself.
+                with contextlib.suppress(TypeError, ValueError, AttributeError):
                     base.__init__(self, *arguments, **keywords)
             own(self, *arguments, **keywords)
 
