@@ -48,10 +48,10 @@ class Sections:
         return self._race_table(rows)
 
     def bfloat16(self) -> str:
-        if plait.instruction_set("bfloat16") in ("avx2", "baseline"):
+        if (kernels := plait.instruction_set("bfloat16")) in ("avx2", "baseline"):
             return "This processor has no bfloat16 instructions, so there is no gain to measure."
         rows = race(self._peers, self._data, self._rounds, seconds=1, bfloat16=True)
-        return self._race_table(list(rows))
+        return f"{self._race_table(list(rows))} Measured with the {kernels} kernels."
 
     def other(self) -> str:
         sides = [{"engine": engine, "mode": "clip"} for engine in [*DYNETS, "plait"]]
