@@ -15,6 +15,12 @@ Graph::Graph(std::shared_ptr<Pool> pool, bool with_gradients, bool batching, boo
       evaluator_(std::in_place, tape_, std::move(pool), Evaluator::Settings{batching, passes}) {}
 
 void Graph::wait_for_turn() {
+  // A thread that lets go of the GIL only while it has the graph would otherwise keep the graph for
+  // ever, so it stands aside for longer than the others sleep.
+  if (starving_.exchange(false)) {
+    const WithoutPython idle;
+    std::this_thread::sleep_for(std::chrono::microseconds(500));
+  }
   for (int tries = 0;; ++tries) {
     if (try_to_take()) return;
     const uint64_t user = user_;
@@ -26,6 +32,7 @@ void Graph::wait_for_turn() {
     if (lost_in_fork(user)) {
       fail(Fault::state, "another thread was using this graph when the process forked");
     }
+    if (tries >= 8) starving_ = true;
     WithoutPython idle;
     std::this_thread::sleep_for(std::chrono::microseconds(std::min(tries, 200)));
   }

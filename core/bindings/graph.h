@@ -15,7 +15,7 @@ class Graph {
   class Use {
    public:
     explicit Use(Graph& graph, bool even_if_closed = false) : graph_(graph) {
-      if (!graph.try_to_take()) graph.wait_for_turn();
+      if (graph.starving_ || !graph.try_to_take()) graph.wait_for_turn();
       if (!graph.evaluator_ && !even_if_closed) graph.refuse_closed();
     }
     ~Use() { graph_.user_.store(0, std::memory_order_release); }
@@ -144,6 +144,7 @@ class Graph {
   std::vector<nb::object> parameters_;  // By source on the tape.
   std::array<Recent, 128> recent_;
   std::atomic<uint64_t> user_{0};
+  std::atomic<bool> starving_{false};  // Some thread has long waited for its turn.
   uint64_t cut_count_ = 0;
   uint64_t cuts_at_restart_ = 0;
   std::vector<Cut> cuts_;        // Only those that no later one went below, so the lengths rise.
