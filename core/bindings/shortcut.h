@@ -21,8 +21,8 @@ struct Shortcut {
     nb::object attribute;
   };
   std::vector<Pick> picks;
-  nb::object
-      first_class;  // If given, it is tried only if the first argument is of just this class.
+  // If given, it is tried only if the first argument is of just this class.
+  nb::object first_class;
 };
 
 nb::object make_shortcut(Shortcut shortcut);

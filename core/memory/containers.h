@@ -1,5 +1,5 @@
 // Containers of plain data in the default pool, so that a graph's bookkeeping is counted with
-// its values and asks the system for nothing in steady state.
+// its values and asks the system for nothing in steady state. Only tiny buffers are on the heap.
 #pragma once
 
 #include <algorithm>

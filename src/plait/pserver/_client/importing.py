@@ -88,7 +88,8 @@ def _check(file: ArrayFile, name: str, client: "Client", spec: Spec) -> None:
                 f"[load] expected finite float32 values for {name!r} in {file.path}, got NaN or "
                 f"infinity in row {ids[~np.isfinite(rows).all(axis=1)][0]}"
             )
-        counts += np.bincount(owners(ids, shards).astype(np.intp), minlength=shards)
+        if spec.max_rows is not None:
+            counts += np.bincount(owners(ids, shards).astype(np.intp), minlength=shards)
     for shard, count in enumerate(counts):
         if (cap := spec.cap(shard, shards)) is not None and count > cap:
             share = f" on shard {shard}, whose share is {cap:,}" if shards > 1 else ""
