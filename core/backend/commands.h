@@ -322,9 +322,10 @@ struct SumSquares {
   struct Item {
     const float* data;
     size_t count;
+    double* total;  // In the host's memory.
   };
 
-  std::vector<Item> items;
+  std::span<const Item> items;
 };
 
 // What the update rules are made of; each reads the ones that it needs.

@@ -45,7 +45,7 @@ class Device {
   virtual void submit(const Product&) = 0;
   virtual void submit(const Update&) = 0;
   // This one waits, since the host needs the sums.
-  virtual std::vector<double> measure(const SumSquares&) = 0;
+  virtual void measure(const SumSquares&) = 0;
 
   virtual void zero(void* to, size_t bytes) = 0;
   virtual void copy(void* to, const void* from, size_t bytes) = 0;

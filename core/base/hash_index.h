@@ -1,8 +1,11 @@
 #pragma once
 
+#include <array>
 #include <bit>
 #include <cstddef>
 #include <cstdint>
+#include <span>
+#include <utility>
 #include <vector>
 
 namespace plait {
@@ -22,28 +25,29 @@ class HashIndex {
 
   HashIndex() = default;
   // With room for about that many entries before it first has to grow.
-  explicit HashIndex(size_t expected) : slots_(std::bit_ceil(2 * expected + 2)) {}
+  explicit HashIndex(size_t expected) {
+    if (2 * expected > few_.size()) many_.resize(std::bit_ceil(2 * expected));
+  }
 
   template <class Matches>
   uint32_t find(uint64_t hash, Matches matches) const {
-    if (slots_.empty()) return absent;
+    const auto slots = many_.empty() ? std::span<const Slot>(few_) : many_;
     for (size_t at = hash;; ++at) {
-      const Slot& slot = slots_[at & (slots_.size() - 1)];
+      const Slot& slot = slots[at & (slots.size() - 1)];
       if (slot.entry == absent) return absent;
       if (slot.hash == uint32_t(hash) && matches(slot.entry)) return slot.entry;
     }
   }
 
   void insert(uint64_t hash, uint32_t entry) {
-    if (2 * count_ >= slots_.size()) {
-      std::vector<Slot> others(slots_.empty() ? 64 : 2 * slots_.size());
-      others.swap(slots_);
-      for (const Slot& slot : others) {
-        if (slot.entry != absent) place(slot);
-      }
-    }
-    place({uint32_t(hash), entry});
+    if (2 * count_ >= slots().size()) grow();
+    place({uint32_t(hash), entry}, slots());
     ++count_;
+  }
+
+  void clear() {
+    for (Slot& slot : slots()) slot = {};
+    count_ = 0;
   }
 
  private:
@@ -52,13 +56,24 @@ class HashIndex {
     uint32_t entry = absent;
   };
 
-  void place(Slot slot) {
+  std::span<Slot> slots() { return many_.empty() ? std::span<Slot>(few_) : many_; }
+
+  static void place(Slot slot, std::span<Slot> slots) {
     size_t at = slot.hash;
-    while (slots_[at & (slots_.size() - 1)].entry != absent) ++at;
-    slots_[at & (slots_.size() - 1)] = slot;
+    while (slots[at & (slots.size() - 1)].entry != absent) ++at;
+    slots[at & (slots.size() - 1)] = slot;
   }
 
-  std::vector<Slot> slots_;
+  [[gnu::noinline]] void grow() {
+    std::vector<Slot> larger((many_.empty() ? 8 : 2) * slots().size());
+    for (const Slot& slot : slots()) {
+      if (slot.entry != absent) place(slot, larger);
+    }
+    many_ = std::move(larger);
+  }
+
+  std::array<Slot, 16> few_;  // Until they are outgrown.
+  std::vector<Slot> many_;
   size_t count_ = 0;
 };
 

@@ -59,6 +59,7 @@ void Graph::drop_handle(const Place& place) noexcept try {
   } else {
     std::lock_guard lock(dropped_mutex_);
     dropped_.push_back(place);
+    any_dropped_ = true;
   }
 } catch (const std::bad_alloc&) {
   // The node counts as held until the graph goes.
@@ -66,11 +67,14 @@ void Graph::drop_handle(const Place& place) noexcept try {
 
 // Says whether there is enough to do to be worth leaving Python for.
 bool Graph::prepare_to_compute() {
-  std::lock_guard lock(dropped_mutex_);
-  for (const Place& place : dropped_) {
-    if (is_uncut(place)) evaluator_->drop_handle(find(place).node);
+  if (any_dropped_) {
+    std::lock_guard lock(dropped_mutex_);
+    for (const Place& place : dropped_) {
+      if (is_uncut(place)) evaluator_->drop_handle(find(place).node);
+    }
+    dropped_.clear();
+    any_dropped_ = false;
   }
-  dropped_.clear();
   return evaluator_->pending_work() >= work_worth_leaving;
 }
 
@@ -95,7 +99,7 @@ void Graph::reclaim(std::unique_ptr<Compaction>& compaction) {
   evaluator_->compact(*compaction);
   origins_ = std::move(origins);
   ++cut_count_;
-  recent_ = {};
+  forget_recent();
   // Every parameter survives, in order, and its place among the sources can only fall.
   auto owner = parameters_.begin();
   for (size_t source = 0; source < tape_.sources().size(); ++source) {
@@ -114,7 +118,7 @@ void Graph::check_finite(std::string origin) {
   finite_check_->check_values(std::move(origin));
 }
 
-std::shared_ptr<Array> Graph::read(const Place& place, bool to_host) {
+void Graph::with_value(const Place& place, auto use_value) {
   nb::object hook;
   {
     Use use(*this);
@@ -131,7 +135,20 @@ std::shared_ptr<Array> Graph::read(const Place& place, bool to_host) {
   }
   const Ref ref = find(place);
   evaluator_->compute(ref.node);
-  return copy_out(ref, to_host ? host() : *ref.type->device);
+  use_value(ref);
+}
+
+std::shared_ptr<Array> Graph::read(const Place& place, bool to_host) {
+  std::shared_ptr<Array> copy;
+  with_value(place, [&](Ref ref) { copy = copy_out(ref, to_host ? host() : *ref.type->device); });
+  return copy;
+}
+
+void Graph::read_with(const Place& place, Conversion convert, void* to) {
+  with_value(place, [&](Ref ref) {
+    const WithoutPython waiting(!ref.type->device->is_host());
+    convert(*ref.type, tape_.read(ref), to);
+  });
 }
 
 std::shared_ptr<Array> Graph::copy_out(Ref ref, Device& target) const {
@@ -165,7 +182,7 @@ void Graph::truncate(NodeId length) {
   if (length >= tape_.size()) return;
   cuts_.reserve(cuts_.size() + 1);
   evaluator_->truncate(length);
-  recent_ = {};
+  forget_recent();
   while (!cuts_.empty() && cuts_.back().length >= length) cuts_.pop_back();
   cuts_.push_back({++cut_count_, length});
   for (; parameters_.size() > tape_.sources().size(); parameters_.pop_back()) {
@@ -174,16 +191,18 @@ void Graph::truncate(NodeId length) {
 }
 
 bool Graph::restart() {
-  {
-    Use use(*this, true);
-    if (!evaluator_ || after_recording || finite_check_ || !evaluator_->worth_reusing())
-      return false;
-  }
-  truncate(0);
-  Use use(*this);
-  tape_.release_weights(true);
-  evaluator_->reset();
-  cuts_at_restart_ = cut_count_;
+  // Python objects go after the Use, as in `close`.
+  SmallVector<nb::object> dropped;
+  Use use(*this, true);
+  if (!evaluator_ || after_recording || finite_check_ || !evaluator_->worth_reusing()) return false;
+  dropped.reserve(parameters_.size());
+  cuts_.assign(1, {cut_count_ + 1, 0});
+  cuts_at_restart_ = ++cut_count_;
+  evaluator_->restart();
+  latest_losses.clear();
+  forget_recent();
+  std::ranges::move(parameters_, std::back_inserter(dropped));
+  parameters_.clear();
   return true;
 }
 
@@ -214,7 +233,7 @@ void Graph::start_over() {
   tape_.require_weights();
   evaluator_->forget();
   tape_.release_weights(true);
-  recent_ = {};
+  forget_recent();
 }
 
 void Graph::set_input(const Place& input, std::shared_ptr<Array> array) {
@@ -228,7 +247,7 @@ bool Graph::release_weights(bool renewable) {
   if (!evaluator_) return true;
   WithoutPython outside(prepare_to_compute());
   evaluator_->evaluate();
-  recent_ = {};
+  forget_recent();
   if (renewable) return tape_.renew_weights();
   tape_.release_weights(false);
   return true;

@@ -42,8 +42,9 @@ class Graph {
     Recent& recent =
         recent_[hash_step(by_rows, reinterpret_cast<uintptr_t>(owner.ptr())) % recent_.size()];
     const bool trains = weights->requires_grad;
-    if (recent.owner != owner.ptr() || recent.by_rows != by_rows || recent.trains != trains) {
-      recent = {owner.ptr(), by_rows, trains, add_parameter(owner, weights, by_rows)};
+    const uint64_t use = recent_epoch_ << 2 | by_rows << 1 | trains;
+    if (recent.owner != owner.ptr() || recent.use != use) {
+      recent = {owner.ptr(), use, add_parameter(owner, weights, by_rows)};
     }
     return recent.leaf;
   }
@@ -64,6 +65,9 @@ class Graph {
   void check_finite(std::string origin);
   // A copy of a tensor's value, on the host or on the tensor's own device.
   std::shared_ptr<Array> read(const Place& place, bool to_host = true);
+  // The same with no copy between: it calls convert(type, the elements on the host, to).
+  using Conversion = void (*)(const Type&, const std::byte*, void*);
+  void read_with(const Place& place, Conversion convert, void* to);
   // A length that the tape can be cut back to cheaply.
   size_t checkpoint();
   void truncate(NodeId length);
@@ -90,6 +94,16 @@ class Graph {
   nb::object before_computing;
   nb::object after_recording;
 
+  // For DyNet's API: which of its thread's graphs this is, and what each user of it last went
+  // backward from. The list needs a Use.
+  uint64_t version = 0;
+  struct Loss {
+    uint64_t user;
+    Place place;
+    bool full;
+  };
+  std::vector<Loss> latest_losses;
+
   // Whether a compiled function may record its fused nodes here, in place of what it says.
   std::atomic<bool> takes_programs;
   const bool runs_passes;
@@ -112,7 +126,7 @@ class Graph {
   // The leaf of a parameter that was used lately.
   struct Recent {
     PyObject* owner = nullptr;
-    bool by_rows = false, trains = false;
+    uint64_t use = 0;  // The epoch, and whether it is read by rows and trained.
     Ref leaf{};
   };
 
@@ -132,9 +146,11 @@ class Graph {
   [[gnu::noinline]] Ref find_older(const Place& place) const;
   [[gnu::noinline]] void wait_for_turn();
   [[noreturn]] void refuse_closed();
+  void forget_recent() { ++recent_epoch_; }
   void start_over();
   bool is_uncut(const Place& place) const;
   bool prepare_to_compute();
+  void with_value(const Place& place, auto use_value);
   std::shared_ptr<Array> copy_out(Ref ref, Device& target) const;
   void reclaim(std::unique_ptr<Compaction>& compaction);
 
@@ -143,6 +159,7 @@ class Graph {
   std::optional<FiniteCheck> finite_check_;
   std::vector<nb::object> parameters_;  // By source on the tape.
   std::array<Recent, 128> recent_;
+  uint64_t recent_epoch_ = 0;
   std::atomic<uint64_t> user_{0};
   std::atomic<bool> starving_{false};  // Some thread has long waited for its turn.
   uint64_t cut_count_ = 0;
@@ -153,6 +170,7 @@ class Graph {
   std::string closed_reason_;
   Evaluator::Counts final_counts_;
   std::mutex dropped_mutex_;
+  std::atomic<bool> any_dropped_{false};
   std::vector<Place> dropped_;  // While another thread, or an outer call, had the graph.
 };
 

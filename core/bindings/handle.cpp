@@ -66,24 +66,15 @@ nb::object needs_gradient(const Handle& handle) {
 
 nb::object read_array(const Handle& handle) { return to_numpy(handle.value(), handle.in_graph()); }
 
-// DyNet gives its values as float64, and this is several times quicker than going through NumPy.
-nb::object doubles(const Handle& handle) {
-  const std::shared_ptr<Array> value = handle.value();
-  const size_t size = value->type.size;
-  nb::object bytes =
-      checked(PyByteArray_FromStringAndSize(nullptr, Py_ssize_t(size * sizeof(double))));
-  auto* widened = reinterpret_cast<double*>(PyByteArray_AS_STRING(bytes.ptr()));
-  with_dtype(value->type.dtype, [&]<class T>(T) { std::copy_n(value->data<T>(), size, widened); });
-  return bytes;
-}
-
 nb::object item(const Handle& handle) {
   if (handle.type().size != 1) {
     fail(Fault::value, "[item] expected one element, got shape ", handle.type().shape);
   }
-  const std::shared_ptr<Array> value = handle.value();
   nb::object number;
-  with_dtype(value->type.dtype, [&]<class T>(T) { number = nb::cast(*value->data<T>()); });
+  with_dtype(handle.type().dtype, [&]<class T>(T value) {
+    handle.read_into(&value);
+    number = nb::cast(value);
+  });
   return number;
 }
 
@@ -97,10 +88,8 @@ PyGetSetDef attributes[] = {{"_shape", getter<shape>},
                             {"_needs_gradient", getter<needs_gradient>},
                             {}};
 
-PyMethodDef methods[] = {{"_read", method<read_array>, METH_NOARGS},
-                         {"_item", method<item>, METH_NOARGS},
-                         {"_doubles", method<doubles>, METH_NOARGS},
-                         {}};
+PyMethodDef methods[] = {
+    {"_read", method<read_array>, METH_NOARGS}, {"_item", method<item>, METH_NOARGS}, {}};
 
 }  // namespace
 
@@ -162,6 +151,17 @@ std::shared_ptr<Array> Handle::value() const {
   }
   const auto array = std::holds_alternative<Constant>(target) ? constant() : parameter()->current();
   return on_device(decoded(array), host());
+}
+
+void Handle::read_with(Graph::Conversion convert, void* to) const {
+  const InGraph* place = in_graph();
+  if (!place) return convert(type(), value()->data<std::byte>(), to);
+  before_read();
+  try {
+    place->graph->read_with(*place, convert, to);
+  } catch (const Error& error) {
+    throw error.in("read");
+  }
 }
 
 // Rebuilds a class, because one that a Python class statement made has the garbage collector's

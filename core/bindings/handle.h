@@ -39,6 +39,17 @@ struct Handle {
   // On the host: a private copy if it is in a graph or on a GPU, and otherwise the stored elements
   // themselves.
   std::shared_ptr<Array> value() const;
+  // Converts the elements to T, with no copy between.
+  template <class T>
+  void read_into(T* elements) const {
+    const auto convert = [](const Type& type, const std::byte* from, void* to) {
+      with_dtype(type.dtype, [&]<class Stored>(Stored) {
+        std::copy_n(reinterpret_cast<const Stored*>(from), type.size, static_cast<T*>(to));
+      });
+    };
+    read_with(convert, elements);
+  }
+  void read_with(Graph::Conversion convert, void* to) const;
 
   PyObject header;
   Target target;

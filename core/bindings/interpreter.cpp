@@ -130,6 +130,15 @@ nb::object call_python(nb::handle function, std::span<PyObject* const> arguments
   return checked(result);
 }
 
+nb::object this_threads(nb::handle variable) {
+  PyObject* found = nullptr;
+  if (PyContextVar_Get(variable.ptr(), Py_None, &found) < 0) throw nb::python_error();
+  const nb::object entry = nb::steal(found);
+  if (!PyTuple_Check(found) || PyTuple_GET_SIZE(found) < 2) return {};
+  if (nb::cast<uint64_t>(nb::handle(PyTuple_GET_ITEM(found, 1))) != thread_number()) return {};
+  return nb::borrow(PyTuple_GET_ITEM(found, 0));
+}
+
 void raise_current_exception() {
   try {
     throw;

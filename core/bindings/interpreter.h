@@ -46,6 +46,10 @@ nb::object call_python_with(nb::handle function, const Arguments&... arguments) 
   return call_python(function, pointers);
 }
 
+// From a context variable that holds None or (a value, the number of the thread that set it, ...):
+// the value. Null if there is none, or if this thread has only inherited it.
+nb::object this_threads(nb::handle variable);
+
 // Inside a catch block: raises the C++ exception in Python.
 void raise_current_exception();
 

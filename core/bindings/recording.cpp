@@ -39,11 +39,7 @@ class Call {
   [[gnu::flatten]] nb::object run() const {
     if (const Handle::InGraph* place = operands_graph())
       return record_in(place->owner, *place->graph);
-    nb::object owner = graph_in(current_graph_variable());
-    if (const Frontend& frontend = *operation_.frontend; !owner && frontend.own_graph) {
-      owner = graph_in(frontend.own_graph);
-      if (!owner) owner = call_python_with(frontend.start_graph);
-    }
+    const nb::object owner = operation_.frontend->current_graph();
     return owner ? record_in(owner, nb::cast<Graph&>(owner)) : run_at_once();
   }
 
@@ -169,6 +165,16 @@ class Call {
 
 }  // namespace
 
+nb::object Frontend::existing_graph() const {
+  nb::object graph = this_threads(current_graph_variable());
+  return graph || !own_graph ? graph : this_threads(own_graph);
+}
+
+nb::object Frontend::current_graph() const {
+  nb::object graph = existing_graph();
+  return graph || !own_graph ? graph : call_python_with(start_graph);
+}
+
 nb::object Operation::record(std::span<PyObject* const> arguments,
                              std::span<const int64_t> given) const {
   try {
@@ -201,15 +207,6 @@ nb::object Operation::try_record(std::span<PyObject* const> arguments) const {
 nb::handle current_graph_variable() {
   static const nb::handle variable = checked(PyContextVar_New("plait.graph", Py_None)).release();
   return variable;
-}
-
-nb::object graph_in(nb::handle variable) {
-  PyObject* found = nullptr;
-  if (PyContextVar_Get(variable.ptr(), Py_None, &found) < 0) throw nb::python_error();
-  const nb::object entry = nb::steal(found);
-  if (!PyTuple_Check(found) || PyTuple_GET_SIZE(found) < 2) return {};
-  if (nb::cast<uint64_t>(nb::handle(PyTuple_GET_ITEM(found, 1))) != thread_number()) return {};
-  return nb::borrow(PyTuple_GET_ITEM(found, 0));
 }
 
 }  // namespace plait

@@ -7,6 +7,11 @@ namespace plait {
 
 // One of the Python faces of the engine: plait's Tensor, or DyNet's Expression.
 struct Frontend {
+  // The entered graph, or else the frontend's own. Null if there is neither.
+  nb::object existing_graph() const;
+  // The same, but it starts the frontend's own graph if need be.
+  nb::object current_graph() const;
+
   nb::object tensor_class;
   // coerce(operation's name, object) gives a tensor or a number for anything else, or raises.
   nb::object coerce;
@@ -33,7 +38,5 @@ struct Operation {
 
 // The context variable that holds (graph, number of the thread that entered it, ...) or None.
 nb::handle current_graph_variable();
-// The graph in such a variable, unless this thread only inherited it. Null if there is none.
-nb::object graph_in(nb::handle variable);
 
 }  // namespace plait

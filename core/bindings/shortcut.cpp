@@ -46,6 +46,11 @@ nb::object try_arguments(const Shortcut& shortcut, std::span<PyObject* const> ar
 }
 
 nb::object try_call(const Shortcut& shortcut, std::span<PyObject* const> arguments) {
+  if (shortcut.native) {
+    if (arguments.size() != 1) return {};
+    nb::object result = call_python(shortcut.native, arguments);
+    return result.ptr() == Py_NotImplemented ? nb::object() : result;
+  }
   if (!shortcut.takes_list) return try_arguments(shortcut, arguments);
   if (arguments.size() != 1 || !PyList_CheckExact(arguments[0])) return {};
   // A copy, since another thread could change the list.

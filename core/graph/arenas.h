@@ -13,6 +13,10 @@ class Arenas {
   Arenas(Device& device, std::shared_ptr<Pool> pool) : device_(&device), own_(std::move(pool)) {}
 
   Arena& on(Device* device) { return device == device_ ? own_ : elsewhere(device); }
+  void clear() {
+    own_.clear();
+    others_.clear();
+  }
 
  private:
   [[gnu::noinline]] Arena& elsewhere(Device* device) {

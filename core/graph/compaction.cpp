@@ -94,23 +94,27 @@ void Compaction::copy_sources() {
   }
 }
 
-// A signature names its shared operands by id, so the survivors' are worked out afresh.
+// A signature names its shared operands by their places, so the survivors' are worked out afresh.
 void Compaction::renew_signatures() try {
   tape_.signatures.swap_entries(old_signatures_);
   std::vector<uint64_t> words;
+  std::vector<const Signature*> shared_signatures;
   for (NodeId id = 0; id < nodes_.size(); ++id) {
     const Signature* old = nodes_[id].signature;
     if (!old) continue;
     words.clear();
     for (size_t slot = 0; slot < old->operands.size(); ++slot) {
-      const NodeId shared = old->shared[slot];
-      words.push_back(Signatures::Key::word(*old->operands[slot],
-                                            shared == no_node ? no_node : new_ids_[shared]));
+      const NodeId input = nodes_[id].operands[slot].node;
+      const SharedId shared = old->is_shared(slot) ? nodes_[input].shared_id(input) : not_shared;
+      words.push_back(Signatures::Key::word(*old->operands[slot], shared));
     }
     const Signature& renewed = tape_.signatures.get(old->primitive, old->attributes, words);
-    if (old->only_node == survivors_[id]) renewed.only_node = id;
     nodes_[id].signature = &renewed;
+    if (old->only_node != survivors_[id]) continue;
+    renewed.only_node = id;
+    shared_signatures.push_back(&renewed);
   }
+  tape_.shared_signatures_ = std::move(shared_signatures);
 } catch (...) {
   tape_.signatures.swap_entries(old_signatures_);
   throw;

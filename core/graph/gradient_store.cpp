@@ -3,15 +3,41 @@
 #include "base/error.h"
 
 namespace plait {
+namespace {
+
+// One command for each run of gradients on one device, since each command is waited for.
+void measure(std::span<Gradient> gradients) {
+  while (!gradients.empty()) {
+    Device& device = gradients[0].values->device;
+    SmallVector<SumSquares::Item> items;
+    for (Gradient& gradient : gradients) {
+      if (&gradient.values->device != &device) break;
+      items.push_back({gradient.values->data(), gradient.values->type.size, &gradient.sum_squares});
+    }
+    device.measure({items});
+    gradients = gradients.subspan(items.size());
+  }
+}
+
+}  // namespace
 
 GradientStore::~GradientStore() {
-  for (Node* leaf : leaves_) leaf->gradient = nullptr;
+  const auto give_back = [&](Device& device, float* gradient, size_t count) {
+    if (gradient) arenas.on(&device).recycle(gradient, count * sizeof(float));
+  };
+  for (const Row& row : rows_) give_back(device_of(row.source), row.gradient, row.width);
+  for (Node* leaf : leaves_) {
+    float* gradient = std::exchange(leaf->gradient, nullptr);
+    if (leaf->kind != Node::Kind::weights) give_back(tape_.device_of(*leaf), gradient, leaf->size);
+  }
   if (recycled_ == computed_.size()) return;
-  for (Node* node : computed_) node->gradient = nullptr;
+  for (Node* node : computed_) {
+    if (node->gradient) recycle(*node);
+  }
 }
 
 Destination GradientStore::first_destination(Node& node, size_t offset, size_t count) {
-  (node.signature ? computed_ : leaves_).push_back(&node);
+  node.signature ? computed_.push_back(&node) : leaves_.push_back(&node);
   Device& device = tape_.device_of(node);
   if (node.kind == Node::Kind::weights) {
     const Type& type = *tape_.sources()[node.source].leaf.type;
@@ -25,31 +51,28 @@ Destination GradientStore::first_destination(Node& node, size_t offset, size_t c
   return {node.gradient + offset, false};
 }
 
-Destination GradientStore::row_destination(const Node& table, int64_t row, size_t width) {
-  TableRows& rows = tables_[table.source];
-  if (rows.gradients.empty()) rows.width = width;
-  if (rows.width != width) fail(Fault::value, "expected one table to have one width of row");
-  const uint64_t hash = hash_step(0, uint64_t(row));
-  const uint32_t known =
-      rows.index.find(hash, [&](uint32_t index) { return rows.gradients[index].first == row; });
-  if (known != HashIndex::absent) return {rows.gradients[known].second, false};
-  rows.gradients.emplace_back(row, allocate(tape_.device_of(table), width));
-  rows.index.insert(hash, uint32_t(rows.gradients.size() - 1));
-  return {rows.gradients.back().second, true};
+Destination GradientStore::row_destination(const Node& table, int64_t number, size_t width) {
+  const uint64_t hash = hash_step(uint64_t(table.source) << 32, uint64_t(number));
+  const uint32_t known = row_index_.find(hash, [&](uint32_t index) {
+    const Row& row = rows_[index];
+    return row.number == number && row.source == table.source && row.width == width;
+  });
+  if (known != HashIndex::absent) return {rows_[known].gradient, false};
+  rows_.push_back({table.source, uint32_t(width), number, nullptr});
+  row_index_.insert(hash, uint32_t(rows_.size() - 1));
+  return {rows_.back().gradient = allocate(device_of(table.source), width), true};
 }
 
-Gradient GradientStore::gather_rows(uint32_t source, TableRows& rows, Copy& copy) {
-  std::ranges::sort(rows.gradients);
-  const auto count = int64_t(rows.gradients.size());
-  const auto values = std::make_shared<Array>(Type({count, int64_t(rows.width)}),
-                                              *tape_.sources()[source].leaf.type->device);
-  std::vector<int64_t> numbers;
-  numbers.reserve(count);
-  for (const auto& [row, gradient] : rows.gradients) {
-    copy.add_run(gradient, values->data() + numbers.size() * rows.width, rows.width);
-    numbers.push_back(row);
+Gradient GradientStore::gather(std::span<const Row> rows, Copy& copy) const {
+  const auto count = int64_t(rows.size()), width = int64_t(rows[0].width);
+  auto numbers = std::make_shared<Array>(Type({count}, DType::int64));
+  auto values = std::make_shared<Array>(Type({count, width}), device_of(rows[0].source));
+  for (int64_t at = 0; at < count; ++at) {
+    if (rows[at].width != width) fail(Fault::value, "expected one table to have one width of row");
+    numbers->data<int64_t>()[at] = rows[at].number;
+    copy.add_run(rows[at].gradient, values->data() + at * width, width);
   }
-  return {source, Array::from_host({{count}, DType::int64}, numbers.data()), values, 0};
+  return {rows[0].source, std::move(numbers), std::move(values), 0};
 }
 
 std::vector<Gradient> GradientStore::collect() {
@@ -59,46 +82,39 @@ std::vector<Gradient> GradientStore::collect() {
   const auto whole_for = [&](uint32_t source) -> float* {
     const auto found = whole.find(sources[source].weights.get());
     if (found == whole.end()) return nullptr;
-    if (&found->second->device == sources[source].leaf.type->device) return found->second->data();
+    if (&found->second->device == &device_of(source)) return found->second->data();
     fail(Fault::state, "a parameter was moved to another device while this graph was using it");
   };
   std::vector<Gradient> all;
-  all.reserve(dense_.size() + tables_.size());
-  for (const Gradient& gradient : dense_) {
+  all.reserve(dense_.size() + std::min<size_t>(rows_.size(), 4));
+  for (Gradient& gradient : dense_) {
     if (float* total = whole_for(gradient.source)) {
       Copy& copy = new_command<Copy>();
       copy.add_run(gradient.values->data(), Destination{total}, gradient.values->type.size);
       gradient.values->device.submit(copy);
       continue;
     }
-    if (!tables_.empty() || tape_.has_old_weights()) {
+    if (tape_.has_twin_leaves())
       whole[sources[gradient.source].weights.get()] = gradient.values.get();
-    }
-    all.push_back(gradient);
+    all.push_back(std::move(gradient));
   }
-  for (auto& [source, rows] : tables_) {
+  std::ranges::sort(rows_, [](const Row& a, const Row& b) {
+    return a.source != b.source ? a.source < b.source : a.number < b.number;
+  });
+  for (auto first = rows_.begin(), end = first; first != rows_.end(); first = end) {
+    end = std::ranges::upper_bound(first, rows_.end(), first->source, {}, &Row::source);
     Copy& copy = new_command<Copy>();
-    if (float* total = whole_for(source)) {
-      for (const auto& [row, gradient] : rows.gradients) {
-        copy.add_run(gradient, Destination{total + row * rows.width}, rows.width);
+    if (float* total = whole_for(first->source)) {
+      for (const Row& row : std::span(first, end)) {
+        copy.add_run(row.gradient, Destination{total + row.number * row.width}, row.width);
       }
     } else {
-      all.push_back(gather_rows(source, rows, copy));
+      all.push_back(gather({first, end}, copy));
     }
-    sources[source].leaf.type->device->submit(copy);
+    device_of(first->source).submit(copy);
   }
-
   std::ranges::sort(all, {}, &Gradient::source);
-  std::map<Device*, std::vector<Gradient*>> by_device;
-  for (Gradient& gradient : all) by_device[&gradient.values->device].push_back(&gradient);
-  for (const auto& [device, gradients] : by_device) {
-    SumSquares squares;
-    for (const Gradient* gradient : gradients) {
-      squares.items.push_back({gradient->values->data(), gradient->values->type.size});
-    }
-    const std::vector<double> sums = device->measure(squares);
-    for (size_t at = 0; at < sums.size(); ++at) gradients[at]->sum_squares = sums[at];
-  }
+  measure(all);
   return all;
 }
 

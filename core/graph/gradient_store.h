@@ -1,5 +1,6 @@
 #pragma once
 
+#include "base/small_vector.h"
 #include "graph/arenas.h"
 #include "graph/tape.h"
 
@@ -17,8 +18,7 @@ struct Gradient {
 // recycled once it has flowed on.
 class GradientStore {
  public:
-  GradientStore(const Tape& tape, std::shared_ptr<Pool> pool)
-      : arenas(tape.device, std::move(pool)), tape_(tape) {
+  GradientStore(const Tape& tape, Arenas& arenas) : arenas(arenas), tape_(tape) {
     computed_.reserve(std::min<size_t>(tape.size(), 4096));
   }
   ~GradientStore();
@@ -42,27 +42,30 @@ class GradientStore {
   // The parameters' gradients, one each.
   std::vector<Gradient> collect();
 
-  Arenas arenas;
+  Arenas& arenas;
 
  private:
-  struct TableRows {
-    size_t width = 0;
-    std::vector<std::pair<int64_t, float*>> gradients;
-    HashIndex index;
+  // The gradient of one row of a table.
+  struct Row {
+    uint32_t source, width;
+    int64_t number;
+    float* gradient;
   };
 
   float* allocate(Device& device, size_t count) {
     return reinterpret_cast<float*>(arenas.on(&device).allocate(count * sizeof(float)));
   }
+  Device& device_of(uint32_t source) const { return *tape_.sources()[source].leaf.type->device; }
   [[gnu::noinline]] Destination first_destination(Node& node, size_t offset, size_t count);
-  Gradient gather_rows(uint32_t source, TableRows& rows, Copy& copy);
+  Gradient gather(std::span<const Row> rows, Copy& copy) const;
 
   const Tape& tape_;
-  std::vector<Node*> leaves_;    // Those that have a gradient.
-  std::vector<Node*> computed_;  // Those that have had one.
+  SmallVector<Node*> leaves_;        // Those that have a gradient.
+  SmallVector<Node*, 64> computed_;  // Those that have had one.
   size_t recycled_ = 0;
-  std::vector<Gradient> dense_;
-  std::unordered_map<uint32_t, TableRows> tables_;  // By source.
+  SmallVector<Gradient> dense_;
+  SmallVector<Row, 64> rows_;
+  HashIndex row_index_;
 };
 
 }  // namespace plait

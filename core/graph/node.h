@@ -46,6 +46,7 @@ struct Node {
   bool is_computed() const { return signature || kind == Kind::result; }
   // Whether it is made from parameters alone, and so is the same for every example.
   bool is_shared() const { return shared_depth > 0; }
+  SharedId shared_id(NodeId own) const { return signature ? own : first_parameter_id + source; }
 
   std::byte* value = nullptr;            // On the device. A literal and a table have none.
   const Signature* signature = nullptr;  // Null unless it is computed.

@@ -16,6 +16,11 @@ struct TraceLabel;
 using NodeId = uint32_t;
 inline constexpr NodeId no_node = UINT32_MAX;
 
+// Names a shared node: by its id if it is computed, and a parameter by its place among the tape's
+// sources. That place seldom depends on the example, so a reused tape finds its old signatures.
+using SharedId = uint32_t;
+inline constexpr SharedId first_parameter_id = 1u << 31, not_shared = UINT32_MAX;
+
 // The nodes that may run in one batch: those of one primitive, dtype and batch key.
 struct BatchClass {
   uint32_t id;
@@ -31,6 +36,11 @@ struct BatchClass {
 struct Signature {
   const Shape& shape(size_t slot) const { return operands[slot]->shape; }
   size_t size(size_t slot) const { return operands[slot]->size; }
+  bool is_shared(size_t slot) const { return shared[slot] != not_shared; }
+  // Whether some shared operand is computed from parameters, and is not one itself.
+  bool shares_computed_operand() const {
+    return std::ranges::any_of(shared, [](SharedId id) { return id < first_parameter_id; });
+  }
   void expect_operands(size_t least, size_t most) const;
 
   // A plan is whatever the primitive works out for its own use.
@@ -47,7 +57,7 @@ struct Signature {
   std::shared_ptr<const Primitive> primitive;
   std::vector<const Type*> operands;
   std::vector<int64_t> attributes;
-  std::vector<NodeId> shared;  // By slot: the shared node that is there, or no_node.
+  std::vector<SharedId> shared;  // By slot.
 
   bool mixed_devices = false;  // Then the operands are copied first, unless this is that copy.
 

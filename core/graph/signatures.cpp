@@ -29,7 +29,7 @@ Signature& Signatures::add(const std::shared_ptr<const Primitive>& primitive, co
   signature.shared.reserve(key.operands.size());
   for (uint64_t word : key.operands) {
     signature.operands.push_back(&types_[uint32_t(word)]);
-    signature.shared.push_back(NodeId(word >> 32));
+    signature.shared.push_back(SharedId(word >> 32));
     signature.device = signature.operands[0]->device;
     signature.mixed_devices |= signature.operands.back()->device != signature.device;
   }

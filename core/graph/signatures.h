@@ -18,7 +18,7 @@ class Signatures {
     std::span<const int64_t> attributes;
     std::span<const uint64_t> operands;
 
-    static uint64_t word(const Type& type, NodeId shared) {
+    static uint64_t word(const Type& type, SharedId shared) {
       return uint64_t(shared) << 32 | type.id;
     }
     static uint64_t word(const Signature& signature, size_t slot) {
@@ -79,6 +79,7 @@ class Signatures {
   }
 
   size_t size() const { return entries_.size(); }
+  size_t type_count() const { return types_.size(); }
   size_t batch_class_count() const { return batch_classes_.size(); }
   Signature& operator[](size_t id) { return entries_[id]->signature; }
   // Keeps the types, which tensors still point to.

@@ -5,7 +5,8 @@
 namespace plait {
 
 void Tape::grow() {
-  constexpr size_t most_nodes = 4'000'000'000;
+  constexpr size_t most_nodes = 2'000'000'000;
+  static_assert(most_nodes < first_parameter_id);
   if (nodes_.size() >= most_nodes) {
     fail(Fault::memory, "expected fewer than ", most_nodes, " nodes in one graph");
   }
@@ -39,10 +40,12 @@ void Tape::index_source(uint32_t index) { source_index_.insert(sources_[index].h
 Ref Tape::source_leaf(const void* storage, Node::Kind kind, bool needs_gradient, const Type& type,
                       auto make_source) {
   const uint32_t known = source_index_.find(source_hash(storage), [&](uint32_t index) {
-    if (kind == Node::Kind::weights && index < old_sources_) return false;
+    if (storage_of(sources_[index]) != storage) return false;
     const Node& leaf = nodes_[sources_[index].leaf.node];
-    return storage_of(sources_[index]) == storage && leaf.kind == kind &&
-           leaf.needs_gradient == needs_gradient;
+    const bool is_old = kind == Node::Kind::weights && index < old_sources_;
+    const bool same = !is_old && leaf.kind == kind && leaf.needs_gradient == needs_gradient;
+    has_twin_leaves_ |= !same;
+    return same;
   });
   if (known != HashIndex::absent) return sources_[known].leaf;
   const Ref leaf = add_leaf(kind, signatures.intern(type));
@@ -191,7 +194,7 @@ NodeId Tape::add_node(Signature& signature, std::span<const Ref> operands) {
     Node& input = nodes_[operands[slot].node];
     stored[slot] = operands[slot];
     needs_gradient |= input.needs_gradient;
-    shared &= signature.shared[slot] != no_node;
+    shared &= signature.is_shared(slot);
     ++input.uses;
   }
   node.needs_gradient = needs_gradient && signature.differentiable;
@@ -207,6 +210,7 @@ void Tape::share(Node& node, NodeId id, Signature& signature) {
   uint8_t depth = 0;
   for (Operand input : node.inputs()) depth = std::max(depth, nodes_[input.node].shared_depth);
   if (depth > deepest) return;
+  shared_signatures_.push_back(&signature);
   node.shared_depth = depth + 1;
   signature.only_node = id;
 }
@@ -269,7 +273,8 @@ void Tape::unbind_weights(size_t first_source) {
     source.array = nullptr;
     nodes_[source.leaf.node].value = nullptr;
   }
-  for (size_t id = 0; id < signatures.size(); ++id) signatures[id].only_node = no_node;
+  for (const Signature* signature : shared_signatures_) signature->only_node = no_node;
+  shared_signatures_.clear();
   bound_sources_ = std::min(bound_sources_, first_source);
   snapshot_.reset();
 }
@@ -281,14 +286,26 @@ void Tape::truncate(NodeId length) {
     NodeId& only_node = nodes_[id].signature->only_node;
     if (only_node == id) only_node = no_node;
   }
+  while (!shared_signatures_.empty() && shared_signatures_.back()->only_node == no_node) {
+    shared_signatures_.pop_back();
+  }
   nodes_.truncate(length);
-  if (length == 0) work_ = 0;
   if (sources_.empty() || sources_.back().leaf.node < length) return;
   std::erase_if(sources_, [&](const Source& source) { return source.leaf.node >= length; });
   bound_sources_ = std::min(bound_sources_, sources_.size());
   old_sources_ = std::min(old_sources_, sources_.size());
-  source_index_ = {};
+  source_index_.clear();
   for (uint32_t index = 0; index < sources_.size(); ++index) index_source(index);
+}
+
+void Tape::restart() {
+  sources_.clear();
+  source_index_.clear();
+  release_weights(true);
+  nodes_.truncate(0);
+  operands_.clear();
+  work_ = constant_bytes_ = 0;
+  has_twin_leaves_ = false;
 }
 
 void Tape::replace_input(Ref input, std::shared_ptr<Array> array) {
@@ -334,6 +351,7 @@ void Tape::clear() {
   sources_ = std::vector<Source>();
   source_index_ = {};
   snapshot_.reset();
+  shared_signatures_.clear();
   nodes_ = {};
   operands_ = {};
   signatures.clear();

@@ -65,8 +65,8 @@ class Tape {
   // backward pass through their users needs. If it holds too many old weights already, the latest
   // leaves get the new values in place of that, and it gives false.
   bool renew_weights();
-  // Whether a parameter may have several leaves.
-  bool has_old_weights() const { return renewed_; }
+  // Whether some parameter may have several leaves.
+  bool has_twin_leaves() const { return has_twin_leaves_; }
   void require_weights() const;
   bool weights_ended() const { return weights_ended_; }
 
@@ -80,6 +80,8 @@ class Tape {
 
   // Drops the nodes from `length` on, whose values must have been given back.
   void truncate(NodeId length);
+  // Drops every node, and keeps the signatures.
+  void restart();
   Ref whole_of(NodeId id) const;
   // Gives a constant, or a lookup's index, other elements of the same number and dtype.
   void replace_input(Ref input, std::shared_ptr<Array> array);
@@ -124,7 +126,7 @@ class Tape {
   uint64_t key_word(const Ref& operand) const {
     const Node& node = nodes_[operand.node];
     const bool shared = node.is_shared() && node.size == operand.type->size;
-    return Signatures::Key::word(*operand.type, shared ? operand.node : no_node);
+    return Signatures::Key::word(*operand.type, shared ? node.shared_id(operand.node) : not_shared);
   }
   Signature& recent_signature_for(const std::shared_ptr<const Primitive>& primitive,
                                   std::span<const int64_t> attributes, std::span<Ref> operands);
@@ -144,10 +146,12 @@ class Tape {
   Stack<Operand> operands_;
   std::vector<Source> sources_;
   HashIndex source_index_;
+  std::vector<const Signature*> shared_signatures_;  // Those that may have an `only_node`.
   size_t constant_bytes_ = 0;
   size_t bound_sources_ = 0;
   size_t old_sources_ = 0;  // Those that `renew_weights` has kept.
   bool renewed_ = false;
+  bool has_twin_leaves_ = false;
   std::optional<Snapshot> snapshot_;
   bool weights_ended_ = false;
   std::array<const Type*, 3> scalar_types_{};

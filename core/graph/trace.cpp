@@ -18,7 +18,7 @@ const std::shared_ptr<const TraceLabel>& label_of(const Signature& signature) {
   std::shared_ptr<const TraceLabel>& label = signature.batch_class->label;
   if (label) return label;
   std::ostringstream weights;
-  if (signature.deferred_rows > 0) weights << signature.shape(signature.shared[1] != no_node);
+  if (signature.deferred_rows > 0) weights << signature.shape(signature.is_shared(1));
   return label = std::make_shared<TraceLabel>(TraceLabel{signature.primitive->name, weights.str()});
 }
 

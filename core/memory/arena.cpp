@@ -16,6 +16,20 @@ Arena::Arena(std::shared_ptr<Pool> pool)
       largest_slab_(std::min(largest_slab, pool_->settings().max_chunk / 16)),
       largest_small_(largest_slab_ / 16) {}
 
+void Arena::clear() noexcept {
+  if (!large_.empty()) large_.clear();
+  if (slabs_.empty()) return;
+  for (size_t lines : sizes_recycled_) recycled_[lines].clear();
+  slabs_.erase(slabs_.begin(), slabs_.end() - 1);
+  next_ = slabs_[0].data();
+  ASAN_POISON_MEMORY_REGION(next_, end_ - next_);
+}
+
+void Arena::open_list(size_t lines) {
+  sizes_recycled_.push_back(lines);
+  recycled_[lines].reserve(64);
+}
+
 std::byte* Arena::allocate_large(size_t bytes) {
   Block block = pool_->allocate(bytes);
   std::byte* buffer = block.data();

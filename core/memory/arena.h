@@ -35,12 +35,15 @@ class Arena {
     } else {
       ASAN_POISON_MEMORY_REGION(buffer, lines_for(bytes) * Pool::alignment);
       std::vector<std::byte*>& list = recycled_[lines_for(bytes)];
-      if (list.capacity() == 0) list.reserve(64);
+      if (list.capacity() == 0) open_list(lines_for(bytes));
       list.push_back(static_cast<std::byte*>(buffer));
     }
   } catch (const std::bad_alloc&) {
     // The buffer stays unused until the arena goes.
   }
+
+  // Takes every buffer back. It keeps one slab, which is all that a small graph needs.
+  void clear() noexcept;
 
  private:
   static size_t lines_for(size_t bytes) {
@@ -52,6 +55,7 @@ class Arena {
   }
   std::byte* allocate_large(size_t bytes);
   void refill(size_t lines);
+  void open_list(size_t lines);
 
   std::shared_ptr<Pool> pool_;
   size_t largest_slab_;
@@ -60,6 +64,7 @@ class Arena {
   std::byte* next_ = nullptr;
   std::byte* end_ = nullptr;
   std::vector<std::vector<std::byte*>> recycled_;  // By size in cache lines.
+  std::vector<size_t> sizes_recycled_;             // Those whose lists have been used.
   std::unordered_map<void*, Block> large_;
 };
 

@@ -37,6 +37,24 @@ class Buffer {
   T* data_ = nullptr;
 };
 
+// A buffer for one scope, which is on the stack if it is tiny.
+template <class T>
+class LocalBuffer {
+ public:
+  explicit LocalBuffer(size_t count) {
+    if (count > std::size(few_)) data_ = (many_ = Buffer<T>(count)).data();
+  }
+  LocalBuffer(const LocalBuffer&) = delete;
+
+  T* data() const { return data_; }
+  T& operator[](size_t index) const { return data_[index]; }
+
+ private:
+  T few_[64];
+  Buffer<T> many_;
+  T* data_ = few_;
+};
+
 // A growing array whose entries never move, and whose memory is proportional to its length.
 template <class T>
 class Paged {
@@ -56,6 +74,13 @@ class Paged {
     return added = entry;
   }
   void truncate(size_t size) { size_ = size; }
+  // Keeps the first page.
+  void clear() {
+    size_ = 0;
+    if (pages_.size() <= 1) return;
+    blocks_.resize(1), pages_.resize(1);
+    capacity_ = page_length;
+  }
 
  private:
   static constexpr size_t page_length = 1024;
@@ -84,6 +109,11 @@ class Stack {
   T* allocate(size_t count) {
     if (count > size_t(end_ - next_)) add_page(count);
     return std::exchange(next_, next_ + count);
+  }
+
+  // Keeps the first page.
+  void clear() {
+    if (!pages_.empty()) rewind(Mark{1, pages_[0].entries.data()});
   }
 
   Mark mark() const { return {pages_.size(), next_}; }

@@ -1,6 +1,7 @@
 #include "memory/pool.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/error.h"
 #include "base/process.h"
@@ -51,11 +52,15 @@ Block Pool::allocate(size_t bytes) {
   std::lock_guard lock(mutex_);
   stock_records();
   const std::optional<Place> fit = best_fit(size);
-  const Place place = fit ? *fit : grow(size);
-  if (place->size > size) {
-    const Piece rest{place->address + size, place->size - size, place->tier, false, false, false};
-    list_free(add_record(std::next(place), rest));
+  Place place = fit ? *fit : grow(size);
+  if (place->size == size) {
+    unlist(place);
+  } else {
+    const Place rest = place;
+    place = add_record(rest, *rest);
     place->size = size;
+    rest->address += size, rest->size -= size, rest->starts_chunk = false;
+    relist(rest);
   }
   place->used = true;
   stats_.used += size;
@@ -68,9 +73,7 @@ std::optional<Pool::Place> Pool::best_fit(size_t size) {
   for (size_t tier : {first_tier, fallback_tier}) {
     const auto fit = free_.lower_bound({{tier, size, nullptr}, {}});
     if (fit == free_.end() || fit->place->tier != tier) continue;
-    const Place place = fit->place;
-    unlist(place);
-    return place;
+    return fit->place;
   }
   return std::nullopt;
 }
@@ -107,7 +110,10 @@ Pool::Place Pool::take_chunk(size_t tier, size_t size) {
   ++stats_.system_allocations;
   stats_.reserved += size;
   if (tier == fallback_tier) stats_.fallback += size;
-  return add_record(records_.end(), {address, size, tier, true, false, size > settings_.max_chunk});
+  const Place chunk =
+      add_record(records_.end(), {address, size, tier, true, false, size > settings_.max_chunk});
+  list_free(chunk);
+  return chunk;
 }
 
 void Pool::release(Place place) noexcept {
@@ -121,20 +127,21 @@ void Pool::release(Place place) noexcept {
     release_surplus();
     return note_use();
   }
-  if (const Place after = std::next(place);
-      after != records_.end() && !after->starts_chunk && !after->used) {
-    unlist(after);
-    place->size += after->size;
-    drop_record(after);
-  }
-  if (!place->starts_chunk && !std::prev(place)->used) {
+  const Place after = std::next(place);
+  const bool joins_after = after != records_.end() && !after->starts_chunk && !after->used;
+  const bool joins_before = !place->starts_chunk && !std::prev(place)->used;
+  if (joins_before) {
     const Place before = std::prev(place);
-    unlist(before);
     before->size += place->size;
-    drop_record(place);
-    place = before;
+    drop_record(std::exchange(place, before));
   }
-  list_free(place);
+  if (joins_after) {
+    if (joins_before) unlist(place);
+    after->address = place->address, after->size += place->size;
+    after->starts_chunk = place->starts_chunk;
+    drop_record(std::exchange(place, after));
+  }
+  joins_before || joins_after ? relist(place) : list_free(place);
   release_surplus();
   note_use();
 }
@@ -197,6 +204,21 @@ void Pool::drop_record(Place place) noexcept {
 void Pool::list_free(Place place) noexcept {
   place->spare_node.value() = {{place->tier, place->size, place->address}, place};
   place->fit = free_.insert(std::move(place->spare_node)).position;
+}
+
+// A free piece that has grown or shrunk a little mostly keeps its rank, and the tree its shape.
+void Pool::relist(Place place) noexcept {
+  const Fit changed{{place->tier, place->size, place->address}, place};
+  const Fits::iterator fit = place->fit;
+  const bool keeps_rank = changed < *fit
+                              ? fit == free_.begin() || *std::prev(fit) < changed
+                              : std::next(fit) == free_.end() || changed < *std::next(fit);
+  if (keeps_rank) {
+    fit->order = changed.order;
+  } else {
+    unlist(place);
+    list_free(place);
+  }
 }
 
 void Pool::unlist(Place place) noexcept { place->spare_node = free_.extract(place->fit); }

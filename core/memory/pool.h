@@ -80,7 +80,7 @@ class Pool : public std::enable_shared_from_this<Pool> {
   using Place = Records::iterator;
 
   struct Fit {
-    std::tuple<size_t, size_t, std::byte*> order;  // Tier, size, address.
+    mutable std::tuple<size_t, size_t, std::byte*> order;  // Tier, size, address.
     Place place;
     bool operator<(const Fit& other) const { return order < other.order; }
   };
@@ -106,6 +106,7 @@ class Pool : public std::enable_shared_from_this<Pool> {
   Place add_record(Place before, const Piece& piece) noexcept;
   void drop_record(Place place) noexcept;
   void list_free(Place place) noexcept;
+  void relist(Place place) noexcept;
   void unlist(Place place) noexcept;
   void note_use() noexcept;
   Stats current_stats() const;

@@ -112,7 +112,7 @@ void addend_gradient(Batch& batch, bool deferred) {
       const Plan& plan = plan_of(member);
       const size_t slot = plan.addend_of(part), size = member.signature.result->size;
       if (!plan.has_addend || !member.needs_gradient(slot)) continue;
-      if (defers && deferred != (member.signature.shared[slot] != no_node)) continue;
+      if (defers && deferred != member.signature.is_shared(slot)) continue;
       const float* dy = member.gradient() + part * size;
       if (member.signature.size(slot) == size) {
         add(dy, member.destination(slot), size);
@@ -154,7 +154,7 @@ void MatrixProduct::adopt(Signature& signature, Plan plan) {
   signature.work = 1 + signature.parts * rows * plan.inner * plan.columns;
   signature.is_product = true;
   signature.gain = Signature::Gain::some;
-  if (signature.shared[plan.matrix_slot] != no_node) {
+  if (signature.is_shared(plan.matrix_slot)) {
     signature.gain = Signature::Gain::much;
     signature.deferred_rows = std::max<size_t>(rows, 1);
     // To save launches, different matrices of one size share a batch.
@@ -162,8 +162,8 @@ void MatrixProduct::adopt(Signature& signature, Plan plan) {
                                                       : signature.shared[plan.matrix_slot];
     signature.batch_key = (uint64_t(matrix) + 1) << 32 | signature.parts;
   }
-  if (signature.shared[plan.rows_slot] == no_node &&
-      std::ranges::count(signature.shared, no_node) == 1) {
+  if (!signature.is_shared(plan.rows_slot) &&
+      std::ranges::count(signature.shared, not_shared) == 1) {
     signature.only_varying_slot = plan.rows_slot;
   }
   signature.set_plan(std::move(plan));

@@ -7,18 +7,16 @@ namespace {
 constexpr size_t most_merged = 8;
 
 // Whether it is a product of one input with parameters.
-bool is_candidate(const Tape& tape, const Signature& signature) {
-  return signature.only_varying_slot && std::ranges::all_of(signature.shared, [&](NodeId shared) {
-           return shared == no_node || tape[shared].kind == Node::Kind::weights;
-         });
+bool is_candidate(const Signature& signature) {
+  return signature.only_varying_slot && !signature.shares_computed_operand();
 }
 
 // The signature of `merged`, whose first product is `first`, with `next` as one more. Or null.
 const Signature* merged_signature(Tape& tape, const Signature& first, const Signature& merged,
                                   const Signature& next) {
-  if (first.primitive != next.primitive || first.operands != next.operands ||
-      first.only_varying_slot != next.only_varying_slot || merged.parts == most_merged ||
-      (merged.parts + 1) * first.result->size > Shape::max_size) {
+  if (!is_candidate(first) || !is_candidate(next) || first.primitive != next.primitive ||
+      first.operands != next.operands || first.only_varying_slot != next.only_varying_slot ||
+      merged.parts == most_merged || (merged.parts + 1) * first.result->size > Shape::max_size) {
     return nullptr;
   }
   std::vector<uint64_t> words;
@@ -49,7 +47,6 @@ void absorb_neighbours(Rewrites& rewrites, NodeId id, NodeId end) {
         !is_removable(next) || next.operands[input_slot] != node.operands[input_slot]) {
       break;
     }
-    if (!is_candidate(tape, first) || !is_candidate(tape, *next.signature)) break;
     const Signature* wider = combination(*signature, 0, *next.signature, [&] {
       return merged_signature(tape, first, *signature, *next.signature);
     });

@@ -43,10 +43,10 @@ Program::Program(Tape& traced, std::span<const Ref> outputs) {
   rewrites.undo(0, [](Node&) {});
 }
 
-void Program::record(Tape& tape, std::span<Ref> values) const {
+void Program::record(Tape& tape, Ref* values) const {
   std::array<Ref, 24> few;
   std::vector<Ref> many;
-  Ref* result = values.data() + inputs_.size();
+  Ref* result = values + inputs_.size();
   for (const Step& step : steps_) {
     const size_t count = step.operands.size();
     if (count > few.size()) many.resize(count);

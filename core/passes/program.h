@@ -21,8 +21,8 @@ class Program {
   size_t output_count() const { return outputs_.size(); }
 
   // `values` starts with a tensor for each input, of the type that it was traced with.
-  void record(Tape& tape, std::span<Ref> values) const;
-  Ref output(Tape& tape, std::span<const Ref> values, size_t index) const {
+  void record(Tape& tape, Ref* values) const;
+  Ref output(Tape& tape, const Ref* values, size_t index) const {
     return resolve(tape, values, outputs_[index]);
   }
 
@@ -43,8 +43,7 @@ class Program {
     std::vector<Use> operands;
   };
 
-  [[gnu::always_inline]] static Ref resolve(Tape& tape, std::span<const Ref> values,
-                                            const Use& use) {
+  [[gnu::always_inline]] static Ref resolve(Tape& tape, const Ref* values, const Use& use) {
     Ref ref =
         use.value == Use::literal ? tape.literal(use.type.dtype, use.bits) : values[use.value];
     ref.offset += use.offset;

@@ -71,7 +71,7 @@ class RepeatFinder {
   Rewrites& rewrites_;
   Tape& tape_;
   NodeId first_;
-  Buffer<uint8_t> depths_;
+  LocalBuffer<uint8_t> depths_;
   HashIndex seen_;
 };
 

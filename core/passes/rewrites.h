@@ -57,8 +57,8 @@ class Rewrites {
   // Gives up the means to undo. No node may still have operands that `replace` gave it.
   void drop_log() {
     rounds_.clear();
-    log_ = {};
-    operands_ = {};
+    log_.clear();
+    operands_.clear();
   }
 
   // For a scope, each node has the signature and the operands that it was recorded with.

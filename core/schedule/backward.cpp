@@ -1,5 +1,6 @@
 #include "schedule/backward.h"
 
+#include <ranges>
 #include <unordered_set>
 
 #include "base/float_mode.h"
@@ -21,10 +22,7 @@ std::unordered_set<const Node*> target_nodes(const Tape& tape, const GradientReq
 class BackwardPass {
  public:
   BackwardPass(Tape& tape, GradientStore& gradients, const GradientRequest& request)
-      : tape_(tape),
-        gradients_(gradients),
-        targets_(target_nodes(tape, request)),
-        deferred_(tape.signatures.batch_class_count()) {}
+      : tape_(tape), gradients_(gradients), targets_(target_nodes(tape, request)) {}
 
   void seed(const GradientRequest::Seed& seed) {
     static constexpr float one = 1;
@@ -39,10 +37,11 @@ class BackwardPass {
   }
 
   void run(const Schedule& schedule) {
-    for (std::span<NodeId> batch : schedule.batches) ++deferred_for(batch).batches_left;
-    for (auto batch = schedule.batches.rbegin(); batch != schedule.batches.rend(); ++batch) {
-      Deferred& deferred = deferred_for(*batch);
-      propagate(*batch, deferred);
+    SmallVector<Deferred> by_queue(schedule.queue_count);
+    for (const Schedule::Entry& batch : schedule.batches) ++by_queue[batch.queue].batches_left;
+    for (const Schedule::Entry& batch : schedule.batches | std::views::reverse) {
+      Deferred& deferred = by_queue[batch.queue];
+      propagate(batch, deferred);
       // A matrix that is itself computed needs its gradient whole before its own batch comes, and
       // the last batch that uses the matrix comes before that one.
       const bool can_wait = --deferred.batches_left > 0 && !has_enough_rows(deferred);
@@ -52,8 +51,8 @@ class BackwardPass {
 
   // One node at a time and with nothing deferred, so that a bad gradient has one cause.
   void run_checked(const Schedule& schedule, const FiniteCheck& check) {
-    for (auto batch = schedule.batches.rbegin(); batch != schedule.batches.rend(); ++batch) {
-      for (const NodeId id : *batch) {
+    for (const Schedule::Entry& batch : schedule.batches | std::views::reverse) {
+      for (const NodeId id : batch) {
         if (!tape_[id].gradient) continue;
         Deferred deferred;
         propagate({&id, 1}, deferred);
@@ -76,10 +75,6 @@ class BackwardPass {
            deferred.rows >= deferred.nodes[0]->signature->device->policy().rows_per_weight_gradient;
   }
 
-  Deferred& deferred_for(std::span<const NodeId> batch) {
-    return deferred_[tape_[batch[0]].signature->batch_class->id];
-  }
-
   void propagate(std::span<const NodeId> batch, Deferred& deferred) {
     reached_.clear();
     size_t rows = 0, work = 0;
@@ -98,6 +93,7 @@ class BackwardPass {
       signature.primitive->backward(members);
     }
     if (signature.is_product) {
+      if (deferred.nodes.capacity() == 0) deferred.nodes.reserve(64);
       deferred.nodes.insert(deferred.nodes.end(), reached_.begin(), reached_.end());
       deferred.rows += rows, deferred.work += work;
       if (rows == 0 || shares_computed_operands(signature)) finish(deferred);
@@ -111,11 +107,8 @@ class BackwardPass {
   // may need its gradient before the class's last batch.
   bool shares_computed_operands(const Signature& first) const {
     if (!first.device->policy().save_launches) return false;
-    return std::ranges::any_of(reached_, [&](const Node* node) {
-      return std::ranges::any_of(node->signature->shared, [&](NodeId shared) {
-        return shared != no_node && tape_[shared].is_computed();
-      });
-    });
+    return std::ranges::any_of(
+        reached_, [](const Node* node) { return node->signature->shares_computed_operand(); });
   }
 
   // Only a target can have a gradient though none of its operands needs one.
@@ -149,8 +142,7 @@ class BackwardPass {
   Tape& tape_;
   GradientStore& gradients_;
   const std::unordered_set<const Node*> targets_;
-  std::vector<Deferred> deferred_;  // By batch class.
-  std::vector<Node*> reached_;
+  SmallVector<Node*, 64> reached_;
   InterruptPoller interrupts_;
 };
 
@@ -189,10 +181,10 @@ GradientPaths::~GradientPaths() {
 }
 
 GradientResult run_backward(Tape& tape, const Schedule& schedule, const GradientRequest& request,
-                            std::shared_ptr<Pool> pool) {
+                            Arenas& arenas) {
   const FlushDenormals flush;
   const Evaluation evaluation;
-  GradientStore gradients(tape, std::move(pool));
+  GradientStore gradients(tape, arenas);
   BackwardPass pass(tape, gradients, request);
   for (const GradientRequest::Seed& seed : request.seeds) pass.seed(seed);
   request.check ? pass.run_checked(schedule, *request.check) : pass.run(schedule);

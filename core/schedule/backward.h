@@ -39,6 +39,6 @@ class GradientPaths {
 
 // Runs the schedule in reverse. The outputs' values must be ready. It leaves the tape as it was.
 GradientResult run_backward(Tape& tape, const Schedule& schedule, const GradientRequest& request,
-                            std::shared_ptr<Pool> pool);
+                            Arenas& arenas);
 
 }  // namespace plait

@@ -15,9 +15,8 @@ namespace plait {
 
 Evaluator::Evaluator(Tape& tape, std::shared_ptr<Pool> pool, Settings settings)
     : tape_(tape),
-      pool_(std::move(pool)),
       settings_(settings),
-      arenas_(tape.device, pool_),
+      arenas_(tape.device, std::move(pool)),
       rewrites_(tape),
       selected_(tape),
       scheduler_(tape, settings.batching) {}
@@ -213,7 +212,7 @@ GradientResult Evaluator::backward(const GradientRequest& request) {
   }
   tape_.require_weights();
   evaluate();
-  std::vector<NodeId> roots;
+  SmallVector<NodeId> roots;
   for (const GradientRequest::Seed& seed : request.seeds) {
     compute(seed.output.node);
     roots.push_back(seed.output.node);
@@ -223,7 +222,7 @@ GradientResult Evaluator::backward(const GradientRequest& request) {
   if (!request.targets.empty() || !request.parameters) {
     selected_.select_ancestors(roots, [](const Node&) { return true; });
     const GradientPaths paths(tape_, selected_, request);
-    return run_backward(tape_, scheduler_.plan(selected_), request, pool_);
+    return run_backward(tape_, scheduler_.plan(selected_), request, arenas_);
   }
   // Only once, or many small losses in one graph would each pay for skipping all the others.
   std::optional<Schedule> schedule = std::exchange(forward_schedule_, std::nullopt);
@@ -231,7 +230,7 @@ GradientResult Evaluator::backward(const GradientRequest& request) {
     selected_.select_ancestors(roots, [](const Node& node) { return node.needs_gradient; });
     schedule = scheduler_.plan(selected_);
   }
-  return run_backward(tape_, *schedule, request, pool_);
+  return run_backward(tape_, *schedule, request, arenas_);
 }
 
 void Evaluator::with_recorded_schedule(const std::function<void(const Schedule&)>& use) {
@@ -275,13 +274,19 @@ void Evaluator::forget() {
 }
 
 bool Evaluator::worth_reusing() const {
-  constexpr size_t most_nodes = 1024, most_signatures = 256, most_work = 1 << 21;
+  constexpr size_t most_nodes = 4096, most_signatures = 1024;
+  const Signatures& signatures = tape_.signatures;
   return tape_.with_gradients && settings_.passes && !tape_.weights_ended() &&
-         tape_.size() <= most_nodes && tape_.signatures.size() <= most_signatures &&
-         tape_.work() <= most_work;
+         tape_.size() <= most_nodes &&
+         signatures.size() + signatures.type_count() <= most_signatures;
 }
 
-void Evaluator::reset() {
+void Evaluator::restart() {
+  tape_.restart();
+  arenas_.clear();
+  rewrites_.drop_log();
+  forward_schedule_.reset();
+  first_pending_ = first_unrewritten_ = 0;
   counts_ = {};
   rewrites_.removed_count = work_done_ = 0;
   any_failed_ = false;

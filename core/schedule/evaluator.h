@@ -39,8 +39,8 @@ class Evaluator {
   // Whether the graph is so small that emptying it is quicker than making another, and holds
   // little.
   bool worth_reusing() const;
-  // After the tape has been cut back to nothing: makes the rest as it was at first.
-  void reset();
+  // Empties the tape, and frees its values.
+  void restart();
   // Brings back the nodes that the passes have removed, and runs no more passes.
   void undo_passes();
 
@@ -75,7 +75,6 @@ class Evaluator {
   void require_kept_values() const;
 
   Tape& tape_;
-  std::shared_ptr<Pool> pool_;
   Settings settings_;
   Arenas arenas_;
   Rewrites rewrites_;

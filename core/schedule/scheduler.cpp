@@ -3,6 +3,7 @@
 #include <queue>
 #include <utility>
 
+#include "base/small_vector.h"
 #include "graph/trace.h"
 
 namespace plait {
@@ -76,10 +77,11 @@ class Planner {
   }
 
   Schedule one_by_one() const {
-    Schedule schedule{Buffer<NodeId>(count_), {}};
+    Schedule schedule = empty_schedule();
     for (uint32_t at = 0; at < count_; ++at) {
       schedule.nodes[at] = nodes_[at];
-      if (visits_[at].queue != none) schedule.batches.emplace_back(&schedule.nodes[at], 1);
+      const uint32_t queue = visits_[at].queue;
+      if (queue != none) schedule.batches.push_back({{&schedule.nodes[at], 1}, queue});
     }
     return schedule;
   }
@@ -92,7 +94,7 @@ class Planner {
       ++queues_[visit.queue].count;
       queues_[visit.queue].lateness += int64_t(visit.depth) - visit.height;
     }
-    Schedule schedule{Buffer<NodeId>(count_), {}};
+    Schedule schedule = empty_schedule();
     NodeId* next = schedule.nodes.data();
     for (Queue& queue : queues_) {
       queue.ready = queue.end = next;
@@ -102,9 +104,11 @@ class Planner {
       if (visits_[at].queue != none && visits_[at].waiting == 0) make_ready(at);
     }
     while (!runnable_.empty()) {
-      Queue& queue = queues_[runnable_.top().second];
+      const uint32_t number = runnable_.top().second;
       runnable_.pop();
-      const std::span batch = schedule.batches.emplace_back(queue.ready, queue.end);
+      Queue& queue = queues_[number];
+      const std::span batch(queue.ready, queue.end);
+      schedule.batches.push_back({batch, number});
       queue.ready = queue.end;
       for (NodeId& entry : batch) {
         const uint32_t at = std::exchange(entry, nodes_[entry]);
@@ -117,6 +121,12 @@ class Planner {
   }
 
  private:
+  Schedule empty_schedule() const {
+    Schedule schedule{Buffer<NodeId>(count_), queues_.size()};
+    schedule.batches.reserve(std::min(count_, 256u));
+    return schedule;
+  }
+
   // Backwards, which gives the heights, and lists each node's users in the tape's order.
   void link_uses() {
     for (uint32_t use = use_count_; use-- > 0;) {
@@ -137,11 +147,11 @@ class Planner {
   const Tape& tape_;
   const NodeList& nodes_;
   uint32_t count_;
-  Buffer<Visit> visits_;
-  Buffer<Use> uses_;
+  LocalBuffer<Visit> visits_;
+  LocalBuffer<Use> uses_;
   uint32_t use_count_ = 0;
-  std::vector<Queue> queues_;
-  std::priority_queue<Entry, std::vector<Entry>, std::greater<>> runnable_;
+  SmallVector<Queue, 32> queues_;
+  std::priority_queue<Entry, SmallVector<Entry, 32>, std::greater<>> runnable_;
 };
 
 }  // namespace

@@ -6,8 +6,13 @@ namespace plait {
 
 // Batches, in an order in which they can run.
 struct Schedule {
+  struct Entry : std::span<NodeId> {
+    uint32_t queue;  // Batches of one class have the same.
+  };
+
   Buffer<NodeId> nodes;
-  std::vector<std::span<NodeId>> batches;
+  size_t queue_count;
+  std::vector<Entry> batches;
 };
 
 // Groups nodes into batches, in time linear in their number.

@@ -12,7 +12,7 @@ size_t weight_bytes(const Tape& tape, std::span<const NodeId> batch) {
   const Signature& signature = *tape[batch[0]].signature;
   size_t bytes = 0;
   for (size_t slot = 0; signature.is_product && slot < signature.shared.size(); ++slot) {
-    if (signature.shared[slot] != no_node) bytes += signature.operands[slot]->bytes();
+    if (signature.is_shared(slot)) bytes += signature.operands[slot]->bytes();
   }
   return bytes;
 }

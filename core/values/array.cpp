@@ -50,7 +50,12 @@ void multiply(Device& device, const float* from, float* to, size_t count, double
   device.submit(Update{rule, {.keep = float(factor)}, {from, to, nullptr, {}, count}});
 }
 
-double Array::sum_squares() const { return device.measure({{{data(), type.size}}})[0]; }
+double Array::sum_squares() const {
+  double total;
+  const SumSquares::Item item{data(), type.size, &total};
+  device.measure({{&item, 1}});
+  return total;
+}
 
 Gather::Item decoding(const Type& type, std::byte* from, std::byte* to) {
   const auto rows = size_t(type.shape[0]), columns = size_t(type.shape[1]);

@@ -84,15 +84,23 @@ GradientTerm add_terms(std::span<const GradientTerm> given) {
 
 void GradientSum::add(GradientTerm term) {
   constexpr size_t bytes_of_a_term = 1 << 10, bytes_worth_adding = 64 << 10;
-  if (!empty()) waiting_bytes_ += bytes_of_a_term + term.values->type.bytes();
-  terms_.push_back(std::move(term));
-  if (waiting_bytes_ >= std::max(terms_[0].values->type.bytes(), bytes_worth_adding)) total();
+  if (empty()) {
+    sum_ = std::move(term);
+    return;
+  }
+  waiting_bytes_ += bytes_of_a_term + term.values->type.bytes();
+  waiting_.push_back(std::move(term));
+  if (waiting_bytes_ >= std::max(sum_.values->type.bytes(), bytes_worth_adding)) total();
 }
 
 const GradientTerm& GradientSum::total() {
-  if (terms_.size() > 1) terms_ = {add_terms(terms_)};
+  if (waiting_.empty()) return sum_;
+  std::vector<GradientTerm> terms{sum_};
+  terms.insert(terms.end(), waiting_.begin(), waiting_.end());
+  sum_ = add_terms(terms);
+  waiting_.clear();
   waiting_bytes_ = 0;
-  return terms_[0];
+  return sum_;
 }
 
 }  // namespace plait

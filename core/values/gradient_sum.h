@@ -22,13 +22,14 @@ GradientTerm add_terms(std::span<const GradientTerm> terms);
 // as it came would copy the growing list of rows every time.
 class GradientSum {
  public:
-  bool empty() const { return terms_.empty(); }
+  bool empty() const { return !sum_.values; }
   void add(GradientTerm term);
   // It must not be empty.
   const GradientTerm& total();
 
  private:
-  std::vector<GradientTerm> terms_;  // The first is the sum so far.
+  GradientTerm sum_;
+  std::vector<GradientTerm> waiting_;
   size_t waiting_bytes_ = 0;
 };
 

@@ -83,7 +83,7 @@ void apply_updates(std::string_view name, std::vector<ParameterUpdate>& updates,
   const FlushDenormals flush;
   const Evaluation evaluation;
   Step step(std::move(targets), hogwild);
-  std::vector<const std::byte*> rows(updates.size());
+  SmallVector<const std::byte*> rows(updates.size());
   // All that can fail comes before the first weight changes.
   for (size_t index = 0; index < updates.size(); ++index) {
     ParameterUpdate& update = updates[index];

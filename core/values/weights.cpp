@@ -83,22 +83,36 @@ Snapshot::~Snapshot() {
   held_.clear();  // Under the lock, so that a step writes in place only after our reads end.
 }
 
-const std::shared_ptr<Array>& Snapshot::whole(Weights& weights) {
+std::shared_ptr<Array>* Snapshot::find(const Weights& weights) {
+  const uint32_t at = held_index_.find(
+      hash_step(0, weights.id_), [&](uint32_t other) { return held_[other].first == weights.id_; });
+  return at == HashIndex::absent ? nullptr : &held_[at].second;
+}
+
+// Gives the version that it holds already, or else takes the newest.
+std::shared_ptr<Array>& Snapshot::hold(const Weights& weights) {
+  if (std::shared_ptr<Array>* held = find(weights)) return *held;
+  held_.emplace_back(weights.id_, weights.current_);
+  held_index_.insert(hash_step(0, weights.id_), uint32_t(held_.size() - 1));
+  return held_.back().second;
+}
+
+std::shared_ptr<Array> Snapshot::whole(Weights& weights) {
   std::shared_lock reading(weights.elements_);
   std::unique_lock lock(history().mutex);
-  std::shared_ptr<Array>& held = held_.try_emplace(weights.id_, weights.current_).first->second;
+  std::shared_ptr<Array> held = hold(weights);
   if (held->scale == 1) return held;
   lock.unlock();
   std::shared_ptr<Array> scaled = held->times(held->scale);
   lock.lock();
-  return held = std::move(scaled);
+  return hold(weights) = std::move(scaled);
 }
 
 Snapshot::Rows Snapshot::rows(Weights& weights) {
   std::shared_lock reading(weights.elements_);
   std::lock_guard lock(history().mutex);
-  const auto held = held_.find(weights.id_);
-  return {std::move(reading), held == held_.end() ? weights.current_ : held->second};
+  const std::shared_ptr<Array>* held = find(weights);
+  return {std::move(reading), held ? *held : weights.current_};
 }
 
 uint64_t steps_taken() { return history().steps; }
@@ -109,7 +123,6 @@ TableVersions::~TableVersions() { --history().table_versions; }
 Step::Step(std::vector<Target> targets, bool hogwild)
     : targets_(std::move(targets)), holds_(targets_.size()) {
   if (!hogwild) lock_in_order();
-  std::vector<bool> held(targets_.size());
   {
     std::lock_guard lock(history().mutex);
     const uint64_t newest = history().open.empty() ? 0 : history().open.back()->number_;
@@ -117,12 +130,13 @@ Step::Step(std::vector<Target> targets, bool hogwild)
       Target& target = targets_[index];
       const Weights& weights = *target.weights;
       const bool isolated = !hogwild && !weights.current_->shared_with_forks;
-      held[index] = isolated && weights.current_.use_count() > 1;
+      holds_[index].is_read = isolated && weights.current_.use_count() > 1;
       target.before = weights.current_;
       holds_[index].versioned = isolated && (target.extent != Extent::rows || weights.used_whole_ ||
                                              history().table_versions > 0);
       // Another thread may start to read at any moment, and must not have to wait.
-      const bool watched = held[index] || newest > weights.served_ || weights.many_threads_;
+      const bool watched =
+          holds_[index].is_read || newest > weights.served_ || weights.many_threads_;
       if (holds_[index].versioned && (watched || target.after)) in_place_ = false;
     }
   }
@@ -132,7 +146,7 @@ Step::Step(std::vector<Target> targets, bool hogwild)
   for (size_t index = 0; index < targets_.size(); ++index) {
     Target& target = targets_[index];
     if (target.after) continue;
-    if (holds_[index].versioned ? in_place_ : !held[index]) {
+    if (holds_[index].versioned ? in_place_ : !holds_[index].is_read) {
       target.after = target.before;
     } else if (target.extent == Extent::rows) {
       target.after = target.before->copy();
@@ -145,7 +159,7 @@ Step::Step(std::vector<Target> targets, bool hogwild)
 }
 
 void Step::lock_in_order() {
-  std::vector<size_t> order(targets_.size());
+  SmallVector<size_t> order(targets_.size());
   std::iota(order.begin(), order.end(), 0);
   const auto id = [&](size_t index) { return targets_[index].weights->id_; };
   std::ranges::sort(order, {}, id);
@@ -189,7 +203,7 @@ void Step::publish() {
       Weights& weights = *targets_[index].weights;
       const auto& open = history().open;
       for (auto at = open.rbegin(); at != open.rend() && (*at)->number_ > weights.served_; ++at) {
-        (*at)->held_.try_emplace(weights.id_, weights.current_);
+        (*at)->hold(weights);
       }
       weights.served_ = history().snapshots;
     }

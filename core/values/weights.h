@@ -5,9 +5,10 @@
 #include <atomic>
 #include <list>
 #include <shared_mutex>
-#include <unordered_map>
 #include <vector>
 
+#include "base/hash_index.h"
+#include "base/small_vector.h"
 #include "values/gradient_sum.h"
 
 namespace plait {
@@ -64,8 +65,7 @@ class Snapshot {
   ~Snapshot();
   Snapshot(const Snapshot&) = delete;
 
-  // Valid as long as this snapshot is.
-  const std::shared_ptr<Array>& whole(Weights& weights);
+  std::shared_ptr<Array> whole(Weights& weights);
 
   // A table that is read by rows alone is not versioned: this briefly holds off steps.
   struct Rows {
@@ -77,9 +77,14 @@ class Snapshot {
  private:
   friend class Step;
 
+  // These need the history's mutex.
+  std::shared_ptr<Array>* find(const Weights& weights);
+  std::shared_ptr<Array>& hold(const Weights& weights);
+
   uint64_t number_;
   std::list<Snapshot*>::iterator place_;
-  std::unordered_map<uint64_t, std::shared_ptr<Array>> held_;
+  SmallVector<std::pair<uint64_t, std::shared_ptr<Array>>> held_;  // With their weights' ids.
+  HashIndex held_index_;
 };
 
 // How many steps have been taken on any weights. It rises before a step returns.
@@ -132,6 +137,7 @@ class Step {
     std::unique_lock<std::mutex> writer;
     std::unique_lock<std::shared_mutex> elements;
     bool versioned = false;
+    bool is_read = false;  // Something else holds the current version.
   };
 
   void lock_in_order();
@@ -139,7 +145,7 @@ class Step {
   void publish();
 
   std::vector<Target> targets_;
-  std::vector<Hold> holds_;
+  SmallVector<Hold> holds_;
   bool in_place_ = true;
 };
 

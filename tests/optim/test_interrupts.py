@@ -26,7 +26,7 @@ def test_an_interrupted_update_keeps_its_gradients_for_the_next(monkeypatch):
     dy.renew_cg()
     dy.sum_elems(weight).backward()
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(trainer, "_set_rate", interrupt)
+        patch.setattr(trainer, "_rate", interrupt)
         trainer.update()
     trainer.update()
     assert weight.as_array().tolist() == [-1]

@@ -131,10 +131,8 @@ void Processor::submit(const Normalize& command) {
   });
 }
 
-std::vector<double> Processor::measure(const SumSquares& command) {
-  std::vector<double> sums;
-  for (const auto [data, count] : command.items) sums.push_back(kernels().sum_squares(data, count));
-  return sums;
+void Processor::measure(const SumSquares& command) {
+  for (const auto [data, count, total] : command.items) *total = kernels().sum_squares(data, count);
 }
 
 }  // namespace plait

@@ -31,7 +31,7 @@ class Card final : public Device {
   void submit(const Normalize&) override;
   void submit(const Product&) override;
   void submit(const Update&) override;
-  std::vector<double> measure(const SumSquares&) override;
+  void measure(const SumSquares&) override;
 
   void zero(void* to, size_t bytes) override;
   void copy(void* to, const void* from, size_t bytes) override;

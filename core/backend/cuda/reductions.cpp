@@ -105,16 +105,16 @@ void Card::submit(const Normalize& command) {
                                                        : context_.kernels.normalize);
 }
 
-std::vector<double> Card::measure(const SumSquares& command) {
+void Card::measure(const SumSquares& command) {
   const Turn turn(*this);
   std::vector<SquaresItem> parts;
-  std::vector<size_t> owners;
-  for (size_t owner = 0; owner < command.items.size(); ++owner) {
-    const auto [data, count] = command.items[owner];
+  std::vector<double*> owners;
+  for (const auto [data, count, total] : command.items) {
+    *total = 0;
     for (size_t at = 0; at < count; at += SquaresItem::most_elements) {
       parts.push_back(
           {data + at, nullptr, u32(std::min<size_t>(count - at, SquaresItem::most_elements))});
-      owners.push_back(owner);
+      owners.push_back(total);
     }
   }
   Scratch scratch(*pool_);
@@ -124,9 +124,7 @@ std::vector<double> Card::measure(const SumSquares& command) {
                      Work<SquaresItem>{turn.stream.stage(parts)});
   const auto* found =
       reinterpret_cast<const double*>(turn.stream.read(totals, parts.size() * sizeof(double)));
-  std::vector<double> sums(command.items.size());
-  for (size_t at = 0; at < parts.size(); ++at) sums[owners[at]] += found[at];
-  return sums;
+  for (size_t at = 0; at < parts.size(); ++at) *owners[at] += found[at];
 }
 
 }  // namespace plait::cuda

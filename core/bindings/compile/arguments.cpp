@@ -3,8 +3,6 @@
 namespace plait {
 
 Arguments::Arguments(nb::handle positional, PyObject* keywords) {
-  tensors.reserve(16);
-  words_.reserve(64);
   add(positional.ptr(), 0);
   if (keywords && PyDict_Size(keywords) > 0) add(keywords, 0);
 }

@@ -15,7 +15,7 @@ class Arguments {
 
   // The tensors among the arguments, parameters included, in order. Lists, tuples and dicts are
   // searched too.
-  std::vector<nb::object> tensors;
+  SmallVector<nb::object> tensors;
   // One of them that is in a graph, if any is.
   const Handle::InGraph* place = nullptr;
   bool several_graphs = false;
@@ -24,7 +24,7 @@ class Arguments {
   void add(PyObject* value, size_t depth);
   void add_tensor(PyObject* object, const Handle& handle);
 
-  std::vector<uint64_t> words_;
+  SmallVector<uint64_t, 64> words_;
   std::vector<nb::object> settings_;  // Those that are compared by value.
   bool usable_ = true;
 };

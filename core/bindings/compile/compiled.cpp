@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "bindings/compile/arguments.h"
+#include "bindings/random.h"
 #include "bindings/recording.h"
 #include "graph/trace.h"
 #include "passes/program.h"
@@ -34,17 +35,22 @@ class Traced {
 
   // Records it in `owner`, and gives the function's result.
   nb::object call(const nb::object& owner, Graph& graph, const Arguments& arguments) const {
-    std::vector<int64_t> keys(key_count_);
-    for (int64_t& key : keys) key = nb::cast<int64_t>(call_python(owner.attr("_draw_key"), {}));
+    SmallVector<int64_t> keys(key_count_);
+    for (int64_t& key : keys) key = draw_key_in(owner);
     const Timed timed(Timed::recording);
-    nb::object outputs = checked(PyTuple_New(Py_ssize_t(output_classes_.size())));
+    const size_t count = output_classes_.size();
+    nb::object outputs =
+        assemble_.is_none() ? nb::object() : checked(PyTuple_New(Py_ssize_t(count)));
     {
       const Graph::Use use(graph);
-      std::vector<Ref> values = bind_inputs(graph, arguments, keys);
-      program_->record(graph.tape(), values);
-      for (size_t at = 0; at < output_classes_.size(); ++at) {
-        const Ref ref = program_->output(graph.tape(), values, at);
-        PyTuple_SET_ITEM(outputs.ptr(), at, wrap(owner, graph, ref, at).release().ptr());
+      const LocalBuffer<Ref> values(program_->value_count());
+      bind_inputs(graph, arguments, keys, values.data());
+      program_->record(graph.tape(), values.data());
+      for (size_t at = 0; at < count; ++at) {
+        nb::object output =
+            wrap(owner, graph, program_->output(graph.tape(), values.data(), at), at);
+        if (!outputs) return output;
+        PyTuple_SET_ITEM(outputs.ptr(), at, output.release().ptr());
       }
     }
     return assembled(std::move(outputs));
@@ -71,7 +77,10 @@ class Traced {
     {
       const Graph::Use use(graph);
       Tape& tape = graph.tape();
-      std::vector<Ref> values = bind_inputs(graph, arguments, {}), moving;
+      const LocalBuffer<Ref> buffer(program_->value_count());
+      Ref* values = buffer.data();
+      bind_inputs(graph, arguments, {}, values);
+      SmallVector<Ref> moving;
       for (size_t k = first; k < arguments.tensors.size(); ++k) {
         moving.push_back(Handle::of(arguments.tensors[k]).operand_in(graph, false));
       }
@@ -143,29 +152,29 @@ class Traced {
     if (const auto found = std::ranges::find_if(arguments, is_leaf); found != arguments.end()) {
       return {Input::argument, size_t(found - arguments.begin()), by_rows};
     }
-    if (is_placeholder)
-      return {Input::key, size_t(std::ranges::find_if(keys, is_leaf) - keys.begin())};
+    if (is_placeholder) {
+      const auto found = std::ranges::find_if(keys, is_leaf);
+      if (found == keys.end()) fail(Fault::value, "expected each placeholder to be an input");
+      return {Input::key, size_t(found - keys.begin())};
+    }
     return {Input::parameter, 0, by_rows, nb::borrow(graph.parameter_at(node.source))};
   }
 
-  std::vector<Ref> bind_inputs(Graph& graph, const Arguments& arguments,
-                               const std::vector<int64_t>& keys) const {
-    std::vector<Ref> values(program_->value_count());
-    Ref* value = values.data();
+  void bind_inputs(Graph& graph, const Arguments& arguments, std::span<const int64_t> keys,
+                   Ref* value) const {
     for (const Input& input : inputs_) {
       if (input.kind == Input::constant) {
         *value++ = graph.tape().constant(input.array);
         continue;
       }
       if (input.kind == Input::key) {
-        *value++ = graph.tape().literal(keys.at(input.index));
+        *value++ = graph.tape().literal(keys[input.index]);
         continue;
       }
       const nb::handle given =
           input.kind == Input::argument ? arguments.tensors.at(input.index) : input.owner;
       *value++ = Handle::or_null(given)->operand_in(graph, input.by_rows);
     }
-    return values;
   }
 
   nb::object wrap(const nb::object& owner, Graph& graph, Ref ref, size_t output) const {
@@ -198,9 +207,9 @@ struct TraceCache {
 // Where a call is to be recorded, and its trace if there is one yet.
 struct Lookup {
   Lookup(nb::handle self, const Arguments& arguments) {
-    owner = arguments.place ? arguments.place->owner : graph_in(current_graph_variable());
+    owner = arguments.place ? arguments.place->owner : this_threads(current_graph_variable());
     const TraceCache& cache = *nb::inst_ptr<TraceCache>(self);
-    if (!owner && cache.own_graph) owner = graph_in(cache.own_graph);
+    if (!owner && cache.own_graph) owner = this_threads(cache.own_graph);
     if (!owner || arguments.several_graphs) return;
     graph = &nb::cast<Graph&>(owner);
     if (!graph->takes_programs) return;
@@ -281,7 +290,7 @@ nb::object placeholder(nb::handle tensor_class, nb::object owner, const std::vec
 }  // namespace
 
 void before_read() {
-  const nb::object graph = graph_in(current_graph_variable());
+  const nb::object graph = this_threads(current_graph_variable());
   if (graph && nb::cast<Graph&>(graph).is_trace) call_python(graph.attr("_refuse_read"), {});
 }
 

@@ -94,9 +94,7 @@ nb::object indices(const Frontend& frontend, nb::handle given, int64_t limit, in
 
 // A constant, as a tensor of the current graph.
 nb::object input(const Frontend& frontend, const std::shared_ptr<Array>& array) {
-  nb::object owner = graph_in(current_graph_variable());
-  if (!owner) owner = graph_in(frontend.own_graph);
-  if (!owner) owner = call_python_with(frontend.start_graph);
+  const nb::object owner = frontend.current_graph();
   Graph& graph = nb::cast<Graph&>(owner);
   nb::object made, hook;
   {

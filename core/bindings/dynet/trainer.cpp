@@ -8,7 +8,7 @@
 #include "base/error.h"
 #include "base/process.h"
 #include "bindings/arrays.h"
-#include "bindings/handle.h"
+#include "bindings/dynet/graphs.h"
 #include "bindings/module/bind.h"
 #include "graph/trace.h"
 #include "values/update.h"
@@ -28,18 +28,23 @@ std::mutex& pending_mutex() {
 
 Weights& weights_in(nb::handle parameter) { return *Handle::of(parameter).parameter(); }
 
-void accumulate(nb::handle loss) try {
+// Gives NotImplemented unless the loss is one number of a graph.
+nb::object accumulate(nb::handle loss, bool full) try {
   const Handle::InGraph* place = Handle::of(loss).in_graph();
-  if (!place || place->ref.type->size != 1) fail(Fault::value, "expected one number of a graph");
+  if (!place || place->ref.type->size != 1) return nb::not_implemented();
   Graph& graph = *place->graph;
   const Graph::Use use(graph);
   GradientResult result = graph.backward({.seeds = {{graph.find(*place), nullptr}}});
-  const WithoutPython outside(graph.tape().work() >= work_worth_leaving);
-  const std::lock_guard lock(pending_mutex());
-  for (auto& [source, rows, values, sum_squares] : result.parameters) {
-    Weights& weights = *graph.tape().sources()[source].weights;
-    weights.pending.add({std::move(rows), std::move(values), sum_squares});
+  remember_loss(graph, *place, full);
+  {
+    const WithoutPython outside(graph.tape().work() >= work_worth_leaving);
+    const std::lock_guard lock(pending_mutex());
+    for (auto& [source, rows, values, sum_squares] : result.parameters) {
+      Weights& weights = *graph.tape().sources()[source].weights;
+      weights.pending.add({std::move(rows), std::move(values), sum_squares});
+    }
   }
+  return nb::none();
 } catch (const Error& error) {
   throw error.in("backward");
 }
@@ -162,7 +167,7 @@ class TrainerStep {
     GradientSum gradient;
   };
 
-  std::vector<Member> members_;
+  SmallVector<Member> members_;
 };
 
 // The names of the attributes that a step reads or counts in.
@@ -179,12 +184,16 @@ void count(nb::handle owner, nb::handle name) {
 
 // Gives None, or else a parameter whose gradient is not finite. Then no weight has changed, and the
 // gradients have been dropped.
-nb::object update(nb::handle tensor_class, nb::handle trainer, nb::handle stepper,
-                  std::string_view rule, Coefficients coefficients, nb::list parameters,
-                  nb::list tables, std::optional<double> max_norm, bool sparse, double decay,
-                  nb::handle given) try {
+nb::object update(const Frontend& frontend, nb::handle tensor_class, nb::handle trainer,
+                  nb::handle stepper, std::string_view rule, Coefficients coefficients, float rate,
+                  float scale, nb::list parameters, nb::list tables, std::optional<double> max_norm,
+                  bool sparse, double decay, nb::handle given) try {
   static const Names names;
+  release_weights(frontend);
   const size_t state_count = update_rules[find_update_rule(rule)].states;
+  // DyNet's momentum holds a velocity that the rate has already scaled.
+  (rule == "momentum" ? coefficients.gain : coefficients.rate) = rate;
+  coefficients.scale = scale;
   // Copies, since another thread could change the lists.
   const nb::tuple held_parameters(parameters), held_tables(tables);
   TrainerStep step(held_parameters, held_tables, given);
@@ -222,14 +231,17 @@ nb::object update(nb::handle tensor_class, nb::handle trainer, nb::handle steppe
 }  // namespace
 
 void bind_dynet_trainer(nb::module_& module) {
-  module.def("accumulate", accumulate);
+  module.def("accumulate", accumulate, nb::arg(), nb::arg() = false);
   module.def("pending_gradients", pending_gradients);
   module.def("add_pending", add_pending);
-  module.def("trainer_update", update, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
-             nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg().none());
+  const auto given = nb::arg();
+  const auto optional = nb::arg().none();
+  module.def("trainer_update", update, given, given, given, given, given, given, given, given,
+             given, given, optional, given, given, optional);
   module.def("is_updated", [](nb::handle of) { return weights_in(of).updated.load(); });
   module.def("set_updated", [](nb::handle of, bool value) { weights_in(of).updated = value; });
-  module.def("scale_weights", [](nb::handle parameter, double factor) {
+  module.def("scale_weights", [](const Frontend& frontend, nb::handle parameter, double factor) {
+    release_weights(frontend);
     scale_weights({&weights_in(parameter)}, factor);
   });
   module.def("stored_weights", [](nb::handle parameter) {

@@ -18,13 +18,14 @@ GradientTerm gradient_term(nb::handle entry);
 // Each adds one file's names to the module. `_core.pyi` describes them.
 void bind_memory(nb::module_& module);
 void bind_devices(nb::module_& module);
+void bind_dynet_graphs(nb::module_& module);
 void bind_dynet_inputs(nb::module_& module);
 void bind_dynet_trainer(nb::module_& module);
+void bind_dynet_values(nb::module_& module);
 void bind_graph(nb::module_& module);
 void bind_operations(nb::module_& module);
 void bind_trace(nb::module_& module);
 void bind_weights(nb::module_& module);
-void bind_random(nb::module_& module);
 void bind_tables(nb::module_& module);
 
 }  // namespace plait

@@ -8,6 +8,7 @@
 #include "bindings/export.h"
 #include "bindings/handle.h"
 #include "bindings/module/bind.h"
+#include "bindings/random.h"
 #include "bindings/recording.h"
 
 namespace plait {
@@ -133,10 +134,10 @@ void bind_graph(nb::module_& module) {
            })
       .def("_evaluate", &Graph::evaluate)
       .def("_check_finite", &Graph::check_finite, "origin"_a)
-      .def("_release_weights", &Graph::release_weights, "renewable"_a)
+      .def("_release_weights", [](Graph& self) { self.release_weights(false); })
       .def("_checkpoint", &Graph::checkpoint)
       .def("_truncate", &Graph::truncate, "length"_a)
-      .def("_restart", &Graph::restart)
+      .def("_draw_key", draw_key_in)
       .def("_forget", &Graph::forget)
       .def("_close", &Graph::close, "reason"_a)
       .def("_closed", &Graph::closed)
@@ -147,6 +148,7 @@ void bind_graph(nb::module_& module) {
            })
       .def("_before_computing", set_hook<&Graph::before_computing>, "hook"_a.none())
       .def("_after_recording", set_hook<&Graph::after_recording>, "hook"_a.none())
+      .def_rw("_version", &Graph::version)
       .def_rw("_advice_on_mixing", &Graph::advice_on_mixing)
       .def("_export", export_graph)
       .def("_outline", export_outline)

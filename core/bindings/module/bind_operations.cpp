@@ -123,6 +123,8 @@ void add_callable_type(nb::module_& module) {
 
 nb::object unless_none(nb::object object) { return object.is_none() ? nb::object() : object; }
 
+nb::object or_none(nb::object object) { return object ? object : nb::none(); }
+
 nb::object make_operation(std::shared_ptr<Frontend> frontend, const std::string& primitive,
                           const std::string& name, bool numbers, bool swapped, nb::object otherwise,
                           nb::kwargs attributes) {
@@ -159,7 +161,7 @@ nb::object shortcut(nb::handle operation, nb::object function, size_t arity, boo
   if (Py_TYPE(operation.ptr()) != callable_type || picks.size() > Shortcut::most_picks) {
     fail(Fault::type, "expected an operation, and at most ", Shortcut::most_picks, " picks");
   }
-  Shortcut made{operation_in(operation.ptr()), function, arity, takes_list, one_batch};
+  Shortcut made{operation_in(operation.ptr()), function, {}, arity, takes_list, one_batch};
   made.first_class = unless_none(first_class);
   for (const nb::object& pick : picks) {
     const bool named = nb::isinstance<nb::str>(pick);
@@ -176,6 +178,9 @@ void bind_operations(nb::module_& module) {
   bind_shortcut(module);
   module.def("shortcut", shortcut, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
              nb::arg() = false, nb::arg() = nb::none());
+  module.def("native_shortcut", [](nb::object native, nb::object function) {
+    return make_shortcut({.function = function, .native = native});
+  });
   add_callable_type(module);
   nb::class_<Frontend>(module, "Frontend")
       .def(
@@ -189,13 +194,12 @@ void bind_operations(nb::module_& module) {
                        nb::handle model) { return self.tensor_class = lighten_class(model); })
       .def("operation", make_operation, "primitive"_a, nb::kw_only(), "name"_a = "",
            "numbers"_a = true, "swapped"_a = false, "otherwise"_a = nb::none(), "attributes"_a)
-      .def("custom", make_custom);
+      .def("custom", make_custom)
+      .def("existing_graph", [](const Frontend& self) { return or_none(self.existing_graph()); })
+      .def("current_graph", [](const Frontend& self) { return or_none(self.current_graph()); });
   module.def("primitive_names", primitive_names);
   module.attr("current_graph") = current_graph_variable();
-  module.def("graph_in", [](nb::handle variable) {
-    const nb::object graph = graph_in(variable);
-    return graph ? graph : nb::none();
-  });
+  module.def("graph_in", [](nb::handle variable) { return or_none(this_threads(variable)); });
 }
 
 }  // namespace plait

@@ -7,6 +7,7 @@
 #include "bindings/compile/compiled.h"
 #include "bindings/handle.h"
 #include "bindings/module/bind.h"
+#include "bindings/random.h"
 
 NB_MODULE(_core, module) {
   using namespace plait;
@@ -28,6 +29,8 @@ NB_MODULE(_core, module) {
   bind_compiled(module);
   bind_dynet_inputs(module);
   bind_dynet_trainer(module);
+  bind_dynet_graphs(module);
+  bind_dynet_values(module);
   bind_trace(module);
   bind_weights(module);
   bind_tables(module);

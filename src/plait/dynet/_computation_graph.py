@@ -19,9 +19,9 @@ from plait.dynet._expressions.graph import (
     graph_version,
     renew_graph,
 )
-from plait.dynet._expressions.native import dim_of, shape_of
+from plait.dynet._expressions.native import dim_of, frontend, shape_of
 from plait.dynet._operations.inputs import from_columns, from_positions
-from plait.engine.internal import Precision
+from plait.engine.internal import Precision, check_precision, example_stream, graph_streams
 
 _Node = int | Expression
 
@@ -40,6 +40,9 @@ def renew_cg(
 
     `precision` is as for `plait.Graph`, and lasts until the next call. DyNet has no such argument.
     """
+    narrow = precision is not None and check_precision("renew_cg", precision) == "bfloat16"
+    if not immediate_compute and _core.reuse_graph(frontend, graph_streams(), narrow):
+        return _the_graph
     graph = renew_graph(precision)
     if immediate_compute and graph is not None:
         graph._after_recording(_check_validity if check_validity else _compute)
@@ -80,7 +83,9 @@ def cg_revert() -> None:
     if not state.checkpoints:
         return
     length = state.checkpoints.pop()
-    if not state.shares_graph:  # In a shared graph, other examples' nodes would be dropped too.
+    if (
+        example_stream.get() is None
+    ):  # In a shared graph, other examples' nodes would be dropped too.
         graph._truncate(length)
 
 

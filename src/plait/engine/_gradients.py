@@ -189,7 +189,7 @@ class Gradients:
         """Finish the graphs that these came from, and end their hold on the weights."""
         for reference in self._graphs:
             if (graph := reference()) is not None:
-                graph._release_weights(False)
+                graph._release_weights()
 
 
 def grad(loss: Tensor, wrt: Iterable[Tensor] = ()) -> Gradients:

@@ -66,6 +66,7 @@ class Graph(_core.Graph):
     """
 
     _is_trace = False  # Of a function that is being compiled. Such a graph computes nothing.
+    _dynet_state: Any = None  # What `plait.dynet` keeps for as long as this graph lasts.
 
     def __init__(
         self,
@@ -137,9 +138,6 @@ class Graph(_core.Graph):
     def _repr_svg_(self) -> str | None:
         return None if self._closed() else self.to_svg()
 
-    def _draw_key(self) -> int:
-        return _key_from(self._stream)
-
     def __reduce__(self) -> NoReturn:
         raise TypeError("[Graph] a graph cannot be copied or pickled; its tensors' values can")
 
@@ -173,10 +171,4 @@ def graph_for(operand: _core.Handle | None = None) -> Graph | None:
 
 def draw_key(graph: Graph | None) -> int:
     """The key of the next random draw in `graph`."""
-    return _key_from(_random.eager_stream()) if graph is None else graph._draw_key()
-
-
-def _key_from(stream: _random.Stream) -> int:
-    example = _random.example_stream.get()
-    is_in_map = example is not None and example[1] == _core.thread_number()
-    return (example[0] if example and is_in_map else stream).next_key()
+    return _core.draw_key(_random.eager_stream()) if graph is None else graph._draw_key()

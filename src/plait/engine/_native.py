@@ -63,6 +63,11 @@ def shortcut(
     )
 
 
+def native_shortcut(native: Callable[[Any], Any]) -> Callable[[_Function], _Function]:
+    """A shortcut to a function of the core, which may decline by giving `NotImplemented`."""
+    return lambda function: _core.native_shortcut(native, function)
+
+
 def list_shortcut(
     operation: "_core.Operation[Any]", order: Sequence[int] = (), one_batch: bool = False
 ) -> Callable[[_Function], _Function]:

@@ -1,11 +1,11 @@
 """Random draws, keyed by seed, rank, graph, example and draw: no order of work changes them."""
 
 import os
-from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
 from plait._base import rank, whole_number
 from plait._core import Stream as Stream
+from plait._core import example_stream as example_stream
 
 if TYPE_CHECKING:
     from numpy.random import Generator
@@ -22,11 +22,6 @@ class _Streams:
 
 _streams = _Streams(int.from_bytes(os.urandom(8)))
 
-# Inside `plait.map`: the example's own stream, the number of the thread that runs it, and whether
-# it is meant to be batched with others.
-example_stream: ContextVar[tuple[Stream, int, bool] | None]
-example_stream = ContextVar("plait.example", default=None)
-
 
 def seed(number: int) -> None:
     """Fix the initial weights of layers made from now on, and the draws of new graphs."""
@@ -37,6 +32,11 @@ def seed(number: int) -> None:
 def graph_stream(own_seed: int | None) -> Stream:
     """A graph with a seed of its own draws as the first graph after `seed(own_seed)` does."""
     return (_streams if own_seed is None else _Streams(own_seed)).graphs.next_child()
+
+
+def graph_streams() -> Stream:
+    """The stream whose next child the next graph gets."""
+    return _streams.graphs
 
 
 def eager_stream() -> Stream:

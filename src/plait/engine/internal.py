@@ -22,6 +22,7 @@ from plait.engine._native import (
     frontend,
     layer_shortcut,
     list_shortcut,
+    native_shortcut,
     operation,
     shortcut,
 )
@@ -31,6 +32,7 @@ from plait.engine._random import (
     eager_stream,
     example_stream,
     graph_stream,
+    graph_streams,
     weight_generator,
 )
 from plait.engine._reductions import Axes, axis_numbers, power_norm
@@ -67,11 +69,13 @@ __all__ = [
     "gradients_of",
     "graph_for",
     "graph_stream",
+    "graph_streams",
     "int8_storage",
     "layer_shortcut",
     "layout",
     "leaves_of",
     "list_shortcut",
+    "native_shortcut",
     "operation",
     "pick_along_axis",
     "positions",

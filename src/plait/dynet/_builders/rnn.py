@@ -157,10 +157,10 @@ class MaskedRNNBuilder(RNNBuilder):
 class Run:
     """A builder's weights and settings as one graph uses them."""
 
-    __slots__ = ("builder", "graph", "use")
+    __slots__ = ("builder", "graph", "use", "version")
 
     def __init__(self, builder: RNNBuilder, graph: Graph, use: GraphUse) -> None:
-        self.builder, self.graph, self.use = builder, graph, use
+        self.builder, self.graph, self.use, self.version = builder, graph, use, graph._version
 
     def weights(self, parameters: Sequence[Parameters]) -> Weights:
         return parameters if self.use.update else [nobackprop(p) for p in parameters]
@@ -180,7 +180,8 @@ class Run:
 
     def check(self, owner: str, x: Expression) -> None:
         shape_of(owner, x)
-        if (x._graph or current_graph()) is not self.graph:
+        graph = x._graph or current_graph()
+        if graph is not self.graph or graph._version != self.version:
             raise _core.GraphError(
                 f"[{owner}] expected a state and an input of one graph; one of them is stale"
             )
@@ -216,7 +217,8 @@ class RNNState:
         builder = run.builder
         if not self._layers:
             raise ValueError("[add_input] expected a builder with at least one layer, got none")
-        if type(x) is not Expression or x._graph is not run.graph:
+        graph = run.graph
+        if type(x) is not Expression or x._graph is not graph or graph._version != run.version:
             run.check("add_input", x)
         compiled = builder._is_deterministic()
         for layer, old in enumerate(self._layers):

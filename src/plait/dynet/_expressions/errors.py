@@ -1,5 +1,7 @@
 """Errors that are caught both by what DyNet raises and by what a Python programmer expects."""
 
+from plait._base import describe
+
 
 class EmptyListError(AssertionError, ValueError):
     pass
@@ -19,3 +21,7 @@ class ModelError(RuntimeError, ValueError):
 
 class UnreadableFileError(RuntimeError, OSError):
     pass
+
+
+def not_an_expression(owner: str, value: object) -> TypeError:
+    return TypeError(f"[{owner}] expected an Expression, got {describe(value)}")

@@ -1,6 +1,5 @@
 """DyNet's `Expression`. Like `Tensor`, it is a native handle to a node of a graph."""
 
-import array
 from collections.abc import Callable
 from typing import Any, NoReturn, Self
 
@@ -10,7 +9,7 @@ from plait import _core
 from plait._base import Array, as_array, describe
 from plait.dynet._expressions.arguments import as_floats, listed
 from plait.dynet._expressions.errors import IndexTypeError, OperandError
-from plait.dynet._expressions.graph import current_graph, graph_version, last_backward
+from plait.dynet._expressions.graph import current_graph, graph_version
 from plait.dynet._expressions.layout import sliced
 from plait.dynet._expressions.native import (
     Shape,
@@ -22,7 +21,7 @@ from plait.dynet._expressions.native import (
 )
 from plait.dynet._expressions.tensor import Tensor
 from plait.engine import Graph
-from plait.engine.internal import shortcut
+from plait.engine.internal import native_shortcut, shortcut
 
 
 def _refuse_operand(x: "Expression", other: object) -> NoReturn:
@@ -143,46 +142,46 @@ class Expression(_core.Handle):
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
 
+    @native_shortcut(_core.dim)
     def dim(self) -> tuple[Shape, int]:
         """The shape, and the size of the batch."""
-        shape = self._shape
-        if self._graph is not None:
-            _flatten(self)  # It raises if the expression is stale.
-        return shape[:0:-1], shape[0]
+        return _core.dim(self)
 
+    @native_shortcut(_core.compute)
     def forward(self, recalculate: bool = False) -> None:
         """Compute the value. With `recalculate`, first forget every value in the graph."""
         if recalculate:
             (self._graph or current_graph())._forget()
-        self._read()
+        _core.compute(self)
 
     def npvalue(self, recalculate: bool = False) -> Array:
         if recalculate:
             self.forward(True)
         shape = self._shape
         dim = shape[:0:-1] if shape[0] == 1 else shape[::-1]
-        return np.ndarray(dim, _FLOAT64, self._doubles(), 0, None, "F")
+        return np.ndarray(dim, _FLOAT64, _core.read_doubles(self), 0, None, "F")
 
+    @native_shortcut(_core.read_number)
     def scalar_value(self, recalculate: bool = False) -> float:
         if self._size != 1:
             raise ValueError(f"[scalar_value] expected one number, got {self.dim()}")
         if recalculate:
             self.forward(True)
-        return float(self._item())
+        return _core.read_number(self)
 
+    @native_shortcut(_core.read_list)
     def vec_value(self, recalculate: bool = False) -> list[float]:
         """Every element, column by column, with the members of a batch end to end."""
         if recalculate:
             self.forward(True)
-        return array.array("d", self._doubles()).tolist()
+        return _core.read_list(self)
 
+    @native_shortcut(_core.read_number_or_list)
     def value(self, recalculate: bool = False) -> Any:
         """An array if there are two axes or more; else a float for one number; else a list."""
         if recalculate:
             self.forward(True)
-        if (shape := self._shape) == (1, 1):
-            return self._item()
-        return self.npvalue() if len(shape) > 2 else self.vec_value()
+        return self.npvalue() if len(self._shape) > 2 else _core.read_number_or_list(self)
 
     def tensor_value(self, recalculate: bool = False) -> Tensor:
         return Tensor(self.npvalue(recalculate))
@@ -198,19 +197,18 @@ class Expression(_core.Handle):
                 raise
             _core.set_input(self, as_array("set", np.asarray(value).astype(np.int64)))
 
+    @native_shortcut(_core.accumulate)
     def backward(self, full: bool = False) -> None:
         """Add the gradients of this scalar to those that the next `update` will apply.
 
         With `full`, `gradient` also works for expressions that depend on no parameter.
         """
-        loss = self if self._graph else in_graph(self)
-        if loss._size != 1:
+        if self._size != 1:
             raise ValueError(
-                f"[backward] expected one number in a batch of 1, got {loss.dim()}; "
+                f"[backward] expected one number in a batch of 1, got {self.dim()}; "
                 "use sum_elems or sum_batches first"
             )
-        _core.accumulate(loss)
-        last_backward.set((loss, full))
+        _core.accumulate(in_graph(self), bool(full))
 
     def gradient(self) -> Array:
         """The gradient of the latest `backward`'s loss with respect to this expression."""
@@ -229,7 +227,7 @@ def _depends_on_parameters(x: Expression) -> bool:
 
 def latest_loss(x: Expression) -> tuple[Expression, bool]:
     dim = x.dim()
-    found: tuple[Expression, bool] | None = last_backward.get()
-    if found is None or found[0]._graph is not (x._graph or current_graph()):
+    found = _core.latest_loss(Expression, x._graph or current_graph())
+    if found is None:
         raise RuntimeError(f"[gradient] expected backward() to come first, for {dim}")
     return found

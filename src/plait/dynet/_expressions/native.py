@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 import numpy as np
 
 from plait import _core
-from plait._base import Array, describe
-from plait.dynet._expressions.graph import own_graph, start_graph
+from plait._base import Array
+from plait.dynet._expressions.errors import not_an_expression
+from plait.dynet._expressions.graph import frontend as frontend
+from plait.dynet._expressions.graph import own_graph
 from plait.engine import Graph
 from plait.engine.internal import Compiled, leaves_of
 from plait.ops.internal import CustomOperation
@@ -23,19 +25,6 @@ Shape = tuple[int, ...]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-def not_an_expression(owner: str, value: object) -> TypeError:
-    return TypeError(f"[{owner}] expected an Expression, got {describe(value)}")
-
-
-def _coerce(owner: str, value: object) -> object:
-    if isinstance(value, np.integer):
-        return int(value)
-    if isinstance(value, np.floating):
-        return float(value)
-    raise not_an_expression(owner, value)
-
-
-frontend: "_core.Frontend[Expression]" = _core.Frontend(_coerce, own_graph, start_graph)
 operation = frontend.operation
 
 _reshape = operation("reshape")

@@ -116,8 +116,7 @@ class ParameterBase(Expression):
         self._pending_entry(take=True)
 
     def scale(self, s: float) -> None:
-        release_weights()
-        _core.scale_weights(self, as_number("scale", "a factor", s))
+        _core.scale_weights(frontend, self, as_number("scale", "a factor", s))
 
     def scale_gradient(self, s: float) -> None:
         factor = as_number("scale_gradient", "a factor", s)

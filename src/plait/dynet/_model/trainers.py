@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from plait import _core
 from plait.dynet._expressions.arguments import as_number
-from plait.dynet._expressions.graph import release_weights
+from plait.dynet._expressions.graph import frontend
 from plait.dynet._expressions.pending import add_pending, pending_gradients
 from plait.dynet._model.collection import ParameterCollection, expect_collection
 from plait.dynet._model.parameters import ParameterBase
@@ -117,7 +117,6 @@ class Trainer:
 
     @functools.cached_property
     def _coefficients(self) -> _core.Coefficients:
-        """Each step sets the ones that are not fixed, under the stepper's lock."""
         coefficients = _core.Coefficients()
         for name, value in self._fixed.items():
             setattr(coefficients, name, value)
@@ -131,17 +130,17 @@ class Trainer:
 
     def _step(self, entries: dict[Any, Entry] | None, scale: float) -> None:
         """With these gradients, or else with the pending ones."""
-        collection, stepper, coefficients = self._collection, self._stepper, self._coefficients
-        release_weights()
+        collection, stepper = self._collection, self._stepper
         with stepper.lock:
-            coefficients.scale = scale
-            self._set_rate(coefficients)
             not_finite = _core.trainer_update(
+                frontend,
                 Tensor,
                 self,
                 stepper,
                 self._rule,
-                coefficients,
+                self._coefficients,
+                self._rate(),
+                scale,
                 collection._parameters,
                 collection._tables,
                 self._max_norm,
@@ -152,8 +151,8 @@ class Trainer:
         if not_finite is not None:
             _refuse_gradient(not_finite)
 
-    def _set_rate(self, coefficients: _core.Coefficients) -> None:
-        coefficients.rate = self._learning_rate
+    def _rate(self) -> float:
+        return self._learning_rate
 
 
 def _refuse_gradient(parameter: ParameterBase) -> NoReturn:
@@ -199,9 +198,6 @@ class MomentumSGDTrainer(Trainer):
     ) -> None:
         super().__init__(m, learning_rate, beta1=mom, rate=1)
 
-    def _set_rate(self, coefficients: _core.Coefficients) -> None:
-        coefficients.gain = self._learning_rate
-
 
 class AdagradTrainer(Trainer):
     _rule, _state_count = "adagrad", 1
@@ -218,8 +214,8 @@ class AdadeltaTrainer(Trainer):
     def __init__(self, m: ParameterCollection, eps: float = 1e-6, rho: float = 0.95) -> None:
         super().__init__(m, 1.0, eps_inside=eps, beta2=rho)
 
-    def _set_rate(self, coefficients: _core.Coefficients) -> None:
-        coefficients.rate = 1  # DyNet's Adadelta ignores its learning rate.
+    def _rate(self) -> float:
+        return 1  # DyNet's Adadelta ignores its learning rate.
 
 
 class RMSPropTrainer(Trainer):
@@ -250,10 +246,10 @@ class AdamTrainer(Trainer):
         if max(beta_1, beta_2) >= 1:
             raise ValueError(f"[{self.whoami()}] expected betas below 1, got {beta_1} and {beta_2}")
 
-    def _set_rate(self, coefficients: _core.Coefficients) -> None:
+    def _rate(self) -> float:
         """As in DyNet, all parameters go by the trainer's count of steps."""
         beta1, beta2, step = self._fixed["beta1"], self._fixed["beta2"], self._stepper.steps + 1
-        coefficients.rate = self._learning_rate * math.sqrt(1 - beta2**step) / (1 - beta1**step)
+        return self._learning_rate * math.sqrt(1 - beta2**step) / (1 - beta1**step)
 
 
 class AmsgradTrainer(AdamTrainer):

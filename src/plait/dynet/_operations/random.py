@@ -14,7 +14,7 @@ from plait.dynet._expressions.arguments import (
     core_axis,
 )
 from plait.dynet._expressions.expression import Expression
-from plait.dynet._expressions.graph import current_graph, existing_graph
+from plait.dynet._expressions.graph import current_graph, existing_graph, graph_state
 from plait.dynet._expressions.native import Shape, composed, from_core, operation, shape_of
 from plait.dynet._operations.elementwise import cmult, cos, log, sqrt
 from plait.engine.internal import draw_key, eager_stream
@@ -28,6 +28,8 @@ def reset_random_seed(seed: int) -> None:
     engine.seed(as_whole("reset_random_seed", "a seed", seed))
     if (graph := existing_graph()) is not None:
         graph._stream = eager_stream().next_child()
+        for use in graph_state(graph).builders.values():
+            use.mask_keys = {}
 
 
 def _draw(shape: Shape) -> Expression:

@@ -1,0 +1,13 @@
+#pragma once
+
+#include "bindings/recording.h"
+
+namespace plait {
+
+// For `Expression.gradient`. It needs a Use.
+void remember_loss(Graph& graph, const Graph::Place& place, bool full);
+
+// Call it before weights change, so that only later expressions see the new ones.
+void release_weights(const Frontend& frontend);
+
+}  // namespace plait

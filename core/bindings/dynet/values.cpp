@@ -1,0 +1,76 @@
+// Reading an expression as DyNet gives it: in float64, and mostly as lists. These are several times
+// quicker than going through NumPy. One that gives NotImplemented leaves the case to Python.
+#include "bindings/handle.h"
+#include "bindings/module/bind.h"
+
+namespace plait {
+namespace {
+
+nb::object as_bytes(nb::handle expression) {
+  const Handle& handle = Handle::of(expression);
+  const auto length = Py_ssize_t(handle.type().size * sizeof(double));
+  nb::object bytes = checked(PyByteArray_FromStringAndSize(nullptr, length));
+  handle.read_into(reinterpret_cast<double*>(PyByteArray_AS_STRING(bytes.ptr())));
+  return bytes;
+}
+
+nb::object as_list(nb::handle expression) {
+  const Handle& handle = Handle::of(expression);
+  SmallVector<double, 128> values(handle.type().size);
+  handle.read_into(values.data());
+  nb::object list = checked(PyList_New(Py_ssize_t(values.size())));
+  for (size_t at = 0; at < values.size(); ++at) {
+    PyList_SET_ITEM(list.ptr(), at, checked(PyFloat_FromDouble(values[at])).release().ptr());
+  }
+  return list;
+}
+
+nb::object as_number(nb::handle expression) {
+  const Handle& handle = Handle::of(expression);
+  if (handle.type().size != 1) return nb::not_implemented();
+  double value;
+  handle.read_into(&value);
+  return nb::float_(value);
+}
+
+nb::object as_number_or_list(nb::handle expression) {
+  const Type& type = Handle::of(expression).type();
+  if (type.shape.rank() > 2) return nb::not_implemented();
+  return type.size == 1 ? as_number(expression) : as_list(expression);
+}
+
+void compute(nb::handle expression) {
+  Handle::of(expression).read_with([](const Type&, const std::byte*, void*) {}, nullptr);
+}
+
+// The shape in DyNet's order, and the size of the batch.
+nb::object dim(nb::handle expression) try {
+  const Handle& handle = Handle::of(expression);
+  if (const Handle::InGraph* place = handle.in_graph()) {
+    const Graph::Use use(*place->graph);
+    place->graph->find(*place);  // It throws if the expression is stale.
+  }
+  const Shape& shape = handle.type().shape;
+  if (shape.rank() == 0) fail(Fault::value, "expected a batch axis");
+  const size_t axes = shape.rank() - 1;
+  const nb::object lengths = checked(PyTuple_New(Py_ssize_t(axes)));
+  for (size_t axis = 0; axis < axes; ++axis) {
+    PyTuple_SET_ITEM(lengths.ptr(), axis, nb::int_(shape[axes - axis]).release().ptr());
+  }
+  return checked(PyTuple_Pack(2, lengths.ptr(), nb::int_(shape[0]).ptr()));
+} catch (const Error& error) {
+  throw error.in("dim");
+}
+
+}  // namespace
+
+void bind_dynet_values(nb::module_& module) {
+  module.def("read_doubles", as_bytes);
+  module.def("read_list", as_list);
+  module.def("read_number", as_number);
+  module.def("read_number_or_list", as_number_or_list);
+  module.def("compute", compute);
+  module.def("dim", dim);
+}
+
+}  // namespace plait
