@@ -3,6 +3,7 @@
 #pragma once
 
 #include "backend/commands.h"
+#include "base/workers.h"
 
 namespace plait {
 
@@ -43,6 +44,10 @@ class Device {
   virtual void submit(const Scan&) = 0;
   virtual void submit(const Normalize&) = 0;
   virtual void submit(const Product&) = 0;
+  // As `submit`, for sums of outer products, but the device may go on to later commands meanwhile.
+  // It comes after `earlier`. Until its own ticket ends, nothing else may write its operands or use
+  // its results.
+  virtual Ticket start(const Product& command, Ticket /*earlier*/) { return submit(command), 0; }
   virtual void submit(const Update&) = 0;
   // This one waits, since the host needs the sums.
   virtual void measure(const SumSquares&) = 0;

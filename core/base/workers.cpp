@@ -7,6 +7,7 @@
 #include <array>
 #include <chrono>
 #include <condition_variable>
+#include <deque>
 #include <memory>
 #include <mutex>
 #include <system_error>
@@ -66,10 +67,16 @@ struct Claimed {
 };
 thread_local Claimed claimed;
 
+void spin_while(auto is_true) {
+  for (size_t spins = 0; is_true(); ++spins) {
+    if (spins > 2000) std::this_thread::yield();
+  }
+}
+
+// Tasks that their caller waits for.
 struct Job {
   const std::function<void(size_t)>& task;
-  size_t count;
-  std::atomic<ptrdiff_t> seats;
+  size_t count, workers;
   std::atomic<size_t> next{0};
 
   void work() {
@@ -77,35 +84,99 @@ struct Job {
   }
 };
 
-// One job at a time. A worker that is awake takes it up with no lock and no system call.
+// Jobs that run one after another while their callers go on.
+class BackgroundQueue {
+ public:
+  Ticket add(size_t count, size_t workers, std::function<void(size_t)> task) {
+    const std::lock_guard lock(mutex_);
+    jobs_.push_back({std::move(task), count, workers});
+    return ++added_;
+  }
+
+  // Runs a task, if there is one that may start and that worker number `worker` may take.
+  bool run_one(size_t worker) {
+    if (ended_ == added_) return false;
+    std::unique_lock lock(mutex_);
+    if (jobs_.empty()) return false;
+    Entry& job = jobs_.front();
+    if (job.started == job.count || worker >= job.workers) return false;
+    const size_t index = job.started++;
+    lock.unlock();
+    job.task(index);
+    lock.lock();
+    if (++job.ended == job.count) jobs_.pop_front(), ++ended_;
+    return true;
+  }
+
+  // In the child of a fork, whose forking thread may still hold a ticket.
+  void resume_after(Ticket last) { added_ = ended_ = last; }
+
+  Ticket added() const { return added_; }
+  Ticket ended() const { return ended_; }
+
+ private:
+  struct Entry {
+    std::function<void(size_t)> task;
+    size_t count, workers;
+    size_t started = 0, ended = 0;
+  };
+
+  std::mutex mutex_;
+  std::deque<Entry> jobs_;
+  std::atomic<Ticket> added_{0}, ended_{0};
+};
+
+// One Job at a time. A worker that is awake takes it up with no lock and no system call.
 class Workers {
  public:
   // The caller works too, and so never waits for a worker that is slow to wake.
   void run(Job& job) {
     if (busy_.exchange(true, std::memory_order_acquire)) return job.work();
-    start_threads(size_t(job.seats));
+    start_threads(job.workers);
     job_ = &job;
-    ++posts_;
-    if (sleeping_ > 0) {
-      const std::lock_guard lock(mutex_);
-      posted_.notify_all();
-    }
+    post();
     job.work();
     job_ = nullptr;
-    for (size_t spins = 0; helping_ > 0; ++spins) {
-      if (spins > 2000) std::this_thread::yield();
-    }
+    spin_while([&] { return helping_ > 0; });
     busy_.store(false, std::memory_order_release);
   }
 
+  Ticket start(size_t count, size_t workers, std::function<void(size_t)> task) {
+    start_threads(workers);
+    const Ticket ticket = background.add(count, workers, std::move(task));
+    post();
+    return ticket;
+  }
+
+  bool run_in_background(size_t worker) {
+    const Ticket ended = background.ended();
+    if (!background.run_one(worker)) return false;
+    // The other workers may have found nothing to start until now.
+    if (background.ended() != ended && background.ended() != background.added()) post();
+    return true;
+  }
+
+  alignas(64) BackgroundQueue background;
+
  private:
   void start_threads(size_t count) try {
-    for (; started_ < count; ++started_) std::thread([this] { serve(); }).detach();
+    if (started_ >= count) return;
+    const std::lock_guard lock(mutex_);
+    for (; started_ < count; ++started_) {
+      std::thread([this, number = size_t(started_)] { serve(number); }).detach();
+    }
   } catch (const std::exception&) {
     // The system has no more threads: those that exist do the work.
   }
 
-  void serve() {
+  void post() {
+    ++posts_;
+    if (sleeping_ == 0) return;
+    const std::lock_guard lock(mutex_);
+    posted_.notify_all();
+  }
+
+  void serve(size_t number) {
     // A signal that lands here would not interrupt the thread that has Python's handlers.
     sigset_t all;
     sigfillset(&all);
@@ -113,10 +184,12 @@ class Workers {
     const FlushDenormals flush;
     for (uint64_t seen = 0;;) {
       wait_for_post_after(seen);
-      seen = posts_;
-      ++helping_;
-      if (Job* job = job_; job && --job->seats >= 0) job->work();
-      --helping_;
+      do {
+        seen = posts_;
+        ++helping_;
+        if (Job* job = job_; job && number < job->workers) job->work();
+        --helping_;
+      } while (run_in_background(number));
     }
   }
 
@@ -131,8 +204,8 @@ class Workers {
     --sleeping_;
   }
 
-  std::atomic<bool> busy_{false};
-  size_t started_ = 0;
+  alignas(64) std::atomic<bool> busy_{false};
+  std::atomic<size_t> started_{0};
   std::atomic<size_t> sleeping_{0};
   std::mutex mutex_;
   std::condition_variable posted_;
@@ -171,12 +244,33 @@ size_t threads_for(size_t work) {
 }
 
 void run_tasks(size_t count, size_t threads, const std::function<void(size_t)>& task) {
-  Job job{task, count, ptrdiff_t(threads - 1)};
+  Job job{task, count, threads - 1};
   immortal<Workers>().run(job);
 }
 
+Ticket start_tasks(size_t count, size_t threads, std::function<void(size_t)> task) {
+  return immortal<Workers>().start(count, threads - 1, std::move(task));
+}
+
+bool has_ended(Ticket ticket) {
+  return ticket == 0 || immortal<Workers>().background.ended() >= ticket;
+}
+
+void finish_tasks(Ticket ticket) {
+  if (has_ended(ticket)) return;
+  const FlushDenormals flush;
+  spin_while([&] {
+    while (!has_ended(ticket) && immortal<Workers>().run_in_background(0)) {
+    }
+    return !has_ended(ticket);
+  });
+}
+
+void finish_all_tasks() { finish_tasks(immortal<Workers>().background.added()); }
+
 void forget_workers() {
-  std::construct_at(&immortal<Workers>());
+  const Ticket last = immortal<Workers>().background.added();
+  std::construct_at(&immortal<Workers>())->background.resume_after(last);
   for (auto& until : claimed_until) until = Clock::time_point();
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 
 namespace plait {
@@ -31,6 +32,18 @@ inline size_t tasks_for(size_t work, size_t threads) {
 
 // Runs task(0) ... task(count - 1), on up to `threads` threads. A task must not throw.
 void run_tasks(size_t count, size_t threads, const std::function<void(size_t)>& task);
+
+// Names some background work, and all that was started before it. Zero names none.
+using Ticket = uint64_t;
+
+// As `run_tasks`, but in the background: workers take these tasks whenever they have no others, and
+// only once all earlier background tasks have ended.
+Ticket start_tasks(size_t count, size_t threads, std::function<void(size_t)> task);
+bool has_ended(Ticket ticket);
+// The caller takes tasks too, and so never depends on a worker.
+void finish_tasks(Ticket ticket);
+// Before a fork, whose child would inherit them half done.
+void finish_all_tasks();
 
 // Calls body(begin, end) on parts that cover [0, count), in parallel where `work` pays for that.
 template <class Body>

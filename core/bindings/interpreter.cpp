@@ -49,6 +49,7 @@ void return_to_python() {
 
 void before_fork() {
   while (threads_outside > 0) std::this_thread::sleep_for(std::chrono::microseconds(100));
+  finish_all_tasks();
   unshare_spill_files();
 }
 

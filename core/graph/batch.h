@@ -62,6 +62,12 @@ class Member {
     return gradients_->destination(operand(slot), signature.size(slot));
   }
 
+  // The same, for a parameter whose gradient a command that is started will write.
+  bool is_parameter(size_t slot) const { return input_node(slot).kind == Node::Kind::weights; }
+  Destination lent_destination(size_t slot) const {
+    return gradients_->lend(operand(slot), signature.size(slot));
+  }
+
   // The same, as something to add to, or null.
   float* accumulator(size_t slot) const {
     const Destination to = destination(slot);
@@ -114,6 +120,11 @@ class Batch {
 
   Device& device() const { return *nodes_[0]->signature->device; }
   Precision precision() const { return tape_.precision; }
+
+  // Submits a command that writes only to lent destinations, without waiting for it.
+  void start(const Product& command) {
+    gradients_->background = device().start(command, gradients_->background);
+  }
 
   // Room for floats, which lasts as long as the batch.
   float* temporary(size_t count) {

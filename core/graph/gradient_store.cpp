@@ -22,6 +22,7 @@ void measure(std::span<Gradient> gradients) {
 }  // namespace
 
 GradientStore::~GradientStore() {
+  take_back();
   const auto give_back = [&](Device& device, float* gradient, size_t count) {
     if (gradient) arenas.on(&device).recycle(gradient, count * sizeof(float));
   };
@@ -37,6 +38,10 @@ GradientStore::~GradientStore() {
 }
 
 Destination GradientStore::first_destination(Node& node, size_t offset, size_t count) {
+  if (node.kind == Node::Kind::weights && lent_gradient(node)) {
+    take_back();
+    return {node.gradient + offset, false};
+  }
   node.signature ? computed_.push_back(&node) : leaves_.push_back(&node);
   Device& device = tape_.device_of(node);
   if (node.kind == Node::Kind::weights) {
@@ -49,6 +54,26 @@ Destination GradientStore::first_destination(Node& node, size_t offset, size_t c
   if (count == node.size) return {node.gradient, true};
   device.zero(node.gradient, node.size * sizeof(float));
   return {node.gradient + offset, false};
+}
+
+float* GradientStore::lent_gradient(const Node& node) const {
+  const auto found = std::ranges::find(lent_, &node, &std::pair<Node*, float*>::first);
+  return found == lent_.end() ? nullptr : found->second;
+}
+
+Destination GradientStore::lend(Operand operand, size_t count) {
+  Node& node = tape_[operand.node];
+  if (float* gradient = lent_gradient(node)) return {gradient + operand.offset, false};
+  const Destination to = destination(operand, count);
+  lent_.emplace_back(&node, node.gradient);
+  node.gradient = nullptr;
+  return to;
+}
+
+void GradientStore::take_back() noexcept {
+  finish_tasks(background);
+  for (const auto& [node, gradient] : lent_) node->gradient = gradient;
+  lent_.clear();
 }
 
 Destination GradientStore::row_destination(const Node& table, int64_t number, size_t width) {
@@ -76,6 +101,7 @@ Gradient GradientStore::gather(std::span<const Row> rows, Copy& copy) const {
 }
 
 std::vector<Gradient> GradientStore::collect() {
+  take_back();
   const auto& sources = tape_.sources();
   // A parameter that has several leaves gets one gradient: the first that is whole takes the rest.
   std::unordered_map<const Weights*, const Array*> whole;

@@ -31,6 +31,12 @@ class GradientStore {
     return node.needs_gradient ? first_destination(node, operand.offset, count) : Destination{};
   }
 
+  // The same for a parameter, whose gradient the next background work will write. Any other use of
+  // that gradient then waits for the work.
+  Destination lend(Operand operand, size_t count);
+  // Waits for the background work, after which no gradient is lent.
+  void take_back() noexcept;
+
   Destination row_destination(const Node& table, int64_t row, size_t width);
 
   void recycle(Node& node) {
@@ -43,6 +49,7 @@ class GradientStore {
   std::vector<Gradient> collect();
 
   Arenas& arenas;
+  Ticket background = 0;  // The latest work on lent gradients.
 
  private:
   // The gradient of one row of a table.
@@ -57,6 +64,7 @@ class GradientStore {
   }
   Device& device_of(uint32_t source) const { return *tape_.sources()[source].leaf.type->device; }
   [[gnu::noinline]] Destination first_destination(Node& node, size_t offset, size_t count);
+  float* lent_gradient(const Node& node) const;
   Gradient gather(std::span<const Row> rows, Copy& copy) const;
 
   const Tape& tape_;
@@ -64,6 +72,8 @@ class GradientStore {
   SmallVector<Node*, 64> computed_;  // Those that have had one.
   size_t recycled_ = 0;
   SmallVector<Gradient> dense_;
+  // While a gradient is lent it is kept here, so that `destination` need not check for that.
+  SmallVector<std::pair<Node*, float*>> lent_;
   SmallVector<Row, 64> rows_;
   HashIndex row_index_;
 };

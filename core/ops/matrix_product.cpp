@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "graph/batch.h"
+#include "graph/trace.h"
 
 namespace plait {
 namespace {
@@ -89,9 +90,10 @@ struct Piece {
           .storage = stored ? stored->type.storage : Storage::plain};
 }
 
-void submit(Product& product, const Batch& batch) {
+void submit(Product& product, Batch& batch, bool in_background = false) {
   for (Product::Group& group : product.groups) group.precision = batch.precision();
-  if (!product.groups.empty()) batch.device().submit(product);
+  if (product.groups.empty()) return;
+  in_background ? batch.start(product) : batch.device().submit(product);
 }
 
 // Neighbouring rows whose gradients go to one place, as all of a bias's do, are summed together.
@@ -225,6 +227,13 @@ void MatrixProduct::adopt(Signature& signature, Plan plan) {
 
 [[gnu::flatten]] void MatrixProduct::backward_deferred(Batch& batch) const {
   addend_gradient(batch, true);
+  // Nothing else in backward reads a parameter's gradient, so it need not be waited for. Unless the
+  // device saves launches, the members have one first matrix, and merged ones are all parameters.
+  const Member first = batch[0];
+  const Plan& first_plan = plan_of(first);
+  const bool in_background = !saves_launches(first.signature) &&
+                             first.signature.deferred_rows > 0 &&
+                             first.is_parameter(first_plan.matrix_slot) && !tracing;
   Product& product = new_command<Product>();
   for_each_piece(
       batch,
@@ -233,10 +242,13 @@ void MatrixProduct::adopt(Signature& signature, Plan plan) {
       },
       [&](const Piece& piece) {
         const auto& [member, plan, part, index] = piece;
-        const Destination to =
-            piece.matrix_is_whole()
-                ? member.destination(piece.matrix_slot())
-                : Destination{member.accumulator(piece.matrix_slot()) + piece.matrix_offset()};
+        const size_t slot = piece.matrix_slot();
+        Destination to = in_background ? member.lent_destination(slot) : member.destination(slot);
+        if (to.overwrite && !piece.matrix_is_whole()) {
+          batch.device().zero(to.data, member.signature.size(slot) * sizeof(float));
+          to.overwrite = false;
+        }
+        to = to + piece.matrix_offset();
         const size_t rows = plan.transposed ? plan.columns : plan.inner;
         const size_t columns = plan.transposed ? plan.inner : plan.columns;
         product.groups.push_back({rows, {Matrix::scattered, 0, columns}});
@@ -251,7 +263,7 @@ void MatrixProduct::adopt(Signature& signature, Plan plan) {
         }
         product.groups.back().right.inner += plan.rows;
       });
-  submit(product, batch);
+  submit(product, batch, in_background);
 }
 
 }  // namespace plait

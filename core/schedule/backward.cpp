@@ -41,11 +41,9 @@ class BackwardPass {
     for (const Schedule::Entry& batch : schedule.batches) ++by_queue[batch.queue].batches_left;
     for (const Schedule::Entry& batch : schedule.batches | std::views::reverse) {
       Deferred& deferred = by_queue[batch.queue];
+      --deferred.batches_left;
       propagate(batch, deferred);
-      // A matrix that is itself computed needs its gradient whole before its own batch comes, and
-      // the last batch that uses the matrix comes before that one.
-      const bool can_wait = --deferred.batches_left > 0 && !has_enough_rows(deferred);
-      if (!can_wait) finish(deferred);
+      if (!in_background_.empty()) recycle_ended();
     }
   }
 
@@ -56,7 +54,8 @@ class BackwardPass {
         if (!tape_[id].gradient) continue;
         Deferred deferred;
         propagate({&id, 1}, deferred);
-        finish(deferred);
+        gradients_.take_back();
+        recycle_ended();
         check.check_gradients(id);
       }
     }
@@ -66,14 +65,15 @@ class BackwardPass {
   // The nodes of one batch class whose matrices are still owed a gradient.
   struct Deferred {
     std::vector<Node*> nodes;
-    size_t rows = 0, work = 0;
+    size_t rows = 0;
     size_t batches_left = 0;
   };
 
-  static bool has_enough_rows(const Deferred& deferred) {
-    return deferred.rows > 0 &&
-           deferred.rows >= deferred.nodes[0]->signature->device->policy().rows_per_weight_gradient;
-  }
+  // Nodes whose gradients some background work still reads.
+  struct InBackground {
+    Ticket ticket;
+    std::vector<Node*> nodes;
+  };
 
   void propagate(std::span<const NodeId> batch, Deferred& deferred) {
     reached_.clear();
@@ -85,22 +85,56 @@ class BackwardPass {
       rows += node.signature->deferred_rows;
       work += node.signature->work + 256;
     }
-    if (reached_.empty()) return;
-    const Signature& signature = *reached_[0]->signature;
-    {
-      const Timed timed("backward", reached_);
-      Batch members(tape_, reached_, gradients_.arenas.on(signature.device), &gradients_);
-      signature.primitive->backward(members);
-    }
-    if (signature.is_product) {
-      if (deferred.nodes.capacity() == 0) deferred.nodes.reserve(64);
-      deferred.nodes.insert(deferred.nodes.end(), reached_.begin(), reached_.end());
-      deferred.rows += rows, deferred.work += work;
-      if (rows == 0 || shares_computed_operands(signature)) finish(deferred);
+    const Signature& signature = *tape_[batch[0]].signature;
+    const bool is_due = signature.is_product && defer(deferred, rows, signature);
+    // The matrix's gradient starts first, so that another core can compute it meanwhile.
+    if (is_due) run_step("weight gradient", deferred.nodes, &Primitive::backward_deferred);
+    if (!reached_.empty()) run_step("backward", reached_, &Primitive::backward);
+    if (is_due) release(deferred);
+    if (!signature.is_product) recycle(reached_);
+    interrupts_.advance(signature.is_product ? 2 * work : work);
+  }
+
+  void run_step(const char* phase, std::span<Node* const> nodes,
+                void (Primitive::*step)(Batch&) const) {
+    const Timed timed(phase, nodes);
+    const Signature& signature = *nodes[0]->signature;
+    Batch members(tape_, nodes, gradients_.arenas.on(signature.device), &gradients_);
+    (signature.primitive.get()->*step)(members);
+  }
+
+  // Adds the nodes that were reached, and says whether their matrices' gradients are due now. A
+  // matrix that is itself computed needs its gradient whole before its own batch comes, and the
+  // last batch that uses the matrix comes before that one.
+  bool defer(Deferred& deferred, size_t rows, const Signature& signature) const {
+    if (deferred.nodes.capacity() == 0) deferred.nodes.reserve(64);
+    deferred.nodes.insert(deferred.nodes.end(), reached_.begin(), reached_.end());
+    deferred.rows += rows;
+    if (deferred.nodes.empty()) return false;
+    return deferred.batches_left == 0 || deferred.rows == 0 ||
+           deferred.rows >= signature.device->policy().rows_per_weight_gradient ||
+           shares_computed_operands(signature);
+  }
+
+  void release(Deferred& deferred) {
+    if (has_ended(gradients_.background)) {
+      gradients_.take_back();
+      recycle(deferred.nodes);
     } else {
-      recycle(reached_);
+      in_background_.push_back({gradients_.background, std::move(deferred.nodes)});
     }
-    interrupts_.advance(work);
+    deferred.nodes.clear();
+    deferred.rows = 0;
+  }
+
+  void recycle_ended() {
+    // If the workers fall behind, this thread helps them, so that gradients do not pile up.
+    constexpr size_t most_waiting = 4;
+    if (in_background_.size() > most_waiting) finish_tasks(in_background_[0].ticket);
+    while (!in_background_.empty() && has_ended(in_background_[0].ticket)) {
+      recycle(in_background_[0].nodes);
+      in_background_.erase(in_background_.begin());
+    }
   }
 
   // Where a class has several matrices, or defers its biases, one of those that is itself computed
@@ -119,20 +153,6 @@ class BackwardPass {
                                  }));
   }
 
-  void finish(Deferred& deferred) {
-    if (deferred.nodes.empty()) return;
-    {
-      const Timed timed("weight gradient", deferred.nodes);
-      const Signature& signature = *deferred.nodes[0]->signature;
-      Batch members(tape_, deferred.nodes, gradients_.arenas.on(signature.device), &gradients_);
-      signature.primitive->backward_deferred(members);
-    }
-    recycle(deferred.nodes);
-    deferred.nodes.clear();
-    deferred.rows = 0;
-    interrupts_.advance(std::exchange(deferred.work, 0));
-  }
-
   void recycle(std::span<Node* const> nodes) {
     for (Node* node : nodes) {
       if (targets_.empty() || !targets_.contains(node)) gradients_.recycle(*node);
@@ -143,6 +163,7 @@ class BackwardPass {
   GradientStore& gradients_;
   const std::unordered_set<const Node*> targets_;
   SmallVector<Node*, 64> reached_;
+  std::vector<InBackground> in_background_;
   InterruptPoller interrupts_;
 };
 

@@ -26,6 +26,7 @@ class Processor final : public Device {
   void submit(const Scan&) override;
   void submit(const Normalize&) override;
   void submit(const Product&) override;
+  Ticket start(const Product&, Ticket earlier) override;
   void submit(const Update&) override;
   void measure(const SumSquares&) override;
 

@@ -39,54 +39,108 @@ std::shared_ptr<const Block> packed_copy(PackedCopies& cache, const Matrix& matr
   return block;
 }
 
-void multiply(const Gemm& product, Product::Overlap overlap) {
-  const size_t rows = product.rows, columns = product.right.columns;
-  const size_t work = std::max(rows, rows_worth_of_fetching) * product.right.inner * columns;
-  const size_t threads = overlap == Product::Overlap::partial ? 1 : threads_for(work);
-  if (threads == 1) return kernels().multiply(product, {0, rows, 0, columns}, scratch());
+size_t work_of(size_t rows, const Matrix& right) {
+  return std::max(rows, rows_worth_of_fetching) * right.inner * right.columns;
+}
+
+// Cuts a product's result into windows, one for each task.
+class Windows {
+ public:
+  Windows(const Gemm& product, Product::Overlap overlap, size_t threads)
+      : rows_(product.rows), columns_(product.right.columns) {
+    // Each thread reads all of whichever side is not split, so that should be the smaller.
+    by_rows_ = overlap == Product::Overlap::none && (rows_ > columns_ || units_ < threads);
+    count_ = std::min(by_rows_ ? rows_ : units_, tasks_for(work_of(rows_, product.right), threads));
+  }
+
+  size_t size() const { return count_; }
+  Window operator[](size_t task) const {
+    if (by_rows_) return {rows_ * task / count_, rows_ * (task + 1) / count_, 0, columns_};
+    return {0, rows_, edge(task), edge(task + 1)};
+  }
+
+ private:
+  size_t edge(size_t task) const { return std::min(columns_, units_ * task / count_ * unit_); }
+
+  size_t rows_, columns_;
   // Tasks begin at whole panels, and share no cache line of the result.
-  const size_t column_unit = std::max(kernels().panel_width, Pool::alignment / sizeof(float));
-  const size_t units = (columns + column_unit - 1) / column_unit;
-  // Each thread reads all of whichever side is not split, so that should be the smaller.
-  const bool by_rows = overlap == Product::Overlap::none && (rows > columns || units < threads);
-  const size_t tasks = tasks_for(work, threads);
-  const size_t down = by_rows ? std::min(rows, tasks) : 1,
-               across = by_rows ? 1 : std::min(units, tasks);
-  run_tasks(across * down, threads, [&](size_t task) {
-    const size_t row = task / across, column = task % across;
-    const auto edge = [&](size_t part) {
-      return std::min(columns, units * part / across * column_unit);
-    };
-    const Window window{rows * row / down, rows * (row + 1) / down, edge(column), edge(column + 1)};
-    kernels().multiply(product, window, scratch());
-  });
+  size_t unit_ = std::max(kernels().panel_width, Pool::alignment / sizeof(float));
+  size_t units_ = (columns_ + unit_ - 1) / unit_;
+  bool by_rows_;
+  size_t count_;
+};
+
+void multiply(const Gemm& product, Product::Overlap overlap) {
+  const size_t threads =
+      overlap == Product::Overlap::partial ? 1 : threads_for(work_of(product.rows, product.right));
+  if (threads == 1) {
+    return kernels().multiply(product, {0, product.rows, 0, product.right.columns}, scratch());
+  }
+  const Windows windows(product, overlap, threads);
+  run_tasks(windows.size(), threads,
+            [&](size_t task) { kernels().multiply(product, windows[task], scratch()); });
+}
+
+bool is_narrow(const Product::Group& group) {
+  return group.storage != Storage::plain || group.precision != Precision::float32;
+}
+
+// Calls run(product, group) for each group that has a result.
+void for_each_group(const Product& command, auto run) {
+  const float* const* left = command.left.data();
+  const float* const* right_rows = command.right_rows.data();
+  size_t first_row = 0;
+  for (const Product::Group& group : command.groups) {
+    const bool outer_products = group.right.layout == Matrix::scattered;
+    if (group.rows > 0 && group.right.columns > 0) {
+      Gemm product{left,        outer_products,          group.rows,
+                   group.right, &command.out[first_row], &command.addend[first_row]};
+      if (outer_products) product.right.rows = right_rows;
+      run(product, group);
+    }
+    left += outer_products ? group.right.inner : group.rows;
+    right_rows += outer_products ? group.right.inner : 0;
+    first_row += group.rows;
+  }
 }
 
 }  // namespace
 
 void Processor::submit(const Product& command) {
-  const float* const* left = command.left.data();
-  const float* const* right_rows = command.right_rows.data();
-  size_t first_row = 0;
-  for (const Product::Group& group : command.groups) {
-    Matrix right = group.right;
-    const bool outer_products = right.layout == Matrix::scattered;
-    const bool narrow = group.storage != Storage::plain || group.precision != Precision::float32;
+  for_each_group(command, [](Gemm& product, const Product::Group& group) {
+    if (is_narrow(group)) return multiply_narrow(product, group);
+    Matrix& right = product.right;
     std::shared_ptr<const Block> packed;
-    if (!narrow && group.packed && !multiplies_by_dots(right, group.rows)) {
+    if (group.packed && !multiplies_by_dots(right, group.rows)) {
       packed = packed_copy(*group.packed, right, !multiplies_in_place(right, group.rows));
     }
     if (packed) right = {Matrix::packed, right.inner, right.columns, packed->data<float>()};
-    if (outer_products) right.rows = right_rows;
-    if (group.rows > 0 && right.columns > 0) {
-      const Gemm product{left,  outer_products,          group.rows,
-                         right, &command.out[first_row], &command.addend[first_row]};
-      narrow ? multiply_narrow(product, group) : multiply(product, group.overlap);
-    }
-    left += outer_products ? right.inner : group.rows;
-    right_rows += outer_products ? right.inner : 0;
-    first_row += group.rows;
+    multiply(product, group.overlap);
+  });
+}
+
+Ticket Processor::start(const Product& command, Ticket earlier) {
+  size_t work = 0;
+  for (const Product::Group& group : command.groups) work += work_of(group.rows, group.right);
+  const size_t threads = std::max<size_t>(threads_for(work), has_ended(earlier) ? 1 : 2);
+  if (threads == 1 || std::ranges::any_of(command.groups, is_narrow)) {
+    finish_tasks(earlier);
+    return submit(command), 0;
   }
+  const auto kept = std::make_shared<const Product>(command);
+  Ticket last = earlier;
+  try {
+    for_each_group(*kept, [&](const Gemm& product, const Product::Group& group) {
+      const Windows windows(product, group.overlap, threads);
+      last = start_tasks(windows.size(), threads, [kept, product, windows](size_t task) {
+        kernels().multiply(product, windows[task], scratch());
+      });
+    });
+  } catch (...) {
+    finish_tasks(last);
+    throw;
+  }
+  return last;
 }
 
 }  // namespace plait

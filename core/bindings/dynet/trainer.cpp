@@ -179,7 +179,8 @@ struct Names {
 };
 
 void count(nb::handle owner, nb::handle name) {
-  nb::setattr(owner, name, nb::int_(nb::cast<uint64_t>(nb::getattr(owner, name)) + 1));
+  const nb::object attributes = checked(PyObject_GenericGetDict(owner.ptr(), nullptr));
+  attributes[name] = nb::int_(nb::cast<uint64_t>(attributes[name]) + 1);
 }
 
 // Gives None, or else a parameter whose gradient is not finite. Then no weight has changed, and the
