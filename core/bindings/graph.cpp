@@ -52,7 +52,7 @@ Ref Graph::add_parameter(nb::handle owner, const std::shared_ptr<Weights>& weigh
   return leaf;
 }
 
-void Graph::drop_handle(const Place& place) noexcept try {
+void Graph::take_and_drop_handle(const Place& place) noexcept try {
   if (try_to_take()) {
     if (evaluator_ && is_uncut(place)) evaluator_->drop_handle(find(place).node);
     user_.store(0, std::memory_order_release);
@@ -200,6 +200,7 @@ bool Graph::restart() {
   cuts_at_restart_ = ++cut_count_;
   evaluator_->restart();
   latest_losses.clear();
+  serial = ++serials_;
   forget_recent();
   std::ranges::move(parameters_, std::back_inserter(dropped));
   parameters_.clear();

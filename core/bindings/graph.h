@@ -50,9 +50,9 @@ class Graph {
   }
   nb::handle parameter_at(uint32_t source) const { return parameters_[source]; }
   Evaluator& evaluator() { return *evaluator_; }
-  // Counts a new tensor of the user's, and gives its place.
-  Place add_handle(Ref ref) {
-    ++tape_[ref.node].handles;
+  // Counts new tensors of the user's, and gives their place.
+  Place add_handle(Ref ref, size_t count = 1) {
+    tape_[ref.node].handles += uint32_t(count);
     if (ref.node >= origins_.size()) return {ref, cut_count_};
     return {{{origins_[ref.node].node, ref.offset}, ref.type}, origins_[ref.node].cuts};
   }
@@ -84,7 +84,15 @@ class Graph {
   Evaluator::Counts counts();
 
   // A tensor has died. Any thread may say so at any time.
-  void drop_handle(const Place& place) noexcept;
+  void drop_handle(const Place& place) noexcept {
+#ifndef Py_GIL_DISABLED
+    // The GIL keeps other threads from taking the graph meanwhile.
+    if (user_.load(std::memory_order_acquire) == 0 && evaluator_ && place.cuts == cut_count_) {
+      return evaluator_->drop_handle(place.ref.node);
+    }
+#endif
+    take_and_drop_handle(place);
+  }
 
   // What to do instead of combining its tensors with another graph's, if not the usual advice.
   std::string advice_on_mixing;
@@ -93,6 +101,9 @@ class Graph {
   // other with each operation's result.
   nb::object before_computing;
   nb::object after_recording;
+
+  // No other graph has this number, and a graph gets a new one when it restarts.
+  uint64_t serial = ++serials_;
 
   // For DyNet's API: which of its thread's graphs this is, and what each user of it last went
   // backward from. The list needs a Use.
@@ -145,6 +156,7 @@ class Graph {
                                       bool by_rows);
   [[gnu::noinline]] Ref find_older(const Place& place) const;
   [[gnu::noinline]] void wait_for_turn();
+  [[gnu::noinline]] void take_and_drop_handle(const Place& place) noexcept;
   [[noreturn]] void refuse_closed();
   void forget_recent() { ++recent_epoch_; }
   void start_over();
@@ -153,6 +165,8 @@ class Graph {
   void with_value(const Place& place, auto use_value);
   std::shared_ptr<Array> copy_out(Ref ref, Device& target) const;
   void reclaim(std::unique_ptr<Compaction>& compaction);
+
+  static inline std::atomic<uint64_t> serials_{0};
 
   Tape tape_;
   std::optional<Evaluator> evaluator_;

@@ -16,11 +16,24 @@ constexpr unsigned class_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE;
 
 Handle& self_of(PyObject* self) { return *reinterpret_cast<Handle*>(self); }
 
-void deallocate(PyObject* self) {
+// The memory of a few light handles, since most die just before the next is made. It needs the GIL.
+#if defined(Py_GIL_DISABLED) || defined(__SANITIZE_ADDRESS__)
+constexpr size_t most_spare = 0;
+#else
+constexpr size_t most_spare = 256;
+#endif
+PyObject* spare[most_spare + 1];
+size_t spare_count = 0;
+
+[[gnu::flatten]] void deallocate(PyObject* self) {
   if (const auto* place = self_of(self).in_graph()) place->graph->drop_handle(*place);
   std::destroy_at(&self_of(self).target);
   PyTypeObject* type = Py_TYPE(self);
-  type->tp_free(self);
+  if (type->tp_dealloc == deallocate && spare_count < most_spare) {
+    spare[spare_count++] = self;
+  } else {
+    type->tp_free(self);
+  }
   Py_DECREF(type);
 }
 
@@ -50,6 +63,10 @@ nb::object is_parameter(const Handle& handle) {
 
 nb::object graph(const Handle& handle) {
   return handle.in_graph() ? handle.in_graph()->owner : nb::none();
+}
+
+nb::object graph_serial(const Handle& handle) {
+  return nb::int_(handle.in_graph() ? handle.in_graph()->graph->serial : 0);
 }
 
 nb::object place(const Handle& handle) {
@@ -83,6 +100,7 @@ PyGetSetDef attributes[] = {{"_shape", getter<shape>},
                             {"_dtype", getter<dtype>},
                             {"_device", getter<device>},
                             {"_graph", getter<graph>},
+                            {"_graph_serial", getter<graph_serial>},
                             {"_place", getter<place>},
                             {"_is_parameter", getter<is_parameter>},
                             {"_needs_gradient", getter<needs_gradient>},
@@ -113,11 +131,10 @@ PyTypeObject* Handle::checked_class(nb::handle candidate) {
   return type;
 }
 
-nb::object Handle::make(PyTypeObject* type, Target target) {
-  const bool light = type->tp_dealloc == deallocate;
-  nb::object object = checked(light ? PyObject_New(PyObject, type) : type->tp_alloc(type, 0));
-  std::construct_at(&self_of(object.ptr()).target, std::move(target));
-  return object;
+nb::object Handle::allocate(PyTypeObject* type) {
+  if (type->tp_dealloc != deallocate) return checked(type->tp_alloc(type, 0));
+  return checked(spare_count > 0 ? PyObject_Init(spare[--spare_count], type)
+                                 : PyObject_New(PyObject, type));
 }
 
 const Handle::Constant& Handle::constant() const {

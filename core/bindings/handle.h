@@ -22,7 +22,14 @@ struct Handle {
   static PyTypeObject* checked_class(nb::handle candidate);
   static Handle* or_null(nb::handle object);
 
-  static nb::object make(PyTypeObject* type, Target target);
+  // `target` is any of the kinds of Target.
+  static nb::object make(PyTypeObject* type, auto target) {
+    nb::object object = allocate(type);
+    std::construct_at(&reinterpret_cast<Handle*>(object.ptr())->target, std::move(target));
+    return object;
+  }
+  // Its target is left to be constructed.
+  static nb::object allocate(PyTypeObject* type);
 
   const InGraph* in_graph() const { return std::get_if<InGraph>(&target); }
   const Constant& constant() const;

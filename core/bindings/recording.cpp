@@ -29,46 +29,53 @@ Ref literal(Tape& tape, PyObject* number) {
   return tape.literal(value);
 }
 
-// A call whose arguments are all tensors or numbers.
+[[noreturn, gnu::noinline]] void refuse_mixing(Graph& graph, Graph& other) {
+  // A closed graph has a more telling complaint.
+  for (Graph* either : {&graph, &other}) Graph::Use use(*either);
+  const std::string& advice = graph.advice_on_mixing;
+  fail(Fault::state, "expected tensors of one graph, got tensors of two; ",
+       advice.empty() ? "plait.tensor(x) makes a constant that any graph can use" : advice);
+}
+
+// A call of an operation. With a fixed number of arguments, its loops unroll.
+template <size_t count>
 class Call {
  public:
-  Call(const Operation& operation, std::span<PyObject* const> arguments,
+  Call(const Operation& operation, std::span<PyObject* const, count> arguments,
        std::span<const int64_t> attributes)
       : operation_(operation), arguments_(arguments), attributes_(attributes) {}
 
-  [[gnu::flatten]] nb::object run() const {
-    if (const Handle::InGraph* place = operands_graph())
-      return record_in(place->owner, *place->graph);
+  // Null unless each argument is a tensor, or a number at a position from `first_number` on.
+  [[gnu::flatten, gnu::noinline]] nb::object run(size_t first_number) {
+    if constexpr (count == std::dynamic_extent) handles_.resize(arguments_.size());
+    const Handle::InGraph *place = nullptr, *stranger = nullptr;
+#pragma GCC unroll 3
+    for (size_t at = 0, end = arguments_.size(); at < end; ++at) {
+      if (!is_tensor(operation_, arguments_[at])) {
+        if (at < first_number || !is_number(arguments_[at])) return {};
+        handles_[at] = nullptr;
+        continue;
+      }
+      handles_[at] = reinterpret_cast<const Handle*>(arguments_[at]);
+      if (const Handle::InGraph* own = handles_[at]->in_graph()) {
+        if (!place) place = own;
+        if (place->graph != own->graph) stranger = own;
+      }
+    }
+    if (stranger) refuse_mixing(*place->graph, *stranger->graph);
+    if (place) return record_in(place->owner, *place->graph);
     const nb::object owner = operation_.frontend->current_graph();
     return owner ? record_in(owner, nb::cast<Graph&>(owner)) : run_at_once();
   }
 
  private:
-  const Handle* handle_in(PyObject* argument) const {
-    return is_tensor(operation_, argument) ? reinterpret_cast<const Handle*>(argument) : nullptr;
-  }
+  template <class T>
+  using List = std::conditional_t<count == std::dynamic_extent, SmallVector<T, 64>,
+                                  std::array<T, count == std::dynamic_extent ? 1 : count>>;
 
-  const Handle::InGraph* operands_graph() const {
-    const Handle::InGraph* first = nullptr;
-    for (PyObject* argument : arguments_) {
-      const Handle* handle = handle_in(argument);
-      const Handle::InGraph* place = handle ? handle->in_graph() : nullptr;
-      if (!place) continue;
-      if (first && first->graph != place->graph) {
-        // A closed graph has a more telling complaint.
-        for (const auto* either : {first, place}) Graph::Use use(*either->graph);
-        const std::string& advice = first->graph->advice_on_mixing;
-        fail(Fault::state, "expected tensors of one graph, got tensors of two; ",
-             advice.empty() ? "plait.tensor(x) makes a constant that any graph can use" : advice);
-      }
-      first = place;
-    }
-    return first;
-  }
-
-  Ref operand(Graph& graph, PyObject* argument, size_t slot) const {
-    const Handle* handle = handle_in(argument);
-    if (!handle) return literal(graph.tape(), argument);
+  Ref operand(Graph& graph, size_t at, size_t slot) const {
+    const Handle* handle = handles_[at];
+    if (!handle) return literal(graph.tape(), arguments_[at]);
     const bool is_parameter = std::holds_alternative<Handle::Parameter>(handle->target);
     return handle->operand_in(
         graph, is_parameter && slot == 0 && operation_.primitive->reads_rows(attributes_));
@@ -82,19 +89,19 @@ class Call {
 
   Results record(Graph& graph) const {
     const Timed timed(Timed::recording);
-    const size_t count = arguments_.size();
-    std::array<Ref, 4> few;
-    std::vector<Ref> many(count > few.size() ? count : 0);
-    const std::span<Ref> operands(count > few.size() ? many.data() : few.data(), count);
+    List<Ref> operands;
+    if constexpr (count == std::dynamic_extent) operands.resize(arguments_.size());
+    const bool swapped = operation_.swapped && arguments_.size() >= 2;
     Graph::Use use(graph);
-    for (size_t at = 0; at < count; ++at) {
-      const size_t slot = operation_.swapped && count >= 2 && at < 2 ? 1 - at : at;
-      operands[slot] = operand(graph, arguments_[at], slot);
+#pragma GCC unroll 3
+    for (size_t at = 0, end = arguments_.size(); at < end; ++at) {
+      operands[at] = operand(graph, at, swapped && at < 2 ? 1 - at : at);
     }
+    if (swapped) std::swap(operands[0], operands[1]);
     const Tape::Recorded recorded =
-        graph.tape().record(operation_.primitive, attributes_, operands);
-    for (size_t part = 1; part < recorded.parts; ++part) graph.add_handle(recorded.first);
-    return {graph.add_handle(recorded.first), recorded.parts, graph.after_recording};
+        graph.tape().record(operation_.primitive, attributes_, std::span<Ref, count>(operands));
+    return {graph.add_handle(recorded.first, recorded.parts), recorded.parts,
+            graph.after_recording};
   }
 
   // One tensor, or a tuple of them, from target_for(place).
@@ -137,12 +144,24 @@ class Call {
   }
 
   const Operation& operation_;
-  std::span<PyObject* const> arguments_;
+  std::span<PyObject* const, count> arguments_;
   std::span<const int64_t> attributes_;
+  List<const Handle*> handles_;  // Null for a number.
 };
 
-[[gnu::always_inline]] inline bool is_operand(const Operation& operation, PyObject* argument,
-                                              bool may_be_number) {
+// Null unless the arguments are operands as they are.
+nb::object record_operands(const Operation& operation, std::span<PyObject* const> arguments,
+                           std::span<const int64_t> attributes, size_t first_number = 1) {
+  if (!operation.numbers) first_number = SIZE_MAX;
+  const auto run = [&](auto listed) {
+    return Call(operation, listed, attributes).run(first_number);
+  };
+  if (arguments.size() == 1) return run(arguments.first<1>());
+  if (arguments.size() == 2) return run(arguments.first<2>());
+  return arguments.size() == 3 ? run(arguments.first<3>()) : run(arguments);
+}
+
+bool is_operand(const Operation& operation, PyObject* argument, bool may_be_number) {
   return is_tensor(operation, argument) || (may_be_number && is_number(argument));
 }
 
@@ -160,7 +179,7 @@ class Call {
       fail(Fault::type, "expected a tensor, got ", Py_TYPE(arguments[at])->tp_name);
     }
   }
-  return Call(operation, coerced, attributes).run();
+  return record_operands(operation, coerced, attributes, 0);
 }
 
 }  // namespace
@@ -180,12 +199,8 @@ nb::object Operation::record(std::span<PyObject* const> arguments,
   try {
     if (!frontend->tensor_class)
       fail(Fault::state, "expected a frontend that has a class of tensors");
-    for (size_t at = 0; at < arguments.size(); ++at) {
-      if (is_operand(*this, arguments[at], numbers && at > 0)) continue;
-      return otherwise ? call_python(otherwise, arguments)
-                       : record_coerced(*this, arguments, given);
-    }
-    return Call(*this, arguments, given).run();
+    if (nb::object result = record_operands(*this, arguments, given)) return result;
+    return otherwise ? call_python(otherwise, arguments) : record_coerced(*this, arguments, given);
   } catch (const Error& error) {
     if (!otherwise || error.fault != Fault::type) throw error.in(name);
   }
@@ -194,11 +209,8 @@ nb::object Operation::record(std::span<PyObject* const> arguments,
 }
 
 nb::object Operation::try_record(std::span<PyObject* const> arguments) const {
-  for (size_t at = 0; at < arguments.size(); ++at) {
-    if (!is_operand(*this, arguments[at], numbers && at > 0)) return {};
-  }
   try {
-    return Call(*this, arguments, attributes).run();
+    return record_operands(*this, arguments, attributes);
   } catch (const Error&) {
     return {};
   }

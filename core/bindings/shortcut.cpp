@@ -29,11 +29,8 @@ bool are_one_batch(std::span<PyObject* const> arguments) {
   return true;
 }
 
-nb::object try_arguments(const Shortcut& shortcut, std::span<PyObject* const> arguments) {
-  if (shortcut.one_batch && !are_one_batch(arguments)) return {};
-  if (shortcut.arity != 0 && arguments.size() != shortcut.arity) return {};
-  if (shortcut.first_class && !shortcut.first_class.is(nb::handle(arguments[0]).type())) return {};
-  if (shortcut.picks.empty()) return shortcut.operation.try_record(arguments);
+[[gnu::noinline]] nb::object try_picks(const Shortcut& shortcut,
+                                       std::span<PyObject* const> arguments) {
   std::array<nb::object, Shortcut::most_picks> attributes;
   std::array<PyObject*, Shortcut::most_picks> operands;
   size_t count = 0;
@@ -45,6 +42,28 @@ nb::object try_arguments(const Shortcut& shortcut, std::span<PyObject* const> ar
   return shortcut.operation.try_record({operands.data(), count});
 }
 
+[[gnu::always_inline]] inline nb::object try_arguments(const Shortcut& shortcut,
+                                                       std::span<PyObject* const> arguments) {
+  if (shortcut.one_batch && !are_one_batch(arguments)) return {};
+  if (shortcut.arity != 0 && arguments.size() != shortcut.arity) return {};
+  if (shortcut.first_class && !shortcut.first_class.is(nb::handle(arguments[0]).type())) return {};
+  return shortcut.picks.empty() ? shortcut.operation.try_record(arguments)
+                                : try_picks(shortcut, arguments);
+}
+
+// It holds the items itself, since another thread could change the list.
+[[gnu::noinline]] nb::object try_list(const Shortcut& shortcut, nb::handle list) {
+  static_assert(sizeof(nb::object) == sizeof(PyObject*));
+  SmallVector<nb::object, 64> items;
+  {
+    const nb::ft_object_guard guard(list);
+    for (Py_ssize_t at = 0; at < PyList_GET_SIZE(list.ptr()); ++at) {
+      items.push_back(nb::borrow(PyList_GET_ITEM(list.ptr(), at)));
+    }
+  }
+  return try_arguments(shortcut, {reinterpret_cast<PyObject**>(items.data()), items.size()});
+}
+
 nb::object try_call(const Shortcut& shortcut, std::span<PyObject* const> arguments) {
   if (shortcut.native) {
     if (arguments.size() != 1) return {};
@@ -53,10 +72,7 @@ nb::object try_call(const Shortcut& shortcut, std::span<PyObject* const> argumen
   }
   if (!shortcut.takes_list) return try_arguments(shortcut, arguments);
   if (arguments.size() != 1 || !PyList_CheckExact(arguments[0])) return {};
-  // A copy, since another thread could change the list.
-  const nb::object items = checked(PyList_AsTuple(arguments[0]));
-  return try_arguments(shortcut,
-                       {&PyTuple_GET_ITEM(items.ptr(), 0), size_t(PyTuple_GET_SIZE(items.ptr()))});
+  return try_list(shortcut, arguments[0]);
 }
 
 PyObject* call_shortcut(PyObject* self, PyObject* const* given, size_t count, PyObject* keywords) {

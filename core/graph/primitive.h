@@ -37,6 +37,9 @@ struct Signature {
   const Shape& shape(size_t slot) const { return operands[slot]->shape; }
   size_t size(size_t slot) const { return operands[slot]->size; }
   bool is_shared(size_t slot) const { return shared[slot] != not_shared; }
+  bool gives_shared() const {
+    return pure && std::ranges::find(shared, not_shared) == shared.end();
+  }
   // Whether some shared operand is computed from parameters, and is not one itself.
   bool shares_computed_operand() const {
     return std::ranges::any_of(shared, [](SharedId id) { return id < first_parameter_id; });
@@ -95,6 +98,7 @@ struct Signature {
   const Type* result = nullptr;
   const BatchClass* batch_class = nullptr;
   size_t bytes = 0;
+  bool is_ordinary = false;  // Recording it just adds a node: no check, view, copy or sharing.
   mutable NodeId only_node = no_node;  // If all operands are shared, one node serves the graph.
 
   // What the passes have made of it so far, when they combined it with another.

@@ -53,18 +53,17 @@ class Signatures {
     uint64_t operands[most_operands] = {UINT64_MAX, UINT64_MAX, UINT64_MAX};
     int64_t attributes[most_attributes] = {};
   };
-  // Where the key's signature is kept. It is null unless the key was seen lately.
-  [[gnu::always_inline]] Signature*& recent(const ShortKey& key) {
+  // Null unless the key was seen lately.
+  [[gnu::always_inline]] Signature* find_recent(const ShortKey& key) const {
     const auto& [primitive, x, a] = key;
-    const uint64_t mixed =
-        primitive + x[0] + std::rotl(x[1], 11) + std::rotl(x[2], 22) + (a[0] << 7);
-    Recent& entry = recent_[(mixed * 0x9e3779b97f4a7c15) >> 57];
-    const ShortKey& known = entry.key;
+    const auto& [known, signature] = recent_[recent_place(key)];
     const uint64_t differences = (known.primitive ^ primitive) | (known.operands[0] ^ x[0]) |
                                  (known.operands[1] ^ x[1]) | (known.operands[2] ^ x[2]) |
                                  (known.attributes[0] ^ a[0]) | (known.attributes[1] ^ a[1]);
-    if (differences != 0) entry = {key, nullptr};
-    return entry.signature;
+    return differences == 0 ? signature : nullptr;
+  }
+  void add_recent(const ShortKey& key, Signature& signature) {
+    recent_[recent_place(key)] = {key, &signature};
   }
 
   // Runs the primitive's shape rule, which may throw.
@@ -100,6 +99,13 @@ class Signatures {
       if (a[i] != b[i]) return false;
     }
     return true;
+  }
+
+  [[gnu::always_inline]] static size_t recent_place(const ShortKey& key) {
+    const auto& [primitive, x, a] = key;
+    const uint64_t mixed =
+        primitive + x[0] + std::rotl(x[1], 11) + std::rotl(x[2], 22) + (a[0] << 7);
+    return (mixed * 0x9e3779b97f4a7c15) >> 57;
   }
 
   const BatchClass* batch_class_of(const Signature& signature);

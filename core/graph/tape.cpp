@@ -88,10 +88,30 @@ Ref Tape::parameter(const std::shared_ptr<Weights>& weights, bool by_rows) {
                      });
 }
 
-[[gnu::flatten]] Tape::Recorded Tape::record(const std::shared_ptr<const Primitive>& primitive,
-                                             std::span<const int64_t> attributes,
-                                             std::span<Ref> operands) {
-  Signature& signature = recent_signature_for(primitive, attributes, operands);
+Tape::Recorded Tape::record(const std::shared_ptr<const Primitive>& primitive,
+                            std::span<const int64_t> attributes, std::span<Ref> operands) {
+  if (operands.size() == 1) return record(primitive, attributes, operands.first<1>());
+  if (operands.size() == 2) return record(primitive, attributes, operands.first<2>());
+  if (operands.size() == 3) return record(primitive, attributes, operands.first<3>());
+  return record_with(signature_for(primitive, attributes, operands), operands);
+}
+
+Tape::Recorded Tape::record_new(Signatures::ShortKey key,
+                                const std::shared_ptr<const Primitive>& primitive,
+                                std::span<const int64_t> attributes, std::span<Ref> operands) {
+  Signature& signature = signature_for(primitive, attributes, operands);
+  // Operands that had to be converted must be so each time.
+  bool converted = false;
+  for (size_t slot = 0; slot < operands.size(); ++slot) {
+    converted |= Signatures::Key::word(signature, slot) != key.operands[slot];
+  }
+  if (!converted) signatures.add_recent(key, signature);
+  signature.is_ordinary = !signature.indices && !signature.view && !signature.mixed_devices &&
+                          signature.device == &device && !signature.gives_shared();
+  return record_with(signature, operands);
+}
+
+[[gnu::flatten]] Tape::Recorded Tape::record_with(Signature& signature, std::span<Ref> operands) {
   // Indices that are given as inputs are checked now, so that the traceback shows the line.
   if (signature.indices && nodes_[operands[1].node].is_input()) {
     check_indices({reinterpret_cast<const int64_t*>(read(operands[1])), signature.size(1)},
@@ -103,39 +123,16 @@ Ref Tape::parameter(const std::shared_ptr<Weights>& weights, bool by_rows) {
   if (signature.mixed_devices || signature.device != &device) [[unlikely]] {
     if (places_operations) return record_placed(signature, operands);
   }
-  const NodeId node =
-      signature.only_node != no_node ? signature.only_node : add_node(signature, operands);
-  return {{Operand::start_of(node), signature.result}, signature.parts};
-}
-
-inline Signature& Tape::recent_signature_for(const std::shared_ptr<const Primitive>& primitive,
-                                             std::span<const int64_t> attributes,
-                                             std::span<Ref> operands) {
-  using Key = Signatures::ShortKey;
-  if (operands.size() > Key::most_operands || attributes.size() > Key::most_attributes) {
-    return signature_for(primitive, attributes, operands);
-  }
-  Key key{reinterpret_cast<uintptr_t>(primitive.get()) + attributes.size()};
-  for (size_t slot = 0; slot < Key::most_operands; ++slot) {
-    if (slot < operands.size()) key.operands[slot] = key_word(operands[slot]);
-  }
-  for (size_t at = 0; at < Key::most_attributes; ++at) {
-    if (at < attributes.size()) key.attributes[at] = attributes[at];
-  }
-  if (Signature* known = signatures.recent(key)) return *known;
-  Signature& signature = signature_for(primitive, attributes, operands);
-  // Operands that had to be converted must be so each time.
-  bool converted = false;
-  for (size_t slot = 0; slot < operands.size(); ++slot)
-    converted |= key_word(operands[slot]) != key.operands[slot];
-  if (!converted) signatures.recent(key) = &signature;
-  return signature;
+  return {{Operand::start_of(add_or_share(signature, operands)), signature.result},
+          signature.parts};
 }
 
 Signature& Tape::signature_for(const std::shared_ptr<const Primitive>& primitive,
                                std::span<const int64_t> attributes, std::span<Ref> operands) {
   if (key_words_.size() < operands.size()) key_words_.resize(operands.size());
-  for (size_t slot = 0; slot < operands.size(); ++slot) key_words_[slot] = key_word(operands[slot]);
+  for (size_t slot = 0; slot < operands.size(); ++slot) {
+    key_words_[slot] = key_word(nodes_[operands[slot].node], operands[slot]);
+  }
   const Signatures::Key key{primitive.get(), attributes, {key_words_.data(), operands.size()}};
   if (Signature* known = signatures.find(key)) return *known;
 
@@ -181,31 +178,18 @@ std::optional<Ref> Tape::view(const Signature& signature, std::span<Ref> operand
   return Ref{{whole.node, uint32_t(whole.offset + offset)}, type};
 }
 
-NodeId Tape::add_node(Signature& signature, std::span<const Ref> operands) {
-  reserve();
-  Operand* stored = operands_.allocate(operands.size());
-  const auto id = NodeId(nodes_.size());
-  Node& node = nodes_.append({});
-  node.signature = &signature;
-  node.operands = stored;
-  node.size = uint32_t(signature.parts * signature.result->size);
-  bool needs_gradient = false, shared = signature.pure;
-  for (size_t slot = 0; slot < operands.size(); ++slot) {
-    Node& input = nodes_[operands[slot].node];
-    stored[slot] = operands[slot];
-    needs_gradient |= input.needs_gradient;
-    shared &= signature.is_shared(slot);
-    ++input.uses;
-  }
-  node.needs_gradient = needs_gradient && signature.differentiable;
-  if (shared) share(node, id, signature);
-  work_ += signature.work + 256;
+NodeId Tape::add_or_share(Signature& signature, std::span<Ref> operands) {
+  if (signature.only_node != no_node) return signature.only_node;
+  const NodeId id =
+      add_node(signature, operands, [&](size_t slot) { return &nodes_[operands[slot].node]; });
+  if (signature.gives_shared()) share(id, signature);
   return id;
 }
 
 // Each user of a shared node needs a signature of its own. A long chain of work on parameters
 // alone would make one for every node, so sharing stops at some depth.
-void Tape::share(Node& node, NodeId id, Signature& signature) {
+void Tape::share(NodeId id, Signature& signature) {
+  Node& node = nodes_[id];
   constexpr uint8_t deepest = 12;
   uint8_t depth = 0;
   for (Operand input : node.inputs()) depth = std::max(depth, nodes_[input.node].shared_depth);

@@ -55,6 +55,31 @@ class Tape {
   // Adds an operation, or throws and leaves the tape fit for use.
   Recorded record(const std::shared_ptr<const Primitive>& primitive,
                   std::span<const int64_t> attributes, std::span<Ref> operands);
+  // The same, with the common case unrolled for a fixed number of operands.
+  template <size_t count>
+    requires(count <= Signatures::ShortKey::most_operands)
+  [[gnu::always_inline]] Recorded record(const std::shared_ptr<const Primitive>& primitive,
+                                         std::span<const int64_t> attributes,
+                                         std::span<Ref, count> operands) {
+    using Key = Signatures::ShortKey;
+    if (attributes.size() > Key::most_attributes) {
+      return record_with(signature_for(primitive, attributes, operands), operands);
+    }
+    Key key{reinterpret_cast<uintptr_t>(primitive.get()) + attributes.size()};
+    if (attributes.size() > 0) key.attributes[0] = attributes[0];
+    if (attributes.size() > 1) key.attributes[1] = attributes[1];
+    std::array<Node*, count> inputs;
+#pragma GCC unroll 3
+    for (size_t slot = 0; slot < count; ++slot) {
+      inputs[slot] = &nodes_[operands[slot].node];
+      key.operands[slot] = key_word(*inputs[slot], operands[slot]);
+    }
+    Signature* signature = signatures.find_recent(key);
+    if (!signature) return record_new(key, primitive, attributes, operands);
+    if (!signature->is_ordinary) return record_with(*signature, operands);
+    const NodeId node = add_node(*signature, operands, [&](size_t slot) { return inputs[slot]; });
+    return {{Operand::start_of(node), signature->result}, signature->parts};
+  }
 
   // Gives the parameters' leaves their values, from the one snapshot that this tape reads.
   void bind_weights();
@@ -123,13 +148,15 @@ class Tape {
   void index_source(uint32_t index);
   Ref source_leaf(const void* storage, Node::Kind kind, bool needs_gradient, const Type& type,
                   auto make_source);
-  uint64_t key_word(const Ref& operand) const {
-    const Node& node = nodes_[operand.node];
+  static uint64_t key_word(const Node& node, const Ref& operand) {
     const bool shared = node.is_shared() && node.size == operand.type->size;
     return Signatures::Key::word(*operand.type, shared ? node.shared_id(operand.node) : not_shared);
   }
-  Signature& recent_signature_for(const std::shared_ptr<const Primitive>& primitive,
-                                  std::span<const int64_t> attributes, std::span<Ref> operands);
+  [[gnu::noinline]] Recorded record_new(Signatures::ShortKey key,
+                                        const std::shared_ptr<const Primitive>& primitive,
+                                        std::span<const int64_t> attributes,
+                                        std::span<Ref> operands);
+  [[gnu::noinline]] Recorded record_with(Signature& signature, std::span<Ref> operands);
   [[gnu::noinline]] Signature& signature_for(const std::shared_ptr<const Primitive>& primitive,
                                              std::span<const int64_t> attributes,
                                              std::span<Ref> operands);
@@ -138,8 +165,27 @@ class Tape {
   Device& choose_device(std::span<const Ref> operands) const;
   Ref move_to(Ref ref, Device& target);
   std::optional<Ref> view(const Signature& signature, std::span<Ref> operands);
-  [[gnu::noinline]] void share(Node& node, NodeId id, Signature& signature);
-  NodeId add_node(Signature& signature, std::span<const Ref> operands);
+  void share(NodeId id, Signature& signature);
+  NodeId add_or_share(Signature& signature, std::span<Ref> operands);
+
+  [[gnu::always_inline]] NodeId add_node(const Signature& signature, auto operands, auto input_at) {
+    reserve();
+    Operand* stored = operands_.allocate(operands.size());
+    bool needs_gradient = false;
+#pragma GCC unroll 3
+    for (size_t slot = 0, end = operands.size(); slot < end; ++slot) {
+      Node* input = input_at(slot);
+      stored[slot] = operands[slot];
+      needs_gradient |= input->needs_gradient;
+      ++input->uses;
+    }
+    work_ += signature.work + 256;
+    nodes_.append({.signature = &signature,
+                   .operands = stored,
+                   .size = uint32_t(signature.parts * signature.result->size),
+                   .needs_gradient = needs_gradient && signature.differentiable});
+    return NodeId(nodes_.size() - 1);
+  }
 
   std::shared_ptr<const Primitive> cast_;
   Paged<Node> nodes_;

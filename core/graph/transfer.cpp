@@ -132,8 +132,7 @@ Tape::Recorded Tape::record_placed(const Signature& given, std::span<Ref> operan
     return {operands[0], 1};
   }
   Signature& signature = signature_for(given.primitive, given.attributes, operands);
-  const NodeId node =
-      signature.only_node != no_node ? signature.only_node : add_node(signature, operands);
+  const NodeId node = add_or_share(signature, operands);
   const Ref result{{node, 0}, signature.result};
   // A table may stay on the host while the rows that are read from it go to the graph's device.
   const bool host_rows = target.is_host() && nodes_[operands[0].node].kind == Node::Kind::table;

@@ -55,6 +55,26 @@ class LocalBuffer {
   T* data_ = few_;
 };
 
+// A growing array in one piece.
+template <class T>
+class Growing {
+ public:
+  T& operator[](size_t index) const { return buffer_[index]; }
+
+  // Gives it at least `count` entries. The new ones are zero.
+  void extend(size_t count) {
+    if (count <= capacity_) return;
+    const size_t capacity = std::max({count, capacity_ + capacity_ / 2, size_t{256}});
+    Buffer<T> larger(capacity);
+    std::fill(std::copy_n(buffer_.data(), capacity_, larger.data()), larger.data() + capacity, T{});
+    buffer_ = std::move(larger), capacity_ = capacity;
+  }
+
+ private:
+  Buffer<T> buffer_;
+  size_t capacity_ = 0;
+};
+
 // A growing array whose entries never move, and whose memory is proportional to its length.
 template <class T>
 class Paged {

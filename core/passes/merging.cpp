@@ -34,7 +34,7 @@ const Signature* merged_signature(Tape& tape, const Signature& first, const Sign
 //
 // Products of one input that lie further apart are left alone. They usually belong to different
 // layers, and one of them would lose the larger batch that it could have waited for.
-void absorb_neighbours(Rewrites& rewrites, NodeId id, NodeId end) {
+[[gnu::noinline]] void absorb_neighbours(Rewrites& rewrites, NodeId id, NodeId end) {
   Tape& tape = rewrites.tape;
   Node& node = tape[id];
   const Signature &first = *node.signature, *signature = &first;
@@ -75,12 +75,17 @@ void absorb_neighbours(Rewrites& rewrites, NodeId id, NodeId end) {
 }  // namespace
 
 void merge_products(Rewrites& rewrites, NodeRange range) {
+  NodeId previous = no_node;  // The last node that will run, if it is a product that could merge.
   for (NodeId id = range.first; id < range.end; ++id) {
     const Node& node = rewrites.tape[id];
     if (node.state != Node::State::pending) continue;
-    if (node.signature->only_varying_slot && node.signature->parts == 1) {
-      absorb_neighbours(rewrites, id, range.end);
+    const std::optional<size_t>& slot = node.signature->only_varying_slot;
+    if (slot && previous != no_node &&
+        rewrites.tape[previous].operands[*slot] == node.operands[*slot]) {
+      absorb_neighbours(rewrites, previous, range.end);
     }
+    const bool can_merge = slot && node.signature->parts == 1 && node.state == Node::State::pending;
+    previous = can_merge ? id : no_node;
   }
 }
 

@@ -21,14 +21,21 @@ Program::Program(Tape& traced, std::span<const Ref> outputs) {
     value_of[id] = uint32_t(inputs_.size());
     inputs_.push_back(id);
   }
+  for (NodeId id = 0; id < size; ++id) {
+    if (!needed[id] || traced[id].kind != Node::Kind::literal) continue;
+    value_of[id] = uint32_t(value_count());
+    literals_.push_back({DType::float32, traced[id].literal});
+  }
   const auto use = [&](Operand operand, const Type* type) -> Use {
     const Node& node = traced[operand.node];
+    const uint32_t value = value_of[operand.node];
     if (node.kind == Node::Kind::literal) {
-      return {Use::literal, 0, type->shape.rank() == 0, node.literal, *type};
+      literals_[value - inputs_.size()].dtype = type->dtype;  // Only its users know that.
+      return {value, 0, type->shape.rank() == 0, *type};
     }
     const Type* own =
         node.signature ? node.signature->result : traced.sources()[node.source].leaf.type;
-    return {value_of[operand.node], operand.offset, type == own, 0, *type};
+    return {value, operand.offset, type == own, *type};
   };
   for (NodeId id = 0; id < size; ++id) {
     const Signature* signature = traced[id].signature;
@@ -43,17 +50,28 @@ Program::Program(Tape& traced, std::span<const Ref> outputs) {
   rewrites.undo(0, [](Node&) {});
 }
 
+void Program::add_literals(Tape& tape, Ref* values) const {
+  values += inputs_.size();
+  for (const auto [dtype, bits] : literals_) *values++ = tape.literal(dtype, bits);
+}
+
 void Program::record(Tape& tape, Ref* values) const {
-  std::array<Ref, 24> few;
-  std::vector<Ref> many;
-  Ref* result = values + inputs_.size();
+  Ref* result = values + inputs_.size() + literals_.size();
   for (const Step& step : steps_) {
-    const size_t count = step.operands.size();
-    if (count > few.size()) many.resize(count);
-    const std::span<Ref> operands(count > few.size() ? many.data() : few.data(), count);
-    for (size_t slot = 0; slot < count; ++slot)
-      operands[slot] = resolve(tape, values, step.operands[slot]);
-    *result++ = tape.record(step.primitive, step.attributes, operands).first;
+    const auto record_with =
+        [&]<size_t count>(std::span<Ref, count> operands) __attribute__((always_inline)) {
+#pragma GCC unroll 3
+          for (size_t slot = 0, end = operands.size(); slot < end; ++slot) {
+            operands[slot] = resolve(tape, values, step.operands[slot]);
+          }
+          *result++ = tape.record(step.primitive, step.attributes, operands).first;
+        };
+    // Recurrent cells are mostly made of steps with three operands.
+    if (std::array<Ref, 3> three; step.operands.size() == three.size()) {
+      record_with(std::span(three));
+    } else {
+      record_with(std::span(LocalBuffer<Ref>(step.operands.size()).data(), step.operands.size()));
+    }
   }
 }
 

@@ -17,9 +17,11 @@ class Program {
   // The leaves of the traced tape that it reads, but for literals. The caller supplies each.
   const std::vector<NodeId>& inputs() const { return inputs_; }
   // How many values `record` needs room for.
-  size_t value_count() const { return inputs_.size() + steps_.size(); }
+  size_t value_count() const { return inputs_.size() + literals_.size() + steps_.size(); }
   size_t output_count() const { return outputs_.size(); }
 
+  // Adds its numbers to the tape, and to `values`. They serve any number of calls of `record`.
+  void add_literals(Tape& tape, Ref* values) const;
   // `values` starts with a tensor for each input, of the type that it was traced with.
   void record(Tape& tape, Ref* values) const;
   Ref output(Tape& tape, const Ref* values, size_t index) const {
@@ -27,14 +29,15 @@ class Program {
   }
 
  private:
-  // Part of an input or of a step's result, or else a literal.
+  struct Literal {
+    DType dtype;
+    int64_t bits;
+  };
+  // Part of an input, a literal or a step's result.
   struct Use {
-    static constexpr uint32_t literal = UINT32_MAX;
-
     uint32_t value;
     uint32_t offset;
-    bool has_own_type;  // Whether `type` is just that of the value or of the bare number.
-    int64_t bits;       // Of a literal.
+    bool has_own_type;  // Whether `type` is just that of the value.
     Type type;
   };
   struct Step {
@@ -44,14 +47,14 @@ class Program {
   };
 
   [[gnu::always_inline]] static Ref resolve(Tape& tape, const Ref* values, const Use& use) {
-    Ref ref =
-        use.value == Use::literal ? tape.literal(use.type.dtype, use.bits) : values[use.value];
+    Ref ref = values[use.value];
     ref.offset += use.offset;
     if (!use.has_own_type) ref.type = tape.signatures.intern(use.type.on(*ref.type->device));
     return ref;
   }
 
   std::vector<NodeId> inputs_;
+  std::vector<Literal> literals_;
   std::vector<Step> steps_;
   std::vector<Use> outputs_;
 };

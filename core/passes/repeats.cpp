@@ -6,6 +6,8 @@ namespace {
 
 // How many operations from the parameters and the literals a node may be, and still be compared.
 constexpr uint8_t deepest = 5, too_deep = deepest + 1;
+// Stands for the depth of a node that has been removed.
+constexpr uint8_t moved = too_deep + 1;
 
 class RepeatFinder {
  public:
@@ -18,41 +20,61 @@ class RepeatFinder {
 
   void visit(NodeId id) {
     Node& node = tape_[id];
-    uint8_t& depth = depths_[id - first_];
-    depth = too_deep;
-    if (node.state != Node::State::pending) return;
-    const uint8_t operands_depth = follow_operands(node);
-    if (operands_depth >= deepest || !is_removable(node) || !node.signature->pure) return;
-    depth = operands_depth + 1;
+    visited_ = id - first_;
+    uint8_t& depth = depths_[visited_];
+    if (node.state != Node::State::pending) {
+      depth = node.state == Node::State::removed ? moved : fixed_depth(node);
+      return;
+    }
+    uint8_t operands_depth = deepest_operand(node);
+    if (operands_depth == moved) operands_depth = follow_operands(node);
+    if (operands_depth >= deepest || !is_removable(node) || !node.signature->pure) {
+      depth = fixed_depth(node);
+    } else {
+      depth = remove_if_repeat(id, node) ? moved : operands_depth + 1;
+    }
+  }
 
+ private:
+  // Of a node that is not compared with others.
+  static uint8_t fixed_depth(const Node& node) {
+    return node.is_shared() || node.kind == Node::Kind::literal ? 0 : too_deep;
+  }
+
+  // A node before the range cannot have moved, since a tensor of it was held. One that is yet to be
+  // visited is a parameter of a merged product.
+  uint8_t depth_of(NodeId id) const {
+    return id - first_ < visited_ ? depths_[id - first_] : fixed_depth(tape_[id]);
+  }
+
+  uint8_t deepest_operand(const Node& node) const {
+    uint8_t depth = 0;
+    for (Operand operand : node.inputs()) depth = std::max(depth, depth_of(operand.node));
+    return depth;
+  }
+
+  // Points the node at the new places of operands that have moved. Gives the deepest one's depth.
+  uint8_t follow_operands(Node& node) {
+    rewrites_.replace(node, *node.signature, node.inputs());
+    for (Operand& operand : node.inputs()) {
+      while (depth_of(operand.node) == moved) {
+        const Operand to = tape_[operand.node].moved_to;
+        operand = {to.node, to.offset + operand.offset};
+      }
+    }
+    return deepest_operand(node);
+  }
+
+  bool remove_if_repeat(NodeId id, Node& node) {
     uint64_t hash = hash_step(0, reinterpret_cast<uintptr_t>(node.signature));
     for (Operand operand : node.inputs()) hash = hash_step(hash, identity(operand));
     const NodeId original =
         seen_.find(hash, [&](NodeId other) { return same(node, tape_[other]); });
-    if (original == HashIndex::absent) return seen_.insert(hash, id);
+    if (original == HashIndex::absent) return seen_.insert(hash, id), false;
     tape_[original].uses += node.uses;
     for (Operand operand : node.inputs()) --tape_[operand.node].uses;
     rewrites_.remove(node, {original, 0});
-  }
-
- private:
-  // Points the node at the new places of operands that have moved. Gives the deepest one's depth.
-  uint8_t follow_operands(Node& node) {
-    uint8_t depth = 0;
-    bool copied = false;
-    for (size_t slot = 0, count = node.inputs().size(); slot < count; ++slot) {
-      Operand operand = node.operands[slot];
-      const Node* input = &tape_[operand.node];
-      while (input->state == Node::State::removed) {
-        if (!std::exchange(copied, true)) rewrites_.replace(node, *node.signature, node.inputs());
-        operand = {input->moved_to.node, input->moved_to.offset + operand.offset};
-        node.operands[slot] = operand;
-        input = &tape_[operand.node];
-      }
-      if (input->is_shared() || input->kind == Node::Kind::literal) continue;
-      depth = std::max(depth, operand.node < first_ ? too_deep : depths_[operand.node - first_]);
-    }
-    return depth;
+    return true;
   }
 
   uint64_t identity(Operand operand) const {
@@ -71,6 +93,7 @@ class RepeatFinder {
   Rewrites& rewrites_;
   Tape& tape_;
   NodeId first_;
+  uint32_t visited_ = 0;
   LocalBuffer<uint8_t> depths_;
   HashIndex seen_;
 };

@@ -3,12 +3,10 @@
 namespace plait {
 
 void NodeList::restart() {
-  ids_.truncate(0);
+  first_mark_ += std::exchange(size_, 0);
+  if (first_mark_ > UINT32_MAX / 2) marks_ = {}, first_mark_ = 1;
   operand_count_ = 0;
-  while (positions_.size() < tape_.size()) {
-    positions_.reserve_more(1);
-    positions_.append(0);
-  }
+  ids_.extend(tape_.size()), marks_.extend(tape_.size());
 }
 
 // Depth first, with a stack of its own, since a graph may be a million nodes deep.
@@ -21,7 +19,7 @@ void NodeList::select_ancestors(std::span<const NodeId> roots, bool (*wanted)(co
   std::vector<Frame> stack;
   const auto visit = [&](NodeId id) {
     const Node& node = tape_[id];
-    if (!wanted(node) || position_of(id) != absent) return;
+    if (!wanted(node) || contains(id)) return;
     node.signature ? stack.push_back({id, node.inputs()}) : add(id);
   };
   for (NodeId root : roots) {

@@ -7,8 +7,6 @@ namespace plait {
 // Some of a tape's nodes, each after those of its operands that are listed too.
 class NodeList {
  public:
-  static constexpr uint32_t absent = UINT32_MAX;
-
   explicit NodeList(const Tape& tape) : tape_(tape) {}
 
   // The computed nodes from `first` on, and before `end`, that `wanted` accepts.
@@ -23,28 +21,27 @@ class NodeList {
   // The roots and what they depend on, leaves included, without passing a node that is not wanted.
   void select_ancestors(std::span<const NodeId> roots, bool (*wanted)(const Node&));
 
-  size_t size() const { return ids_.size(); }
+  size_t size() const { return size_; }
   NodeId operator[](size_t position) const { return ids_[position]; }
-  uint32_t position_of(NodeId id) const {
-    const uint32_t position = positions_[id];
-    return position < ids_.size() && ids_[position] == id ? position : absent;
-  }
+  // At least `size()` if the node is not listed.
+  uint32_t position_of(NodeId id) const { return marks_[id] - first_mark_; }
+  bool contains(NodeId id) const { return position_of(id) < size_; }
   size_t operand_count() const { return operand_count_; }
 
  private:
   void restart();
   void add(NodeId id) {
-    ids_.reserve_more(1);
-    positions_[id] = uint32_t(ids_.size());
-    ids_.append(id);
+    marks_[id] = first_mark_ + size_;
+    ids_[size_++] = id;
     if (const Signature* signature = tape_[id].signature)
       operand_count_ += signature->operands.size();
   }
 
   const Tape& tape_;
-  Paged<NodeId> ids_;
-  // By node. An entry counts only if `ids_` agrees, so starting a new list clears nothing.
-  Paged<uint32_t> positions_;
+  Growing<NodeId> ids_;
+  // By node. Each list counts on from the last one's marks, so starting one clears nothing.
+  Growing<uint32_t> marks_;
+  uint32_t first_mark_ = 1, size_ = 0;
   size_t operand_count_ = 0;
 };
 

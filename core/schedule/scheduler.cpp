@@ -54,8 +54,10 @@ class Planner {
   void survey(std::vector<uint32_t>& queue_of) {
     for (uint32_t at = 0; at < count_; ++at) {
       const Node& node = tape_[nodes_[at]];
-      visits_[at] = {none, 0, 0, 0, none};
-      if (!node.signature) continue;
+      if (!node.signature) {
+        visits_[at] = {none, 0, 0, 0, none};
+        continue;
+      }
       uint32_t depth = 0, waiting = 0;
       for (Operand operand : node.inputs()) {
         const uint32_t input = nodes_.position_of(operand.node);
@@ -73,6 +75,7 @@ class Planner {
       }
       visits_[at] = {queue, depth, 0, waiting, none};
       use_count_ += waiting;
+      ++queues_[queue].count;
     }
   }
 
@@ -91,7 +94,6 @@ class Planner {
     for (uint32_t at = 0; at < count_; ++at) {
       const Visit& visit = visits_[at];
       if (visit.queue == none) continue;
-      ++queues_[visit.queue].count;
       queues_[visit.queue].lateness += int64_t(visit.depth) - visit.height;
     }
     Schedule schedule = empty_schedule();
@@ -136,10 +138,14 @@ class Planner {
     }
   }
 
-  void make_ready(uint32_t at) {
+  [[gnu::always_inline]] void make_ready(uint32_t at) {
     Queue& queue = queues_[visits_[at].queue];
-    if (queue.ready == queue.end) runnable_.emplace(queue.priority(), visits_[at].queue);
+    if (queue.ready == queue.end) make_runnable(visits_[at].queue);
     *queue.end++ = at;  // Its position in the list, until it is batched.
+  }
+
+  [[gnu::noinline]] void make_runnable(uint32_t queue) {
+    runnable_.emplace(queues_[queue].priority(), queue);
   }
 
   using Entry = std::pair<Queue::Priority, uint32_t>;

@@ -36,9 +36,8 @@ std::vector<NodeId> cuts_for_cache(const Tape& tape, const NodeList& nodes,
 
   // A run ends where a node uses none of the listed ones, which is where an example may start.
   const auto is_start = [&](size_t at) {
-    return std::ranges::all_of(tape[nodes[at]].inputs(), [&](Operand input) {
-      return nodes.position_of(input.node) == NodeList::absent;
-    });
+    return std::ranges::all_of(tape[nodes[at]].inputs(),
+                               [&](Operand input) { return !nodes.contains(input.node); });
   };
   std::vector<NodeId> ends;
   for (size_t at = 0, written = 0; at < nodes.size(); written += bytes_of(at++)) {

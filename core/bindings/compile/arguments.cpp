@@ -53,13 +53,20 @@ void Arguments::add(PyObject* value, size_t depth) {
   }
 }
 
-nb::object Arguments::key(bool train) const {
+nb::object Arguments::key(bool train, RecentKeys& recent) const {
   if (!usable_) return {};
   const size_t bytes = words_.size() * sizeof(uint64_t);
-  nb::object packed = checked(PyBytes_FromStringAndSize(nullptr, Py_ssize_t(bytes + 1)));
-  char* data = PyBytes_AS_STRING(packed.ptr());
-  std::memcpy(data, words_.data(), bytes);
-  data[bytes] = train;
+  uint64_t mixed = train;
+  for (uint64_t word : words_) mixed = std::rotl(mixed, 7) + word;
+  nb::object& known = recent[hash_step(0, mixed) % recent.size()];
+  const auto text = [&] { return PyBytes_AS_STRING(known.ptr()); };
+  if (!known || size_t(PyBytes_GET_SIZE(known.ptr())) != bytes + 1 || text()[bytes] != train ||
+      std::memcmp(text(), words_.data(), bytes) != 0) {
+    known = checked(PyBytes_FromStringAndSize(nullptr, Py_ssize_t(bytes + 1)));
+    std::memcpy(text(), words_.data(), bytes);
+    text()[bytes] = train;
+  }
+  nb::object packed = known;
   if (settings_.empty()) return packed;
   nb::object key = checked(PyTuple_New(Py_ssize_t(1 + settings_.size())));
   PyTuple_SET_ITEM(key.ptr(), 0, packed.release().ptr());

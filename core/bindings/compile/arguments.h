@@ -8,10 +8,13 @@ namespace plait {
 class Arguments {
  public:
   // From a tuple, and a dict or null.
+  // A bytes object remembers its hash, which takes longer to find than all the rest of a call.
+  using RecentKeys = std::array<nb::object, 64>;
+
   Arguments(nb::handle positional, PyObject* keywords);
 
   // Equal for two calls just if one trace serves both. Null if an argument cannot be part of a key.
-  nb::object key(bool train) const;
+  nb::object key(bool train, RecentKeys& recent) const;
 
   // The tensors among the arguments, parameters included, in order. Lists, tuples and dicts are
   // searched too.

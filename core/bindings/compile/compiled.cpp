@@ -84,6 +84,12 @@ class Traced {
       for (size_t k = first; k < arguments.tensors.size(); ++k) {
         moving.push_back(Handle::of(arguments.tensors[k]).operand_in(graph, false));
       }
+      SmallVector<std::pair<size_t, size_t>> moves;  // To `values`, from `moving`.
+      for (size_t k = 0; k < inputs_.size(); ++k) {
+        const Input& input = inputs_[k];
+        if (input.kind == Input::argument && input.index >= first)
+          moves.emplace_back(k, input.index - first);
+      }
       for (bool steady = true; steady;) {
         program_->record(tape, values);
         for (size_t k = 0; k < state_size; ++k) {
@@ -96,11 +102,7 @@ class Traced {
         const Handle::InGraph* place = next ? next->in_graph() : nullptr;
         steady = steady && place && place->graph == &graph && place->ref.type == moving[0].type;
         if (steady) moving[0] = graph.find(*place);
-        for (size_t k = 0; k < inputs_.size(); ++k) {
-          const Input& input = inputs_[k];
-          if (input.kind == Input::argument && input.index >= first)
-            values[k] = moving[input.index - first];
-        }
+        for (const auto& [to, from] : moves) values[to] = moving[from];
       }
       for (size_t k = 0; k < state_size; ++k) {
         PyTuple_SET_ITEM(state.ptr(), k, wrap(owner, graph, moving[1 + k], k).release().ptr());
@@ -162,6 +164,7 @@ class Traced {
 
   void bind_inputs(Graph& graph, const Arguments& arguments, std::span<const int64_t> keys,
                    Ref* value) const {
+    program_->add_literals(graph.tape(), value);
     for (const Input& input : inputs_) {
       if (input.kind == Input::constant) {
         *value++ = graph.tape().constant(input.array);
@@ -200,6 +203,7 @@ class Traced {
 // The base of Python's `Compiled`.
 struct TraceCache {
   nb::dict traces;
+  Arguments::RecentKeys recent_keys;
   // A frontend's own graph, if it has one: where a call on parameters alone is recorded.
   nb::object own_graph;
 };
@@ -208,13 +212,17 @@ struct TraceCache {
 struct Lookup {
   Lookup(nb::handle self, const Arguments& arguments) {
     owner = arguments.place ? arguments.place->owner : this_threads(current_graph_variable());
-    const TraceCache& cache = *nb::inst_ptr<TraceCache>(self);
+    TraceCache& cache = *nb::inst_ptr<TraceCache>(self);
     if (!owner && cache.own_graph) owner = this_threads(cache.own_graph);
     if (!owner || arguments.several_graphs) return;
     graph = &nb::cast<Graph&>(owner);
     if (!graph->takes_programs) return;
     static const nb::handle train = PyUnicode_InternFromString("train");
-    key = arguments.key(nb::bool_(nb::getattr(owner, train)).ptr() == Py_True);
+    const bool trains = nb::bool_(nb::getattr(owner, train)).ptr() == Py_True;
+    {
+      const nb::ft_object_guard guard(self);
+      key = arguments.key(trains, cache.recent_keys);
+    }
     if (!key) return;
     found = nb::steal(PyObject_GetItem(cache.traces.ptr(), key.ptr()));
     if (!found) PyErr_Clear();
@@ -227,9 +235,8 @@ struct Lookup {
   Graph* graph = nullptr;
 };
 
-nb::object call(nb::handle self, nb::handle positional, nb::handle keywords) {
-  const Arguments arguments(positional, keywords.ptr());
-  const Lookup lookup(self, arguments);
+nb::object call(nb::handle self, nb::handle positional, nb::handle keywords,
+                const Arguments& arguments, const Lookup& lookup) {
   nb::handle key = lookup.key ? nb::handle(lookup.key) : nb::handle(Py_None);
   if (const Traced* traced = lookup.traced()) {
     try {
@@ -266,7 +273,7 @@ nb::tuple scan(nb::handle self, nb::iterable given, nb::object state, nb::args l
       state = traced->loop(lookup.owner, *lookup.graph, arguments, inputs, at, firsts);
       continue;
     }
-    state = call(self, positional, nb::handle());
+    state = call(self, positional, nb::handle(), arguments, lookup);
     firsts.append(PyTuple_Check(state.ptr()) ? nb::object(state[0]) : state);
     ++at;
   }
@@ -274,7 +281,10 @@ nb::tuple scan(nb::handle self, nb::iterable given, nb::object state, nb::args l
 }
 
 PyObject* call_slot(PyObject* self, PyObject* positional, PyObject* keywords) {
-  return guarded([=] { return call(self, positional, keywords); });
+  return guarded([=] {
+    const Arguments arguments(positional, keywords);
+    return call(self, positional, keywords, arguments, Lookup(self, arguments));
+  });
 }
 
 nb::object placeholder(nb::handle tensor_class, nb::object owner, const std::vector<int64_t>& shape,

@@ -8,24 +8,26 @@ namespace {
 
 // e^x as 2^power * (1 + excess), with the excess small and accurate near zero.
 struct Exponential {
-  Ints power;
+  Bits exponent;  // Its low bits are the power plus 127, as a float stores it.
   Vec excess;
 
   PLAIT_INLINE explicit Exponential(Vec x) {
-    constexpr float rounder = 0x1.8p23f;  // Adding it leaves the nearest integer in the low bits.
+    // Adding it leaves the nearest integer in the low bits.
+    constexpr float rounder = 0x1.8p23f + 127;
     constexpr float ln2_high = 0x1.62ep-1f, ln2_low = 3.19461849e-5f;
     const Vec shifted = x * 1.44269504f + rounder;
     const Vec whole = shifted - rounder;
     const Vec r = x - whole * ln2_high - whole * ln2_low;
-    power = Ints(Bits(shifted) - Bits(splat(rounder)));
+    exponent = Bits(shifted);
     // A minimax fit of (e^r - 1 - r) / r^2 on |r| <= ln(2) / 2.
     const Vec r2 = r * r;
     excess = r + r2 * ((0.499999981f + 0.166665432f * r) +
                        r2 * ((0.0416672017f + 0.00836658009f * r) + r2 * 0.0013882513f));
   }
-};
 
-PLAIT_INLINE Vec two_to(Ints power) { return Vec((Bits(power) + 127) << 23); }
+  // 2^power: zero if the power is -127, and infinite if it is 128.
+  PLAIT_INLINE Vec scale() const { return Vec(exponent << 23); }
+};
 
 // NaN passes through.
 PLAIT_INLINE Vec clamp(Vec x, float low, float high) {
@@ -35,25 +37,26 @@ PLAIT_INLINE Vec clamp(Vec x, float low, float high) {
 // For x up to 88, which spares the steps that guard against overflow.
 PLAIT_INLINE Vec exp_bounded(Vec x) {
   const Exponential e(larger(splat(-88.0f), x));
-  return (e.excess + 1) * two_to(e.power);
+  return (e.excess + 1) * e.scale();
 }
 
 PLAIT_INLINE Vec exp(Vec x) {
   const Exponential e(clamp(x, -104, 89));
-  const Ints half = e.power >> 1;
-  return (e.excess + 1) * two_to(half) * two_to(e.power - half);
+  // Each of two factors has half of the power, and so stays in range.
+  const Bits twice_biased = e.exponent + 127, half = twice_biased >> 1;
+  return (e.excess + 1) * Vec(half << 23) * Vec((twice_biased - half) << 23);
 }
 
-// Each side of zero has a form of its own, so that neither overflows nor loses digits.
+// Far below zero the exponential becomes infinite, and the result zero.
 PLAIT_INLINE Vec sigmoid(Vec x) {
-  const Vec small = exp_bounded(-absolute(x));
-  return (x < 0 ? small : splat(1)) / (1 + small);
+  const Exponential e(clamp(-x, -87, 89));
+  return 1 / ((e.excess + 1) * e.scale() + 1);
 }
 
 PLAIT_INLINE Vec tanh(Vec x) {
   const Vec size = absolute(x);
   const Exponential e(smaller(splat(20), size + size));
-  const Vec scale = two_to(e.power);
+  const Vec scale = e.scale();
   const Vec less_one = scale * e.excess + (scale - 1);
   // Near 1 it is the distance from 1 that must be accurate, since the derivative depends on it.
   const Ints near_one = size > 0.55f;

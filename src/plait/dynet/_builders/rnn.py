@@ -1,7 +1,6 @@
 """What all recurrent builders share, and the states that they give."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -28,15 +27,6 @@ Weights = Sequence[Expression]
 MOST_LAYERS = 1000
 
 affine = operation("column_affine", name="add_input", numbers=False)
-
-
-@dataclass
-class GraphUse:
-    """What one builder keeps for one graph. A dropout mask is kept as the key that draws it."""
-
-    update: bool
-    mask_batch: int | None = None  # From `set_dropout_masks`. If None, that of each input.
-    mask_keys: dict[tuple[int, str], int] = field(default_factory=dict)
 
 
 class RNNBuilder:
@@ -83,7 +73,7 @@ class RNNBuilder:
     ) -> list[Expression]:
         if self._is_deterministic():
             for layer, state in enumerate(states):
-                xs, _ = _compiled_step._scan(xs, state, self, layer, run.use.update)
+                xs, _ = _compiled_step._scan(xs, state, self, layer, run.update)
             return xs
         for layer, state in enumerate(states):
             xs = [(state := self._step(run, layer, x, state))[0] for x in xs]
@@ -108,10 +98,10 @@ class RNNBuilder:
         return [list(layer) for layer in self._layers]
 
     def get_parameter_expressions(self) -> list[list[Expression]]:
-        use = graph_state(current_graph()).builders.get(self)
-        if use is None:
+        initial = graph_state(current_graph()).builders.get(self)
+        if initial is None:
             raise ValueError(f"[{self.whoami()}] expected initial_state() first in this graph")
-        return [[p if use.update else nobackprop(p) for p in row] for row in self.get_parameters()]
+        return [list(initial._run.weights(row)) for row in self._layers]
 
     def set_dropout(self, f: float) -> None:
         self._input_rate = self._state_rate = as_rate("set_dropout", f)
@@ -119,17 +109,16 @@ class RNNBuilder:
     def disable_dropout(self) -> None:
         self._input_rate = self._state_rate = 0.0
 
-    def _use_in(self, graph: Graph, update: bool = True) -> GraphUse:
-        builders = graph_state(graph).builders
-        use: GraphUse = builders.get(self) or builders.setdefault(self, GraphUse(update))
-        return use
-
     def initial_state(
         self, vecs: Sequence[Expression] | None = None, update: bool = True
     ) -> "RNNState":
         """`vecs` is as `s()` gives it. The first call's `update` holds for the whole graph."""
         graph = current_graph()
-        state = RNNState(Run(self, graph, self._use_in(graph, update)), (None,) * len(self._layers))
+        initial_states = graph_state(graph).builders
+        state: RNNState | None = initial_states.get(self)
+        if state is None:
+            state = RNNState(Run(self, graph, update), (None,) * len(self._layers))
+            initial_states[self] = state
         return state if vecs is None else state.set_s(vecs)
 
     def initial_state_from_raw_vectors(
@@ -149,39 +138,40 @@ class MaskedRNNBuilder(RNNBuilder):
 
     def set_dropout_masks(self, batch_size: int = 1) -> None:
         """Draw this graph's masks again, for batches of that size."""
-        use = self._use_in(current_graph())
-        use.mask_batch = as_whole("set_dropout_masks", "a batch size", batch_size, 0) or 1
-        use.mask_keys = {}
+        run = RNNBuilder.initial_state(self)._run
+        run.mask_batch = as_whole("set_dropout_masks", "a batch size", batch_size, 0) or 1
+        run.mask_keys = {}
 
 
 class Run:
-    """A builder's weights and settings as one graph uses them."""
+    """What one builder keeps for one graph. It does not hold the graph, which holds it."""
 
-    __slots__ = ("builder", "graph", "use", "version")
+    __slots__ = ("builder", "mask_batch", "mask_keys", "serial", "update")
 
-    def __init__(self, builder: RNNBuilder, graph: Graph, use: GraphUse) -> None:
-        self.builder, self.graph, self.use, self.version = builder, graph, use, graph._version
+    def __init__(self, builder: RNNBuilder, graph: Graph, update: bool) -> None:
+        self.builder, self.serial, self.update = builder, graph._serial, update
+        self.mask_batch: int | None = None  # From `set_dropout_masks`. If None, that of each input.
+        self.mask_keys: dict[tuple[int, str], int] = {}  # A mask is kept as the key that draws it.
 
     def weights(self, parameters: Sequence[Parameters]) -> Weights:
-        return parameters if self.use.update else [nobackprop(p) for p in parameters]
+        return parameters if self.update else [nobackprop(p) for p in parameters]
 
     def drop(self, x: Expression, rate: float, layer: int, role: str) -> Expression:
         """Dropout, with one mask for each layer and role in this graph."""
-        if not rate or not self.graph.train:
+        if not rate or not (graph := x._graph or current_graph()).train:
             return x
-        use, shape = self.use, x._shape
-        batch = use.mask_batch or shape[0]
+        shape = x._shape
+        batch = self.mask_batch or shape[0]
         if 1 not in (batch, shape[0]):  # Another sequence of this graph may have another size.
             batch = shape[0]
-        key = use.mask_keys.get((layer, role))
+        key = self.mask_keys.get((layer, role))
         if key is None:
-            key = use.mask_keys[layer, role] = draw_key(self.graph)
+            key = self.mask_keys[layer, role] = draw_key(graph)
         return masked(x, (batch, *shape[1:]), rate, key)
 
     def check(self, owner: str, x: Expression) -> None:
         shape_of(owner, x)
-        graph = x._graph or current_graph()
-        if graph is not self.graph or graph._version != self.version:
+        if (x._graph or current_graph())._serial != self.serial:
             raise _core.GraphError(
                 f"[{owner}] expected a state and an input of one graph; one of them is stale"
             )
@@ -191,7 +181,7 @@ class Run:
 def _compiled_step(
     builder: RNNBuilder, layer: int, update: bool, x: Expression, old: LayerState
 ) -> Any:
-    run = Run(builder, getattr(x, "_graph", None) or current_graph(), GraphUse(update))
+    run = Run(builder, getattr(x, "_graph", None) or current_graph(), update)
     return builder._step(run, layer, x, old)
 
 
@@ -217,13 +207,12 @@ class RNNState:
         builder = run.builder
         if not self._layers:
             raise ValueError("[add_input] expected a builder with at least one layer, got none")
-        graph = run.graph
-        if type(x) is not Expression or x._graph is not graph or graph._version != run.version:
+        if type(x) is not Expression or x._graph_serial != run.serial:
             run.check("add_input", x)
         compiled = builder._is_deterministic()
         for layer, old in enumerate(self._layers):
             if compiled:
-                new = _compiled_step(builder, layer, run.use.update, x, old)
+                new = _compiled_step(builder, layer, run.update, x, old)
             else:
                 new = builder._step(run, layer, x, old)
             layers.append(new)
@@ -237,7 +226,7 @@ class RNNState:
     def transduce(self, xs: Iterable[Expression]) -> list[Expression]:
         """The outputs of `add_inputs`, without the cost of its states."""
         run, inputs = self._run, list(xs)
-        if inputs:
+        if inputs and (type(inputs[0]) is not Expression or inputs[0]._graph_serial != run.serial):
             run.check("transduce", inputs[0])
         return run.builder._transduce(run, inputs, self._layers)
 

@@ -38,7 +38,7 @@ class GraphState:
 
     def __init__(self) -> None:
         self.checkpoints: list[int] = []
-        self.builders: dict[object, Any] = {}
+        self.builders: dict[object, Any] = {}  # The initial state of each that has been used.
         # Examples of a `plait.map` share a graph, but not a state. The graph outlives them.
         self.examples: WeakKeyDictionary[Stream, GraphState] | None = None
 
