@@ -31,6 +31,8 @@ enum class Opcode : unsigned char {
   less,
   less_equal,
   equal,
+  tanh_gradient,  // This and the next take the function's result, and that result's gradient.
+  sigmoid_gradient,
   select,
 };
 

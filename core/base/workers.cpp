@@ -26,7 +26,7 @@ using Clock = std::chrono::steady_clock;
 constexpr size_t work_per_woken_thread = 1 << 21;
 // A long computation keeps the workers awake, and so can share much smaller kernels. In a short
 // one, moving the weights between the cores' caches would cost more than that gains.
-constexpr size_t long_computation = 1 << 24, work_per_awake_thread = 1 << 18;
+constexpr size_t long_computation = 1 << 24, work_per_awake_thread = 1 << 17;
 // A thread that evaluated this recently is taken to be recording its next graph.
 constexpr auto claim_lasts = std::chrono::milliseconds(100);
 // Kernels come in runs, so a worker looks for the next one for a moment before it sleeps.

@@ -159,8 +159,10 @@ constexpr Function functions[] = {
           [](S x, S, S dy) { return 2 * std::numbers::inv_sqrtpi * exp(-(x * x)) * dy; }),
     unary("floor", [](S x) { return floor(x); }),
 
-    unary("tanh", [](S x) { return tanh(x); }, [](S, S y, S dy) { return (1 - y * y) * dy; }),
-    unary("sigmoid", [](S x) { return sigmoid(x); }, [](S, S y, S dy) { return y * (1 - y) * dy; }),
+    unary("tanh", [](S x) { return tanh(x); },
+          [](S, S y, S dy) { return apply(Opcode::tanh_gradient, {y, dy}); }),
+    unary("sigmoid", [](S x) { return sigmoid(x); },
+          [](S, S y, S dy) { return apply(Opcode::sigmoid_gradient, {y, dy}); }),
     unary("relu", [](S x) { return maximum(x, 0); },
           [](S, S y, S dy) { return select(y > 0, dy, 0); }),
     unary("softsign", [](S x) { return x / (1 + abs(x)); },

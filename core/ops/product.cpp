@@ -116,8 +116,17 @@ class ColumnAffine final : public MatrixProduct {
     const Type result = Shape{batch} + count + Shape{matrix.height};
     Plan plan{1, 0, false, size_t(x.count), size_t(x.height), size_t(matrix.height), {}};
     plan.addend_step = addend.count == 1 ? 0 : plan.columns;
-    for (int64_t member = 0; member < batch; ++member) {
-      plan.groups.push_back({x.start(member), matrix.start(member), addend.start(member)});
+    const bool addend_is_one_row = addend.batch == 1 && addend.count == 1;
+    const bool addend_is_whole = addend.batch == batch && addend.count == x.count;
+    if (matrix.batch == 1 && x.batch == batch && (addend_is_one_row || addend_is_whole)) {
+      // The members' columns lie end to end, and so make one product.
+      plan.rows *= size_t(batch);
+      plan.groups.emplace_back();
+      plan.addend_step = addend_is_one_row ? 0 : plan.columns;
+    } else {
+      for (int64_t member = 0; member < batch; ++member) {
+        plan.groups.push_back({x.start(member), matrix.start(member), addend.start(member)});
+      }
     }
     adopt(signature, std::move(plan));
     return result;

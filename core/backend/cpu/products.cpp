@@ -111,7 +111,7 @@ void Processor::submit(const Product& command) {
     if (is_narrow(group)) return multiply_narrow(product, group);
     Matrix& right = product.right;
     std::shared_ptr<const Block> packed;
-    if (group.packed && !multiplies_by_dots(right, group.rows)) {
+    if (group.packed && !scales_a_row(right) && !multiplies_by_dots(right, group.rows)) {
       packed = packed_copy(*group.packed, right, !multiplies_in_place(right, group.rows));
     }
     if (packed) right = {Matrix::packed, right.inner, right.columns, packed->data<float>()};

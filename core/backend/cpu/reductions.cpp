@@ -1,11 +1,16 @@
 // Commands that combine elements: Sum, Reduce, Normalize and SumSquares.
 #include <functional>
+#include <numeric>
 
 #include "backend/cpu/processor.h"
+#include "base/small_vector.h"
 #include "base/workers.h"
 
 namespace plait {
 namespace {
+
+// What it costs to add up one element that is not in cache, in multiply-adds.
+constexpr size_t work_per_read = 4;
 
 void sum_floats(const Reduce::Item& item) {
   const auto [outer, length, inner] = item.extents;
@@ -82,9 +87,14 @@ void find_largest_by_segment(const Reduce::Item& item) {
 }  // namespace
 
 void Processor::submit(const Sum& command) {
+  constexpr size_t line = Pool::alignment / sizeof(float);
   const float* const* terms = command.terms.data();
   for (const Sum::Item& item : command.items) {
-    kernels().sum_rows({terms, nullptr, 0, item.count}, item.width, item.total);
+    const size_t lines = (item.width + line - 1) / line;
+    share_range(lines, item.count * item.width * work_per_read, [&](size_t begin, size_t end) {
+      const size_t left = begin * line, right = std::min(item.width, end * line);
+      kernels().sum_rows({terms, nullptr, 0, item.count, left}, right - left, item.total + left);
+    });
     terms += item.count;
   }
 }
@@ -112,10 +122,8 @@ void Processor::submit(const Normalize& command) {
   constexpr size_t work_per_element = 32;
   const std::vector<Normalize::Item>& items = command.items;
   size_t work = 0;
-  bool independent = true;
   for (const Normalize::Item& item : items) {
     work += item.rows * item.width * work_per_element;
-    independent &= !command.backward || item.dx.overwrite;
     if (command.kind != Normalize::Kind::cross_entropy || command.backward) continue;
     const size_t labels = item.extra_repeated ? 1 : item.rows;
     check_indices({reinterpret_cast<const int64_t*>(item.extra), labels}, item.width, false);
@@ -126,13 +134,33 @@ void Processor::submit(const Normalize& command) {
                 [&](size_t begin, size_t end) { kernel(items[0], begin, end); });
     return;
   }
-  share_range(items.size(), independent ? work : 0, [&](size_t begin, size_t end) {
-    for (size_t at = begin; at < end; ++at) kernel(items[at], 0, items[at].rows);
+  // Gradients that are added may collide, and so come afterwards, on one thread.
+  const auto adds = [&](const Normalize::Item& item) {
+    return command.backward && !item.dx.overwrite;
+  };
+  share_range(items.size(), work, [&](size_t begin, size_t end) {
+    for (size_t at = begin; at < end; ++at) {
+      if (!adds(items[at])) kernel(items[at], 0, items[at].rows);
+    }
   });
+  for (const Normalize::Item& item : items) {
+    if (adds(item)) kernel(item, 0, item.rows);
+  }
 }
 
+// A long array is summed in pieces of one length, however many threads there are.
 void Processor::measure(const SumSquares& command) {
-  for (const auto [data, count, total] : command.items) *total = kernels().sum_squares(data, count);
+  constexpr size_t piece = 1 << 16;
+  for (const SumSquares::Item& item : command.items) {
+    SmallVector<double> sums((item.count + piece - 1) / piece);
+    share_range(sums.size(), item.count * work_per_read, [&](size_t begin, size_t end) {
+      for (size_t at = begin; at < end; ++at) {
+        const size_t first = at * piece;
+        sums[at] = kernels().sum_squares(item.data + first, std::min(piece, item.count - first));
+      }
+    });
+    *item.total = std::accumulate(sums.begin(), sums.end(), 0.0);
+  }
 }
 
 }  // namespace plait

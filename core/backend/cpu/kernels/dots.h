@@ -8,6 +8,7 @@ namespace {
 
 // A tile's sums fill most of the registers: there are 32 with AVX-512, and otherwise 16.
 constexpr size_t dot_rows = lanes == 16 ? 6 : 3, dot_columns = 4;
+constexpr size_t longest_short_dot = 256 * lanes;
 
 // Adds the lanes that are `distance` apart. The results from `a` and from `b` take turns.
 template <size_t distance>
@@ -69,7 +70,7 @@ template <size_t rows>
 template <size_t rows>
 PLAIT_INLINE void dot_tile(const Gemm& product, size_t top, size_t left, size_t width) {
   Quad all_dots[rows];
-  if (product.right.inner <= 256 * lanes) {
+  if (product.right.inner <= longest_short_dot) {
     dot_products(product, top, left, width, 0, product.right.inner, all_dots);
   } else {
     long_dot_products(product, top, left, width, all_dots);
@@ -97,7 +98,31 @@ PLAIT_INLINE void dot_tiles(const Gemm& product, size_t top, size_t bottom, size
   if constexpr (rows > 1) dot_tiles<rows - 1>(product, top, bottom, left, width);
 }
 
+// One column takes four rows at once, and gives the same bits as a tile would. It leaves the last
+// few rows, and gives the first of them.
+size_t dot_one_column(const Gemm& product, size_t top, size_t bottom, size_t left) {
+  const float* column = product.right.data + left * product.right.stride;
+  for (; top + 4 <= bottom; top += 4) {
+    const float* const* rows = product.left + top;
+    Vec sums[4] = {};
+    for_each_vector(product.right.inner, [&](auto vector) __attribute__((always_inline)) {
+      const Vec w = vector.load(column);
+#pragma GCC unroll 4
+      for (size_t i = 0; i < 4; ++i) sums[i] += vector.load(rows[i]) * w;
+    });
+    const Quad dots = totals_of(sums);
+    for (size_t i = 0; i < 4; ++i) {
+      const float* addend = product.addend[top + i];
+      product.out[top + i][left] = dots[i] + (addend ? addend[left] : 0);
+    }
+  }
+  return top;
+}
+
 void multiply_by_dots(const Gemm& product, Window window) {
+  if (product.right.columns == 1 && product.right.inner <= longest_short_dot) {
+    window.top = dot_one_column(product, window.top, window.bottom, window.left);
+  }
   for (size_t left = window.left; left < window.right; left += dot_columns) {
     dot_tiles(product, window.top, window.bottom, left, min(dot_columns, window.right - left));
   }

@@ -37,12 +37,18 @@ struct Window {
   size_t top, bottom, left, right;
 };
 
-// The two cases where a matrix is read as it lies, because too few rows share the cost of packing.
+// The cases where a matrix is read as it lies, because too few rows share the cost of packing.
+static constexpr bool scales_a_row(const Matrix& right) {
+  return right.inner == 1 && right.layout != Matrix::packed &&
+         (right.layout != Matrix::transposed || right.stride == 1);
+}
 static constexpr bool multiplies_by_dots(const Matrix& right, size_t rows) {
   return right.layout == Matrix::transposed && (rows <= 12 || right.columns < 4);
 }
 static constexpr bool multiplies_in_place(const Matrix& right, size_t rows) {
-  return right.layout == Matrix::plain && (rows <= 6 || (rows <= 36 && right.columns < 256));
+  // Rows that lie a multiple of a kilobyte apart would compete for a few places in the cache.
+  const bool spreads = right.stride % 256 != 0;
+  return right.layout == Matrix::plain && (rows <= 6 || (rows <= 36 && spreads));
 }
 
 // The vectors that `sum_rows` adds: at the addresses listed, or else evenly spaced from `first`.
@@ -51,6 +57,7 @@ struct Rows {
   const float* first;
   int64_t stride;
   size_t count;
+  size_t skipped = 0;  // Elements at the start of each that take no part.
 };
 
 // How much working memory `map` and `multiply` may use.

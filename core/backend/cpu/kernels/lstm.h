@@ -16,19 +16,21 @@ PLAIT_INLINE void lstm_forward(const LstmCells::Row row) {
   const float *gates = row.gates, forget_bias = *row.forget_bias;
   float* saved = row.saved;
   // Two short loops, whose iterations overlap, beat one long chain of dependent steps.
-  for_each_vector(width, [=](auto vector) {
-    vector.store(saved, sigmoid(vector.load(gates)));
-    vector.store(saved + width, sigmoid(vector.load(gates + width) + forget_bias));
-    vector.store(saved + 2 * width, sigmoid(vector.load(gates + 2 * width)));
-    vector.store(saved + 3 * width, tanh(vector.load(gates + 3 * width)));
+  cover_with_vectors(width, [=](auto vector) __attribute__((always_inline)) {
+    const Vec input = sigmoid(vector.load(gates));
+    const Vec forget = sigmoid(vector.load(gates + width) + forget_bias);
+    const Vec candidate = tanh(vector.load(gates + 3 * width));
+    vector.store(row.new_cell, forget * old_cell(row, vector) + input * candidate);
+    vector.store(saved, input);
+    vector.store(saved + width, forget);
+    vector.store(saved + 3 * width, candidate);
   });
-  for_each_vector(width, [=](auto vector) {
-    const Vec old = vector.load(saved + width) * old_cell(row, vector);
-    const Vec next = old + vector.load(saved) * vector.load(saved + 3 * width),
-              squashed = tanh(next);
-    vector.store(row.new_cell, next);
+  cover_with_vectors(width, [=](auto vector) __attribute__((always_inline)) {
+    const Vec output = sigmoid(vector.load(gates + 2 * width));
+    const Vec squashed = tanh(vector.load(row.new_cell));
+    vector.store(saved + 2 * width, output);
     vector.store(saved + 4 * width, squashed);
-    vector.store(row.new_state, vector.load(saved + 2 * width) * squashed);
+    vector.store(row.new_state, output * squashed);
   });
 }
 

@@ -51,11 +51,7 @@ class TileInterpreter {
       if (at + ahead < task_.block_count && task_.block_count > 16) {
         prefetch(arguments + ahead * argument_count, (&block)[ahead].width);
       }
-      for (uint32_t row = 0; row < block.rows; ++row) {
-        for (uint32_t column = 0; column < block.width; column += tile_size) {
-          add({&block, arguments, row, column, uint32_t(min(tile_size, block.width - column))});
-        }
-      }
+      add_block(block, arguments);
     }
     if (filled_ > 0) run_tile();
     return fits_;
@@ -67,16 +63,40 @@ class TileInterpreter {
   static constexpr size_t register_floats = tile_size + 16;
   static_assert(Expression::most_registers * register_floats <= scratch_floats);
 
-  // Consecutive elements of one row.
+  // Some whole rows of a block, or consecutive elements of one row.
   struct Segment {
     const Map::Block* block;
     const Map::Argument* arguments;
-    uint32_t row, column, count;
+    uint32_t row, rows, column, width, count;
 
+    PLAIT_INLINE bool is_one_run(const Map::Argument& argument) const {
+      return rows == 1 || (argument.row_stride == width && !argument.repeated);
+    }
     PLAIT_INLINE size_t offset(const Map::Argument& argument) const {
       return size_t(row) * argument.row_stride + (argument.repeated ? 0 : column);
     }
+    // Calls visit(its place in the argument, its place in the segment, its length) for each run.
+    PLAIT_INLINE void for_each_run(const Map::Argument& argument, auto visit) const {
+      const size_t stride = argument.row_stride, first = offset(argument);
+      if (is_one_run(argument)) return visit(first, 0, count);
+      for (size_t at = 0; at < rows; ++at) visit(first + at * stride, at * width, width);
+    }
   };
+
+  PLAIT_INLINE void add_block(const Map::Block& block, const Map::Argument* arguments) {
+    const uint32_t width = block.width;
+    if (width == 0) return;
+    if (block.rows == 1 && width <= tile_size)
+      return add({&block, arguments, 0, 1, 0, width, width});
+    const uint32_t together = block.rows == 1 || width > tile_size / 2 ? 1 : tile_size / width;
+    for (uint32_t row = 0, rows; row < block.rows; row += rows) {
+      rows = uint32_t(min(together, block.rows - row));
+      for (uint32_t column = 0, count; column < width; column += count) {
+        count = uint32_t(min(tile_size, width - column));
+        add({&block, arguments, row, rows, column, count, rows * count});
+      }
+    }
+  }
 
   PLAIT_INLINE void prefetch(const Map::Argument* arguments, size_t width) const {
     const size_t bytes = min(width, 128) * sizeof(float);
@@ -131,9 +151,9 @@ class TileInterpreter {
     // Several vectors at once give the processor independent work while each waits on its last
     // step.
     size_t at = 0;
-    const size_t end = filled_;
-    for (; at + (together - 1) * lanes < end; at += together * lanes)
-      step.template operator()<together>(at);
+    const size_t end = filled_,
+                 together_end = (end + lanes - 1) / (together * lanes) * (together * lanes);
+    for (; at != together_end; at += together * lanes) step.template operator()<together>(at);
     for (; together > 1 && at < end; at += lanes) step.template operator()<1>(at);
   }
 
@@ -179,6 +199,8 @@ class TileInterpreter {
         PLAIT_BINARY(less, truth(a < b))
         PLAIT_BINARY(less_equal, truth(a <= b))
         PLAIT_BINARY(equal, truth(a == b))
+        PLAIT_BINARY(tanh_gradient, (1 - a * a) * b)
+        PLAIT_BINARY(sigmoid_gradient, a * (1 - a) * b)
         PLAIT_CASE(select, 3, (Vec condition, Vec a, Vec b), condition != 0 ? a : b)
     }
 #undef PLAIT_CASE
@@ -203,15 +225,21 @@ class TileInterpreter {
                               : convert<bool>(segment, argument, to);
         continue;
       }
-      const float* from = reinterpret_cast<const float*>(argument.data) + segment.offset(argument);
+      const auto* data = reinterpret_cast<const float*>(argument.data);
       if (argument.repeated) {
-        const Vec value = splat(*from);
-        for (size_t k = 0; k < segment.count; k += lanes) FullVector{k}.store(to, value);
-      } else if (segment_count_ == 1 && segment.count % lanes == 0) {
-        return from;
+        segment.for_each_run(argument, [=](size_t from, size_t place, size_t count) {
+          const Vec value = splat(data[from]);
+          for (size_t k = 0; k < count; k += lanes) FullVector{place + k}.store(to, value);
+        });
+      } else if (segment_count_ == 1 && filled_ % lanes == 0 && segment.is_one_run(argument)) {
+        return data + segment.offset(argument);
       } else {
-        for_each_vector(segment.count,
-                        [=](auto vector) { FullVector{vector.at}.store(to, vector.load(from)); });
+        segment.for_each_run(
+            argument, [=](size_t from, size_t place, size_t count) __attribute__((always_inline)) {
+              for_each_vector(count, [=](auto vector) {
+                FullVector{place + vector.at}.store(to, vector.load(data + from));
+              });
+            });
       }
     }
     return tile;
@@ -219,30 +247,43 @@ class TileInterpreter {
 
   template <class T>
   static void convert(const Segment& segment, const Map::Argument& argument, float* to) {
-    const T* from = reinterpret_cast<const T*>(argument.data) + segment.offset(argument);
-    const size_t count = segment.count;
-    if (argument.repeated) {
-      for (size_t k = 0; k < count; ++k) to[k] = float(*from);
-    } else {
-      for (size_t k = 0; k < count; ++k) to[k] = float(from[k]);
-    }
+    const T* data = reinterpret_cast<const T*>(argument.data);
+    const bool repeated = argument.repeated;
+    segment.for_each_run(argument, [=](size_t from, size_t place, size_t count) {
+      if (repeated) {
+        for (size_t k = 0; k < count; ++k) to[place + k] = float(data[from]);
+      } else {
+        for (size_t k = 0; k < count; ++k) to[place + k] = float(data[from + k]);
+      }
+    });
   }
 
   void draw_random(size_t key_input, float* to) const {
     for (size_t at = 0; at < segment_count_; to += segments_[at++].count) {
       const Segment& segment = segments_[at];
       const auto key = *reinterpret_cast<const uint64_t*>(segment.arguments[key_input].data);
-      const size_t first =
-          segment.block->position + segment.row * segment.block->position_stride + segment.column;
-      for (size_t k = 0; k < segment.count; k += lanes)
-        FullVector{k}.store(to, draw(key, first + k));
+      const Map::Block& block = *segment.block;
+      for (size_t row = 0; row < segment.rows; ++row) {
+        const size_t first =
+            block.position + (segment.row + row) * block.position_stride + segment.column;
+        for (size_t k = 0; k < segment.width; k += lanes) {
+          FullVector{row * segment.width + k}.store(to, draw(key, first + k));
+        }
+      }
     }
   }
 
   PLAIT_INLINE void store(const float* from, const Segment& segment, size_t number) {
-    const Map::Argument& argument = segment.arguments[number];
-    const size_t offset = segment.offset(argument), count = segment.count;
-    if (task_.dtypes[number] == DType::float32) {
+    const Map::Argument argument = segment.arguments[number];
+    segment.for_each_run(
+        argument, [&](size_t offset, size_t place, size_t count) __attribute__((always_inline)) {
+          store_run(from + place, argument, task_.dtypes[number], offset, count);
+        });
+  }
+
+  PLAIT_INLINE void store_run(const float* from, const Map::Argument& argument, DType dtype,
+                              size_t offset, size_t count) {
+    if (dtype == DType::float32) {
       float* to = reinterpret_cast<float*>(argument.data) + offset;
       if (argument.repeated) {
         *to += float(sum(from, count));
@@ -252,7 +293,7 @@ class TileInterpreter {
       } else {
         for_each_vector(count, [=](auto v) { v.store(to, FullVector{v.at}.load(from)); });
       }
-    } else if (task_.dtypes[number] == DType::boolean) {
+    } else if (dtype == DType::boolean) {
       bool* to = reinterpret_cast<bool*>(argument.data) + offset;
       for (size_t k = 0; k < count; ++k) to[k] = from[k] != 0;
     } else {

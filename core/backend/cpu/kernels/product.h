@@ -5,6 +5,7 @@
 #include "backend/cpu/kernels/dots.h"
 #include "backend/cpu/kernels/packing.h"
 #include "backend/cpu/kernels/prefetcher.h"
+#include "backend/cpu/kernels/vector_products.h"
 
 namespace plait {
 namespace {
@@ -117,13 +118,19 @@ PLAIT_INLINE size_t next_tile_rows(size_t remaining) {
 // Where the columns go on, each copy is a whole 8 floats, and the next overwrites its excess.
 void gather_left(const float* const* columns, size_t depth, size_t top, size_t rows, size_t length,
                  float* to) {
-  for (size_t k = 0; k < depth; ++k, to += tile_rows) {
-    if (top + 8 <= length) {
-      __builtin_prefetch(columns[k] + top + line_floats, 0, 2);
-      __builtin_memcpy(to, columns[k] + top, 8 * sizeof(float));
-    } else {
+  if (top + 8 > length) {
+    for (size_t k = 0; k < depth; ++k, to += tile_rows) {
       for (size_t i = 0; i < rows; ++i) to[i] = columns[k][top + i];
     }
+    return;
+  }
+#pragma GCC unroll 4
+  for (size_t k = 0; k < depth; ++k) {
+    const float* from = columns[k] + top;
+    __builtin_prefetch(from + line_floats, 0, 2);
+    float eight __attribute__((vector_size(32)));
+    __builtin_memcpy(&eight, from, sizeof eight);
+    __builtin_memcpy(to + k * tile_rows, &eight, sizeof eight);
   }
 }
 
@@ -218,6 +225,10 @@ void multiply_by_blocks(const Gemm& product, Window window, float* scratch) {
 }
 
 void multiply(const Gemm& product, Window window, float* scratch) {
+  if (scales_a_row(product.right)) return scale_row(product, window);
+  if (product.left_transposed && product.rows == 1 && product.right.inner > 0) {
+    return sum_weighted_rows(product, window);
+  }
   if (multiplies_by_dots(product.right, product.rows)) return multiply_by_dots(product, window);
   if (!product.left_transposed) return multiply_by_blocks(product, window, scratch);
   for (size_t top = window.top; top < window.bottom; top += most_gathered_rows) {

@@ -110,6 +110,14 @@ PLAIT_INLINE void for_each_vector(size_t count, Body body) {
   if (at < count) body(PartialVector{at, count - at});
 }
 
+// The same for a body that may run twice on an element: its last vector overlaps the one before,
+// which is quicker than a partial one.
+template <class Body>
+PLAIT_INLINE void cover_with_vectors(size_t count, Body body) {
+  if (count < lanes) return body(PartialVector{0, count});
+  for (size_t at = 0; at < count; at += lanes) body(FullVector{min(at, count - lanes)});
+}
+
 PLAIT_INLINE void store_or_add(Destination to, auto vector, Vec v) {
   vector.store(to.data, to.overwrite ? v : vector.load(to.data) + v);
 }

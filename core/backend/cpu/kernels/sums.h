@@ -66,14 +66,14 @@ double sum_squares(const float* x, size_t count) {
 void sum_rows(Rows rows, size_t width, Destination total) {
   using Doubles = double __attribute__((vector_size(8 * lanes)));
   constexpr size_t few = 8, strip = 1024;
-  if (rows.count == 1) return copy_or_add(rows.listed ? *rows.listed : rows.first, total, width);
+  const auto row_at = [&](size_t at) {
+    return (rows.listed ? rows.listed[at] : rows.first + int64_t(at) * rows.stride) + rows.skipped;
+  };
+  if (rows.count == 1) return copy_or_add(row_at(0), total, width);
   const auto for_each_sum = [&](size_t first, size_t left, size_t columns, auto use) {
     const size_t count = min(few, rows.count - first);
-    const float* row[few];
-    for (size_t k = 0; k < count; ++k) {
-      const size_t at = first + k;
-      row[k] = (rows.listed ? rows.listed[at] : rows.first + int64_t(at) * rows.stride) + left;
-    }
+    const float* row[few] = {};
+    for (size_t k = 0; k < count; ++k) row[k] = row_at(first + k) + left;
     const auto sum_first = [&](size_t terms) __attribute__((always_inline)) {
       for_each_vector(columns, [&](auto vector) {
         Vec partial{};

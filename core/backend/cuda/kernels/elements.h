@@ -91,6 +91,8 @@ struct Element {
       case Opcode::less: return a < b;
       case Opcode::less_equal: return a <= b;
       case Opcode::equal: return a == b;
+      case Opcode::tanh_gradient: return (1 - a * a) * b;
+      case Opcode::sigmoid_gradient: return a * (1 - a) * b;
       case Opcode::select: return a != 0 ? b : c;
       case Opcode::input: case Opcode::constant: case Opcode::random: break;
     }
