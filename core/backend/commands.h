@@ -221,6 +221,7 @@ struct Normalize {
     logsumexp,      // One number a row.
     cross_entropy,  // One number a row. It throws if a label is out of range.
     standardize,    // To zero mean and unit variance.
+    hinge,          // How far the other scores come within a margin of the label's, summed.
   };
   static constexpr size_t saved_per_row = 2;
   struct Item {
@@ -231,10 +232,12 @@ struct Normalize {
     // The second operand: int64 labels, or the float32 that is added to the variance.
     const std::byte* extra;
     bool extra_repeated;  // Whether one serves all the rows.
+    const float* margin;
     const float* dy;
     Destination dx;
   };
 
+  bool has_labels() const { return kind == Kind::cross_entropy || kind == Kind::hinge; }
   void clear() { items.clear(); }
 
   Kind kind;

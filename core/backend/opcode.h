@@ -16,6 +16,7 @@ enum class Opcode : unsigned char {
   tanh,
   sigmoid,
   erfc,
+  log_gamma,
   sin,
   cos,
   floor,

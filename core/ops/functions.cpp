@@ -104,6 +104,17 @@ S area_cosine(S x) {
 
 S area_tangent(S x) { return with_sign_of(x, 0.5 * log_of_one_plus(2 * abs(x) / (1 - abs(x)))); }
 
+// It reflects to the right of 1/2, steps up by 4, and there uses the asymptotic series.
+S digamma(S x) {
+  const S right = select(x < 0.5, 1 - x, x), far = right + 4, inverse_square = 1 / (far * far);
+  S series = inverse_square * (1.0 / 240) - 1.0 / 252;
+  for (double term : {1.0 / 120, -1.0 / 12}) series = series * inverse_square + term;
+  S value = log(far) - 0.5 / far + series * inverse_square;
+  for (double step : {3, 2, 1, 0}) value = value - 1 / (right + step);
+  const S angle = std::numbers::pi * (x - floor(x + 0.5));
+  return select(x < 0.5, value - std::numbers::pi * cos(angle) / sin(angle), value);
+}
+
 // Halves go away from zero. Adding a half first would itself round.
 S rounded(S x) {
   const S below = floor(abs(x));
@@ -157,6 +168,8 @@ constexpr Function functions[] = {
     unary("round", [](S x) { return rounded(x); }),
     unary("erf", [](S x) { return error_function(x); },
           [](S x, S, S dy) { return 2 * std::numbers::inv_sqrtpi * exp(-(x * x)) * dy; }),
+    unary("lgamma", [](S x) { return apply(Opcode::log_gamma, {x}); },
+          [](S x, S, S dy) { return unless_unused(dy, digamma(x) * dy); }),
     unary("floor", [](S x) { return floor(x); }),
 
     unary("tanh", [](S x) { return tanh(x); },

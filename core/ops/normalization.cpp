@@ -1,4 +1,4 @@
-// Softmax and its relatives, and standardizing, all along the last axis.
+// Softmax and its relatives, the hinge loss, and standardizing, all along the last axis.
 #include "base/error.h"
 #include "graph/batch.h"
 #include "ops/registry.h"
@@ -15,7 +15,8 @@ class RowWise : public Primitive {
 
   // The result has the operand's shape, unless a subclass says otherwise.
   Type infer(Signature& signature) const override {
-    const size_t operands = kind_ == Kind::cross_entropy || kind_ == Kind::standardize ? 2 : 1;
+    const bool has_extra = kind_ == Kind::cross_entropy || kind_ == Kind::standardize;
+    const size_t operands = kind_ == Kind::hinge ? 3 : 1 + has_extra;
     signature.expect_operands(operands, operands);
     const Shape& shape = signature.shape(0);
     if (shape.rank() == 0) fail(Fault::value, "expected scores along a last axis, got shape ()");
@@ -56,6 +57,7 @@ class RowWise : public Primitive {
                                .saved = member.output() + signature.result->size,
                                .extra = has_extra ? member.input<std::byte>(1) : nullptr,
                                .extra_repeated = has_extra && signature.size(1) == 1,
+                               .margin = kind_ == Kind::hinge ? member.input(2) : nullptr,
                                .dy = backward ? member.gradient() : nullptr,
                                .dx = backward ? member.destination(0) : Destination{}});
     }
@@ -76,11 +78,9 @@ class LogSumExp final : public RowWise {
 };
 
 // Takes scores, and a label for each row or one for all.
-class CrossEntropy final : public RowWise {
+class Labelled : public RowWise {
  public:
-  enum Attribute { keep_axis, one_row };
-
-  CrossEntropy() : RowWise("cross_entropy", Kind::cross_entropy, {"keep_axis", "one_row"}) {}
+  using RowWise::RowWise;
 
   DType operand_dtype(size_t slot, DType given, DType) const override {
     if (slot == 1 && given == DType::float32) {
@@ -89,17 +89,43 @@ class CrossEntropy final : public RowWise {
     return slot == 1 ? DType::int64 : DType::float32;
   }
 
-  Type infer(Signature& signature) const override {
-    const Shape scores = RowWise::infer(signature).shape, wanted = row_shape(signature, false);
-    if (signature.attributes[one_row] && wanted != Shape{1}) {
-      fail(Fault::value, "expected one vector of scores, got shape ", scores);
-    }
+ protected:
+  static void check_labels(Signature& signature) {
+    const Shape &scores = signature.shape(0), wanted = row_shape(signature, false);
     if (signature.shape(1).rank() > 0 && signature.shape(1) != wanted) {
       fail(Fault::value, "expected labels of shape ", wanted, " for scores of shape ", scores,
            ", got ", signature.shape(1));
     }
     signature.indices = {size_t(scores.back()), false};
+  }
+};
+
+class CrossEntropy final : public Labelled {
+ public:
+  enum Attribute { keep_axis, one_row };
+
+  CrossEntropy() : Labelled("cross_entropy", Kind::cross_entropy, {"keep_axis", "one_row"}) {}
+
+  Type infer(Signature& signature) const override {
+    const Shape scores = RowWise::infer(signature).shape;
+    if (signature.attributes[one_row] && row_shape(signature, false) != Shape{1}) {
+      fail(Fault::value, "expected one vector of scores, got shape ", scores);
+    }
+    check_labels(signature);
     return row_shape(signature, signature.attributes[keep_axis]);
+  }
+};
+
+// Its third operand is the margin, which gets no gradient. The result keeps the last axis.
+class Hinge final : public Labelled {
+ public:
+  Hinge() : Labelled("hinge", Kind::hinge) {}
+
+  Type infer(Signature& signature) const override {
+    RowWise::infer(signature);
+    check_labels(signature);
+    if (signature.size(2) != 1) fail(Fault::value, "expected one margin, got ", signature.shape(2));
+    return row_shape(signature, true);
   }
 };
 
@@ -120,7 +146,9 @@ class Standardize final : public RowWise {
 Primitives normalization_primitives() {
   return {std::make_shared<RowWise>("softmax", Kind::softmax),
           std::make_shared<RowWise>("log_softmax", Kind::log_softmax),
-          std::make_shared<LogSumExp>(), std::make_shared<CrossEntropy>(),
+          std::make_shared<LogSumExp>(),
+          std::make_shared<CrossEntropy>(),
+          std::make_shared<Hinge>(),
           std::make_shared<Standardize>()};
 }
 

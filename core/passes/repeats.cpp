@@ -16,7 +16,7 @@ class RepeatFinder {
         tape_(rewrites.tape),
         first_(range.first),
         depths_(range.end - first_),
-        seen_(std::min<size_t>((range.end - first_) / 4, 1 << 13)) {}
+        seen_(std::min<size_t>((range.end - first_) / 2, 1 << 13)) {}
 
   void visit(NodeId id) {
     Node& node = tape_[id];

@@ -155,6 +155,49 @@ def test_a_reused_graph_keeps_nothing_of_the_last(pc):
         loss.value()
 
 
+def test_a_builders_state_is_stale_in_a_reused_graph(pc):
+    builder = dy.LSTMBuilder(1, 2, 3, pc)
+    old = builder.initial_state(update=False)
+    dy.renew_cg()
+    for use in (old.add_input, lambda x: old.transduce([x])):
+        with pytest.raises(RuntimeError, match="stale"):
+            use(dy.ones(2))
+    dy.sum_elems(builder.initial_state().add_input(dy.ones(2)).output()).backward()
+    assert builder.get_parameters()[0][0].grad_as_array().any()
+
+
+def test_a_reused_graph_gives_what_a_new_one_does(pc):
+    """Parameters of one shape change places from graph to graph, and so meet old signatures."""
+    numbers = np.random.default_rng(0)
+    matrices = [pc.add_parameters((4, 4)) for _ in range(3)]
+    tables = [pc.add_lookup_parameters((4, 4)) for _ in range(2)]
+    everything = [*matrices, *tables]
+
+    def gradients(choices):
+        x = dy.ones(4)
+        for kind, first, second in choices:
+            a, b, table = everything[first], matrices[second % 3], tables[second % 2]
+            x = [
+                lambda x=x, a=a, b=b: dy.tanh(a * x) + b * x,
+                lambda x=x, a=a: dy.transpose(a) * x,
+                lambda x=x, table=table, row=second: dy.cmult(x, table[row]),
+                lambda x=x, a=a: dy.nobackprop(a) * x + dy.inputVector([1, 2, 3, 4]),
+            ][kind]()
+        dy.sum_elems(x).backward()
+        found = [x.npvalue(), *[p.grad_as_array() for p in everything]]
+        for p in everything:
+            p.scale_gradient(0)
+        return found
+
+    for _ in range(100):
+        choices = numbers.integers([4, 5, 4], size=(numbers.integers(1, 7), 3)).tolist()
+        dy.renew_cg()
+        reused = gradients(choices)
+        with plait.Graph():
+            for got, expected in zip(reused, gradients(choices), strict=True):
+                np.testing.assert_array_equal(got, expected)
+
+
 def test_a_placeholder_cannot_be_used():
     with pytest.raises(RuntimeError, match="placeholder"):
         dy.tanh(dy.Expression())

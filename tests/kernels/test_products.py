@@ -25,6 +25,8 @@ def sizes():
             size = [picker.choice(choices) for choices in (ROWS, INNER, COLUMNS)]
             size[axis % 3] = length
             yield tuple(size)
+    # A side that is one number wide has kernels of its own.
+    yield from [(530, 1100, 1), (257, 61, 1), (7, 4200, 1), (530, 1, 129), (1, 1, 1100)]
 
 
 # Each gives `x @ w + b`, and is handed `w` in the layout that its name says.

@@ -77,6 +77,11 @@ def other(name, function, reference, *inputs):
     return pytest.param(function, reference, inputs, {}, id=name)
 
 
+def hinge(x):
+    excess = np.maximum(x - x[np.arange(len(x)), LABELS, None] + 0.7, 0)
+    return excess.sum(-1, keepdims=True) - 0.7  # The label's own score takes no part.
+
+
 def huber(x, cutoff):
     return np.where(abs(x) < cutoff, x * x / 2, cutoff * (abs(x) - cutoff / 2))
 
@@ -298,6 +303,9 @@ CASES = [
     other("acosh", operation("acosh"), np.arccosh, POSITIVE + 1),
     other("softsign", operation("softsign"), lambda x: x / (1 + abs(x)), M),
     other("round", operation("round"), np.round, 3 * M),
+    other("lgamma", operation("lgamma"), np.vectorize(math.lgamma), POSITIVE),
+    other("lgamma", operation("lgamma"), np.vectorize(math.lgamma), UNIT / 4 - 2.5),
+    other("hinge", lambda x: operation("hinge")(x, LABELS, 0.7), hinge, M),
     other("huber", operation("huber"), huber, M, POSITIVE),
     other("binary_log_loss", operation("binary_log_loss"), binary_log_loss, UNIT / 2 + 0.5, M),
     # With these operands, what they do to the gradient leaves it true.

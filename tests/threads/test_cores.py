@@ -82,6 +82,70 @@ def test_spreading_changes_no_bit_of_the_result():
         plait.set_num_threads(None)
 
 
+def recurrent(layer, x):
+    """Each weight gradient is computed in several parts, while backward goes on."""
+    for _ in range(12):
+        x = plait.tanh(layer(x))
+    return x
+
+
+def also_used_elementwise(layer, x):
+    for _ in range(6):
+        x = plait.tanh(layer(x) * layer.weight[:1]) + (layer.weight * layer.weight).sum(0)
+    return x
+
+
+def tied_to_a_table(layer, x):
+    for step in range(6):
+        x = plait.tanh(layer(x) @ layer.weight.T) + layer.weight[np.arange(len(x)) // (step + 1)]
+    return x
+
+
+def multiplied_by_itself(layer, x):
+    return plait.tanh(layer(layer(x))) @ layer(layer.weight)
+
+
+def scored_by_one_column(layer, x):
+    return plait.tanh(layer(x)) @ layer.bias
+
+
+@several_cores
+@pytest.mark.parametrize(
+    "model",
+    [recurrent, also_used_elementwise, tied_to_a_table, multiplied_by_itself, scored_by_one_column],
+)
+def test_weight_gradients_on_another_core_change_no_bit(model):
+    layer = plait.nn.Linear(256, 256)
+    x = plait.tensor(np.random.default_rng(0).normal(size=(200, 256)))
+
+    def gradient(threads):
+        plait.set_num_threads(threads)
+        with plait.Graph():
+            return plait.grad(model(layer, x).sum())[layer.weight].numpy()
+
+    try:
+        alone = gradient(1)
+        for _ in range(5):
+            np.testing.assert_array_equal(gradient(os.cpu_count()), alone)
+    finally:
+        plait.set_num_threads(None)
+
+
+def test_a_backward_pass_that_fails_leaves_nothing_running():
+    def refuse(*_):
+        raise ZeroDivisionError
+
+    failing = plait.custom_op(lambda x: x, refuse, shape=lambda shape: shape)
+    layer, x = plait.nn.Linear(256, 256), plait.tensor(np.ones((300, 256)))
+    with plait.Graph():
+        expected = plait.grad(recurrent(layer, x).sum())[layer.weight].numpy()
+    with plait.Graph():
+        with pytest.raises(ZeroDivisionError):
+            plait.grad(recurrent(layer, failing(layer(x))).sum())
+        got = plait.grad(recurrent(layer, x).sum())[layer.weight].numpy()
+    np.testing.assert_allclose(got, expected, rtol=1e-4, atol=1e-4)
+
+
 def test_large_kernels_from_many_threads_are_right():
     def work(thread):
         square = plait.tensor(np.full((256, 256), thread + 1.0))

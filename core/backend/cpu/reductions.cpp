@@ -124,7 +124,7 @@ void Processor::submit(const Normalize& command) {
   size_t work = 0;
   for (const Normalize::Item& item : items) {
     work += item.rows * item.width * work_per_element;
-    if (command.kind != Normalize::Kind::cross_entropy || command.backward) continue;
+    if (!command.has_labels() || command.backward) continue;
     const size_t labels = item.extra_repeated ? 1 : item.rows;
     check_indices({reinterpret_cast<const int64_t*>(item.extra), labels}, item.width, false);
   }

@@ -13,6 +13,7 @@ static_assert(RowItem::log_softmax == int(Normalize::Kind::log_softmax) &&
               RowItem::logsumexp == int(Normalize::Kind::logsumexp) &&
               RowItem::cross_entropy == int(Normalize::Kind::cross_entropy) &&
               RowItem::standardize == int(Normalize::Kind::standardize) &&
+              RowItem::hinge == int(Normalize::Kind::hinge) &&
               RowItem::saved_per_row == Normalize::saved_per_row);
 
 Write write_of(const void* array, AxisExtents extents, DType dtype, bool adds) {
@@ -95,11 +96,12 @@ void Card::submit(const Sort& command) {
 void Card::submit(const Normalize& command) {
   Launches<RowItem> launches;
   for (const Normalize::Item& item : command.items) {
-    launches.add({item.x, item.dy, item.y, item.saved, item.dx.data, item.extra, u32(item.width),
-                  RowItem::Kind(command.kind), item.extra_repeated, item.dx.overwrite},
-                 {item.rows, 1},
-                 write_of(item.dx.data, {item.rows, item.width, 1}, DType::float32,
-                          command.backward && !item.dx.overwrite));
+    launches.add(
+        {item.x, item.margin, item.dy, item.y, item.saved, item.dx.data, item.extra,
+         u32(item.width), RowItem::Kind(command.kind), item.extra_repeated, item.dx.overwrite},
+        {item.rows, 1},
+        write_of(item.dx.data, {item.rows, item.width, 1}, DType::float32,
+                 command.backward && !item.dx.overwrite));
   }
   launches.submit(Turn(*this).stream, command.backward ? context_.kernels.normalize_backward
                                                        : context_.kernels.normalize);

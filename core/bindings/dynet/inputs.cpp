@@ -92,6 +92,17 @@ nb::object indices(const Frontend& frontend, nb::handle given, int64_t limit, in
   return constant_of(frontend, array);
 }
 
+// A row of bools that is true at the indices.
+nb::object mask_of(const Frontend& frontend, nb::handle indices, int64_t length) {
+  const Array& given = *Handle::of(indices).constant();
+  if (given.type.dtype != DType::int64) fail(Fault::type, "expected indices");
+  const std::span listed(given.data<int64_t>(), given.type.size);
+  check_indices(listed, size_t(length), false);
+  const std::shared_ptr<Array> mask = Array::zeros({{1, length}, DType::boolean});
+  for (int64_t index : listed) mask->data<bool>()[index] = true;
+  return constant_of(frontend, mask);
+}
+
 // A constant, as a tensor of the current graph.
 nb::object input(const Frontend& frontend, const std::shared_ptr<Array>& array) {
   const nb::object owner = frontend.current_graph();
@@ -140,6 +151,7 @@ void bind_dynet_inputs(nb::module_& module) {
         return constant_of(frontend, read_numbers<float>(given));
       },
       nb::arg(), anything);
+  module.def("mask_of", mask_of);
   module.def("filled_input", filled, nb::arg(), anything, anything, anything);
   module.def("input", [](const Frontend& frontend, nb::handle constant) {
     return input(frontend, Handle::of(constant).constant());

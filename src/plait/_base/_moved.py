@@ -50,7 +50,7 @@ MOVED = {
     "plait.dynet._shapes": "plait.dynet._operations.shapes",
     "plait.dynet._softmax": "plait.dynet._operations.softmax",
     "plait.dynet._softmax_builders": "plait.dynet._builders.softmax",
-    "plait.dynet._special": "plait.dynet._operations.special",
+    "plait.dynet._special": "plait.dynet._operations.elementwise",
     "plait.dynet._tensor": "plait.dynet._expressions.tensor",
     "plait.dynet._text_files": "plait.dynet._files.text_files",
     "plait.dynet._trainers": "plait.dynet._model.trainers",

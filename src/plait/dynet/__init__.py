@@ -29,7 +29,6 @@ from plait.dynet._computation_graph import (
     cg,
     cg_checkpoint,
     cg_revert,
-    cg_version,
     dump_cg,
     forward,
     npvalues,
@@ -39,6 +38,7 @@ from plait.dynet._computation_graph import (
     values,
 )
 from plait.dynet._expressions.expression import Expression
+from plait.dynet._expressions.graph import cg_version
 from plait.dynet._expressions.tensor import Tensor
 from plait.dynet._install import install
 from plait.dynet._install import is_launching as _is_launching
@@ -106,6 +106,7 @@ from plait.dynet._operations.elementwise import (
     exp,
     flip_gradient,
     floor,
+    lgamma,
     log,
     log_sigmoid,
     logistic,
@@ -235,7 +236,6 @@ from plait.dynet._operations.softmax import (
     softmax,
     sparsemax,
 )
-from plait.dynet._operations.special import lgamma
 from plait.dynet._saving import load, load_generator, save
 from plait.dynet._settings import (
     HAVE_CUDA,

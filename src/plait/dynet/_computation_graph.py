@@ -13,10 +13,10 @@ from plait.dynet._expressions.arguments import Dim
 from plait.dynet._expressions.devices import check_device
 from plait.dynet._expressions.expression import Expression
 from plait.dynet._expressions.graph import (
+    cg_version,
     current_graph,
     expecting_infinity,
     graph_state,
-    graph_version,
     renew_graph,
 )
 from plait.dynet._expressions.native import dim_of, frontend, shape_of
@@ -64,11 +64,6 @@ def _check_validity(made: Expression | tuple[Expression, ...]) -> None:
 
 def cg() -> "ComputationGraph":
     return _the_graph
-
-
-def cg_version() -> int:
-    """How many times this thread has renewed its graph."""
-    return graph_version()
 
 
 def cg_checkpoint() -> None:

@@ -148,6 +148,31 @@ def _cross_entropy(keep_axis: int, one_row: int) -> Rule:
     )
 
 
+def _hinge() -> Rule:
+    def excesses(x: Array, labels: Array, margin: Array) -> tuple[Array, Array]:
+        chosen = np.arange(x.shape[-1]) == _padded(labels, x.ndim - 1)[..., None]
+        right = np.where(chosen, x, 0).sum(-1, keepdims=True)
+        return chosen, np.where(chosen, 0, np.maximum(x - right + margin, 0))
+
+    def backward(g: Array, y: Array, *inputs: Array) -> list[Array | None]:
+        chosen, excess = excesses(*inputs)
+        return [g * ((excess > 0) - chosen * (excess > 0).sum(-1, keepdims=True)), None, None]
+
+    return Rule(lambda *inputs: excesses(*inputs)[1].sum(-1, keepdims=True), backward)
+
+
+def _log_gamma(x: Array) -> Array:
+    poles = (x <= 0) & (x == np.floor(x))
+    return np.where(poles, np.inf, np.vectorize(math.lgamma, [float])(np.where(poles, 1, x)))
+
+
+def _digamma(x: Array) -> Array:
+    """By central differences, which are exact enough in float64."""
+    step = 1e-5 * np.where(x > 0, x, np.minimum(abs(x - np.round(x)), 1))
+    slope: Array = (_log_gamma(x + step) - _log_gamma(x - step)) / (2 * step)
+    return slope
+
+
 def _product(as_matrices: Function) -> Callable[[int], Rule]:
     """The rule of a product. `as_matrices` reshapes the inputs for `first @ second + third`."""
 
@@ -350,6 +375,7 @@ RULES: dict[str, Callable[..., Rule]] = {
     "erf": _unary(
         np.vectorize(math.erf, [float]), lambda x, y: 2 / math.sqrt(math.pi) * np.exp(-(x**2))
     ),
+    "lgamma": _unary(_log_gamma, lambda x, y: _digamma(x)),
     "sin": _unary(np.sin, lambda x, y: np.cos(x)),
     "cos": _unary(np.cos, lambda x, y: -np.sin(x)),
     "tan": _unary(np.tan, lambda x, y: 1 + y**2),
@@ -418,6 +444,7 @@ RULES: dict[str, Callable[..., Rule]] = {
         lambda x: x - _logsumexp(x), lambda g, y, x: [g - np.exp(y) * g.sum(-1, keepdims=True)]
     ),
     "cross_entropy": _cross_entropy,
+    "hinge": _hinge,
     "matmul": _product(_numpy_matrices),
     "affine": _product(_numpy_matrices),
     "column_affine": _column_affine,

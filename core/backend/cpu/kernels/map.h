@@ -3,6 +3,8 @@
 // instruction costs little. Short rows of many blocks share one tile.
 #pragma once
 
+#include <math.h>
+
 #include "backend/cpu/kernels/random.h"
 #include "backend/cpu/kernels/sums.h"
 #include "backend/cpu/kernels/transcendental.h"
@@ -23,6 +25,12 @@ float float_floor_divide(float a, float b) {
   return float(__builtin_round((double(a) - rest) / b) - rounds_down);
 }
 
+// Plain `lgammaf` writes to a global variable.
+float float_log_gamma(float x) {
+  int sign;
+  return lgammaf_r(x, &sign);
+}
+
 PLAIT_INLINE Vec by_lane(Vec a, Vec b, auto function) {
   for (size_t lane = 0; lane < lanes; ++lane) a[lane] = function(a[lane], b[lane]);
   return a;
@@ -33,8 +41,8 @@ PLAIT_INLINE Vec truth(Ints mask) { return Vec(mask & Ints(splat(1))); }
 // The others call the C library for each element.
 constexpr bool is_vectorized(Opcode opcode) {
   using enum Opcode;
-  return opcode != sin && opcode != cos && opcode != floor && opcode != power &&
-         opcode != floor_divide && opcode != remainder;
+  return opcode != log_gamma && opcode != sin && opcode != cos && opcode != floor &&
+         opcode != power && opcode != floor_divide && opcode != remainder;
 }
 
 class TileInterpreter {
@@ -184,6 +192,7 @@ class TileInterpreter {
         PLAIT_UNARY(tanh, tanh(x))
         PLAIT_UNARY(sigmoid, sigmoid(x))
         PLAIT_UNARY(erfc, erfc(x))
+        PLAIT_UNARY(log_gamma, by_lane(x, float_log_gamma))
         PLAIT_UNARY(sin, by_lane(x, [](float v) { return __builtin_sinf(v); }))
         PLAIT_UNARY(cos, by_lane(x, [](float v) { return __builtin_cosf(v); }))
         PLAIT_UNARY(floor, by_lane(x, [](float v) { return __builtin_floorf(v); }))

@@ -1,4 +1,5 @@
-// Softmax and its relatives, and the standardizing half of a layer norm, along rows.
+// Softmax and its relatives, the hinge loss, and the standardizing half of a layer norm, along
+// rows.
 #pragma once
 
 #include "backend/cpu/kernels/sums.h"
@@ -142,9 +143,34 @@ void normalize_backward(Normalize::Kind kind, const Normalize::Item& item, size_
   }
 }
 
+void hinge(const Normalize::Item& item, size_t row, bool backward) {
+  const size_t width = item.width, label = size_t(label_of(item, row));
+  const float *x = item.x + row * width, right = x[label], margin = *item.margin;
+  const auto excess = [=](auto vector) {
+    const Ints is_label = lane_numbers() + int32_t(vector.at) == int32_t(label);
+    return is_label ? Vec{} : larger(Vec{}, vector.load(x) - right + margin);
+  };
+  if (!backward) {
+    item.y[row] = float(sum_of(width, excess));
+    return;
+  }
+  const Destination dx{item.dx.data + row * width, item.dx.overwrite};
+  const Vec dy = splat(item.dy[row]);
+  const double total = sum_of(width, [=](auto vector) {
+    const Vec gradient = excess(vector) > 0 ? dy : Vec{};
+    store_or_add(dx, vector, gradient);
+    return gradient;
+  });
+  dx.data[label] -= float(total);
+}
+
 void normalize(Normalize::Kind kind, bool backward, const Normalize::Item& item, size_t first_row,
                size_t end_row) {
   using enum Normalize::Kind;
+  if (kind == hinge) {
+    for (size_t row = first_row; row < end_row; ++row) plait::hinge(item, row, backward);
+    return;
+  }
   if (backward || (kind != softmax && kind != standardize)) {
     for (size_t row = first_row; row < end_row; ++row) {
       backward ? normalize_backward(kind, item, row) : normalize_forward(kind, item, row);

@@ -76,6 +76,7 @@ struct Element {
       case Opcode::tanh: return tanhf(a);
       case Opcode::sigmoid: return 1 / (1 + expf(-a));
       case Opcode::erfc: return erfcf(a);
+      case Opcode::log_gamma: return lgammaf(a);
       case Opcode::sin: return sinf(a);
       case Opcode::cos: return cosf(a);
       case Opcode::floor: return floorf(a);

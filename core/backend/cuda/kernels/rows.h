@@ -29,11 +29,25 @@ inline i64 label_of(const RowItem& item, u64 row, Complaint* complaint) {
                        complaint);
 }
 
+// How far a score comes within the margin of the label's. NaN passes through.
+inline float hinge_excess(const RowItem& item, const float* x, i64 label, u32 at) {
+  const float excess = label < 0 || at == label ? 0 : x[at] - x[label] + *item.margin;
+  return excess < 0 ? 0 : excess;
+}
+
+inline void hinge_row(const RowItem& item, u64 row, Complaint* complaint) {
+  const float* x = item.x + row * item.width;
+  const i64 label = label_of(item, row, complaint);
+  const double total = sum_of(item.width, [&](u32 at) { return hinge_excess(item, x, label, at); });
+  each_column(1, [&](u32) { item.y[row] = float(total); });
+}
+
 PLAIT_KERNEL(normalize, Work<RowItem>) {
   const Task task = given.tasks[block_number()];
   const RowItem item = given.items[task.item];
   const u64 row = task.first;
   if (item.kind == RowItem::standardize) return standardize_row(item, row);
+  if (item.kind == RowItem::hinge) return hinge_row(item, row, given.complaint);
   const u32 width = item.width;
   const float* x = item.x + row * width;
   const float largest = fold(
@@ -73,6 +87,12 @@ inline void row_gradient(const RowItem& item, u64 row, Complaint* complaint) {
       to = item.overwrite ? gradient(at) : to + gradient(at);
     });
   };
+  if (item.kind == RowItem::hinge) {
+    const i64 label = label_of(item, row, complaint);
+    const auto within = [&](u32 at) { return float(hinge_excess(item, x, label, at) > 0); };
+    const float count = float(sum_of(width, within));
+    return store([&](u32 at) { return item.dy[row] * (at == label ? -count : within(at)); });
+  }
   // A wholly masked row gives zeros, and not NaN.
   const auto softmax = [&](u32 at) {
     return saved[1] == -infinity() ? 0 : expf(-saved[1]) * expf(x[at] - saved[0]);

@@ -113,9 +113,9 @@ struct SortItem {
 };
 
 struct RowItem {
-  enum Kind : unsigned char { softmax, log_softmax, logsumexp, cross_entropy, standardize };
+  enum Kind : unsigned char { softmax, log_softmax, logsumexp, cross_entropy, standardize, hinge };
   static constexpr u32 saved_per_row = 2;
-  const float *x, *dy;
+  const float *x, *margin, *dy;
   float *y, *saved, *dx;
   const void* extra;
   u32 width;

@@ -129,8 +129,8 @@ def as_number(
 
 
 def as_rate(owner: str, rate: float) -> float:
-    if type(rate) is float and 0 <= rate <= 1:
-        return rate
+    if type(rate) in (float, int) and 0 <= rate <= 1:
+        return float(rate)
     return as_number(owner, "a probability", rate, 0, 1)
 
 

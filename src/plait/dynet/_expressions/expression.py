@@ -9,7 +9,7 @@ from plait import _core
 from plait._base import Array, as_array, describe
 from plait.dynet._expressions.arguments import as_floats, listed
 from plait.dynet._expressions.errors import IndexTypeError, OperandError
-from plait.dynet._expressions.graph import current_graph, graph_version
+from plait.dynet._expressions.graph import cg_version, current_graph
 from plait.dynet._expressions.layout import sliced
 from plait.dynet._expressions.native import (
     Shape,
@@ -130,7 +130,7 @@ class Expression(_core.Handle):
         return _power(self, exponent)
 
     def __repr__(self) -> str:
-        return f"expression {(self._place or (0,))[0]}/{graph_version()}"
+        return f"expression {(self._place or (0,))[0]}/{cg_version()}"
 
     def __reduce__(self) -> tuple[Any, ...]:
         """An expression is unpickled as an input that has the same value."""

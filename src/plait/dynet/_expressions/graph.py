@@ -47,6 +47,8 @@ def start_graph(version: int = 0, precision: Precision = "float32") -> Graph:
     graph = Graph(device=device_name(default_device()), precision=precision)
     graph._version = version
     own_graph.set((graph, _core.thread_number()))
+    # Every lookup reads this variable, and Python caches only the values that have been set.
+    entered_graph.set(entered_graph.get())
     return graph
 
 
@@ -63,7 +65,7 @@ existing_graph: Callable[[], Graph | None] = frontend.existing_graph
 current_graph: Callable[[], Graph] = frontend.current_graph
 
 
-def graph_version() -> int:
+def cg_version() -> int:
     """How many times this thread has renewed its graph."""
     graph = graph_in(own_graph)
     return graph._version if graph else 0
@@ -77,7 +79,7 @@ def renew_graph(precision: Precision | None = None) -> Graph | None:
     old: Graph | None = graph_in(own_graph)
     if old is not None:
         old._close("the expression is stale: it was made before the last renew_cg()")
-    return start_graph(graph_version() + 1, precision or "float32")
+    return start_graph(cg_version() + 1, precision or "float32")
 
 
 def _reset_state(graph: Graph, precision: Precision | None) -> None:

@@ -112,7 +112,8 @@ class ParameterBase(Expression):
 
     def zero(self) -> None:
         """Set the values, and the pending gradient, to zero."""
-        self._assign(np.zeros(self._shape, np.float32))
+        release_weights()
+        _core.adopt([self], [_core.zeros(Expression, self)])
         self._pending_entry(take=True)
 
     def scale(self, s: float) -> None:

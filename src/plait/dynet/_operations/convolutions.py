@@ -111,8 +111,11 @@ def filter1d_narrow(x: Expression, y: Expression) -> Expression:
 def kmh_ngram(x: Expression, v: int) -> Expression:
     """The sum of each `v` neighbouring columns."""
     v = as_whole("kmh_ngram", "a length", v, 1)
-    windows = _windows("kmh_ngram", expect_axes("kmh_ngram", x, 2), (1, v), (1, 1), None)
-    return _sum(view(windows, *windows._shape[:3], v))
+    batch, columns, rows = expect_axes("kmh_ngram", x, 2)._shape
+    if v > columns:
+        raise ValueError(f"[kmh_ngram] expected a window that fits {x.dim()}, got {(1, v)}")
+    windows = strided(x, 0, (batch, v, columns - v + 1, rows), (columns * rows, rows, rows, 1))
+    return _sum.apply((windows,), axis=1)
 
 
 @composed

@@ -39,7 +39,7 @@ abs, square, sqrt, exp, log, erf = map(_native, ["abs", "square", "sqrt", "exp",
 sin, cos, tan, asin, acos, atan = map(_native, ["sin", "cos", "tan", "asin", "acos", "atan"])
 sinh, cosh, tanh = map(_native, ["sinh", "cosh", "tanh"])
 asinh, acosh, atanh = map(_native, ["asinh", "acosh", "atanh"])
-softsign, log_sigmoid = map(_native, ["softsign", "log_sigmoid"])
+softsign, log_sigmoid, lgamma = map(_native, ["softsign", "log_sigmoid", "lgamma"])
 logistic, rectify = _native("logistic", "sigmoid"), _native("rectify", "relu")
 nobackprop = _native("nobackprop", "stop_gradient")
 

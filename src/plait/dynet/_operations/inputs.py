@@ -12,7 +12,6 @@ from plait.dynet._expressions.arguments import (
     Dim,
     as_dim,
     as_floats,
-    as_indices,
     as_shape,
     as_whole,
     index_constant,
@@ -96,7 +95,7 @@ def from_positions(
     if given.shape != (len(positions),):
         raise ValueError(f"[{owner}] expected {len(positions)} values, got shape {given.shape}")
     if given.size:
-        dense.reshape(-1)[as_indices(owner, positions, dense.size)] = given
+        dense.put(index_constant(owner, positions, dense.size)._read(), given)
     return from_core(dense)
 
 
@@ -116,7 +115,7 @@ def sparse_inputTensor(
         raise ValueError(f"[{owner}] expected {len(dim)} lists of indices, got {len(idxs)}")
     positions: Any = []
     if any(len(indices) for indices in idxs):
-        checked = [as_indices(owner, *pair) for pair in zip(idxs, dim, strict=True)]
+        checked = [index_constant(owner, *pair)._read() for pair in zip(idxs, dim, strict=True)]
         positions = np.ravel_multi_index(checked, dim, order="F")
     member, batch_size = (dim[:-1], dim[-1]) if batched else (dim, 1)
     return from_positions(owner, positions, values, member, batch_size, defval)

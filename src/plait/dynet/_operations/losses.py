@@ -14,10 +14,9 @@ from plait.dynet._expressions.arguments import (
     index_constant,
 )
 from plait.dynet._expressions.expression import Expression
-from plait.dynet._expressions.layout import alike, common_batch, expect_axes, move_axis
+from plait.dynet._expressions.layout import alike, common_batch, expect_axes, move_axis, with_batch
 from plait.dynet._expressions.native import (
     composed,
-    from_core,
     numpy_operation,
     operation,
     shape_of,
@@ -31,8 +30,7 @@ _cross_entropy = operation("cross_entropy", keep_axis=True, name="pickneglogsoft
 _one_cross_entropy = operation(
     "cross_entropy", keep_axis=True, one_row=True, name="pickneglogsoftmax"
 )
-_sum = operation("sum", axis=-1)
-_where, _equal = operation("where", batch_first=True), operation("equal", batch_first=True)
+_hinge = operation("hinge")
 _huber = operation("huber", batch_first=True)
 _binary_log_loss = operation("binary_log_loss", batch_first=True)
 
@@ -61,32 +59,30 @@ def pickneglogsoftmax_batch(x: Expression, vs: Sequence[int]) -> Expression:
     return _cross_entropy(scores, labels)
 
 
-def _hinge(owner: str, scores: Expression, labels: Expression, margin: float) -> Expression:
-    """`scores` is (batch, problems, classes), and `labels` broadcasts to (batch, problems, 1)."""
-    common_batch(owner, scores._shape[0], labels._shape[0])
-    is_label = _equal(labels, from_core(np.arange(scores._shape[2])[None]))
-    right = _sum.apply((_where(is_label, scores, 0.0),), keep_axis=True)
-    excess = each.rectify(scores - right + as_number(owner, "a margin", margin))
-    return _sum(_where(is_label, 0.0, excess))
-
-
 @composed
 def _hinge_of_vectors(x: Expression, labels: Expression, margin: float) -> Expression:
-    scores = expect_axes("hinge", expect_axes("hinge", x, 1), 2)
-    return _hinge("hinge", scores, view(labels, -1, 1, 1), margin)
+    scores = expect_axes("hinge", x, 1)
+    batch = common_batch("hinge", scores._shape[0], labels._size)
+    margin = as_number("hinge", "a margin", margin)
+    return _hinge(with_batch(scores, batch), with_batch(labels, batch), margin)
 
 
 @composed
 def _hinge_of_matrix(x: Expression, labels: Expression, axis: int, margin: float) -> Expression:
     scores = move_axis(x, axis, -1)
-    if labels._size != scores._shape[1]:
-        raise ValueError(f"[hinge_dim] expected {scores._shape[1]} labels, got {labels._size}")
-    return _hinge("hinge_dim", scores, view(labels, 1, -1, 1), margin)
+    batch, problems, _ = scores._shape
+    if labels._size != problems:
+        raise ValueError(f"[hinge_dim] expected {problems} labels, got {labels._size}")
+    margin = as_number("hinge_dim", "a margin", margin)
+    losses = _hinge(scores, with_batch(view(labels, 1, problems), batch), margin)
+    return view(losses, batch, problems)
 
 
 def hinge(x: Expression, v: int, m: float = 1.0) -> Expression:
     """The sum of how far each other score comes within the margin `m` of score `v`."""
-    return _hinge_of_vectors(x, index_constant("hinge", (v,), shape_of("hinge", x)[-1]), m)
+    if type(x) is Expression and type(v) is int and type(m) is float and len(x._shape) == 2:
+        return _hinge(x, v, m)
+    return hinge_batch(x, (v,), m)
 
 
 def hinge_batch(x: Expression, vs: Sequence[int], m: float = 1.0) -> Expression:

@@ -125,7 +125,8 @@ def mean_dim(x: Expression, d: list[int], b: bool, n: int = 0) -> Expression:
 @composed
 def moment_dim(x: Expression, d: list[int], r: int, b: bool, n: int = 0) -> Expression:
     shape_of("moment_dim", x)
-    return mean_dim(x ** as_whole("moment_dim", "an order", r, 1), d, b, n)
+    order = as_whole("moment_dim", "an order", r, 1)
+    return mean_dim(square(x) if order == 2 else x**order, d, b, n)
 
 
 @composed

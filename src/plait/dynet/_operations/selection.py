@@ -13,6 +13,7 @@ from plait.engine.internal import shortcut
 
 _pick = operation("column_pick", axis=-1, name="pick")
 _take = operation("take", name="select").apply
+_take_rows, _take_columns = (operation("take", axis=axis, name="select") for axis in (-1, -2))
 
 
 @shortcut(_pick, 2)
@@ -65,21 +66,20 @@ def strided_select(
     return sliced("strided_select", x, [slice(*each) for each in bounds])
 
 
-def _select(owner: str, x: Expression, indices: Sequence[int], axis: int) -> Expression:
-    if axis > -len(x._shape) and isinstance(indices, list | tuple) and not indices:
-        return _take((x, from_core(np.zeros(0, np.int64))), axis=axis)
-    return _take((x, index_constant(owner, indices, x._shape[axis])), axis=axis)
+def _positions(owner: str, given: Sequence[int], length: int) -> Expression:
+    if isinstance(given, (list, tuple)) and not given:
+        return from_core(np.zeros(0, np.int64))
+    return index_constant(owner, given, length)
 
 
 def select_rows(x: Expression, rs: Sequence[int]) -> Expression:
-    shape_of("select_rows", x)
-    return _select("select_rows", x, rs, -1)
+    return _take_rows(x, _positions("select_rows", rs, shape_of("select_rows", x)[-1]))
 
 
 def select_cols(x: Expression, cs: Sequence[int]) -> Expression:
     if len(shape := shape_of("select_cols", x)) != 3:
         raise ValueError(f"[select_cols] expected a matrix, got {dim_of(shape)}")
-    return _select("select_cols", x, cs, -2)
+    return _take_columns(x, _positions("select_cols", cs, shape[1]))
 
 
 @composed
@@ -89,4 +89,5 @@ def pick_batch_elem(x: Expression, v: int) -> Expression:
 
 
 def pick_batch_elems(x: Expression, vs: Sequence[int]) -> Expression:
-    return _select("pick_batch_elems", x, vs, -len(shape_of("pick_batch_elems", x)))
+    shape = shape_of("pick_batch_elems", x)
+    return _take((x, index_constant("pick_batch_elems", vs, shape[0])), axis=-len(shape))

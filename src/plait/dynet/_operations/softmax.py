@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from plait import _core
 from plait._base import FLOAT32, Array
 from plait.dynet._expressions.arguments import core_axis, index_constant
 from plait.dynet._expressions.expression import Expression
@@ -12,6 +13,7 @@ from plait.dynet._expressions.layout import alike, move_axis, with_rank
 from plait.dynet._expressions.native import (
     composed,
     from_core,
+    frontend,
     numpy_operation,
     operation,
     shape_of,
@@ -42,9 +44,14 @@ def log_softmax(x: Expression, restrict: Sequence[int] | None = None) -> Express
     """With `restrict`, only those rows take part, and the others are minus infinity."""
     if restrict is None:
         return _log_softmax(x)
-    allowed = np.zeros((1, shape_of("log_softmax", x)[-1]), bool)
-    allowed.put(index_constant("log_softmax", restrict, allowed.size)._read(), True)
-    mask, before = from_core(allowed), expecting_infinity.set(True)
+    rows = shape_of("log_softmax", x)[-1]
+    allowed = index_constant("log_softmax", restrict, rows)
+    return _masked_log_softmax(x, _core.mask_of(frontend, allowed, rows))
+
+
+@composed
+def _masked_log_softmax(x: Expression, mask: Expression) -> Expression:
+    before = expecting_infinity.set(True)
     try:
         return _where(mask, _log_softmax(_where(mask, x, -np.inf)), -np.inf)
     finally:
