@@ -88,9 +88,10 @@ class Evaluation {
 // The processor, which runs each command at once so that its data stay in cache.
 Device& host();
 
-// The calling thread's own command of one kind, emptied. Its lists keep their memory.
+// The calling thread's own command of one kind, emptied. Its lists keep their memory. If this
+// were inlined, the compiler would look the thread's storage up again at each use of the command.
 template <class Command>
-Command& new_command() {
+[[gnu::noinline]] Command& new_command() {
   thread_local Command command;
   command.clear();
   return command;

@@ -45,7 +45,9 @@ class HashIndex {
     ++count_;
   }
 
+  // It keeps its room only if that is small, so that clearing stays cheap.
   void clear() {
+    if (many_.size() > 256) many_ = std::vector<Slot>();
     for (Slot& slot : slots()) slot = {};
     count_ = 0;
   }

@@ -6,7 +6,8 @@
 
 namespace plait {
 
-// Gives its one fixed place to a vector's first allocation, and the heap to larger ones.
+// Serves small requests from one fixed place, and larger ones from the heap. A vector that only
+// grows makes just one small request.
 template <class T, size_t inline_count>
 struct InlineAllocator {
   using value_type = T;
@@ -39,6 +40,7 @@ class SmallVector : Allocator::Storage, public std::vector<T, Allocator> {
   explicit SmallVector(size_t count) : SmallVector() { this->resize(count); }
   SmallVector(const SmallVector&) = delete;
   void swap(SmallVector&) = delete;
+  void shrink_to_fit() = delete;
 };
 
 }  // namespace plait

@@ -67,10 +67,8 @@ struct Claimed {
 };
 thread_local Claimed claimed;
 
-void spin_while(auto is_true) {
-  for (size_t spins = 0; is_true(); ++spins) {
-    if (spins > 2000) std::this_thread::yield();
-  }
+void wait_a_moment(size_t spins_so_far) {
+  if (spins_so_far > 2000) std::this_thread::yield();
 }
 
 // Tasks that their caller waits for.
@@ -137,7 +135,7 @@ class Workers {
     post();
     job.work();
     job_ = nullptr;
-    spin_while([&] { return helping_ > 0; });
+    for (size_t spins = 0; helping_ > 0; ++spins) wait_a_moment(spins);
     busy_.store(false, std::memory_order_release);
   }
 
@@ -148,7 +146,7 @@ class Workers {
     return ticket;
   }
 
-  bool run_in_background(size_t worker) {
+  bool run_background_task(size_t worker) {
     const Ticket ended = background.ended();
     if (!background.run_one(worker)) return false;
     // The other workers may have found nothing to start until now.
@@ -189,7 +187,7 @@ class Workers {
         ++helping_;
         if (Job* job = job_; job && number < job->workers) job->work();
         --helping_;
-      } while (run_in_background(number));
+      } while (run_background_task(number));
     }
   }
 
@@ -259,11 +257,10 @@ bool has_ended(Ticket ticket) {
 void finish_tasks(Ticket ticket) {
   if (has_ended(ticket)) return;
   const FlushDenormals flush;
-  spin_while([&] {
-    while (!has_ended(ticket) && immortal<Workers>().run_in_background(0)) {
-    }
-    return !has_ended(ticket);
-  });
+  constexpr size_t as_first_worker = 0;  // Which may take any task.
+  for (size_t spins = 0; !has_ended(ticket);) {
+    if (!immortal<Workers>().run_background_task(as_first_worker)) wait_a_moment(spins++);
+  }
 }
 
 void finish_all_tasks() { finish_tasks(immortal<Workers>().background.added()); }

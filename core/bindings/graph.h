@@ -42,9 +42,9 @@ class Graph {
     Recent& recent =
         recent_[hash_step(by_rows, reinterpret_cast<uintptr_t>(owner.ptr())) % recent_.size()];
     const bool trains = weights->requires_grad;
-    const uint64_t use = recent_epoch_ << 2 | by_rows << 1 | trains;
-    if (recent.owner != owner.ptr() || recent.use != use) {
-      recent = {owner.ptr(), use, add_parameter(owner, weights, by_rows)};
+    const uint64_t stamp = recent_epoch_ << 2 | by_rows << 1 | trains;
+    if (recent.owner != owner.ptr() || recent.stamp != stamp) {
+      recent = {owner.ptr(), stamp, add_parameter(owner, weights, by_rows)};
     }
     return recent.leaf;
   }
@@ -105,11 +105,11 @@ class Graph {
   // No other graph has this number, and a graph gets a new one when it restarts.
   uint64_t serial = ++serials_;
 
-  // For DyNet's API: which of its thread's graphs this is, and what each user of it last went
-  // backward from. The list needs a Use.
+  // These are for DyNet's API. The version counts the calls of `renew_cg` before this graph.
   uint64_t version = 0;
+  // The loss of a thread's or an example's latest `backward`. The list needs a Use.
   struct Loss {
-    uint64_t user;
+    uint64_t thread, example;
     Place place;
     bool full;
   };
@@ -137,7 +137,8 @@ class Graph {
   // The leaf of a parameter that was used lately.
   struct Recent {
     PyObject* owner = nullptr;
-    uint64_t use = 0;  // The epoch, and whether it is read by rows and trained.
+    uint64_t stamp =
+        0;  // Packs `recent_epoch_`, whether it is read by rows, and whether it trains.
     Ref leaf{};
   };
 
@@ -173,7 +174,7 @@ class Graph {
   std::optional<FiniteCheck> finite_check_;
   std::vector<nb::object> parameters_;  // By source on the tape.
   std::array<Recent, 128> recent_;
-  uint64_t recent_epoch_ = 0;
+  uint64_t recent_epoch_ = 0;  // Raising it forgets all of those.
   std::atomic<uint64_t> user_{0};
   std::atomic<bool> starving_{false};  // Some thread has long waited for its turn.
   uint64_t cut_count_ = 0;

@@ -28,6 +28,7 @@ class Member {
   }
 
   Operand operand(size_t slot) const { return node_.operands[slot]; }
+  bool is_parameter(size_t slot) const { return input_node(slot).kind == Node::Kind::weights; }
   bool is_whole(size_t slot) const { return input_node(slot).size == signature.size(slot); }
 
   // The constant or the weights that an operand is the whole of, if any.
@@ -62,8 +63,7 @@ class Member {
     return gradients_->destination(operand(slot), signature.size(slot));
   }
 
-  // The same, for a parameter whose gradient a command that is started will write.
-  bool is_parameter(size_t slot) const { return input_node(slot).kind == Node::Kind::weights; }
+  // The same, for a parameter whose gradient `Batch::start` will write.
   Destination lent_destination(size_t slot) const {
     return gradients_->lend(operand(slot), signature.size(slot));
   }
@@ -123,7 +123,7 @@ class Batch {
 
   // Submits a command that writes only to lent destinations, without waiting for it.
   void start(const Product& command) {
-    gradients_->background = device().start(command, gradients_->background);
+    gradients_->ticket = device().start(command, gradients_->ticket);
   }
 
   // Room for floats, which lasts as long as the batch.

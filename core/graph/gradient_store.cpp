@@ -71,7 +71,7 @@ Destination GradientStore::lend(Operand operand, size_t count) {
 }
 
 void GradientStore::take_back() noexcept {
-  finish_tasks(background);
+  finish_tasks(ticket);
   for (const auto& [node, gradient] : lent_) node->gradient = gradient;
   lent_.clear();
 }
@@ -120,7 +120,7 @@ std::vector<Gradient> GradientStore::collect() {
       gradient.values->device.submit(copy);
       continue;
     }
-    if (tape_.has_twin_leaves())
+    if (tape_.has_repeated_parameters())
       whole[sources[gradient.source].weights.get()] = gradient.values.get();
     all.push_back(std::move(gradient));
   }

@@ -31,10 +31,11 @@ class GradientStore {
     return node.needs_gradient ? first_destination(node, operand.offset, count) : Destination{};
   }
 
-  // The same for a parameter, whose gradient the next background work will write. Any other use of
-  // that gradient then waits for the work.
+  // As `destination`, for a parameter whose gradient a worker thread will write. Until that is
+  // taken back, asking for its `destination` waits for the worker.
   Destination lend(Operand operand, size_t count);
-  // Waits for the background work, after which no gradient is lent.
+  size_t lent_count() const { return lent_.size(); }
+  // Waits for the workers, after which no gradient is lent.
   void take_back() noexcept;
 
   Destination row_destination(const Node& table, int64_t row, size_t width);
@@ -49,7 +50,7 @@ class GradientStore {
   std::vector<Gradient> collect();
 
   Arenas& arenas;
-  Ticket background = 0;  // The latest work on lent gradients.
+  Ticket ticket = 0;  // Of the latest work on lent gradients.
 
  private:
   // The gradient of one row of a table.

@@ -46,6 +46,7 @@ Signature& Signatures::add(const std::shared_ptr<const Primitive>& primitive, co
   signature.batch_class = batch_class_of(signature);
 
   entries_.push_back(std::move(entry));
+  operand_count_ += key.operands.size();
   signature_index_.insert(key.hash(), uint32_t(entries_.size() - 1));
   return signature;
 }
@@ -77,11 +78,13 @@ void Signatures::clear() {
   batch_classes_.clear();
   signature_index_ = {};
   entries_.clear();
+  operand_count_ = 0;
 }
 
 void Signatures::swap_entries(Signatures& other) noexcept {
   std::swap(recent_, other.recent_);
   std::swap(entries_, other.entries_);
+  std::swap(operand_count_, other.operand_count_);
   std::swap(signature_index_, other.signature_index_);
   std::swap(batch_classes_, other.batch_classes_);
   std::swap(batch_class_index_, other.batch_class_index_);

@@ -78,7 +78,11 @@ class Signatures {
   }
 
   size_t size() const { return entries_.size(); }
-  size_t type_count() const { return types_.size(); }
+  // Roughly the memory that it holds.
+  size_t bytes() const {
+    return entries_.size() * 2 * sizeof(Entry) + operand_count_ * 3 * sizeof(uint64_t) +
+           types_.size() * sizeof(Type);
+  }
   size_t batch_class_count() const { return batch_classes_.size(); }
   Signature& operator[](size_t id) { return entries_[id]->signature; }
   // Keeps the types, which tensors still point to.
@@ -119,6 +123,7 @@ class Signatures {
   std::deque<Type> types_;
   HashIndex type_index_;
   std::vector<std::unique_ptr<Entry>> entries_;
+  size_t operand_count_ = 0;  // Of all the entries.
   HashIndex signature_index_;
   std::vector<std::unique_ptr<BatchClass>> batch_classes_;
   HashIndex batch_class_index_;

@@ -44,7 +44,7 @@ Ref Tape::source_leaf(const void* storage, Node::Kind kind, bool needs_gradient,
     const Node& leaf = nodes_[sources_[index].leaf.node];
     const bool is_old = kind == Node::Kind::weights && index < old_sources_;
     const bool same = !is_old && leaf.kind == kind && leaf.needs_gradient == needs_gradient;
-    has_twin_leaves_ |= !same;
+    has_repeated_parameters_ |= !same;  // This storage has another leaf than the one wanted.
     return same;
   });
   if (known != HashIndex::absent) return sources_[known].leaf;
@@ -289,7 +289,7 @@ void Tape::restart() {
   nodes_.truncate(0);
   operands_.clear();
   work_ = constant_bytes_ = 0;
-  has_twin_leaves_ = false;
+  has_repeated_parameters_ = false;
 }
 
 void Tape::replace_input(Ref input, std::shared_ptr<Array> array) {

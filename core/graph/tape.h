@@ -90,12 +90,14 @@ class Tape {
   // backward pass through their users needs. If it holds too many old weights already, the latest
   // leaves get the new values in place of that, and it gives false.
   bool renew_weights();
-  // Whether some parameter may have several leaves.
-  bool has_twin_leaves() const { return has_twin_leaves_; }
+  // Whether some parameter has several leaves: old and new, frozen and not, or whole and by rows.
+  bool has_repeated_parameters() const { return has_repeated_parameters_; }
   void require_weights() const;
   bool weights_ended() const { return weights_ended_; }
 
   size_t size() const { return nodes_.size(); }
+  // At least the most nodes that it has had.
+  size_t capacity() const { return nodes_.capacity(); }
   Node& operator[](NodeId id) const { return nodes_[id]; }
   const std::vector<Source>& sources() const { return sources_; }
   // Multiply-adds, or their worth, recorded so far.
@@ -197,7 +199,7 @@ class Tape {
   size_t bound_sources_ = 0;
   size_t old_sources_ = 0;  // Those that `renew_weights` has kept.
   bool renewed_ = false;
-  bool has_twin_leaves_ = false;
+  bool has_repeated_parameters_ = false;
   std::optional<Snapshot> snapshot_;
   bool weights_ended_ = false;
   std::array<const Type*, 3> scalar_types_{};

@@ -80,6 +80,7 @@ template <class T>
 class Paged {
  public:
   size_t size() const { return size_; }
+  size_t capacity() const { return capacity_; }
   T& operator[](size_t index) const { return pages_[index / page_length][index % page_length]; }
 
   bool has_room(size_t count) const { return size_ + count <= capacity_; }

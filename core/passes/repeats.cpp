@@ -20,8 +20,8 @@ class RepeatFinder {
 
   void visit(NodeId id) {
     Node& node = tape_[id];
-    visited_ = id - first_;
-    uint8_t& depth = depths_[visited_];
+    visited_count_ = id - first_;
+    uint8_t& depth = depths_[visited_count_];
     if (node.state != Node::State::pending) {
       depth = node.state == Node::State::removed ? moved : fixed_depth(node);
       return;
@@ -44,7 +44,8 @@ class RepeatFinder {
   // A node before the range cannot have moved, since a tensor of it was held. One that is yet to be
   // visited is a parameter of a merged product.
   uint8_t depth_of(NodeId id) const {
-    return id - first_ < visited_ ? depths_[id - first_] : fixed_depth(tape_[id]);
+    const uint32_t place = id - first_;  // Before the range, it wraps around to a large number.
+    return place < visited_count_ ? depths_[place] : fixed_depth(tape_[id]);
   }
 
   uint8_t deepest_operand(const Node& node) const {
@@ -93,7 +94,7 @@ class RepeatFinder {
   Rewrites& rewrites_;
   Tape& tape_;
   NodeId first_;
-  uint32_t visited_ = 0;
+  uint32_t visited_count_ = 0;
   LocalBuffer<uint8_t> depths_;
   HashIndex seen_;
 };

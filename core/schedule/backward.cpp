@@ -117,11 +117,12 @@ class BackwardPass {
   }
 
   void release(Deferred& deferred) {
-    if (has_ended(gradients_.background)) {
+    constexpr size_t most_lent = 64;  // They are searched one by one.
+    if (has_ended(gradients_.ticket) || gradients_.lent_count() > most_lent) {
       gradients_.take_back();
       recycle(deferred.nodes);
     } else {
-      in_background_.push_back({gradients_.background, std::move(deferred.nodes)});
+      in_background_.push_back({gradients_.ticket, std::move(deferred.nodes)});
     }
     deferred.nodes.clear();
     deferred.rows = 0;

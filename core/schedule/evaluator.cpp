@@ -15,8 +15,9 @@ namespace plait {
 
 Evaluator::Evaluator(Tape& tape, std::shared_ptr<Pool> pool, Settings settings)
     : tape_(tape),
+      pool_(std::move(pool)),
       settings_(settings),
-      arenas_(tape.device, std::move(pool)),
+      arenas_(tape.device, pool_),
       rewrites_(tape),
       selected_(tape),
       scheduler_(tape, settings.batching) {}
@@ -219,10 +220,16 @@ GradientResult Evaluator::backward(const GradientRequest& request) {
   }
   tape_.bind_weights();
   const CoreClaim claim(tape_.work());
+  // Gradients have arenas of their own, which give their memory back at once. A small graph spares
+  // itself the time that those take to set up.
+  constexpr size_t most_work_to_share = 1 << 23;
+  std::optional<Arenas> own;
+  const bool shares = tape_.work() <= most_work_to_share && !pool_->settings().limit;
+  Arenas& arenas = shares ? arenas_ : own.emplace(tape_.device, pool_);
   if (!request.targets.empty() || !request.parameters) {
     selected_.select_ancestors(roots, [](const Node&) { return true; });
     const GradientPaths paths(tape_, selected_, request);
-    return run_backward(tape_, scheduler_.plan(selected_), request, arenas_);
+    return run_backward(tape_, scheduler_.plan(selected_), request, arenas);
   }
   // Only once, or many small losses in one graph would each pay for skipping all the others.
   std::optional<Schedule> schedule = std::exchange(forward_schedule_, std::nullopt);
@@ -230,7 +237,7 @@ GradientResult Evaluator::backward(const GradientRequest& request) {
     selected_.select_ancestors(roots, [](const Node& node) { return node.needs_gradient; });
     schedule = scheduler_.plan(selected_);
   }
-  return run_backward(tape_, *schedule, request, arenas_);
+  return run_backward(tape_, *schedule, request, arenas);
 }
 
 void Evaluator::with_recorded_schedule(const std::function<void(const Schedule&)>& use) {
@@ -274,11 +281,9 @@ void Evaluator::forget() {
 }
 
 bool Evaluator::worth_reusing() const {
-  constexpr size_t most_nodes = 4096, most_signatures = 1024;
-  const Signatures& signatures = tape_.signatures;
+  constexpr size_t most_nodes = 4096, most_signature_bytes = 1 << 20;
   return tape_.with_gradients && settings_.passes && !tape_.weights_ended() &&
-         tape_.size() <= most_nodes &&
-         signatures.size() + signatures.type_count() <= most_signatures;
+         tape_.capacity() <= most_nodes && tape_.signatures.bytes() <= most_signature_bytes;
 }
 
 void Evaluator::restart() {

@@ -39,7 +39,7 @@ class Evaluator {
   // Whether the graph is so small that emptying it is quicker than making another, and holds
   // little.
   bool worth_reusing() const;
-  // Empties the tape, and frees its values.
+  // Empties the tape, and frees its values. It keeps one slab for the next ones.
   void restart();
   // Brings back the nodes that the passes have removed, and runs no more passes.
   void undo_passes();
@@ -75,6 +75,7 @@ class Evaluator {
   void require_kept_values() const;
 
   Tape& tape_;
+  std::shared_ptr<Pool> pool_;
   Settings settings_;
   Arenas arenas_;
   Rewrites rewrites_;

@@ -7,7 +7,7 @@ namespace plait {
 // Batches, in an order in which they can run.
 struct Schedule {
   struct Entry : std::span<NodeId> {
-    uint32_t queue;  // Batches of one class have the same.
+    uint32_t queue;  // Numbers the batch's class, from 0 up to `queue_count`.
   };
 
   Buffer<NodeId> nodes;

@@ -1,6 +1,11 @@
+import asyncio
+import contextvars
+import pickle
+
 import dynet_programs as programs
 import numpy as np
 import pytest
+from concurrency import in_threads
 
 import plait
 import plait.dynet as dy
@@ -164,6 +169,56 @@ def test_a_builders_state_is_stale_in_a_reused_graph(pc):
             use(dy.ones(2))
     dy.sum_elems(builder.initial_state().add_input(dy.ones(2)).output()).backward()
     assert builder.get_parameters()[0][0].grad_as_array().any()
+
+
+def test_a_state_refuses_the_vectors_of_the_last_graph(pc):
+    builder = dy.LSTMBuilder(1, 2, 3, pc)
+    vectors = builder.initial_state().add_input(dy.ones(2)).s()
+    dy.renew_cg()
+    with pytest.raises(ValueError, match="stale"):
+        builder.initial_state(vectors)
+    with pytest.raises(TypeError, match="cannot be pickled"):
+        pickle.dumps(builder.initial_state())
+
+
+def test_a_new_seed_leaves_a_state_its_dropout_masks(pc):
+    builder, x = dy.LSTMBuilder(1, 2, 8, pc), dy.ones(2)
+    builder.set_dropouts(0.5, 0.5)
+    state = builder.initial_state()
+    before = state.transduce([x, x])[-1].value()
+    dy.reset_random_seed(9)
+    assert state.transduce([x, x])[-1].value() == before
+
+
+def test_examples_and_threads_find_a_loss_from_outside(pc):
+    x = pc.add_parameters(1, 3.0) * 1
+    dy.square(x).backward()
+    assert plait.map(lambda _: x.gradient().item(), range(2)) == [6, 6]
+    assert in_threads(1, lambda _: x.gradient().item()) == [6]
+
+
+def test_each_asyncio_task_that_renews_gets_a_graph_of_its_own():
+    async def task(number):
+        dy.renew_cg()
+        x = dy.scalarInput(number) * 2
+        await asyncio.sleep(0)
+        return x.value()
+
+    async def both():
+        dy.renew_cg()
+        return await asyncio.gather(task(1), task(2))
+
+    assert contextvars.Context().run(asyncio.run, both()) == [2, 4]
+
+
+def test_a_graph_that_was_once_large_is_not_kept():
+    dy.renew_cg()
+    before = plait.memory.default_pool().stats().used
+    dy.cg_checkpoint()
+    dy.esum([dy.scalarInput(1) * 2 for _ in range(30_000)]).value()
+    dy.cg_revert()
+    dy.renew_cg()
+    assert plait.memory.default_pool().stats().used < before + 500_000
 
 
 def test_a_reused_graph_gives_what_a_new_one_does(pc):

@@ -90,3 +90,13 @@ def test_a_signal_stops_a_long_computation_which_can_then_go_on(phase):
     finally:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         signal.signal(signal.SIGVTALRM, before)
+
+
+def test_backward_gives_back_the_memory_of_its_gradients():
+    table, pool = plait.nn.Embedding(4000, 512), plait.memory.Pool()
+    with plait.Graph(pool=pool):
+        loss = table(np.arange(4000)).sum()
+        loss.item()
+        before = pool.stats().used
+        plait.grad(loss)
+        assert pool.stats().used == before

@@ -122,6 +122,7 @@ void Processor::submit(const Product& command) {
 Ticket Processor::start(const Product& command, Ticket earlier) {
   size_t work = 0;
   for (const Product::Group& group : command.groups) work += work_of(group.rows, group.right);
+  // Even a small product queues behind earlier work, rather than wait for it.
   const size_t threads = std::max<size_t>(threads_for(work), has_ended(earlier) ? 1 : 2);
   if (threads == 1 || std::ranges::any_of(command.groups, is_narrow)) {
     finish_tasks(earlier);

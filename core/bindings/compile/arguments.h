@@ -7,10 +7,10 @@ namespace plait {
 
 class Arguments {
  public:
-  // From a tuple, and a dict or null.
-  // A bytes object remembers its hash, which takes longer to find than all the rest of a call.
+  // Keys that were made lately. A bytes object remembers its hash, which is slow to compute.
   using RecentKeys = std::array<nb::object, 64>;
 
+  // From a tuple, and a dict or null.
   Arguments(nb::handle positional, PyObject* keywords);
 
   // Equal for two calls just if one trace serves both. Null if an argument cannot be part of a key.

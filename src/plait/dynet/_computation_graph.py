@@ -78,9 +78,8 @@ def cg_revert() -> None:
     if not state.checkpoints:
         return
     length = state.checkpoints.pop()
-    if (
-        example_stream.get() is None
-    ):  # In a shared graph, other examples' nodes would be dropped too.
+    # In a graph that examples share, the others' nodes would be dropped too.
+    if example_stream.get() is None:
         graph._truncate(length)
 
 

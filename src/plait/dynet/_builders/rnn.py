@@ -1,7 +1,7 @@
 """What all recurrent builders share, and the states that they give."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NoReturn, Self
 
 import numpy as np
 
@@ -98,7 +98,7 @@ class RNNBuilder:
         return [list(layer) for layer in self._layers]
 
     def get_parameter_expressions(self) -> list[list[Expression]]:
-        initial = graph_state(current_graph()).builders.get(self)
+        initial = graph_state(current_graph()).initial_states.get(self)
         if initial is None:
             raise ValueError(f"[{self.whoami()}] expected initial_state() first in this graph")
         return [list(initial._run.weights(row)) for row in self._layers]
@@ -114,7 +114,7 @@ class RNNBuilder:
     ) -> "RNNState":
         """`vecs` is as `s()` gives it. The first call's `update` holds for the whole graph."""
         graph = current_graph()
-        initial_states = graph_state(graph).builders
+        initial_states = graph_state(graph).initial_states
         state: RNNState | None = initial_states.get(self)
         if state is None:
             state = RNNState(Run(self, graph, update), (None,) * len(self._layers))
@@ -144,7 +144,10 @@ class MaskedRNNBuilder(RNNBuilder):
 
 
 class Run:
-    """What one builder keeps for one graph. It does not hold the graph, which holds it."""
+    """What one builder keeps for one graph.
+
+    The graph holds this object, so this knows the graph only by its serial number, with no cycle.
+    """
 
     __slots__ = ("builder", "mask_batch", "mask_keys", "serial", "update")
 
@@ -152,6 +155,9 @@ class Run:
         self.builder, self.serial, self.update = builder, graph._serial, update
         self.mask_batch: int | None = None  # From `set_dropout_masks`. If None, that of each input.
         self.mask_keys: dict[tuple[int, str], int] = {}  # A mask is kept as the key that draws it.
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("[RNNState] a state cannot be pickled; the values of its `s()` can")
 
     def weights(self, parameters: Sequence[Parameters]) -> Weights:
         return parameters if self.update else [nobackprop(p) for p in parameters]
@@ -276,7 +282,7 @@ class RNNState:
             raise ValueError(f"[{owner}] expected {wanted} vectors, got {len(given)}")
         for vector in given:
             self._run.check(owner, vector)
-            if vector._shape[-1] != self.b()._hidden:
+            if vector.dim()[0][0] != self.b()._hidden:  # `dim` raises if the vector is stale.
                 raise ValueError(
                     f"[{owner}] expected vectors of length {self.b()._hidden}, got {vector.dim()}"
                 )

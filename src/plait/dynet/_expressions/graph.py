@@ -3,10 +3,10 @@
 A current `plait.Graph`, such as that of `plait.map`, takes precedence over it.
 """
 
+import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -22,7 +22,7 @@ from plait.engine.internal import Precision, Stream, example_stream
 if TYPE_CHECKING:
     from plait.dynet._expressions.expression import Expression
 
-# Holds (graph, the number of the thread that made it).
+# Holds (graph, the number of the thread that made it, a weak reference to the context that did).
 own_graph: ContextVar[Any] = ContextVar("plait.dynet.graph", default=None)
 # True while an operation makes infinities on purpose, which `check_validity` then lets pass.
 expecting_infinity = ContextVar("plait.dynet.expecting_infinity", default=False)
@@ -34,21 +34,21 @@ class GraphState:
     It must hold no expression: the garbage collector cannot see the cycle that one would make.
     """
 
-    __slots__ = ("builders", "checkpoints", "examples")
+    __slots__ = ("checkpoints", "examples", "initial_states")
 
     def __init__(self) -> None:
         self.checkpoints: list[int] = []
-        self.builders: dict[object, Any] = {}  # The initial state of each that has been used.
+        self.initial_states: dict[object, Any] = {}  # By builder. These hold no expression.
         # Examples of a `plait.map` share a graph, but not a state. The graph outlives them.
-        self.examples: WeakKeyDictionary[Stream, GraphState] | None = None
+        self.examples: weakref.WeakKeyDictionary[Stream, GraphState] | None = None
 
 
 def start_graph(version: int = 0, precision: Precision = "float32") -> Graph:
     graph = Graph(device=device_name(default_device()), precision=precision)
     graph._version = version
-    own_graph.set((graph, _core.thread_number()))
     # Every lookup reads this variable, and Python caches only the values that have been set.
     entered_graph.set(entered_graph.get())
+    own_graph.set((graph, _core.thread_number(), weakref.ref(_core.current_context())))
     return graph
 
 
@@ -90,7 +90,7 @@ def _reset_state(graph: Graph, precision: Precision | None) -> None:
         )
     _core.forget_loss(graph)
     state = graph_state(graph)
-    state.checkpoints, state.builders = [], {}
+    state.checkpoints, state.initial_states = [], {}
 
 
 def graph_state(graph: Graph) -> GraphState:
@@ -101,7 +101,7 @@ def graph_state(graph: Graph) -> GraphState:
     if (example := example_stream.get()) is None:
         return state
     if state.examples is None:
-        state.examples = WeakKeyDictionary()
+        state.examples = weakref.WeakKeyDictionary()
     return state.examples.get(example[0]) or state.examples.setdefault(example[0], GraphState())
 
 

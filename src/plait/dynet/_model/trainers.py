@@ -196,6 +196,7 @@ class MomentumSGDTrainer(Trainer):
     def __init__(
         self, m: ParameterCollection, learning_rate: float = 0.01, mom: float = 0.9
     ) -> None:
+        # The learning rate scales each gradient as it enters the velocity, and not the step.
         super().__init__(m, learning_rate, beta1=mom, rate=1)
 
 

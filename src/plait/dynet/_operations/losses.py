@@ -80,7 +80,8 @@ def _hinge_of_matrix(x: Expression, labels: Expression, axis: int, margin: float
 
 def hinge(x: Expression, v: int, m: float = 1.0) -> Expression:
     """The sum of how far each other score comes within the margin `m` of score `v`."""
-    if type(x) is Expression and type(v) is int and type(m) is float and len(x._shape) == 2:
+    is_plain = type(x) is Expression and type(v) is int and type(m) is float
+    if is_plain and m >= 0 and len(x._shape) == 2:
         return _hinge(x, v, m)
     return hinge_batch(x, (v,), m)
 

@@ -28,8 +28,7 @@ def reset_random_seed(seed: int) -> None:
     engine.seed(as_whole("reset_random_seed", "a seed", seed))
     if (graph := existing_graph()) is not None:
         graph._stream = eager_stream().next_child()
-        for state in graph_state(graph).builders.values():
-            state._run.mask_keys = {}
+        graph_state(graph).initial_states.clear()  # Later ones draw new dropout masks.
 
 
 def _draw(shape: Shape) -> Expression:
