@@ -95,10 +95,11 @@ def test_weights_written_through_a_view_compute_as_they_read():
 
 @pytest.mark.parametrize("rows", [3, 7, 13, 30, 48, 70])
 @pytest.mark.parametrize("transposed", [False, True])
-def test_a_kept_packed_copy_gives_the_same_bits(rows, transposed):
+@pytest.mark.parametrize(("width", "uses"), [(300, 4), (144, 64)])
+def test_a_kept_packed_copy_gives_the_same_bits(rows, transposed, width, uses):
     generator = np.random.default_rng(rows)
-    weight = plait.Parameter(generator.normal(size=(300, 300)))
-    inputs = generator.normal(size=(rows, 300))
+    weight = plait.Parameter(generator.normal(size=(width, width)))
+    inputs = generator.normal(size=(rows, width))
 
     def product():
         with plait.Graph():
@@ -107,4 +108,4 @@ def test_a_kept_packed_copy_gives_the_same_bits(rows, transposed):
             ).tolist()
 
     first = product()
-    assert all(product() == first for _ in range(4))
+    assert all(product() == first for _ in range(uses))

@@ -8,18 +8,24 @@ namespace {
 
 // With fewer rows than this, fetching the matrix takes longer than multiplying by it.
 constexpr size_t rows_worth_of_fetching = 4;
-// Weights in training are replaced after every graph, so packing waits for enough demand: two
-// products that would each have packed the matrix anyway, or three that can do without.
-constexpr size_t demand_before_packing = 6;
+// Weights in training are replaced after every graph, so packing waits for enough demand.
+constexpr size_t demand_before_packing = 60;
+
+// Two products that would each have packed the matrix anyway are enough, or three that can do
+// without. If its rows begin at cache lines too, a copy saves little and takes room in the cache.
+size_t demand_of(const Matrix& matrix, size_t rows) {
+  if (!multiplies_in_place(matrix, rows)) return demand_before_packing / 2;
+  return matrix.stride * sizeof(float) % Pool::alignment ? demand_before_packing / 3 : 1;
+}
 
 // The matrix in the kernel's layout, or null until it has been asked for often enough.
-std::shared_ptr<const Block> packed_copy(PackedCopies& cache, const Matrix& matrix, bool needed) {
+std::shared_ptr<const Block> packed_copy(PackedCopies& cache, const Matrix& matrix, size_t rows) {
   if (cache.views > 0) return nullptr;
   PackedCopies::Packed& copy = cache.copies[matrix.layout == Matrix::transposed];
   std::unique_lock lock(cache.mutex);
   if (copy.block) return copy.inner == matrix.inner ? copy.block : nullptr;
   if (copy.demand >= demand_before_packing) return nullptr;
-  copy.demand += needed ? 3 : 2;
+  copy.demand += demand_of(matrix, rows);
   if (copy.demand < demand_before_packing) return nullptr;
   const size_t version = cache.version;
   lock.unlock();  // Other threads carry on from the plain elements meanwhile.
@@ -112,7 +118,7 @@ void Processor::submit(const Product& command) {
     Matrix& right = product.right;
     std::shared_ptr<const Block> packed;
     if (group.packed && !scales_a_row(right) && !multiplies_by_dots(right, group.rows)) {
-      packed = packed_copy(*group.packed, right, !multiplies_in_place(right, group.rows));
+      packed = packed_copy(*group.packed, right, group.rows);
     }
     if (packed) right = {Matrix::packed, right.inner, right.columns, packed->data<float>()};
     multiply(product, group.overlap);
