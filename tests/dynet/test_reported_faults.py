@@ -162,6 +162,13 @@ def test_stale_expression_raises(use, end):
         use(old)
 
 
+@pytest.mark.parametrize("nothing", [[], (), range(0), np.zeros(0, int), set()], ids=repr)
+def test_any_empty_iterable_selects_nothing(nothing):
+    x = dy.ones((3, 2))
+    assert dy.select_rows(x, nothing).dim() == ((0, 2), 1)
+    assert dy.select_cols(x, nothing).dim() == ((3, 0), 1)
+
+
 def test_numbers_on_the_left():
     x = dy.inputVector([1, 2])
     made = [2 * x, 1 - x, 1.5 + x, 2 / x, 3**x, np.float32(2) * x, np.int64(1) - x, sum([x, x])]

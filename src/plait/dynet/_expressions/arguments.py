@@ -102,6 +102,8 @@ def index_constant(owner: str, given: Any, limit: int, stride: int = 0) -> "Expr
 
 def listed(given: Any) -> Any:
     """A list in place of an iterable that NumPy does not look into."""
+    if type(given) in (list, np.ndarray, float, int):  # Asking the abstract classes is slow.
+        return given
     return list(given) if isinstance(given, Iterator | Set | ValuesView) else given
 
 

@@ -58,6 +58,8 @@ def flat(owner: str, x: "Expression") -> "Expression":
 def expect_axes(owner: str, x: "Expression", most: int) -> "Expression":
     """`x` with exactly that many axes, if only axes of length 1 need come or go."""
     shape = shape_of(owner, x)
+    if len(shape) == most + 1:
+        return x
     if math.prod(shape[1:-most]) != 1:
         wanted = {1: "a vector", 2: "a matrix"}.get(most, f"at most {most} axes")
         raise ValueError(f"[{owner}] expected {wanted}, got {dim_of(shape)}")

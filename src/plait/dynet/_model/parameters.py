@@ -68,8 +68,9 @@ class ParameterBase(Expression):
         return (flip_rows(values[0]) if self._is_table else values[0].T).astype(np.float64)
 
     def _assign(self, values: Array) -> None:
+        """The values are float32 already, in the core's order of axes."""
         release_weights()
-        _core.assign([self], [as_array("set_value", values, np.float32).reshape(self._shape)])
+        _core.assign([self], [np.ascontiguousarray(values).reshape(self._shape)])
 
     def _pending_entry(self, take: bool = False) -> Entry | None:
         return pending_gradients([self], take).get(self)

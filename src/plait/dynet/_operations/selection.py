@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from plait.dynet._expressions.arguments import as_index, core_axis, index_constant
+from plait.dynet._expressions.errors import EmptyListError
 from plait.dynet._expressions.expression import Expression
 from plait.dynet._expressions.layout import common_batch, move_axis, sliced
 from plait.dynet._expressions.native import composed, dim_of, from_core, operation, shape_of, view
@@ -67,9 +68,10 @@ def strided_select(
 
 
 def _positions(owner: str, given: Sequence[int], length: int) -> Expression:
-    if isinstance(given, (list, tuple)) and not given:
+    try:
+        return index_constant(owner, given, length)
+    except EmptyListError:
         return from_core(np.zeros(0, np.int64))
-    return index_constant(owner, given, length)
 
 
 def select_rows(x: Expression, rs: Sequence[int]) -> Expression:
