@@ -222,6 +222,41 @@ def subclassed_trainer(dy):
     return weights(pc)
 
 
+def trainer_with_a_bare_init(dy):
+    class Base(dy.SimpleSGDTrainer):
+        def __init__(self, m, rate):
+            self.set_clip_threshold(0.5)
+            super().__init__()
+
+    class Derived(Base):
+        def __init__(self, m, rate):
+            super().__init__(m, rate)
+
+    pc = dy.ParameterCollection()
+    p, trainer = pc.add_parameters(2, 1), Derived(pc, 0.25)
+    p[0].backward()
+    trainer.update()
+    return weights(pc)
+
+
+def subclassed_builder(dy, kind, *arguments):
+    base = getattr(dy, kind)
+
+    class Silent(base):
+        def __init__(self, *arguments):
+            self.own = arguments[-1].add_parameters(7)
+
+    class Bare(base):
+        def __init__(self, *arguments):
+            super().__init__()
+            self.own = arguments[-1].add_parameters(7)
+
+    pc = dy.ParameterCollection()
+    for subclass in Silent, Bare:
+        subclass(*arguments, pc)
+    return [p.shape() for p in pc.parameters_list()]
+
+
 def model(dy, seed):
     x = Inputs(dy, seed)
     part = x.pc.add_subcollection("part")

@@ -123,6 +123,58 @@ def test_one_mask_serves_a_batch_on_request(pc):
     assert (mask[:, 0] == mask[:, 1]).all()
 
 
+def test_setting_masks_first_leaves_a_frozen_builder_frozen(pc):
+    builder, x = dy.LSTMBuilder(1, 3, 3, pc), pc.add_parameters(3, 1)
+    builder.set_dropout_masks(1)
+    dy.sum_elems(builder.initial_state(update=False).add_input(x).output()).backward()
+    assert x.grad_as_array().any()
+    assert not any(p.grad_as_array().any() for p in builder.get_parameters()[0])
+
+
+@pytest.mark.parametrize("kind", ["GRU", "SimpleRNN", "CoupledLSTM", "FastLSTM", "StandardSoftmax"])
+def test_a_subclass_need_not_pass_its_arguments_on(oracle, kind):
+    sizes = (2, 3) if kind == "StandardSoftmax" else (1, 2, 3)
+    oracle.compare(programs.subclassed_builder, f"{kind}Builder", *sizes)
+
+
+def test_a_subclass_may_pass_other_arguments_on(pc):
+    class Wider(dy.GRUBuilder):
+        def __init__(self, layers, inputs, hidden, model):
+            super().__init__(layers, inputs, 2 * hidden, model)
+
+    builder = Wider(1, 2, 3, pc)
+    assert builder.spec == (1, 2, 6)
+    assert pc.parameters_list() == builder.get_parameters()[0]
+
+
+def test_an_output_layer_needs_only_its_logits():
+    class Scaled(dy.SoftmaxBuilder):
+        def __init__(self, scale):
+            self.scale = scale
+
+        def full_logits(self, x, update=True):
+            return x * self.scale
+
+    loss = Scaled(0).neg_log_softmax(dy.inputVector([1, 2]), 0)
+    assert loss.value() == pytest.approx(np.log(2))
+
+
+@pytest.mark.parametrize("hashed", [None, lambda self: 0])
+def test_builders_that_compare_equal_keep_their_own_weights(pc, hashed):
+    class Alike(dy.SimpleRNNBuilder):
+        __hash__ = hashed
+
+        def __eq__(self, other):
+            return True
+
+    for bias in 0.25, 0.5:
+        builder = Alike(1, 1, 1, pc)
+        builder.get_parameters()[0][2].set_value([bias])
+        state, x = builder.initial_state(), dy.zeros(1)
+        for output in state.add_input(x).output(), state.transduce([x])[0]:
+            assert output.value() == pytest.approx(np.tanh(bias))
+
+
 def test_gru_dropout_is_new_at_each_step_and_spares_h(pc):
     builder = dy.GRUBuilder(1, 40, 40, pc)
     builder.set_dropout(0.5)

@@ -99,8 +99,11 @@ def test_a_gradient_that_was_read_survives_the_update(pc):
     assert seen.tolist() == [[2, 2]] and p.value() == [-1, -1]
 
 
-def test_a_subclass_need_not_call_init(oracle):
-    oracle.compare(programs.subclassed_trainer)
+@pytest.mark.parametrize(
+    "program", [programs.subclassed_trainer, programs.trainer_with_a_bare_init]
+)
+def test_a_subclass_need_not_pass_its_arguments_on(oracle, program):
+    oracle.compare(program)
 
 
 def test_status_counts_since_it_was_last_shown(pc, capsys):

@@ -14,6 +14,7 @@ from plait.dynet._expressions.layout import expect_axes
 from plait.dynet._expressions.native import operation, shape_of
 from plait.dynet._model.collection import ParameterCollection, expect_collection
 from plait.dynet._model.parameters import Parameters
+from plait.dynet._model.subclasses import Subclassable
 from plait.dynet._operations.elementwise import nobackprop
 from plait.dynet._operations.inputs import inputTensor, zeros
 from plait.dynet._operations.random import masked
@@ -29,7 +30,7 @@ MOST_LAYERS = 1000
 affine = operation("column_affine", name="add_input", numbers=False)
 
 
-class RNNBuilder:
+class RNNBuilder(Subclassable):
     """The base of the recurrent builders. It has only weights and settings, so threads share it."""
 
     _collection_name: ClassVar[str]
@@ -73,7 +74,7 @@ class RNNBuilder:
     ) -> list[Expression]:
         if self._is_deterministic():
             for layer, state in enumerate(states):
-                xs, _ = _compiled_step._scan(xs, state, self, layer, run.update)
+                xs, _ = _compiled_step._scan(xs, state, self, id(self), layer, run.update)
             return xs
         for layer, state in enumerate(states):
             xs = [(state := self._step(run, layer, x, state))[0] for x in xs]
@@ -98,7 +99,7 @@ class RNNBuilder:
         return [list(layer) for layer in self._layers]
 
     def get_parameter_expressions(self) -> list[list[Expression]]:
-        initial = graph_state(current_graph()).initial_states.get(self)
+        initial = graph_state(current_graph()).initial_states.get(id(self))
         if initial is None:
             raise ValueError(f"[{self.whoami()}] expected initial_state() first in this graph")
         return [list(initial._run.weights(row)) for row in self._layers]
@@ -114,12 +115,15 @@ class RNNBuilder:
     ) -> "RNNState":
         """`vecs` is as `s()` gives it. The first call's `update` holds for the whole graph."""
         graph = current_graph()
-        initial_states = graph_state(graph).initial_states
-        state: RNNState | None = initial_states.get(self)
-        if state is None:
-            state = RNNState(Run(self, graph, update), (None,) * len(self._layers))
-            initial_states[self] = state
+        state = graph_state(graph).initial_states.get(id(self)) or self._start(graph)
+        if not (run := state._run).has_begun:
+            run.has_begun, run.update = True, update
         return state if vecs is None else state.set_s(vecs)
+
+    def _start(self, graph: Graph) -> "RNNState":
+        state = RNNState(Run(self, graph, True), (None,) * len(self._layers))
+        graph_state(graph).initial_states[id(self)] = state
+        return state
 
     def initial_state_from_raw_vectors(
         self, vecs: Iterable[Any] | None, update: bool = True
@@ -138,7 +142,8 @@ class MaskedRNNBuilder(RNNBuilder):
 
     def set_dropout_masks(self, batch_size: int = 1) -> None:
         """Draw this graph's masks again, for batches of that size."""
-        run = RNNBuilder.initial_state(self)._run
+        graph = current_graph()
+        run = (graph_state(graph).initial_states.get(id(self)) or self._start(graph))._run
         run.mask_batch = as_whole("set_dropout_masks", "a batch size", batch_size, 0) or 1
         run.mask_keys = {}
 
@@ -149,10 +154,11 @@ class Run:
     The graph holds this object, so this knows the graph only by its serial number, with no cycle.
     """
 
-    __slots__ = ("builder", "mask_batch", "mask_keys", "serial", "update")
+    __slots__ = ("builder", "has_begun", "mask_batch", "mask_keys", "serial", "update")
 
     def __init__(self, builder: RNNBuilder, graph: Graph, update: bool) -> None:
         self.builder, self.serial, self.update = builder, graph._serial, update
+        self.has_begun = False  # Until `initial_state`, which says whether to update.
         self.mask_batch: int | None = None  # From `set_dropout_masks`. If None, that of each input.
         self.mask_keys: dict[tuple[int, str], int] = {}  # A mask is kept as the key that draws it.
 
@@ -185,8 +191,9 @@ class Run:
 
 @compile_cell
 def _compiled_step(
-    builder: RNNBuilder, layer: int, update: bool, x: Expression, old: LayerState
+    builder: RNNBuilder, identity: int, layer: int, update: bool, x: Expression, old: LayerState
 ) -> Any:
+    """`identity` gives each builder its own traces, even if its class makes two compare equal."""
     run = Run(builder, getattr(x, "_graph", None) or current_graph(), update)
     return builder._step(run, layer, x, old)
 
@@ -218,7 +225,7 @@ class RNNState:
         compiled = builder._is_deterministic()
         for layer, old in enumerate(self._layers):
             if compiled:
-                new = _compiled_step(builder, layer, run.update, x, old)
+                new = _compiled_step(builder, id(builder), layer, run.update, x, old)
             else:
                 new = builder._step(run, layer, x, old)
             layers.append(new)

@@ -13,6 +13,7 @@ from plait.dynet._expressions.layout import expect_axes
 from plait.dynet._files.text_files import FileName
 from plait.dynet._model.collection import ParameterCollection, expect_collection
 from plait.dynet._model.parameters import Parameters
+from plait.dynet._model.subclasses import Subclassable
 from plait.dynet._operations.elementwise import nobackprop
 from plait.dynet._operations.inputs import zeros
 from plait.dynet._operations.linear_algebra import affine_transform
@@ -43,7 +44,7 @@ def _draw(log_probabilities: Expression) -> int:
     return int(log_probabilities.tensor_value().categorical_sample_log_prob().as_numpy().item())
 
 
-class SoftmaxBuilder:
+class SoftmaxBuilder(Subclassable):
     """The base of the output layers. A subclass defines `full_logits`."""
 
     _collection: ParameterCollection

@@ -38,7 +38,7 @@ class GraphState:
 
     def __init__(self) -> None:
         self.checkpoints: list[int] = []
-        self.initial_states: dict[object, Any] = {}  # By builder. These hold no expression.
+        self.initial_states: dict[int, Any] = {}  # By builder's id. They hold no expression.
         # Examples of a `plait.map` share a graph, but not a state. The graph outlives them.
         self.examples: weakref.WeakKeyDictionary[Stream, GraphState] | None = None
 

@@ -1,6 +1,5 @@
 """DyNet's trainers, on the engine's update rules."""
 
-import contextlib
 import functools
 import math
 import sys
@@ -14,34 +13,19 @@ from plait.dynet._expressions.graph import frontend
 from plait.dynet._expressions.pending import add_pending, pending_gradients
 from plait.dynet._model.collection import ParameterCollection, expect_collection
 from plait.dynet._model.parameters import ParameterBase
+from plait.dynet._model.subclasses import Subclassable
 from plait.engine import Gradients, Tensor
 from plait.engine.internal import Entry, from_entries
 from plait.optim.internal import NonFiniteGradientError, Stepper
 
 
-class Trainer:
+class Trainer(Subclassable):
     """The base of the trainers. By itself it is plain gradient descent."""
 
     _rule, _state_count = "sgd", 0
+    _may_set_up_twice = True
     # `plait.distribute` sets this.
     _step_in_job: Callable[[Gradients], None] | None = None
-
-    def __init_subclass__(cls, **keywords: Any) -> None:
-        """As in DyNet, a user's subclass works even if its `__init__` does not call its base's."""
-        super().__init_subclass__(**keywords)
-        base: Any = next(each for each in cls.__mro__ if each.__module__.startswith("plait."))
-        if base is cls or (own := vars(cls).get("__init__")) is None:
-            return
-
-        @functools.wraps(own)
-        def init(self: Trainer, *arguments: Any, **keywords: Any) -> None:
-            if "_stepper" not in vars(self):
-                # It may take other arguments, or need its own attributes, and then calls it itself.
-                with contextlib.suppress(TypeError, ValueError, AttributeError):
-                    base.__init__(self, *arguments, **keywords)
-            own(self, *arguments, **keywords)
-
-        cls.__init__ = init  # type: ignore[method-assign]
 
     def __init__(self, m: ParameterCollection, learning_rate: float = 0.1, **fixed: float) -> None:
         self._collection = expect_collection(self.whoami(), m)
