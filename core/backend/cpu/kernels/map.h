@@ -297,10 +297,9 @@ class TileInterpreter {
       if (argument.repeated) {
         *to += float(sum(from, count));
       } else if (argument.add) {
-        for_each_vector(count,
-                        [=](auto v) { v.store(to, v.load(to) + FullVector{v.at}.load(from)); });
+        for_each_vector(count, [=](auto v) { v.store(to, v.load(to) + v.load(from)); });
       } else {
-        for_each_vector(count, [=](auto v) { v.store(to, FullVector{v.at}.load(from)); });
+        for_each_vector(count, [=](auto v) { v.store(to, v.load(from)); });
       }
     } else if (dtype == DType::boolean) {
       bool* to = reinterpret_cast<bool*>(argument.data) + offset;
