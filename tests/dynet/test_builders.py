@@ -140,7 +140,10 @@ def test_a_subclass_need_not_pass_its_arguments_on(oracle, kind):
 def test_a_subclass_may_pass_other_arguments_on(pc):
     class Wider(dy.GRUBuilder):
         def __init__(self, layers, inputs, hidden, model):
-            super().__init__(layers, inputs, 2 * hidden, model)
+            self.build(layers, inputs, 2 * hidden, model)
+
+        def build(self, *arguments):
+            super().__init__(*arguments)
 
     builder = Wider(1, 2, 3, pc)
     assert builder.spec == (1, 2, 6)

@@ -38,10 +38,16 @@ def _of_base(own: _Init) -> _Init:
     return init
 
 
+def _calls_an_init(cls: type) -> bool:
+    """Whether any method that the user wrote for the class names `__init__`."""
+    users = [each for each in cls.__mro__ if not each.__module__.startswith("plait.")]
+    methods = [m for each in users for m in vars(each).values() if inspect.isfunction(m)]
+    written = filter(inspect.isfunction, map(inspect.unwrap, methods))
+    return any("__init__" in method.__code__.co_names for method in written)
+
+
 def _of_subclass(own: _Init, base: Any) -> _Init:
-    code = getattr(inspect.unwrap(own), "__code__", None)
     plain_init = inspect.unwrap(base.__init__)
-    calls_base = code is None or "__init__" in code.co_names
 
     @functools.wraps(own)
     def init(self: Subclassable, *arguments: Any, **keywords: Any) -> None:
@@ -50,7 +56,7 @@ def _of_subclass(own: _Init, base: Any) -> _Init:
         set_up = functools.cache(lambda: plain_init(self, *arguments, **keywords))
         vars(self)["_set_up"] = set_up
         try:
-            if self._may_set_up_twice or not calls_base:
+            if self._may_set_up_twice or not _calls_an_init(type(self)):
                 # It may take other arguments, or need its own attributes, and then calls it itself.
                 with contextlib.suppress(TypeError, ValueError, AttributeError):
                     set_up()
