@@ -296,10 +296,8 @@ class TileInterpreter {
       float* to = reinterpret_cast<float*>(argument.data) + offset;
       if (argument.repeated) {
         *to += float(sum(from, count));
-      } else if (argument.add) {
-        for_each_vector(count, [=](auto v) { v.store(to, v.load(to) + v.load(from)); });
       } else {
-        for_each_vector(count, [=](auto v) { v.store(to, v.load(from)); });
+        copy_or_add(from, {to, !argument.add}, count);
       }
     } else if (dtype == DType::boolean) {
       bool* to = reinterpret_cast<bool*>(argument.data) + offset;

@@ -114,15 +114,16 @@ class RNNBuilder(Subclassable):
         self, vecs: Sequence[Expression] | None = None, update: bool = True
     ) -> "RNNState":
         """`vecs` is as `s()` gives it. The first call's `update` holds for the whole graph."""
-        graph = current_graph()
-        state = graph_state(graph).initial_states.get(id(self)) or self._start(graph)
+        state = self._first_state()
         if not (run := state._run).has_begun:
             run.has_begun, run.update = True, update
         return state if vecs is None else state.set_s(vecs)
 
-    def _start(self, graph: Graph) -> "RNNState":
-        state = RNNState(Run(self, graph, True), (None,) * len(self._layers))
-        graph_state(graph).initial_states[id(self)] = state
+    def _first_state(self) -> "RNNState":
+        graph = current_graph()
+        states: dict[int, RNNState] = graph_state(graph).initial_states
+        if (state := states.get(id(self))) is None:
+            state = states[id(self)] = RNNState(Run(self, graph, True), (None,) * len(self._layers))
         return state
 
     def initial_state_from_raw_vectors(
@@ -142,8 +143,7 @@ class MaskedRNNBuilder(RNNBuilder):
 
     def set_dropout_masks(self, batch_size: int = 1) -> None:
         """Draw this graph's masks again, for batches of that size."""
-        graph = current_graph()
-        run = (graph_state(graph).initial_states.get(id(self)) or self._start(graph))._run
+        run = self._first_state()._run
         run.mask_batch = as_whole("set_dropout_masks", "a batch size", batch_size, 0) or 1
         run.mask_keys = {}
 

@@ -48,7 +48,7 @@ def pickneglogsoftmax(x: Expression, v: int) -> Expression:
 
 def pickneglogsoftmax_batch(x: Expression, vs: Sequence[int]) -> Expression:
     owner = "pickneglogsoftmax_batch"
-    scores = x if len(shape_of(owner, x)) == 2 else expect_axes(owner, x, 1)
+    scores = expect_axes(owner, x, 1)
     batch, classes = scores._shape
     labels = index_constant(owner, vs, classes)
     if labels._size != batch:
