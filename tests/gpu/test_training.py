@@ -65,6 +65,22 @@ def test_each_thread_has_a_stream_and_sees_one_version_of_the_weights(count):
     assert count("streams") > 2
 
 
+def test_threads_that_pass_scratch_memory_to_each_other_get_the_same_gradients():
+    """A shared operand's gradient goes through scratch memory, which each level takes and frees."""
+    gain, *rows = (plait.Parameter(noise(8, seed=seed)).to(GPU) for seed in range(5))
+
+    def gradient(_):
+        with plait.Graph():
+            states = rows
+            for _ in range(300):
+                states = [plait.tanh(state * gain + 1) for state in states]
+            return plait.grad(plait.add_n(states).sum())[gain].tolist()
+
+    alone = gradient(0)
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(gradient, range(24))) == [alone] * 24
+
+
 @pytest.mark.parametrize("name", ["SGD", "Adagrad", "RMSProp", "Adam", "AdamW"])
 def test_rows_of_a_table_are_updated_as_on_the_cpu(name):
     tables = []

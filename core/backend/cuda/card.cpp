@@ -74,15 +74,29 @@ Stream& Card::own_stream() {
   return *own;
 }
 
-Card::Turn::Turn(Card& card) : stream(card.own_stream()), card_(card) {
-  std::lock_guard lock(card.mutex_);
-  for (const auto& other : card.streams_) {
+Card::Turn::Turn(Card& card) : stream(card.own_stream()), card_(card) { follow_others(); }
+
+Card::Turn::~Turn() {
+  if (!Evaluation::is_open()) card_.flush();
+}
+
+void Card::Turn::follow_others() {
+  std::lock_guard lock(card_.mutex_);
+  for (const auto& other : card_.streams_) {
     if (other.get() != &stream) stream.follow(*other);
   }
 }
 
-Card::Turn::~Turn() {
-  if (!Evaluation::is_open()) card_.flush();
+std::byte* Card::Turn::scratch_bytes(size_t bytes) {
+  constexpr size_t least_block = 256 << 10;
+  bytes = (bytes + Pool::alignment - 1) / Pool::alignment * Pool::alignment;
+  if (blocks_.empty() || bytes > blocks_.back().size() - used_) {
+    blocks_.push_back(card_.pool_->allocate(std::max(bytes, least_block)));
+    used_ = 0;
+    // Another thread may have freed this block since the turn began, with work on it still queued.
+    follow_others();
+  }
+  return blocks_.back().data() + std::exchange(used_, used_ + bytes);
 }
 
 void Card::publish() noexcept {

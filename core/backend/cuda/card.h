@@ -10,7 +10,8 @@ namespace plait::cuda {
 //
 // Streams are ordered only where the host's threads may have met. A thread publishes its queue at
 // the end of an evaluation, when it frees memory, and after a command on something that threads
-// share. Before each command, a stream follows what the others have published.
+// share. Before each command, and when it takes scratch memory, a stream follows what the others
+// have published.
 class Card final : public Device {
  public:
   Card(size_t ordinal, const Toolkit& toolkit);
@@ -41,21 +42,32 @@ class Card final : public Device {
   void wait() override;
   void flush() noexcept override;
 
- private:
-  class Memory;
-
-  // The calling thread's stream, for the length of one command.
+  // The calling thread's stream and scratch memory, for the length of one command.
   class Turn {
    public:
     explicit Turn(Card& card);
     ~Turn();
     Turn(const Turn&) = delete;
 
+    // Room for the command's own results. The pool has it back as soon as the command is queued.
+    template <class T = float>
+    T* scratch(size_t count) {
+      return reinterpret_cast<T*>(scratch_bytes(count * sizeof(T)));
+    }
+
     Stream& stream;
 
    private:
+    void follow_others();
+    std::byte* scratch_bytes(size_t bytes);
+
     Card& card_;
+    std::vector<Block> blocks_;
+    size_t used_ = 0;  // Of the last block.
   };
+
+ private:
+  class Memory;
 
   Stream& own_stream();
   void publish() noexcept;

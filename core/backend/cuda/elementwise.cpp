@@ -8,7 +8,7 @@ namespace {
 // Sends outputs that collide, with each other or with themselves, to scratch memory. Gives the
 // additions that then take them to their places.
 Additions divert_outputs(const Map& command, std::vector<MapArgument>& arguments,
-                         Scratch& scratch) {
+                         Card::Turn& turn) {
   const size_t stride = command.arguments_per_block(), inputs = command.expression->inputs.size();
   std::vector<Write> writes;
   std::vector<size_t> outputs;
@@ -30,7 +30,7 @@ Additions divert_outputs(const Map& command, std::vector<MapArgument>& arguments
     const Map::Block& block = command.blocks[outputs[k] / stride];
     if (!collides[k] && !argument.repeated && (argument.row_stride > 0 || block.rows == 1))
       continue;
-    float* whole = scratch.take(size_t(block.rows) * block.width);
+    float* whole = turn.scratch(size_t(block.rows) * block.width);
     additions.add({reinterpret_cast<std::byte*>(whole),
                    static_cast<std::byte*>(argument.data),
                    block.rows,
@@ -63,7 +63,7 @@ static_assert(std::size(update_rules) == 7 && is_named(UpdateWork::momentum, "mo
 }  // namespace
 
 void Card::submit(const Map& command) {
-  const Turn turn(*this);
+  Turn turn(*this);
   Stream& stream = turn.stream;
   std::vector<MapItem> items;
   std::vector<Task> tasks;
@@ -79,8 +79,7 @@ void Card::submit(const Map& command) {
     arguments.push_back(
         {argument.data, argument.row_stride, stored_as(dtype), argument.repeated, argument.add});
   }
-  Scratch scratch(*pool_);
-  const Additions additions = divert_outputs(command, arguments, scratch);
+  const Additions additions = divert_outputs(command, arguments, turn);
 
   const MapCode code(command);
   const bool floats = command.domain == DType::float32;

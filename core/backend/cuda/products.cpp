@@ -13,10 +13,10 @@ constexpr size_t work_for_blas = 1 << 27;
 
 class ProductLowering {
  public:
-  ProductLowering(const Product& command, Stream& stream, Pool& pool)
+  ProductLowering(const Product& command, Card::Turn& turn)
       : command_(command),
-        stream_(stream),
-        scratch_(pool),
+        turn_(turn),
+        stream_(turn.stream),
         out_(command.out),
         addend_(command.addend) {}
 
@@ -31,7 +31,7 @@ class ProductLowering {
       } else {
         small.push_back(part);
         for (size_t row = part.row; row < part.row + group.rows; ++row) {
-          if (collides[row]) divert(row, scratch_.take(group.right.columns), group.right.columns);
+          if (collides[row]) divert(row, turn_.scratch(group.right.columns), group.right.columns);
         }
       }
       const bool outer_products = group.right.layout == Matrix::scattered;
@@ -81,7 +81,7 @@ class ProductLowering {
   const float* contiguous(const float* const* rows, size_t count, size_t width) {
     const auto is_gap = [&](const float* row, const float* next) { return next != row + width; };
     if (std::adjacent_find(rows, rows + count, is_gap) == rows + count) return rows[0];
-    float* matrix = scratch_.take(count * width);
+    float* matrix = turn_.scratch(count * width);
     for (size_t row = 0; row < count; ++row)
       gathers_.add_run(rows[row], {matrix + row * width, true}, width);
     return matrix;
@@ -102,7 +102,7 @@ class ProductLowering {
     const size_t b_stride = outer_products ? columns : right.stride;
     const int arithmetic =
         part.group->precision == Precision::bfloat16 ? blas_in_bfloat16 : blas_in_float32;
-    float* result = scratch_.take(rows * columns);
+    float* result = turn_.scratch(rows * columns);
     for (size_t row = 0; row < rows; ++row) divert(part.row + row, result + row * columns, columns);
     blas_calls_.push_back(
         [=, blas = stream_.blas(), multiply = stream_.context.toolkit.cublasGemmEx_64] {
@@ -138,8 +138,8 @@ class ProductLowering {
   }
 
   const Product& command_;
+  Card::Turn& turn_;
   Stream& stream_;
-  Scratch scratch_;
   std::vector<float*> out_;
   std::vector<const float*> addend_;
   Additions gathers_, results_;
@@ -149,8 +149,8 @@ class ProductLowering {
 }  // namespace
 
 void Card::submit(const Product& command) {
-  const Turn turn(*this);
-  ProductLowering(command, turn.stream, *pool_).submit();
+  Turn turn(*this);
+  ProductLowering(command, turn).submit();
 }
 
 }  // namespace plait::cuda

@@ -65,13 +65,12 @@ void Card::submit(const Scan& command) {
 
 // A merge sort, with a launch for each pass. Two buffers take turns to hold an item's positions.
 void Card::submit(const Sort& command) {
-  const Turn turn(*this);
-  Scratch scratch(*pool_);
+  Turn turn(*this);
   std::vector<Launches<SortItem>> passes;
   for (const Sort::Item& item : command.items) {
     const size_t length = item.extents.length,
                  size = item.extents.outer * length * item.extents.inner;
-    u32* buffers = length > SortItem::first_run ? scratch.take<u32>(2 * size) : nullptr;
+    u32* buffers = length > SortItem::first_run ? turn.scratch<u32>(2 * size) : nullptr;
     SortItem pass{item.x,
                   nullptr,
                   nullptr,
@@ -108,7 +107,7 @@ void Card::submit(const Normalize& command) {
 }
 
 void Card::measure(const SumSquares& command) {
-  const Turn turn(*this);
+  Turn turn(*this);
   std::vector<SquaresItem> parts;
   std::vector<double*> owners;
   for (const auto [data, count, total] : command.items) {
@@ -119,8 +118,7 @@ void Card::measure(const SumSquares& command) {
       owners.push_back(total);
     }
   }
-  Scratch scratch(*pool_);
-  double* totals = scratch.take<double>(parts.size());
+  double* totals = turn.scratch<double>(parts.size());
   for (size_t at = 0; at < parts.size(); ++at) parts[at].total = totals + at;
   turn.stream.launch(context_.kernels.sum_squares, parts.size(),
                      Work<SquaresItem>{turn.stream.stage(parts)});

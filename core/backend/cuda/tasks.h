@@ -65,29 +65,4 @@ class Launches {
   std::vector<Write> writes_;
 };
 
-// Room on the card for one command's own results. Work is ordered, so the pool may have it back as
-// soon as the command is queued.
-class Scratch {
- public:
-  explicit Scratch(Pool& pool) : pool_(pool) {}
-
-  template <class T = float>
-  T* take(size_t count) {
-    constexpr size_t least_block = 256 << 10;
-    const size_t bytes =
-        (count * sizeof(T) + Pool::alignment - 1) / Pool::alignment * Pool::alignment;
-    if (blocks_.empty() || bytes > blocks_.back().size() - used_) {
-      blocks_.push_back(pool_.allocate(std::max(bytes, least_block)));
-      used_ = 0;
-    }
-    used_ += bytes;
-    return reinterpret_cast<T*>(blocks_.back().data() + (used_ - bytes));
-  }
-
- private:
-  Pool& pool_;
-  std::vector<Block> blocks_;
-  size_t used_ = 0;
-};
-
 }  // namespace plait::cuda
