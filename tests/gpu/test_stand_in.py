@@ -30,6 +30,18 @@ def test_it_catches_a_removed_wait_of_one_stream_for_another():
     assert output_of(source, STAND_IN_DROP_EVENT_WAITS="1") == "nan"
 
 
+def test_it_catches_two_streams_that_use_one_address_in_no_order():
+    source = """
+        from concurrent.futures import ThreadPoolExecutor
+        x = plait.Parameter([1.0]).to("cuda:0")
+        ThreadPoolExecutor().submit(x.item).result()
+        print(x.item())
+    """
+    assert output_of(source) == "1.0"
+    done = run_program(source, STAND_IN_DROP_EVENT_WAITS="1")
+    assert "two streams used one address" in done.stderr
+
+
 def test_it_catches_a_host_read_of_the_cards_memory():
     source = """
         import ctypes

@@ -17,15 +17,24 @@ using Lock = std::lock_guard<std::recursive_mutex>;
 struct CUctx_st {
   int card;
 };
+// For each stream, how much of its work is sure to have ended by some point.
+using Clock = std::map<CUstream, size_t>;
 struct CUstream_st {
+  struct Work {
+    std::function<void()> run;
+    Clock after;
+  };
+
   int card;
-  std::deque<std::function<void()>> pending;
-  size_t done = 0;
+  std::deque<Work> pending;
+  std::vector<Turns> done;
+  Clock awaited;
 };
 // A place in a stream.
 struct CUevent_st {
   CUstream stream = nullptr;
   size_t position = 0;
+  Clock after;
   bool asked = false;
 };
 struct CUmod_st {
@@ -60,12 +69,30 @@ void expect_current(int card) {
   if (card != current_card()) die("a stream or a kernel was used in another card's context");
 }
 
-size_t end_of(CUstream stream) { return stream->done + stream->pending.size(); }
+size_t end_of(CUstream stream) { return stream->done.size() + stream->pending.size(); }
+
+// Work comes after what its stream has been told to await, and after all that has already ended.
+Clock clock_of(CUstream stream) {
+  Clock clock = stream->awaited;
+  for (CUstream_st& other : streams) clock[&other] = std::max(clock[&other], other.done.size());
+  clock[stream] = end_of(stream);
+  return clock;
+}
+
+void enqueue(CUstream stream, std::function<void()> work) {
+  stream->pending.push_back({std::move(work), clock_of(stream)});
+}
 
 void run_until(CUstream stream, size_t position) {
-  for (; stream->done < position; stream->pending.pop_front(), ++stream->done) {
+  for (; stream->done.size() < position; stream->pending.pop_front()) {
+    auto& [run, after] = stream->pending.front();
+    for (const auto& [other, end] : after) run_until(other, end);
+    std::vector<Turns> unordered;
+    for (CUstream_st& other : streams) {
+      unordered.insert(unordered.end(), other.done.begin() + after[&other], other.done.end());
+    }
     open_memory_of(stream->card);
-    stream->pending.front()();
+    stream->done.push_back(run_work(std::move(unordered), run));
   }
 }
 
@@ -80,7 +107,7 @@ void stand_in::launch(CUstream stream, std::function<void()> work) {
   Lock lock(mutex);
   expect_current(stream->card);
   ++counts["launches"];
-  stream->pending.push_back(std::move(work));
+  enqueue(stream, std::move(work));
 }
 
 // How many launches, waits, uploads, streams or modules there have been, or launches of one kernel.
@@ -180,7 +207,7 @@ CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream 
   void *target = reinterpret_cast<void*>(to), *source = reinterpret_cast<void*>(from);
   is_known(source, bytes);
   if (is_known(target, bytes)) ++counts["uploads"];
-  stream->pending.push_back([=] { std::memcpy(target, source, bytes); });
+  enqueue(stream, [=] { std::memcpy(target, source, bytes); });
   return CUDA_SUCCESS;
 }
 
@@ -201,7 +228,10 @@ CUresult cuStreamSynchronize(CUstream stream) {
 CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned) {
   Lock lock(mutex);
   if (setting("DROP_EVENT_WAITS", 0) || !event->stream) return CUDA_SUCCESS;
-  stream->pending.push_back([place = *event] { run_until(place.stream, place.position); });
+  for (const auto& [other, end] : event->after) {
+    stream->awaited[other] = std::max(stream->awaited[other], end);
+  }
+  enqueue(stream, [] {});
   return CUDA_SUCCESS;
 }
 
@@ -214,14 +244,14 @@ CUresult cuEventCreate(CUevent* event, unsigned) {
 
 CUresult cuEventRecord(CUevent event, CUstream stream) {
   Lock lock(mutex);
-  *event = {stream, end_of(stream)};
+  *event = {stream, end_of(stream), clock_of(stream)};
   return CUDA_SUCCESS;
 }
 
 // Work that nothing has waited for is done by the second time of asking.
 CUresult cuEventQuery(CUevent event) {
   Lock lock(mutex);
-  if (!event->stream || event->stream->done >= event->position) return CUDA_SUCCESS;
+  if (!event->stream || event->stream->done.size() >= event->position) return CUDA_SUCCESS;
   if (!std::exchange(event->asked, true)) return CUDA_ERROR_NOT_READY;
   finish(event->stream, event->position);
   return CUDA_SUCCESS;

@@ -37,14 +37,26 @@ std::map<char*, Allocation> allocations;
 std::map<int, size_t> used;
 int open_card = pinned;
 
-// A turn is one thread's part of one phase. Each word remembers the turn that last wrote it.
-uint64_t* const last_writers =
-    reinterpret_cast<uint64_t*>(reserve(2 * space, PROT_READ | PROT_WRITE));
+// Each word remembers the turns that last wrote it and read it.
+struct Uses {
+  uint64_t writer, reader;
+};
+Uses* const last_uses =
+    reinterpret_cast<Uses*>(reserve(space / 4 * sizeof(Uses), PROT_READ | PROT_WRITE));
 uint64_t turn = 1, launch_start, block_start, phase_start;
+// What other streams have run, and a card could have run beside the current work. Earliest first.
+std::vector<Turns> unordered;
 unsigned current_block;
 std::string kernel_name;
 const char* stack_top;
 std::minstd_rand generator;
+
+void expect_ordered(uint64_t other) {
+  const auto after = std::ranges::upper_bound(unordered, other, {}, &Turns::first);
+  if (after != unordered.begin() && other < std::prev(after)->end) {
+    die("a race in " + kernel_name + ": two streams used one address, with no wait between");
+  }
+}
 
 [[gnu::always_inline]] inline void access(const void* pointer, size_t bytes, size_t alignment,
                                           bool writes) {
@@ -56,12 +68,16 @@ std::minstd_rand generator;
   if (offset % alignment != 0) die(kernel_name + " used a misaligned address");
   if (bytes < 4) return;  // Neighbouring bytes may belong to different threads.
   for (size_t word = offset / 4; word < (offset + bytes) / 4; ++word) {
-    const uint64_t writer = last_writers[word];
+    auto& [writer, reader] = last_uses[word];
     if (writer >= launch_start && writer != turn &&
         (writer < block_start || writer >= phase_start)) {
       die("a race in " + kernel_name + ": two threads used one address, with no barrier between");
     }
-    if (writes) last_writers[word] = turn;
+    if (!unordered.empty()) {
+      expect_ordered(writer);
+      if (writes) expect_ordered(reader);
+    }
+    (writes ? writer : reader) = turn;
   }
 }
 
@@ -119,6 +135,14 @@ void open_memory_of(int card) {
              allocation.card == card ? PROT_READ | PROT_WRITE : PROT_NONE);
   }
   open_card = card;
+}
+
+Turns run_work(std::vector<Turns> others, const std::function<void()>& work) {
+  unordered = std::move(others);
+  std::ranges::sort(unordered, {}, &Turns::first);
+  const uint64_t first = ++turn;
+  work();
+  return {first, ++turn};
 }
 
 void run_blocks(const std::string& name, unsigned count, const std::function<void()>& block) {

@@ -2,7 +2,8 @@
 //
 // It is as unhelpful as a card is allowed to be. Work runs only when something waits for it, blocks
 // and threads run in a shuffled order, and the host cannot touch the card's memory. It aborts on a
-// kernel's race or stray address. Environment variables that start with STAND_IN_ steer it.
+// stray address, and on a race within a kernel or between two streams. Environment variables that
+// start with STAND_IN_ steer it.
 #pragma once
 
 #include <cuda.h>
@@ -12,6 +13,7 @@
 #include <functional>
 #include <mutex>
 #include <string>
+#include <vector>
 
 namespace stand_in {
 
@@ -29,6 +31,13 @@ void release(void* address);
 bool is_known(const void* address, size_t bytes);
 // Makes one card's memory reachable, and no other's. `pinned` closes them all.
 void open_memory_of(int card);
+
+// A turn is one thread's part of one phase of a kernel. Turns are numbered as they run.
+struct Turns {
+  uint64_t first, end;
+};
+// Runs one piece of a stream's work, which must share no written word with the `unordered` turns.
+Turns run_work(std::vector<Turns> unordered, const std::function<void()>& work);
 
 // Runs the blocks of one launch, and watches their reads and writes.
 void run_blocks(const std::string& name, unsigned count, const std::function<void()>& block);
