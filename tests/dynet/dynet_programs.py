@@ -219,7 +219,7 @@ def subclassed_trainer(dy):
     p, trainer = pc.add_parameters(2, 1), Counting(pc, 0.25)
     p[True].backward()
     trainer.update()
-    return weights(pc)
+    return weights(pc), trainer.whoami()
 
 
 def trainer_with_a_bare_init(dy):
@@ -252,9 +252,9 @@ def subclassed_builder(dy, kind, *arguments):
             self.own = arguments[-1].add_parameters(7)
 
     pc = dy.ParameterCollection()
-    for subclass in Silent, Bare:
-        subclass(*arguments, pc)
-    return [p.shape() for p in pc.parameters_list()]
+    builders = [subclass(*arguments, pc) for subclass in (Silent, Bare)]
+    names = [builder.whoami() for builder in builders if hasattr(base, "whoami")]
+    return [p.shape() for p in pc.parameters_list()], names
 
 
 def model(dy, seed):

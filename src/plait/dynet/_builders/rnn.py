@@ -81,7 +81,7 @@ class RNNBuilder(Subclassable):
         return [self._output(run, h) for h in xs]
 
     def whoami(self) -> str:
-        return type(self).__name__
+        return self._dynet_name
 
     @property
     def spec(self) -> tuple[Any, ...]:

@@ -18,10 +18,13 @@ class Subclassable:
     # Setting a builder up twice would add its parameters twice. So it waits for a subclass's
     # `__init__` that calls its base's, since that may pass other arguments.
     _may_set_up_twice: ClassVar[bool] = False
+    # For a user's subclass, this is the name of the class of DyNet's that it derives from.
+    _dynet_name: ClassVar[str]
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
         base: Any = next(each for each in cls.__mro__ if each.__module__.startswith("plait."))
+        cls._dynet_name = base.__name__
         if (own := vars(cls).get("__init__")) is not None:
             cls.__init__ = _of_base(own) if base is cls else _of_subclass(own, base)  # type: ignore[method-assign]
 

@@ -50,7 +50,7 @@ class Trainer(Subclassable):
         self.learning_rate = value
 
     def whoami(self) -> str:
-        return type(self).__name__
+        return self._dynet_name
 
     def get_clip_threshold(self) -> float:
         return self._max_norm or 0.0
