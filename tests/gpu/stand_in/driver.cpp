@@ -33,9 +33,10 @@ struct CUstream_st {
 // A place in a stream.
 struct CUevent_st {
   CUstream stream = nullptr;
-  size_t position = 0;
   Clock after;
   bool asked = false;
+
+  size_t position() const { return after.at(stream); }
 };
 struct CUmod_st {
   int card;
@@ -244,16 +245,16 @@ CUresult cuEventCreate(CUevent* event, unsigned) {
 
 CUresult cuEventRecord(CUevent event, CUstream stream) {
   Lock lock(mutex);
-  *event = {stream, end_of(stream), clock_of(stream)};
+  *event = {stream, clock_of(stream)};
   return CUDA_SUCCESS;
 }
 
 // Work that nothing has waited for is done by the second time of asking.
 CUresult cuEventQuery(CUevent event) {
   Lock lock(mutex);
-  if (!event->stream || event->stream->done.size() >= event->position) return CUDA_SUCCESS;
+  if (!event->stream || event->stream->done.size() >= event->position()) return CUDA_SUCCESS;
   if (!std::exchange(event->asked, true)) return CUDA_ERROR_NOT_READY;
-  finish(event->stream, event->position);
+  finish(event->stream, event->position());
   return CUDA_SUCCESS;
 }
 
