@@ -1,8 +1,8 @@
 """Records a release, for test_released.py. Run it with that release's plait, in its checkout:
 
-    python tests/released/record.py tests/released/NAME
+    PYTHONPATH=tests python tests/released/record.py tests/released/NAME
 
-First copy the latest release's stored.py into the new folder, and add a case for each new format.
+First give the new folder a stored.py, with the latest release's cases and one for each new format.
 """
 
 import importlib
@@ -16,7 +16,8 @@ from pathlib import Path
 
 import typer.main
 
-PACKAGES = "cluster dynet dynet_config io memory nn optim profiling pserver testing"
+PACKAGES = "cluster dynet dynet_config io memory nn optim pretrained profiling pserver recipes"
+PACKAGES += " testing torch"
 MODULES = ["plait", *(f"plait.{name}" for name in PACKAGES.split()), "pytest_plait"]
 RUNNABLE_BLOCK = re.compile(r"^(<!-- not run.*-->\n+)?```python\n((?s:.*?))^```", re.M)
 
