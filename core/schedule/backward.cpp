@@ -213,6 +213,7 @@ GradientResult run_backward(Tape& tape, const Schedule& schedule, const Gradient
   const Timed timed("collecting gradients");
   GradientResult result{gradients.collect()};
   for (const Ref& target : request.targets) result.targets.push_back(gradient_at(tape, target));
+  for (const Ref& target : request.targets) result.reached.push_back(tape[target.node].gradient);
   return result;
 }
 

@@ -154,7 +154,7 @@ def backward(
     cotangents: list[Any],
     targets: list[Any],
     parameters: bool = True,
-) -> tuple[list[tuple[Any, _T | None, _T, float]], list[_T]]: ...
+) -> tuple[list[tuple[Any, _T | None, _T, float]], list[_T], list[bool]]: ...
 
 @final
 class Operation(Generic[_Result]):

@@ -44,7 +44,8 @@ GradientRequest::Seed seed_of(Ref output, nb::handle cotangent) {
        dtype_name(type.dtype), " of shape ", type.shape, " and ", given->type.shape);
 }
 
-// Gives a list of (parameter, rows, values, sum of squares), and a list of the targets' gradients.
+// Gives a list of (parameter, rows, values, sum of squares), a list of the targets' gradients, and
+// a list of whether each target was reached.
 nb::tuple backward(nb::handle tensor_class, const std::string& name, nb::list outputs,
                    nb::list cotangents, nb::list targets, bool parameters) try {
   PyTypeObject* type = Handle::checked_class(tensor_class);
@@ -67,7 +68,7 @@ nb::tuple backward(nb::handle tensor_class, const std::string& name, nb::list ou
     request.targets.push_back(constant ? graph.tape().constant(*constant) : find(target));
   }
   const GradientResult result = graph.backward(std::move(request));
-  nb::list of_parameters, of_targets;
+  nb::list of_parameters, of_targets, reached;
   for (const Gradient& gradient : result.parameters) {
     of_parameters.append(
         nb::make_tuple(graph.parameter_at(gradient.source),
@@ -75,7 +76,8 @@ nb::tuple backward(nb::handle tensor_class, const std::string& name, nb::list ou
                        Handle::make(type, gradient.values), gradient.sum_squares));
   }
   for (const auto& gradient : result.targets) of_targets.append(Handle::make(type, gradient));
-  return nb::make_tuple(of_parameters, of_targets);
+  for (const bool flag : result.reached) reached.append(flag);
+  return nb::make_tuple(of_parameters, of_targets, reached);
 } catch (const Error& error) {
   throw error.in(name);
 }

@@ -190,6 +190,7 @@ class Gradients:
         for reference in self._graphs:
             if (graph := reference()) is not None:
                 graph._release_weights()
+                graph._imported = None
 
 
 def grad(loss: Tensor, wrt: Iterable[Tensor] = ()) -> Gradients:
@@ -240,11 +241,16 @@ def _backward(
     name: str, outputs: list[Any], cotangents: list[Tensor | None], wrt: Iterable[Tensor]
 ) -> Gradients:
     targets = _targets(name, wrt) if type(wrt) is not tuple or wrt else []
-    of_parameters, of_targets = _core.backward(Tensor, name, outputs, cotangents, targets)
+    imported = getattr(getattr(outputs[0], "_graph", None), "_imported", None)
+    wanted = targets if imported is None else [*targets, *imported.tensors]
+    of_parameters, of_wanted, reached = _core.backward(Tensor, name, outputs, cotangents, wanted)
+    if imported is not None:
+        flows = list(zip(wanted, of_wanted, reached, strict=True))[len(targets) :]
+        imported.backward({one: gradient for one, gradient, is_reached in flows if is_reached})
     entries = {found[0]: Entry(*found[1:]) for found in of_parameters}
     gradients = from_entries(entries, [weakref.ref(outputs[0]._graph)])
     if targets:
-        gradients._of_tensors = dict(zip(targets, of_targets, strict=True))
+        gradients._of_tensors = dict(zip(targets, of_wanted, strict=False))
     return gradients
 
 

@@ -67,6 +67,8 @@ class Graph(_core.Graph):
 
     _is_trace = False  # Of a function that is being compiled. Such a graph computes nothing.
     _dynet_state: Any = None  # What `plait.dynet` keeps for as long as this graph lasts.
+    # Its constants that another library has computed: `tensors`, and `backward(their gradients)`.
+    _imported: Any = None
 
     def __init__(
         self,

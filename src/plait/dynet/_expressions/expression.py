@@ -215,7 +215,7 @@ class Expression(_core.Handle):
         loss, full = latest_loss(self)
         if not full and not _depends_on_parameters(self):
             return to_numpy(np.zeros(self._shape))
-        _, (found,) = _core.backward(
+        _, (found,), _ = _core.backward(
             Expression, "gradient", [loss], [None], [self], parameters=False
         )
         return to_numpy(found._read())
