@@ -19,6 +19,12 @@ void refuse_conversion_to_int64() {
   fail(Fault::value, "expected numbers that fit int64, got NaN, infinity or a larger one");
 }
 
+void refuse_integer_power() {
+  fail(Fault::value,
+       "expected a power of integers to fit int64, got a negative exponent or a larger result; "
+       "convert the base with astype(float)");
+}
+
 size_t find_update_rule(std::string_view name) {
   for (const UpdateRule& rule : update_rules) {
     if (name == rule.name) return size_t(&rule - update_rules);

@@ -50,7 +50,7 @@ struct Map {
 
   const Expression* expression;
   // What the arithmetic is done in, float32 or int64. Arguments are converted to it and from it.
-  // An integer division by zero throws, and so does storing a float that no int64 can hold.
+  // An integer division by zero throws, and so does a power or a float that no int64 can hold.
   DType domain;
   uint32_t wanted;            // A bit for each output that some block stores.
   std::vector<DType> dtypes;  // Of the expression's inputs, and then of its outputs.
@@ -60,6 +60,7 @@ struct Map {
 
 [[noreturn]] void refuse_zero_divisor();
 [[noreturn]] void refuse_conversion_to_int64();
+[[noreturn]] void refuse_integer_power();
 
 // The elementwise half of an LSTM step, or its gradient. It is the one formula that matters enough
 // for a back end to have a kernel of its own. One that has none gets a Map instead.
@@ -136,7 +137,7 @@ struct Gather {
   void clear() { dtype = DType::float32, scatter = false, items.clear(); }
 
   DType dtype;
-  bool scatter;  // Adds `picked`, which is float32, into `whole`.
+  bool scatter;  // Adds `picked`, which is float32 or int64, into `whole`.
   std::vector<Item> items;
 };
 
@@ -166,7 +167,7 @@ struct Reduce {
     AxisExtents extents;
     // If given, `result` has the shape of `x`, and the winners' places have these added to them.
     const float* gradient = nullptr;
-    // Only for argmax of float32. If `segment_count` is set, `segments` gives each entry's segment
+    // Only for argmax. If `segment_count` is set, `segments` gives each entry's segment
     // along the axis, and `result` holds one winner for each segment. An empty segment's winner is
     // `extents.length`. It throws if a segment's number is out of range.
     const int64_t* segments = nullptr;

@@ -13,6 +13,12 @@ using S = Scalar;
 using Scalars = Function::Scalars;
 using enum Function::Typing;
 
+// For a function whose values at integers are integers, which float32 would round.
+constexpr Function keeping_integers(Function function) {
+  function.typing = arithmetic;
+  return function;
+}
+
 // Makes a function of one number from value(x) and gradient(x, y, dy). Omit the gradient if it is
 // always zero.
 template <class Value, class... Gradient>
@@ -136,7 +142,8 @@ constexpr Function functions[] = {
     unary("negative", [](S x) { return -x; }, [](S, S, S dy) { return -dy; }),
     unary("abs", [](S x) { return abs(x); },
           [](S x, S, S dy) { return select(x > 0, dy, select(x < 0, -dy, 0)); }),
-    unary("square", [](S x) { return x * x; }, [](S x, S, S dy) { return (x + x) * dy; }),
+    keeping_integers(
+        unary("square", [](S x) { return x * x; }, [](S x, S, S dy) { return (x + x) * dy; })),
     unary("sqrt", [](S x) { return sqrt(x); },
           [](S, S y, S dy) { return unless_unused(dy, dy / (y + y)); }),
     unary("exp", [](S x) { return exp(x); }, [](S, S y, S dy) { return y * dy; }),
@@ -170,14 +177,14 @@ constexpr Function functions[] = {
           [](S x, S, S dy) { return 2 * std::numbers::inv_sqrtpi * exp(-(x * x)) * dy; }),
     unary("lgamma", [](S x) { return apply(Opcode::log_gamma, {x}); },
           [](S x, S, S dy) { return unless_unused(dy, digamma(x) * dy); }),
-    unary("floor", [](S x) { return floor(x); }),
+    keeping_integers(unary("floor", [](S x) { return floor(x); })),
 
     unary("tanh", [](S x) { return tanh(x); },
           [](S, S y, S dy) { return apply(Opcode::tanh_gradient, {y, dy}); }),
     unary("sigmoid", [](S x) { return sigmoid(x); },
           [](S, S y, S dy) { return apply(Opcode::sigmoid_gradient, {y, dy}); }),
-    unary("relu", [](S x) { return maximum(x, 0); },
-          [](S, S y, S dy) { return select(y > 0, dy, 0); }),
+    keeping_integers(unary("relu", [](S x) { return maximum(x, 0); },
+                           [](S, S y, S dy) { return select(y > 0, dy, 0); })),
     unary("softsign", [](S x) { return x / (1 + abs(x)); },
           [](S x, S, S dy) { return dy / (1 + abs(x)) / (1 + abs(x)); }),
     unary("softplus", [](S x) { return soft_plus(x); },
@@ -208,7 +215,7 @@ constexpr Function functions[] = {
     binary("remainder", arithmetic, [](S a, S b) { return remainder(a, b); },
            [](S, S, S, S dy) { return dy; },
            [](S a, S b, S, S dy) { return unless_unused(dy, -dy * floor_divide(a, b)); }),
-    binary("power", real, [](S a, S b) { return power(a, b); },
+    binary("power", arithmetic, [](S a, S b) { return power(a, b); },
            [](S a, S b, S, S dy) { return unless_unused(dy, select(b, dy * b * power(a, b - 1), 0)); },
            [](S a, S, S y, S dy) { return unless_unused(dy, select(a, dy * y * log(a), 0)); }),
     binary("logaddexp", real,

@@ -1,4 +1,7 @@
 // Picking entries by a tensor of indices, and reducing the entries that share an index.
+#include <bit>
+#include <numeric>
+
 #include "base/error.h"
 #include "graph/batch.h"
 #include "ops/registry.h"
@@ -23,6 +26,56 @@ void add_item(Gather& command, const Member& member, const void* whole, const vo
                            member.input<int64_t>(1), signature.size(1),
                            signature.plan<AxisExtents>(), signature.indices->wraps,
                            signature.operands[0]->storage});
+}
+
+// Rounding builds up when floats are added to one place one after another, as a scatter adds them.
+// Whether the member may have an index that comes too often for that.
+bool repeats_an_index_often(const Member& member) {
+  constexpr size_t most_repeats = 256;
+  const size_t count = member.signature.size(1), length = member.signature.indices->length;
+  if (count <= most_repeats) return false;
+  const std::span<const int64_t> indices = member.read_indices();
+  check_indices(indices, length, member.signature.indices->wraps);
+  // In a long axis, several entries share a counter.
+  std::vector<uint32_t> counters(std::bit_ceil(std::min(count, length)));
+  return std::ranges::any_of(indices, [&](int64_t index) {
+    return ++counters[size_t(index) & (counters.size() - 1)] > most_repeats;
+  });
+}
+
+// A scatter as one Sum for each entry, which stays accurate however many terms it has.
+// destination_of(entry) takes the entry's number among those of all the outer groups.
+void scatter_by_sums(const Batch& batch, const Member& member, const float* picked,
+                     auto destination_of) {
+  const auto [outer, length, inner] = member.signature.plan<AxisExtents>();
+  const std::span<const int64_t> indices = member.read_indices();
+  std::vector<uint32_t> order(indices.size());
+  std::iota(order.begin(), order.end(), 0);
+  const auto index_at = [&](uint32_t position) { return indices[position]; };
+  if (!std::ranges::is_sorted(indices)) std::ranges::stable_sort(order, {}, index_at);
+  Sum& sum = new_command<Sum>();
+  for (size_t group = 0; group < outer; ++group, picked += indices.size() * inner) {
+    for (size_t at = 0; at < order.size(); ++at) {
+      const int64_t index = index_at(order[at]);
+      if (at == 0 || index != index_at(order[at - 1])) {
+        sum.items.push_back({destination_of((group + (index < 0)) * length + index), inner, 0});
+      }
+      ++sum.items.back().count;
+      sum.terms.push_back(picked + order[at] * inner);
+    }
+  }
+  batch.device().submit(sum);
+}
+
+// Adds `picked` into `whole`, now or as an item of `command`.
+void scatter(const Batch& batch, Gather& command, const Member& member, float* whole,
+             const float* picked) {
+  if (command.dtype != DType::float32 || !repeats_an_index_often(member)) {
+    return add_item(command, member, whole, picked);
+  }
+  const size_t width = member.signature.plan<AxisExtents>().inner;
+  scatter_by_sums(batch, member, picked,
+                  [&](size_t entry) { return Destination{whole + entry * width}; });
 }
 
 // A table's rows lie along `row_axis`. DyNet's come after a batch axis.
@@ -78,7 +131,7 @@ class Take : public Primitive {
     Gather& command = new_command<Gather>();
     command.scatter = true;
     for (const Member member : batch) {
-      add_item(command, member, member.accumulator(0), member.gradient());
+      scatter(batch, command, member, member.accumulator(0), member.gradient());
     }
     batch.device().submit(command);
   }
@@ -89,6 +142,14 @@ class Take : public Primitive {
     Copy& copy = new_command<Copy>();
     for (const Member member : batch) {
       const auto [outer, length, width] = member.signature.plan<AxisExtents>();
+      if (repeats_an_index_often(member)) {
+        batch.device().submit(copy);  // It may overwrite rows that the sums add to.
+        copy.clear();
+        scatter_by_sums(batch, member, member.gradient(), [&, width = width](size_t row) {
+          return member.row_destination(int64_t(row), width);
+        });
+        continue;
+      }
       const std::span<const int64_t> indices = member.read_indices();
       const float* gradient = member.gradient();
       for (size_t group = 0; group < outer; ++group) {
@@ -123,7 +184,7 @@ class BySegment : public Primitive {
   explicit BySegment(std::string name) : Primitive(std::move(name), {"count"}) {}
 
   DType operand_dtype(size_t slot, DType given, DType) const override {
-    return slot == 0 ? DType::float32 : given;
+    return slot == 0 ? std::max(given, DType::int64) : given;
   }
 
   Type infer(Signature& signature) const override {
@@ -132,7 +193,7 @@ class BySegment : public Primitive {
     if (rows.rank() == 0 || ids != rows.first(1)) {
       fail(Fault::value, "expected an id for each row of shape ", rows, ", got ids of shape ", ids);
     }
-    const Type result = Shape{signature.attributes[0]} + rows.from(1);
+    const Type result(Shape{signature.attributes[0]} + rows.from(1), signature.operands[0]->dtype);
     signature.set_plan(extents_around(result.shape, 0));
     signature.indices = {size_t(result.shape[0]), false};
     return result;
@@ -145,10 +206,10 @@ class SegmentSum final : public BySegment {
 
   void forward(Batch& batch) const override {
     Gather& command = new_command<Gather>();
-    command.scatter = true;
+    command.scatter = true, command.dtype = batch[0].signature.result->dtype;
     for (const Member member : batch) {
       batch.device().zero(member.output(), member.signature.bytes);
-      add_item(command, member, member.output(), member.input(0));
+      scatter(batch, command, member, member.output(), member.input(0));
     }
     batch.device().submit(command);
   }
@@ -179,7 +240,7 @@ class SegmentArgmax final : public BySegment {
 
   void forward(Batch& batch) const override {
     Reduce& command = new_command<Reduce>();
-    command.kind = Reduce::Kind::argmax, command.dtype = DType::float32;
+    command.kind = Reduce::Kind::argmax, command.dtype = batch[0].signature.operands[0]->dtype;
     for (const Member member : batch) {
       const AxisExtents result = member.signature.plan<AxisExtents>();
       command.items.push_back({.x = member.input<std::byte>(0),

@@ -18,14 +18,19 @@ class AddN final : public Primitive {
  public:
   AddN() : Primitive("add_n") {}
 
+  DType operand_dtype(size_t, DType, DType common) const override {
+    return std::max(common, DType::int64);
+  }
+
   Type infer(Signature& signature) const override {
     signature.expect_operands(1, SIZE_MAX);
     expect_same_shapes(signature);
     signature.work = 8 * signature.operands.size() * signature.size(0);
-    return signature.shape(0);
+    return {signature.shape(0), signature.operands[0]->dtype};
   }
 
   [[gnu::flatten]] void forward(Batch& batch) const override {
+    if (batch[0].signature.result->dtype == DType::int64) return add_integers(batch);
     Sum& sum = new_command<Sum>();
     for (const Member member : batch) {
       const size_t count = member.signature.operands.size();
@@ -43,6 +48,25 @@ class AddN final : public Primitive {
       }
     }
     batch.device().submit(copy);
+  }
+
+ private:
+  // A Sum takes only floats, so the terms are stacked and reduced.
+  [[gnu::noinline]] static void add_integers(Batch& batch) {
+    Copy& copy = new_command<Copy>();
+    Reduce& reduce = new_command<Reduce>();
+    reduce.kind = Reduce::Kind::sum, reduce.dtype = copy.dtype = DType::int64;
+    for (const Member member : batch) {
+      const size_t count = member.signature.operands.size(), size = member.signature.size(0);
+      const size_t bytes = size * sizeof(int64_t);
+      auto* terms = reinterpret_cast<std::byte*>(batch.temporary(count * bytes / sizeof(float)));
+      for (size_t slot = 0; slot < count; ++slot) {
+        copy.add_run(member.input<std::byte>(slot), terms + slot * bytes, size);
+      }
+      reduce.items.push_back({terms, member.output<std::byte>(), {1, count, size}});
+    }
+    batch.device().submit(copy);
+    batch.device().submit(reduce);
   }
 };
 

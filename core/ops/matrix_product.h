@@ -15,8 +15,8 @@ class MatrixProduct : public Primitive {
 
   explicit MatrixProduct(std::string name) : Primitive(std::move(name), {"merged"}) {}
 
-  Type infer(Signature& signature) const final;
-  void forward(Batch& batch) const final;
+  Type infer(Signature& signature) const override;
+  void forward(Batch& batch) const override;
   void backward(Batch& batch) const final;
   // The matrix's gradient, as one product over all the rows that met it.
   void backward_deferred(Batch& batch) const final;

@@ -1,5 +1,6 @@
 // The shape rules of matrix products.
 #include "base/error.h"
+#include "graph/batch.h"
 #include "ops/matrix_product.h"
 #include "ops/registry.h"
 #include "ops/tiling.h"
@@ -7,10 +8,53 @@
 namespace plait {
 namespace {
 
-// NumPy's `a @ b`.
+// No back end multiplies matrices of integers, so the host does. They wrap around, as NumPy's do.
+void multiply_integers(Device& device, const Member& member) {
+  const auto& plan = member.signature.plan<MatrixProduct::Plan>();
+  const auto on_host = [&](size_t slot) {
+    const size_t size = member.signature.size(slot);
+    const auto* first = reinterpret_cast<const uint64_t*>(
+        device.read(member.input<std::byte>(slot), size * sizeof(uint64_t)));
+    return std::vector(first, first + size);
+  };
+  std::vector<uint64_t> result(member.signature.result->size);
+  if (result.empty()) return;
+  const std::vector<uint64_t> rows = on_host(plan.rows_slot), matrix = on_host(plan.matrix_slot);
+  const size_t down = plan.transposed ? 1 : plan.columns, across = plan.transposed ? plan.inner : 1;
+  uint64_t* out = result.data();
+  for (const MatrixProduct::Plan::Group& group : plan.groups) {
+    for (size_t i = 0; i < plan.rows; ++i, out += plan.columns) {
+      for (size_t k = 0; k < plan.inner; ++k) {
+        const uint64_t factor = rows[group.rows + i * plan.inner + k];
+        const uint64_t* line = matrix.data() + group.matrix + k * down;
+        for (size_t j = 0; factor != 0 && j < plan.columns; ++j)
+          out[j] += factor * line[j * across];
+      }
+    }
+  }
+  device.upload(member.output(), result.data(), result.size() * sizeof(uint64_t));
+}
+
+// NumPy's `a @ b`, except that bools count as integers.
 class Matmul final : public MatrixProduct {
  public:
   Matmul() : MatrixProduct("matmul") {}
+
+  DType operand_dtype(size_t, DType, DType common) const override {
+    return std::max(common, DType::int64);
+  }
+
+  Type infer(Signature& signature) const override {
+    const Type result = MatrixProduct::infer(signature);
+    if (signature.operands[0]->dtype == DType::float32) return result;
+    signature.only_varying_slot.reset();  // So that no pass merges it with another.
+    return {result.shape, DType::int64};
+  }
+
+  void forward(Batch& batch) const override {
+    if (batch[0].signature.result->dtype == DType::float32) return MatrixProduct::forward(batch);
+    for (const Member member : batch) multiply_integers(batch.device(), member);
+  }
 
   bool reads_int8(size_t slot, std::span<const int64_t> attributes,
                   std::span<const Type* const> operands) const override {

@@ -1,4 +1,6 @@
 // Reducing one axis.
+#include <cmath>
+
 #include "base/error.h"
 #include "graph/batch.h"
 #include "ops/registry.h"
@@ -7,7 +9,7 @@
 namespace plait {
 namespace {
 
-class Reduction final : public Primitive {
+class Reduction : public Primitive {
  public:
   using Kind = Reduce::Kind;
   enum Attribute { axis, keep_axis };
@@ -76,13 +78,55 @@ class Reduction final : public Primitive {
   Kind kind_;
 };
 
+// An argmax that fails where there is nothing to choose. `complaint` says how that comes about.
+class Choice final : public Reduction {
+ public:
+  Choice(std::string name, const char* complaint)
+      : Reduction(std::move(name), Kind::argmax), complaint_(complaint) {}
+
+  DType operand_dtype(size_t, DType, DType) const override { return DType::float32; }
+
+  void forward(Batch& batch) const override {
+    size_t count = 0;
+    for (const Member member : batch) count += member.signature.result->size;
+    if (count == 0) return;
+    float *const best = batch.temporary(count), *next = best;
+    Reduce& command = new_command<Reduce>();
+    command.kind = Kind::max, command.dtype = DType::float32;
+    for (const Member member : batch) {
+      command.items.push_back({member.input<std::byte>(0), reinterpret_cast<std::byte*>(next),
+                               member.signature.plan<AxisExtents>()});
+      next += member.signature.result->size;
+    }
+    batch.device().submit(command);
+    const auto* scores =
+        reinterpret_cast<const float*>(batch.device().read(best, count * sizeof(float)));
+    if (!std::all_of(scores, scores + count, [](float score) { return std::isfinite(score); })) {
+      fail(Fault::value, complaint_);
+    }
+    Reduction::forward(batch);
+  }
+
+ private:
+  const char* complaint_;
+};
+
 }  // namespace
 
 Primitives reduction_primitives() {
   using enum Reduce::Kind;
-  return {std::make_shared<Reduction>("sum", sum), std::make_shared<Reduction>("max", max),
-          std::make_shared<Reduction>("min", min), std::make_shared<Reduction>("argmax", argmax),
-          std::make_shared<Reduction>("argmin", argmin)};
+  return {
+      std::make_shared<Reduction>("sum", sum),
+      std::make_shared<Reduction>("max", max),
+      std::make_shared<Reduction>("min", min),
+      std::make_shared<Reduction>("argmax", argmax),
+      std::make_shared<Reduction>("argmin", argmin),
+      std::make_shared<Choice>("categorical",
+                               "expected a class that can be drawn, got a row of scores that "
+                               "has NaN or plus infinity, or is all minus infinity"),
+      std::make_shared<Choice>("decode",
+                               "expected a path with a finite score, got none: the scores have "
+                               "NaN or plus infinity, or they and `allowed` rule out every path")};
 }
 
 }  // namespace plait

@@ -368,6 +368,7 @@ GRADIENT_ONLY = {
     "uniform": lambda x: x * plait.uniform(37),
     "normal": lambda x: x * plait.normal(37),
     "categorical": lambda x: x[0, plait.categorical(x)],
+    "decode": lambda x: x[0, plait.nn.CRF(x.shape[1]).freeze().decode(x)],
     "stop_gradient": lambda x: x * plait.stop_gradient(V),
     "attention": lambda x: plait.stack(attention(x, causal=True)),
     "layer norm": nn.LayerNorm(37),

@@ -86,11 +86,14 @@ void Processor::submit(const Gather& command) {
     for (size_t group = 0; group < outer; ++group) {
       for (int64_t index : std::span(item.indices, item.count)) {
         std::byte* entry = item.whole + ((group + (index < 0)) * length + index) * bytes;
-        if (command.scatter) {
+        if (!command.scatter) {
+          std::memcpy(picked, entry, bytes);
+        } else if (command.dtype == DType::float32) {
           kernel.copy_or_add(reinterpret_cast<float*>(picked), {reinterpret_cast<float*>(entry)},
                              inner);
         } else {
-          std::memcpy(picked, entry, bytes);
+          auto* sums = reinterpret_cast<uint64_t*>(entry);
+          for (size_t k = 0; k < inner; ++k) sums[k] += reinterpret_cast<uint64_t*>(picked)[k];
         }
         picked += bytes;
       }

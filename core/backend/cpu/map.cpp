@@ -14,7 +14,17 @@ int64_t divide_rounding_down(int64_t a, int64_t b) {
   return a / b - (a % b != 0 && (a < 0) != (b < 0));
 }
 
-// Integers wrap around, as NumPy's do.
+int64_t integer_power(int64_t base, int64_t exponent) {
+  if (exponent < 0) refuse_integer_power();
+  int64_t result = 1;
+  for (; exponent > 0; exponent /= 2) {
+    if (exponent % 2 && __builtin_mul_overflow(result, base, &result)) refuse_integer_power();
+    if (exponent > 1 && __builtin_mul_overflow(base, base, &base)) refuse_integer_power();
+  }
+  return result;
+}
+
+// Sums and products wrap around, as NumPy's do.
 int64_t integer_result(const Instruction& instruction, const int64_t* registers) {
   const int64_t a = registers[instruction.operands[0]], b = registers[instruction.operands[1]];
   switch (instruction.opcode) {
@@ -26,6 +36,10 @@ int64_t integer_result(const Instruction& instruction, const int64_t* registers)
       return int64_t(uint64_t(a) - uint64_t(b));
     case Opcode::multiply:
       return int64_t(uint64_t(a) * uint64_t(b));
+    case Opcode::power:
+      return integer_power(a, b);
+    case Opcode::floor:
+      return a;
     case Opcode::floor_divide:
       return divide_rounding_down(a, b);
     case Opcode::remainder:

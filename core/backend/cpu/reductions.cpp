@@ -63,11 +63,12 @@ void find_best(const Reduce::Item& item, bool gives_position) {
   }
 }
 
+template <class T>
 void find_largest_by_segment(const Reduce::Item& item) {
   const auto [outer, length, inner] = item.extents;
   const size_t count = *item.segment_count;
   check_indices({item.segments, length}, count, false);
-  const auto* x = reinterpret_cast<const float*>(item.x);
+  const auto* x = reinterpret_cast<const T*>(item.x);
   auto* result = reinterpret_cast<int64_t*>(item.result);
   const auto none = int64_t(length);
   std::fill_n(result, outer * count * inner, none);
@@ -76,8 +77,8 @@ void find_largest_by_segment(const Reduce::Item& item) {
       int64_t* winners = result + (group * count + item.segments[k]) * inner;
       for (size_t column = 0; column < inner; ++column) {
         int64_t& winner = winners[column];
-        const float next = x[k * inner + column];
-        const float best = winner == none ? next : x[winner * inner + column];
+        const T next = x[k * inner + column];
+        const T best = winner == none ? next : x[winner * inner + column];
         if (winner == none || (best == best && !(next <= best))) winner = int64_t(k);
       }
     }
@@ -107,7 +108,7 @@ void Processor::submit(const Reduce& command) {
       if (kind == sum) {
         std::is_same_v<T, float> ? sum_floats(item) : sum_integers(item);
       } else if (item.segment_count) {
-        find_largest_by_segment(item);
+        find_largest_by_segment<T>(item);
       } else if (kind == max || kind == argmax) {
         find_best<T, std::greater<>>(item, kind == argmax);
       } else {

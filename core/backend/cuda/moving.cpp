@@ -34,7 +34,7 @@ void Card::submit(const Gather& command) {
     if (command.scatter) {
       launches.add(lowered, {outer * inner, threads},
                    {item.whole,
-                    outer * length * inner * sizeof(float),
+                    outer * length * inner * item_size(command.dtype),
                     true,
                     {int64_t(outer), int64_t(inner)}});
     } else {

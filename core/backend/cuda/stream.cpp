@@ -32,6 +32,8 @@ void throw_complaint(const Complaint& complaint) {
       refuse_zero_divisor();
     case Complaint::too_large:
       refuse_conversion_to_int64();
+    case Complaint::bad_power:
+      refuse_integer_power();
   }
 }
 

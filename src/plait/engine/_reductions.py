@@ -73,6 +73,10 @@ def spread(name: str, x: "Tensor", axes: Axes, keepdims: bool, ddof: float) -> "
     numbers = tuple(axis_numbers(name, axes, x._shape))
     length = math.prod(x._shape[axis] for axis in numbers)
     freedom = max(length - real_number(name, "a ddof", ddof), 0.0)
+    if x._dtype == INT64 and length:  # Large integers that lie close would round to one float.
+        least = reduce("min", x, numbers, True)
+        exact, rounded = x - least, x.astype(float) - least
+        x = _where(rounded < 2.0**62, exact, rounded)
     deviations = x - _mean(x, numbers, True)
     if name == "var":
         return reduce("sum", _square(deviations), numbers, keepdims) / freedom

@@ -19,6 +19,7 @@ from plait.nn._sequences import as_vectors, graph_of
 # These reduce the last axis.
 _logsumexp = operation("logsumexp")
 _max, _argmax = operation("max", axis=-1), operation("argmax", axis=-1)
+_last_tag = operation("decode", axis=-1)  # An argmax that fails if no total is finite.
 
 # Totals grow along a sequence and lose digits, so every so many positions their maximum is removed.
 _RESCALE_EVERY = 8
@@ -77,7 +78,7 @@ class CRF(Module):
         """The best path, by Viterbi's algorithm, as an int64 tensor.
 
         It computes nothing until the result is read, so many calls batch together. If every path is
-        ruled out, the result is arbitrary.
+        ruled out, or a score is NaN, the read raises `ValueError`.
         """
         vectors = self._vectors(scores)
         with graph_of(vectors):
@@ -89,7 +90,7 @@ class CRF(Module):
                 candidates = best + incoming
                 backpointers.append(_argmax(candidates))
                 best = _max(candidates) + vector
-            path = [_argmax(best)]
+            path = [_last_tag(best)]
             for previous in reversed(backpointers):
                 path.append(previous[path[-1]])
             return ops.stack(path[::-1])

@@ -17,7 +17,7 @@ _stop_gradient, _logaddexp = operation("stop_gradient"), operation("logaddexp")
 
 @list_shortcut(_add_n)
 def add_n(tensors: Iterable[TensorLike]) -> Tensor:
-    """The float32 sum of tensors of one shape, as one node however many there are."""
+    """The sum of tensors of one shape, as one node however many there are."""
     return _add_n.apply(tensors)
 
 
@@ -119,7 +119,7 @@ def erf(x: TensorLike) -> Tensor:
 
 
 def floor(x: TensorLike) -> Tensor:
-    """The largest whole number not above `x`, as float32."""
+    """The largest whole number not above `x`. Floats stay floats."""
     return _floor(x)
 
 

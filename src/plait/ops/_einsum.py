@@ -24,8 +24,7 @@ class _Factor(NamedTuple):
 def einsum(subscripts: str, *operands: TensorLike) -> Tensor:
     """NumPy's `einsum`: `"ij,jk->ik"` is a matrix product, and `"ii"` a trace.
 
-    It multiplies the operands two at a time, the pair with the smallest result first. As with `@`,
-    a product is float32.
+    It multiplies the operands two at a time, the pair with the smallest result first.
     """
     tensors = [as_tensor("einsum", x) for x in operands]
     terms, output = _parse(subscripts, tensors)

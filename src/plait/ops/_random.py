@@ -10,6 +10,7 @@ from plait.engine.internal import TensorLike, as_shape, as_tensor, draw_key, gra
 from plait.ops._arithmetic import cos, log, log1p, maximum, sqrt
 
 _dropout, _uniform = operation("dropout"), operation("uniform")
+_winner = operation("categorical")
 
 
 def dropout(x: TensorLike, rate: float = 0.5) -> Tensor:
@@ -43,7 +44,7 @@ def categorical(scores: TensorLike, axis: int = -1) -> Tensor:
     """A class drawn with the probabilities `softmax(scores, axis)`, one for each row of scores.
 
     It is an int64 tensor, which indexes without a read. A class whose score is minus infinity is
-    never drawn, as long as another is finite.
+    never drawn. If a row has no other, or has NaN or plus infinity, reading raises `ValueError`.
     """
     scores = as_tensor("categorical", scores)
     if not scores.shape[axis_number("categorical", axis, scores.shape)]:
@@ -52,4 +53,4 @@ def categorical(scores: TensorLike, axis: int = -1) -> Tensor:
     # rounded away, so the largest is made zero first.
     with graph_for(scores) or contextlib.nullcontext():
         noise = -log(-log(maximum(uniform(scores.shape), 2.0**-25)))
-    return (scores - scores.max(axis, keepdims=True) + noise).argmax(axis)
+    return _winner.apply((scores - scores.max(axis, keepdims=True) + noise,), axis=axis)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from plait._base import axis_number, whole_number
+from plait._base import FLOAT32, axis_number, whole_number
 from plait.engine import Tensor
 from plait.engine.internal import TensorLike, as_indices, as_tensor, operation, pick_along_axis
 from plait.ops._arithmetic import exp, maximum, stop_gradient
@@ -28,8 +28,9 @@ def segment_sum(rows: TensorLike, ids: TensorLike, count: int) -> Tensor:
 
 def segment_mean(rows: TensorLike, ids: TensorLike, count: int) -> Tensor:
     """As `segment_sum`, but the average. A number that no row has gets zeros."""
-    ids = as_indices("segment_mean", ids)
-    sums = _sum("segment_mean", rows, ids, count)
+    rows, ids = as_tensor("segment_mean", rows), as_indices("segment_mean", ids)
+    # A sum of integers could wrap around.
+    sums = _sum("segment_mean", rows if rows._dtype == FLOAT32 else rows.astype(float), ids, count)
     sizes = _sum("segment_mean", ones(ids.shape + (1,) * (sums.ndim - 1)), ids, count)
     return sums / maximum(sizes, 1.0)
 
@@ -53,7 +54,7 @@ def segment_softmax(rows: TensorLike, ids: TensorLike, count: int) -> Tensor:
 
 
 def scatter_add(x: TensorLike, indices: TensorLike, values: TensorLike, axis: int = 0) -> Tensor:
-    """`x` in float32, with `values` added to the entries that `take(x, indices, axis)` picks.
+    """`x`, with `values` added to the entries that `take(x, indices, axis)` picks.
 
     An entry that is picked twice gets both values, as with `np.add.at` and PyTorch's `index_add`.
     An index cannot be negative.
@@ -83,4 +84,4 @@ def _max(owner: str, rows: Tensor, ids: TensorLike, count: int) -> Tensor:
     count = whole_number(owner, "a number of segments", count, least=0)
     winners = _ARGMAXES[owner].apply((rows, as_indices(owner, ids)), count=count)
     # An empty segment's winner is the row after the last.
-    return pick_along_axis(concat([rows, zeros((1, *rows.shape[1:]))]), winners, 0)
+    return pick_along_axis(concat([rows, zeros((1, *rows.shape[1:]), rows.dtype)]), winners, 0)

@@ -122,6 +122,12 @@ def _reduction(value: Function, weights: Function | None = None) -> Callable[[in
     return rule
 
 
+def _choice(x: Array, axis: int, keepdims: bool) -> Any:
+    if not np.isfinite(x.max(axis)).all():
+        raise ValueError("[ArrayExecutor] expected a finite score to choose, got none")
+    return np.argmax(x, axis, keepdims=keepdims)
+
+
 def _one_hot(choose: Function) -> Function:
     return lambda x, axis: np.indices(x.shape)[axis] == choose(x, axis, keepdims=True)
 
@@ -402,7 +408,7 @@ RULES: dict[str, Callable[..., Rule]] = {
     "scale_gradient": _elementwise(lambda x, factor: x, lambda x, factor: (factor, None)),
     "straight_through": _elementwise(lambda steps, x: steps, lambda steps, x: (None, 1)),
     "round": _elementwise(lambda x: np.trunc(x) + np.trunc(2 * (x - np.trunc(x)))),
-    "floor": _elementwise(np.floor),
+    "floor": _elementwise(lambda x: np.floor(x) if x.dtype.kind == "f" else x),
     "add": _elementwise(np.add, lambda a, b: (1, 1)),
     "subtract": _elementwise(np.subtract, lambda a, b: (1, -1)),
     "multiply": _elementwise(np.multiply, lambda a, b: (b, a)),
@@ -438,6 +444,8 @@ RULES: dict[str, Callable[..., Rule]] = {
     "min": _reduction(np.min, _one_hot(np.argmin)),
     "argmax": _reduction(np.argmax),
     "argmin": _reduction(np.argmin),
+    "categorical": _reduction(_choice),
+    "decode": _reduction(_choice),
     "logsumexp": lambda keep: _reduction(_logsumexp, _softmax)(-1, keep),
     "softmax": lambda: Rule(_softmax, lambda g, y, x: [y * (g - (g * y).sum(-1, keepdims=True))]),
     "log_softmax": lambda: Rule(

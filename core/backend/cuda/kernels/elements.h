@@ -101,13 +101,15 @@ struct Element {
     return 0;
   }
 
-  // Integers wrap around, as NumPy's do.
+  // Sums and products wrap around, as NumPy's do.
   i64 compute(Opcode opcode, i64 a, i64 b, i64 c) const {
     // clang-format off
     switch (opcode) {
       case Opcode::add: return i64(u64(a) + u64(b));
       case Opcode::subtract: return i64(u64(a) - u64(b));
       case Opcode::multiply: return i64(u64(a) * u64(b));
+      case Opcode::power: return integer_power(a, b);
+      case Opcode::floor: return a;
       case Opcode::floor_divide: return divide_rounding_down(a, b);
       case Opcode::remainder: return i64(u64(a) - u64(divide_rounding_down(a, b)) * u64(b));
       case Opcode::maximum: return a > b ? a : b;
@@ -119,6 +121,22 @@ struct Element {
       default: return 0;
     }
     // clang-format on
+  }
+
+  i64 integer_power(i64 base, i64 exponent) const {
+    bool fits = exponent >= 0;
+    const auto times = [&](i64 a, i64 b) {
+      const i64 product = i64(u64(a) * u64(b));
+      fits = fits && (a == 0 || a == -1 || product / a == b);
+      return product;
+    };
+    i64 result = 1;
+    for (; exponent > 0; exponent /= 2) {
+      if (exponent % 2) result = times(result, base);
+      if (exponent > 1) base = times(base, base);
+    }
+    if (!fits) complain(complaint, {Complaint::bad_power});
+    return result;
   }
 
   i64 divide_rounding_down(i64 a, i64 b) const {

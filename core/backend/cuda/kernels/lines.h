@@ -61,10 +61,11 @@ void find_best(const ReduceItem& item, u32 first) {
   });
 }
 
-inline void find_largest_by_segment(const ReduceItem& item, u32 first, Complaint* complaint) {
+template <class T>
+void find_largest_by_segment(const ReduceItem& item, u32 first, Complaint* complaint) {
   const Extents extents = item.extents;
   each_lane(first, extents.outer * extents.inner, 1, [&](u32 line, u32, u32) {
-    const Line<float> x(item.x, extents, line);
+    const Line<T> x(item.x, extents, line);
     i64* winners = static_cast<i64*>(item.result) + line_start(extents, line, item.segment_count);
     for (u64 at = 0; at < item.segment_count; ++at) winners[at * extents.inner] = extents.length;
     for (u32 at = 0; at < extents.length; ++at) {
@@ -104,7 +105,9 @@ PLAIT_KERNEL(reduce, Work<ReduceItem>) {
   for (u32 number = task.item; number < task.item + task.count; ++number) {
     const ReduceItem item = given.items[number];
     if (item.segments) {
-      find_largest_by_segment(item, task.first, given.complaint);
+      with_type(item.stored, [&](auto sample) {
+        find_largest_by_segment<decltype(sample)>(item, task.first, given.complaint);
+      });
     } else if (item.kind == ReduceItem::sum) {
       sum_stretches<u64, u64>(item.x, item.extents, task.first, item.lanes, false,
                               [&](u32 line, u32 lane, u64 at, u64 end, u64 total) {

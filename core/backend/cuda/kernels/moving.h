@@ -96,23 +96,26 @@ PLAIT_KERNEL(gather, Work<GatherItem>) {
 }
 
 // Each thread owns a line of `whole`, so repeated indices add in order.
+template <class T>
+void scatter_lines(const GatherItem& item, u32 first, Complaint* complaint) {
+  const Extents extents = item.extents;
+  each_lane(first, extents.outer * extents.inner, 1, [&](u32 line, u32, u32) {
+    const u64 group = line / extents.inner, column = line % extents.inner;
+    T* whole = static_cast<T*>(item.whole) + group * extents.length * extents.inner + column;
+    const T* picked = static_cast<T*>(item.picked) + group * item.count * extents.inner + column;
+    for (u32 at = 0; at < item.count; ++at) {
+      const i64 place = checked_index(item.indices, at, extents.length, item.wraps, complaint);
+      if (place >= 0) whole[place * extents.inner] += picked[u64(at) * extents.inner];
+    }
+  });
+}
+
 PLAIT_KERNEL(scatter, Work<GatherItem>) {
   const Task task = given.tasks[block_number()];
   for (u32 number = task.item; number < task.item + task.count; ++number) {
     const GatherItem item = given.items[number];
-    const Extents extents = item.extents;
-    each_lane(task.first, extents.outer * extents.inner, 1, [&](u32 line, u32, u32) {
-      const u64 group = line / extents.inner, column = line % extents.inner;
-      float* whole =
-          static_cast<float*>(item.whole) + group * extents.length * extents.inner + column;
-      const float* picked =
-          static_cast<float*>(item.picked) + group * item.count * extents.inner + column;
-      for (u32 at = 0; at < item.count; ++at) {
-        const i64 place =
-            checked_index(item.indices, at, extents.length, item.wraps, given.complaint);
-        if (place >= 0) whole[place * extents.inner] += picked[u64(at) * extents.inner];
-      }
-    });
+    item.stored == Stored::float32 ? scatter_lines<float>(item, task.first, given.complaint)
+                                   : scatter_lines<u64>(item, task.first, given.complaint);
   }
 }
 

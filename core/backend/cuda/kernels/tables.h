@@ -16,7 +16,7 @@ enum class Stored : unsigned char { boolean, int64, float32 };
 
 // The first bad input that a kernel has met. The kernel skips it, and the next wait throws.
 struct Complaint {
-  enum Kind : u32 { none, bad_index, zero_divisor, too_large };
+  enum Kind : u32 { none, bad_index, zero_divisor, too_large, bad_power };
   u32 kind;
   u32 wraps;
   i64 index;
