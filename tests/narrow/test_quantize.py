@@ -187,12 +187,24 @@ def test_skip_takes_parameters_and_modules():
         plait.quantize(model, skip="a")
 
 
+@pytest.mark.parametrize("mask", [-100, -10_000, -1e30])
+@pytest.mark.parametrize("share", [0.05, 0.5, 0.9])
+def test_a_matrix_with_masks_stays_in_float32(mask, share):
+    masked = np.where(np.random.default_rng(0).random((24, 24)) < share, mask, normal(24, 24))
+    once = normal(24, 24)
+    once[3, 5] = min(mask, -10_000)
+    matrices = {"masked": masked, "once": once, "plain": normal(24, 24)}
+    model = Holder(**{name: plait.Parameter(matrix) for name, matrix in matrices.items()})
+    model.table = nn.Embedding.from_vectors(masked)
+    state = plait.quantize(model).state_dict()
+    assert [name for name, array in state.items() if array.dtype == np.int8] == ["plain"]
+    assert np.array_equal(state["once"], once)
+
+
 def test_weights_that_int8_cannot_hold_are_named():
     w = normal(20, 20)
     w[np.arange(20), np.arange(20)] = -10_000
-    with pytest.warns(UserWarning, match=r"most of weight rounds to zero.*skip=\['weight'\]"):
-        in_int8(w)
-    with pytest.warns(UserWarning, match=r"\[load\] most of weight rounds to zero"):
+    with pytest.raises(ValueError, match=r"\[load\] .* in weight that are lost.*skip="):
         plait.quantize(nn.Linear(20, 20, bias=False)).load_state_dict({"weight": w})
     w[0, 0] = -np.inf
     with pytest.raises(ValueError, match="got NaN or infinity in weight"):

@@ -1,6 +1,5 @@
 import copy
 import pickle
-from collections import deque
 
 import numpy as np
 import pytest
@@ -22,20 +21,6 @@ def test_each_parameter_is_found_once_whatever_holds_it():
     names = [name for name, _ in Model().named_parameters()]
     assert names == ["layers.0.weight", "layers.0.bias", "layers.1.0.weight", "heads.tag"]
     assert repr(Model()) == "<Model with 12 weights>"
-
-
-@pytest.mark.parametrize("kind", [set, frozenset, deque])
-@pytest.mark.filterwarnings("error")
-def test_parameters_that_only_a_set_or_a_deque_holds_get_a_warning(kind):
-    model, layer = nn.Module(), nn.Linear(2, 3)
-    model.words, model.held = kind(["a", ("b", 1)]), [kind([layer])]
-    for method in model.parameters, model.state_dict:
-        with pytest.warns(
-            UserWarning, match=rf"held\.0 is a {kind.__name__},.*Keep them in a list"
-        ):
-            assert not method()
-    model.layer = layer
-    assert len(model.parameters()) == 2
 
 
 def test_a_state_is_a_snapshot():
@@ -86,31 +71,6 @@ def test_printing_shows_the_layers_and_their_sizes():
         "    owner: the same as the whole model",
         "  layers.1.0: Linear with 4 weights (frozen): weight (2, 2)",
     ]
-
-
-@pytest.mark.parametrize(
-    "expression",
-    [lambda w: w.T, lambda w: (w * 0.5)[0].reshape(1, 2), lambda w: plait.stack([w, w]) + 1],
-)
-def test_an_expression_of_parameters_warns_that_it_is_a_constant(expression):
-    model = Model()
-    with pytest.warns(UserWarning, match=r"Model\.mix was computed from parameters"):
-        model.mix = expression(model.tied)
-    model.heads["mix"] = expression(model.tied)
-    with pytest.warns(UserWarning, match=r"heads\.mix was computed from parameters"):
-        model.parameters()
-
-
-@pytest.mark.filterwarnings("error")
-def test_a_constant_that_is_meant_does_not_warn():
-    model = Model()
-    w = model.tied
-    for value in [plait.tensor(w.T), plait.stop_gradient(w) * 2, w > 0, plait.ones(2) * 2]:
-        model.kept = value
-    with plait.Graph():
-        model.latest = w * 2
-    model.trained = plait.Parameter(w.T)
-    assert len(model.parameters()) == 5
 
 
 def test_a_subclass_may_list_its_own_parameters():

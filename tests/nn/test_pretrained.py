@@ -178,7 +178,7 @@ def test_missing_words_start_at_the_scale_of_the_others():
 
 
 @pytest.mark.parametrize("freeze", [False, True])
-def test_a_frozen_table_is_saved_but_not_trained(freeze, tmp_path):
+def test_a_frozen_table_is_saved_and_not_trained_until_it_is_unfrozen(freeze, tmp_path):
     class Model(nn.Module):
         def __init__(self, table):
             self.embed, self.head = nn.Embedding.from_vectors(table, freeze=freeze), nn.Linear(3, 1)
@@ -192,7 +192,10 @@ def test_a_frozen_table_is_saved_but_not_trained(freeze, tmp_path):
     plait.save(model, tmp_path / "model")
     plait.load(other, tmp_path / "model")
     assert np.array_equal(other.embed([2, 0]), model.embed([2, 0]))
-    assert len(other.parameters()) == (2 if freeze else 3)
+    model.unfreeze()
+    with plait.Graph():
+        optimizer.step(plait.grad(model.embed(3).sum()))
+    assert np.allclose(model.embed(3), table[3] - 1)
     assert kernel_calls(lambda xs: other.embed(len(xs)), 3, [1, 2, 3]) <= 2
 
 

@@ -70,14 +70,18 @@ def test_a_frozen_module_gets_no_gradient_and_the_others_get_the_same(part):
     assert set(model.gradients()) == set(whole)
 
 
-def test_frozen_weights_stay_frozen_in_a_file_and_in_a_copy(tmp_path):
+def frozen_names(model):
+    return [name for name, w in model.named_parameters() if not w.requires_grad]
+
+
+def test_a_copy_is_frozen_alike_and_a_load_changes_only_weights(tmp_path):
     model, loaded = Model(), Model()
     model.embed.requires_grad = False
     plait.save(model, tmp_path / "file")
     plait.load(loaded, tmp_path / "file")
-    for twin in (loaded, copy.deepcopy(model)):
-        assert [n for n, w in twin.named_parameters() if not w.requires_grad] == ["embed.weight"]
-        assert np.array_equal(twin.embed.weight, model.embed.weight)
+    assert np.array_equal(loaded.embed.weight, model.embed.weight)
+    assert frozen_names(loaded) == []
+    assert frozen_names(copy.deepcopy(model)) == ["embed.weight"]
 
 
 def test_loading_pretrained_weights_does_not_unfreeze(tmp_path):
@@ -88,8 +92,15 @@ def test_loading_pretrained_weights_does_not_unfreeze(tmp_path):
 
 def test_a_step_that_trains_nothing_says_so():
     model = Model().freeze()
+    optimizer = optim.SGD(model.parameters())
+    with pytest.raises(ValueError, match="got only frozen ones"):
+        optimizer.step(model.gradients())
+    optimizer.step(Model().gradients())  # This is how one of a GAN's halves sits a step out.
+    model.head.unfreeze()
+    with pytest.raises(ValueError, match="got others"):
+        optimizer.step(Model().gradients())
     with pytest.warns(RuntimeWarning, match="nothing is trained"):
-        optim.SGD(model.parameters()).step(model.gradients())
+        optimizer.step(plait.Gradients())
 
 
 def test_a_refusal_names_the_parameter():
@@ -130,10 +141,20 @@ def test_each_use_follows_the_flag_of_its_own_line(order):
         np.testing.assert_allclose(mixed[parameter], sum(order) * alone[parameter], rtol=1e-5)
 
 
-def test_resuming_with_a_layer_that_is_frozen_again_warns(tmp_path):
-    layer = nn.Linear(2, 2)
-    checkpoint = {"layer": layer, "optimizer": plait.optim.Adam(layer.parameters())}
-    plait.save(checkpoint, tmp_path / "file")
-    layer.freeze()
-    with pytest.warns(UserWarning, match="layer.(weight|bias) was being trained"):
-        plait.load(checkpoint, tmp_path / "file")
+@pytest.mark.parametrize(
+    ("asked", "strict", "frozen"),
+    [
+        (["model", "optimizer"], True, ["embed.weight"]),
+        (["model", "optimizer"], False, ["head.bias"]),
+        (["model"], True, ["head.bias"]),
+    ],
+)
+def test_a_resumed_run_trains_what_it_trained_before(asked, strict, frozen, tmp_path):
+    first, second = (
+        {"model": m, "optimizer": optim.Adam(m.parameters())} for m in (Model(), Model())
+    )
+    first["model"].embed.freeze()
+    second["model"].head.bias.requires_grad = False
+    plait.save(first, tmp_path / "file")
+    plait.load({key: second[key] for key in asked}, tmp_path / "file", strict=strict)
+    assert frozen_names(second["model"]) == frozen

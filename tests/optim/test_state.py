@@ -67,7 +67,7 @@ def test_the_state_of_another_rule_is_refused():
 
 
 @pytest.mark.parametrize("setting", [{"betas": (0.5, 0.6)}, {"weight_decay": 9}, {"clip": 0.01}])
-def test_settings_are_restored_with_a_warning(setting):
+def test_settings_that_were_not_given_are_restored(setting):
     def after_two_steps(settings, load=None):
         w = plait.Parameter(1)
         optimizer = optim.Adam([w], eps=1, **settings)
@@ -77,10 +77,21 @@ def test_settings_are_restored_with_a_warning(setting):
             optimizer.step(plait.Gradients({w: gradient}))
         return w.item()
 
-    with pytest.warns(UserWarning, match=f"takes {next(iter(setting))} from the saved") as warned:
-        assert after_two_steps({}, load={}) == after_two_steps(setting) != after_two_steps({})
-    assert warned[0].filename == __file__
+    assert after_two_steps({}, load={}) == after_two_steps(setting) != after_two_steps({})
     assert after_two_steps({}, load={"strict": False}) == after_two_steps({})
+
+
+def test_a_given_setting_is_replaced_only_by_one_that_training_changed():
+    def made(clip=1, decay=0.1):
+        return optim.SGD([{"params": plait.Parameter(1), "weight_decay": decay}], clip=clip)
+
+    saved, resumed = made(), made()
+    for other, complaint in (made(clip=2), "1.0 as clip"), (made(decay=0), "0.1 as a group's"):
+        with pytest.raises(ValueError, match=f"{complaint}.*strict=False"):
+            other.load_state_dict(saved.state_dict())
+    saved.clip, saved.groups[0].weight_decay = 3, 0.3
+    resumed.load_state_dict(saved.state_dict())
+    assert (resumed.clip, resumed.groups[0].weight_decay) == (3, 0.3)
 
 
 def test_adam_corrects_by_each_parameters_own_steps_even_after_a_load():

@@ -14,7 +14,7 @@ from plait._base._arrays import (
 from plait._base._checks import axis_number, real_number, whole_number
 from plait._base._devices import CPU, device_name, device_number
 from plait._base._drawing import to_dot, to_svg
-from plait._base._int8 import Int8Matrix
+from plait._base._int8 import Int8Matrix, RuinedError
 from plait._base._locks import Call, Lock, between_commits, commit, entered_safely
 from plait._base._machine import get_num_threads, instruction_set, set_num_threads
 from plait._base._moved import allow_old_module_names
@@ -33,6 +33,7 @@ __all__ = [
     "Call",
     "Int8Matrix",
     "Lock",
+    "RuinedError",
     "allow_old_module_names",
     "as_array",
     "axis_number",

@@ -1,6 +1,5 @@
 """How a matrix of floats becomes int8 codes and scales."""
 
-import warnings
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -11,6 +10,11 @@ _LARGEST_CODE = 127
 # The kernels are fastest if no sum of eight codes exceeds 258: see core/backend/int8_matrix.h.
 # Rounding can add a half to each.
 _GROUP_ROWS, _LARGEST_SUM = 16, 258 - 4
+_FEW = 4  # Fewer weights than this may be tiny by chance.
+
+
+class RuinedError(ValueError):
+    """A matrix would lose its ordinary weights beside a few huge ones."""
 
 
 class Int8Matrix(NamedTuple):
@@ -39,18 +43,43 @@ class Int8Matrix(NamedTuple):
             column_scales = _column_steps(scaled)
             scaled /= _nonzero(column_scales)
         codes = np.rint(scaled, out=scaled).astype(np.int8)
-        if np.count_nonzero(codes) < np.count_nonzero(matrix) / 2:
-            warnings.warn(
-                f"[{owner}] most of {name} rounds to zero beside its largest weights; "
-                f"plait.quantize(model, skip=[{name!r}]) leaves it in float32",
-                stacklevel=4,
+        encoded = cls(codes, row_scales, column_scales)
+        if _is_ruined(matrix, encoded):
+            raise RuinedError(
+                f"[{owner}] expected weights that int8 can hold, got some in {name} that are lost "
+                f"beside its largest; plait.quantize(model, skip=[{name!r}]) leaves it in float32"
             )
-        return cls(codes, row_scales, column_scales)
+        return encoded
 
     def decode(self) -> Array:
         matrix: Array = self.codes * self.row_scales[:, None]
         matrix *= self.column_scales
         return matrix
+
+
+def _is_ruined(matrix: Array, encoded: Int8Matrix) -> bool:
+    """Whether many weights round to zero, or huge ones spoil a row or a column of the rest."""
+    # In pretrained encoders, up to 6% of a matrix rounds to zero.
+    present = np.count_nonzero(matrix)
+    if present - np.count_nonzero(encoded.codes) > _FEW + present / 8:
+        return True
+    # Trained weights thin out gradually. Masks lie beyond three octaves in which there are none.
+    pieces = np.array_split(matrix.ravel("K"), 1 + matrix.size // 2**16)
+    counts = np.sum([np.bincount(_exponents(piece), minlength=256) for piece in pieces], 0)[1:]
+    octaves = 1 + np.flatnonzero(counts)
+    below_gaps = octaves[:-1][np.diff(octaves) > 3]
+    if not len(below_gaps) or counts[: below_gaps[-1]].sum() < _FEW:
+        return False
+    exponents = _exponents(matrix)
+    rest = (exponents <= below_gaps[-1]) & (exponents > 0)
+    errors = np.abs(encoded.decode() - matrix) * rest
+    worst = max((errors.sum(axis) / np.maximum(rest.sum(axis), 1)).max() for axis in (0, 1))
+    return bool(worst > np.abs(matrix[rest]).mean() / 10)
+
+
+def _exponents(weights: Array) -> Array:
+    """As float32 stores them. That of zero is 0."""
+    return (weights.view(np.uint32) >> 23).astype(np.uint8)
 
 
 def _nonzero(scales: Array) -> Array:

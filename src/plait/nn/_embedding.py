@@ -1,12 +1,12 @@
 import math
 from collections.abc import Mapping, Sequence
-from typing import Self, cast
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from plait._base import Array, as_array
-from plait.engine import Parameter, Tensor, tensor
+from plait.engine import Parameter, Tensor
 from plait.engine.internal import (
     TensorLike,
     as_indices,
@@ -16,6 +16,7 @@ from plait.engine.internal import (
 )
 from plait.nn import _initial
 from plait.nn._module import Module
+from plait.saving.internal import MAY_BE_UNLISTED
 
 _lookup = operation("take", axis=0, name="Embedding")
 
@@ -36,8 +37,7 @@ class Embedding(Module):
         Args:
             vectors: A matrix, or a list of rows. A row that is `None` starts at random, with the
                 scale of the others.
-            freeze: Makes `weight` a constant for good: it is saved and loaded, but is not a
-                parameter. For a table that you will train later, call `freeze()` instead.
+            freeze: Whether it starts frozen, until `unfreeze()`.
         """
         if isinstance(vectors, Mapping):
             raise TypeError(
@@ -50,7 +50,7 @@ class Embedding(Module):
                 f"[Embedding] expected finite vectors, got NaN or infinity in row {finite.argmin()}"
             )
         layer = cls.__new__(cls)
-        layer.weight = cast(Parameter, tensor(matrix)) if freeze else Parameter(matrix)
+        layer.weight = _frozen_table(matrix) if freeze else Parameter(matrix)
         return layer
 
     @layer_shortcut(_lookup, "weight", 1)
@@ -58,8 +58,18 @@ class Embedding(Module):
         """The vector of an integer, or the vectors of a list or a tensor of them."""
         return _lookup(self.weight, index if type(index) is int else as_indices("Embedding", index))
 
-    def _frozen_attributes(self) -> list[str]:
-        return [] if isinstance(self.weight, Parameter) else ["weight"]
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if type(state.get("weight")) is Tensor:  # The first two releases froze a table this way.
+            self.weight = _frozen_table(state["weight"])
+
+
+def _frozen_table(vectors: TensorLike) -> Parameter:
+    table = Parameter(vectors)
+    table.requires_grad = False
+    # It was no parameter in the first two releases, so their optimizers' states do not list it.
+    vars(table)[MAY_BE_UNLISTED] = True
+    return table
 
 
 def _matrix(vectors: object) -> Array:

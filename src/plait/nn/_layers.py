@@ -19,6 +19,8 @@ _standardize = operation("standardize", name="LayerNorm")
 class Linear(Module):
     """`x @ weight + bias`, on the last axis. The weight has shape (inputs, outputs)."""
 
+    _transposed_in_pytorch = ("weight",)
+
     def __init__(self, inputs: int, outputs: int, bias: bool = True) -> None:
         inputs, outputs = _initial.sizes(self, inputs=inputs, outputs=outputs)
         self.weight = _initial.glorot(inputs, outputs)

@@ -1,5 +1,4 @@
 import dataclasses
-import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
@@ -9,9 +8,11 @@ import numpy as np
 from plait import _core
 from plait._base import Array, between_commits, describe, real_number
 from plait.engine import Gradients, Parameter
+from plait.engine.internal import Int8Parameter
 from plait.optim._groups import GroupSettings, ParameterGroup, Parameters, distinct, read_groups
 from plait.optim._state import (
     Description,
+    listed_parameters,
     match_parameters,
     read_description,
     read_progress,
@@ -20,6 +21,8 @@ from plait.optim._state import (
 from plait.optim._stepper import Stepper
 from plait.optim._update_rules import UpdateRule
 from plait.saving.internal import Checkpointed, LoadPlan, Source, load_state
+
+_GROUP_DECAY = "a group's weight_decay"
 
 
 class Optimizer(Checkpointed):
@@ -41,6 +44,7 @@ class Optimizer(Checkpointed):
     # `plait.distribute` sets these two.
     _step_in_job: Callable[[Gradients], None] | None = None
     _on_servers = False
+    _first_settings: Mapping[str, object] = {}  # Older pickles have none.
 
     def __init__(
         self,
@@ -58,6 +62,7 @@ class Optimizer(Checkpointed):
         self._names: dict[Parameter, str | None] = {}
         self._stepper = Stepper(self._rule.kernel, len(self._rule.state_names), bool(hogwild))
         self.parameters = tuple(self._group_of)
+        self._first_settings = self._all_settings()
 
     @property
     def parameters(self) -> tuple[Parameter, ...]:
@@ -101,9 +106,16 @@ class Optimizer(Checkpointed):
     def _check_idle_step(self, gradients: Gradients) -> None:
         """A step that will move nothing is a mistake, unless freezing explains it."""
         trainable = [parameter.requires_grad for parameter in self.parameters]
-        if gradients and all(trainable):
-            raise ValueError("[step] expected gradients of this optimizer's parameters, got others")
-        if not all(trainable) and (not gradients or any(trainable)):
+        if gradients and any(trainable):
+            raise ValueError(
+                "[step] expected gradients of this optimizer's parameters, got others; freeze the "
+                "parameters, or skip the step, if that is meant"
+            )
+        if not gradients and not any(trainable):
+            raise ValueError(
+                "[step] expected a parameter to train, got only frozen ones; call unfreeze()"
+            )
+        if not gradients and not all(trainable):
             warnings.warn(
                 "[step] nothing is trained: each of this optimizer's parameters is frozen or has "
                 "no gradient",
@@ -160,6 +172,8 @@ class Optimizer(Checkpointed):
     def load_state_dict(self, state: Mapping[str, Any], *, strict: bool = True) -> None:
         """Take the state and the settings of an optimizer of the same kind.
 
+        It raises if this one was given another setting than that one was, but for a learning rate.
+
         Args:
             strict: `False` keeps this optimizer's own settings, but for the learning rates.
         """
@@ -170,40 +184,48 @@ class Optimizer(Checkpointed):
 
     def _description(self) -> Description:
         numbers = {group: n for n, group in enumerate(dict.fromkeys(self._group_of.values()))}
+        first = self._first_settings
         return Description(
             rule=self._rule.name,
             settings=self._settings() | {"clip": self.clip},
             groups=[(group.lr_scale, group.weight_decay) for group in numbers],
             group_numbers=[numbers[group] for group in self._group_of.values()],
             names=list(self._names.values()),
+            changed=[n for n, now in self._all_settings().items() if first.get(n, now) != now],
         )
+
+    def _all_settings(self) -> dict[str, object]:
+        decays = {group.weight_decay for group in self._group_of.values()} - {None}
+        return self._settings() | {"clip": self.clip, _GROUP_DECAY: decays}
 
     def _plan_load(self, state: Source, plan: LoadPlan) -> None:
         self._require_local_state()
-        in_saved_order: Sequence[Parameter] = self.parameters
-        if (saved := read_description(state)) is not None:
+        saved = read_description(state)
+        in_saved_order = listed_parameters(saved, self.parameters)
+        if saved is not None:
             if saved.rule != self._rule.name and plan.strict:
                 raise ValueError(
                     f"[load] expected the state of {self._rule.name}, got that of {saved.rule} in "
                     f"{state.origin}"
                 )
-            in_saved_order = match_parameters(state, saved, self._names, plan)
+            names = {parameter: self._names[parameter] for parameter in in_saved_order}
+            in_saved_order = match_parameters(state, saved, names, plan)
         progress = read_progress(state, self._rule.state_names, in_saved_order)
         lr = real_number("load", "lr", state.read("lr").item())
         plan.calls += [(vars(self._stepper).update, progress), (setattr, self, "lr", lr)]
         plan.locks.append(self._stepper.lock)
         if saved is not None:
             self._plan_groups(saved, in_saved_order, plan)
-            self._warn_if_frozen_since(state, plan)
             if plan.strict:
+                _plan_freezing(state, plan, in_saved_order)
                 self._plan_settings(saved, plan)
 
     def _plan_groups(
         self, saved: Description, in_saved_order: Sequence[Parameter], plan: LoadPlan
     ) -> None:
-        own = (self._group_of[parameter] for parameter in in_saved_order)
+        own = [self._group_of[parameter] for parameter in in_saved_order]
         pairs = set(zip(own, saved.group_numbers, strict=True))
-        if not len(pairs) == len(saved.groups) == len(self.groups):
+        if not len(pairs) == len(saved.groups) == len(set(own)):
             if not plan.strict:
                 return
             raise ValueError(
@@ -214,35 +236,24 @@ class Optimizer(Checkpointed):
             lr_scale, weight_decay = saved.groups[number]
             plan.calls.append((setattr, group, "lr_scale", lr_scale))
             if plan.strict:
-                self._warn_if_changed("a group's weight_decay", group.weight_decay, weight_decay)
+                self._check_setting(saved, _GROUP_DECAY, group.weight_decay, weight_decay)
                 plan.calls.append((setattr, group, "weight_decay", weight_decay))
 
     def _plan_settings(self, saved: Description, plan: LoadPlan) -> None:
         for name, value in self._description().settings.items():
-            self._warn_if_changed(name, value, saved.settings[name])
+            self._check_setting(saved, name, value, saved.settings[name])
         settings = dict(saved.settings)
         clip, rule = settings.pop("clip"), self._rule_type(**settings)
         restored = {"clip": clip, "_rule": rule, "weight_decay": rule.weight_decay}
         plan.calls.append((vars(self).update, restored))
 
-    def _warn_if_frozen_since(self, state: Source, plan: LoadPlan) -> None:
-        """A script that freezes a layer at its start would otherwise resume with it frozen."""
-        for name, parameter in plan.parameters.items():
-            trained = parameter in self._group_of and name not in state.notes.frozen
-            if trained and not parameter.requires_grad:
-                warnings.warn(
-                    f"[load] {name} was being trained when the checkpoint was saved, and is frozen "
-                    "now; a load unfreezes nothing, so call unfreeze() to resume as before",
-                    stacklevel=_level_of_user_code(),
-                )
-                return
-
-    def _warn_if_changed(self, setting: str, own: object, saved: object) -> None:
-        if own != saved:
-            warnings.warn(
-                f"[load] {self._name} takes {setting} from the saved state, {saved}, in place of "
-                f"{own}; strict=False keeps the optimizer's own settings",
-                stacklevel=_level_of_user_code(),
+    def _check_setting(self, saved: Description, name: str, own: object, value: object) -> None:
+        """A setting that the user has asked for is never replaced by another run's."""
+        default = self._rule_type().settings.get(name)
+        if own not in (value, default) and name not in saved.changed:
+            raise ValueError(
+                f"[load] expected {self._name} to have {value} as {name}, as it had when it was "
+                f"saved, got {own}; give it the saved value, or keep yours with strict=False"
             )
 
     def _require_local_state(self) -> None:
@@ -257,9 +268,10 @@ class Optimizer(Checkpointed):
         return type(self).__name__
 
 
-def _level_of_user_code() -> int:
-    """The `stacklevel` that makes the caller's warning name the first line outside plait."""
-    level, frame = 1, sys._getframe(1)
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("plait."):
-        level, frame = level + 1, frame.f_back
-    return level
+def _plan_freezing(state: Source, plan: LoadPlan, parameters: Sequence[Parameter]) -> None:
+    """A run that is resumed trains what it trained before, whatever its script froze at first."""
+    own = {parameter for parameter in parameters if not isinstance(parameter, Int8Parameter)}
+    listed, frozen = set(state.notes.trained.get(state.key, ())), set(state.notes.frozen)
+    for name, parameter in plan.parameters.items():
+        if parameter in own and name in listed:
+            plan.calls.append((_core.set_requires_grad, parameter, name not in frozen))

@@ -15,7 +15,14 @@ import numpy as np
 from plait._base import Array, whole_number
 from plait.engine import Parameter, Tensor
 from plait.optim._stepper import Stepper, count_in_format_1
-from plait.saving.internal import OPTIONAL_PREFIX, LoadPlan, Source, decode_value, encode_value
+from plait.saving.internal import (
+    MAY_BE_UNLISTED,
+    OPTIONAL_PREFIX,
+    LoadPlan,
+    Source,
+    decode_value,
+    encode_value,
+)
 
 _DESCRIPTION, _COUNTS, _FINGERPRINTS = (
     OPTIONAL_PREFIX + name for name in ("description", "counts", "fingerprints")
@@ -32,6 +39,7 @@ class Description:
         groups: The `lr_scale` and `weight_decay` of each parameter group.
         group_numbers: The group of each parameter.
         names: The name of each parameter in its module, where that is known.
+        changed: The settings that are no longer those that it was made with.
     """
 
     rule: str
@@ -39,6 +47,7 @@ class Description:
     groups: list[tuple[float, float | None]]
     group_numbers: list[int]
     names: list[str | None]
+    changed: list[str] = dataclasses.field(default_factory=list)
 
 
 class _Identity(NamedTuple):
@@ -76,6 +85,14 @@ def read_description(state: Source) -> Description | None:
         raise ValueError(
             f"[load] expected an optimizer's description, got another value in {state.origin}"
         ) from None
+
+
+def listed_parameters(
+    saved: Description | None, parameters: Sequence[Parameter]
+) -> Sequence[Parameter]:
+    """Those that the state is for. The first two releases' lack the tables that began frozen."""
+    fewer = [parameter for parameter in parameters if not hasattr(parameter, MAY_BE_UNLISTED)]
+    return fewer if saved is None or len(saved.names) == len(fewer) else parameters
 
 
 def match_parameters(

@@ -1,13 +1,14 @@
-import copy
+import contextlib
 import warnings
 from collections.abc import Iterable
 from typing import TypeVar
 
-from plait._base import Array, Int8Matrix, between_commits, describe
-from plait.engine import Parameter, Tensor
-from plait.engine.internal import Compiled, Int8Parameter, read_weights
+from plait._base import Array, Int8Matrix, RuinedError, between_commits, describe
+from plait.engine import Parameter
+from plait.engine.internal import Int8Parameter, read_weights
 from plait.nn import CRF, Embedding, Module
-from plait.nn.internal import walk
+from plait.nn.internal import unwrapped, walk
+from plait.quantization._copying import deep_copy
 
 _Model = TypeVar("_Model", bound=Module)
 
@@ -19,16 +20,15 @@ def quantize(model: _Model, *, skip: Iterable[str] = ()) -> _Model:
     """A frozen copy of `model` for inference, whose matrices and tables are stored as int8.
 
     It takes about a quarter of the memory, and of the space when it is saved or pickled. Vectors,
-    matrices with a side shorter than 8, and a CRF's transitions stay in float32.
+    matrices with a side shorter than 8, and a CRF's transitions stay in float32. So does a matrix
+    that int8 would ruin, such as one with masks of -10,000 among its weights.
 
     Args:
         skip: The names of further parameters, or of whole modules, to leave in float32.
     """
-    if not isinstance(model.__wrapped__ if isinstance(model, Compiled) else model, Module):
+    if not isinstance(unwrapped(model), Module):
         raise TypeError(f"[quantize] expected a plait.nn.Module, got {describe(model)}")
-    inventory = model._inventory()
-    weights: dict[str, Tensor] = {n: getattr(*place) for n, place in inventory.constants.items()}
-    weights |= inventory.parameters
+    weights = model._inventory().parameters
     kept = _skipped(model, skip)
     modules = [member.value for member in walk(model)]
     kept |= {id(module.transitions) for module in modules if isinstance(module, CRF)}
@@ -39,15 +39,23 @@ def quantize(model: _Model, *, skip: Iterable[str] = ()) -> _Model:
     for name, values in _read_together(weights).items():
         original = weights[name]
         if id(original) not in kept and values.ndim == 2 and min(values.shape) >= _LEAST_LENGTH:
-            copies[id(original)] = _in_int8(name, values, is_table=id(original) in tables)
-        elif type(original) is Parameter:
+            with contextlib.suppress(RuinedError):
+                copies[id(original)] = _in_int8(name, values, is_table=id(original) in tables)
+        if id(original) not in copies and type(original) is Parameter:
             copies[id(original)] = Parameter(values)
-    small = copy.deepcopy(model, copies)
+    small = deep_copy(model, copies)
+    originals = set(weights.values())
+    for name, parameter in small._inventory().parameters.items():
+        if parameter in originals:
+            raise ValueError(
+                f"[quantize] expected a model that can be copied, got {name}, which the copy would "
+                "share with it; keep that layer in an attribute of the instance"
+            )
     small.freeze()
     if not any(isinstance(parameter, Int8Parameter) for parameter in small.parameters()):
         warnings.warn(
             f"[quantize] the copy is all float32: {type(model).__name__} has no matrix of at least "
-            f"{_LEAST_LENGTH} by {_LEAST_LENGTH} to store as int8",
+            f"{_LEAST_LENGTH} by {_LEAST_LENGTH} that int8 can hold",
             stacklevel=2,
         )
     return small
@@ -70,13 +78,10 @@ def _skipped(model: Module, names: Iterable[str]) -> set[int]:
     return found
 
 
-def _read_together(weights: dict[str, Tensor]) -> dict[str, Array]:
+def _read_together(weights: dict[str, Parameter]) -> dict[str, Array]:
     """Those that are not yet int8, all from between the same two steps."""
     floats = {name: one for name, one in weights.items() if not isinstance(one, Int8Parameter)}
-    parameters = {name: one for name, one in floats.items() if isinstance(one, Parameter)}
-    arrays = between_commits(lambda: read_weights(parameters.values()))
-    constants = {name: one._read() for name, one in floats.items() if name not in parameters}
-    return dict(zip(parameters, arrays, strict=True)) | constants
+    return dict(zip(floats, between_commits(lambda: read_weights(floats.values())), strict=True))
 
 
 def _in_int8(name: str, values: Array, is_table: bool) -> Int8Parameter:

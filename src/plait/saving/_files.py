@@ -27,12 +27,22 @@ def save(what: Saveable, path: str | os.PathLike[str]) -> None:
     The write is atomic: whatever goes wrong, `path` is the old file or the whole new one.
     """
     parts, path = _parts("save", what), _checked_path("save", path)
+    modules = {
+        key: inventory_of({key: part}, {key: part})
+        for key, part in plannable(parts).items()
+        if part._only_weights
+    }
     ours = {key: part for key, part in parts.items() if isinstance(part, Checkpointed | Parameter)}
+
+    def read(key: str) -> dict[str, Array]:
+        return modules[key].read_parameters() if key in modules else _arrays_of(key, parts[key])
+
     # Steps wait while our own objects are read. Other objects' methods might wait for a step.
-    states = between_commits(lambda: {key: _arrays_of(key, part) for key, part in ours.items()})
+    states = between_commits(lambda: {key: read(key) for key in ours})
     arrays: dict[str, Array] = {}
-    for key, part in parts.items():
-        for name, array in (states[key] if key in states else _arrays_of(key, part)).items():
+    for key in parts:
+        tables = modules[key].read_tables() if key in modules else {}
+        for name, array in ((states[key] if key in ours else read(key)) | tables).items():
             if arrays.setdefault(name, array) is not array:
                 raise ValueError(f"[save] expected distinct names, got {name} twice")
     write_arrays(path, arrays, _notes(parts).to_metadata() | version_metadata(arrays))
@@ -40,6 +50,9 @@ def save(what: Saveable, path: str | os.PathLike[str]) -> None:
 
 def load(into: Saveable, path: str | os.PathLike[str], *, strict: bool = True) -> LoadReport:
     """Fill `into` from a safetensors file. If this raises, nothing has changed.
+
+    A module gets only its weights. An optimizer that is loaded with it resumes its run, so its
+    parameters are frozen or unfrozen as they were then.
 
     A dict may ask for only some of the entries that were saved, and the others are not read. Its
     plain values and arrays are replaced, in the dict itself, by the saved ones.

@@ -60,7 +60,7 @@ def scale_shapes(source: Source, name: str) -> dict[str, tuple[int, ...]]:
     return {scales: (n,) for scales, n in zip(_scale_names(name), lengths, strict=True)}
 
 
-def read_for(weights: Tensor, source: Source, name: str) -> Tensor:
+def read_for(weights: Parameter, source: Source, name: str) -> Tensor:
     """The named array as a new value for `weights`, converted to their storage if need be."""
     if _is_int8(source.arrays, name):
         scales = (source.read(one).astype(np.float32) for one in _scale_names(name))

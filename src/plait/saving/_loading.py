@@ -9,7 +9,6 @@ import numpy as np
 from plait import _core
 from plait._base import Array, Call, Lock, commit
 from plait.engine import Parameter, Tensor
-from plait.engine.internal import attribute_changed
 from plait.saving._int8 import read_for, scale_shapes
 from plait.saving._parts import (
     Checkpointed,
@@ -22,6 +21,8 @@ from plait.saving._parts import (
 from plait.saving._plain_values import decode_value
 from plait.saving._sources import Source
 
+# The attribute that marks a parameter which an optimizer's stored state may leave out.
+MAY_BE_UNLISTED = "_may_be_unlisted"
 # An optimizer's state has had entries with this prefix since format 2.
 OPTIONAL_PREFIX = "plait."
 _COMPARED_AT_ONCE = 1 << 20
@@ -49,7 +50,6 @@ class LoadPlan:
     Attributes:
         weights: The new value of each parameter.
         parameters: The parameter that each of the file's names goes to.
-        constants: The objects and attributes whose constants the calls replace.
         calls: All other changes.
         locks: These are held while the changes are made.
     """
@@ -57,17 +57,12 @@ class LoadPlan:
     strict: bool
     weights: dict[Parameter, Tensor] = dataclasses.field(default_factory=dict)
     parameters: dict[str, Parameter] = dataclasses.field(default_factory=dict)
-    constants: list[tuple[object, str]] = dataclasses.field(default_factory=list)
     calls: list[Call] = dataclasses.field(default_factory=list)
     locks: list[Lock] = dataclasses.field(default_factory=list)
 
     def carry_out(self) -> None:
         adopt = (_core.adopt, list(self.weights), list(self.weights.values()))
-        try:
-            _holding(sorted(self.locks, key=id), lambda: commit([*self.calls, adopt]))
-        finally:
-            for place in self.constants:
-                attribute_changed(*place)
+        _holding(sorted(self.locks, key=id), lambda: commit([*self.calls, adopt]))
 
 
 def load_state(part: Checkpointed, state: object, strict: bool) -> LoadReport:
@@ -88,9 +83,11 @@ def load_parts(
     values = [key for key, part in parts.items() if not isinstance(part, Stateful | Parameter)]
     shapes: dict[str, Any] = dict.fromkeys(values)
     for name, stored in stored_as.items():
-        shapes |= dict.fromkeys(stored or [name], _weights_named(inventory, name).shape)
+        shapes |= dict.fromkeys(stored or [name], inventory.parameters[name].shape)
         for one in stored:
             shapes |= scale_shapes(source, one)
+    tables = _stored_tables(inventory, source, report)
+    shapes |= {name: None for names in tables.values() for name in names.values()}
     states, unused = _divide(parts, planned, source, taken=set(shapes))
 
     offered = [*(shapes.keys() & source.arrays.keys()), *unused]
@@ -111,6 +108,12 @@ def load_parts(
             value = decode_value(key, array) if key in source.notes.values else array
             plan.calls.append((parts.__setitem__, key, value))
 
+    table_loads = [
+        inventory.tables[path]._prepare_load({end: source.read(n) for end, n in names.items()})
+        for path, names in tables.items()
+        if all(name in source.arrays for name in names.values())
+    ]
+
     others = []
     for key, state in states.items():
         if not state.arrays and not strict:
@@ -119,29 +122,36 @@ def load_parts(
             planned[key]._plan_load(state, plan)
         else:
             others.append((parts[key], *_read_other(parts[key], state, strict, report)))
-    if report.missing + report.mismatched and not (plan.weights or plan.calls or others):
+    loads_something = plan.weights or plan.calls or others or table_loads
+    if report.missing + report.mismatched and not loads_something:
         raise ValueError(
             f"[load] expected at least one array that fits, such as "
             f"{(report.missing + report.mismatched)[0]}, but {source.origin} has "
             f"{', '.join(list(source.arrays)[:5]) or 'none'}"
         )
-    _load_others(others)
+    _load_others(others, table_loads)
     plan.carry_out()
     return report
 
 
-def _weights_named(inventory: Inventory, name: str) -> Tensor:
-    place = inventory.constants.get(name)
-    return inventory.parameters[name] if place is None else getattr(*place)
+def _stored_tables(
+    inventory: Inventory, source: Source, report: LoadReport
+) -> dict[str, dict[str, str]]:
+    """The names of each table's arrays, by suffix. The first two releases left tables out."""
+    found = {}
+    for path, table in inventory.tables.items():
+        names = {suffix: path + suffix for suffix in table._stored_suffixes}
+        if any(name in source.arrays for name in names.values()):
+            found[path] = names
+        else:
+            report.missing.extend(names.values())
+    return found
 
 
 def _stored_names(inventory: Inventory, source: Source) -> dict[str, list[str]]:
     """The names that each of the weights has in the source. Tied weights may have several."""
     first: dict[object, str] = {}
-    owner = {name: first.setdefault(p, name) for name, p in inventory.parameters.items()}
-    owner |= {
-        name: first.setdefault((id(m), a), name) for name, (m, a) in inventory.constants.items()
-    }
+    owner = {name: first.setdefault(p, name) for name, p in inventory.local.items()}
     found: dict[str, list[str]] = {name: [] for name in owner.values()}
     for stored in source.arrays:
         name = stored if stored in owner else first_name(stored, inventory.aliases)
@@ -176,7 +186,9 @@ def _divide(
 def _plan_weights(
     plan: LoadPlan, inventory: Inventory, name: str, stored: list[str], source: Source
 ) -> None:
-    weights = _weights_named(inventory, name)
+    weights = inventory.parameters[name]
+    if not inventory.transposed.isdisjoint([name, *stored]):
+        _check_layout(weights, source, stored[0])
     value = read_for(weights, source, stored[0])
     for other in stored[1:]:
         if not _same_bits(value._read(), read_for(weights, source, other)._read()):
@@ -184,15 +196,19 @@ def _plan_weights(
                 f"[load] expected the same values for {stored[0]} and {other}, which are tied in "
                 f"the model, got different ones in {source.origin}"
             )
-    if name in inventory.constants:
-        plan.constants.append(inventory.constants[name])
-        plan.calls.append((object.__setattr__, *inventory.constants[name], value))
-        return
-    parameter = inventory.parameters[name]
-    plan.weights[parameter] = value
-    plan.parameters |= dict.fromkeys(stored, parameter)
-    if any(one in source.notes.frozen for one in stored):
-        plan.calls.append((_core.set_requires_grad, parameter, False))
+    plan.weights[weights] = value
+    plan.parameters |= dict.fromkeys(stored, weights)
+
+
+def _check_layout(weights: Parameter, source: Source, name: str) -> None:
+    """A square matrix fits either way round. PyTorch's tensors may hold either layout."""
+    if name in source.from_pytorch and weights.shape == weights.shape[::-1] and weights.size > 1:
+        raise ValueError(
+            f"[load] expected {name} as (inputs, outputs), got a square matrix from PyTorch, whose "
+            f"Linear has the transpose, in {source.origin}; use plait.torch.load_state(model, "
+            "state), where a file's state is plait.io.read_arrays(path)[0]. If the layout is "
+            "plait's already, give load_state_dict NumPy's arrays"
+        )
 
 
 def _same_bits(first: Array, second: Array) -> bool:
@@ -224,11 +240,16 @@ def _read_other(
     return before, after
 
 
-def _load_others(others: Sequence[tuple[Stateful, dict[str, Array], dict[str, Array]]]) -> None:
+def _load_others(
+    others: Sequence[tuple[Stateful, dict[str, Array], dict[str, Array]]],
+    table_loads: Sequence[Callable[[], None]],
+) -> None:
     """These cannot be checked beforehand, so a refusal by one is undone in the rest."""
     try:
         for part, _, after in others:
             part.load_state_dict(after)
+        for load_table in table_loads:
+            load_table()
     except BaseException:
         for part, before, _ in others:
             part.load_state_dict(before)

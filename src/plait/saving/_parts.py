@@ -1,15 +1,16 @@
 """The things that a checkpoint is made of, and the names of the weights in them."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 from plait._base import Array
 from plait.engine import Parameter
+from plait.saving._int8 import stored_arrays
+from plait.saving._sources import Source
 
 if TYPE_CHECKING:
     from plait.saving._loading import LoadPlan
-    from plait.saving._sources import Source
 
 
 @runtime_checkable
@@ -20,18 +21,51 @@ class Stateful(Protocol):
     def load_state_dict(self, state: Mapping[str, Any]) -> object: ...
 
 
+class KeptElsewhere:
+    """Weights that a module holds outside this process, such as a table on a server."""
+
+    # What follows its path in the name of each of its arrays.
+    _stored_suffixes: tuple[str, ...]
+
+    def _stored_arrays(self) -> dict[str, Array]:
+        """Its weights, by suffix. This may wait for other processes."""
+        raise NotImplementedError
+
+    def _prepare_load(self, arrays: Mapping[str, Array]) -> Callable[[], None]:
+        """Check arrays such as `_stored_arrays` gives, and give the call that loads them."""
+        raise NotImplementedError
+
+
 @dataclasses.dataclass
 class Inventory:
     """The weights that an object holds, by name.
 
     Attributes:
-        constants: Weights that are no parameters, each as the object and attribute that hold it.
+        tables: The weights that are kept elsewhere. One may be a parameter too, as a placeholder.
         aliases: For each further path to a shared module or parameter, the first path to it.
+        transposed: The paths to matrices whose transposes PyTorch's layers have in their place.
     """
 
     parameters: dict[str, Parameter] = dataclasses.field(default_factory=dict)
-    constants: dict[str, tuple[object, str]] = dataclasses.field(default_factory=dict)
+    tables: dict[str, KeptElsewhere] = dataclasses.field(default_factory=dict)
     aliases: dict[str, str] = dataclasses.field(default_factory=dict)
+    transposed: set[str] = dataclasses.field(default_factory=set)
+
+    @property
+    def local(self) -> dict[str, Parameter]:
+        return {name: p for name, p in self.parameters.items() if name not in self.tables}
+
+    def read_parameters(self) -> dict[str, Array]:
+        """Call this between commits."""
+        return stored_arrays(self.local)
+
+    def read_tables(self) -> dict[str, Array]:
+        """Do not call this between commits, since another process may be waiting for a step."""
+        return {
+            path + suffix: array
+            for path, table in self.tables.items()
+            for suffix, array in table._stored_arrays().items()
+        }
 
 
 class Checkpointed:
@@ -46,7 +80,7 @@ class Checkpointed:
         """The parameters that its state belongs to. A file records their names."""
         return ()
 
-    def _plan_load(self, state: "Source", plan: "LoadPlan") -> None:
+    def _plan_load(self, state: Source, plan: "LoadPlan") -> None:
         """Check `state`, and add to `plan` the calls that restore it. This changes nothing."""
         raise NotImplementedError
 
@@ -76,7 +110,8 @@ def inventory_of(parts: Mapping[str, object], planned: Mapping[str, Checkpointed
         elif key in planned:
             own, prefix = planned[key]._inventory(), prefix_of(key)
             total.parameters |= {prefix + name: p for name, p in own.parameters.items()}
-            total.constants |= {prefix + name: place for name, place in own.constants.items()}
+            total.tables |= {prefix + name: table for name, table in own.tables.items()}
+            total.transposed |= {prefix + name for name in own.transposed}
             total.aliases |= {
                 prefix + alias: prefix + first if first else key
                 for alias, first in own.aliases.items()

@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -13,6 +13,8 @@ from plait.engine import Tensor
 from plait.io.internal import ArrayFile
 
 _NOTES_KEY = "plait_contents"
+# Marks a module in the `_metadata` of PyTorch's state_dict whose weights are laid out as plait's.
+PLAIT_LAYOUT = "plait_layout"
 
 
 @dataclasses.dataclass
@@ -52,6 +54,7 @@ class Source:
         origin: What to call it in an error.
         arrays: By name, something with the array's `shape` and `dtype`.
         key: The entry of a saved dict that these arrays belong to, or "".
+        from_pytorch: The names of the arrays that PyTorch's layers may have laid out.
     """
 
     origin: str
@@ -59,17 +62,29 @@ class Source:
     read_into: Callable[[str, Array], None]
     notes: Notes = dataclasses.field(default_factory=Notes)
     key: str = ""
+    from_pytorch: Container[str] = ()
 
     @classmethod
     def of_file(cls, file: ArrayFile) -> Self:
-        return cls(file.path, file.arrays, file.read_into, Notes.of(file))
+        theirs = file.arrays if file.metadata.get("format") == "pt" else ()
+        return cls(file.path, file.arrays, file.read_into, Notes.of(file), from_pytorch=theirs)
 
     @classmethod
     def of_state(cls, state: object) -> Self:
         if not isinstance(state, Mapping):
             raise TypeError(f"[load] expected a dict of arrays by name, got {describe(state)}")
         arrays = {str(name): np.asarray(value) for name, value in state.items()}
-        return cls("the state", arrays, lambda name, target: np.copyto(target, arrays[name]))
+        ours = prefixes_in_plait_layout(state)
+        theirs = {
+            str(name)
+            for name, value in state.items()
+            if hasattr(value, "__torch_function__") and not str(name).startswith(ours)
+        }
+
+        def read_into(name: str, target: Array) -> None:
+            np.copyto(target, arrays[name])
+
+        return cls("the state", arrays, read_into, from_pytorch=theirs)
 
     def within(self, key: str, names: Iterable[str]) -> "Source":
         """The arrays of one entry of a dict, without the entry's key in their names."""
@@ -116,3 +131,9 @@ class Source:
 
     def fits(self, name: str, shape: tuple[int, ...]) -> bool:
         return self.arrays[name].shape == shape and self.arrays[name].dtype.kind in "biuf"
+
+
+def prefixes_in_plait_layout(state: object) -> tuple[str, ...]:
+    """In PyTorch's state_dict, how the names that belong to wrapped modules start."""
+    modules = getattr(state, "_metadata", {})
+    return tuple(path and f"{path}." for path, notes in modules.items() if PLAIT_LAYOUT in notes)

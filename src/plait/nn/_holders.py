@@ -1,0 +1,90 @@
+"""What Python's objects hold, for the search for a module's parameters."""
+
+import contextlib
+import dis
+import functools
+import gc
+import inspect
+import types
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+# The program's own structure, from which everything in the process can be reached.
+_NEVER_ENTERED = (type, types.ModuleType, types.CodeType, types.FrameType, property)
+
+
+def may_hold_objects(value: object) -> bool:
+    """False for numbers and strings, and for most containers that have nothing else."""
+    if isinstance(value, np.ndarray):
+        return value.dtype.kind == "O"
+    return gc.is_tracked(value) and not isinstance(value, _NEVER_ENTERED)
+
+
+def is_plaits(kind: Any) -> bool:
+    """Whether plait defines this class or function."""
+    return str(kind.__module__).partition(".")[0] == "plait"
+
+
+def named_contents(value: object) -> Iterator[tuple[object, object]]:
+    """What `value` holds under names that are the same in every run of the program."""
+    if isinstance(value, types.FunctionType):
+        variables = map(contents_of, value.__closure__ or ())
+        yield from zip(value.__code__.co_freevars, variables, strict=True)
+        positional = value.__code__.co_varnames[: value.__code__.co_argcount]
+        yield from zip(positional[::-1], (value.__defaults__ or ())[::-1], strict=False)
+        yield from (value.__kwdefaults__ or {}).items()
+    elif isinstance(value, types.MethodType):
+        yield from [("self", value.__self__), ("function", value.__func__)]
+    elif isinstance(value, types.MappingProxyType):
+        yield from value.items()
+    elif isinstance(value, deque):
+        yield from enumerate(list(value))
+    elif isinstance(value, np.ndarray):
+        yield from enumerate(value.flat)
+    else:
+        yield from _attributes(value)
+
+
+def contents_of(cell: types.CellType) -> object:
+    """The value of a closure's variable, or None if it has none yet."""
+    with contextlib.suppress(ValueError):
+        return cell.cell_contents
+    return None
+
+
+def _attributes(value: object) -> Iterator[tuple[str, object]]:
+    """Those in its `__dict__` and in its slots, such as a partial's. No code of its own runs."""
+    with contextlib.suppress(AttributeError):
+        yield from list(object.__getattribute__(value, "__dict__").items())
+    for name, slot in _slots(type(value)):  # type: ignore[arg-type]
+        with contextlib.suppress(AttributeError):
+            yield name, slot.__get__(value)
+
+
+@functools.lru_cache(256)
+def _slots(kind: type) -> list[tuple[str, Any]]:
+    members = [item for base in kind.__mro__ for item in vars(base).items()]
+    slots = [(name, one) for name, one in members if inspect.ismemberdescriptor(one)]
+    return [(name, one) for name, one in slots if not name.startswith("__")]
+
+
+def class_attributes(value: object) -> Iterator[tuple[str, object]]:
+    """The data that it has from the user's classes. Methods are left out."""
+    for base in type(value).__mro__:
+        for name, one in () if is_plaits(base) else list(vars(base).items()):
+            if not name.startswith(("__", "_abc_")) and not hasattr(type(one), "__get__"):
+                yield name, one
+
+
+def all_contents(value: object) -> Iterable[object]:
+    """Also what has no lasting name: a set's members, a dict's keys, what an iterator has left."""
+    if not isinstance(value, types.FunctionType):
+        return gc.get_referents(value)
+    if value.__name__ != "<lambda>":
+        return []
+    # At the top of a script, a lambda has globals where it would otherwise have a closure.
+    used = [one.argval for one in dis.get_instructions(value) if one.opname == "LOAD_GLOBAL"]
+    return [value.__globals__.get(name) for name in used]

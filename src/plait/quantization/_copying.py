@@ -1,0 +1,45 @@
+"""A deep copy of a model whose closures refer to the copy's layers, and not to the original's."""
+
+import copy
+import types
+from typing import Any, TypeVar
+
+from plait.engine import Parameter
+from plait.nn.internal import contents_of, walk
+
+_Model = TypeVar("_Model")
+
+
+def deep_copy(model: _Model, memo: dict[int, Any]) -> _Model:
+    """As `copy.deepcopy`, which by itself copies no function.
+
+    Args:
+        memo: By the `id` of the original, the copies that have been made already.
+    """
+    functions = [
+        member.value
+        for member in walk(model)
+        if member.is_first and isinstance(member.value, types.FunctionType)
+        if _leads_to_weights(member.value)
+    ]
+    # The copies start empty, since what they hold may lead back to them.
+    cells = {id(cell): types.CellType() for one in functions for cell in one.__closure__ or ()}
+    for one in functions:
+        closure = tuple(cells[id(cell)] for cell in one.__closure__ or ())
+        memo[id(one)] = types.FunctionType(one.__code__, one.__globals__, closure=closure)
+    copied = copy.deepcopy(model, memo)
+    for one in functions:
+        for name in "__defaults__", "__kwdefaults__", "__dict__":
+            setattr(memo[id(one)], name, copy.deepcopy(getattr(one, name), memo))
+        for cell in one.__closure__ or ():
+            cells[id(cell)].cell_contents = _copied(contents_of(cell), memo)
+    return copied
+
+
+def _leads_to_weights(value: object) -> bool:
+    return any(isinstance(member.value, Parameter) for member in walk(value))
+
+
+def _copied(value: object, memo: dict[int, Any]) -> object:
+    """A closure's other variables, such as a lock or a file, stay shared."""
+    return copy.deepcopy(value, memo) if _leads_to_weights(value) else memo.get(id(value), value)

@@ -1,0 +1,155 @@
+"""Whatever holds a parameter, it is trained and saved, or else plait raises."""
+
+import collections
+import dataclasses
+import functools
+import logging
+import threading
+import types
+import weakref
+
+import numpy as np
+import pytest
+
+import plait
+from plait import nn
+
+
+@dataclasses.dataclass
+class Block:
+    layer: object
+    spare: object = None
+
+
+@dataclasses.dataclass(slots=True, frozen=True)
+class Slotted:
+    layer: object
+
+
+class SlottedModule(nn.Module):
+    __slots__ = ("layer",)
+
+    def __init__(self, layer):
+        self.layer = layer
+
+
+class Labelled(list):
+    def __init__(self, layer):
+        self.layer = layer
+
+
+def apply(layer, x):
+    return layer(x)
+
+
+def in_array(layer):
+    array = np.empty(1, object)
+    array[0] = layer
+    return array
+
+
+def holding(held):
+    model = nn.Module()
+    model.held, model.head = held, nn.Linear(8, 8)
+    return model
+
+
+def by_attribute(held, x):
+    return held.layer(x)
+
+
+def by_index(held, x):
+    return held[0](x)
+
+
+# How to hold a layer, how to call it there, and its path.
+HOLDERS = {
+    "dataclass": (Block, by_attribute, "layer"),
+    "slots": (Slotted, by_attribute, "layer"),
+    "module with slots": (SlottedModule, by_attribute, "layer"),
+    "subclass of list": (Labelled, by_attribute, "layer"),
+    "namespace": (lambda layer: types.SimpleNamespace(layer=layer), by_attribute, "layer"),
+    "deque": (lambda layer: collections.deque([layer]), by_index, "0"),
+    "array": (in_array, by_index, "0"),
+    "UserDict": (lambda layer: collections.UserDict({0: layer}), by_index, "data.0"),
+    "nested": (lambda layer: [Block({0: layer})], lambda h, x: h[0].layer[0](x), "0.layer.0"),
+    "closure": (lambda layer: lambda x: layer(x), apply, "layer"),
+    "default": (lambda layer: lambda x, own=layer: own(x), apply, "own"),
+    "partial": (lambda layer: functools.partial(apply, layer), apply, "args.0"),
+    "method": (lambda layer: types.MethodType(apply, layer), apply, "self"),
+    "compiled closure": (lambda layer: plait.compile(lambda x: layer(x)), apply, "layer"),
+}
+
+
+@pytest.mark.parametrize("name", HOLDERS)
+def test_a_held_layer_is_trained_saved_and_quantized(name, tmp_path):
+    hold, call, path = HOLDERS[name]
+    model, loaded = (holding(hold(nn.Linear(8, 8))) for _ in range(2))
+    names = ["head.weight", "head.bias", f"held.{path}.weight", f"held.{path}.bias"]
+    assert [name for name, _ in model.named_parameters()] == names
+    assert "Linear with 72 weights" in str(model).splitlines()[2]
+    small, x = plait.quantize(model), plait.ones(8)
+    before = call(small.held, x).numpy()
+    with plait.Graph():
+        plait.optim.SGD(model.parameters(), lr=1).step(plait.grad(call(model.held, x).sum()))
+    plait.save(model, tmp_path / "file")
+    plait.load(loaded, tmp_path / "file")
+    assert np.array_equal(call(small.held, x), before)
+    np.testing.assert_allclose(call(loaded.held, x), before - 9, atol=0.1)
+
+
+def test_a_layer_on_the_class_is_found_and_a_copy_never_shares_it():
+    class Model(nn.Module):
+        shared = nn.Linear(8, 8)
+
+    assert list(Model().state_dict()) == ["shared.weight", "shared.bias"]
+    with pytest.raises(ValueError, match=r"shared\.weight, which the copy would share"):
+        plait.quantize(Model())
+    assert Model.shared.weight.requires_grad
+
+
+@pytest.mark.parametrize(
+    "hold",
+    [
+        lambda layer: {layer},
+        lambda layer: [frozenset([(1, layer)])],
+        lambda layer: {layer: "key"},
+        lambda layer: iter([layer]),
+        lambda layer: (one for one in [layer]),
+        lambda layer: eval("lambda x: layer(x)", {"layer": layer}),
+    ],
+)
+def test_a_layer_that_has_no_name_is_refused(hold):
+    layer = nn.Linear(2, 3)
+    model = holding(hold(layer))
+    for method in model.parameters, model.state_dict:
+        with pytest.raises(ValueError, match=r"only held.*refers to"):
+            method()
+    model.layer = layer
+    assert len(model.parameters()) == 4
+
+
+def test_other_references_change_no_name_and_add_nothing():
+    model, other = holding(None), nn.Linear(2, 2)
+    model.held = [lambda x: model.head(x), Block(model.head), weakref.ref(other)]
+    model.optimizer = plait.optim.SGD([*model.parameters(), *other.parameters()])
+    model.tools = [logging.getLogger("model"), threading.Lock(), np, np.ones(2), plait.gelu, apply]
+    assert list(model.state_dict()) == ["head.weight", "head.bias"]
+
+
+def test_a_layer_whose_callback_uses_the_whole_model_is_frozen_alone():
+    model = holding(nn.Linear(8, 8))
+    model.held.before, model.held.after = (lambda x: model.head(x)), model.parameters
+    model.held.freeze()
+    assert [w.requires_grad for w in model.parameters()] == [False, False, True, True]
+    small = plait.quantize(model)
+    assert np.array_equal(small.held.before(np.ones(8)), small.head(np.ones(8)))
+
+
+def test_a_trainer_that_holds_the_model_and_another_is_refused():
+    model = holding(None)
+    model.held = Block(model)
+    assert len(model.parameters()) == 2
+    model.held.spare = nn.Linear(2, 2)
+    with pytest.raises(ValueError, match=r"held\.spare\.bias.*weakref\.ref"):
+        model.parameters()
