@@ -3,6 +3,7 @@
 import math
 import warnings
 import weakref
+from collections.abc import Mapping
 from typing import NoReturn, Self
 
 import numpy as np
@@ -12,6 +13,7 @@ from plait._base import Array, as_array, describe, whole_number
 from plait.cluster._training.servers import has_servers
 from plait.engine import Gradients, Graph, Parameter, Tensor, tensor
 from plait.engine.internal import Entry, TensorLike, graph_for
+from plait.nn.internal import KeptElsewhere
 from plait.ops import custom_op
 from plait.pserver.internal import SparseStorage, Spec, check_name
 
@@ -43,11 +45,12 @@ class Embedding(nn.Embedding):
         self.weight = Parameter(SparseStorage(spec, 0, 1).read(np.arange(count)))
 
 
-class RemoteRows(pserver.Rows):
+class RemoteRows(pserver.Rows, KeptElsewhere):
     """A placeholder for a remote table among a model's parameters. It has no rows itself."""
 
     count: int
     spec: Spec
+    _stored_suffixes = ("",)
 
     def __new__(cls, count: int, spec: Spec) -> Self:
         rows = Parameter.__new__(cls, np.zeros((0, spec.width)))
@@ -61,6 +64,19 @@ class RemoteRows(pserver.Rows):
                 "must first go through plait.distribute(optimizer, via='pserver')"
             )
         return self.table.pull(ids)
+
+    def _stored_arrays(self) -> dict[str, Array]:
+        if self.count * self.spec.width > _MOST_ELEMENTS:
+            raise ValueError(
+                f"[Embedding] the table {self.spec.name!r} is too large to copy from the "
+                "servers; `plait run --server-checkpoints FOLDER` saves it, and "
+                "`plait pserver export FOLDER FILE` writes it out"
+            )
+        ids = np.array_split(np.arange(self.count), 1 + self.count * self.spec.width // 2**24)
+        return {"": np.concatenate([self.pull(piece) for piece in ids])}
+
+    def _prepare_load(self, arrays: Mapping[str, Array]) -> NoReturn:
+        raise TypeError("[Embedding] rows on the servers change only by training")
 
     def collect(self, gradients: Gradients) -> Entry:
         """The gradients of all its lookups, added up by row. `ids` becomes those rows' ids."""
@@ -133,7 +149,7 @@ class _Lookups:
 
 
 class _RemoteEmbedding(Embedding):
-    """`parameters()` finds the placeholder under the name `weight`. Saving reads the property."""
+    """`parameters()` finds the placeholder under the name `weight`."""
 
     def __init__(self, count: int, width: int, *, name: str) -> None:
         vars(self)["weight"] = self._rows = RemoteRows(*_checked(count, width, name))
@@ -162,12 +178,6 @@ class _RemoteEmbedding(Embedding):
     @property  # type: ignore[override]
     def weight(self) -> Tensor:
         """A copy of the whole table."""
-        if self._rows.count * self._rows.spec.width > _MOST_ELEMENTS:
-            raise ValueError(
-                f"[Embedding] the table {self._rows.spec.name!r} is too large to copy from the "
-                "servers; `plait run --server-checkpoints FOLDER` saves it, and "
-                "`plait pserver export FOLDER FILE` writes it out"
-            )
         if (graph := graph_for()) is not None and graph._allows_gradients:
             warnings.warn(
                 "[Embedding] weight is a copy of the servers' rows, and passes no gradient to "
@@ -175,16 +185,11 @@ class _RemoteEmbedding(Embedding):
                 RuntimeWarning,
                 stacklevel=2,
             )
-        pieces = 1 + self._rows.count * self._rows.spec.width // 2**24
-        ids = np.array_split(np.arange(self._rows.count), pieces)
-        return tensor(np.concatenate([self._rows.pull(piece) for piece in ids]))
+        return tensor(self._rows._stored_arrays()[""])
 
     @weight.setter
     def weight(self, values: object) -> NoReturn:
         raise TypeError("[Embedding] rows on the servers change only by training")
-
-    def _frozen_attributes(self) -> list[str]:
-        return ["weight"]
 
 
 def _checked(count: int, width: int, name: str) -> tuple[int, Spec]:
