@@ -88,7 +88,7 @@ def test_a_pytorch_output_feeds_a_plait_loss():
     with plait.Graph():
         plait.torch.from_torch(below(inputs))  # One that is never used does no harm.
         leaves = plait.torch.from_torch(below(inputs))
-        gradients = plait.torch.grad(all_trees(ours, leaves, TREES).sum())
+        gradients = plait.grad(all_trees(ours, leaves, TREES).sum())
     assert_close(below.weight.grad, expected)
     assert_close(gradients[ours.join.weight], theirs.join.weight.grad.T)
     with pytest.raises(RuntimeError, match="expected a current graph"):
@@ -122,6 +122,10 @@ def test_it_follows_pytorchs_modes_and_seed():
 def test_either_side_may_replace_or_freeze_the_weights():
     layer, x = nn.Linear(2, 2, bias=False), torch.eye(2)
     wrapped = plait.torch.wrap(layer)
+    layer.weight.assign(np.full((2, 2), 5))
+    assert next(torch.nn.Sequential(wrapped).parameters()).sum() == 20
+    layer.weight.assign(np.full((2, 2), 6))
+    assert wrapped.weight.sum() == 24
     layer.weight.assign(np.full((2, 2), 1))
     assert_close(wrapped.state_dict()["weight"], np.full((2, 2), 1))
     wrapped.load_state_dict({"weight": torch.full((2, 2), 2.0)})
@@ -244,11 +248,22 @@ def test_a_loaded_layer_computes_what_pytorchs_does(name):
 @pytest.mark.parametrize(
     ("ours", "theirs", "complaint"),
     [
-        (nn.LSTM(3, 3), torch.nn.GRU(3, 3), "shape"),
+        (nn.LSTM(3, 3), torch.nn.GRU(3, 3).state_dict(), "shape"),
+        (nn.LayerNorm(3), torch.nn.RMSNorm(3, 1e-5), "PyTorch's LayerNorm .* got RMSNorm"),
+        (nn.Conv1d(2, 2, 3, padding=0), torch.nn.ConvTranspose1d(2, 2, 3), "got ConvTranspose1d"),
+        (nn.Conv1d(2, 4, 3), torch.nn.Conv1d(2, 4, 3), "padding=0"),
+        (nn.Conv2d(2, 4, 3), torch.nn.Conv2d(2, 4, 3, padding=(1, 2)), r"padding=\(1, 2\)"),
+        (nn.MaxPool2d(2), torch.nn.MaxPool2d(2, ceil_mode=True), "ceil_mode"),
+        (nn.Embedding(2, 2), torch.nn.Embedding(2, 2, max_norm=1), "max_norm"),
+        (
+            nn.TransformerEncoderLayer(6, 2, 8),
+            torch.nn.TransformerEncoderLayer(6, 2, 8, activation=torch.nn.GELU("tanh")),
+            "activation=GELU",
+        ),
         (nn.LSTM(3, 3), torch.nn.LSTM(3, 3, 2), "_l1"),
         (nn.LSTM(3, 3, 2), torch.nn.LSTM(3, 3), "expected weight_ih_l1"),
         (nn.Linear(3, 3, bias=False), torch.nn.Linear(3, 3), "bias"),
-        (nn.Conv1d(2, 4, 3), torch.nn.Conv1d(3, 4, 2), r"shape \(4, 2, 3\)"),
+        (nn.Conv1d(2, 4, 3), torch.nn.Conv1d(3, 4, 2).state_dict(), r"shape \(4, 2, 3\)"),
         (nn.MultiHeadAttention(6, 2), torch.nn.MultiheadAttention(6, 3), "heads=3"),
         (nn.TransformerEncoderLayer(6, 2, 8), torch.nn.TransformerEncoderLayer(6, 2, 8), "relu"),
     ],
@@ -260,9 +275,27 @@ def test_a_layer_that_differs_is_refused_and_left_alone(ours, theirs, complaint)
     assert all((now == before[name]).all() for name, now in ours.state_dict().items())
 
 
-def test_a_square_weight_straight_from_pytorch_warns():
-    with pytest.warns(UserWarning, match=r"plait\.torch\.load_state"):
-        nn.Linear(3, 3).load_state_dict(torch.nn.Linear(3, 3).state_dict())
+def test_a_square_weight_straight_from_pytorch_is_refused(tmp_path):
+    layer, state = nn.Linear(3, 3), torch.nn.Linear(3, 3).state_dict()
+    with pytest.raises(ValueError, match=r"plait\.torch\.load_state"):
+        layer.load_state_dict(state)
+    pytest.importorskip("safetensors.torch").save_file(state, tmp_path / "file", {"format": "pt"})
+    with pytest.raises(ValueError, match=r"plait\.torch\.load_state"):
+        plait.load(layer, tmp_path / "file")
+
+
+@pytest.mark.parametrize("load", [nn.Module.load_state_dict, plait.torch.load_state])
+def test_a_wrappers_state_is_known_to_have_plaits_layout(load):
+    saved, loaded = nn.Linear(3, 3), nn.Linear(3, 3)
+    load(loaded, plait.torch.wrap(saved).state_dict())
+    assert_close(loaded.weight, saved.weight)
+
+
+def test_a_layer_inside_a_subclass_of_a_layer_is_converted_too():
+    ours, theirs = nn.Linear(3, 3), torch.nn.Linear(3, 3)
+    ours.adapter, theirs.adapter = nn.Linear(3, 3), torch.nn.Linear(3, 3)
+    plait.torch.load_state(plait.compile(ours), theirs)
+    assert_close(ours.adapter.weight, values(theirs.adapter.weight).T)
 
 
 def test_two_wrappers_of_one_model_train_the_same_weights():
@@ -283,9 +316,20 @@ def test_two_wrappers_of_one_model_train_the_same_weights():
     assert_close(ours.weight, values(theirs.weight).T)
 
 
-def test_a_state_that_leaves_weights_out_warns():
-    with pytest.warns(UserWarning, match="leaves out .* such as weight"):
-        plait.torch.wrap(plait.quantize(nn.Linear(16, 16))).state_dict()
+def test_pytorchs_state_has_the_whole_model():
+    def made():
+        model = nn.Module()
+        model.table = nn.Embedding.from_vectors([[1.0] * 8, None], freeze=True)
+        model.layers = [plait.quantize(nn.Linear(8, 8)), nn.Linear(8, 1)]
+        run = lambda model, word: model.layers[1](model.layers[0](model.table(word)))  # noqa: E731
+        return torch.nn.Sequential(plait.torch.wrap(model, run))
+
+    saved, loaded = made(), made()
+    loaded.load_state_dict(state := saved.state_dict())
+    assert torch.equal(loaded(1), saved(1))
+    del state["0.layers.0.weight"]
+    with pytest.raises(RuntimeError, match=r"Missing key.*0\.layers\.0\.weight"):
+        loaded.load_state_dict(state)
 
 
 def test_a_pytorch_module_can_be_part_of_a_checkpoint(tmp_path):
@@ -306,3 +350,106 @@ def test_wrappers_of_one_model_agree_on_freezing_and_on_replaced_weights():
     (first(x) + second(x)).backward()
     torch.optim.SGD(both.parameters(), lr=0.25).step()
     assert first(x).item() == 1.5
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_gives_the_same_gradients(reentrant):
+    from torch.utils.checkpoint import checkpoint
+
+    forward = lambda layer, x: plait.dropout(plait.tanh(layer(x)))  # noqa: E731
+    wrapped, results = plait.torch.wrap(plait.compile(nn.Linear(3, 3)), forward), []
+    block = torch.nn.Sequential(wrapped, torch.nn.Tanh(), wrapped)
+    for run in block, lambda x: checkpoint(block, x, use_reentrant=reentrant):
+        torch.manual_seed(0), block.zero_grad()
+        run(x := torch.ones(8, 3, requires_grad=True)).square().sum().backward()
+        results.append([x.grad, wrapped.weight.grad])
+    assert results[0][0].any()
+    torch.testing.assert_close(*results)
+
+
+def test_a_hook_that_copies_what_is_saved_is_refused():
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda x: x):
+        loss = plait.torch.wrap(nn.Linear(2, 1))(torch.ones(2))
+    with pytest.raises(RuntimeError, match="outside saved_tensors_hooks"):
+        loss.backward()
+
+
+def test_functional_call_lends_weights_for_one_call():
+    layer = nn.Linear(2, 2, bias=False)
+    wrapped, start = plait.torch.wrap(layer), layer.state_dict()["weight"]
+    x = torch.eye(2, requires_grad=True)
+    output = torch.func.functional_call(wrapped, {"weight": 3 * wrapped.weight}, (x,))
+    assert_close(values(output), 3 * start)
+    assert_close(layer.weight, start)
+    output.sum().backward()
+    assert_close(x.grad, np.tile(3 * start.sum(1), (2, 1)))
+    torch.optim.SGD(wrapped.parameters(), lr=1).step()
+    assert_close(layer.weight, start - 3)
+    other = plait.torch.wrap(nn.Linear(2, 2, bias=False))
+    torch.func.functional_call(wrapped, dict(other.named_parameters()), (x,)).sum().backward()
+    assert_close(other.weight.grad, np.ones((2, 2)))
+    assert_close(values(wrapped(x)), start - 3)
+
+
+def test_both_sides_follow_data_that_is_swapped_out_and_back():
+    layer = nn.Linear(2, 2, bias=False)
+    wrapped = plait.torch.wrap(layer)
+    layer.weight.assign(np.ones((2, 2)))
+    own, average = wrapped.weight.data, torch.zeros(2, 2)
+    for data in average, own:
+        wrapped.weight.data = data
+        assert_close(layer.weight, data)
+        assert_close(values(wrapped(torch.eye(2))), data)
+    assert own.all() and not average.any()
+
+
+def test_training_goes_on_after_inference_mode():
+    layer, x = nn.Linear(2, 1), torch.ones(2)
+    with torch.inference_mode():
+        wrapped = plait.torch.wrap(layer)
+        layer.bias.assign([5])
+        wrapped(x)
+    wrapped(x).backward()
+    torch.optim.SGD(wrapped.parameters(), lr=1).step()
+    assert layer.bias.item() == 4
+
+
+def test_each_loss_reaches_just_the_networks_that_it_depends_on():
+    trunk, first, second = (torch.nn.Linear(2, 2) for _ in range(3))
+    hidden = trunk(torch.ones(2)).tanh()
+    outputs = [first(hidden), second(hidden)]
+    (expected,) = torch.autograd.grad(sum(outputs).sum(), trunk.weight, retain_graph=True)
+    with plait.Graph():
+        losses = [plait.torch.from_torch(output).sum() for output in outputs]
+        outputs[0] *= 0  # This comes too late to count.
+        plait.grad(losses[0])
+        assert second.weight.grad is None
+        plait.vjp(losses[1], 1)
+    assert_close(trunk.weight.grad, expected)
+    with plait.Graph(), pytest.raises(RuntimeError, match="one graph"):
+        losses[0] + plait.torch.from_torch(trunk.bias)
+
+
+def test_a_step_frees_pytorchs_half_of_the_graph():
+    layer, x = nn.Linear(2, 1), torch.ones(2, requires_grad=True)
+    kept = weakref.ref(x)
+    with plait.Graph():
+        loss = layer(plait.torch.from_torch(x))
+        del x
+        plait.optim.SGD(layer.parameters()).step(plait.grad(loss))
+    assert kept() is None
+
+
+def test_a_wrapper_passes_gradients_to_just_the_tensors_that_it_used():
+    scale, used, unused = (torch.ones(1, requires_grad=True) for _ in range(3))
+    wrapped = plait.torch.wrap(nn.Module(), lambda _, a, b: 2 * a * plait.torch.from_torch(scale))
+    found = torch.autograd.grad(wrapped(used, unused), [scale, used, unused], allow_unused=True)
+    assert found == (2, 2, None)
+
+
+def test_a_layer_that_is_replaced_after_wrapping_is_refused():
+    model = Composer()
+    wrapped = plait.torch.wrap(model, all_trees)
+    model.join = nn.Linear(8, 4)
+    with pytest.raises(RuntimeError, match="wrap the model again"):
+        wrapped(torch.ones(5, 4), TREES).sum().backward()

@@ -1,6 +1,6 @@
 """A plait graph as one node of PyTorch's autograd."""
 
-import warnings
+import itertools
 from collections.abc import Callable
 from typing import Any
 from weakref import WeakValueDictionary
@@ -9,33 +9,41 @@ import numpy as np
 import torch
 
 from plait import nn
-from plait._base import describe
+from plait._base import Array, describe
 from plait.engine import Graph, Parameter, Tensor, tensor, vjp
-
-# Several wrappers may hold one parameter of plait's, and must then share what PyTorch has of it.
-# These give PyTorch's parameter by its `id`, and each view of its weights by that and the address.
-_twins: "WeakValueDictionary[int, torch.Tensor]" = WeakValueDictionary()
-_views: "WeakValueDictionary[tuple[int, int], torch.Tensor]" = WeakValueDictionary()
+from plait.saving.internal import PLAIT_LAYOUT
+from plait.torch._sharing import Holder, _Link, borrowing, is_plain_memory, to_numpy
 
 
 def to_plait(owner: str, value: torch.Tensor) -> Tensor:
     if not isinstance(value, torch.Tensor):
         raise TypeError(f"[{owner}] expected a PyTorch tensor, got {describe(value)}")
-    value = value.detach()
-    return tensor((value.float() if value.is_floating_point() else value).cpu().numpy())
+    return tensor(to_numpy(value))
 
 
 def to_torch(value: Tensor) -> torch.Tensor:
     return torch.from_dlpack(value)  # plait exports a copy.
 
 
-def backward(values: list[torch.Tensor], gradients: list[Tensor]) -> None:
-    if values:
-        pairs = zip(values, gradients, strict=True)
-        torch.autograd.backward(values, [to_torch(found).to(value) for value, found in pairs])
+class Imported:
+    """A graph's constants that stand for PyTorch's tensors. `grad` hands it their gradients."""
+
+    def __init__(self) -> None:
+        self.tensors: dict[Tensor, torch.Tensor] = {}
+
+    def add(self, constant: Tensor, value: torch.Tensor) -> None:
+        # A copy, since a later change in place would give `value` another history.
+        with torch.inference_mode(False), torch.enable_grad():
+            self.tensors[constant] = value.to("cpu", torch.float32, copy=True)
+
+    def backward(self, gradients: dict[Tensor, Tensor]) -> None:
+        if gradients:
+            # Another loss of the graph may go the same way. A step, or the graph's end, frees it.
+            values = [self.tensors[constant] for constant in gradients]
+            torch.autograd.backward(values, [*map(to_torch, gradients.values())], retain_graph=True)
 
 
-class Wrapped(torch.nn.Module):
+class Wrapped(Holder):
     """What `plait.torch.wrap` gives."""
 
     def __init__(self, model: nn.Module, forward: Callable[..., Any] | None) -> None:
@@ -43,137 +51,151 @@ class Wrapped(torch.nn.Module):
         self._model, self._forward = model, forward
         self._links = []
         for name, parameter in model.named_parameters():
-            if not parameter.requires_grad and not _is_plain_memory(parameter):
+            if not parameter.requires_grad and not is_plain_memory(parameter):
                 continue  # Such as int8 weights, which PyTorch could neither read nor train.
             *path, last = name.split(".")
             # `add_module` would refuse a name that PyTorch has a use for, such as "forward".
             holder: torch.nn.Module = self
             for step in path:
-                holder = holder._modules.setdefault(step, torch.nn.Module())
+                holder = holder._modules.setdefault(step, Holder())
             self._links.append(_Link(name, parameter, holder._parameters, last))
 
     def forward(self, *arguments: Any, **keywords: Any) -> Any:
-        self._reconnect()
-        # For each of plait's tensors that may need a gradient, the one of PyTorch's that gets it.
-        sources: dict[Tensor, torch.Tensor] = {link.ours: link.theirs for link in self._links}
+        lent = self._reconnect()
+        seed = int(torch.randint(2**62, ())) if self.training else 0
+        graph = Graph(train=self.training, grad=torch.is_grad_enabled(), seed=seed)
+        graph._imported = call = _Call(self._model)
 
         def bring_in(value: torch.Tensor) -> Tensor:
-            sources[constant := to_plait("wrap", value)] = value
+            constant = to_plait("wrap", value)
+            if value.requires_grad:
+                call.add(constant, value)
             return constant
 
         arguments, keywords = _map_tensors(bring_in, torch.Tensor, (arguments, keywords))
-        sources = {ours: theirs for ours, theirs in sources.items() if theirs.requires_grad}
-        seed = int(torch.randint(2**62, ())) if self.training else 0
-        with Graph(train=self.training, grad=torch.is_grad_enabled(), seed=seed):
-            if self._forward is None:
-                result = self._model(*arguments, **keywords)  # type: ignore[operator]
-            else:
-                result = self._forward(self._model, *arguments, **keywords)
-            outputs: list[Tensor] = []
-            _map_tensors(lambda output: outputs.append(_in_graph(output)), Tensor, result)
-        converted = iter(_GraphFunction.apply(outputs, list(sources), *sources.values()))
+        with borrowing(lent):
+            with graph:
+                if self._forward is None:
+                    result = self._model(*arguments, **keywords)  # type: ignore[operator]
+                else:
+                    result = self._forward(self._model, *arguments, **keywords)
+                outputs: list[Tensor] = []
+                _map_tensors(lambda output: outputs.append(_in_graph(output)), Tensor, result)
+            weights = {link.ours: link.theirs for link in self._links if link.theirs.requires_grad}
+            converted = iter(call.run(outputs, weights))
         return _map_tensors(lambda _: next(converted), Tensor, result)
 
     def extra_repr(self) -> str:
         return repr(self._model)
 
-    def _save_to_state_dict(self, *arguments: Any) -> None:
+    def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         self._reconnect()
-        linked, inventory = {link.ours for link in self._links}, self._model._inventory()
-        left_out = [name for name, one in inventory.parameters.items() if one not in linked]
-        if left_out := [*left_out, *inventory.constants]:
-            warnings.warn(
-                f"[wrap] PyTorch's state_dict leaves out weights that are int8 or constants, such "
-                f"as {left_out[0]}; plait.save(model, path) keeps them",
-                stacklevel=3,
-            )
-        super()._save_to_state_dict(*arguments)
+        super()._save_to_state_dict(state, prefix, keep_vars)
+        for name, array in self._unlinked(self._model.state_dict()).items():
+            state[prefix + name] = torch.from_numpy(np.array(array))
+        getattr(state, "_metadata", {}).setdefault(prefix[:-1], {})[PLAIT_LAYOUT] = True
 
-    def _load_from_state_dict(self, *arguments: Any) -> None:
+    def _load_from_state_dict(
+        self, state: dict[str, Any], prefix: str, notes: Any, strict: bool, *faults: list[str]
+    ) -> None:
         self._reconnect()
-        super()._load_from_state_dict(*arguments)
+        own, (missing, _, _) = self._model.state_dict(), faults
+        names = self._unlinked(own)
+        missing += [prefix + name for name in names if prefix + name not in state]
+        # PyTorch gives each module a dict of its own, and finds fault with what is left in it.
+        given = {name: state.pop(prefix + name) for name in names if prefix + name in state}
+        if given:
+            self._model.load_state_dict(own | {name: to_numpy(one) for name, one in given.items()})
+            self._reconnect()
+        super()._load_from_state_dict(state, prefix, notes, strict, *faults)
 
-    def _reconnect(self) -> None:
+    def _unlinked(self, state: dict[str, Array]) -> dict[str, Array]:
+        """The part of the model's state that PyTorch has no parameter for, such as int8 weights."""
+        linked = {link._name for link in self._links}
+        return {name: array for name, array in state.items() if name not in linked}
+
+    def _reconnect(self) -> dict[Parameter, torch.Tensor]:
+        """Gives the tensors that are only lent to it, as `functional_call` lends them."""
+        return {link.ours: link.theirs for link in self._links if not link.reconnect()}
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._reconnect()
+        return dict(super().__getstate__())
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for holder in self.modules():
+            if type(holder) is torch.nn.Module:  # As release 2c0cf9d pickled them.
+                holder.__class__ = Holder
         for link in self._links:
-            link.reconnect()
+            link.restore()
 
 
-def _is_plain_memory(parameter: Parameter) -> bool:
-    """Whether `numpy` gives the weights themselves, and not a copy."""
-    return np.may_share_memory(parameter.numpy(), parameter.numpy()) or not parameter.size
+class _Call:
+    """Takes the place of `Imported` in a wrapper's graph, and gives gradients to autograd."""
 
+    def __init__(self, model: nn.Module) -> None:
+        self.tensors: dict[Tensor, Any] = {}
+        self.parameters: list[Parameter] = []
+        self._model = model
+        self._found: dict[Tensor, Tensor] = {}
 
-class _Link:
-    """Keeps a parameter of plait's and one of PyTorch's on the same memory."""
+    def add(self, constant: Tensor, value: torch.Tensor) -> None:
+        self.tensors[constant] = value
 
-    def __init__(self, name: str, ours: Parameter, holder: dict[str, Any], key: str) -> None:
-        self.ours, self._name, self._holder, self._key = ours, name, holder, key
-        twin = _twins.get(id(ours))
-        if twin is None or (id(ours), twin.data_ptr()) not in _views:
-            twin = torch.nn.Parameter(torch.empty(0), ours.requires_grad)
-            twin.plait_requires_grad = ours.requires_grad
-        holder[key] = twin
-        self._requires_grad = ours.requires_grad
-        # PyTorch's steps write in place, as hogwild ones do, so `state_dict` must make copies.
-        ours._hogwild = True
-        self._share()
+    def backward(self, gradients: dict[Tensor, Tensor]) -> None:
+        self._found = gradients
 
-    @property
-    def theirs(self) -> torch.Tensor:
-        return self._holder[self._key]
+    def run(self, outputs: list[Tensor], weights: dict[Parameter, torch.Tensor]) -> Any:
+        inputs = list(self.tensors.values())
+        # Autograd has what it needs of the inputs, so their values are not kept alive.
+        self.tensors, self.parameters = dict.fromkeys(self.tensors), list(weights)
+        return _GraphFunction.apply(self, outputs, *weights.values(), *inputs)
 
-    def reconnect(self) -> None:
-        """Follow whichever side has replaced its weights, or been frozen or unfrozen."""
-        ours, theirs, address = self.ours, self.theirs, self._shared.data_ptr()
-        if theirs.data_ptr() != address and (id(ours), theirs.data_ptr()) not in _views:
-            if theirs.dtype != torch.float32 or theirs.device.type != "cpu":
-                raise TypeError(
-                    f"[wrap] expected {self._name} to stay float32 on the CPU, got {theirs.dtype} "
-                    f"on {theirs.device}; leave the wrapped module out of calls such as to()"
+    def gradients(self, outputs: list[Tensor], cotangents: list[Tensor]) -> list[Tensor | None]:
+        """For each weight and then each input; None for one that the outputs do not depend on."""
+        of_weights = dict(vjp(outputs, cotangents).items())
+        if unknown := of_weights.keys() - self.parameters:
+            self._refuse_new(unknown)
+        of_inputs, self._found = self._found, {}
+        return [*map(of_weights.get, self.parameters), *map(of_inputs.get, self.tensors)]
+
+    def _refuse_new(self, unknown: set[Parameter]) -> None:
+        for name, parameter in self._model.named_parameters():
+            if parameter in unknown:
+                raise RuntimeError(
+                    f"[wrap] expected the parameters that the model had when it was wrapped, got "
+                    f"{name}, which PyTorch cannot train; wrap the model again"
                 )
-            if theirs.shape != ours.shape:
-                raise ValueError(
-                    f"[wrap] expected {self._name} to keep the shape {ours.shape}, "
-                    f"got {tuple(theirs.shape)}"
-                )
-            values = theirs.detach()
-            self._share()
-            self._shared.copy_(values)  # In place, since other wrappers may be on this memory.
-        elif not ours.numpy().ctypes.data == theirs.data_ptr() == address:
-            self._share()
-        # What the two sides last agreed on. Another wrapper of the same twin may know better.
-        agreed = getattr(theirs, "plait_requires_grad", self._requires_grad)
-        if agreed != ours.requires_grad or agreed != theirs.requires_grad:
-            ours.requires_grad = theirs.requires_grad = agreed = not agreed
-        self._requires_grad = theirs.plait_requires_grad = agreed
 
-    def _share(self) -> None:
-        if not _is_plain_memory(self.ours):
-            raise TypeError(f"[wrap] expected {self._name} to be float32 in the CPU's memory")
-        ours = self.ours
-        view = _views.get((id(ours), ours.numpy().ctypes.data))
-        if view is None:
-            # A new copy, since earlier results of `numpy` and `state_dict` must not change.
-            ours.assign(ours.numpy())
-            # While this view exists, plait keeps no packed copy that could fall out of date.
-            view = torch.from_dlpack(ours.numpy())
-        _twins[id(ours)], _views[id(ours), view.data_ptr()] = self.theirs, view
-        self.theirs.data = self._shared = view
+
+class _Ticket(np.ndarray[Any, Any]):
+    """A number that keeps a graph alive for as long as PyTorch keeps a tensor on its memory.
+
+    Autograd frees what is saved for backward once it has run, and checkpointing drops it at once
+    and makes it again. Saved this way, the graph comes and goes with the rest.
+    """
+
+    call: _Call
+    outputs: list[Tensor]
+
+
+_tickets: "WeakValueDictionary[int, _Ticket]" = WeakValueDictionary()
+_ticket_numbers = itertools.count()
 
 
 class _GraphFunction(torch.autograd.Function):
-    """Reads outputs that have been recorded. `theirs` are the tensors that `ours` stand for."""
+    """Reads outputs that have been recorded. `theirs` are the call's weights and its inputs."""
 
     @staticmethod
-    def forward(ctx: Any, outputs: list[Tensor], ours: list[Tensor], *theirs: Any) -> Any:
+    def forward(ctx: Any, call: _Call, outputs: list[Tensor], *theirs: Any) -> Any:
         ctx.set_materialize_grads(False)
+        number = next(_ticket_numbers)
+        ticket = _tickets[number] = np.array([number]).view(_Ticket)
+        ticket.call, ticket.outputs = call, outputs
         # PyTorch then raises if a step changes the shared weights before the backward pass.
-        weights = [t for o, t in zip(ours, theirs, strict=True) if isinstance(o, Parameter)]
-        # It frees what is saved after the backward pass, and the graph should go with it.
-        carrier = torch.empty(0)
-        carrier.plait_outputs = outputs
-        ctx.save_for_backward(carrier, *weights)
-        ctx.ours, ctx.devices = ours, [value.device for value in theirs]
+        ctx.save_for_backward(torch.from_numpy(ticket), *theirs[: len(call.parameters)])
+        ctx.devices = [value.device for value in theirs]
         return tuple(map(to_torch, outputs))
 
     @staticmethod
@@ -181,17 +203,19 @@ class _GraphFunction(torch.autograd.Function):
         # PyTorch's `once_differentiable` would let a gradient penalty pass, and add nothing.
         if torch.is_grad_enabled():
             raise RuntimeError("[wrap] expected first-order gradients, got create_graph=True")
-        given = zip(ctx.saved_tensors[0].plait_outputs, cotangents, strict=True)
+        saved = ctx.saved_tensors
+        if (ticket := _tickets.get(saved[0].item())) is None:
+            raise RuntimeError(
+                "[wrap] expected what it saved for backward, got a copy, which has no graph; "
+                "call the wrapper outside saved_tensors_hooks"
+            )
+        given = zip(ticket.outputs, cotangents, strict=True)
         used = [(output, to_plait("wrap", found)) for output, found in given if found is not None]
         if not used:
-            return None, None, *[None] * len(ctx.ours)
-        constants = [one for one in ctx.ours if not isinstance(one, Parameter)]
-        gradients = vjp([pair[0] for pair in used], [pair[1] for pair in used], wrt=constants)
-        found = [
-            to_torch(gradients[one]).to(device) if one in gradients else None
-            for one, device in zip(ctx.ours, ctx.devices, strict=True)
-        ]
-        return None, None, *found
+            return None, None, *[None] * len(ctx.devices)
+        found = ticket.call.gradients([pair[0] for pair in used], [pair[1] for pair in used])
+        pairs = zip(found, ctx.devices, strict=True)
+        return None, None, *(None if one is None else to_torch(one).to(to) for one, to in pairs)
 
 
 def _in_graph(output: Tensor) -> Tensor:

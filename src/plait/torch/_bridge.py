@@ -1,20 +1,17 @@
 """The bridge's functions. Each imports PyTorch only when it is called."""
 
-import weakref
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from plait import engine
 from plait._base import describe
-from plait.engine import Gradients, Graph, Tensor
+from plait.engine import Gradients, Tensor
 from plait.engine.internal import graph_for
 from plait.nn import Module
+from plait.nn.internal import unwrapped
 
 if TYPE_CHECKING:
     import torch
-
-# For each graph, the constants that stand for PyTorch's tensors, with those tensors.
-_inputs: weakref.WeakKeyDictionary[Graph, dict[Tensor, Any]] = weakref.WeakKeyDictionary()
 
 
 def wrap(model: Module, forward: Callable[..., Any] | None = None) -> "torch.nn.Module":
@@ -30,36 +27,36 @@ def wrap(model: Module, forward: Callable[..., Any] | None = None) -> "torch.nn.
     """
     from plait.torch._autograd import Wrapped
 
-    if not isinstance(model, Module):
+    if not isinstance(unwrapped(model), Module):
         raise TypeError(f"[wrap] expected a plait.nn.Module, got {describe(model)}")
-    if not callable(model if forward is None else forward):
+    if not callable(unwrapped(model) if forward is None else forward):
         raise TypeError("[wrap] expected a model with a __call__, or a function as forward")
     return Wrapped(model, forward)
 
 
 def from_torch(value: "torch.Tensor") -> Tensor:
-    """A copy of a PyTorch tensor for the current graph. `plait.torch.grad` sends gradients back."""
-    from plait.torch._autograd import to_plait
+    """A copy of a PyTorch tensor for the current graph, through which gradients flow back.
 
-    constant = to_plait("from_torch", value)
-    if value.requires_grad:
-        if (graph := graph_for()) is None:
-            raise RuntimeError(
-                "[from_torch] expected a current graph, for a tensor that requires a gradient; "
-                "call it inside `with plait.Graph():`, or detach the tensor"
-            )
-        _inputs.setdefault(graph, {})[constant] = value
-    return constant
+    If a loss depends on it, `plait.grad` goes on into PyTorch, whose parameters get their `.grad`
+    as from `backward()`.
+    """
+    from plait.torch._autograd import Imported, to_plait
+
+    constant, graph = to_plait("from_torch", value), graph_for()
+    if graph is not None and graph._is_trace:
+        graph._refuse_read()  # type: ignore[attr-defined]
+    if not value.requires_grad or (graph is not None and not graph._allows_gradients):
+        return constant
+    if graph is None:
+        raise RuntimeError(
+            "[from_torch] expected a current graph, for a tensor that requires a gradient; "
+            "call it inside `with plait.Graph():`, or detach the tensor"
+        )
+    graph._imported = graph._imported or Imported()
+    graph._imported.add(constant, value)
+    return constant * 1  # Any graph could use the constant itself, and would lose its gradient.
 
 
 def grad(loss: Tensor, wrt: Iterable[Tensor] = ()) -> Gradients:
-    """`plait.grad`, whose backward pass goes on into the tensors that came through `from_torch`.
-
-    PyTorch's parameters get their `.grad`, as from `backward()`. plait's are returned, as usual.
-    """
-    from plait.torch._autograd import backward
-
-    inputs = _inputs.get(loss.graph, {}) if isinstance(loss, Tensor) and loss.graph else {}
-    gradients = engine.grad(loss, wrt=[*wrt, *inputs])
-    backward(list(inputs.values()), [gradients[constant] for constant in inputs])
-    return gradients
+    """The same as `plait.grad`, which goes on into the tensors that came through `from_torch`."""
+    return engine.grad(loss, wrt)

@@ -7,8 +7,10 @@ import numpy as np
 
 from plait import nn
 from plait._base import Array, as_array, describe
-from plait.nn.internal import modules_of
+from plait.nn.internal import modules_of, unwrapped
 from plait.saving import LoadReport
+from plait.saving.internal import prefixes_in_plait_layout
+from plait.torch._settings import compare_settings
 
 _State = dict[str, Array]
 
@@ -23,11 +25,11 @@ def load_state(
 
     Args:
         source: A `torch.nn.Module`, or its `state_dict()`, whose values may be NumPy's arrays. With
-            a module, settings such as the number of heads are compared too.
+            a module, the layers' kinds and settings are compared too.
         prefix: Only the names that start with this, such as `"encoder."`, are loaded.
         strict: As for `Module.load_state_dict`.
     """
-    if not isinstance(model, nn.Module):
+    if not isinstance(unwrapped(model), nn.Module):
         raise TypeError(f"[load_state] expected a plait.nn.Module, got {describe(model)}")
     twins = {}
     if hasattr(source, "named_modules"):
@@ -39,17 +41,19 @@ def load_state(
     prefix = prefix and prefix.removesuffix(".") + "."
     rest = {n.removeprefix(prefix): _array(v) for n, v in source.items() if n.startswith(prefix)}
     converted: _State = {}
-    done: tuple[str, ...] = ()
+    wrapped = prefixes_in_plait_layout(source)
+    outer: tuple[str, ...] = ()  # Layers whose own parts have been converted with them.
     for path, layer in modules_of(model):
         start = path and f"{path}."
         convert = next((how for kind, how in _CONVERSIONS.items() if isinstance(layer, kind)), None)
-        if start.startswith(done):
+        is_done = start.startswith(outer) and not any(name.startswith(start) for name in rest)
+        if is_done or (prefix + start).startswith(wrapped):
             continue
         if (twin := twins.get((prefix + start).removesuffix("."))) is not None:
-            _compare_settings(path or "the layer", layer, twin)
+            compare_settings(path or "the layer", layer, twin)
         if convert is None:
             continue
-        done += (start,)
+        outer += (start,)
         try:
             converted |= _under(start, convert(layer, _Reader(rest, start)))
         except KeyError as missing:
@@ -63,8 +67,10 @@ def load_state(
 
 def _array(value: Any) -> Array:
     if hasattr(value, "detach"):
-        value = value.detach().cpu().float().numpy()
-    return as_array("load_state", value, np.float32)
+        value = value.detach().cpu()
+        value = (value.float() if value.is_floating_point() else value).numpy()
+    is_codes = getattr(value, "dtype", None) == np.int8  # Of a wrapped model's int8 weights.
+    return np.asarray(value) if is_codes else as_array("load_state", value, np.float32)
 
 
 def _under(start: str, state: _State) -> _State:
@@ -190,34 +196,3 @@ _CONVERSIONS: dict[type, Callable[[Any, _Reader], _State]] = {
     nn.MultiHeadAttention: _attention,
     nn.TransformerEncoderLayer: _encoder_layer,
 }
-
-
-def _compare_settings(path: str, layer: nn.Module, twin: Any) -> None:
-    """The weights of two layers can fit, although the layers compute different things."""
-    pairs: dict[str, tuple[object, object]] = {}
-    if isinstance(layer, nn.LayerNorm) and hasattr(twin, "eps"):
-        pairs["eps"] = layer.eps, twin.eps
-    elif isinstance(layer, nn.MultiHeadAttention) and hasattr(twin, "num_heads"):
-        pairs["heads"] = layer._heads, twin.num_heads
-        pairs["add_zero_attn"] = False, getattr(twin, "add_zero_attn", False)
-    elif isinstance(layer, nn.Conv1d | nn.Conv2d) and hasattr(twin, "stride"):
-        pairs["stride"] = np.ravel(layer._stride).tolist(), list(twin.stride)
-        pairs["dilation"] = np.ravel(layer._dilation).tolist(), list(twin.dilation)
-        pairs["padding_mode"] = "zeros", twin.padding_mode
-    elif isinstance(layer, nn.TransformerEncoderLayer) and hasattr(twin, "self_attn"):
-        _compare_settings(path, layer.attention, twin.self_attn)
-        _compare_settings(path, layer.attention_norm, twin.norm1)
-        pairs["norm_first"] = layer.norm_first, twin.norm_first
-        ours, theirs = _function_name(layer.activation), _function_name(twin.activation)
-        if {ours, theirs} <= {"relu", "gelu", "silu", "tanh"}:
-            pairs["activation"] = ours, theirs
-    for setting, (own, wanted) in pairs.items():
-        if own != wanted:
-            raise ValueError(
-                f"[load_state] expected {path} to have {setting}={wanted!r}, as PyTorch's does, "
-                f"got {own!r}"
-            )
-
-
-def _function_name(function: object) -> str:
-    return str(getattr(function, "__name__", type(function).__name__)).lower()
