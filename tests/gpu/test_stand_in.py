@@ -52,7 +52,7 @@ def test_it_catches_a_host_read_of_the_cards_memory():
 
 
 def test_it_catches_a_racing_gradient_write():
-    one_thread = "each_lane(task.first, extents.outer * extents.inner, 1,"
+    one_thread = "each_lane(first, extents.outer * extents.inner, 1,"
     done = run_program(
         GRADIENT, STAND_IN_REPLACE=one_thread, STAND_IN_WITH=one_thread.replace("1,", "2,")
     )

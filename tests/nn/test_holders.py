@@ -70,7 +70,7 @@ HOLDERS = {
     "subclass of list": (Labelled, by_attribute, "layer"),
     "namespace": (lambda layer: types.SimpleNamespace(layer=layer), by_attribute, "layer"),
     "deque": (lambda layer: collections.deque([layer]), by_index, "0"),
-    "array": (in_array, by_index, "0"),
+    "array": (lambda layer: {0: in_array(layer)}, lambda h, x: h[0][0](x), "0.0"),
     "UserDict": (lambda layer: collections.UserDict({0: layer}), by_index, "data.0"),
     "nested": (lambda layer: [Block({0: layer})], lambda h, x: h[0].layer[0](x), "0.layer.0"),
     "closure": (lambda layer: lambda x: layer(x), apply, "layer"),
@@ -132,6 +132,7 @@ def test_a_layer_that_has_no_name_is_refused(hold):
 def test_other_references_change_no_name_and_add_nothing():
     model, other = holding(None), nn.Linear(2, 2)
     model.held = [lambda x: model.head(x), Block(model.head), weakref.ref(other)]
+    model.proxies = Block(weakref.proxy(other), weakref.proxy(nn.Module()))
     model.optimizer = plait.optim.SGD([*model.parameters(), *other.parameters()])
     model.tools = [logging.getLogger("model"), threading.Lock(), np, np.ones(2), plait.gelu, apply]
     assert list(model.state_dict()) == ["head.weight", "head.bias"]
@@ -148,8 +149,8 @@ def test_a_layer_whose_callback_uses_the_whole_model_is_frozen_alone():
 
 def test_a_trainer_that_holds_the_model_and_another_is_refused():
     model = holding(None)
-    model.held = Block(model)
+    model.held = Block(Block([model]))
     assert len(model.parameters()) == 2
     model.held.spare = nn.Linear(2, 2)
-    with pytest.raises(ValueError, match=r"held\.spare\.bias.*weakref\.ref"):
+    with pytest.raises(ValueError, match=r"held\.spare\.weight.*weakref\.ref"):
         model.parameters()

@@ -112,3 +112,12 @@ def test_a_crf_has_no_best_path_where_all_are_ruled_out(scores):
     assert good.tolist() == [1, 0]
     with pytest.raises(ValueError, match="rule out every path"):
         bad.numpy()
+
+
+def test_a_path_that_is_ruled_out_has_an_infinite_loss_and_trains_nothing():
+    crf = nn.CRF(2)
+    with plait.Graph():
+        loss = crf.loss(np.array([[0, -np.inf], [0, 0]]), [1, 0])
+        assert loss.item() == np.inf
+        with pytest.raises(FloatingPointError):
+            plait.optim.SGD(crf.parameters()).step(plait.grad(loss))

@@ -123,3 +123,14 @@ def test_format_2_still_loads():
     values = [float(np.mean(parameter.numpy())) for parameter in model.parameters()]
     assert values == pytest.approx([0, -1, -0.5], abs=1e-5)
     assert run["words"] == {"née": 0, 1: ("a", None)}
+
+
+def test_a_state_from_before_frozen_tables_were_parameters_still_loads():
+    """Release 2c0cf9d wrote the file after one step."""
+    model = nn.Module()
+    model.e, model.l = nn.Embedding.from_vectors(np.ones((3, 3)), freeze=True), nn.Linear(3, 3)
+    optimizer = optim.Adam(model.parameters())
+    plait.load({"m": model, "o": optimizer}, ROOT / "tests/data/frozen-table-2.safetensors")
+    assert np.array_equal(model.e.weight, np.eye(3)) and not model.e.weight.requires_grad
+    optimizer.step(plait.Gradients({model.l.bias: np.zeros(3)}))
+    assert optimizer.steps == 2 and model.l.bias.numpy().max() < -0.0015  # Momentum has moved it.

@@ -4,6 +4,7 @@ It works position by position, so that sequences of different lengths batch toge
 """
 
 import itertools
+import math
 from collections.abc import Callable, Iterable
 
 import numpy as np
@@ -59,20 +60,22 @@ class CRF(Module):
             self._penalties = [tensor(p) for p in (table[-1, :-1], table[:-1, :-1], table[:-1, -1])]
 
     def loss(self, scores: Iterable[TensorLike], tags: Iterable[int]) -> Tensor:
-        """The negative log-probability of the path `tags`, whose scores must be finite."""
+        """The negative log-probability of the path `tags`. It is infinite if that is ruled out."""
         vectors, count = self._vectors(scores), self.start.size
         path = self._path(tags, len(vectors))
         with graph_of(vectors):
             # The path's own scores are subtracted at each position. Subtracting their sum at the
             # end would leave a small loss as the difference of two large numbers.
-            vectors = [vector - vector[tag] for vector, tag in zip(vectors, path, strict=True)]
+            picked = [vector[tag] for vector, tag in zip(vectors, path, strict=True)]
+            vectors = [vector - score for vector, score in zip(vectors, picked, strict=True)]
             vectors, transitions = self._with_ends(vectors)
             flat = transitions.reshape(-1)
             own = [self.start[path[0]], *(flat[a * count + b] for a, b in itertools.pairwise(path))]
             own[-1] += self.end[path[-1]]
             relative = [vector - score for vector, score in zip(vectors, own, strict=True)]
             totals, removed = _totals(relative, transitions.T)
-            return ops.add_n([*removed, _logsumexp(totals[-1])])
+            loss = ops.add_n([*removed, _logsumexp(totals[-1])])
+            return ops.where(ops.add_n(picked) == -math.inf, math.inf, loss)
 
     def decode(self, scores: Iterable[TensorLike]) -> Tensor:
         """The best path, by Viterbi's algorithm, as an int64 tensor.

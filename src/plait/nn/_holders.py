@@ -6,6 +6,7 @@ import functools
 import gc
 import inspect
 import types
+import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -17,15 +18,17 @@ _NEVER_ENTERED = (type, types.ModuleType, types.CodeType, types.FrameType, prope
 
 
 def may_hold_objects(value: object) -> bool:
-    """False for numbers and strings, and for most containers that have nothing else."""
+    """False for numbers and strings, and for weak references, which hold nothing."""
+    if type(value) in weakref.ProxyTypes:
+        return False
     if isinstance(value, np.ndarray):
-        return value.dtype.kind == "O"
+        return bool(value.dtype.hasobject)
     return gc.is_tracked(value) and not isinstance(value, _NEVER_ENTERED)
 
 
 def is_plaits(kind: Any) -> bool:
     """Whether plait defines this class or function."""
-    return str(kind.__module__).partition(".")[0] == "plait"
+    return f"{kind.__module__}.".startswith("plait.")
 
 
 def named_contents(value: object) -> Iterator[tuple[object, object]]:
@@ -45,7 +48,9 @@ def named_contents(value: object) -> Iterator[tuple[object, object]]:
     elif isinstance(value, np.ndarray):
         yield from enumerate(value.flat)
     else:
-        yield from _attributes(value)
+        with contextlib.suppress(AttributeError):  # Plain `vars` could run code of its own.
+            yield from list(object.__getattribute__(value, "__dict__").items())
+        yield from slots_of(value)
 
 
 def contents_of(cell: types.CellType) -> object:
@@ -55,10 +60,8 @@ def contents_of(cell: types.CellType) -> object:
     return None
 
 
-def _attributes(value: object) -> Iterator[tuple[str, object]]:
-    """Those in its `__dict__` and in its slots, such as a partial's. No code of its own runs."""
-    with contextlib.suppress(AttributeError):
-        yield from list(object.__getattribute__(value, "__dict__").items())
+def slots_of(value: object) -> Iterator[tuple[str, object]]:
+    """The attributes that are in no `__dict__`, such as a partial's arguments."""
     for name, slot in _slots(type(value)):  # type: ignore[arg-type]
         with contextlib.suppress(AttributeError):
             yield name, slot.__get__(value)
@@ -73,16 +76,18 @@ def _slots(kind: type) -> list[tuple[str, Any]]:
 
 def class_attributes(value: object) -> Iterator[tuple[str, object]]:
     """The data that it has from the user's classes. Methods are left out."""
-    for base in type(value).__mro__:
+    hidden = set(vars(value))
+    for base in type(value).__mro__[:-1]:
         for name, one in () if is_plaits(base) else list(vars(base).items()):
-            if not name.startswith(("__", "_abc_")) and not hasattr(type(one), "__get__"):
+            if not (name in hidden or name.startswith("__") or hasattr(type(one), "__get__")):
+                hidden.add(name)
                 yield name, one
 
 
 def all_contents(value: object) -> Iterable[object]:
     """Also what has no lasting name: a set's members, a dict's keys, what an iterator has left."""
     if not isinstance(value, types.FunctionType):
-        return gc.get_referents(value)
+        return filter(gc.is_tracked, gc.get_referents(value))
     if value.__name__ != "<lambda>":
         return []
     # At the top of a script, a lambda has globals where it would otherwise have a closure.

@@ -1,10 +1,9 @@
 """The search for everything in a module, whatever holds it."""
 
 import functools
-import itertools
 import types
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from plait.engine import Parameter, Tensor
 from plait.engine.internal import Compiled
@@ -26,7 +25,10 @@ class Member(NamedTuple):
     is_first: bool
 
 
-_PLAIN = (Tensor, Walked, KeptElsewhere, list, tuple, dict)
+_LEAVES = (Tensor, KeptElsewhere)
+_ALL_NAMED = (*_LEAVES, Walked, list, tuple)
+_ALWAYS_SEARCHED = (*_ALL_NAMED, dict, Compiled)
+_ATOMS = frozenset([str, int, float, bool, type(None)])
 _FUNCTIONS = (types.FunctionType, types.MethodType, functools.partial)
 
 
@@ -38,10 +40,11 @@ def walk(root: object) -> list[Member]:
     """
     search = _Search(root)
     for holder in search.members:  # The list grows as each holder is opened.
-        if holder.is_first:
+        if holder.is_first and not isinstance(holder.value, _LEAVES):
             search.open(holder)
+    search.refuse_trainers()
     for holder in search.members:
-        if holder.is_first:
+        if holder.is_first and not isinstance(holder.value, _ALL_NAMED):
             search.refuse_nameless(holder)
     return search.members
 
@@ -50,9 +53,9 @@ def join(path: str, key: object) -> str:
     return f"{path}.{key}" if path else f"{key}"
 
 
-def unwrapped(value: object) -> object:
+def unwrapped(value: Any) -> object:
     """The module or the function itself, if it has been compiled."""
-    return value.__wrapped__ if isinstance(value, Compiled) else value
+    return value.__wrapped__ if issubclass(type(value), Compiled) else value
 
 
 class _Search:
@@ -60,57 +63,59 @@ class _Search:
         self._root = unwrapped(root)
         self._first_paths: dict[int, str] = {}
         self._looked_into: set[int] = set()
+        # For each path that leads through other objects than plain ones, the path of the first.
+        self._outermost: dict[str, str] = {}
+        self._with_root: set[str] = set()  # Those of these objects that refer back to the root.
         self.members = list(_plain_members(root, "", (), self._first_paths))
 
     def open(self, holder: Member) -> None:
         """Add what it holds in other ways than a plain walk follows."""
-        owners = holder.owners + ((holder.path,) if isinstance(holder.value, Walked) else ())
+        is_module, is_function = (isinstance(holder.value, one) for one in (Walked, _FUNCTIONS))
+        owners = (*holder.owners, holder.path) if is_module else holder.owners
+        outermost = self._outermost.get(holder.path, None if is_module else holder.path)
         for key, value in _other_contents(holder.value):
-            if id(value := unwrapped(value)) in self._first_paths or not _is_searched(value):
+            if not _is_searched(value) or (is_function and self._is_outer_model(value)):
                 continue
-            path = join(holder.path, key)
-            if isinstance(holder.value, _FUNCTIONS) and self._is_outer_model(value):
-                continue
-            found = _plain_members(value, path, owners, self._first_paths)
-            self.members += [member for member in found if member.is_first]
-        if not isinstance(holder.value, _PLAIN + _FUNCTIONS):
-            self._refuse_owner(holder)
+            for member in _plain_members(value, join(holder.path, key), owners, self._first_paths):
+                if member.is_first:
+                    self.members.append(member)
+                if member.is_first and outermost is not None:
+                    self._outermost[member.path] = outermost
+                elif member.value is self._root and outermost and not is_function:
+                    self._with_root.add(outermost)
 
     def _is_outer_model(self, value: object) -> bool:
         """A layer's callback may refer to the model around it, which is no part of the layer."""
         are_modules = isinstance(value, Walked) and isinstance(self._root, Walked)
-        inside = _plain_members(value, "", (), {}) if are_modules else ()
+        is_new = are_modules and id(value) not in self._first_paths
+        inside = _plain_members(value, "", (), {}) if is_new else ()
         return any(member.value is self._root for member in inside)
 
-    def _refuse_owner(self, holder: Member) -> None:
+    def refuse_trainers(self) -> None:
         """A trainer that a model refers to may hold other models, such as a discriminator."""
-        if not any(unwrapped(one) is self._root for _, one in _other_contents(holder.value)):
-            return
-        for member in reversed(self.members):
-            if not member.path.startswith(f"{holder.path}."):
-                break
-            if isinstance(member.value, Parameter):
+        for value, path, *_ in self.members if self._with_root else ():
+            if isinstance(value, Parameter) and self._outermost.get(path) in self._with_root:
                 raise ValueError(
-                    f"[Module] expected {holder.path} to be a part of the model, got an object "
-                    f"that holds both the model and {member.path}; make it a Module if that is to "
+                    f"[Module] expected {self._outermost[path]} to be a part of the model, got an "
+                    f"object that holds both the model and {path}; make it a Module if that is to "
                     "be trained and saved too, and otherwise refer to it through weakref.ref"
                 )
 
     def refuse_nameless(self, holder: Member) -> None:
         waiting = [holder.value]
         while waiting:
-            if isinstance(value := waiting.pop(), Parameter | KeptElsewhere) and (
-                value is not holder.value
-            ):
+            if isinstance(value := waiting.pop(), (Parameter, KeptElsewhere)):
                 raise ValueError(
                     f"[Module] expected weights that can be named, got some that only "
                     f"{holder.path or 'the model'}, a {type(holder.value).__name__}, refers to; "
                     "keep their layer in an attribute, a list or a dict's values too"
                 )
-            for one in map(unwrapped, _all_contents(value)):
+            for one in _all_contents(value):
                 if id(one) in self._first_paths or id(one) in self._looked_into:
                     continue
-                if _is_searched(one) and not self._is_outer_model(one):
+                if not _is_searched(one) or id(one := unwrapped(one)) in self._first_paths:
+                    continue
+                if not self._is_outer_model(one):
                     self._looked_into.add(id(one))
                     waiting.append(one)
 
@@ -124,20 +129,22 @@ def _plain_members(
         value, path, owners = stack.pop()
         is_first = id(value := unwrapped(value)) not in first_paths
         yield Member(value, path, first_paths.setdefault(id(value), path), owners, is_first)
-        if is_first:
+        if is_first and not isinstance(value, _LEAVES):
             owners = (*owners, path) if isinstance(value, Walked) else owners
             inside = [(key, one) for key, one in _plain_contents(value) if _is_searched(one)]
             stack.extend((one, join(path, key), owners) for key, one in reversed(inside))
 
 
 def _is_searched(value: object) -> bool:
-    if isinstance(value, (Tensor, Walked, KeptElsewhere, Compiled)):
+    if type(value) in _ATOMS:
+        return False
+    if issubclass(type(value), _ALWAYS_SEARCHED):
         return True
     if not _holders.may_hold_objects(value):
         return False
     # plait's other objects, such as optimizers and graphs, use weights but do not own them.
-    kinds = [value] if isinstance(value, types.FunctionType) else type(value).__mro__
-    return isinstance(value, tuple) or not any(map(_holders.is_plaits, kinds))
+    kinds = [value] if isinstance(value, types.FunctionType) else type(value).__mro__[:-1]
+    return not any(map(_holders.is_plaits, kinds))
 
 
 def _plain_contents(value: object) -> Iterable[tuple[object, object]]:
@@ -149,15 +156,14 @@ def _plain_contents(value: object) -> Iterable[tuple[object, object]]:
 
 
 def _other_contents(value: object) -> Iterable[tuple[object, object]]:
-    if isinstance(value, Tensor | KeptElsewhere) or type(value) in (list, tuple, dict):
+    if type(value) in (list, tuple, dict):
         return ()
     if not isinstance(value, Walked):
         return _holders.named_contents(value)
-    inherited = (item for item in _holders.class_attributes(value) if item[0] not in vars(value))
-    return itertools.chain(_holders.named_contents(value), inherited)
+    return [*_holders.slots_of(value), *_holders.class_attributes(value)]
 
 
 def _all_contents(value: object) -> Iterable[object]:
-    if isinstance(value, Tensor | KeptElsewhere):
+    if isinstance(value, _LEAVES):
         return ()
     return [*_holders.all_contents(value), *(one for _, one in _other_contents(value))]
