@@ -10,7 +10,7 @@ TESTS ?=
 DATA ?= $(or $(PLAIT_DATA),$(wildcard ../shared/data))
 
 INSTALL := $(BIN)/pip install --quiet $(PIP_FLAGS)
-CORE_TESTS := $(wildcard $(addprefix tests/,engine passes kernels narrow ops nn optim memory threads))
+CORE_TESTS := $(wildcard $(addprefix tests/,engine gradients passes kernels narrow ops nn optim memory threads))
 LOWEST_TESTS := $(addprefix tests/,cli tagger io pretrained released engine/test_exports.py \
 	threads/test_map.py pserver/test_processes.py cluster/test_run.py cluster/test_distribute.py)
 
@@ -18,8 +18,8 @@ CORE := $(shell find core -name "*.cpp" -o -name "*.h")
 CPP := $(CORE) $(wildcard tests/*/*.cpp tests/gpu/stand_in/*.cpp tests/gpu/stand_in/*.h benchmarks/*.cpp)
 
 # The GPU's own tests, and those of the CPU's that are run again there.
-GPU_TESTS := $(addprefix tests/,gpu ops kernels/test_accuracy.py kernels/test_extremes.py optim/test_rules.py engine/test_gradients.py \
-	engine/test_random_graphs.py threads/test_graphs.py threads/test_training.py)
+GPU_TESTS := $(addprefix tests/,gpu ops kernels/test_accuracy.py kernels/test_extremes.py optim/test_rules.py gradients/test_gradients.py \
+	gradients/test_wrt_views.py engine/test_random_graphs.py threads/test_graphs.py threads/test_versions.py threads/test_training.py)
 STAND_IN := $(abspath $(VENV))/stand-in
 
 .PHONY: build demo test torch soak bench dist lint lint-workflows format clean sanitized

@@ -19,7 +19,7 @@ nb::dict export_leaves(Graph& graph) {
   for (uint32_t index = 0; index < tape.sources().size(); ++index) {
     const Tape::Source& source = tape.sources()[index];
     std::shared_ptr<Array> array =
-        source.weights ? tape.snapshot().whole(*source.weights) : source.array;
+        source.weights ? tape.snapshot()->whole(*source.weights) : source.array;
     const nb::handle parameter = source.weights ? graph.parameter_at(index) : nb::none();
     leaves[nb::int_(source.leaf.node)] = nb::make_tuple(to_numpy(array, false), parameter);
   }

@@ -44,8 +44,9 @@ void Graph::refuse_closed() {
   fail(Fault::state, reason);
 }
 
-Ref Graph::add_parameter(nb::handle owner, const std::shared_ptr<Weights>& weights, bool by_rows) {
-  const Ref leaf = tape_.parameter(weights, by_rows);
+Ref Graph::add_parameter(nb::handle owner, const std::shared_ptr<Weights>& weights, bool by_rows,
+                         bool trains) {
+  const Ref leaf = tape_.parameter(weights, by_rows, trains);
   const uint32_t source = tape_[leaf.node].source;
   if (source >= parameters_.size()) parameters_.resize(source + 1);
   if (!parameters_[source]) parameters_[source] = nb::borrow(owner);
@@ -162,11 +163,37 @@ std::shared_ptr<Array> Graph::copy_out(Ref ref, Device& target) const {
   return copy;
 }
 
-GradientResult Graph::backward(GradientRequest request) {
+GradientResult Graph::backward(GradientRequest request, std::span<const Views::Id> seeds,
+                               std::span<const Views::Id> targets) {
   if (finite_check_) request.check = &*finite_check_;
   prepare_to_compute();
   WithoutPython outside(tape_.work() >= work_worth_leaving);
-  return evaluator_->backward(request);
+  GradientResult result = targets.empty()
+                              ? evaluator_->backward(request)
+                              : views.backward(tape_, *evaluator_, request, seeds, targets);
+  for (NodeId leaf : result.constants) {
+    const auto lost = std::ranges::lower_bound(lost_gradients_, leaf, {}, &LostGradient::leaf);
+    if (request.parameters && lost != lost_gradients_.end() && lost->leaf == leaf) {
+      fail(Fault::state, lost->message);
+    }
+  }
+  return result;
+}
+
+void Graph::note_lost_gradient(NodeId leaf, const char* how) {
+  const nb::str line(call_python(nb::module_::import_("plait._base").attr("calling_line"), {}));
+  lost_gradients_.push_back(
+      {leaf, std::string("expected a loss whose gradient can reach its parameters, got one that "
+                         "depends on a tensor computed outside any graph, ") +
+                 how + ". It is used at " + line.c_str() +
+                 "; compute it inside the graph, or use plait.stop_gradient(x) if it is meant to "
+                 "be a constant"});
+}
+
+void Graph::forget_notes_from(NodeId first) {
+  views.truncate(first);
+  std::erase_if(lost_gradients_, [&](const LostGradient& lost) { return lost.leaf >= first; });
+  std::erase_if(replayed, [&](const auto& entry) { return entry.second.node >= first; });
 }
 
 // The passes run now, so that none of their changes will lie across the cut.
@@ -182,6 +209,7 @@ void Graph::truncate(NodeId length) {
   if (length >= tape_.size()) return;
   cuts_.reserve(cuts_.size() + 1);
   evaluator_->truncate(length);
+  forget_notes_from(length);
   forget_recent();
   while (!cuts_.empty() && cuts_.back().length >= length) cuts_.pop_back();
   cuts_.push_back({++cut_count_, length});
@@ -199,6 +227,7 @@ bool Graph::restart() {
   cuts_.assign(1, {cut_count_ + 1, 0});
   cuts_at_restart_ = ++cut_count_;
   evaluator_->restart();
+  forget_notes_from(0);
   latest_losses.clear();
   serial = ++serials_;
   forget_recent();
@@ -243,15 +272,13 @@ void Graph::set_input(const Place& input, std::shared_ptr<Array> array) {
   tape_.replace_input(find(input), std::move(array));
 }
 
-bool Graph::release_weights(bool renewable) {
+void Graph::release_weights(bool renewable) {
   Use use(*this, true);
-  if (!evaluator_) return true;
+  if (!evaluator_) return;
   WithoutPython outside(prepare_to_compute());
   evaluator_->evaluate();
   forget_recent();
-  if (renewable) return tape_.renew_weights();
-  tape_.release_weights(false);
-  return true;
+  renewable ? tape_.renew_weights() : tape_.release_weights(false);
 }
 
 void Graph::close(std::string reason) {
@@ -267,6 +294,7 @@ void Graph::close(std::string reason) {
   closed_reason_ = std::move(reason);
   final_counts_ = evaluator_->counts();
   evaluator_.reset();
+  views = {};
   tape_.clear();
 }
 

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <unordered_set>
+
 #include "base/process.h"
 #include "bindings/interpreter.h"
-#include "schedule/evaluator.h"
+#include "bindings/views.h"
 
 namespace plait {
 
@@ -38,13 +40,13 @@ class Graph {
     return place.cuts == cut_count_ ? place.ref : find_older(place);
   }
   Tape& tape() { return tape_; }
-  Ref parameter(nb::handle owner, const std::shared_ptr<Weights>& weights, bool by_rows) {
+  Ref parameter(nb::handle owner, const std::shared_ptr<Weights>& weights, bool by_rows,
+                bool trains) {
     Recent& recent =
         recent_[hash_step(by_rows, reinterpret_cast<uintptr_t>(owner.ptr())) % recent_.size()];
-    const bool trains = weights->requires_grad;
     const uint64_t stamp = recent_epoch_ << 2 | by_rows << 1 | trains;
     if (recent.owner != owner.ptr() || recent.stamp != stamp) {
-      recent = {owner.ptr(), stamp, add_parameter(owner, weights, by_rows)};
+      recent = {owner.ptr(), stamp, add_parameter(owner, weights, by_rows, trains)};
     }
     return recent.leaf;
   }
@@ -56,8 +58,13 @@ class Graph {
     if (ref.node >= origins_.size()) return {ref, cut_count_};
     return {{{origins_[ref.node].node, ref.offset}, ref.type}, origins_[ref.node].cuts};
   }
-  // The request is made from this graph's own tensors. Other Python threads may run meanwhile.
-  GradientResult backward(GradientRequest request);
+  // The request is made from this graph's own tensors, whose views are needed if it has targets.
+  // Other Python threads may run meanwhile.
+  GradientResult backward(GradientRequest request, std::span<const Views::Id> seeds = {},
+                          std::span<const Views::Id> targets = {});
+  // This leaf was computed from parameters, in the way that `how` says, but cannot pass a gradient
+  // on to them. A backward pass that reaches it throws.
+  void note_lost_gradient(NodeId leaf, const char* how);
 
   // These take a Use of their own.
   void evaluate();
@@ -77,8 +84,7 @@ class Graph {
   // Makes every value pending again, to be computed from the newest weights.
   void forget();
   void set_input(const Place& input, std::shared_ptr<Array> array);
-  // Gives false if `Tape::renew_weights` does.
-  bool release_weights(bool renewable);
+  void release_weights(bool renewable);
   void close(std::string reason);
   bool closed();
   Evaluator::Counts counts();
@@ -101,6 +107,11 @@ class Graph {
   // other with each operation's result.
   nb::object before_computing;
   nb::object after_recording;
+
+  // These need a Use. The nodes of constants that were computed outside a graph, by their
+  // histories.
+  std::unordered_map<uint64_t, Ref> replayed;
+  Views views;
 
   // No other graph has this number, and a graph gets a new one when it restarts.
   uint64_t serial = ++serials_;
@@ -134,6 +145,11 @@ class Graph {
     NodeId node;
   };
 
+  struct LostGradient {
+    NodeId leaf;
+    std::string message;
+  };
+
   // The leaf of a parameter that was used lately.
   struct Recent {
     PyObject* owner = nullptr;
@@ -154,13 +170,14 @@ class Graph {
 #endif
   }
   [[gnu::noinline]] Ref add_parameter(nb::handle owner, const std::shared_ptr<Weights>& weights,
-                                      bool by_rows);
+                                      bool by_rows, bool trains);
   [[gnu::noinline]] Ref find_older(const Place& place) const;
   [[gnu::noinline]] void wait_for_turn();
   [[gnu::noinline]] void take_and_drop_handle(const Place& place) noexcept;
   [[noreturn]] void refuse_closed();
   void forget_recent() { ++recent_epoch_; }
   void start_over();
+  void forget_notes_from(NodeId first);
   bool is_uncut(const Place& place) const;
   bool prepare_to_compute();
   void with_value(const Place& place, auto use_value);
@@ -173,6 +190,7 @@ class Graph {
   std::optional<Evaluator> evaluator_;
   std::optional<FiniteCheck> finite_check_;
   std::vector<nb::object> parameters_;  // By source on the tape.
+  std::vector<LostGradient> lost_gradients_;
   std::array<Recent, 128> recent_;
   uint64_t recent_epoch_ = 0;  // Raising it forgets all of those.
   std::atomic<uint64_t> user_{0};

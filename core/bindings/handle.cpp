@@ -75,6 +75,10 @@ nb::object place(const Handle& handle) {
 }
 
 nb::object needs_gradient(const Handle& handle) {
+  if (const History* history = handle.history()) return nb::bool_(history->trains());
+  if (const auto* weights = std::get_if<Handle::Parameter>(&handle.target)) {
+    return nb::bool_((*weights)->requires_grad);
+  }
   const Handle::InGraph* found = handle.in_graph();
   if (!found) return nb::bool_(false);
   const Graph::Use use(*found->graph);
@@ -158,7 +162,7 @@ Device& Handle::device() const {
 }
 
 std::shared_ptr<Array> Handle::value() const {
-  if (!std::holds_alternative<Constant>(target)) before_read();
+  before_read(!std::holds_alternative<Constant>(target) || history());
   if (const InGraph* place = in_graph()) {
     try {
       return place->graph->read(*place);
@@ -166,14 +170,19 @@ std::shared_ptr<Array> Handle::value() const {
       throw error.in("read");
     }
   }
-  const auto array = std::holds_alternative<Constant>(target) ? constant() : parameter()->current();
-  return on_device(decoded(array), host());
+  return on_device(decoded(stored()), host());
+}
+
+std::shared_ptr<Array> Handle::stored() const {
+  if (const auto* weights = std::get_if<Parameter>(&target)) return (*weights)->current();
+  if (history() && history()->follows_parameter()) return history()->current_value();
+  return constant();
 }
 
 void Handle::read_with(Graph::Conversion convert, void* to) const {
   const InGraph* place = in_graph();
   if (!place) return convert(type(), value()->data<std::byte>(), to);
-  before_read();
+  before_read(true);
   try {
     place->graph->read_with(*place, convert, to);
   } catch (const Error& error) {
@@ -216,6 +225,14 @@ void bind_handle(nb::module_& module) {
   module.def("integers", [](nb::handle type, nb::handle sequence) -> nb::object {
     std::shared_ptr<Array> array = from_integers(sequence);
     return array ? Handle::make(Handle::checked_class(type), std::move(array)) : nb::none();
+  });
+  module.def("tie", [](nb::handle tensor) {
+    if (History* history = Handle::of(tensor).history()) history->tie();
+  });
+  module.def("tied_view", [](nb::handle tensor) -> nb::object {
+    const History* history = Handle::of(tensor).history();
+    return history && history->follows_parameter() ? nb::object(history->describe_view())
+                                                   : nb::none();
   });
   module.def("zeros", [](nb::handle type, nb::handle like) {
     const Type& shaped = Handle::of(like).type();

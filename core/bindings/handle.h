@@ -4,7 +4,7 @@
 
 #include <variant>
 
-#include "bindings/graph.h"
+#include "bindings/history.h"
 
 namespace plait {
 
@@ -12,8 +12,14 @@ struct Handle {
   struct InGraph : Graph::Place {
     nb::object owner;
     Graph* graph;
+    Views::Id view = 0;
   };
-  using Constant = std::shared_ptr<Array>;
+  struct Constant : std::shared_ptr<Array> {
+    Constant(std::shared_ptr<Array> array, std::shared_ptr<History> history = nullptr)
+        : shared_ptr(std::move(array)), history(std::move(history)) {}
+
+    std::shared_ptr<History> history;  // If it was computed from parameters.
+  };
   using Parameter = std::shared_ptr<Weights>;
   using Target = std::variant<InGraph, Constant, Parameter>;
 
@@ -38,14 +44,24 @@ struct Handle {
   // The tensor as an operand on the graph's tape. It needs a Use.
   Ref operand_in(Graph& graph, bool by_rows) const {
     if (const InGraph* place = in_graph()) return graph.find(*place);
-    const auto* weights = std::get_if<Parameter>(&target);
-    if (!weights) return graph.tape().constant(constant());
-    return graph.parameter(&header, *weights, by_rows);
+    if (const auto* weights = std::get_if<Parameter>(&target)) {
+      return graph.parameter(&header, *weights, by_rows, (*weights)->requires_grad);
+    }
+    const Constant& array = constant();
+    return array.history ? array.history->operand_in(graph, array) : graph.tape().constant(array);
+  }
+  Views::Id view() const { return in_graph() ? in_graph()->view : 0; }
+  // Null unless it is a constant that was computed from parameters.
+  History* history() const {
+    const auto* array = std::get_if<Constant>(&target);
+    return array ? array->history.get() : nullptr;
   }
   Device& device() const;
   // On the host: a private copy if it is in a graph or on a GPU, and otherwise the stored elements
   // themselves.
   std::shared_ptr<Array> value() const;
+  // The elements of a constant or a parameter, on their own device.
+  std::shared_ptr<Array> stored() const;
   // Converts the elements to T, with no copy between.
   template <class T>
   void read_into(T* elements) const {

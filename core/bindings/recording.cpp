@@ -59,6 +59,7 @@ class Call {
       handles_[at] = reinterpret_cast<const Handle*>(arguments_[at]);
       if (const Handle::InGraph* own = handles_[at]->in_graph()) {
         if (!place) place = own;
+        has_view_ |= own->view;
         if (place->graph != own->graph) stranger = own;
       }
     }
@@ -75,16 +76,27 @@ class Call {
 
   Ref operand(Graph& graph, size_t at, size_t slot) const {
     const Handle* handle = handles_[at];
-    if (!handle) return literal(graph.tape(), arguments_[at]);
+    if (!handle) return number(graph.tape(), arguments_[at]);
     const bool is_parameter = std::holds_alternative<Handle::Parameter>(handle->target);
     return handle->operand_in(
         graph, is_parameter && slot == 0 && operation_.primitive->reads_rows(attributes_));
+  }
+
+  // One of NumPy's floats is a constant, as its arrays are, since it may have come from a tensor.
+  Ref number(Tape& tape, PyObject* given) const {
+    if (PyFloat_CheckExact(given) || PyLong_Check(given) || !tape.with_gradients ||
+        !operation_.frontend->is_native()) {
+      return literal(tape, given);
+    }
+    const auto value = float(PyFloat_AS_DOUBLE(given));
+    return tape.constant(Array::from_host(Type(Shape{}), &value));
   }
 
   struct Results {
     Graph::Place first;
     size_t parts;
     nb::object hook;
+    Views::Id view;
   };
 
   Results record(Graph& graph) const {
@@ -98,10 +110,27 @@ class Call {
       operands[at] = operand(graph, at, swapped && at < 2 ? 1 - at : at);
     }
     if (swapped) std::swap(operands[0], operands[1]);
+    const auto first = NodeId(graph.tape().size());
     const Tape::Recorded recorded =
         graph.tape().record(operation_.primitive, attributes_, std::span<Ref, count>(operands));
-    return {graph.add_handle(recorded.first, recorded.parts), recorded.parts,
-            graph.after_recording};
+    const bool notes_views = (recorded.is_view || has_view_) && operation_.frontend->is_native();
+    return {graph.add_handle(recorded.first, recorded.parts), recorded.parts, graph.after_recording,
+            notes_views ? note_views(graph, recorded.is_view, first, swapped) : 0};
+  }
+
+  // Gives the result's view. The operation has recorded the nodes from `first` on.
+  [[gnu::noinline]] Views::Id note_views(Graph& graph, bool is_view, NodeId first,
+                                         bool swapped) const {
+    if (!graph.tape().with_gradients && !graph.is_trace) return 0;
+    if (is_view) return graph.views.add(handles_[0] ? handles_[0]->view() : 0);
+    for (uint32_t at = 0; at < arguments_.size(); ++at) {
+      if (!handles_[at] || !handles_[at]->view()) continue;
+      graph.views.note({handles_[at]->view(),
+                        swapped && at < 2 ? 1 - at : at,
+                        graph.find(*handles_[at]->in_graph()),
+                        {first, NodeId(graph.tape().size())}});
+    }
+    return 0;
   }
 
   // One tensor, or a tuple of them, from target_for(place).
@@ -119,27 +148,38 @@ class Call {
 
   nb::object record_in(const nb::object& owner, Graph& graph) const {
     const Results recorded = record(graph);
-    nb::object made = results(
-        recorded, [&](Graph::Place place) { return Handle::InGraph{place, owner, &graph}; });
+    nb::object made = results(recorded, [&](Graph::Place place) {
+      return Handle::InGraph{place, owner, &graph, recorded.view};
+    });
     if (recorded.hook) call_python_with(recorded.hook, made);
     return made;
   }
 
   [[gnu::noinline]] nb::object run_at_once() const {
     Graph graph(default_pool(), false, true, false);
-    return results(record(graph), [&](Graph::Place place) {
-      std::shared_ptr<Array> value = graph.read(place, false);
-      value->from_parameters = would_have_gradient(graph.tape(), place.ref);
+    const Results recorded = record(graph);
+    const Signature* signature = graph.tape()[recorded.first.ref.node].signature;
+    const bool differentiable = !signature || signature->differentiable;
+    std::vector<PyObject*> operands;
+    const auto has_weights = [](const Handle* handle) {
+      return handle &&
+             (handle->history() || std::holds_alternative<Handle::Parameter>(handle->target));
+    };
+    if (differentiable && std::ranges::any_of(handles_, has_weights)) {
+      operands.assign(arguments_.begin(), arguments_.end());
+      if (operation_.swapped && operands.size() >= 2) std::swap(operands[0], operands[1]);
+    }
+    for (const Tape::Source& source : graph.tape().sources()) {
+      if (!source.weights) source.array->used_outside_graphs = true;
+    }
+    size_t part = 0;
+    return results(recorded, [&](Graph::Place place) {
+      Handle::Constant value(graph.read(place, false));
+      if (!operands.empty()) {
+        value.history = History::of(operation_.primitive, attributes_, operands, part++,
+                                    graph.tape().snapshot()->steps());
+      }
       return value;
-    });
-  }
-
-  // Whether a gradient could have reached a parameter through `result`, had there been a graph.
-  static bool would_have_gradient(const Tape& tape, Ref result) {
-    const Signature* signature = tape[result.node].signature;
-    if (signature && !signature->differentiable) return false;
-    return std::ranges::any_of(tape.sources(), [](const Tape::Source& source) {
-      return source.weights ? source.weights->requires_grad.load() : source.array->from_parameters;
     });
   }
 
@@ -147,6 +187,7 @@ class Call {
   std::span<PyObject* const, count> arguments_;
   std::span<const int64_t> attributes_;
   List<const Handle*> handles_;  // Null for a number.
+  Views::Id has_view_ = 0;
 };
 
 // Null unless the arguments are operands as they are.
@@ -183,6 +224,8 @@ bool is_operand(const Operation& operation, PyObject* argument, bool may_be_numb
 }
 
 }  // namespace
+
+Ref record_number(Tape& tape, PyObject* number) { return literal(tape, number); }
 
 nb::object Frontend::existing_graph() const {
   nb::object graph = this_threads(current_graph_variable());

@@ -11,6 +11,8 @@ struct Frontend {
   nb::object existing_graph() const;
   // The same, but it starts the frontend's own graph if need be.
   nb::object current_graph() const;
+  // Whether it is plait's own, whose tensors have NumPy's rules and `wrt`.
+  bool is_native() const { return !own_graph; }
 
   nb::object tensor_class;
   // coerce(operation's name, object) gives a tensor or a number for anything else, or raises.
@@ -35,6 +37,9 @@ struct Operation {
   bool swapped = false;  // The first two arguments change places.
   nb::object otherwise;  // If set, it gets the whole call when an argument has the wrong type.
 };
+
+// A literal, from a Python bool, int or float.
+Ref record_number(Tape& tape, PyObject* number);
 
 // The context variable that holds (graph, number of the thread that entered it, ...) or None.
 nb::handle current_graph_variable();

@@ -46,8 +46,9 @@ class Member {
 
   // Whether operand 0 is a parameter read by rows. It has no `input` and no `destination` then.
   bool has_table() const { return input_node(0).kind == Node::Kind::table; }
-  Snapshot::Rows table() const {
-    Snapshot::Rows rows = tape_.snapshot().rows(*tape_.sources()[input_node(0).source].weights);
+  Snapshot::Rows table(size_t width) const {
+    Weights& weights = *tape_.sources()[input_node(0).source].weights;
+    Snapshot::Rows rows = tape_.snapshot()->rows(weights, width);
     if (&rows.array->device == signature.device) return rows;
     fail(Fault::state, "a table was moved to another device while this graph was using it");
   }
@@ -55,6 +56,8 @@ class Member {
   // The rest is for backward.
 
   const float* gradient() const { return node_.gradient; }
+  // Whether anything has flowed into this one of the products that the node has merged.
+  bool is_reached(size_t part) const { return gradients_->is_reached(node_, part); }
   bool needs_gradient(size_t slot) const { return input_node(slot).needs_gradient; }
 
   // Where an operand's gradient goes. One that is to be overwritten must be written whole, and

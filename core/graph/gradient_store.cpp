@@ -100,6 +100,14 @@ Gradient GradientStore::gather(std::span<const Row> rows, Copy& copy) const {
   return {rows[0].source, std::move(numbers), std::move(values), 0};
 }
 
+std::vector<NodeId> GradientStore::reached_constants() const {
+  std::vector<NodeId> ids;
+  for (const Node* leaf : leaves_) {
+    if (leaf->kind == Node::Kind::constant) ids.push_back(tape_.sources()[leaf->source].leaf.node);
+  }
+  return ids;
+}
+
 std::vector<Gradient> GradientStore::collect() {
   take_back();
   const auto& sources = tape_.sources();

@@ -27,8 +27,15 @@ class GradientStore {
   // Where the gradient of `count` elements at `operand` goes; nowhere, if none is needed.
   [[gnu::always_inline]] Destination destination(Operand operand, size_t count) {
     Node& node = tape_[operand.node];
+    if (count != node.size) note_part(node, operand.offset);
     if (node.gradient) return {node.gradient + operand.offset, false};
     return node.needs_gradient ? first_destination(node, operand.offset, count) : Destination{};
+  }
+
+  // Whether anything has flowed into that part of a product that has a gradient. No gradient is not
+  // the same as a gradient of zero: the weights of a part that the loss does not use get none.
+  bool is_reached(const Node& node, size_t part) const {
+    return node.signature->parts == 1 || node.size == 0 || (node.reached_parts >> part & 1);
   }
 
   // As `destination`, for a parameter whose gradient a worker thread will write. Until that is
@@ -48,6 +55,7 @@ class GradientStore {
 
   // The parameters' gradients, one each.
   std::vector<Gradient> collect();
+  std::vector<NodeId> reached_constants() const;
 
   Arenas& arenas;
   Ticket ticket = 0;  // Of the latest work on lent gradients.
@@ -60,6 +68,11 @@ class GradientStore {
     float* gradient;
   };
 
+  static void note_part(Node& node, uint32_t offset) {
+    if (!node.signature || node.signature->parts == 1 || !node.signature->is_product) return;
+    if (!node.gradient) node.reached_parts = 0;
+    node.reached_parts |= uint8_t(1 << offset / uint32_t(node.signature->result->size));
+  }
   float* allocate(Device& device, size_t count) {
     return reinterpret_cast<float*>(arenas.on(&device).allocate(count * sizeof(float)));
   }

@@ -65,10 +65,11 @@ struct Node {
   uint32_t size = 0;     // In elements.
   uint32_t uses = 0;     // By other nodes. Without gradients, only by those that have yet to run.
   uint32_t handles = 0;  // Tensors that the user holds.
-  Kind kind = Kind::computed;
-  State state = State::pending;
+  Kind kind : 4 = Kind::computed;
+  State state : 4 = State::pending;
   bool needs_gradient = false;
   uint8_t shared_depth = 0;
+  uint8_t reached_parts = 0;  // A bit for each merged product, while the node has a gradient.
 };
 
 }  // namespace plait

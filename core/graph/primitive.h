@@ -100,6 +100,7 @@ struct Signature {
   size_t bytes = 0;
   bool is_ordinary = false;  // Recording it just adds a node: no check, view, copy or sharing.
   mutable NodeId only_node = no_node;  // If all operands are shared, one node serves the graph.
+  mutable bool is_reused = false;      // That node has served more than one call.
 
   // What the passes have made of it so far, when they combined it with another.
   struct Combination {

@@ -56,8 +56,8 @@ Ref Tape::source_leaf(const void* storage, Node::Kind kind, bool needs_gradient,
   return leaf;
 }
 
-Ref Tape::constant(const std::shared_ptr<Array>& array) {
-  return source_leaf(array.get(), Node::Kind::constant, false, array->type, [&](Ref leaf) {
+Ref Tape::constant(const std::shared_ptr<Array>& array, bool takes_gradient) {
+  return source_leaf(array.get(), Node::Kind::constant, takes_gradient, array->type, [&](Ref leaf) {
     nodes_[leaf.node].value = array->data<std::byte>();
     constant_bytes_ += array->type.bytes();
     return Source{array, nullptr, leaf};
@@ -76,16 +76,27 @@ void Tape::refuse_placeholders() const {
   if (has_placeholders_) fail(Fault::state, "expected no values to be needed inside plait.compile");
 }
 
-Ref Tape::parameter(const std::shared_ptr<Weights>& weights, bool by_rows) {
+Ref Tape::parameter(const std::shared_ptr<Weights>& weights, bool by_rows, bool trains) {
   if (!snapshot_) snapshot();
   const auto kind = by_rows ? Node::Kind::table : Node::Kind::weights;
-  const bool trains = with_gradients && weights->requires_grad;
-  return source_leaf(weights.get(), kind, trains, weights->type.on(weights->device()),
-                     [&](Ref leaf) {
+  return source_leaf(weights.get(), kind, with_gradients && trains,
+                     weights->type.on(weights->device()), [&](Ref leaf) {
                        weights->note_use(!by_rows);
                        nodes_[leaf.node].shared_depth = 1;
                        return Source{nullptr, weights, leaf};
                      });
+}
+
+NodeId Tape::add_twin(NodeId id) {
+  Node twin = nodes_[id];
+  if (twin.kind != Node::Kind::literal) {
+    twin.buffer = {0, device_of(twin).number};
+    twin.signature = nullptr, twin.kind = Node::Kind::result;
+  }
+  twin.needs_gradient = false;
+  reserve();
+  nodes_.append(twin);
+  return NodeId(size() - 1);
 }
 
 Tape::Recorded Tape::record(const std::shared_ptr<const Primitive>& primitive,
@@ -118,13 +129,13 @@ Tape::Recorded Tape::record_new(Signatures::ShortKey key,
                   signature.indices->length, signature.indices->wraps);
   }
   if (signature.view) {
-    if (const std::optional<Ref> part = view(signature, operands)) return {*part, 1};
+    if (const std::optional<Ref> part = view(signature, operands)) return {*part, 1, true};
   }
   if (signature.mixed_devices || signature.device != &device) [[unlikely]] {
     if (places_operations) return record_placed(signature, operands);
   }
   return {{Operand::start_of(add_or_share(signature, operands)), signature.result},
-          signature.parts};
+          uint32_t(signature.parts)};
 }
 
 Signature& Tape::signature_for(const std::shared_ptr<const Primitive>& primitive,
@@ -179,7 +190,8 @@ std::optional<Ref> Tape::view(const Signature& signature, std::span<Ref> operand
 }
 
 NodeId Tape::add_or_share(Signature& signature, std::span<Ref> operands) {
-  if (signature.only_node != no_node) return signature.only_node;
+  signature.is_reused = signature.only_node != no_node;
+  if (signature.is_reused) return signature.only_node;
   const NodeId id =
       add_node(signature, operands, [&](size_t slot) { return &nodes_[operands[slot].node]; });
   if (signature.gives_shared()) share(id, signature);
@@ -199,10 +211,10 @@ void Tape::share(NodeId id, Signature& signature) {
   signature.only_node = id;
 }
 
-Snapshot& Tape::snapshot() {
+const std::shared_ptr<Snapshot>& Tape::snapshot() {
   require_weights();
-  if (!snapshot_) snapshot_.emplace();
-  return *snapshot_;
+  if (!snapshot_) snapshot_ = std::make_shared<Snapshot>();
+  return snapshot_;
 }
 
 void Tape::require_weights() const {
@@ -219,20 +231,20 @@ void Tape::bind_weights() {
     Source& source = sources_[bound_sources_];
     Node& leaf = nodes_[source.leaf.node];
     if (leaf.kind != Node::Kind::weights) continue;
-    source.array = on_device(snapshot().whole(*source.weights), device_of(leaf));
+    source.array = on_device(snapshot()->whole(*source.weights), device_of(leaf));
     leaf.value = source.array->data<std::byte>();
   }
 }
 
 void Tape::release_weights(bool renewable) {
   unbind_weights(0);
-  old_sources_ = 0;
+  old_sources_ = lost_weights_before_ = 0;
   renewed_ = renewed_ && !sources_.empty();
   weights_ended_ = weights_ended_ || !renewable;
 }
 
-bool Tape::renew_weights() {
-  if (!with_gradients) return release_weights(true), true;
+void Tape::renew_weights() {
+  if (!with_gradients) return release_weights(true);
   // Each leaf counts for at least a little, since its signatures take room too.
   constexpr size_t most_bytes = 256 << 20, least_bytes = 64 << 10;
   size_t bytes = 0, end_of_weights = 0;
@@ -247,8 +259,16 @@ bool Tape::renew_weights() {
       bytes <= most_bytes || !renewed_ || old_sources_ == 0 || end_of_weights <= old_sources_;
   renewed_ = renewed_ || bytes > 0;
   if (fits) old_sources_ = sources_.size();
+  if (!fits) lost_weights_before_ = NodeId(size());
   unbind_weights(old_sources_);
-  return fits;
+}
+
+bool Tape::has_lost_weights_of(NodeId id) const {
+  if (id >= lost_weights_before_ || !nodes_[id].signature) return false;
+  return std::ranges::any_of(nodes_[id].inputs(), [&](Operand input) {
+    const Node& leaf = nodes_[input.node];
+    return leaf.kind == Node::Kind::weights && leaf.source >= old_sources_;
+  });
 }
 
 void Tape::unbind_weights(size_t first_source) {
@@ -274,6 +294,7 @@ void Tape::truncate(NodeId length) {
     shared_signatures_.pop_back();
   }
   nodes_.truncate(length);
+  lost_weights_before_ = std::min(lost_weights_before_, length);
   if (sources_.empty() || sources_.back().leaf.node < length) return;
   std::erase_if(sources_, [&](const Source& source) { return source.leaf.node >= length; });
   bound_sources_ = std::min(bound_sources_, sources_.size());

@@ -44,13 +44,17 @@ class Tape {
 
   // An input of a function that is being traced. Nothing on this tape can be computed afterwards.
   Ref placeholder(const Type& type);
-  Ref constant(const std::shared_ptr<Array>& array);
+  // With `takes_gradient`, a backward pass reports it if anything flows into the leaf.
+  Ref constant(const std::shared_ptr<Array>& array, bool takes_gradient = false);
   // A parameter that is used both frozen and not has a leaf for each.
-  Ref parameter(const std::shared_ptr<Weights>& weights, bool by_rows);
+  Ref parameter(const std::shared_ptr<Weights>& weights, bool by_rows, bool trains);
+  // A leaf that borrows the value of a ready node, and takes no gradient.
+  NodeId add_twin(NodeId id);
 
   struct Recorded {
     Ref first;
-    size_t parts;
+    uint32_t parts;
+    bool is_view = false;  // Of operand 0.
   };
   // Adds an operation, or throws and leaves the tape fit for use.
   Recorded record(const std::shared_ptr<const Primitive>& primitive,
@@ -78,18 +82,23 @@ class Tape {
     if (!signature) return record_new(key, primitive, attributes, operands);
     if (!signature->is_ordinary) return record_with(*signature, operands);
     const NodeId node = add_node(*signature, operands, [&](size_t slot) { return inputs[slot]; });
-    return {{Operand::start_of(node), signature->result}, signature->parts};
+    return {{Operand::start_of(node), signature->result}, uint32_t(signature->parts)};
   }
 
   // Gives the parameters' leaves their values, from the one snapshot that this tape reads.
   void bind_weights();
-  Snapshot& snapshot();
+  const std::shared_ptr<Snapshot>& snapshot();
+  // Reads the weights that another tape reads. This one must not have used any yet.
+  void share_snapshot(std::shared_ptr<Snapshot> snapshot) { snapshot_ = std::move(snapshot); }
   // Lets go of the snapshot. If `renewable`, later work reads a new one; if not, it throws.
   void release_weights(bool renewable);
   // Gives later work a new snapshot, and new leaves. The leaves so far keep their values, which a
   // backward pass through their users needs. If it holds too many old weights already, the latest
-  // leaves get the new values in place of that, and it gives false.
-  bool renew_weights();
+  // leaves get the new values in place of that.
+  void renew_weights();
+  // Whether that has happened, and whether it has to some weights that a node was computed from.
+  bool has_lost_weights() const { return lost_weights_before_ > 0; }
+  bool has_lost_weights_of(NodeId id) const;
   // Whether some parameter has several leaves: old and new, frozen and not, or whole and by rows.
   bool has_repeated_parameters() const { return has_repeated_parameters_; }
   void require_weights() const;
@@ -137,8 +146,10 @@ class Tape {
 
   Ref add_leaf(Node::Kind kind, const Type* type) {
     reserve();
-    nodes_.append(
-        {.literal = 0, .size = uint32_t(type->size), .kind = kind, .state = Node::State::ready});
+    Node leaf;
+    leaf.literal = 0, leaf.size = uint32_t(type->size);
+    leaf.kind = kind, leaf.state = Node::State::ready;
+    nodes_.append(leaf);
     return {Operand::start_of(NodeId(nodes_.size() - 1)), type};
   }
   void refuse_placeholders() const;
@@ -182,10 +193,11 @@ class Tape {
       ++input->uses;
     }
     work_ += signature.work + 256;
-    nodes_.append({.signature = &signature,
-                   .operands = stored,
-                   .size = uint32_t(signature.parts * signature.result->size),
-                   .needs_gradient = needs_gradient && signature.differentiable});
+    Node node;
+    node.signature = &signature, node.operands = stored;
+    node.size = uint32_t(signature.parts * signature.result->size);
+    node.needs_gradient = needs_gradient && signature.differentiable;
+    nodes_.append(node);
     return NodeId(nodes_.size() - 1);
   }
 
@@ -198,9 +210,10 @@ class Tape {
   size_t constant_bytes_ = 0;
   size_t bound_sources_ = 0;
   size_t old_sources_ = 0;  // Those that `renew_weights` has kept.
+  NodeId lost_weights_before_ = 0;
   bool renewed_ = false;
   bool has_repeated_parameters_ = false;
-  std::optional<Snapshot> snapshot_;
+  std::shared_ptr<Snapshot> snapshot_;
   bool weights_ended_ = false;
   std::array<const Type*, 3> scalar_types_{};
   std::vector<uint64_t> key_words_;

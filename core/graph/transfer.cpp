@@ -129,14 +129,14 @@ Tape::Recorded Tape::record_placed(const Signature& given, std::span<Ref> operan
   if (!given.is_transfer) {
     for (Ref& operand : operands) operand = move_to(operand, target);
   } else if (operands[0].type->device == &target && nodes_[operands[0].node].is_computed()) {
-    return {operands[0], 1};
+    return {operands[0], 1, true};
   }
   Signature& signature = signature_for(given.primitive, given.attributes, operands);
   const NodeId node = add_or_share(signature, operands);
   const Ref result{{node, 0}, signature.result};
   // A table may stay on the host while the rows that are read from it go to the graph's device.
   const bool host_rows = target.is_host() && nodes_[operands[0].node].kind == Node::Kind::table;
-  return {host_rows ? move_to(result, device) : result, signature.parts};
+  return {host_rows ? move_to(result, device) : result, uint32_t(signature.parts)};
 }
 
 Ref Tape::origin(Ref ref) const {

@@ -58,7 +58,8 @@ class Take : public Primitive {
   }
 
   void forward(Batch& batch) const override {
-    const Snapshot::Rows table = batch[0].has_table() ? batch[0].table() : Snapshot::Rows{};
+    const size_t width = batch[0].signature.plan<AxisExtents>().inner;
+    const Snapshot::Rows table = batch[0].has_table() ? batch[0].table(width) : Snapshot::Rows{};
     Gather& command = new_command<Gather>();
     command.dtype = batch[0].signature.result->dtype;
     for (const Member member : batch) {
@@ -66,10 +67,11 @@ class Take : public Primitive {
                member.output());
     }
     batch.device().submit(command);
-    if (!table.array || table.array->scale == 1) return;
+    if (table.old) put_back_old_rows(batch, *table.old);
+    if (!table.array || table.scale() == 1) return;
     for (const Member member : batch) {
       multiply(batch.device(), member.output(), member.output(), member.signature.result->size,
-               table.array->scale);
+               table.scale());
     }
   }
 
@@ -84,20 +86,36 @@ class Take : public Primitive {
   }
 
  private:
-  // Only the rows that were read get a gradient, so the host must know which they are.
+  // Calls visit(a row's number in the table, its offset in the result, its width), on the host.
+  static void for_each_row(const Member& member, auto visit) {
+    const auto [outer, length, width] = member.signature.plan<AxisExtents>();
+    const std::span<const int64_t> indices = member.read_indices();
+    for (size_t group = 0, offset = 0; group < outer; ++group) {
+      for (int64_t index : indices) {
+        visit(int64_t((group + (index < 0)) * length + index), offset, width);
+        offset += width;
+      }
+    }
+  }
+
+  static void put_back_old_rows(Batch& batch, const OldRows& old) {
+    Copy& copy = new_command<Copy>();
+    for (const Member member : batch) {
+      for_each_row(member, [&](int64_t row, size_t offset, size_t width) {
+        if (const float* values = old.find(row))
+          copy.add_run(values, member.output() + offset, width);
+      });
+    }
+    if (!copy.blocks.empty()) batch.device().submit(copy);
+  }
+
+  // Only the rows that were read get a gradient.
   static void backward_into_table(Batch& batch) {
     Copy& copy = new_command<Copy>();
     for (const Member member : batch) {
-      const auto [outer, length, width] = member.signature.plan<AxisExtents>();
-      const std::span<const int64_t> indices = member.read_indices();
-      const float* gradient = member.gradient();
-      for (size_t group = 0; group < outer; ++group) {
-        for (int64_t index : indices) {
-          const auto row = int64_t((group + (index < 0)) * length + index);
-          copy.add_run(gradient, member.row_destination(row, width), width);
-          gradient += width;
-        }
-      }
+      for_each_row(member, [&](int64_t row, size_t offset, size_t width) {
+        copy.add_run(member.gradient() + offset, member.row_destination(row, width), width);
+      });
     }
     batch.device().submit(copy);
   }

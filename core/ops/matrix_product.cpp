@@ -113,7 +113,7 @@ void addend_gradient(Batch& batch, bool deferred) {
     for (const Member member : batch) {
       const Plan& plan = plan_of(member);
       const size_t slot = plan.addend_of(part), size = member.signature.result->size;
-      if (!plan.has_addend || !member.needs_gradient(slot)) continue;
+      if (!plan.has_addend || !member.needs_gradient(slot) || !member.is_reached(part)) continue;
       if (defers && deferred != member.signature.is_shared(slot)) continue;
       const float* dy = member.gradient() + part * size;
       if (member.signature.size(slot) == size) {
@@ -197,8 +197,8 @@ void MatrixProduct::adopt(Signature& signature, Plan plan) {
   Product& product = new_command<Product>();
   for_each_piece(
       batch,
-      [](const Member& member, const Plan& plan, size_t) {
-        return member.needs_gradient(plan.rows_slot);
+      [](const Member& member, const Plan& plan, size_t part) {
+        return member.needs_gradient(plan.rows_slot) && member.is_reached(part);
       },
       [&](const Piece& piece) { product.groups.push_back(group_of(piece, true)); },
       [&](const Piece& piece) {
@@ -238,7 +238,7 @@ void MatrixProduct::adopt(Signature& signature, Plan plan) {
   for_each_piece(
       batch,
       [](const Member& member, const Plan& plan, size_t part) {
-        return member.needs_gradient(plan.matrix_of(part));
+        return member.needs_gradient(plan.matrix_of(part)) && member.is_reached(part);
       },
       [&](const Piece& piece) {
         const auto& [member, plan, part, index] = piece;

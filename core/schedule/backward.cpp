@@ -212,6 +212,7 @@ GradientResult run_backward(Tape& tape, const Schedule& schedule, const Gradient
   request.check ? pass.run_checked(schedule, *request.check) : pass.run(schedule);
   const Timed timed("collecting gradients");
   GradientResult result{gradients.collect()};
+  result.constants = gradients.reached_constants();
   for (const Ref& target : request.targets) result.targets.push_back(gradient_at(tape, target));
   return result;
 }

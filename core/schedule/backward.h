@@ -22,6 +22,7 @@ struct GradientRequest {
 struct GradientResult {
   std::vector<Gradient> parameters;
   std::vector<std::shared_ptr<Array>> targets;
+  std::vector<NodeId> constants;  // Those that got a gradient.
 };
 
 // For a scope, gradients flow through just those of the listed nodes that the request needs.

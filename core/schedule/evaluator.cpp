@@ -66,7 +66,7 @@ size_t Evaluator::run(std::span<NodeId> batch) {
   if (any_failed_) {
     const auto spoiled = std::ranges::stable_partition(
         batch, [&](NodeId id) { return failed_input(id) == no_node; });
-    for (NodeId id : spoiled) tape_[id].state = Node::State::failed;
+    for (NodeId id : spoiled) mark_failed(tape_[id]);
     batch = batch.first(batch.size() - spoiled.size());
     if (batch.empty()) return 0;
   }
@@ -81,10 +81,15 @@ size_t Evaluator::run(std::span<NodeId> batch) {
   if (batch.size() > 1) {
     for (size_t i = 0; i < batch.size(); ++i) work += run(batch.subspan(i, 1));
   } else {
-    tape_[batch[0]].state = Node::State::failed;
-    any_failed_ = true;
+    mark_failed(tape_[batch[0]]);
   }
   return work;
+}
+
+void Evaluator::mark_failed(Node& node) {
+  node.state = Node::State::failed;
+  any_failed_ = true;
+  if (!tape_.with_gradients) recycle_if_unused(node);
 }
 
 // Either all of the nodes become ready, or none changes.
@@ -158,7 +163,22 @@ void Evaluator::require_weights_of(const Node& node) const {
 }
 
 void Evaluator::recycle_if_unused(Node& node) {
-  if (node.uses == 0 && node.handles == 0 && !node.is_shared()) recycle(node);
+  if (node.uses > 0 || node.handles > 0 || node.is_shared()) return;
+  node.state == Node::State::failed ? abandon(node) : recycle(node);
+}
+
+// A failed node keeps its operands in order to run again, but only while something can ask for it.
+void Evaluator::abandon(Node& failed) {
+  for (std::vector<Node*> unused{&failed}; !unused.empty();) {
+    Node& node = *unused.back();
+    unused.pop_back();
+    node.state = Node::State::removed;
+    for (Operand operand : node.inputs()) {
+      Node& input = tape_[operand.node];
+      if (--input.uses > 0 || input.handles > 0 || input.is_shared()) continue;
+      input.state == Node::State::failed ? unused.push_back(&input) : recycle(input);
+    }
+  }
 }
 
 void Evaluator::recycle(Node& node) {
@@ -218,6 +238,7 @@ GradientResult Evaluator::backward(const GradientRequest& request) {
     compute(seed.output.node);
     roots.push_back(seed.output.node);
   }
+  if (tape_.has_lost_weights()) refuse_lost_weights(roots);
   tape_.bind_weights();
   const CoreClaim claim(tape_.work());
   // Gradients have arenas of their own, which give their memory back at once. A small graph spares
@@ -238,6 +259,33 @@ GradientResult Evaluator::backward(const GradientRequest& request) {
     schedule = scheduler_.plan(selected_);
   }
   return run_backward(tape_, *schedule, request, arenas);
+}
+
+void Evaluator::refuse_lost_weights(std::span<const NodeId> roots) {
+  selected_.select_ancestors(roots, [](const Node& node) { return node.needs_gradient; });
+  for (size_t at = 0; at < selected_.size(); ++at) {
+    if (!tape_.has_lost_weights_of(selected_[at])) continue;
+    fail(Fault::state,
+         "expected the weights that gave the loss, but they have changed so often in this graph "
+         "that it has kept no more of their versions; call renew_cg() for each step");
+  }
+}
+
+bool Evaluator::uses_constant_from(NodeId first, std::span<const NodeId> roots) {
+  selected_.select_ancestors(roots, [](const Node& node) {
+    return node.signature && node.signature->result->dtype == DType::float32;
+  });
+  for (size_t at = 0; at < selected_.size(); ++at) {
+    const Node& node = tape_[selected_[at]];
+    for (size_t slot = 0; slot < node.inputs().size(); ++slot) {
+      const NodeId input = node.operands[slot].node;
+      if (input >= first && tape_[input].kind == Node::Kind::constant &&
+          node.signature->operands[slot]->dtype == DType::float32) {
+        return true;
+      }
+    }
+  }
+  return false;
 }
 
 void Evaluator::with_recorded_schedule(const std::function<void(const Schedule&)>& use) {

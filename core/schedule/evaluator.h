@@ -47,6 +47,9 @@ class Evaluator {
   // Applies a compaction, and frees the values of the nodes that it drops. None may be pending.
   void compact(Compaction& compaction);
 
+  Rewrites::AsRecorded as_recorded() { return Rewrites::AsRecorded(rewrites_); }
+  // Whether the roots are computed in floats from some constant that was recorded from `first` on.
+  bool uses_constant_from(NodeId first, std::span<const NodeId> roots);
   // Calls use(schedule) with batches for the whole tape, as it was recorded.
   void with_recorded_schedule(const std::function<void(const Schedule&)>& use);
 
@@ -63,12 +66,15 @@ class Evaluator {
  private:
   Schedule plan_pending(NodeId end);
   size_t run(std::span<NodeId> batch);
+  void mark_failed(Node& node);
   size_t attempt(std::span<const NodeId> batch, bool reporting);
   void check_indices_on(Device& device) const;
   void require_weights_of(const Node& node) const;
+  void refuse_lost_weights(std::span<const NodeId> roots);
   NodeId failed_input(NodeId id) const;
   void retry(NodeId failed);
   void recycle_if_unused(Node& node);
+  void abandon(Node& failed);
   void recycle(Node& node);
   void discard_value(Node& node);
   void undo_rewrites(NodeId first);

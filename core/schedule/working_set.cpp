@@ -34,10 +34,13 @@ std::vector<NodeId> cuts_for_cache(const Tape& tape, const NodeList& nodes,
       allowed == 0 ? 0 : std::min(total / allowed, nodes.size() / schedule.batches.size());
   if (runs < 2) return {};
 
-  // A run ends where a node uses none of the listed ones, which is where an example may start.
+  // A run ends where an example may start: at a node that uses none of the listed ones, but for
+  // those that many examples have in common, such as a query.
+  constexpr size_t many_uses = 8;
   const auto is_start = [&](size_t at) {
-    return std::ranges::all_of(tape[nodes[at]].inputs(),
-                               [&](Operand input) { return !nodes.contains(input.node); });
+    return std::ranges::all_of(tape[nodes[at]].inputs(), [&](Operand input) {
+      return !nodes.contains(input.node) || tape[input.node].uses >= many_uses;
+    });
   };
   std::vector<NodeId> ends;
   for (size_t at = 0, written = 0; at < nodes.size(); written += bytes_of(at++)) {

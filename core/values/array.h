@@ -33,8 +33,7 @@ class Array {
   const Type type;
   Device& device;
   mutable PackedCopies packed;
-  // Set on a constant that was computed from parameters outside any graph, for a warning.
-  bool from_parameters = false;
+  std::atomic<bool> used_outside_graphs{false};  // As an operand, where no gradient is kept.
   bool shared_with_forks = false;
   // A table's values are its elements times this, so that weight decay need not pass over them.
   // Only Weights hold an array whose scale is not 1, and only their readers of rows ever see one.

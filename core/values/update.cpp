@@ -77,6 +77,10 @@ void apply_updates(std::string_view name, std::vector<ParameterUpdate>& updates,
     const auto extent = update.rows ? Step::Extent::rows : Step::Extent::whole;
     const bool spare = update.gradient_is_spare && update.gradient->type == update.weights->type;
     targets.push_back({update.weights.get(), extent, nullptr, spare ? update.gradient : nullptr});
+    if (update.rows && update.rows->type.size > 0) {
+      targets.back().rows = {update.rows->data<int64_t>(), update.rows->type.size};
+      targets.back().width = update.gradient->type.size / update.rows->type.size;
+    }
     elements += (update.rows ? update.gradient->type : update.weights->type).size;
   }
   const CoreClaim claim(elements * Update::work_per_element);
@@ -149,7 +153,8 @@ void assign_row(Weights& table, int64_t row, const Array& values) {
   const size_t width = values.type.size;
   if (width == 0 || values.type.dtype != DType::float32) fail(Fault::type, "expected a row");
   check_indices({&row, 1}, table.type.size / width, false);
-  Step({{&table, Step::Extent::rows, nullptr}}).commit([&](size_t, const Array&, Array& after) {
+  Step step({{.weights = &table, .extent = Step::Extent::rows, .rows = {&row, 1}, .width = width}});
+  step.commit([&](size_t, const Array&, Array& after) {
     float* stored = after.data() + row * width;
     after.device.upload(stored, values.data(), values.type.bytes());
     if (after.scale != 1) multiply(after.device, stored, stored, width, 1 / after.scale);

@@ -10,17 +10,17 @@ namespace plait {
 namespace {
 
 // Which snapshots are open. Its mutex is held only to swap or copy pointers.
-struct History {
+struct Timeline {
   std::mutex mutex;
   std::list<Snapshot*> open;  // Oldest first.
   uint64_t snapshots = 0;
   std::atomic<uint64_t> steps{0};
-  std::atomic<uint64_t> table_versions{0};  // How many TableVersions exist.
 };
 
-History& history() { return immortal<History>(); }
+Timeline& timeline() { return immortal<Timeline>(); }
 
 std::atomic<uint64_t> weights_made{0};
+thread_local uint64_t own_step = 0;
 
 }  // namespace
 
@@ -29,8 +29,8 @@ Weights::Weights(std::shared_ptr<Array> initial)
       id_(++weights_made),
       device_(&initial->device),
       current_(std::move(initial)) {
-  std::lock_guard lock(history().mutex);
-  served_ = history().snapshots;
+  std::lock_guard lock(timeline().mutex);
+  served_ = timeline().snapshots;
 }
 
 std::shared_ptr<Array> Weights::current() {
@@ -40,7 +40,7 @@ std::shared_ptr<Array> Weights::current() {
 
 std::pair<std::shared_ptr<Array>, double> Weights::stored() {
   std::shared_lock reading(elements_);
-  std::lock_guard lock(history().mutex);
+  std::lock_guard lock(timeline().mutex);
   return {current_, current_->scale};
 }
 
@@ -72,81 +72,78 @@ void Weights::note_use(bool whole) {
 }
 
 Snapshot::Snapshot() {
-  std::lock_guard lock(history().mutex);
-  place_ = history().open.insert(history().open.end(), this);
-  number_ = ++history().snapshots;
+  std::lock_guard lock(timeline().mutex);
+  place_ = timeline().open.insert(timeline().open.end(), this);
+  number_ = ++timeline().snapshots;
+  steps_ = timeline().steps;
 }
 
 Snapshot::~Snapshot() {
-  std::lock_guard lock(history().mutex);
-  history().open.erase(place_);
+  std::lock_guard lock(timeline().mutex);
+  timeline().open.erase(place_);
   held_.clear();  // Under the lock, so that a step writes in place only after our reads end.
 }
 
-std::shared_ptr<Array>* Snapshot::find(const Weights& weights) {
-  const uint32_t at = held_index_.find(
-      hash_step(0, weights.id_), [&](uint32_t other) { return held_[other].first == weights.id_; });
-  return at == HashIndex::absent ? nullptr : &held_[at].second;
+Snapshot::Version* Snapshot::find(const Weights& weights) {
+  const uint32_t at = held_index_.find(hash_step(0, weights.id_), [&](uint32_t other) {
+    return held_[other].weights_id == weights.id_;
+  });
+  return at == HashIndex::absent ? nullptr : &held_[at];
 }
 
-// Gives the version that it holds already, or else takes the newest.
-std::shared_ptr<Array>& Snapshot::hold(const Weights& weights) {
-  if (std::shared_ptr<Array>* held = find(weights)) return *held;
-  held_.emplace_back(weights.id_, weights.current_);
-  held_index_.insert(hash_step(0, weights.id_), uint32_t(held_.size() - 1));
-  return held_.back().second;
+Snapshot::Version& Snapshot::add(Version version) {
+  held_.push_back(std::move(version));
+  held_index_.insert(hash_step(0, held_.back().weights_id), uint32_t(held_.size() - 1));
+  return held_.back();
+}
+
+// Its array is always given: with old rows, it is the one that they differ from.
+Snapshot::Version Snapshot::version_of(const Weights& weights) {
+  const Version* held = find(weights);
+  Version version = held ? *held : Version{weights.id_, nullptr, weights.unpublished_.lock()};
+  if (version.old_rows) version.array = version.old_rows->replaced_table;
+  if (!version.array) version.array = weights.current_;
+  return version;
 }
 
 std::shared_ptr<Array> Snapshot::whole(Weights& weights) {
   std::shared_lock reading(weights.elements_);
-  std::unique_lock lock(history().mutex);
-  std::shared_ptr<Array> held = hold(weights);
-  if (held->scale == 1) return held;
-  lock.unlock();
-  std::shared_ptr<Array> scaled = held->times(held->scale);
-  lock.lock();
-  return hold(weights) = std::move(scaled);
+  std::unique_lock lock(timeline().mutex);
+  auto [id, array, old_rows] = version_of(weights);
+  if (old_rows || array->scale != 1) {
+    lock.unlock();
+    array = old_rows ? old_rows->restore(*array) : array->times(array->scale);
+    lock.lock();
+  }
+  Version* held = find(weights);
+  return (held ? *held = {id, std::move(array)} : add({id, std::move(array)})).array;
 }
 
-Snapshot::Rows Snapshot::rows(Weights& weights) {
+Snapshot::Rows Snapshot::rows(Weights& weights, size_t width) {
   std::shared_lock reading(weights.elements_);
-  std::lock_guard lock(history().mutex);
-  const std::shared_ptr<Array>* held = find(weights);
-  return {std::move(reading), held ? *held : weights.current_};
+  std::unique_lock lock(timeline().mutex);
+  auto [id, array, old_rows] = version_of(weights);
+  lock.unlock();
+  if (old_rows && !old_rows->has_width(width)) return {{}, old_rows->restore(*array)};
+  return {std::move(reading), std::move(array), std::move(old_rows)};
 }
 
-uint64_t steps_taken() { return history().steps; }
-
-TableVersions::TableVersions() { ++history().table_versions; }
-TableVersions::~TableVersions() { --history().table_versions; }
+uint64_t steps_taken() { return timeline().steps; }
+uint64_t last_own_step() { return own_step; }
 
 Step::Step(std::vector<Target> targets, bool hogwild)
     : targets_(std::move(targets)), holds_(targets_.size()) {
   if (!hogwild) lock_in_order();
-  {
-    std::lock_guard lock(history().mutex);
-    const uint64_t newest = history().open.empty() ? 0 : history().open.back()->number_;
-    for (size_t index = 0; index < targets_.size(); ++index) {
-      Target& target = targets_[index];
-      const Weights& weights = *target.weights;
-      const bool isolated = !hogwild && !weights.current_->shared_with_forks;
-      holds_[index].is_read = isolated && weights.current_.use_count() > 1;
-      target.before = weights.current_;
-      holds_[index].versioned = isolated && (target.extent != Extent::rows || weights.used_whole_ ||
-                                             history().table_versions > 0);
-      // Another thread may start to read at any moment, and must not have to wait.
-      const bool watched =
-          holds_[index].is_read || newest > weights.served_ || weights.many_threads_;
-      if (holds_[index].versioned && (watched || target.after)) in_place_ = false;
-    }
-  }
+  choose_places(hogwild);
   for (Hold& hold : holds_) {
-    if (hold.versioned && !in_place_) hold.elements.unlock();
+    if (hold.versioned && !hold.by_rows && !in_place_) hold.elements.unlock();
   }
   for (size_t index = 0; index < targets_.size(); ++index) {
     Target& target = targets_[index];
+    Hold& hold = holds_[index];
     if (target.after) continue;
-    if (holds_[index].versioned ? in_place_ : !holds_[index].is_read) {
+    if (hold.by_rows) save_old_rows(target, hold);
+    if (!hold.versioned || hold.by_rows || in_place_) {
       target.after = target.before;
     } else if (target.extent == Extent::rows) {
       target.after = target.before->copy();
@@ -156,6 +153,43 @@ Step::Step(std::vector<Target> targets, bool hogwild)
       target.after = std::make_shared<Array>(target.before->type, target.before->device);
     }
   }
+}
+
+// Decides which targets change by rows, and whether the others can change in place.
+void Step::choose_places(bool hogwild) {
+  std::lock_guard lock(timeline().mutex);
+  const uint64_t newest = timeline().open.empty() ? 0 : timeline().open.back()->number_;
+  for (size_t index = 0; index < targets_.size(); ++index) {
+    Target& target = targets_[index];
+    Hold& hold = holds_[index];
+    Weights& weights = *target.weights;
+    const bool is_read = weights.current_.use_count() > 1;  // As a whole, by a graph or by NumPy.
+    target.before = weights.current_;
+    weights.last_step_ = timeline().steps + 1;
+    hold.versioned = !hogwild && !weights.current_->shared_with_forks;
+    if (!hold.versioned) continue;
+    hold.by_rows = target.extent == Extent::rows && !is_read;
+    std::erase_if(weights.old_rows_, [](const auto& old) { return old.expired(); });
+    for (const auto& each : weights.old_rows_) {
+      if (auto old = each.lock()) {
+        hold.by_rows &= target.rows.empty() || old->has_width(target.width);
+        hold.old_rows.push_back(std::move(old));
+      }
+    }
+    // Another thread may start to read at any moment, and must not have to wait.
+    const bool is_needed = is_read || !hold.old_rows.empty() || weights.many_threads_;
+    if (newest > weights.served_ || target.after || (is_needed && !hold.by_rows)) in_place_ = false;
+  }
+}
+
+void Step::save_old_rows(const Target& target, Hold& hold) const {
+  // An older version has every row that a newer one has.
+  for (auto old = hold.old_rows.rbegin(); old != hold.old_rows.rend(); ++old) {
+    if (!(*old)->save(*target.before, target.rows, target.width)) break;
+  }
+  if (in_place_) return;
+  hold.newest = std::make_shared<OldRows>(*target.before);
+  hold.newest->save(*target.before, target.rows, target.width);
 }
 
 void Step::lock_in_order() {
@@ -186,32 +220,41 @@ void Step::finish(size_t index) {
     target.after = target.before;
   }
   if (target.extent == Extent::replaced) target.weights->device_ = &target.after->device;
-  if (target.after == target.before) {
-    target.after->packed.clear();
-  } else if (!hold.versioned) {
-    std::lock_guard lock(history().mutex);
-    target.weights->current_ = target.after;
+  if (target.after == target.before) target.after->packed.clear();
+  if (hold.newest) {
+    std::lock_guard lock(timeline().mutex);
+    target.weights->unpublished_ = hold.newest;
   }
-  if (!hold.versioned && hold.elements) hold.elements.unlock();
+  if (hold.by_rows) hold.elements.unlock();
 }
 
 void Step::publish() {
-  if (!in_place_) {
-    std::lock_guard lock(history().mutex);
+  {
+    std::lock_guard lock(timeline().mutex);
+    own_step = ++timeline().steps;
     for (size_t index = 0; index < targets_.size(); ++index) {
-      if (!holds_[index].versioned) continue;
       Weights& weights = *targets_[index].weights;
-      const auto& open = history().open;
+      const Hold& hold = holds_[index];
+      weights.last_step_ = own_step;
+      if (in_place_ || !hold.versioned) continue;
+      const auto& open = timeline().open;
       for (auto at = open.rbegin(); at != open.rend() && (*at)->number_ > weights.served_; ++at) {
-        (*at)->hold(weights);
+        if ((*at)->find(weights)) continue;
+        (*at)->add({weights.id_, hold.by_rows ? nullptr : weights.current_, hold.newest});
       }
-      weights.served_ = history().snapshots;
+      weights.served_ = timeline().snapshots;
+      if (hold.by_rows) weights.old_rows_.push_back(hold.newest);
     }
-    for (size_t index = 0; index < targets_.size(); ++index) {
-      if (holds_[index].versioned) targets_[index].weights->current_ = targets_[index].after;
+    // Nothing fails from here on, so the new versions appear together.
+    for (size_t index = 0; index < targets_.size() && !in_place_; ++index) {
+      Weights& weights = *targets_[index].weights;
+      weights.unpublished_.reset();
+      if (!holds_[index].versioned || holds_[index].by_rows) continue;
+      for (const auto& old : holds_[index].old_rows) old->replaced_table = weights.current_;
+      weights.old_rows_.clear();
+      weights.current_ = targets_[index].after;
     }
   }
-  ++history().steps;
   targets_.clear();  // Before unlocking, or the next step would see these references and copy.
   holds_.clear();
 }

@@ -10,6 +10,7 @@
 #include "base/hash_index.h"
 #include "base/small_vector.h"
 #include "values/gradient_sum.h"
+#include "values/old_rows.h"
 
 namespace plait {
 
@@ -33,6 +34,8 @@ class Weights {
 
   // Where the newest version is.
   Device& device() const { return *device_; }
+  // Whether they may have changed since `steps_taken` gave this number.
+  bool changed_after(uint64_t steps) const { return last_step_ > steps; }
 
   const Type type;
   // False while the parameter is frozen. A graph reads this each time that it records a use.
@@ -52,13 +55,17 @@ class Weights {
   std::atomic<bool> used_whole_{false};
   std::atomic<uint64_t> first_thread_{0};
   std::atomic<bool> many_threads_{false};
-  // These two are guarded by the history's mutex.
+  std::atomic<uint64_t> last_step_{0};
+  // The rest is guarded by the timeline's mutex.
   std::shared_ptr<Array> current_;
   uint64_t served_;  // Snapshots up to this number already hold the version that they read.
+  std::vector<std::weak_ptr<OldRows>> old_rows_;  // The differences from `current_`, oldest first.
+  std::weak_ptr<OldRows> unpublished_;  // What a step has overwritten, until that step ends.
 };
 
-// All parameters as they were at its construction. It copies nothing: a step that would
-// overwrite what an open snapshot might read writes elsewhere, and leaves the old version here.
+// All parameters as they were at its construction. It copies nothing. A step that would overwrite
+// what an open snapshot might read leaves the old version here: the old buffer of weights that it
+// changes whole, and the old rows of a table.
 class Snapshot {
  public:
   Snapshot();
@@ -67,36 +74,45 @@ class Snapshot {
 
   std::shared_ptr<Array> whole(Weights& weights);
 
-  // A table that is read by rows alone is not versioned: this briefly holds off steps.
+  // A table, for as long as it takes to copy some of its rows. Steps wait meanwhile.
   struct Rows {
     std::shared_lock<std::shared_mutex> lock;
-    std::shared_ptr<const Array> array;  // The reader applies its scale.
+    std::shared_ptr<const Array> array;
+    std::shared_ptr<const OldRows> old;  // If there are any, they stand in for the array's.
+
+    // The reader applies this.
+    double scale() const { return old ? old->scale : array->scale; }
   };
-  Rows rows(Weights& weights);
+  Rows rows(Weights& weights, size_t width);
+
+  // What `steps_taken` gave when it opened.
+  uint64_t steps() const { return steps_; }
 
  private:
   friend class Step;
 
-  // These need the history's mutex.
-  std::shared_ptr<Array>* find(const Weights& weights);
-  std::shared_ptr<Array>& hold(const Weights& weights);
+  // One version of some weights: an array, or else the differences from one.
+  struct Version {
+    uint64_t weights_id;
+    std::shared_ptr<Array> array;
+    std::shared_ptr<OldRows> old_rows;
+  };
 
-  uint64_t number_;
+  // These need the timeline's mutex.
+  Version* find(const Weights& weights);
+  Version& add(Version version);
+  Version version_of(const Weights& weights);
+
+  uint64_t number_, steps_;
   std::list<Snapshot*>::iterator place_;
-  SmallVector<std::pair<uint64_t, std::shared_ptr<Array>>> held_;  // With their weights' ids.
+  SmallVector<Version> held_;
   HashIndex held_index_;
 };
 
 // How many steps have been taken on any weights. It rises before a step returns.
 uint64_t steps_taken();
-
-// While one of these exists, steps keep the old versions of tables for open snapshots too.
-class TableVersions {
- public:
-  TableVersions();
-  ~TableVersions();
-  TableVersions(const TableVersions&) = delete;
-};
+// What that gave just after the calling thread's latest step.
+uint64_t last_own_step();
 
 // Changes several parameters at once. Construction takes the locks and all the memory needed.
 class Step {
@@ -109,6 +125,9 @@ class Step {
     std::shared_ptr<Array> after;  // Given if replaced. The same as `before` if in place.
     // If given, and the step cannot be in place, the new weights go here and not to fresh memory.
     std::shared_ptr<Array> spare = nullptr;
+    // For the extent `rows`: the distinct numbers of those that change, and their size.
+    std::span<const int64_t> rows = {};
+    size_t width = 0;
     std::shared_ptr<Array> before = nullptr;
   };
 
@@ -122,9 +141,9 @@ class Step {
   template <class Write>
   void commit(Write write) {
     // Readers wait for tables, so those go first.
-    for (bool versioned : {false, true}) {
+    for (bool by_rows : {true, false}) {
       for (size_t index = 0; index < targets_.size(); ++index) {
-        if (holds_[index].versioned != versioned) continue;
+        if (holds_[index].by_rows != by_rows) continue;
         write(index, *targets_[index].before, *targets_[index].after);
         finish(index);
       }
@@ -137,10 +156,14 @@ class Step {
     std::unique_lock<std::mutex> writer;
     std::unique_lock<std::shared_mutex> elements;
     bool versioned = false;
-    bool is_read = false;  // Something else holds the current version.
+    bool by_rows = false;  // It changes in place, and snapshots get its old rows.
+    std::vector<std::shared_ptr<OldRows>> old_rows;  // Those that snapshots hold, oldest first.
+    std::shared_ptr<OldRows> newest;                 // For the snapshots that hold none yet.
   };
 
   void lock_in_order();
+  void choose_places(bool hogwild);
+  void save_old_rows(const Target& target, Hold& hold) const;
   void finish(size_t index);
   void publish();
 

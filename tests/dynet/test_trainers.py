@@ -83,10 +83,14 @@ def test_one_loss_may_use_two_versions_of_a_parameter(pc):
 def test_a_graph_that_is_never_renewed_keeps_only_so_many_old_weights(pc):
     w, trainer = pc.add_parameters((2048, 2048), 0), dy.SimpleSGDTrainer(pc)
     before = plait.memory.default_pool().stats().used
-    with pytest.warns(RuntimeWarning, match="call renew_cg"):
-        for _ in range(32):
-            (w * dy.ones(2048))[0].backward()
-            trainer.update()
+    losses = []
+    for _ in range(32):
+        losses.append((w * dy.ones(2048))[0])
+        losses[-1].backward()
+        trainer.update()
+    losses[2].backward()
+    with pytest.raises(RuntimeError, match="call renew_cg"):
+        losses[-2].backward()
     assert plait.memory.default_pool().stats().used - before < 300 << 20
     assert w.as_array()[0, 0] == pytest.approx(-32 * 0.1 * 5 / 2048**0.5, rel=1e-4)
 

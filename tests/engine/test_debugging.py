@@ -1,5 +1,4 @@
 import inspect
-import warnings
 
 import numpy as np
 import pytest
@@ -80,58 +79,6 @@ def test_a_sound_model_with_masks_passes_and_has_the_same_gradients():
     plain, checked = gradients(), gradients(check_finite=True)
     for parameter in model.parameters():
         assert np.allclose(checked[parameter], plain[parameter], atol=1e-5)
-
-
-def warnings_of(function, **options):
-    weights = plait.Parameter([1.0, 2.0])
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for _ in range(3):
-            with plait.Graph(**options):
-                function(weights * 2)
-    return caught
-
-
-@pytest.mark.parametrize(
-    "function",
-    [
-        lambda x: np.tanh(x),
-        lambda x: np.maximum(0, x),
-        lambda x: np.concatenate([plait.ones(2), x]),
-        lambda x: np.linalg.norm(x),
-        lambda x: np.std(x),
-        lambda x: np.exp(plait.Parameter([1.0])),
-    ],
-)
-def test_a_cut_gradient_warns_once_at_its_line(function):
-    assert not warnings_of(function, train=False) and not warnings_of(function, grad=False)
-    (warning,) = warnings_of(function)
-    assert "no gradient flows" in str(warning.message)
-    assert (warning.filename, warning.lineno) == (__file__, function.__code__.co_firstlineno)
-
-
-@pytest.mark.parametrize(
-    "function",
-    [
-        lambda x: np.tanh(x.numpy()),
-        lambda x: np.tanh(plait.stop_gradient(x)),
-        lambda x: np.tanh(plait.ones(2) * 2),
-        lambda x: np.asarray(x),
-        lambda x: (np.argmax(x), np.isfinite(x), np.allclose(x, 0), np.zeros_like(x)),
-        lambda x: (np.sum(x), np.ones(2) * x),
-    ],
-)
-def test_what_cuts_nothing_does_not_warn(function):
-    assert not warnings_of(function)
-
-
-@pytest.mark.parametrize(
-    "function", [np.all, np.any, np.cumsum, np.squeeze, np.std, np.var, np.exp]
-)
-def test_numpy_gives_its_own_types(function):
-    for array in np.float32([[1, 2]]), np.float32(2):
-        got, expected = function(plait.tensor(array)), function(np.asarray(array))
-        assert type(got) is type(expected) and np.array_equal(got, expected)
 
 
 @pytest.mark.parametrize(

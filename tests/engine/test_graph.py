@@ -34,7 +34,7 @@ def test_with_no_graph_an_operation_gives_a_constant_that_any_graph_can_use():
     assert constant.graph is None
     for _ in range(2):
         with plait.Graph():
-            assert plait.grad((constant * w).sum())[w].tolist() == [6]
+            assert plait.grad((constant * w).sum())[w].tolist() == [12]
 
 
 def test_an_exception_leaves_the_graph():

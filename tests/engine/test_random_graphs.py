@@ -16,8 +16,8 @@ WAYS = [
     {"batching": False},
     {"passes": False},
     {"reads": 0.2},
-    {"grad": False},
-    {"grad": False, "reads": 0.2},
+    {"grad": False, "train": True},
+    {"grad": False, "train": True, "reads": 0.2},
 ]
 
 

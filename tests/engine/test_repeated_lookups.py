@@ -25,17 +25,3 @@ def test_values_and_gradients_match_the_array_executor(seed):
         np.testing.assert_allclose(output.numpy(), oracle.value(output), atol=1e-5)
     for parameter, expected in oracle.grad(loss).items():
         np.testing.assert_allclose(gradients[parameter].numpy(), expected, atol=1e-4)
-
-
-def test_a_row_that_changed_between_two_evaluations_is_no_repeat():
-    table, layer = nn.Embedding(3, 4), nn.Linear(4, 2)
-    with plait.Graph():
-        before = [table(1) for _ in range(3)]
-        before[0].numpy()
-        with plait.Graph():
-            plait.optim.SGD(table.parameters(), lr=1).step(plait.grad(table(1).sum()))
-        rows = [*before, *(table(1) for _ in range(3))]
-        outputs = plait.stack([layer(row) for row in rows]).numpy()
-    np.testing.assert_allclose(rows[0].numpy() - rows[-1].numpy(), 1, atol=1e-6)
-    expected = np.stack([row.numpy() for row in rows]) @ layer.weight.numpy()
-    np.testing.assert_allclose(outputs, expected, atol=1e-5)

@@ -88,19 +88,6 @@ def test_printing_shows_the_layers_and_their_sizes():
     ]
 
 
-@pytest.mark.parametrize(
-    "expression",
-    [lambda w: w.T, lambda w: (w * 0.5)[0].reshape(1, 2), lambda w: plait.stack([w, w]) + 1],
-)
-def test_an_expression_of_parameters_warns_that_it_is_a_constant(expression):
-    model = Model()
-    with pytest.warns(UserWarning, match=r"Model\.mix was computed from parameters"):
-        model.mix = expression(model.tied)
-    model.heads["mix"] = expression(model.tied)
-    with pytest.warns(UserWarning, match=r"heads\.mix was computed from parameters"):
-        model.parameters()
-
-
 @pytest.mark.filterwarnings("error")
 def test_a_constant_that_is_meant_does_not_warn():
     model = Model()

@@ -60,10 +60,13 @@ def test_settings_keep_calls_apart():
         scale(1, by=[2])
 
 
-def test_without_backward_no_gradient_flows():
-    w = plait.Parameter([1.5])
+def test_without_backward_the_gradient_must_be_cut_by_hand():
+    w, rint = plait.Parameter([1.5]), plait.custom_op(np.rint)
     with plait.Graph():
-        assert plait.grad((plait.custom_op(np.rint)(w) * w).sum())[w].tolist() == [2]
+        with pytest.raises(RuntimeError, match=r"\[rint\].*backward.*stop_gradient"):
+            plait.grad((rint(w) * w).sum())
+        for rounded in rint(plait.stop_gradient(w)), plait.stop_gradient(rint(w)), rint([1.5]):
+            assert plait.grad((rounded * w).sum())[w].tolist() == [2]
 
 
 def test_changing_its_inputs_in_place_does_no_harm():

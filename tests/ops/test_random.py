@@ -20,8 +20,12 @@ def test_draws_depend_on_the_seed_and_on_nothing_else():
     first = draws(seed=1)
     assert len(np.unique(first, axis=0)) == len(first)
     assert not np.array_equal(draws(seed=2), first)
-    for options in [{}, {"batching": False}, {"read": True}, {"grad": False}]:
+    for options in [{}, {"batching": False}, {"read": True}, {"grad": False, "train": True}]:
         assert np.array_equal(draws(seed=1, **options), first)
+
+
+def test_a_graph_without_gradients_has_no_dropout_unless_it_is_asked_for():
+    assert (draws(grad=False)[1::2] == 1).all()
 
 
 def test_seed_fixes_weights_and_each_later_graph():

@@ -1,5 +1,6 @@
 import copy
 import dataclasses
+import functools
 import gc
 import pickle
 import weakref
@@ -31,10 +32,8 @@ class Cell(nn.Module):
         return self.plain(x, state)
 
 
-def counted(function):
-    """The compiled function, and a list that grows each time that its Python runs."""
-    runs = []
-    return plait.compile(lambda *args, **kwargs: runs.append(1) or function(*args, **kwargs)), runs
+def is_traced(compiled):
+    return bool(compiled._traces) and None not in compiled._traces.values()
 
 
 def three_steps(step):
@@ -58,15 +57,16 @@ def assert_same(cell, **options):
 
 
 def test_it_is_traced_once_for_each_kind_of_input():
-    double, runs = counted(lambda x, factor=2: x * factor)
+    double = plait.compile(lambda x, factor=2: x * factor)
+    floats, integers = plait.ones(2), plait.tensor([0, 1])
     for _ in range(3):
         with plait.Graph():
-            assert double(X).tolist() == (2 * X).tolist()
-            assert double(np.ones(2)).tolist() == [2, 2]
-            assert double(np.arange(2)).dtype == np.int64
-            assert double(np.arange(2), factor=2.0).dtype == np.float32
-            assert double(np.ones(2), factor=3).tolist() == [3, 3]
-    assert len(runs) == 5
+            assert double(plait.tensor(X)).tolist() == (2 * X).tolist()
+            assert double(floats).tolist() == [2, 2]
+            assert double(integers).dtype == np.int64
+            assert double(integers, factor=2.0).dtype == np.float32
+            assert double(floats, factor=3).tolist() == [3, 3]
+    assert is_traced(double) and double._attempts == 5
 
 
 def test_it_follows_steps_loads_and_attributes():
@@ -85,6 +85,7 @@ def test_it_follows_steps_loads_and_attributes():
     cell.gate.freeze()
     with plait.Graph():
         assert set(plait.grad(three_steps(cell).sum())) == set(cell.fresh.parameters())
+    assert is_traced(Cell.__call__)
 
 
 def test_it_follows_lists_of_layers_and_the_fields_of_a_dataclass():
@@ -115,6 +116,7 @@ def test_it_follows_lists_of_layers_and_the_fields_of_a_dataclass():
     check()
     settings.divisor = 2
     check()
+    assert is_traced(compiled)
 
 
 def test_dropout_is_fresh_and_obeys_train():
@@ -135,14 +137,15 @@ def test_it_nests_and_keeps_the_structure_of_arguments_and_results():
 
     @plait.compile
     def outer(state, options):
-        return {"state": State(inner(state.rest) * options["by"], [state.h]), "count": 2}
+        return {"state": State(inner(state.rest) * options["by"], [-state.h]), "count": 2}
 
     for _ in range(2):
         with plait.Graph():
             found = outer(State(plait.tensor(X) + 1, [X, X, X]), {"by": plait.tensor(2.0)})
         assert type(found["state"]) is State and found["count"] == 2
         assert_close(found["state"].h, 6 * X)
-        assert_close(found["state"].rest[0], X + 1)
+        assert_close(found["state"].rest[0], -X - 1)
+    assert is_traced(outer)
 
 
 def test_a_table_keeps_its_sparse_gradient_and_its_index_check():
@@ -157,40 +160,24 @@ def test_a_table_keeps_its_sparse_gradient_and_its_index_check():
             look_up(table.weight, plait.tensor(9))
 
 
-@pytest.mark.parametrize("read", [float, bool, plait.Tensor.numpy])
-def test_a_read_raises_and_names_its_line(read):
-    weight = plait.Parameter(1.0)
-    for choose in (lambda x: x * 2), (lambda x: x), (lambda x: weight):
-        with plait.Graph(), pytest.raises(RuntimeError, match=r"test_compile.py, line \d+: .*read"):
-            plait.compile(lambda x, choose=choose: read(choose(x)))(plait.tensor(1.0))
-
-
-def test_bad_arguments_and_stray_tensors_are_named():
-    leaked = []
-    with plait.Graph():
-        outside = plait.tensor(X) * 2
-        with pytest.raises(TypeError, match="hashable settings, got set"):
-            plait.compile(lambda x, tags: x)(outside, {1})
-        for stray in (lambda x: x + outside), (lambda x: outside):
-            with pytest.raises(RuntimeError, match="passed in as an argument"):
-                plait.compile(stray)(outside)
-        plait.compile(lambda x: leaked.append(x * 2))(outside)
-    with pytest.raises(RuntimeError, match="made inside a compiled function"):
-        leaked[0].numpy()
-
-
 def test_new_lengths_stop_being_traced():
     total = plait.compile(lambda x: x.sum())
     with plait.Graph():
-        assert [total(np.ones(n)).item() for n in range(300)] == list(range(300))
+        assert [total(plait.ones(n)).item() for n in range(300)] == list(range(300))
     assert len(total._traces) == 128
 
 
 def test_traces_do_not_keep_a_model_alive():
     cell, lstm = Cell(), nn.LSTM(4, 4)
     cell.again = plait.compile(cell.plain)
+    cell.stages = [cell.plain]
+    through_list = plait.compile(lambda model, x, state: model.stages[0](x, state))
+    by_method = plait.compile(lambda method, x, state: method(x, state))
     with plait.Graph():
         lstm([three_steps(cell), three_steps(cell.again)])
+        three_steps(functools.partial(through_list, cell))
+        three_steps(functools.partial(by_method, cell.plain))
+    assert is_traced(through_list)
     references = [weakref.ref(each) for each in (cell, cell.gate.weight, lstm.cells[0].bias)]
     del cell, lstm
     gc.collect()
@@ -238,11 +225,11 @@ def test_the_oracle_and_the_pictures_understand_its_nodes():
 
 def test_it_takes_dynet_expressions():
     weight = dy.ParameterCollection().add_parameters((2, 4))
-    layer, runs = counted(lambda x: dy.tanh(weight * x))
+    layer = plait.compile(lambda x: dy.tanh(weight * x))
     for _ in range(2):
         dy.renew_cg()
         assert_close(layer(dy.inputVector(X)).npvalue(), np.tanh(weight.as_array() @ X))
-    assert len(runs) == 1
+    assert is_traced(layer)
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])

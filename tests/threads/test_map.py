@@ -259,7 +259,7 @@ def test_gradients_over_several_batches_name_the_fix_and_it_works():
     weight = plait.Parameter(1.0)
     losses = plait.map(lambda _: weight * 1.0, range(5), batch=2, grad=True)
     for combine in (plait.add_n, lambda outputs: plait.vjp(outputs, [1.0] * 5)):
-        with pytest.raises(RuntimeError, match=r"every 2 examples, so pass batch=len") as caught:
+        with pytest.raises(RuntimeError, match=r"every 2 examples.*inside `with") as caught:
             combine(losses)
         assert "constant" not in str(caught.value)
     parts = [plait.grad(plait.add_n(losses[at : at + 2])) for at in (0, 2, 4)]

@@ -8,15 +8,21 @@ Arguments::Arguments(nb::handle positional, PyObject* keywords) {
 }
 
 void Arguments::add_tensor(PyObject* object, const Handle& handle) {
+  // A function can tell whether it has got one tensor twice. Finding out takes quadratic time.
+  constexpr size_t most_tensors = 256;
+  usable_ &= tensors.size() < most_tensors;
+  size_t first = 0;
+  while (usable_ && first < tensors.size() && tensors[first].ptr() != object) ++first;
   tensors.push_back(nb::borrow(object));
   if (std::holds_alternative<Handle::Parameter>(handle.target)) {
     return words_.push_back(reinterpret_cast<uintptr_t>(object));
   }
   const Type& type = handle.type();
-  words_.push_back(type.shape.rank() << 2 | size_t(type.dtype));
+  words_.push_back(first << 8 | type.shape.rank() << 2 | size_t(type.dtype));
   for (int64_t length : type.shape) words_.push_back(uint64_t(length));
   if (const Handle::InGraph* own = handle.in_graph()) {
     several_graphs |= place && place->graph != own->graph;
+    has_view |= own->view != 0;
     place = own;
   }
 }
@@ -44,10 +50,10 @@ void Arguments::add(PyObject* value, size_t depth) {
   } else if (type == &PyFloat_Type) {
     words_.push_back(std::bit_cast<uint64_t>(PyFloat_AS_DOUBLE(value)));
   } else if (type->tp_hash == PyBaseObject_Type.tp_hash || value == Py_None ||
-             (type->tp_hash == PyObject_HashNotImplemented && type->tp_weaklistoffset != 0 &&
-              nb::hasattr(value, "__dict__") && !nb::hasattr(value, "__len__"))) {
+             !PyType_HasFeature(type, Py_TPFLAGS_IMMUTABLETYPE)) {
     words_.push_back(reinterpret_cast<uintptr_t>(value));
   } else {
+    // One of Python's or NumPy's own values, such as a string.
     usable_ &= type->tp_hash != PyObject_HashNotImplemented;
     settings_.push_back(nb::borrow(value));
   }

@@ -21,7 +21,7 @@ class Arguments {
   SmallVector<nb::object> tensors;
   // One of them that is in a graph, if any is.
   const Handle::InGraph* place = nullptr;
-  bool several_graphs = false;
+  bool several_graphs = false, has_view = false;
 
  private:
   void add(PyObject* value, size_t depth);

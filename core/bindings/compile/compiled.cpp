@@ -1,9 +1,11 @@
 #include "bindings/compile/compiled.h"
 
+#include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/vector.h>
 
 #include "base/error.h"
 #include "bindings/compile/arguments.h"
+#include "bindings/compile/guard.h"
 #include "bindings/random.h"
 #include "bindings/recording.h"
 #include "graph/trace.h"
@@ -12,22 +14,62 @@
 namespace plait {
 namespace {
 
+thread_local uint64_t reads = 0;
+
+struct SharedElements : Error {
+  using Error::Error;
+};
+
+// Which of a program's nodes use an argument that is a view is told by the elements that they read.
+class ViewArguments {
+ public:
+  // Throws if a view shares elements with another argument.
+  ViewArguments(Graph& graph, const Arguments& arguments) : graph_(graph) {
+    if (!arguments.has_view || !graph.tape().with_gradients) return;
+    for (nb::handle tensor : arguments.tensors) {
+      const Handle& handle = Handle::of(tensor);
+      if (std::holds_alternative<Handle::Parameter>(handle.target)) continue;
+      const Views::Tensor next{handle.operand_in(graph, false), handle.view()};
+      for (const Views::Tensor& other : tensors_) {
+        if (other.view == next.view || !Views::overlap(other.ref, next.ref)) continue;
+        throw SharedElements(Fault::value, "expected arguments that share no elements");
+      }
+      tensors_.push_back(next);
+    }
+  }
+
+  void replace_with(Views::Tensor tensor) { tensors_.assign(1, tensor); }
+  // The program has just recorded the nodes from `first` on.
+  void note(NodeId first) const {
+    for (const auto& [ref, view] : tensors_) {
+      if (view)
+        graph_.views.note({view, Views::any_slot, ref, {first, NodeId(graph_.tape().size())}});
+    }
+  }
+
+ private:
+  Graph& graph_;
+  SmallVector<Views::Tensor, 8> tensors_;
+};
+
 // A program, and how its inputs and outputs meet Python's objects.
 class Traced {
  public:
   // `arguments` are the tensors that the function was traced with, and `keys` the placeholders of
   // its random draws. `assemble` makes its result from a list of the outputs. If it is None the
-  // result is the one output, and if it is `tuple` the call is spared.
+  // result is the one output, and if it is `tuple` the call is spared. Only plait's own
+  // functions have no guard.
   Traced(Graph& graph, const std::vector<nb::object>& arguments,
          const std::vector<nb::object>& keys, const std::vector<nb::object>& outputs,
-         nb::object assemble)
-      : assemble_(std::move(assemble)), key_count_(keys.size()) {
+         nb::object assemble, std::shared_ptr<const Guard> guard)
+      : guard_(std::move(guard)), assemble_(std::move(assemble)), key_count_(keys.size()) {
     const Graph::Use use(graph);
     std::vector<Ref> refs;
     for (nb::handle output : outputs) {
       refs.push_back(graph.find(*Handle::of(output).in_graph()));
       output_classes_.push_back(nb::borrow(output.type()));
     }
+    if (guard_) refuse_aliases(graph.tape(), outputs, refs);
     program_.emplace(graph.tape(), refs);
     for (NodeId leaf : program_->inputs())
       inputs_.push_back(input_for(graph, leaf, arguments, keys));
@@ -35,17 +77,24 @@ class Traced {
 
   // Records it in `owner`, and gives the function's result.
   nb::object call(const nb::object& owner, Graph& graph, const Arguments& arguments) const {
-    SmallVector<int64_t> keys(key_count_);
-    for (int64_t& key : keys) key = draw_key_in(owner);
+    // Draws come from the current graph, which need not be that of the arguments.
+    if (key_count_ > 0 && guard_ && !owner.is(this_threads(current_graph_variable()))) {
+      fail(Fault::state, "expected the current graph");
+    }
     const Timed timed(Timed::recording);
     const size_t count = output_classes_.size();
     nb::object outputs =
         assemble_.is_none() ? nb::object() : checked(PyTuple_New(Py_ssize_t(count)));
     {
       const Graph::Use use(graph);
+      const ViewArguments views(graph, arguments);
+      SmallVector<int64_t> keys(key_count_);
+      for (int64_t& key : keys) key = draw_key_in(owner);
       const LocalBuffer<Ref> values(program_->value_count());
       bind_inputs(graph, arguments, keys, values.data());
+      const auto first = NodeId(graph.tape().size());
       program_->record(graph.tape(), values.data());
+      views.note(first);
       for (size_t at = 0; at < count; ++at) {
         nb::object output =
             wrap(owner, graph, program_->output(graph.tape(), values.data(), at), at);
@@ -77,6 +126,7 @@ class Traced {
     {
       const Graph::Use use(graph);
       Tape& tape = graph.tape();
+      ViewArguments views(graph, arguments);
       const LocalBuffer<Ref> buffer(program_->value_count());
       Ref* values = buffer.data();
       bind_inputs(graph, arguments, {}, values);
@@ -91,7 +141,9 @@ class Traced {
           moves.emplace_back(k, input.index - first);
       }
       for (bool steady = true; steady;) {
+        const auto first_node = NodeId(tape.size());
         program_->record(tape, values);
+        views.note(first_node);
         for (size_t k = 0; k < state_size; ++k) {
           const Ref ref = program_->output(tape, values, k);
           steady &= ref.type == moving[1 + k].type;
@@ -102,6 +154,7 @@ class Traced {
         const Handle::InGraph* place = next ? next->in_graph() : nullptr;
         steady = steady && place && place->graph == &graph && place->ref.type == moving[0].type;
         if (steady) moving[0] = graph.find(*place);
+        if (steady) views.replace_with({moving[0], place->view});
         for (const auto& [to, from] : moves) values[to] = moving[from];
       }
       for (size_t k = 0; k < state_size; ++k) {
@@ -111,23 +164,23 @@ class Traced {
     return assembled(std::move(state));
   }
 
-  // The trace holds only while this list or dict keeps the items that it has now.
-  void guard(nb::object container) { guards_.emplace_back(container, items_of(container)); }
-
-  bool is_current() const {
-    return std::ranges::all_of(guards_, [](const auto& guard) {
-      const nb::tuple now = items_of(guard.first);
-      return now.size() == guard.second.size() &&
-             std::equal(now.begin(), now.end(), guard.second.begin(),
-                        [](nb::handle a, nb::handle b) { return a.is(b); });
-    });
+  bool serves(const Arguments& arguments) const {
+    if (!guard_) return true;
+    const auto is_known = [&](nb::handle tensor) { return guard_->has_tensor(tensor); };
+    return guard_->holds() && std::ranges::none_of(arguments.tensors, is_known);
   }
 
  private:
-  static nb::tuple items_of(nb::handle container) {
-    const nb::object items = PyDict_Check(container.ptr()) ? checked(PyDict_Values(container.ptr()))
-                                                           : nb::borrow(container);
-    return nb::tuple(items);
+  // A call's outputs are tensors of their own, so `wrt` could not tell them from their sources.
+  static void refuse_aliases(const Tape& tape, const std::vector<nb::object>& outputs,
+                             std::span<const Ref> refs) {
+    for (size_t at = 0; at < refs.size(); ++at) {
+      const Node& node = tape[refs[at].node];
+      const auto overlaps = [&](const Ref& other) { return Views::overlap(other, refs[at]); };
+      const bool has_other_uses = node.uses > 0 || std::ranges::count_if(refs, overlaps) > 1;
+      if (node.signature && !(Handle::of(outputs[at]).view() && has_other_uses)) continue;
+      fail(Fault::value, "it returns an argument, or a view of a tensor that has other uses");
+    }
   }
 
   struct Input {
@@ -195,7 +248,7 @@ class Traced {
   std::optional<Program> program_;
   std::vector<Input> inputs_;
   std::vector<nb::object> output_classes_;
-  std::vector<std::pair<nb::object, nb::tuple>> guards_;
+  std::shared_ptr<const Guard> guard_;
   nb::object assemble_;
   size_t key_count_;
 };
@@ -206,6 +259,7 @@ struct TraceCache {
   Arguments::RecentKeys recent_keys;
   // A frontend's own graph, if it has one: where a call on parameters alone is recorded.
   nb::object own_graph;
+  std::atomic<uint64_t> calls{0};
 };
 
 // Where a call is to be recorded, and its trace if there is one yet.
@@ -223,31 +277,43 @@ struct Lookup {
       const nb::ft_object_guard guard(self);
       key = arguments.key(trains, cache.recent_keys);
     }
+    has_unusual_argument = !key;
     if (!key) return;
+    cache.calls.store(cache.calls.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
     found = nb::steal(PyObject_GetItem(cache.traces.ptr(), key.ptr()));
     if (!found) PyErr_Clear();
-    if (found && !traced()->is_current()) found.reset();
+    if (found.is_none()) key.reset();  // Such calls run as plain Python.
+    if (found && !(key && traced()->serves(arguments))) found.reset();
   }
 
   const Traced* traced() const { return found ? nb::inst_ptr<Traced>(found) : nullptr; }
 
   nb::object owner, key, found;
   Graph* graph = nullptr;
+  bool has_unusual_argument = false;
 };
 
 nb::object call(nb::handle self, nb::handle positional, nb::handle keywords,
-                const Arguments& arguments, const Lookup& lookup) {
-  nb::handle key = lookup.key ? nb::handle(lookup.key) : nb::handle(Py_None);
-  if (const Traced* traced = lookup.traced()) {
-    try {
-      return traced->call(lookup.owner, *lookup.graph, arguments);
-    } catch (const Error&) {
-      key = Py_None;  // The function itself will raise it, from the line at fault.
-    }
+                const Arguments& arguments, const Lookup& lookup, bool may_convert = true) {
+  const Traced* traced = lookup.traced();
+  try {
+    if (traced) return traced->call(lookup.owner, *lookup.graph, arguments);
+  } catch (const Error&) {
+    // The function itself will raise it, from the line at fault.
   }
-  return call_python_with(self.attr("_miss"), key,
-                          lookup.owner ? nb::handle(lookup.owner) : nb::handle(Py_None), positional,
-                          keywords ? nb::borrow(keywords) : nb::dict());
+  const nb::object named = keywords ? nb::borrow(keywords) : nb::dict();
+  if (lookup.key && !traced) {
+    return call_python_with(self.attr("_miss"), lookup.key, lookup.owner, positional, named);
+  }
+  const bool converts = lookup.has_unusual_argument && may_convert;
+  return call_python_with(self.attr(converts ? "_convert" : "_run_plain"), positional, named);
+}
+
+// A call in which other arguments stand in for the given ones, unless it runs as Python.
+nb::object call_as(nb::handle self, nb::tuple stand_ins, nb::dict named_stand_ins,
+                   nb::tuple positional, nb::dict keywords) {
+  const Arguments arguments(stand_ins, named_stand_ins.ptr());
+  return call(self, positional, keywords, arguments, Lookup(self, arguments), false);
 }
 
 // Calls function(*leading, x, state) for each x, and gives (each state's first tensor, the last
@@ -270,8 +336,12 @@ nb::tuple scan(nb::handle self, nb::iterable given, nb::object state, nb::args l
                                          : is_data(state));
     if (const Traced* traced = lookup.traced();
         traced && all_data && traced->can_loop(state, state_size)) {
-      state = traced->loop(lookup.owner, *lookup.graph, arguments, inputs, at, firsts);
-      continue;
+      try {
+        state = traced->loop(lookup.owner, *lookup.graph, arguments, inputs, at, firsts);
+        continue;
+      } catch (const SharedElements&) {
+        // This step runs as plain Python.
+      }
     }
     state = call(self, positional, nb::handle(), arguments, lookup);
     firsts.append(PyTuple_Check(state.ptr()) ? nb::object(state[0]) : state);
@@ -299,28 +369,31 @@ nb::object placeholder(nb::handle tensor_class, nb::object owner, const std::vec
 
 }  // namespace
 
-void before_read() {
+void before_read(bool may_change) {
+  ++reads;
+  if (!may_change) return;
   const nb::object graph = this_threads(current_graph_variable());
-  if (graph && nb::cast<Graph&>(graph).is_trace) call_python(graph.attr("_refuse_read"), {});
+  if (graph && nb::cast<Graph&>(graph).is_trace) fail(Fault::state, "it reads a value");
 }
 
 void bind_compiled(nb::module_& module) {
   using Objects = const std::vector<nb::object>&;
+  nb::class_<Guard>(module, "Guard")
+      .def(nb::init<nb::iterable, Objects>())
+      .def("holds", &Guard::holds);
   nb::class_<Traced>(module, "Traced")
-      .def(nb::init<Graph&, Objects, Objects, Objects, nb::object>(), nb::arg(), nb::arg(),
-           nb::arg(), nb::arg(), nb::arg().none())
-      .def("guard", &Traced::guard)
-      .def("call", [](const Traced& self, nb::object owner, nb::tuple positional,
-                      nb::dict keywords) {
-        return self.call(owner, nb::cast<Graph&>(owner), Arguments(positional, keywords.ptr()));
-      });
+      .def(nb::init<Graph&, Objects, Objects, Objects, nb::object, std::shared_ptr<const Guard>>(),
+           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none());
+  module.def("count_reads", [] { return reads; });
   static PyType_Slot slots[] = {{Py_tp_call, reinterpret_cast<void*>(call_slot)},
                                 {Py_tp_descr_get, reinterpret_cast<void*>(bind_as_method)},
                                 {}};
   nb::class_<TraceCache>(module, "TraceCache", nb::type_slots(slots))
       .def(nb::init<>())
       .def_ro("_traces", &TraceCache::traces)
+      .def_prop_ro("_calls", [](const TraceCache& self) { return self.calls.load(); })
       .def_rw("_own_graph", &TraceCache::own_graph)
+      .def("_call_as", call_as)
       .def("_scan", scan, nb::arg("inputs"), nb::arg("state").none(), nb::arg("leading"));
   module.def("placeholder", placeholder);
   module.def("mark_as_trace", [](Graph& graph) {

@@ -6,9 +6,9 @@
 
 namespace plait {
 
-// Throws if the calling thread is tracing, when a value that is read would be frozen into the
-// trace.
-void before_read();
+// Counts a read by the calling thread. If it is tracing and the value `may_change`, this throws,
+// since that value would be frozen into the trace.
+void before_read(bool may_change);
 
 void bind_compiled(nb::module_& module);
 

@@ -78,12 +78,7 @@ void remember_loss(Graph& graph, const Graph::Place& place, bool full) {
 
 void release_weights(const Frontend& frontend) {
   const nb::object owner = frontend.existing_graph();
-  if (!owner || nb::cast<Graph&>(owner).release_weights(true)) return;
-  constexpr char message[] =
-      "[dynet] the weights have changed so often in one graph that it keeps no more of their "
-      "versions, and backward through earlier expressions may meet newer weights; call renew_cg() "
-      "for each step";
-  if (PyErr_WarnEx(PyExc_RuntimeWarning, message, 1) < 0) throw nb::python_error();
+  if (owner) nb::cast<Graph&>(owner).release_weights(true);
 }
 
 void bind_dynet_graphs(nb::module_& module) {

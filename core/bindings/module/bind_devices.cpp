@@ -29,9 +29,8 @@ void move_parameters(const std::vector<nb::object>& parameters, size_t device) t
 }
 
 nb::object move_constant(nb::handle constant, size_t device) try {
-  const auto& array = Handle::of(constant).constant();
-  const auto moved = on_device(array, device_numbered(device));
-  moved->from_parameters = array->from_parameters;
+  const Handle::Constant& array = Handle::of(constant).constant();
+  const Handle::Constant moved(on_device(array, device_numbered(device)), array.history);
   return Handle::make(Py_TYPE(constant.ptr()), moved);
 } catch (const Error& error) {
   throw error.in("to");
@@ -42,10 +41,7 @@ nb::object move_constant(nb::handle constant, size_t device) try {
 nb::object export_from_card(nb::handle tensor) try {
   const Handle& handle = Handle::of(tensor);
   const Handle::InGraph* place = handle.in_graph();
-  const auto* weights = std::get_if<Handle::Parameter>(&handle.target);
-  const std::shared_ptr<Array> value = place     ? place->graph->read(*place, false)
-                                       : weights ? (*weights)->current()
-                                                 : handle.constant();
+  const std::shared_ptr<Array> value = place ? place->graph->read(*place, false) : handle.stored();
   Device& device = value->device;
   const Type& type = value->type;
   const auto pool = std::make_shared<Pool>(

@@ -59,14 +59,29 @@ nb::tuple backward(nb::handle tensor_class, const std::string& name, nb::list ou
     return graph.find(place);
   };
   GradientRequest request{.parameters = parameters};
+  std::vector<Views::Id> seed_views, target_views;
   for (size_t at = 0; at < outputs.size(); ++at) {
     request.seeds.push_back(seed_of(find(outputs[at]), cotangents[at]));
+    if (targets.size() > 0) seed_views.push_back(Handle::of(outputs[at]).view());
   }
   for (nb::handle target : targets) {
-    const auto* constant = std::get_if<Handle::Constant>(&Handle::of(target).target);
-    request.targets.push_back(constant ? graph.tape().constant(*constant) : find(target));
+    const Handle& handle = Handle::of(target);
+    const History* history = handle.history();
+    if (history && history->follows_parameter()) {
+      fail(Fault::value,
+           "expected no view of a parameter in wrt; ask for the parameter's gradient");
+    }
+    const size_t length = graph.tape().size();
+    request.targets.push_back(handle.in_graph() ? find(target) : handle.operand_in(graph, false));
+    if (!history && graph.tape().size() > length && handle.constant()->used_outside_graphs) {
+      graph.evaluator().truncate(NodeId(length));
+      fail(Fault::value,
+           "expected the constants in wrt to be used in the graph, got one that was used only "
+           "outside it; move that work, such as a slice, inside the graph");
+    }
+    target_views.push_back(handle.view());
   }
-  const GradientResult result = graph.backward(std::move(request));
+  const GradientResult result = graph.backward(std::move(request), seed_views, target_views);
   nb::list of_parameters, of_targets;
   for (const Gradient& gradient : result.parameters) {
     of_parameters.append(
@@ -78,6 +93,33 @@ nb::tuple backward(nb::handle tensor_class, const std::string& name, nb::list ou
   return nb::make_tuple(of_parameters, of_targets);
 } catch (const Error& error) {
   throw error.in(name);
+}
+
+// Whether the tensors are computed from a float constant that entered the graph from `first` on.
+bool uses_constant_from(Graph& graph, NodeId first, nb::iterable tensors) {
+  const Graph::Use use(graph);
+  std::vector<NodeId> roots;
+  for (nb::handle tensor : tensors) roots.push_back(graph.find(recorded(tensor, "a tensor")).node);
+  return graph.evaluator().uses_constant_from(first, roots);
+}
+
+// Opens the graph's snapshot if need be. Null if it can no longer use any weights.
+std::shared_ptr<Snapshot> snapshot_of(Graph& graph) {
+  if (graph.closed()) return nullptr;
+  const Graph::Use use(graph);
+  return graph.tape().weights_ended() ? nullptr : graph.tape().snapshot();
+}
+
+void share_weights(Graph& graph, Graph& other) {
+  std::shared_ptr<Snapshot> snapshot = snapshot_of(other);
+  const Graph::Use use(graph);
+  graph.tape().share_snapshot(std::move(snapshot));
+}
+
+// Gives the number of steps that had been taken before the version that it holds, or None.
+nb::object hold_weights(Graph& graph) {
+  const std::shared_ptr<Snapshot> snapshot = snapshot_of(graph);
+  return snapshot ? nb::object(nb::int_(snapshot->steps())) : nb::none();
 }
 
 nb::object tensor_at(nb::handle tensor_class, nb::object owner, NodeId node) {
@@ -135,6 +177,14 @@ void bind_graph(nb::module_& module) {
       .def("_evaluate", &Graph::evaluate)
       .def("_check_finite", &Graph::check_finite, "origin"_a)
       .def("_release_weights", [](Graph& self) { self.release_weights(false); })
+      .def("_hold_weights", hold_weights)
+      .def("_share_weights_of", share_weights)
+      .def("_uses_constant_from", uses_constant_from)
+      .def("_length",
+           [](Graph& self) {
+             const Graph::Use use(self);
+             return self.tape().size();
+           })
       .def("_checkpoint", &Graph::checkpoint)
       .def("_truncate", &Graph::truncate, "length"_a)
       .def("_draw_key", draw_key_in)

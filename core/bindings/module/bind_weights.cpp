@@ -16,7 +16,8 @@ namespace {
 using namespace nb::literals;
 
 std::shared_ptr<Array> constant_or_null(nb::handle object) {
-  return object.is_none() ? nullptr : Handle::of(object).constant();
+  if (object.is_none()) return nullptr;
+  return Handle::of(object).constant();
 }
 
 std::vector<std::shared_ptr<Weights>> weights_of(const std::vector<nb::object>& parameters) {
@@ -198,8 +199,11 @@ void bind_weights(nb::module_& module) {
       .def_rw("eps_inside", &Coefficients::eps_inside)
       .def_rw("eps_outside", &Coefficients::eps_outside);
   module.def("update", update, "rule"_a, "coefficients"_a, "entries"_a, "hogwild"_a);
-  nb::class_<TableVersions>(module, "TableVersions").def(nb::init<>());
   module.def("steps_taken", steps_taken);
+  module.def("last_own_step", last_own_step);
+  module.def("changed_after", [](nb::handle parameter, uint64_t steps) {
+    return Handle::of(parameter).parameter()->changed_after(steps);
+  });
   module.def("assign", assign);
   module.def("adopt", adopt);
   module.def("empty", empty);
@@ -210,10 +214,6 @@ void bind_weights(nb::module_& module) {
   module.def("set_requires_grad", [](nb::handle parameter, bool value) {
     Weights& weights = *Handle::of(parameter).parameter();
     weights.requires_grad = value && weights.type.storage == Storage::plain;
-  });
-  module.def("is_from_parameters", [](nb::handle tensor) {
-    const auto* constant = std::get_if<Handle::Constant>(&Handle::of(tensor).target);
-    return constant && (*constant)->from_parameters;
   });
   module.def("from_int8", from_int8);
   module.def("read_int8", read_int8);

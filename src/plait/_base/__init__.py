@@ -14,6 +14,7 @@ from plait._base._arrays import (
 from plait._base._checks import axis_number, real_number, whole_number
 from plait._base._devices import CPU, device_name, device_number
 from plait._base._drawing import to_dot, to_svg
+from plait._base._frames import calling_frames, calling_line, describe_line
 from plait._base._int8 import Int8Matrix
 from plait._base._locks import Call, Lock, between_commits, commit, entered_safely
 from plait._base._machine import get_num_threads, instruction_set, set_num_threads
@@ -37,9 +38,12 @@ __all__ = [
     "as_array",
     "axis_number",
     "between_commits",
+    "calling_frames",
+    "calling_line",
     "check_size",
     "commit",
     "describe",
+    "describe_line",
     "device_name",
     "device_number",
     "dtype_number",

@@ -7,6 +7,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from plait import _core
+
 Array: TypeAlias = NDArray[Any]
 
 # By the core's number for them.
@@ -36,6 +38,8 @@ def check_size(owner: str, shape: tuple[int, ...]) -> None:
 
 def as_array(owner: str, data: Any, dtype: Any = None) -> Array:
     try:
+        if isinstance(data, _core.Handle):
+            data = data._read()  # Unlike a read by NumPy, this one is known to want only the value.
         dlpack_only = hasattr(data, "__dlpack__") and not hasattr(data, "__array__")
         array = np.from_dlpack(data) if dlpack_only else np.asarray(data)
     except ValueError as error:

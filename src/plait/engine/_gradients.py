@@ -10,6 +10,7 @@ import numpy as np
 from plait import _core
 from plait._base import Array, as_array, describe, real_number
 from plait.engine._graph import Graph
+from plait.engine._numpy_calls import refuse_if_cut
 from plait.engine._parameter import Parameter
 from plait.engine._tensor import Tensor, TensorLike, tensor
 
@@ -198,7 +199,6 @@ def grad(loss: Tensor, wrt: Iterable[Tensor] = ()) -> Gradients:
     Args:
         loss: It must have been computed in a graph.
         wrt: Other tensors of that graph, or constants that it uses, whose gradients are wanted too.
-            A reshape or a plain slice shares its elements with its source, and so their gradient.
     """
     return _backward("grad", [loss], [None], wrt)
 
@@ -241,8 +241,10 @@ def _backward(
 ) -> Gradients:
     targets = _targets(name, wrt) if type(wrt) is not tuple or wrt else []
     of_parameters, of_targets = _core.backward(Tensor, name, outputs, cotangents, targets)
+    if (graph := outputs[0]._graph)._numpy_reads:
+        refuse_if_cut(name, graph, outputs)
     entries = {found[0]: Entry(*found[1:]) for found in of_parameters}
-    gradients = from_entries(entries, [weakref.ref(outputs[0]._graph)])
+    gradients = from_entries(entries, [weakref.ref(graph)])
     if targets:
         gradients._of_tensors = dict(zip(targets, of_targets, strict=True))
     return gradients

@@ -1,10 +1,11 @@
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple, NoReturn, Protocol, get_args
 
 from plait import _core, memory
 from plait._base import CPU, device_number, entered_safely, to_dot, to_svg, whole_number
 from plait.engine import _debugging, _random
+from plait.engine._isolation import current_example
 from plait.memory.internal import pool_of
 
 Place = tuple[int, int]  # A node, and an offset into its elements.
@@ -48,7 +49,7 @@ class Graph(_core.Graph):
     lives as long as one of its tensors does, and sees one version of the weights throughout.
 
     Args:
-        train: Whether dropout is on.
+        train: Whether dropout is on. By default it is, unless `grad` is `False`.
         grad: `False` promises that no gradient will be asked for, so buffers can be reused.
         seed: Fixes this graph's random draws, whatever else the process does.
         device: Where it computes: `"cpu"`, `"cuda"` or `"cuda:N"`. The default is the pool's
@@ -67,11 +68,12 @@ class Graph(_core.Graph):
 
     _is_trace = False  # Of a function that is being compiled. Such a graph computes nothing.
     _dynet_state: Any = None  # What `plait.dynet` keeps for as long as this graph lasts.
+    _numpy_reads: Sequence[Any] = ()  # Of tensors that are being trained.
 
     def __init__(
         self,
         *,
-        train: bool = True,
+        train: bool | None = None,
         grad: bool = True,
         seed: int | None = None,
         device: str | None = None,
@@ -91,15 +93,19 @@ class Graph(_core.Graph):
             seed = whole_number("Graph", "a seed", seed)
         passes = passes and batching and not check_finite
         super().__init__(pool._native, bool(grad), bool(batching), bool(passes))
-        self.train, self._allows_gradients = bool(train), bool(grad)
+        self.train, self._allows_gradients = bool(grad if train is None else train), bool(grad)
         if check_finite:
             self._after_recording(_debugging.check_finite)
+        self._pool = pool
         self._precision = check_precision("Graph", precision)
         if precision == "bfloat16":
             self._use_bfloat16()
         self._stream = _random.graph_stream(seed)
-        if type(self) is Graph:  # The subclass that traces a function computes nothing.
-            _warn_if_in_a_batch()
+        if not self._is_trace and (example := current_example()):
+            if followed := example.graph_to_follow():
+                self._share_weights_of(followed)
+            if example.is_batched:
+                _warn_of_own_graph()
 
     @property
     def precision(self) -> Precision:
@@ -142,15 +148,13 @@ class Graph(_core.Graph):
         raise TypeError("[Graph] a graph cannot be copied or pickled; its tensors' values can")
 
 
-def _warn_if_in_a_batch() -> None:
-    example = _random.example_stream.get()
-    if example is not None and example[1:] == (_core.thread_number(), True):
-        warnings.warn(
-            "[Graph] a graph that is opened inside plait.map, imap or Batcher is not batched with "
-            "the other examples. Remove it, since they give the function a graph, and give an "
-            "inner map the outer one's settings; or ask for a batch of 1",
-            stacklevel=3,
-        )
+def _warn_of_own_graph() -> None:
+    warnings.warn(
+        "[Graph] a graph that is opened inside plait.map, imap or Batcher is not batched with "
+        "the other examples. Remove it, since they give the function a graph, and give an "
+        "inner map the outer one's settings; or ask for a batch of 1",
+        stacklevel=3,
+    )
 
 
 def check_precision(owner: str, precision: Precision) -> Precision:

@@ -18,7 +18,9 @@ _LISTS = (list, tuple, range)
 def _coerce(operation: str, value: Any) -> object:
     if type(value) in (float, int, bool):
         return value
-    if isinstance(value, np.floating | np.integer | np.bool_):
+    if isinstance(value, np.floating):
+        return np.float64(value)  # The core takes it as a float, and can tell that it is NumPy's.
+    if isinstance(value, np.integer | np.bool_):
         return value.item()
     return as_tensor(operation, value)
 

@@ -1,66 +1,151 @@
-"""What happens when one of NumPy's functions is given a tensor."""
+"""What happens when NumPy is given a tensor that is being trained.
 
-import warnings
-from collections.abc import Callable, Iterable
-from typing import Any
+Where plait has the same function, it runs that, and the gradient flows. Otherwise NumPy reads the
+tensor, and the graph notes it: a float that enters the graph later may have come from that read, so
+a loss that depends on one has no gradient that can be trusted.
+"""
+
+import inspect
+import itertools
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from plait import _core
-from plait.engine._debugging import calling_frames
-from plait.engine._graph import graph_for
+from plait._base import FLOAT32, Array, calling_frames, describe_line
+from plait.engine._graph import Graph, graph_for
+
+# By NumPy's function: one with its signature, written in plait's operations. `plait.ops` fills it.
+equivalents: dict[Callable[..., Any], Callable[..., Any]] = {}
 
 # NumPy would call the tensor's method of the same name, and so return a tensor.
 _READ_FIRST = {np.all, np.any, np.cumsum, np.squeeze, np.std, np.var}
 _USE_ONLY_THE_SHAPE = {np.empty_like, np.full_like, np.ones_like, np.zeros_like}
-_warned: set[tuple[str, int, str]] = set()
+_clock = itertools.count()
+
+
+class _Read(NamedTuple):
+    time: int
+    tensor: int  # Its `id`.
+    position: int  # The graph's length at the time.
+    path: str
+    line: int
+
+
+class _Unfinished(threading.local):
+    """The graphs of `plait.map` whose losses this thread may finish outside any graph."""
+
+    def __init__(self) -> None:
+        self.graphs: weakref.WeakSet[Graph] = weakref.WeakSet()
+
+
+unfinished = _Unfinished()
+
+
+def note_read(tensor: _core.Handle) -> None:
+    for graph in _graphs_that_train(tensor):
+        user = calling_frames()[-1]
+        place = graph._length(), user.f_code.co_filename, user.f_lineno
+        vars(graph).setdefault("_numpy_reads", []).append(_Read(next(_clock), id(tensor), *place))
+
+
+def refuse_if_cut(owner: str, graph: Graph, outputs: Sequence[_core.Handle]) -> None:
+    first: _Read = min(graph._numpy_reads)
+    if graph._uses_constant_from(first.position, outputs):
+        raise _core.GraphError(
+            f"[{owner}] expected no gradient to pass through NumPy, which read a tensor that is "
+            f"being trained at {describe_line(first.path, first.line)}; use plait's operations, "
+            "such as plait.stack for a list, or give NumPy x.numpy() if only the value is meant"
+        )
 
 
 def call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    given = [*args, *kwargs.values()]
+    tensors = list(_tensors_in([*args, *kwargs.values()]))
+    if (result := _in_plait(function, tensors, args, kwargs)) is not None:
+        return result
+    start = next(_clock)
     if function in _READ_FIRST:
         args, kwargs = tuple(map(_read, args)), {key: _read(x) for key, x in kwargs.items()}
     result = np.empty(0).__array_function__(function, (np.ndarray,), args, kwargs)
-    if function not in _USE_ONLY_THE_SHAPE:
-        warn_if_cut(function.__name__, given, result)
+    if function in _USE_ONLY_THE_SHAPE or not _may_hold_floats(result):
+        for tensor in tensors:
+            _forget_reads(tensor, since=start)
     return result
+
+
+def finish_ufunc(ufunc: np.ufunc, operands: tuple[Any, ...], result: Array) -> Any:
+    """NumPy has read the operands and computed `result`. Gives what the caller is to get."""
+    tensors = [x for x in operands if isinstance(x, _core.Handle)]
+    try:
+        replacement = _in_plait(ufunc, tensors, operands, {})
+    except ValueError:
+        replacement = None
+    if replacement is not None and replacement._shape != result.shape:
+        replacement = None  # As with that error, the call was one such as `np.add.outer`.
+    if replacement is not None or not _may_hold_floats(result):
+        for tensor in tensors:
+            _forget_reads(tensor)
+    if replacement is not None:
+        return replacement
+    return result[()] if result.ndim == 0 else result
+
+
+def _in_plait(
+    function: Callable[..., Any], tensors: list[Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """None unless a graph that trains needs it, and plait has the function with these options."""
+    equivalent = equivalents.get(function)
+    graphs = (graph_for(x) for x in tensors if _graphs_that_train(x))
+    if equivalent is None or not any(graph and graph.train for graph in graphs):
+        return None
+    try:
+        if not isinstance(function, np.ufunc):
+            inspect.signature(equivalent).bind(*args, **kwargs)
+    except TypeError:
+        return None
+    return equivalent(*args, **kwargs)
+
+
+def _graphs_that_train(tensor: _core.Handle) -> list[Graph]:
+    if tensor._dtype != FLOAT32:
+        return []
+    own = graph_for(tensor)
+    graphs = [own] if own else list(unfinished.graphs)
+    graphs = [graph for graph in graphs if graph._allows_gradients and not graph._closed()]
+    return graphs if graphs and tensor._needs_gradient else []
+
+
+def _forget_reads(tensor: _core.Handle, since: int | None = None) -> None:
+    """The tensor's latest read, or all of them since some time, cut no gradient."""
+    for graph in _graphs_that_train(tensor):
+        reads: list[_Read] = vars(graph).get("_numpy_reads", [])
+        for at in reversed(range(len(reads))):
+            if since is not None and reads[at].time < since:
+                break
+            if reads[at].tensor == id(tensor):
+                del reads[at]
+                if since is None:
+                    break
 
 
 def _read(value: Any) -> Any:
     return np.asarray(value) if isinstance(value, _core.Handle) else value
 
 
-def warn_if_cut(name: str, arguments: Iterable[Any], result: Any) -> None:
-    """Warns, once for a line, if a NumPy function made floats of what is being trained."""
-    graph = graph_for()
-    if graph is None or not (graph.train and graph._allows_gradients):
-        return
-    if not (_holds(result, _is_float_array) and _holds(arguments, _carries_gradient)):
-        return
-    frames = calling_frames()
-    place = frames[-1].f_code.co_filename, frames[-1].f_lineno, name
-    if place not in _warned:
-        _warned.add(place)
-        warnings.warn(
-            f"[{name}] NumPy has read a tensor that is being trained, so no gradient flows through "
-            "its result; use plait's operations, or pass x.numpy() if that is what you mean",
-            stacklevel=len(frames),
-        )
+def _tensors_in(value: Any) -> Iterator[_core.Handle]:
+    if isinstance(value, _core.Handle):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _tensors_in(item)
 
 
-def _holds(value: Any, wanted: Callable[[Any], bool]) -> bool:
-    if isinstance(value, list | tuple):
-        return any(_holds(item, wanted) for item in value)
-    return wanted(value)
-
-
-def _is_float_array(value: Any) -> bool:
-    return isinstance(value, np.ndarray | np.generic) and value.dtype.kind == "f"
-
-
-def _carries_gradient(value: Any) -> bool:
-    if not isinstance(value, _core.Handle):
-        return False
-    if value._is_parameter:
-        return _core.requires_grad(value)
-    return value._graph is graph_for() and value._needs_gradient
+def _may_hold_floats(result: Any) -> bool:
+    if isinstance(result, list | tuple):
+        return any(map(_may_hold_floats, result))
+    if isinstance(result, np.ndarray | np.generic):
+        return result.dtype.kind not in "biu"
+    return not isinstance(result, int | str | np.dtype)  # None may stand for a write to an array.

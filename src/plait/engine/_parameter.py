@@ -6,6 +6,7 @@ import numpy as np
 
 from plait import _core
 from plait._base import CPU, Array, Int8Matrix, as_array, commit, describe, device_number
+from plait.engine._isolation import current_example, set_requires_grad
 from plait.engine._tensor import Tensor, TensorLike
 
 
@@ -32,7 +33,7 @@ class Parameter(Tensor):
     def requires_grad(self, value: bool) -> None:
         if not isinstance(value, int | np.bool_):
             raise TypeError(f"[requires_grad] expected True or False, got {describe(value)}")
-        _core.set_requires_grad(self, bool(value))
+        set_requires_grad(self, bool(value))
 
     def assign(self, data: TensorLike) -> None:
         """Replace the weights. A graph that has begun to use any weights keeps the old ones."""
@@ -44,8 +45,28 @@ class Parameter(Tensor):
         return self
 
     def numpy(self) -> Array:
-        """The current weights, read-only, and copied only from a GPU. Steps leave it alone."""
+        """The current weights, read-only, and copied only from a GPU. Steps leave it alone.
+
+        Inside `plait.map` or a `Batcher`, they are the version that the example sees.
+        """
         return self._read()
+
+    def _read(self) -> Array:
+        example = current_example()
+        graph = example and example.graph_to_follow()
+        if not graph:
+            return super()._read()
+        # They are read first, so that no step can come between the check and the read.
+        steps, newest = graph._hold_weights(), super()._read()
+        if steps is None or not _core.changed_after(self, steps):
+            return newest
+        with graph:
+            seen = self.reshape(self._shape)._read()
+        seen.flags.writeable = False
+        return seen
+
+    def _item(self) -> Any:
+        return self._read().item() if self._size == 1 else super()._item()
 
     def __reduce__(self) -> tuple[Any, ...]:
         state = vars(self) | {"requires_grad": self.requires_grad}

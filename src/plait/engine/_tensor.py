@@ -1,3 +1,4 @@
+import contextvars
 import numbers
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
@@ -214,7 +215,9 @@ class Tensor(_core.Handle):
             raise ValueError(
                 "[asarray] expected to copy a tensor out of its graph, got copy=False; leave it out"
             )
-        return np.asarray(self.numpy() if copy is None else self._read(), dtype, copy=copy)
+        array = np.asarray(self.numpy() if copy is None else self._read(), dtype, copy=copy)
+        _numpy_calls.note_read(self)
+        return array
 
     def __array_function__(
         self, function: Callable[..., Any], types: Any, args: Any, kwargs: Any
@@ -224,7 +227,7 @@ class Tensor(_core.Handle):
     def __array_wrap__(self, array: Array, context: Any = None, return_scalar: bool = False) -> Any:
         """NumPy hands a ufunc's result to this method, with the ufunc and its arguments."""
         if context is not None:
-            _numpy_calls.warn_if_cut(context[0].__name__, context[1], array)
+            return _numpy_calls.finish_ufunc(context[0], context[1], array)
         return array[()] if array.ndim == 0 else array
 
     def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
@@ -279,7 +282,9 @@ class Tensor(_core.Handle):
             return f"<{name} of shape {self.shape}: {error}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy or a pickle is a constant."""
+        """A copy or a pickle is a constant, unless it is a module's view of a parameter."""
+        if view := _core.tied_view(self):
+            return tied_view, view
         return tensor, (self.numpy(),)
 
 
@@ -292,6 +297,19 @@ def tensor(data: TensorLike, dtype: DTypeLike | None = None) -> Tensor:
     Floats become float32 and integers int64.
     """
     return _core.constant(Tensor, as_array("tensor", data, dtype))
+
+
+def tied_view(source: Tensor, steps: list[tuple[str, list[int]]]) -> Tensor:
+    """Pickles name this function. Each step is a primitive and its attributes."""
+
+    def outside_any_graph(view: Tensor) -> Tensor:
+        for primitive, attributes in steps:
+            view = operation(primitive).apply((view,), *attributes)
+        return view
+
+    view = contextvars.Context().run(outside_any_graph, source)
+    _core.tie(view)
+    return view
 
 
 def _unpacked(given: tuple[Any, ...]) -> Sequence[int]:

@@ -1,7 +1,7 @@
 """What the other packages of plait use of this one. None of it is public."""
 
 from plait.engine import _layout as layout
-from plait.engine._compile import Compiled, compile_cell
+from plait.engine._compile import Compiled, CompiledCell, compile_cell, leaves_of
 from plait.engine._gradients import Entry, from_entries, gradients_of
 from plait.engine._gradients import _dense as dense
 from plait.engine._graph import (
@@ -15,6 +15,7 @@ from plait.engine._graph import (
     graph_for,
 )
 from plait.engine._indexing import pick_along_axis, positions
+from plait.engine._isolation import Isolation, Shared, current_example, tie
 from plait.engine._layout import as_shape, strides_of
 from plait.engine._native import (
     as_indices,
@@ -26,6 +27,8 @@ from plait.engine._native import (
     operation,
     shortcut,
 )
+from plait.engine._numpy_calls import equivalents as numpy_equivalents
+from plait.engine._numpy_calls import unfinished
 from plait.engine._parameter import Int8Parameter, int8_storage, read_weights
 from plait.engine._random import (
     Stream,
@@ -37,29 +40,29 @@ from plait.engine._random import (
 )
 from plait.engine._reductions import Axes, axis_numbers, power_norm
 from plait.engine._tensor import TensorLike
-from plait.engine._tracing import leaves_of
-from plait.engine._watching import Watched, attribute_changed
 
 __all__ = [
     "Axes",
     "Compiled",
+    "CompiledCell",
     "Entry",
     "Int8Parameter",
+    "Isolation",
     "Model",
     "Place",
     "Precision",
     "RecordedNodes",
+    "Shared",
     "Stream",
     "TensorLike",
     "Type",
-    "Watched",
     "as_indices",
     "as_shape",
     "as_tensor",
-    "attribute_changed",
     "axis_numbers",
     "check_precision",
     "compile_cell",
+    "current_example",
     "dense",
     "draw_key",
     "eager_stream",
@@ -76,6 +79,7 @@ __all__ = [
     "leaves_of",
     "list_shortcut",
     "native_shortcut",
+    "numpy_equivalents",
     "operation",
     "pick_along_axis",
     "positions",
@@ -83,5 +87,7 @@ __all__ = [
     "read_weights",
     "shortcut",
     "strides_of",
+    "tie",
+    "unfinished",
     "weight_generator",
 ]

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 from plait import _core
 from plait._base import Array, between_commits, commit, device_number
 from plait.engine import Parameter, Tensor
-from plait.engine.internal import Compiled, Int8Parameter, Watched, attribute_changed
+from plait.engine.internal import Compiled, Int8Parameter, Shared
 from plait.saving import LoadReport
 from plait.saving.internal import Checkpointed, Inventory, load_state, stored_arrays
 
@@ -17,7 +17,7 @@ class KeptElsewhere:
     _why_not_saved: str
 
 
-class Module(Checkpointed, Watched):
+class Module(Checkpointed, Shared):
     """Anything made of parameters. A subclass sets attributes, and needs no `super().__init__()`.
 
     Parameters are found in its attributes, and in the modules, lists, tuples and dicts there.
@@ -34,8 +34,6 @@ class Module(Checkpointed, Watched):
             if isinstance(member.value, Parameter) and member.is_first:
                 member.value._name_in_module = member.path
                 named.append((member.path, member.value))
-            elif not isinstance(member.holder, Module):  # `__setattr__` has seen the others.
-                _warn_if_cut_off(member.path, member.value)
         _warn_if_left_out(members, (parameter for _, parameter in named))
         return named
 
@@ -55,8 +53,6 @@ class Module(Checkpointed, Watched):
         ]
         parameters = list(dict.fromkeys(inventory.parameters.values()))
         commit([(_core.move_parameters, parameters, number), *constants])
-        for place in inventory.constants.values():
-            attribute_changed(*place)
         return self
 
     def freeze(self) -> Self:
@@ -135,9 +131,7 @@ class Module(Checkpointed, Watched):
     if not TYPE_CHECKING:  # A type checker would let any misspelt attribute be assigned.
 
         def __setattr__(self, name, value):
-            if type(value) is Tensor:
-                _warn_if_cut_off(f"{type(self).__name__}.{name}", value)
-            elif name == "requires_grad" and isinstance(value, bool):
+            if name == "requires_grad" and isinstance(value, bool):
                 (Module.unfreeze if value else Module.freeze)(self)
             super().__setattr__(name, value)
 
@@ -195,16 +189,6 @@ def _contents(value: object) -> Iterable[tuple[object, object]]:
 
 def _join(path: str, key: object) -> str:
     return f"{path}.{key}" if path else f"{key}"
-
-
-def _warn_if_cut_off(name: str, value: object) -> None:
-    if isinstance(value, Tensor) and _core.is_from_parameters(value):
-        warnings.warn(
-            f"[Module] {name} was computed from parameters outside a graph, so it is a constant: "
-            "it will not follow them, be trained or be saved. Compute it in __call__, or wrap it "
-            "in plait.Parameter to train it, or in plait.tensor if you mean a constant",
-            stacklevel=3,
-        )
 
 
 def _warn_if_from_pytorch(root: Module, state: Mapping[str, Any]) -> None:

@@ -1,6 +1,7 @@
 """The operations, one family a file. `plait` exports these names."""
 
 from plait import _base
+from plait.ops import _numpy as _numpy
 from plait.ops._activations import (
     elu,
     gelu,

@@ -32,7 +32,7 @@ def custom_op(
     Args:
         forward: `forward(*inputs)` gives the output.
         backward: `backward(gradient, output, *inputs)` gives the input's gradient, or a tuple with
-            an array or None for each input. Without it, no gradient flows.
+            an array or None for each input. Without it, a gradient that reaches it raises.
         shape: `shape(*shapes)` gives the float32 output's shape, for one example. Without it,
             `forward` is tried once on made-up inputs, for each new combination of shapes.
         name: What errors call the operation.
@@ -142,7 +142,11 @@ class _Rule:
 
     def backward(self, gradient: Array, output: Array, *inputs: Array) -> list[Array | None]:
         if self._backward is None:
-            return [None] * len(inputs)
+            raise _core.GraphError(
+                f"[{self._name}] expected a backward function, since the loss depends on "
+                "parameters through this operation; give custom_op one, or pass it "
+                "plait.stop_gradient(x)"
+            )
         flows = self._backward(gradient, output, *inputs)
         flows = flows if isinstance(flows, tuple | list) else [flows]
         return [None if flow is None else self._tidy(flow, FLOAT32, inputs) for flow in flows]

@@ -3,17 +3,18 @@ import inspect
 import os
 import threading
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
-from typing import Any, Generic, Self, TypeVar, cast
+from typing import Generic, Self, TypeVar, cast
 
-from plait import _core, memory
+from plait import memory
 from plait._base import real_number, whole_number
-from plait.engine.internal import Precision, Stream
+from plait.engine.internal import Precision
 from plait.parallel._daemons import daemon
 from plait.parallel._requests import Request, RequestQueue
 from plait.parallel._runner import (
     Runner,
+    Work,
     check_function,
     graph_options,
     new_graph,
@@ -63,12 +64,12 @@ class Batcher(Generic[_Example, _Result]):
         self._queue = RequestQueue(whole_number("Batcher", "a queue size", max_queue, least=1))
         options = graph_options("Batcher", train, False, device, pool, precision)
         new_graph(options)  # Bad options are refused here, and not at each request.
-        arguments = self._queue, function, size, options, stream_for("Batcher", seed)
-        tables = _core.TableVersions()
+        threads = thread_count("Batcher", threads)
+        work = Work(function, size, threads, options, stream_for("Batcher", seed))
         # The threads do not refer to the batcher, so one that is dropped is closed too.
         self._threads = [
-            daemon(f"plait.Batcher-{n}", partial(_serve, *arguments, tables), self._queue.close)
-            for n in range(thread_count("Batcher", threads))
+            daemon(f"plait.Batcher-{n}", partial(_serve, self._queue, work), self._queue.close)
+            for n in range(threads)
         ]
         weakref.finalize(self, self._queue.close).atexit = False
         self._process = os.getpid()
@@ -164,17 +165,10 @@ def _timed_out(seconds: float) -> TimeoutError:
     return TimeoutError(f"[Batcher] expected an answer within {seconds:g} seconds, got none")
 
 
-def _serve(
-    requests: RequestQueue,
-    function: Callable[[Any], Any],
-    size: int,
-    options: Mapping[str, Any],
-    stream: Stream,
-    tables: _core.TableVersions,
-) -> None:
-    """One thread's work. It holds `tables` so that embeddings have versions while it runs."""
+def _serve(requests: RequestQueue, work: Work) -> None:
+    """One thread's work."""
     ended: list[Request] = []
-    runner = Runner(function, size, options, stream, ended.append, threading.Event())
+    runner = Runner(work, ended.append, threading.Event())
     with contextlib.closing(runner):
         while runner.running or requests.wait():
             runner.resume()

@@ -12,16 +12,21 @@ from typing import Any
 
 from plait import _core
 from plait._base import describe, whole_number
+from plait.engine.internal import current_example
 from plait.parallel._daemons import daemon
 from plait.parallel._progress import Progress, reporter
 from plait.parallel._runner import (
     Example,
     Runner,
     Stopped,
+    Work,
     check_function,
+    graph_to_join,
+    release_values,
     stream_for,
     thread_count,
 )
+from plait.parallel._torch_modes import Modes, current_modes, entered
 
 # How many batches' worth of examples a stream may take beyond the result that is due next.
 _BATCHES_AHEAD = 32
@@ -59,9 +64,18 @@ class Job:
         self._size = min(whole_number(owner, "a batch size", batch, least=1), _LARGEST_BATCH)
         self._threads = thread_count(owner, threads)
         self._reporter = reporter(owner, progress, examples)
-        self._owner, self._function, self._options = owner, function, options
+        self._owner = owner
         self._return_exceptions, self._streaming = return_exceptions, streaming
-        self._stream, self._context = stream_for(owner, seed), contextvars.copy_context()
+        self._context, self._torch_modes = contextvars.copy_context(), Modes(*current_modes())
+        joined = None if streaming else graph_to_join(options)
+        if joined or self._torch_modes.others:
+            self._threads = 1  # One graph takes one thread at a time, and those modes stay on one.
+        stream = stream_for(owner, seed)
+        outer = current_example()
+        followed = outer.graph_to_follow() if outer else None
+        self._work = Work(
+            function, self._size, self._threads, options, stream, joined, outer, followed
+        )
         self._ahead = _BATCHES_AHEAD * self._size * self._threads if streaming else sys.maxsize
 
         self._source_lock = threading.Lock()
@@ -111,18 +125,17 @@ class Job:
 
     @contextlib.contextmanager
     def _runner(self) -> Iterator[Runner[Example]]:
-        runner = Runner(
-            self._function, self._size, self._options, self._stream, self._finish, self._stop
-        )
+        runner = Runner(self._work, self._finish, self._stop)
         with contextlib.closing(runner), contextlib.suppress(Stopped):
             yield runner
 
     def _run_round(self, runner: Runner[Example]) -> bool:
         """Whether there was anything to do."""
         was_running = runner.running > 0
-        runner.resume()
-        examples = self._take(runner.room)
-        runner.start(examples)
+        with runner.own_mode() if self._work.joined else contextlib.nullcontext():
+            runner.resume()
+            examples = self._take(runner.room)
+            runner.start(examples)
         runner.compute()
         return was_running or bool(examples)
 
@@ -151,6 +164,7 @@ class Job:
         else:
             error.add_note(f"[{self._owner}] in example {number}: {reprlib.repr(example.argument)}")
             if self._return_exceptions:
+                release_values(error)
                 self._results[number] = error
             else:
                 self._fail(number, error)
@@ -176,7 +190,7 @@ class Job:
     def _assist(self, all_started: threading.Event) -> None:
         all_started.wait()
         try:
-            with self._runner() as runner:
+            with entered(self._torch_modes), self._runner() as runner:
                 while not self._stop.is_set():
                     worked = self._run_round(runner)
                     self._notify()

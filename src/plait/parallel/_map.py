@@ -63,8 +63,9 @@ def map(
     An exception stops the rest, and is raised with a note that names its example.
 
     Args:
-        batch: How many examples run together. With `grad=True`, each such batch has a graph of
-            its own, and only tensors of one batch can be combined.
+        batch: How many examples run together. With `grad=True`, they join the current graph if
+            that allows gradients. Otherwise each batch has a graph of its own, and only tensors of
+            one batch can be combined.
         threads: How many batches run at once.
         train, grad, seed, device, pool, precision: As for `Graph`. Each example draws the same
             random numbers, whatever `batch` and `threads` are.

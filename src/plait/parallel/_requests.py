@@ -10,7 +10,7 @@ import time
 from collections import defaultdict
 from typing import TYPE_CHECKING, Any
 
-from plait.parallel._runner import Example
+from plait.parallel._runner import Example, release_values
 from plait.parallel._stats import BatcherStats, Tally
 
 if TYPE_CHECKING:
@@ -105,6 +105,8 @@ class RequestQueue:
         with self._lock:
             self._running -= len(requests)
             for request in requests:
+                if request.error is not None:
+                    release_values(request.error)
                 if request.cancelled:
                     outcomes["cancelled"] += 1
                     request.take_error()

@@ -7,16 +7,28 @@ places of those that ended, and computes what all of them recorded.
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterable, Mapping
+import traceback
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import Context
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import greenlet
 
 from plait import _core, memory
-from plait._base import describe, device_name, device_number, whole_number
+from plait._base import calling_frames, describe, device_name, device_number, whole_number
 from plait.engine import Graph
-from plait.engine.internal import Precision, Stream, check_precision, example_stream, graph_stream
+from plait.engine.internal import (
+    Isolation,
+    Precision,
+    Stream,
+    check_precision,
+    example_stream,
+    graph_for,
+    graph_stream,
+    unfinished,
+)
+from plait.parallel._torch_modes import current_modes
 
 _MOST_THREADS = 1024
 # A graph takes this many batches' worth of examples, and then another takes over. That limits
@@ -28,7 +40,20 @@ class Stopped(BaseException):
     """An example has failed, or the user has pressed Ctrl-C."""
 
 
-class Example:
+class Work(NamedTuple):
+    """What all the runners of one call of `map`, or of one `Batcher`, have in common."""
+
+    function: Callable[[Any], Any]
+    size: int  # The most examples in one runner's round.
+    threads: int
+    options: Mapping[str, Any]  # The arguments of each `Graph`.
+    stream: Stream  # Example number n draws from its nth child.
+    joined: Graph | None = None  # The caller's own graph, if all the examples are to use it.
+    outer: Isolation | None = None  # The example that has called this `map`, if one has.
+    followed: _core.Graph | None = None  # The graph whose version of the weights that one sees.
+
+
+class Example(Isolation):
     """One call of the function, from its argument to its result or its error."""
 
     __slots__ = ("argument", "cancelled", "context", "done", "error", "number", "result")
@@ -61,7 +86,7 @@ class _Cohort:
 class _Seat(greenlet.greenlet):  # type: ignore[misc]
     """Runs one example after another, since a new greenlet costs more than a small example."""
 
-    __slots__ = ("cohort", "example", "may_wait")
+    __slots__ = ("cohort", "example", "may_wait", "torch_modes")
 
 
 def _run_calls() -> None:
@@ -70,32 +95,35 @@ def _run_calls() -> None:
 
 
 def _wait_for_the_round() -> None:
-    current = greenlet.getcurrent()
-    if type(current) is _Seat and current.may_wait:
-        current.parent.switch()
+    """Pause, unless the other examples would see something that this one has changed."""
+    seat = greenlet.getcurrent()
+    if type(seat) is not _Seat or not seat.may_wait or current_modes() != seat.torch_modes:
+        return
+    example = seat.example
+    if example.changed is None:
+        has_stepped = example.own_step != _core.last_own_step()
+        seat.parent.switch()
+        example.own_step = -1 if has_stepped else _core.last_own_step()
+    elif example.is_batched:
+        warnings.warn(
+            f"[map] an example that has set {example.changed} is not batched with the others, "
+            "which would see it; keep the value in a local variable",
+            stacklevel=len(calling_frames()),
+        )
 
 
 class Runner(Generic[_Example]):
     """Batches examples on one thread. A round is `resume`, `start` and then `compute`.
 
     Args:
-        size: The most examples in a round.
-        options: The arguments of each `Graph`.
-        stream: Example number n draws from its nth child.
         finished: Called with each example as it ends.
         stop: Once it is set, `resume` and `start` raise `Stopped`.
     """
 
     def __init__(
-        self,
-        function: Callable[[Any], Any],
-        size: int,
-        options: Mapping[str, Any],
-        stream: Stream,
-        finished: Callable[[_Example], None],
-        stop: threading.Event,
+        self, work: Work, finished: Callable[[_Example], None], stop: threading.Event
     ) -> None:
-        self._function, self._size, self._options, self._stream = function, size, options, stream
+        self._work, self._size, self._options = work, work.size, work.options
         self._finished, self._stop = finished, stop
         self._thread = _core.thread_number()
         self._cohorts: list[_Cohort] = []
@@ -110,6 +138,17 @@ class Runner(Generic[_Example]):
         """How many examples can start in this round."""
         # A graph with gradients keeps all its values, so it takes one batch and no more.
         return 0 if self._options["grad"] and self.running else self._size - self.running
+
+    @contextlib.contextmanager
+    def own_mode(self) -> Iterator[None]:
+        """While examples run in the caller's graph, their own `train` applies there."""
+        graph = self._work.joined
+        assert graph is not None
+        before, graph.train = graph.train, self._options["train"]
+        try:
+            yield
+        finally:
+            graph.train = before
 
     def resume(self) -> None:
         """Run each suspended example up to its next read, or to its end."""
@@ -133,7 +172,7 @@ class Runner(Generic[_Example]):
 
     def start(self, examples: Iterable[_Example]) -> None:
         """Run each up to its first read, or to its end. There must be room for them."""
-        cohort = None
+        cohort, torch_modes = None, current_modes()
         for example in examples:
             if self._stop.is_set():
                 raise Stopped
@@ -141,7 +180,7 @@ class Runner(Generic[_Example]):
             cohort.admitted += 1
             seat = self._free_seats.pop() if self._free_seats else self._new_seat()
             seat.example, seat.cohort, seat.may_wait = example, cohort, True
-            seat.gr_context = example.context
+            seat.gr_context, seat.torch_modes = example.context, torch_modes
             self.running += 1
             seat.switch(self._run_example)
             if example.done:
@@ -177,16 +216,18 @@ class Runner(Generic[_Example]):
 
     def _run_example(self) -> None:
         seat = greenlet.getcurrent()
-        example = seat.example
+        example, work = seat.example, self._work
+        example.begin(seat.cohort.graph, work.size > 1, work.threads, work.outer)
         try:
-            example_stream.set((self._stream.child(example.number), self._thread, self._size > 1))
+            example_stream.set((work.stream.child(example.number), self._thread, example))
             with seat.cohort.graph:
-                example.result = self._function(example.argument)
+                example.result = work.function(example.argument)
         except greenlet.GreenletExit:
             if seat.may_wait:
                 example.error = RuntimeError(f"example {example.number} raised GreenletExit")
         except BaseException as error:
             example.error = error
+        example.end()
         example.done = True
 
     def _new_seat(self) -> _Seat:
@@ -211,24 +252,31 @@ class Runner(Generic[_Example]):
         steps, cohort = _core.steps_taken(), self._open
         limit = 1 if self._options["grad"] else _BATCHES_PER_GRAPH * self._size
         if cohort is None or cohort.steps != steps or cohort.admitted >= limit:
-            cohort = self._open = _Cohort(self._graph_for(steps), self._options, steps)
+            cohort = self._open = _Cohort(self._graph_for(), self._options, steps)
             self._cohorts.append(cohort)
         return cohort
 
-    def _graph_for(self, steps: int) -> Graph:
+    def _graph_for(self) -> Graph:
         # A map inside an example joins that example's graph, and so batches with the others' maps.
-        outer = greenlet.getcurrent()
+        outer, work = greenlet.getcurrent(), self._work
         cohort: _Cohort | None = outer.cohort if type(outer) is _Seat else None
-        may_join = cohort and (cohort.options, cohort.steps) == (self._options, steps)
-        if cohort and may_join and not self._options["grad"]:
+        if work.joined:
+            self._outer_graph = cohort.graph if cohort else None
+            return work.joined
+        is_alike = cohort and (cohort.graph, cohort.options) == (work.followed, self._options)
+        if cohort and is_alike and not self._options["grad"]:
             self._outer_graph = cohort.graph
             return cohort.graph
         graph = new_graph(self._options)
         graph._before_computing(_wait_for_the_round)
+        if work.followed:
+            graph._share_weights_of(work.followed)
         if self._options["grad"]:
+            unfinished.graphs.add(graph)
             graph._advice_on_mixing = (
-                f"plait.map(grad=True) starts a new graph after every {self._size} examples, so "
-                "pass batch=len(examples), or take each batch's gradients and add those"
+                f"plait.map(grad=True) starts a new graph after every {self._size} examples, "
+                "unless it is called in a graph with its settings; call it inside "
+                "`with plait.Graph():`, or take each batch's gradients and add those"
             )
         else:
             graph._advice_on_mixing = (
@@ -251,6 +299,28 @@ def graph_options(
     if device is not None:
         device = device_name(device_number(owner, device))
     return {"train": train, "grad": grad, "device": device, "pool": pool, "precision": precision}
+
+
+def graph_to_join(options: Mapping[str, Any]) -> Graph | None:
+    """The current graph, if examples with gradients can be recorded in it."""
+    graph = graph_for()
+    if graph is None or not (options["grad"] and graph._allows_gradients):
+        return None
+    wanted = options["device"], options["pool"], options["precision"]
+    defaults, own = (None, None, "float32"), (graph._pool.device, graph._pool, graph.precision)
+    if any(one not in (a, b) for one, a, b in zip(wanted, defaults, own, strict=True)):
+        return None
+    graph._before_computing(_wait_for_the_round)
+    return graph
+
+
+def release_values(error: BaseException) -> None:
+    """An error that is kept would otherwise keep every tensor that its example was using."""
+    seen: list[BaseException | None] = [None]
+    while error not in seen:
+        traceback.clear_frames(error.__traceback__)
+        seen.append(error)
+        error = error.__cause__ or error.__context__ or error
 
 
 def new_graph(options: Mapping[str, Any]) -> Graph:

@@ -9,7 +9,6 @@ import numpy as np
 from plait import _core
 from plait._base import Array, Call, Lock, commit
 from plait.engine import Parameter, Tensor
-from plait.engine.internal import attribute_changed
 from plait.saving._int8 import read_for, scale_shapes
 from plait.saving._parts import (
     Checkpointed,
@@ -63,11 +62,7 @@ class LoadPlan:
 
     def carry_out(self) -> None:
         adopt = (_core.adopt, list(self.weights), list(self.weights.values()))
-        try:
-            _holding(sorted(self.locks, key=id), lambda: commit([*self.calls, adopt]))
-        finally:
-            for place in self.constants:
-                attribute_changed(*place)
+        _holding(sorted(self.locks, key=id), lambda: commit([*self.calls, adopt]))
 
 
 def load_state(part: Checkpointed, state: object, strict: bool) -> LoadReport:

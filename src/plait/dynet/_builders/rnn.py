@@ -74,7 +74,7 @@ class RNNBuilder(Subclassable):
     ) -> list[Expression]:
         if self._is_deterministic():
             for layer, state in enumerate(states):
-                xs, _ = _compiled_step._scan(xs, state, self, id(self), layer, run.update)
+                xs, _ = _compiled_step._scan(xs, state, self, layer, run.update)
             return xs
         for layer, state in enumerate(states):
             xs = [(state := self._step(run, layer, x, state))[0] for x in xs]
@@ -191,9 +191,8 @@ class Run:
 
 @compile_cell
 def _compiled_step(
-    builder: RNNBuilder, identity: int, layer: int, update: bool, x: Expression, old: LayerState
+    builder: RNNBuilder, layer: int, update: bool, x: Expression, old: LayerState
 ) -> Any:
-    """`identity` gives each builder its own traces, even if its class makes two compare equal."""
     run = Run(builder, getattr(x, "_graph", None) or current_graph(), update)
     return builder._step(run, layer, x, old)
 
@@ -225,7 +224,7 @@ class RNNState:
         compiled = builder._is_deterministic()
         for layer, old in enumerate(self._layers):
             if compiled:
-                new = _compiled_step(builder, id(builder), layer, run.update, x, old)
+                new = _compiled_step(builder, layer, run.update, x, old)
             else:
                 new = builder._step(run, layer, x, old)
             layers.append(new)

@@ -15,7 +15,7 @@ from plait.dynet._expressions.errors import not_an_expression
 from plait.dynet._expressions.graph import frontend as frontend
 from plait.dynet._expressions.graph import own_graph
 from plait.engine import Graph
-from plait.engine.internal import Compiled, leaves_of
+from plait.engine.internal import CompiledCell, leaves_of
 from plait.ops.internal import CustomOperation
 
 if TYPE_CHECKING:
@@ -54,26 +54,23 @@ def from_core(array: Array) -> "Expression":
     return _core.input(frontend, _core.constant(frontend.tensor_class, array))
 
 
-class _Composed(Compiled):
-    _most_traces = 2048  # One operation serves every length that a program's sentences have.
-
+class _Composed(CompiledCell):
     def __init__(self, function: Callable[..., Any]) -> None:
-        super().__init__(function, watches_modules=False)
+        super().__init__(function)
         self._own_graph = own_graph
 
     def _tensor_class(self) -> type[_core.Handle]:
         return frontend.tensor_class
 
     def _miss(
-        self, key: Hashable, graph: Graph | None, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, key: Hashable, graph: Graph, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         """Unusual arguments, such as arrays and iterators, go to the function as they are."""
         plain = _core.Handle | int | float | str | np.generic | None
-        if key is not None and self._counts[()] < self._most_traces:
-            leaves = leaves_of((args, kwargs))
-            if len(leaves) <= 64 and all(isinstance(leaf, plain) for leaf in leaves):
-                return super()._miss(key, graph, args, kwargs)
-        return self.__wrapped__(*args, **kwargs)
+        leaves = leaves_of((args, kwargs))
+        if len(leaves) <= 64 and all(isinstance(leaf, plain) for leaf in leaves):
+            return super()._miss(key, graph, args, kwargs)
+        return self._run_plain(args, kwargs)
 
 
 def composed(function: _Function) -> _Function:

@@ -28,7 +28,7 @@ def test_a_wrong_gradient_fails(slope):
 
 def test_a_missing_gradient_fails():
     with pytest.raises(AssertionError):
-        check_gradients(plait.custom_op(np.sin), X)
+        check_gradients(plait.custom_op(np.sin, lambda *_: [None]), X)
 
 
 def test_it_checks_a_model_on_a_ragged_example_and_changes_no_weight():

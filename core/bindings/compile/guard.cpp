@@ -1,0 +1,120 @@
+#include "bindings/compile/guard.h"
+
+#include "base/error.h"
+
+namespace plait {
+namespace {
+
+// CPython gives a class a new number whenever it or one of its bases changes.
+PyTypeObject* versioned_class(PyObject* object) {
+  return PyType_Check(object) ? reinterpret_cast<PyTypeObject*>(object) : Py_TYPE(object);
+}
+
+nb::object contents_of_array(nb::handle array) {
+  return nb::make_tuple(array.attr("shape"), array.attr("dtype"), array.attr("tobytes")());
+}
+
+nb::object or_null(PyObject* found) {
+  if (!found) PyErr_Clear();
+  return nb::steal(found);
+}
+
+// The commonest attributes can be had in a fraction of the time of a general lookup.
+auto getter_for(PyObject* owner, nb::handle name) -> PyObject* (*)(PyObject*, PyObject*) {
+  const auto is = [&](const char* text) { return nb::str(text).equal(name); };
+  if (PyFunction_Check(owner) && is("__code__")) {
+    return [](PyObject* function, PyObject*) { return Py_NewRef(PyFunction_GET_CODE(function)); };
+  }
+  if (PyFunction_Check(owner) && is("__globals__")) {
+    return
+        [](PyObject* function, PyObject*) { return Py_NewRef(PyFunction_GET_GLOBALS(function)); };
+  }
+  if (is("__dict__")) {
+    return [](PyObject* object, PyObject*) { return PyObject_GenericGetDict(object, nullptr); };
+  }
+  return PyObject_GetAttr;
+}
+
+nb::object referent(nb::handle reference) {
+#if PY_VERSION_HEX >= 0x030D0000
+  PyObject* found = nullptr;
+  PyWeakref_GetRef(reference.ptr(), &found);
+  return nb::steal(found);
+#else
+  return nb::borrow(PyWeakref_GET_OBJECT(reference.ptr()));
+#endif
+}
+
+}  // namespace
+
+Guard::Guard(nb::iterable roots, std::vector<nb::object> tensors) : tensors_(std::move(tensors)) {
+  for (nb::handle root : roots) {
+    Check check(root);
+    roots_.emplace_back(checked(PyWeakref_NewRef(check.address, nullptr)), std::move(check));
+  }
+}
+
+Guard::Check::Check(nb::handle observation) {
+  const nb::object value = observation.attr("value");
+  address = value.ptr(), type = Py_TYPE(address);
+  if (nb::cast<bool>(observation.attr("is_constant"))) kept = value;
+  if (nb::cast<bool>(observation.attr("is_array"))) bytes = contents_of_array(value);
+  if (PyTypeObject* changing = versioned_class(address);
+      !kept && !PyType_HasFeature(changing, Py_TPFLAGS_IMMUTABLETYPE)) {
+    nb::hasattr(nb::handle(reinterpret_cast<PyObject*>(changing)), "__call__");  // This numbers it.
+    version = changing->tp_version_tag;
+    if (version == 0) fail(Fault::state, "expected a class whose changes Python counts");
+  }
+  if (const nb::object listed = observation.attr("items"); !listed.is_none()) {
+    items.emplace();
+    for (nb::handle item : listed) items->emplace_back(item);
+  }
+  for (auto [members, field] : {std::pair(&attributes, "attributes"), {&entries, "entries"}}) {
+    for (const auto [name, member] : nb::cast<nb::dict>(observation.attr(field))) {
+      members->push_back({nb::borrow(name), getter_for(address, name),
+                          member.is_none() ? nullptr : std::make_unique<Check>(member)});
+    }
+  }
+}
+
+bool Guard::holds() const {
+  return std::ranges::all_of(
+      roots_, [](const auto& root) { return root.second.holds(referent(root.first).ptr()); });
+}
+
+bool Guard::Check::has_same_contents(PyObject* object) const {
+  if (Py_TYPE(object) != type) return false;
+  if (version != 0 && versioned_class(object)->tp_version_tag != version) return false;
+  if (items && !has_same_items(object)) return false;
+  for (const auto& [name, get, check] : attributes) {
+    if (!check->holds(or_null(get(object, name.ptr())).ptr())) return false;
+  }
+  for (const auto& [name, get, check] : entries) {
+    const nb::ft_object_guard lock(object);
+    const nb::object found = nb::borrow(PyDict_GetItemWithError(object, name.ptr()));
+    if (check ? !check->holds(found.ptr()) : found.is_valid()) return false;
+  }
+  return !bytes || bytes.equal(contents_of_array(object));
+}
+
+// Checking an item may let other threads run, so each is held meanwhile.
+bool Guard::Check::has_same_items(PyObject* object) const {
+  const nb::ft_object_guard lock(object);
+  const std::vector<Check>& checks = *items;
+  if (!PyDict_Check(object)) {
+    for (size_t at = 0; size_t(PySequence_Fast_GET_SIZE(object)) == checks.size(); ++at) {
+      if (at == checks.size()) return true;
+      if (!checks[at].holds(nb::borrow(PySequence_Fast_GET_ITEM(object, at)).ptr())) break;
+    }
+    return false;
+  }
+  Py_ssize_t position = 0;
+  size_t at = 0;
+  for (PyObject *key, *value; PyDict_Next(object, &position, &key, &value); at += 2) {
+    const nb::object held_key = nb::borrow(key), held_value = nb::borrow(value);
+    if (at == checks.size() || !checks[at].holds(key) || !checks[at + 1].holds(value)) return false;
+  }
+  return at == checks.size();
+}
+
+}  // namespace plait

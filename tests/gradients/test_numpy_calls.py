@@ -1,0 +1,109 @@
+import numpy as np
+import pytest
+from closeness import assert_close
+
+import plait
+from plait.engine.internal import numpy_equivalents
+
+START = np.array([[0.5, 1.5], [2.0, 1.0]], np.float32)
+CALLS = {
+    np.concatenate: [
+        lambda x: np.concatenate([x, START], axis=1),
+        lambda x: np.concatenate((x, x), None),
+    ],
+    np.stack: [lambda x: np.stack([x, START], axis=-1)],
+    np.dot: [lambda x: np.dot(START, x), lambda x: np.dot(x[0], x[1]), lambda x: np.dot(x, 2.0)],
+    np.where: [lambda x: np.where(START > 1, x, 0.0)],
+    np.clip: [lambda x: np.clip(x, 0.7, None)],
+    np.linalg.norm: [np.linalg.norm, lambda x: np.linalg.norm(x, axis=1, keepdims=True)],
+    np.outer: [lambda x: np.outer(x, x[0])],
+    np.reshape: [lambda x: np.reshape(x, (4, 1))],
+    np.expand_dims: [lambda x: np.expand_dims(x, 1)],
+    np.broadcast_to: [lambda x: np.broadcast_to(x, (3, 2, 2))],
+    np.std: [np.std, lambda x: np.std(x, 0, ddof=1)],
+    np.einsum: [lambda x: np.einsum("ij,jk->ki", x, x)],
+}
+
+
+def calls_of(function):
+    if getattr(function, "nin", 1) == 2:
+        return [lambda x: function(x, START.T), lambda x: function(START.T, x)]
+    return CALLS.get(function, [function])
+
+
+@pytest.mark.parametrize("function", numpy_equivalents, ids=lambda function: function.__name__)
+def test_what_plait_has_too_passes_the_gradient_on(function):
+    w = plait.Parameter(START + 0.1)
+    for call in calls_of(function):
+        with plait.Graph():
+            result = call(w * 1)
+            assert_close(result.numpy(), call(w.numpy()))
+            gradient = plait.grad((result * np.float32(1)).sum())[w].numpy()
+        moved = w.numpy() + np.diag([1e-6, 0])
+        slope = (np.sum(call(moved)) - np.sum(call(w.numpy().astype(float)))) / 1e-6
+        assert_close(gradient[0, 0], slope, 1e-3)
+
+
+@pytest.mark.parametrize(
+    "term",
+    [
+        lambda x: np.arctan(x).sum(),
+        lambda x: np.median(x),
+        lambda x: np.mean([x.sum(), x.sum()]),
+        lambda x: np.mean([x.sum(), 0.0]),
+        lambda x: np.array([x, x]).sum(),
+        lambda x: np.asarray(x).sum(),
+        lambda x: np.add.outer(x[0], x[0]).sum(),
+        lambda x: np.add.reduce(x[0]),
+        lambda x: np.exp(x, out=np.empty((2, 2), np.float32)).sum(),
+        lambda x: np.linalg.norm(x, "nuc"),
+        lambda x: plait.tensor([x.sum(), x.sum()]).sum(),
+    ],
+)
+@pytest.mark.parametrize("train", [True, False])
+def test_any_other_read_makes_grad_raise_with_its_line(term, train):
+    w = plait.Parameter(START)
+    with plait.Graph(train=train):
+        before = (w * START).sum()
+        loss = before + term(w * 3)
+        line = rf"test_numpy_calls.py:{term.__code__.co_firstlineno}\b.*x\.numpy\(\)"
+        with pytest.raises(RuntimeError, match=line):
+            plait.grad(loss)
+        assert_close(plait.grad(before / 2)[w], START / 2)
+
+
+def test_a_penalty_in_numpy_is_not_lost_after_map():
+    w = plait.Parameter(START)
+    losses = plait.map(lambda x: (w * x).sum(), [1.0, 2.0], grad=True)
+    with pytest.raises(RuntimeError, match="through NumPy"):
+        plait.grad(plait.add_n(losses) + np.square(w).sum())
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda x: np.arctan(x.numpy()),
+        lambda x: np.arctan(plait.stop_gradient(x)),
+        lambda x: np.arctan(plait.ones(2) * 2),
+        lambda x: plait.tensor(x),
+        lambda x: (np.argmax(x), np.isfinite(x), np.allclose(x, 0), np.zeros_like(x), np.shape(x)),
+        lambda x: (np.sum(x), np.ones(2) * x),
+    ],
+)
+def test_what_cuts_nothing_raises_nothing(read):
+    w = plait.Parameter(START)
+    with plait.Graph():
+        read(w * 2)
+        assert_close(plait.grad((w * START).sum())[w], START)
+
+
+@pytest.mark.parametrize(
+    "function", [np.all, np.any, np.cumsum, np.squeeze, np.std, np.var, np.exp]
+)
+def test_numpy_gives_its_own_types_where_nothing_is_trained(function):
+    for array in np.float32([[1, 2]]), np.float32(2):
+        expected = function(np.asarray(array))
+        with plait.Graph(train=False):
+            results = [function(plait.Parameter(array) * 1)]
+        for got in [*results, function(plait.tensor(array)), function(plait.Parameter(array))]:
+            assert type(got) is type(expected) and np.array_equal(got, expected)

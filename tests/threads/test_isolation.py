@@ -1,0 +1,143 @@
+"""One example cannot change another's result, or keep its memory."""
+
+import threading
+import warnings
+
+import numpy as np
+import pytest
+
+import plait
+from plait import nn
+
+
+class Decoder(nn.Module):
+    def __call__(self, start):
+        self.state, steps = plait.tensor(start) * 1, 0
+        while self.state.item() > 1:
+            self.state, steps = self.state / 2, steps + 1
+        return steps
+
+
+STARTS, STEPS = [8.0, 2.0, 64.0], [3, 1, 6]
+
+
+def test_an_example_that_sets_an_attribute_runs_as_in_a_loop():
+    decoder = Decoder()
+    with pytest.warns(UserWarning, match=r"Decoder\.state is not batched") as said:
+        assert plait.map(decoder, STARTS) == STEPS
+        assert plait.map(lambda x: plait.map(decoder, [x], batch=1)[0], STARTS) == STEPS
+    assert said[0].filename == __file__
+
+
+def test_a_module_that_the_example_made_costs_no_batching():
+    def decode(start):
+        return Decoder()(start), (plait.ones(1) * 1).graph
+
+    with warnings.catch_warnings(action="error"):
+        steps, graphs = zip(*plait.map(decode, [8.0] * 20), strict=True)
+    assert set(steps) == {3} and graphs[0].stats().kernel_calls < 10
+
+
+@pytest.mark.filterwarnings("ignore:.*not batched")
+def test_a_flag_that_one_example_sets_for_a_while_is_its_own():
+    model, w = nn.Module(), plait.Parameter(1.0)
+    model.scale = 1.0
+
+    def loss(number):
+        if number == 1:
+            model.scale, w.requires_grad = 5.0, False
+        (w * 1).item()
+        result = w * model.scale
+        if number == 1:
+            model.scale, w.requires_grad = 1.0, True
+        return result
+
+    losses = plait.map(loss, range(4), grad=True)
+    assert [each.item() for each in losses] == [1, 5, 1, 1]
+    assert plait.grad(plait.add_n(losses))[w].item() == 3
+
+
+def test_an_update_that_would_be_lost_raises():
+    model = nn.Module()
+
+    def add(x):
+        model.total = model.total + (plait.tensor(x) * 1).item()
+
+    model.total = 0
+    with pytest.raises(RuntimeError, match=r"two that set Module\.total.*local variable"):
+        plait.map(add, [1.0, 2.0])
+    model.total = 0
+    plait.map(add, [1.0, 2.0], batch=1)
+    assert model.total == 3
+
+
+def test_two_threads_cannot_hold_one_attribute():
+    model, both = nn.Module(), threading.Barrier(2)
+
+    def keep(number):
+        try:
+            model.state = number
+        finally:
+            both.wait(60)
+
+    results = plait.map(keep, range(2), batch=1, threads=2, return_exceptions=True)
+    assert {type(each) for each in results} == {type(None), RuntimeError}
+
+
+def test_pytorchs_modes_stay_with_their_example():
+    torch = pytest.importorskip("torch")
+    modes = [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu"), torch.enable_grad]
+
+    def observe(mode):
+        with mode():
+            (plait.ones(1) * 2).item()
+            output = torch.nn.Linear(1, 1)(torch.ones(1))
+        return output.requires_grad, output.is_inference(), output.dtype
+
+    wanted = [observe(mode) for mode in modes * 2]
+    assert plait.map(observe, modes * 2) == wanted and observe(torch.enable_grad) == wanted[-1]
+    both = threading.Barrier(2)
+
+    def seen(_):
+        both.wait(60)
+        return torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")
+
+    with torch.no_grad(), torch.autocast("cpu"):
+        assert plait.map(seen, range(2), batch=1, threads=2) == [(False, True)] * 2
+
+
+@pytest.mark.parametrize("bad", ["index", "memory", "raise"])
+def test_a_failed_example_gives_its_memory_back(bad):
+    pool, x = plait.memory.Pool(max_chunk=1 << 20, limit=16 << 20), plait.ones((4000, 64))
+
+    def score(kind):
+        copies = 40 if kind == "memory" else 1
+        h = plait.concat([plait.tanh(x + n) for n in range(copies)])
+        total = h[h[0].argmax() + (10**6 if kind == "index" else 0)].sum().item()
+        if kind == "raise":
+            raise ValueError(total)
+        return total
+
+    results = plait.map(score, [bad] * 30 + ["good"], batch=1, pool=pool, return_exceptions=True)
+    assert all(isinstance(each, Exception) for each in results[:-1])
+    assert results[-1] == pytest.approx(64 * np.tanh(1)) and pool.stats().used < 1 << 20
+
+
+def test_map_with_gradients_joins_the_open_graph_and_keeps_its_own_train():
+    w = plait.Parameter(np.ones(8))
+
+    def loss(x):
+        return plait.dropout(w * (w.sum() * x).item()).sum()
+
+    with plait.Graph() as graph:
+        losses = plait.map(loss, [1.0] * 30, batch=10, threads=2, grad=True)
+        assert graph.train and graph.stats().kernel_calls < 15
+        assert plait.grad(plait.add_n(losses) + w.sum())[w].tolist() == [241] * 8
+
+
+def test_a_query_that_all_share_does_not_stop_a_batch_being_cut():
+    layer, pool = nn.Linear(128, 128), plait.memory.Pool()
+    with plait.Graph(grad=False, pool=pool):
+        query = plait.tanh(plait.ones((256, 128)))
+        plait.stack([plait.tanh(layer(query + n)).sum() for n in range(200)]).numpy()
+    assert pool.stats().peak < 8 << 20
