@@ -227,7 +227,12 @@ void bind_handle(nb::module_& module) {
     return array ? Handle::make(Handle::checked_class(type), std::move(array)) : nb::none();
   });
   module.def("tie", [](nb::handle tensor) {
-    if (History* history = Handle::of(tensor).history()) history->tie();
+    nb::list owed;
+    if (History* history = Handle::of(tensor).history()) {
+      history->tie();
+      history->list_owed_parameters(owed);
+    }
+    return owed;
   });
   module.def("tied_view", [](nb::handle tensor) -> nb::object {
     const History* history = Handle::of(tensor).history();

@@ -140,6 +140,21 @@ Ref History::replay(Graph& graph, bool follows) const {
   return graph.replayed[number_] = result;
 }
 
+void History::list_owed_parameters(nb::list& found) const {
+  std::unordered_set<const History*> seen;
+  for (std::vector<const History*> waiting{this}; !waiting.empty();) {
+    const History& history = *waiting.back();
+    waiting.pop_back();
+    for (const Input& input : history.inputs_) {
+      if (input.history && seen.insert(input.history.get()).second) {
+        waiting.push_back(input.history.get());
+      }
+      if (input.trains && (is_tied_ || Py_REFCNT(input.object.ptr()) == 1))
+        found.append(input.object);
+    }
+  }
+}
+
 nb::tuple History::describe_view() const {
   const Input& input = inputs_[0];
   const nb::tuple described =

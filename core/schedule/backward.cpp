@@ -214,6 +214,7 @@ GradientResult run_backward(Tape& tape, const Schedule& schedule, const Gradient
   GradientResult result{gradients.collect()};
   result.constants = gradients.reached_constants();
   for (const Ref& target : request.targets) result.targets.push_back(gradient_at(tape, target));
+  for (const Ref& target : request.targets) result.reached.push_back(tape[target.node].gradient);
   return result;
 }
 

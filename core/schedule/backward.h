@@ -22,6 +22,7 @@ struct GradientRequest {
 struct GradientResult {
   std::vector<Gradient> parameters;
   std::vector<std::shared_ptr<Array>> targets;
+  std::vector<bool> reached;      // Whether anything flowed into each target.
   std::vector<NodeId> constants;  // Those that got a gradient.
 };
 

@@ -141,3 +141,11 @@ def test_any_other_expression_in_an_attribute_is_refused_once_it_is_stale():
     with pytest.raises(RuntimeError, match="compute it in __call__"):
         model.scale * 2
     assert (model.first * 2).item() == 2
+
+
+@pytest.mark.parametrize("scale", [0.1, np.full(2, 0.1)])
+def test_a_parameter_that_is_hidden_behind_an_expression_is_refused(scale):
+    model = nn.Module()
+    model.weights = [plait.Parameter([1.0, 2.0]) * scale]
+    with pytest.raises(ValueError, match=r"weights\.0.*wrap it in plait\.Parameter"):
+        model.parameters()

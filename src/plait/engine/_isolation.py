@@ -140,16 +140,11 @@ class Shared:
         def __setattr__(self, name, value):
             if example := current_example():
                 example.hold(self, name, _value_of(self, name))
-            tie(value)
+            if isinstance(value, _core.Handle):
+                _core.tie(value)  # `embed.weight.T` must not be left behind by a step.
             super().__setattr__(name, value)
 
         def __delattr__(self, name):
             if example := current_example():
                 example.hold(self, name, _value_of(self, name))
             super().__delattr__(name)
-
-
-def tie(value: object) -> None:
-    """A module's `embed.weight.T` must not be left behind when the weights change."""
-    if isinstance(value, _core.Handle):
-        _core.tie(value)

@@ -15,7 +15,7 @@ from plait.engine._graph import (
     graph_for,
 )
 from plait.engine._indexing import pick_along_axis, positions
-from plait.engine._isolation import Isolation, Shared, current_example, tie
+from plait.engine._isolation import Isolation, Shared, current_example
 from plait.engine._layout import as_shape, strides_of
 from plait.engine._native import (
     as_indices,
@@ -87,7 +87,6 @@ __all__ = [
     "read_weights",
     "shortcut",
     "strides_of",
-    "tie",
     "unfinished",
     "weight_generator",
 ]
