@@ -10,6 +10,7 @@ import numpy as np
 from plait import _core
 from plait._base import Array, as_array, describe, real_number
 from plait.engine._graph import Graph
+from plait.engine._numpy_calls import refuse_if_cut
 from plait.engine._parameter import Parameter
 from plait.engine._tensor import Tensor, TensorLike, tensor
 
@@ -199,7 +200,6 @@ def grad(loss: Tensor, wrt: Iterable[Tensor] = ()) -> Gradients:
     Args:
         loss: It must have been computed in a graph.
         wrt: Other tensors of that graph, or constants that it uses, whose gradients are wanted too.
-            A reshape or a plain slice shares its elements with its source, and so their gradient.
     """
     return _backward("grad", [loss], [None], wrt)
 
@@ -244,11 +244,13 @@ def _backward(
     imported = getattr(getattr(outputs[0], "_graph", None), "_imported", None)
     wanted = targets if imported is None else [*targets, *imported.tensors]
     of_parameters, of_wanted, reached = _core.backward(Tensor, name, outputs, cotangents, wanted)
+    if (graph := outputs[0]._graph)._numpy_reads:
+        refuse_if_cut(name, graph, outputs)
     if imported is not None:
         flows = list(zip(wanted, of_wanted, reached, strict=True))[len(targets) :]
         imported.backward({one: gradient for one, gradient, is_reached in flows if is_reached})
     entries = {found[0]: Entry(*found[1:]) for found in of_parameters}
-    gradients = from_entries(entries, [weakref.ref(outputs[0]._graph)])
+    gradients = from_entries(entries, [weakref.ref(graph)])
     if targets:
         gradients._of_tensors = dict(zip(targets, of_wanted, strict=False))
     return gradients

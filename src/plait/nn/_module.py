@@ -4,13 +4,13 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 from plait import _core
 from plait._base import Array, between_commits, commit, device_number
 from plait.engine import Parameter
-from plait.engine.internal import Int8Parameter, Watched
+from plait.engine.internal import Int8Parameter, Shared
 from plait.nn._walk import Member, Walked, join, walk
 from plait.saving import LoadReport
 from plait.saving.internal import Checkpointed, Inventory, KeptElsewhere, load_state
 
 
-class Module(Walked, Checkpointed, Watched):
+class Module(Walked, Checkpointed, Shared):
     """Anything made of parameters. A subclass sets attributes, and needs no `super().__init__()`.
 
     Parameters are found in its attributes, and in whatever those hold: modules, containers, other

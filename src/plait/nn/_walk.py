@@ -5,6 +5,7 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from plait import _core
 from plait.engine import Parameter, Tensor
 from plait.engine.internal import Compiled
 from plait.nn import _holders
@@ -102,6 +103,13 @@ class _Search:
                 )
 
     def refuse_nameless(self, holder: Member) -> None:
+        behind = _core.tie(holder.value) if type(holder.value) is Tensor else ()
+        if any(id(parameter) not in self._first_paths for parameter in behind):
+            raise ValueError(
+                f"[Module] expected {holder.path} to be a parameter, got a tensor computed from "
+                "one that the model does not hold; wrap it in plait.Parameter to train it, or in "
+                "plait.tensor for a constant"
+            )
         waiting = [holder.value]
         while waiting:
             if isinstance(value := waiting.pop(), (Parameter, KeptElsewhere)):
