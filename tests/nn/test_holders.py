@@ -1,6 +1,7 @@
 """Whatever holds a parameter, it is trained and saved, or else plait raises."""
 
 import collections
+import copy
 import dataclasses
 import functools
 import logging
@@ -154,3 +155,16 @@ def test_a_trainer_that_holds_the_model_and_another_is_refused():
     model.held.spare = nn.Linear(2, 2)
     with pytest.raises(ValueError, match=r"held\.spare\.weight.*weakref\.ref"):
         model.parameters()
+
+
+def test_a_parameter_that_only_an_expression_holds_is_refused():
+    with pytest.raises(ValueError, match="expected held to be a parameter"):
+        holding(0.1 * plait.Parameter([1, 2])).parameters()
+
+
+def test_a_copy_keeps_a_table_that_is_a_view_of_another_layer():
+    model = holding(nn.Embedding(8, 8))
+    model.held.weight = model.head.weight.T
+    twin = copy.deepcopy(model)
+    twin.head.weight.assign(np.ones((8, 8)))
+    assert len(twin.parameters()) == 2 and twin.held(0).tolist() == [1] * 8

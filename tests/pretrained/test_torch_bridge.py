@@ -453,3 +453,13 @@ def test_a_layer_that_is_replaced_after_wrapping_is_refused():
     model.join = nn.Linear(8, 4)
     with pytest.raises(RuntimeError, match="wrap the model again"):
         wrapped(torch.ones(5, 4), TREES).sum().backward()
+
+
+def test_a_compiled_function_follows_a_tensor_from_pytorch():
+    scale = torch.ones(1, requires_grad=True)
+    function = plait.compile(lambda x: (x * plait.torch.from_torch(scale)).sum())
+    for step in range(1, 4):
+        with plait.Graph():
+            plait.grad(loss := function(plait.ones(1)))
+        assert loss.item() == scale.grad.item() == step
+        scale.data += 1

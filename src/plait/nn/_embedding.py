@@ -5,6 +5,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from plait import _core
 from plait._base import Array, as_array
 from plait.engine import Parameter, Tensor
 from plait.engine.internal import (
@@ -60,8 +61,9 @@ class Embedding(Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        if type(state.get("weight")) is Tensor:  # The first two releases froze a table this way.
-            self.weight = _frozen_table(state["weight"])
+        # The first two releases froze a table by making it a constant.
+        if type(weight := state.get("weight")) is Tensor and not _core.tied_view(weight):
+            self.weight = _frozen_table(weight)
 
 
 def _frozen_table(vectors: TensorLike) -> Parameter:

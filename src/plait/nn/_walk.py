@@ -3,7 +3,7 @@
 import functools
 import types
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from plait import _core
 from plait.engine import Parameter, Tensor
@@ -45,7 +45,9 @@ def walk(root: object) -> list[Member]:
             search.open(holder)
     search.refuse_trainers()
     for holder in search.members:
-        if holder.is_first and not isinstance(holder.value, _ALL_NAMED):
+        if type(holder.value) is Tensor:
+            search.refuse_hidden(holder)
+        elif holder.is_first and not isinstance(holder.value, _ALL_NAMED):
             search.refuse_nameless(holder)
     return search.members
 
@@ -102,14 +104,16 @@ class _Search:
                     "be trained and saved too, and otherwise refer to it through weakref.ref"
                 )
 
-    def refuse_nameless(self, holder: Member) -> None:
-        behind = _core.tie(holder.value) if type(holder.value) is Tensor else ()
+    def refuse_hidden(self, holder: Member) -> None:
+        behind = _core.tie(cast(Tensor, holder.value))
         if any(id(parameter) not in self._first_paths for parameter in behind):
             raise ValueError(
                 f"[Module] expected {holder.path} to be a parameter, got a tensor computed from "
                 "one that the model does not hold; wrap it in plait.Parameter to train it, or in "
                 "plait.tensor for a constant"
             )
+
+    def refuse_nameless(self, holder: Member) -> None:
         waiting = [holder.value]
         while waiting:
             if isinstance(value := waiting.pop(), (Parameter, KeptElsewhere)):

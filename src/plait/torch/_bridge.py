@@ -44,7 +44,8 @@ def from_torch(value: "torch.Tensor") -> Tensor:
 
     constant, graph = to_plait("from_torch", value), graph_for()
     if graph is not None and graph._is_trace:
-        graph._refuse_read()  # type: ignore[attr-defined]
+        # `compile` then runs the function as plain Python, and gives this as its reason.
+        raise RuntimeError("it takes a tensor from PyTorch")
     if not value.requires_grad or (graph is not None and not graph._allows_gradients):
         return constant
     if graph is None:
