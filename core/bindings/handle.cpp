@@ -227,12 +227,12 @@ void bind_handle(nb::module_& module) {
     return array ? Handle::make(Handle::checked_class(type), std::move(array)) : nb::none();
   });
   module.def("tie", [](nb::handle tensor) {
-    nb::list owed;
+    nb::list parameters;
     if (History* history = Handle::of(tensor).history()) {
       history->tie();
-      history->list_owed_parameters(owed);
+      history->list_parameters(parameters);
     }
-    return owed;
+    return parameters;
   });
   module.def("tied_view", [](nb::handle tensor) -> nb::object {
     const History* history = Handle::of(tensor).history();

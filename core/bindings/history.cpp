@@ -140,7 +140,7 @@ Ref History::replay(Graph& graph, bool follows) const {
   return graph.replayed[number_] = result;
 }
 
-void History::list_owed_parameters(nb::list& found) const {
+void History::list_parameters(nb::list& found) const {
   std::unordered_set<const History*> seen;
   for (std::vector<const History*> waiting{this}; !waiting.empty();) {
     const History& history = *waiting.back();
@@ -149,8 +149,7 @@ void History::list_owed_parameters(nb::list& found) const {
       if (input.history && seen.insert(input.history.get()).second) {
         waiting.push_back(input.history.get());
       }
-      if (input.trains && (is_tied_ || Py_REFCNT(input.object.ptr()) == 1))
-        found.append(input.object);
+      if (input.trains) found.append(input.object);
     }
   }
 }

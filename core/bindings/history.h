@@ -28,9 +28,8 @@ class History {
   bool follows_parameter() const { return is_tied_ && is_view_; }
   // Whether a gradient could flow through it.
   bool trains() const { return follows_parameter() ? viewed().requires_grad.load() : trains_; }
-  // Appends the trainable parameters that a module which holds the constant must also hold: all of
-  // them if it is tied, and otherwise those that nothing else refers to.
-  void list_owed_parameters(nb::list& found) const;
+  // Appends the trainable parameters that it was computed from.
+  void list_parameters(nb::list& found) const;
   // For a view: its parameter, and a list of each step's primitive and attributes.
   nb::tuple describe_view() const;
   // For a view: its elements as they are now.

@@ -149,3 +149,9 @@ def test_a_parameter_that_is_hidden_behind_an_expression_is_refused(scale):
     model.weights = [plait.Parameter([1.0, 2.0]) * scale]
     with pytest.raises(ValueError, match=r"weights\.0.*wrap it in plait\.Parameter"):
         model.parameters()
+
+
+def test_a_layer_may_view_a_parameter_of_another():
+    embed, head = nn.Embedding(4, 3), nn.Linear(3, 4)
+    head.weight = embed.weight.T
+    assert [name for name, _ in head.named_parameters()] == ["bias"]

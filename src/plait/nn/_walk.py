@@ -1,6 +1,7 @@
 """The search for everything in a module, whatever holds it."""
 
 import functools
+import gc
 import types
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, cast
@@ -106,10 +107,11 @@ class _Search:
 
     def refuse_hidden(self, holder: Member) -> None:
         behind = _core.tie(cast(Tensor, holder.value))
-        if any(id(parameter) not in self._first_paths for parameter in behind):
+        behind[:] = [one for one in behind if id(one) not in self._first_paths]
+        if behind and len(_held_elsewhere(behind)) < len(set(map(id, behind))):
             raise ValueError(
                 f"[Module] expected {holder.path} to be a parameter, got a tensor computed from "
-                "one that the model does not hold; wrap it in plait.Parameter to train it, or in "
+                "one that nothing else holds; wrap it in plait.Parameter to train it, or in "
                 "plait.tensor for a constant"
             )
 
@@ -130,6 +132,15 @@ class _Search:
                 if not self._is_outer_model(one):
                     self._looked_into.add(id(one))
                     waiting.append(one)
+
+
+def _held_elsewhere(parameters: list[Any]) -> set[int]:
+    """The ids of those that the program refers to, other than through a tensor's history."""
+    given, wanted = tuple(parameters), set(map(id, parameters))
+    holders = [
+        each for each in gc.get_referrers(*given) if each is not parameters and each is not given
+    ]
+    return wanted.intersection(map(id, gc.get_referents(*holders)))
 
 
 def _plain_members(
