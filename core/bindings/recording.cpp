@@ -238,17 +238,13 @@ nb::object Frontend::current_graph() const {
 }
 
 nb::object Operation::record(std::span<PyObject* const> arguments,
-                             std::span<const int64_t> given) const {
-  try {
-    if (!frontend->tensor_class)
-      fail(Fault::state, "expected a frontend that has a class of tensors");
-    if (nb::object result = record_operands(*this, arguments, given)) return result;
-    return otherwise ? call_python(otherwise, arguments) : record_coerced(*this, arguments, given);
-  } catch (const Error& error) {
-    if (!otherwise || error.fault != Fault::type) throw error.in(name);
-  }
-  // The operands have dtypes that only Python handles, as when a mask is the index.
-  return call_python(otherwise, arguments);
+                             std::span<const int64_t> given) const try {
+  if (!frontend->tensor_class)
+    fail(Fault::state, "expected a frontend that has a class of tensors");
+  if (nb::object result = record_operands(*this, arguments, given)) return result;
+  return record_coerced(*this, arguments, given);
+} catch (const Error& error) {
+  throw error.in(name);
 }
 
 nb::object Operation::try_record(std::span<PyObject* const> arguments) const {

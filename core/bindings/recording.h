@@ -35,7 +35,6 @@ struct Operation {
   std::vector<int64_t> attributes;
   bool numbers = true;   // Whether a Python number is an operand, after the first argument.
   bool swapped = false;  // The first two arguments change places.
-  nb::object otherwise;  // If set, it gets the whole call when an argument has the wrong type.
 };
 
 // A literal, from a Python bool, int or float.

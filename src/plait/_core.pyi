@@ -182,16 +182,15 @@ class Shortcut:
 
 # It gives a Shortcut, which is called just as `function` is.
 def shortcut(
-    operation: Operation[Any],
+    target: Callable[..., Any],
     function: _Function,
     arity: int,
     takes_list: bool,
     picks: Sequence[int | str],
-    one_batch: bool = False,
-    first_class: type | None = None,
+    one_batch: bool,
+    first_class: type | None,
     /,
 ) -> _Function: ...
-def native_shortcut(native: Callable[[Any], Any], function: _Function, /) -> _Function: ...
 
 class Frontend(Generic[_T]):
     @property
@@ -212,7 +211,6 @@ class Frontend(Generic[_T]):
         name: str = "",
         numbers: bool = True,
         swapped: bool = False,
-        otherwise: Callable[..., object] | None = None,
         **attributes: int | Sequence[int],
     ) -> Operation[_T]: ...
     def custom(

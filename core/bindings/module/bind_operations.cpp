@@ -126,15 +126,14 @@ nb::object unless_none(nb::object object) { return object.is_none() ? nb::object
 nb::object or_none(nb::object object) { return object ? object : nb::none(); }
 
 nb::object make_operation(std::shared_ptr<Frontend> frontend, const std::string& primitive,
-                          const std::string& name, bool numbers, bool swapped, nb::object otherwise,
+                          const std::string& name, bool numbers, bool swapped,
                           nb::kwargs attributes) {
   Operation operation{name.empty() ? primitive : name,
                       find_primitive(primitive),
                       std::move(frontend),
                       {},
                       numbers,
-                      swapped,
-                      unless_none(otherwise)};
+                      swapped};
   operation.attributes.resize(operation.primitive->named_attribute_count());
   for (const auto [key, value] : attributes) {
     if (operation.primitive->takes_any_number_of_attributes()) {
@@ -156,12 +155,15 @@ nb::object make_custom(std::shared_ptr<Frontend> frontend, const std::string& na
   throw error.in(name);
 }
 
-nb::object shortcut(nb::handle operation, nb::object function, size_t arity, bool takes_list,
+nb::object shortcut(nb::object target, nb::object function, size_t arity, bool takes_list,
                     const std::vector<nb::object>& picks, bool one_batch, nb::object first_class) {
-  if (Py_TYPE(operation.ptr()) != callable_type || picks.size() > Shortcut::most_picks) {
-    fail(Fault::type, "expected an operation, and at most ", Shortcut::most_picks, " picks");
+  if (Py_TYPE(target.ptr()) != callable_type) {
+    return make_shortcut({.function = function, .native = target});
   }
-  Shortcut made{operation_in(operation.ptr()), function, {}, arity, takes_list, one_batch};
+  if (picks.size() > Shortcut::most_picks) {
+    fail(Fault::value, "expected at most ", Shortcut::most_picks, " picks");
+  }
+  Shortcut made{operation_in(target.ptr()), function, {}, arity, takes_list, one_batch};
   made.first_class = unless_none(first_class);
   for (const nb::object& pick : picks) {
     const bool named = nb::isinstance<nb::str>(pick);
@@ -176,11 +178,8 @@ nb::object shortcut(nb::handle operation, nb::object function, size_t arity, boo
 
 void bind_operations(nb::module_& module) {
   bind_shortcut(module);
-  module.def("shortcut", shortcut, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
-             nb::arg() = false, nb::arg() = nb::none());
-  module.def("native_shortcut", [](nb::object native, nb::object function) {
-    return make_shortcut({.function = function, .native = native});
-  });
+  module.def("shortcut", shortcut, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+             nb::arg().none());
   add_callable_type(module);
   nb::class_<Frontend>(module, "Frontend")
       .def(
@@ -193,7 +192,7 @@ void bind_operations(nb::module_& module) {
       .def("adopt", [](Frontend& self,
                        nb::handle model) { return self.tensor_class = lighten_class(model); })
       .def("operation", make_operation, "primitive"_a, nb::kw_only(), "name"_a = "",
-           "numbers"_a = true, "swapped"_a = false, "otherwise"_a = nb::none(), "attributes"_a)
+           "numbers"_a = true, "swapped"_a = false, "attributes"_a)
       .def("custom", make_custom)
       .def("existing_graph", [](const Frontend& self) { return or_none(self.existing_graph()); })
       .def("current_graph", [](const Frontend& self) { return or_none(self.current_graph()); });

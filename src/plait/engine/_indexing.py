@@ -1,4 +1,4 @@
-"""`tensor[key]`, by NumPy's rules. A lone integer or tensor of integers never gets this far."""
+"""`tensor[key]`, by NumPy's rules."""
 
 import functools
 import math

@@ -52,37 +52,29 @@ def as_indices(owner: str, value: Any) -> "Tensor":
 
 
 def shortcut(
-    operation: "_core.Operation[Any]", arity: int = 1, first_class: type | None = None
+    target: Callable[..., Any],
+    takes: int | type[list[Any]] = 1,
+    *,
+    picks: Sequence[int | str] = (),
+    one_batch: bool = False,
+    first_class: type | None = None,
 ) -> Callable[[_Function], _Function]:
-    """A decorator that spares a hot function its Python frame, when given `arity` operands.
+    """A decorator that spares a hot function its Python frame, by going straight to `target`.
 
-    That call goes straight to the operation. Any other, and any that the operation refuses, runs
-    the function as written, which therefore must do all that the operation does. With
-    `first_class`, so does a call whose first operand is of any other class.
+    Any other call, and any that the target refuses, runs the function as written, which therefore
+    must do all that the target does.
+
+    Args:
+        target: An operation, or a function of the core that takes one argument, and refuses it by
+            giving `NotImplemented`.
+        takes: How many arguments such a call has, or `list` for one list of them.
+        picks: The operands, if they are not just the arguments. Each is an argument's position, or
+            the name of an attribute of the first argument.
+        one_batch: Try only operands that agree in rank and in their first axis. That spares the
+            function's other calls the cost of a native exception.
+        first_class: Try only a call whose first argument is of just this class.
     """
+    arity = takes if isinstance(takes, int) else len(picks)
     return lambda function: _core.shortcut(
-        operation, function, arity, False, (), False, first_class
+        target, function, arity, takes is list, picks, one_batch, first_class
     )
-
-
-def native_shortcut(native: Callable[[Any], Any]) -> Callable[[_Function], _Function]:
-    """A shortcut to a function of the core, which may decline by giving `NotImplemented`."""
-    return lambda function: _core.native_shortcut(native, function)
-
-
-def list_shortcut(
-    operation: "_core.Operation[Any]", order: Sequence[int] = (), one_batch: bool = False
-) -> Callable[[_Function], _Function]:
-    """A shortcut for a call with one list: of any number of operands, or those `order` picks.
-
-    With `one_batch`, it is tried only on operands that agree in rank and in their first axis. That
-    spares the function's other calls the cost of a native exception.
-    """
-    return lambda function: _core.shortcut(operation, function, len(order), True, order, one_batch)
-
-
-def layer_shortcut(
-    operation: "_core.Operation[Any]", *operands: int | str
-) -> Callable[[_Function], _Function]:
-    """A shortcut for a method of one argument, `1`, whose other operands are named attributes."""
-    return lambda function: _core.shortcut(operation, function, 2, False, operands)

@@ -20,9 +20,10 @@ from plait._base import (
 )
 from plait.engine import _indexing, _layout, _numpy_calls, _reductions
 from plait.engine._graph import Graph, graph_for
-from plait.engine._native import frontend, operation
+from plait.engine._native import frontend, operation, shortcut
 from plait.engine._reductions import Axes, reduce
 
+_take = operation("take", axis=0, wrap_negative=True, name="index")
 _cast = operation("cast", name="astype")
 _to_device = operation("to_device", name="to")
 _negative, _absolute = operation("negative"), operation("abs")
@@ -63,9 +64,7 @@ class Tensor(_core.Handle):
     __ge__ = operation("less_equal", swapped=True)
     __and__ = __rand__ = operation("logical_and")
     __or__ = __ror__ = operation("logical_or")
-    __getitem__ = operation(
-        "take", axis=0, wrap_negative=True, name="index", otherwise=_indexing.index
-    )
+    __getitem__ = shortcut(_take, 2)(_indexing.index)
 
     def __eq__(self, other: object) -> "Tensor":  # type: ignore[override]
         return _equal(self, other) if isinstance(other, _COMPARABLE) else NotImplemented

@@ -11,7 +11,7 @@ from plait.engine import Parameter, Tensor
 from plait.engine.internal import (
     TensorLike,
     as_indices,
-    layer_shortcut,
+    shortcut,
     operation,
     weight_generator,
 )
@@ -54,7 +54,7 @@ class Embedding(Module):
         layer.weight = _frozen_table(matrix) if freeze else Parameter(matrix)
         return layer
 
-    @layer_shortcut(_lookup, "weight", 1)
+    @shortcut(_lookup, 2, picks=("weight", 1))
     def __call__(self, index: TensorLike) -> Tensor:
         """The vector of an integer, or the vectors of a list or a tensor of them."""
         return _lookup(self.weight, index if type(index) is int else as_indices("Embedding", index))

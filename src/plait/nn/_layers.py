@@ -7,7 +7,7 @@ import numpy as np
 from plait import ops
 from plait._base import Array, describe, real_number
 from plait.engine import Tensor
-from plait.engine.internal import TensorLike, as_tensor, layer_shortcut, operation
+from plait.engine.internal import TensorLike, as_tensor, shortcut, operation
 from plait.nn import _initial
 from plait.nn._module import Module
 from plait.nn._sequences import graph_of
@@ -26,7 +26,7 @@ class Linear(Module):
         self.weight = _initial.glorot(inputs, outputs)
         self.bias = _initial.constant(outputs) if bias else None
 
-    @layer_shortcut(_affine, 1, "weight", "bias")
+    @shortcut(_affine, 2, picks=(1, "weight", "bias"))
     def __call__(self, x: TensorLike) -> Tensor:
         """The outputs for a vector, or for each row of a larger tensor."""
         return _affine(x, self.weight) if self.bias is None else _affine(x, self.weight, self.bias)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 
 from plait.engine import Tensor
-from plait.engine.internal import TensorLike, as_tensor, list_shortcut, operation, shortcut
+from plait.engine.internal import TensorLike, as_tensor, operation, shortcut
 
 _add_n, _matmul, _where = operation("add_n"), operation("matmul"), operation("where")
 _maximum, _minimum = operation("maximum"), operation("minimum")
@@ -15,7 +15,7 @@ _expm1, _log1p = operation("expm1"), operation("log1p")
 _stop_gradient, _logaddexp = operation("stop_gradient"), operation("logaddexp")
 
 
-@list_shortcut(_add_n)
+@shortcut(_add_n, list)
 def add_n(tensors: Iterable[TensorLike]) -> Tensor:
     """The sum of tensors of one shape, as one node however many there are."""
     return _add_n.apply(tensors)

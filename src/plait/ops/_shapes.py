@@ -23,7 +23,7 @@ from plait.engine.internal import (
     as_indices,
     as_tensor,
     axis_numbers,
-    list_shortcut,
+    shortcut,
     operation,
     pick_along_axis,
     positions,
@@ -63,13 +63,13 @@ def one_hot(indices: TensorLike, count: int) -> Tensor:
     return (expand_dims(checked, -1) == classes).astype(float)
 
 
-@list_shortcut(_concat)
+@shortcut(_concat, list)
 def concat(tensors: Iterable[TensorLike], axis: int = 0) -> Tensor:
     """Join tensors along an axis that they have."""
     return _concat.apply(tensors, axis=axis)
 
 
-@list_shortcut(_stack)
+@shortcut(_stack, list)
 def stack(tensors: Iterable[TensorLike], axis: int = 0) -> Tensor:
     """Join tensors of one shape along a new axis."""
     return _stack.apply(tensors, axis=axis)

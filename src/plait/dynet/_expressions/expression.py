@@ -1,7 +1,7 @@
 """DyNet's `Expression`. Like `Tensor`, it is a native handle to a node of a graph."""
 
 from collections.abc import Callable
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -21,14 +21,16 @@ from plait.dynet._expressions.native import (
 )
 from plait.dynet._expressions.tensor import Tensor
 from plait.engine import Graph
-from plait.engine.internal import native_shortcut, shortcut
+from plait.engine.internal import shortcut
 
 
-def _refuse_operand(x: "Expression", other: object) -> NoReturn:
-    raise OperandError(
-        f"[Expression] expected an Expression, an int or a float as an operand, "
-        f"got {describe(other)}"
-    )
+def _operand(other: object) -> object:
+    if not isinstance(other, (int, float, Expression)):
+        raise OperandError(
+            f"[Expression] expected an Expression, an int or a float as an operand, "
+            f"got {describe(other)}"
+        )
+    return other
 
 
 def _slice(x: "Expression", key: object) -> "Expression":
@@ -63,18 +65,17 @@ def _operator(
     return shortcut(native, arity)(method)
 
 
-_add = operation("add", batch_first=True, name="+", otherwise=_refuse_operand)
+_add = operation("add", batch_first=True, name="+")
 _add_to = operation("add", batch_first=True, name="+", swapped=True)
-_subtract = operation("subtract", batch_first=True, name="-", otherwise=_refuse_operand)
+_subtract = operation("subtract", batch_first=True, name="-")
 _subtract_from = operation("subtract", batch_first=True, name="-", swapped=True)
 _product = operation("column_affine", name="*", numbers=False)
 _multiply, _negate = operation("multiply", batch_first=True, name="*"), operation("negative")
+_divide = operation("divide", batch_first=True, name="/")
 _divide_into = operation("divide", batch_first=True, name="/", swapped=True)
+_power = operation("power", batch_first=True, name="pow")
 _raise = operation("power", batch_first=True, name="pow", swapped=True)
 _pick = operation("column_pick", axis=-1, wrap_negative=True, name="index")
-_scale = operation("multiply", batch_first=True, name="*", otherwise=_refuse_operand)
-_divide = operation("divide", batch_first=True, name="/")
-_power = operation("power", batch_first=True, name="pow", otherwise=_refuse_operand)
 _flatten, _total = (
     operation("reshape", shape=[-1], name="dim"),
     operation("sum", axis=0, keep_axis=True),
@@ -94,8 +95,7 @@ class Expression(_core.Handle):
 
     __array_ufunc__ = None  # So that a NumPy number on the left defers to us.
 
-    __add__, __radd__ = _operator("__add__", _add), _operator("__radd__", _add_to)
-    __sub__, __rsub__ = _operator("__sub__", _subtract), _operator("__rsub__", _subtract_from)
+    __radd__, __rsub__ = _operator("__radd__", _add_to), _operator("__rsub__", _subtract_from)
     __rmul__, __neg__ = _operator("__rmul__", _multiply), _operator("__neg__", _negate, 1)
     __rtruediv__, __rpow__ = _operator("__rtruediv__", _divide_into), _operator("__rpow__", _raise)
 
@@ -107,9 +107,19 @@ class Expression(_core.Handle):
         graph._close("the expression is stale: Expression() is only a placeholder")
         return placeholder
 
+    @shortcut(_add, 2)
+    def __add__(self, other: "Expression | float") -> "Expression":
+        return _add(self, _operand(other))
+
+    @shortcut(_subtract, 2)
+    def __sub__(self, other: "Expression | float") -> "Expression":
+        return _subtract(self, _operand(other))
+
     @shortcut(_product, 2)
     def __mul__(self, other: "Expression | float") -> "Expression":
-        return _product(self, other) if isinstance(other, Expression) else _scale(self, other)
+        if isinstance(other, Expression):
+            return _product(self, other)
+        return _multiply(self, _operand(other))
 
     @shortcut(_pick, 2)
     def __getitem__(self, key: int | slice | tuple[slice, ...]) -> "Expression":
@@ -127,7 +137,7 @@ class Expression(_core.Handle):
     def __pow__(self, exponent: "Expression | float") -> "Expression":
         if isinstance(exponent, Expression) and exponent._size != exponent._shape[0]:
             raise ValueError(f"[pow] expected one number as the exponent, got {exponent.dim()}")
-        return _power(self, exponent)
+        return _power(self, _operand(exponent))
 
     def __repr__(self) -> str:
         return f"expression {(self._place or (0,))[0]}/{cg_version()}"
@@ -142,12 +152,12 @@ class Expression(_core.Handle):
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
 
-    @native_shortcut(_core.dim)
+    @shortcut(_core.dim)
     def dim(self) -> tuple[Shape, int]:
         """The shape, and the size of the batch."""
         return _core.dim(self)
 
-    @native_shortcut(_core.compute)
+    @shortcut(_core.compute)
     def forward(self, recalculate: bool = False) -> None:
         """Compute the value. With `recalculate`, first forget every value in the graph."""
         if recalculate:
@@ -161,7 +171,7 @@ class Expression(_core.Handle):
         dim = shape[:0:-1] if shape[0] == 1 else shape[::-1]
         return np.ndarray(dim, _FLOAT64, _core.read_doubles(self), 0, None, "F")
 
-    @native_shortcut(_core.read_number)
+    @shortcut(_core.read_number)
     def scalar_value(self, recalculate: bool = False) -> float:
         if self._size != 1:
             raise ValueError(f"[scalar_value] expected one number, got {self.dim()}")
@@ -169,14 +179,14 @@ class Expression(_core.Handle):
             self.forward(True)
         return _core.read_number(self)
 
-    @native_shortcut(_core.read_list)
+    @shortcut(_core.read_list)
     def vec_value(self, recalculate: bool = False) -> list[float]:
         """Every element, column by column, with the members of a batch end to end."""
         if recalculate:
             self.forward(True)
         return _core.read_list(self)
 
-    @native_shortcut(_core.read_number_or_list)
+    @shortcut(_core.read_number_or_list)
     def value(self, recalculate: bool = False) -> Any:
         """An array if there are two axes or more; else a float for one number; else a list."""
         if recalculate:
@@ -197,7 +207,7 @@ class Expression(_core.Handle):
                 raise
             _core.set_input(self, as_array("set", np.asarray(value).astype(np.int64)))
 
-    @native_shortcut(_core.accumulate)
+    @shortcut(_core.accumulate)
     def backward(self, full: bool = False) -> None:
         """Add the gradients of this scalar to those that the next `update` will apply.
 

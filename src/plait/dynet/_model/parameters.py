@@ -288,7 +288,7 @@ def _expect(owner: str, given: object, kind: type[ParameterBase]) -> None:
         raise TypeError(f"[{owner}] expected {wanted}, got {describe(given)}")
 
 
-@shortcut(_lookup, 2, LookupParameters)
+@shortcut(_lookup, 2, first_class=LookupParameters)
 def lookup(p: LookupParameters, index: int = 0, update: bool = True) -> Expression:
     _expect("lookup", p, LookupParameters)
     return p[index] if update else nobackprop(p[index])

@@ -15,14 +15,14 @@ from plait.dynet._expressions.native import (
     view,
 )
 from plait.dynet._operations.reductions import esum, sum_elems
-from plait.engine.internal import list_shortcut
+from plait.engine.internal import shortcut
 
 _affine = operation("column_affine", name="affine_transform", numbers=False)
 _multiply = operation("multiply", batch_first=True, name="dot_product", numbers=False)
 _sum_rows = operation("sum", axis=-1, keep_axis=True)
 
 
-@list_shortcut(_affine, (1, 2, 0))
+@shortcut(_affine, list, picks=(1, 2, 0))
 def affine_transform(exprs: list[Expression]) -> Expression:
     """`b + W1 * x1 + W2 * x2 + ...`, from `[b, W1, x1, W2, x2, ...]`."""
     check_list("affine_transform", exprs)

@@ -9,7 +9,7 @@ from plait.dynet._expressions.expression import Expression
 from plait.dynet._expressions.layout import alike, flat, move_axis
 from plait.dynet._expressions.native import composed, operation, shape_of, view
 from plait.dynet._operations.elementwise import abs, cdiv, cmult, nobackprop, rectify, sqrt, square
-from plait.engine.internal import list_shortcut, shortcut
+from plait.engine.internal import shortcut
 
 _add_n = operation("add_n", name="esum", numbers=False)
 _stack = operation("stack", name="logsumexp", numbers=False).apply
@@ -25,7 +25,7 @@ def _sum_broadcast(xs: list[Expression]) -> Expression:
     return _add_n.apply(alike("esum", xs))
 
 
-@list_shortcut(_add_n, one_batch=True)
+@shortcut(_add_n, list, one_batch=True)
 def esum(xs: list[Expression]) -> Expression:
     return _sum_broadcast(xs)
 
@@ -34,7 +34,7 @@ def average(xs: list[Expression]) -> Expression:
     return esum(xs) / len(xs)
 
 
-@list_shortcut(operation("stack", axis=-1, numbers=False), one_batch=True)
+@shortcut(operation("stack", axis=-1, numbers=False), list, one_batch=True)
 def _side_by_side(xs: list[Expression]) -> Expression:
     return _stack(alike("logsumexp", xs), axis=-1)
 

@@ -7,7 +7,7 @@ from plait.dynet._expressions.arguments import MOST_AXES, Dim, as_shape, as_whol
 from plait.dynet._expressions.expression import Expression
 from plait.dynet._expressions.layout import aligned, permute, with_rank
 from plait.dynet._expressions.native import composed, dim_of, operation, shape_of
-from plait.engine.internal import list_shortcut
+from plait.engine.internal import shortcut
 
 _concat = operation("concat", name="concatenate", numbers=False).apply
 _join_rows = operation("concat", axis=-1, numbers=False)
@@ -39,7 +39,7 @@ def transpose(x: Expression, dims: Sequence[int] = _SWAP) -> Expression:
     return permute(with_rank(x, count + 1), [0, *[count - d for d in reversed(dims)]])
 
 
-@list_shortcut(_join_rows, one_batch=True)
+@shortcut(_join_rows, list, one_batch=True)
 def concatenate(xs: list[Expression], d: int = 0) -> Expression:
     if type(d) is not int or not 0 <= d < MOST_AXES:
         d = as_whole("concatenate", "an axis", d)
@@ -58,17 +58,17 @@ def concatenate_cols(xs: list[Expression]) -> Expression:
 
 
 # Each of these is one native call if the operands agree. If not, `_join` broadcasts or explains.
-@list_shortcut(_join_rows, one_batch=True)
+@shortcut(_join_rows, list, one_batch=True)
 def _rows_of(xs: list[Expression]) -> Expression:
     return _join("concatenate", xs, 0)
 
 
-@list_shortcut(operation("stack", axis=1, numbers=False), one_batch=True)
+@shortcut(operation("stack", axis=1, numbers=False), list, one_batch=True)
 def _vectors_as_columns(xs: list[Expression]) -> Expression:
     return _join("concatenate_cols", xs, 1)
 
 
-@list_shortcut(operation("concat", axis=-2, numbers=False), one_batch=True)
+@shortcut(operation("concat", axis=-2, numbers=False), list, one_batch=True)
 def _columns_of(xs: list[Expression]) -> Expression:
     return _join("concatenate_cols", xs, 1)
 
@@ -79,7 +79,7 @@ def _join(owner: str, xs: list[Expression], d: int) -> Expression:
     return with_rank(joined, max(len(xs[0]._shape), d + 2))
 
 
-@list_shortcut(operation("concat", axis=0, numbers=False))
+@shortcut(operation("concat", axis=0, numbers=False), list)
 def concatenate_to_batch(xs: list[Expression]) -> Expression:
     check_list("concatenate_to_batch", xs)
     shapes = [shape_of("concatenate_to_batch", x) for x in xs]
