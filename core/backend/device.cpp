@@ -1,18 +1,33 @@
 #include "backend/device.h"
 
-#include <bit>
+#include <mutex>
+
+#include "base/error.h"
+#include "base/process.h"
 
 namespace plait {
 namespace {
 
 std::atomic<Device*> devices[most_devices];
-std::atomic<uint64_t> opened{0};  // A bit for each number.
+std::atomic<size_t> device_count{1};  // The host is the first.
 
 }  // namespace
 
-void add_device(Device& device) {
+Device& open_device(std::string_view name, const std::function<std::unique_ptr<Device>(size_t)>& make) {
+  struct Opened {
+    std::mutex mutex;
+    std::vector<std::unique_ptr<Device>> devices;
+  };
+  Opened& opened = immortal<Opened>();
+  const std::lock_guard lock(opened.mutex);
+  for (const auto& device : opened.devices) {
+    if (device->name == name) return *device;
+  }
+  if (device_count == most_devices) fail(Fault::state, "expected at most ", most_devices, " devices");
+  Device& device = *opened.devices.emplace_back(make(device_count));
   devices[device.number] = &device;
-  opened |= uint64_t{1} << device.number;
+  ++device_count;
+  return device;
 }
 
 Device* find_device(size_t number) {
@@ -21,9 +36,7 @@ Device* find_device(size_t number) {
 
 Evaluation::~Evaluation() {
   --depth_;
-  for (uint64_t left = opened; left != 0; left &= left - 1) {
-    devices[std::countr_zero(left)].load()->flush();
-  }
+  for (size_t number = 1; number < device_count; ++number) devices[number].load()->flush();
 }
 
 }  // namespace plait

@@ -2,6 +2,9 @@
 // only works out addresses.
 #pragma once
 
+#include <functional>
+#include <string>
+
 #include "backend/commands.h"
 #include "base/workers.h"
 
@@ -22,8 +25,10 @@ class Device {
     size_t rows_per_weight_gradient;
   };
 
-  // The host's number is 0, and that of "cuda:N" is N + 1.
-  explicit Device(size_t number = 0) : number(number) {}
+  // The name is the one that users give, such as "cuda:0". The number is a compact stand-in for it
+  // in this process: 0 for the host, and for the others the order in which they were opened.
+  explicit Device(std::string name = "cpu", size_t number = 0)
+      : name(std::move(name)), number(number) {}
   virtual ~Device() = default;
 
   bool is_host() const { return number == 0; }
@@ -63,11 +68,13 @@ class Device {
   // Starts what the calling thread has queued, and puts other threads' later calls after it.
   virtual void flush() noexcept {}
 
+  const std::string name;
   const size_t number;
 };
 
-// The devices besides the host that the process has opened. Each stays open until it ends.
-void add_device(Device& device);
+// The device of that name, which the first call makes with make(its number). It stays open until the
+// process ends.
+Device& open_device(std::string_view name, const std::function<std::unique_ptr<Device>(size_t)>& make);
 Device* find_device(size_t number);
 inline constexpr size_t most_devices = 64;
 

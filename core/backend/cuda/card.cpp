@@ -42,8 +42,8 @@ class Card::Memory final : public SystemAllocator {
 
 // Freeing a chunk waits for the card, and a block that is larger than a chunk is freed at once. So
 // chunks are larger here than on the host.
-Card::Card(size_t ordinal, const Toolkit& toolkit)
-    : Device(ordinal + 1),
+Card::Card(std::string name, size_t number, size_t ordinal, const Toolkit& toolkit)
+    : Device(std::move(name), number),
       context_(int(ordinal), toolkit),
       pool_(std::make_shared<Pool>(
           Pool::Settings{.max_chunk = size_t{256} << 20,
@@ -145,24 +145,18 @@ size_t card_count() {
   int count = 0;
   refuse_if_forked();
   check(driver().cuDeviceGetCount(&count), "count the cards");
-  return std::min(size_t(count), most_devices - 1);
+  return size_t(count);
 }
 
 Device& open_card(size_t ordinal, const std::vector<std::string>& folders) {
-  struct Cards {
-    std::mutex mutex;
-    std::vector<std::unique_ptr<Card>> open;
-  };
   if (const size_t count = card_count(); ordinal >= count) {
     fail(Fault::state, "expected a GPU numbered below ", count, ", got cuda:", ordinal,
          "; see what nvidia-smi lists, and whether CUDA_VISIBLE_DEVICES hides it");
   }
-  Cards& cards = immortal<Cards>();
-  std::lock_guard lock(cards.mutex);
-  if (!find_device(ordinal + 1)) {
-    add_device(*cards.open.emplace_back(std::make_unique<Card>(ordinal, load_toolkit(folders))));
-  }
-  return *find_device(ordinal + 1);
+  const std::string name = "cuda:" + std::to_string(ordinal);
+  return open_device(name, [&](size_t number) {
+    return std::make_unique<Card>(name, number, ordinal, load_toolkit(folders));
+  });
 }
 
 }  // namespace plait::cuda

@@ -14,7 +14,7 @@ namespace plait::cuda {
 // have published.
 class Card final : public Device {
  public:
-  Card(size_t ordinal, const Toolkit& toolkit);
+  Card(std::string name, size_t number, size_t ordinal, const Toolkit& toolkit);
 
   const std::shared_ptr<Pool>& pool() override { return pool_; }
   // Launches cost far more than memory does, so everything waits for the largest batch.

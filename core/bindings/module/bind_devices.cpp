@@ -12,11 +12,11 @@
 namespace plait {
 namespace {
 
-void open_card(size_t ordinal, const std::vector<nb::bytes>& given) {
+size_t open_card(size_t ordinal, const std::vector<nb::bytes>& given) {
   std::vector<std::string> folders;
   for (const nb::bytes& folder : given) folders.emplace_back(folder.c_str(), folder.size());
   const WithoutPython outside;
-  cuda::open_card(ordinal, folders);
+  return cuda::open_card(ordinal, folders).number;
 }
 
 void move_parameters(const std::vector<nb::object>& parameters, size_t device) try {
@@ -38,7 +38,7 @@ nb::object move_constant(nb::handle constant, size_t device) try {
 
 // A finished copy of a tensor that is on a GPU, as a DLPack capsule. The copy has a pool of its
 // own, since freeing a pool's chunk waits for all streams, and the consumer's are among them.
-nb::object export_from_card(nb::handle tensor) try {
+nb::object export_from_card(nb::handle tensor, int ordinal) try {
   const Handle& handle = Handle::of(tensor);
   const Handle::InGraph* place = handle.in_graph();
   const std::shared_ptr<Array> value = place ? place->graph->read(*place, false) : handle.stored();
@@ -55,7 +55,7 @@ nb::object export_from_card(nb::handle tensor) try {
   static_cast<void>(block.release());  // The capsule owns it now.
   const std::vector<size_t> lengths(type.shape.begin(), type.shape.end());
   return nb::ndarray<>(elements, lengths.size(), lengths.data(), owner, nullptr,
-                       numpy_dtype(type.dtype), nb::device::cuda::value, int(device.number - 1))
+                       numpy_dtype(type.dtype), nb::device::cuda::value, ordinal)
       .cast();
 } catch (const Error& error) {
   throw error.in("dlpack");
@@ -64,6 +64,7 @@ nb::object export_from_card(nb::handle tensor) try {
 }  // namespace
 
 void bind_devices(nb::module_& module) {
+  module.def("device_name", [](size_t number) { return device_numbered(number).name; });
   module.def("card_count", cuda::card_count);
   module.def("open_card", open_card);
   module.def("move_parameters", move_parameters);

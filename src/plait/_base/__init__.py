@@ -12,7 +12,7 @@ from plait._base._arrays import (
     dtype_number,
 )
 from plait._base._checks import axis_number, real_number, whole_number
-from plait._base._devices import CPU, device_name, device_number
+from plait._base._devices import CPU, cuda_ordinal, device_number
 from plait._base._drawing import to_dot, to_svg
 from plait._base._frames import calling_frames, calling_line, describe_line
 from plait._base._int8 import Int8Matrix, RuinedError
@@ -21,6 +21,7 @@ from plait._base._machine import get_num_threads, instruction_set, set_num_threa
 from plait._base._moved import allow_old_module_names
 from plait._base._public import publish
 from plait._base._rank import RANK_VARIABLE, SIZE_VARIABLE, rank, size
+from plait._core import device_name
 
 __all__ = [
     "BOOL",
@@ -43,6 +44,7 @@ __all__ = [
     "calling_line",
     "check_size",
     "commit",
+    "cuda_ordinal",
     "describe",
     "describe_line",
     "device_name",

@@ -1,4 +1,4 @@
-"""From the names of devices to the core's numbers for them: 0 for the CPU, N + 1 for "cuda:N"."""
+"""From the names of devices to the core's numbers for them, which differ between processes."""
 
 import functools
 import importlib.util
@@ -23,14 +23,14 @@ def device_number(owner: str, device: object) -> int:
         raise ValueError(f"[{owner}] expected 'cpu', 'cuda' or 'cuda:N', got {describe(device)}")
     try:
         ordinal = int(match[1]) if match[1] else _own_card()
-        _core.open_card(ordinal, _library_folders())
+        return _core.open_card(ordinal, _library_folders())
     except _core.GraphError as error:
         raise RuntimeError(f"[{owner}] {error}") from None
-    return ordinal + 1
 
 
-def device_name(number: int) -> str:
-    return "cpu" if number == CPU else f"cuda:{number - 1}"
+def cuda_ordinal(number: int) -> int:
+    """The N of a device whose name is "cuda:N"."""
+    return int(_core.device_name(number).removeprefix("cuda:"))
 
 
 def _own_card() -> int:

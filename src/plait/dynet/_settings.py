@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from plait import dynet_config
-from plait._base import CPU
+from plait._base import CPU, cuda_ordinal
 from plait.dynet._expressions import devices
 from plait.dynet._expressions.arguments import as_number, as_whole
 from plait.dynet._operations.random import reset_random_seed
@@ -176,4 +176,4 @@ def available_devices() -> list[bytes]:
 def get_device_info(name: str | bytes) -> DeviceInfo:
     if (number := devices.check_device("get_device_info", name)) == CPU:
         return DeviceInfo(b"CPU", 0, -1)
-    return DeviceInfo(f"GPU:{number - 1}".encode(), 1, number - 1)
+    return DeviceInfo(f"GPU:{cuda_ordinal(number)}".encode(), 1, cuda_ordinal(number))

@@ -14,6 +14,7 @@ from plait._base import (
     FLOAT32,
     Array,
     as_array,
+    cuda_ordinal,
     device_name,
     device_number,
     dtype_number,
@@ -241,10 +242,11 @@ class Tensor(_core.Handle):
             raise BufferError(
                 f"[dlpack] expected to export to {self.device} or the CPU, got {wanted}"
             )
-        return _core.export_from_card(self)  # It is complete, so no stream has to wait for it.
+        # It is complete, so no stream has to wait for it.
+        return _core.export_from_card(self, cuda_ordinal(self._device))
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return (_DLPACK_CPU, 0) if self._device == CPU else (_DLPACK_CUDA, self._device - 1)
+        return (_DLPACK_CPU, 0) if self._device == CPU else (_DLPACK_CUDA, cuda_ordinal(self._device))
 
     def __float__(self) -> float:
         return float(self._item())

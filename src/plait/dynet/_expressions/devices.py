@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from plait._base import CPU, device_number
+from plait._base import CPU, cuda_ordinal, device_number
 
 # The core's number for each. The first is the default.
 numbers = {"CPU": CPU}
@@ -12,7 +12,7 @@ def use_cards(owner: str, cards: Iterable[str]) -> None:
     """Takes plait's names for them. On an error, nothing changes."""
     opened = [device_number(owner, card) for card in cards]
     numbers.clear()
-    numbers.update({f"GPU:{number - 1}": number for number in opened}, CPU=CPU)
+    numbers.update({f"GPU:{cuda_ordinal(number)}": number for number in opened}, CPU=CPU)
 
 
 def default_device() -> int:
