@@ -228,7 +228,6 @@ bool Graph::restart() {
   cuts_at_restart_ = ++cut_count_;
   evaluator_->restart();
   forget_notes_from(0);
-  latest_losses.clear();
   serial = ++serials_;
   forget_recent();
   std::ranges::move(parameters_, std::back_inserter(dropped));

@@ -116,16 +116,6 @@ class Graph {
   // No other graph has this number, and a graph gets a new one when it restarts.
   uint64_t serial = ++serials_;
 
-  // These are for DyNet's API. The version counts the calls of `renew_cg` before this graph.
-  uint64_t version = 0;
-  // The loss of a thread's or an example's latest `backward`. The list needs a Use.
-  struct Loss {
-    uint64_t thread, example;
-    Place place;
-    bool full;
-  };
-  std::vector<Loss> latest_losses;
-
   // Whether a compiled function may record its fused nodes here, in place of what it says.
   std::atomic<bool> takes_programs;
   const bool runs_passes;

@@ -7,11 +7,34 @@
 namespace plait {
 namespace {
 
-// Threads, and the examples of a `plait.map`, may share a graph. Each has a latest loss of its own.
-auto own_loss(Graph& graph, uint64_t example = example_key()) {
-  return std::ranges::find_if(graph.latest_losses, [=](const Graph::Loss& loss) {
-    return loss.thread == thread_number() && loss.example == example;
-  });
+// What DyNet's API keeps with a graph.
+struct GraphNotes {
+  struct Loss {
+    uint64_t thread, example;
+    Graph::Place place;
+    bool full;
+  };
+
+  // Threads, and the examples of a `plait.map`, may share a graph. Each has a latest loss of its own.
+  auto own_loss(uint64_t example = example_key()) {
+    return std::ranges::find_if(losses, [=](const Loss& loss) {
+      return loss.thread == thread_number() && loss.example == example;
+    });
+  }
+
+  uint64_t version = 0;      // How many calls of `renew_cg` came before this graph.
+  std::vector<Loss> losses;  // Of the latest calls of `backward`. They need a Use of the graph.
+  nb::object state = nb::none();  // Python's `GraphState`, once there is one.
+};
+
+// They are made at first use, and lie among the graph's attributes.
+GraphNotes& notes_of(nb::handle graph) {
+  static const nb::handle key = PyUnicode_InternFromString("_dynet_notes");
+  const nb::object attributes = checked(PyObject_GenericGetDict(graph.ptr(), nullptr));
+  PyObject* found = PyDict_GetItem(attributes.ptr(), key.ptr());
+  if (!found) found = PyDict_SetDefault(attributes.ptr(), key.ptr(), nb::cast(GraphNotes{}).ptr());
+  if (!found) throw nb::python_error();
+  return *nb::inst_ptr<GraphNotes>(found);
 }
 
 // Gives (loss, full), or None. A caller that has no loss of its own gets one from outside any
@@ -19,22 +42,22 @@ auto own_loss(Graph& graph, uint64_t example = example_key()) {
 nb::object latest_loss(nb::handle tensor_class, nb::object owner) try {
   Graph& graph = nb::cast<Graph&>(owner);
   const Graph::Use use(graph);
-  auto loss = own_loss(graph);
-  if (loss == graph.latest_losses.end()) {
-    loss = std::ranges::find(graph.latest_losses, uint64_t{0}, &Graph::Loss::example);
+  GraphNotes& notes = notes_of(owner);
+  auto loss = notes.own_loss();
+  if (loss == notes.losses.end()) {
+    loss = std::ranges::find(notes.losses, uint64_t{0}, &GraphNotes::Loss::example);
   }
-  if (loss == graph.latest_losses.end()) return nb::none();
+  if (loss == notes.losses.end()) return nb::none();
   const Handle::InGraph place{graph.add_handle(graph.find(loss->place)), owner, &graph};
   return nb::make_tuple(Handle::make(Handle::checked_class(tensor_class), place), loss->full);
 } catch (const Error& error) {
   throw error.in("gradient");
 }
 
-void forget_loss(Graph& graph) {
-  const Graph::Use use(graph, true);
-  if (const auto loss = own_loss(graph); loss != graph.latest_losses.end()) {
-    graph.latest_losses.erase(loss);
-  }
+void forget_loss(nb::handle owner) {
+  GraphNotes& notes = notes_of(owner);
+  const Graph::Use use(nb::cast<Graph&>(owner), true);
+  if (const auto loss = notes.own_loss(); loss != notes.losses.end()) notes.losses.erase(loss);
 }
 
 // The context whose variables this thread sees now. Python's `copy_context` gives only a copy.
@@ -54,26 +77,30 @@ bool was_made_in_this_context(nb::handle own_graph) {
 // Empties the thread's own graph for the next step, if it can be reused as it is. It then draws as
 // the next new graph would, from `streams`.
 bool reuse_graph(const Frontend& frontend, nb::handle streams, bool bfloat16) {
-  static const nb::handle state = PyUnicode_InternFromString("_dynet_state");
   if (this_threads(current_graph_variable())) return false;
   const nb::object owner = this_threads(frontend.own_graph);
   if (!owner || !was_made_in_this_context(frontend.own_graph)) return false;
   Graph& graph = nb::cast<Graph&>(owner);
   const Precision precision = bfloat16 ? Precision::bfloat16 : Precision::float32;
   if (graph.tape().precision != precision || !graph.restart()) return false;
-  ++graph.version;
   restart_stream(owner, streams);
-  nb::setattr(owner, state, nb::none());
+  GraphNotes& notes = notes_of(owner);
+  ++notes.version;
+  notes.state = nb::none();
+  const Graph::Use use(graph);
+  notes.losses.clear();
   return true;
 }
 
 }  // namespace
 
-void remember_loss(Graph& graph, const Graph::Place& place, bool full) {
+void remember_loss(Graph& graph, const Handle::InGraph& place, bool full) {
   // This handle is never dropped, so no pass removes the loss if the graph is computed afresh.
-  const Graph::Loss loss{thread_number(), example_key(), graph.add_handle(graph.find(place)), full};
-  const auto known = own_loss(graph, loss.example);
-  known == graph.latest_losses.end() ? graph.latest_losses.push_back(loss) : void(*known = loss);
+  const Graph::Place kept = graph.add_handle(graph.find(place));
+  const GraphNotes::Loss loss{thread_number(), example_key(), kept, full};
+  GraphNotes& notes = notes_of(place.owner);
+  const auto known = notes.own_loss(loss.example);
+  known == notes.losses.end() ? notes.losses.push_back(loss) : void(*known = loss);
 }
 
 void release_weights(const Frontend& frontend) {
@@ -82,6 +109,10 @@ void release_weights(const Frontend& frontend) {
 }
 
 void bind_dynet_graphs(nb::module_& module) {
+  nb::class_<GraphNotes>(module, "GraphNotes")
+      .def_rw("version", &GraphNotes::version)
+      .def_rw("state", &GraphNotes::state, nb::arg().none());
+  module.def("notes_of", notes_of, nb::rv_policy::reference);
   module.def("latest_loss", latest_loss);
   module.def("forget_loss", forget_loss);
   module.def("current_context", current_context);

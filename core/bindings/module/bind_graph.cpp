@@ -201,7 +201,6 @@ void bind_graph(nb::module_& module) {
       .def("_before_computing", set_hook<&Graph::before_computing>, "hook"_a.none())
       .def("_after_recording", set_hook<&Graph::after_recording>, "hook"_a.none())
       .def_ro("_serial", &Graph::serial)
-      .def_rw("_version", &Graph::version)
       .def_rw("_advice_on_mixing", &Graph::advice_on_mixing)
       .def("_export", export_graph)
       .def("_outline", export_outline)

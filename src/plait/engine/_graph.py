@@ -67,7 +67,6 @@ class Graph(_core.Graph):
     """
 
     _is_trace = False  # Of a function that is being compiled. Such a graph computes nothing.
-    _dynet_state: Any = None  # What `plait.dynet` keeps for as long as this graph lasts.
     _numpy_reads: Sequence[Any] = ()  # Of tensors that are being trained.
     # Its constants that another library has computed: `tensors`, and `backward(their gradients)`.
     _imported: Any = None

@@ -45,7 +45,7 @@ class GraphState:
 
 def start_graph(version: int = 0, precision: Precision = "float32") -> Graph:
     graph = Graph(device=device_name(default_device()), precision=precision)
-    graph._version = version
+    _core.notes_of(graph).version = version
     # Every lookup reads this variable, and Python caches only the values that have been set.
     entered_graph.set(entered_graph.get())
     own_graph.set((graph, _core.thread_number(), weakref.ref(_core.current_context())))
@@ -68,7 +68,7 @@ current_graph: Callable[[], Graph] = frontend.current_graph
 def cg_version() -> int:
     """How many times this thread has renewed its graph."""
     graph = graph_in(own_graph)
-    return graph._version if graph else 0
+    return _core.notes_of(graph).version if graph else 0
 
 
 def renew_graph(precision: Precision | None = None) -> Graph | None:
@@ -95,9 +95,10 @@ def _reset_state(graph: Graph, precision: Precision | None) -> None:
 
 def graph_state(graph: Graph) -> GraphState:
     """The current example's state."""
-    state: GraphState | None = graph._dynet_state
+    notes = _core.notes_of(graph)
+    state: GraphState | None = notes.state
     if state is None:
-        state = graph._dynet_state = GraphState()
+        state = notes.state = GraphState()
     if (example := example_stream.get()) is None:
         return state
     if state.examples is None:
