@@ -324,7 +324,8 @@ void Tape::replace_input(Ref input, std::shared_ptr<Array> array) {
     fail(Fault::type, "expected an input or a lookup");
   }
   if (array->type.size != node.size || array->type.dtype != input.type->dtype) {
-    fail(Fault::value, "expected ", node.size, " elements of ", dtype_name(input.type->dtype),
+    const Fault fault = array->type.dtype == input.type->dtype ? Fault::value : Fault::type;
+    fail(fault, "expected ", node.size, " elements of ", dtype_name(input.type->dtype),
          ", got ", array->type.size, " of ", dtype_name(array->type.dtype));
   }
   if (node.kind == Node::Kind::literal) {

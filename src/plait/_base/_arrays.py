@@ -37,13 +37,13 @@ def check_size(owner: str, shape: tuple[int, ...]) -> None:
 
 
 def as_array(owner: str, data: Any, dtype: Any = None) -> Array:
+    if isinstance(data, _core.Handle):
+        data = data._read()  # Unlike a read by NumPy, this one is known to want only the value.
     try:
-        if isinstance(data, _core.Handle):
-            data = data._read()  # Unlike a read by NumPy, this one is known to want only the value.
         dlpack_only = hasattr(data, "__dlpack__") and not hasattr(data, "__array__")
         array = np.from_dlpack(data) if dlpack_only else np.asarray(data)
     except ValueError as error:
-        if str(error).startswith("["):  # A tensor could not be read, and has said why.
+        if error.__traceback__ and error.__traceback__.tb_next:  # An item could not be read.
             raise
         raise ValueError(
             f"[{owner}] expected rows of equal lengths, got {describe(data)}"

@@ -202,9 +202,7 @@ class Expression(_core.Handle):
         values = as_floats("set", value)
         try:
             _core.set_input(self, as_array("set", values.T))
-        except ValueError as error:
-            if "of int64" not in str(error):  # Only the core knows that this takes indices.
-                raise
+        except TypeError:  # Only the core knows that this is a lookup, which takes indices.
             _core.set_input(self, as_array("set", np.asarray(value).astype(np.int64)))
 
     @shortcut(_core.accumulate)
