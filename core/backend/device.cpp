@@ -13,7 +13,8 @@ std::atomic<size_t> device_count{1};  // The host is the first.
 
 }  // namespace
 
-Device& open_device(std::string_view name, const std::function<std::unique_ptr<Device>(size_t)>& make) {
+Device& open_device(std::string_view name,
+                    const std::function<std::unique_ptr<Device>(size_t)>& make) {
   struct Opened {
     std::mutex mutex;
     std::vector<std::unique_ptr<Device>> devices;
@@ -23,7 +24,8 @@ Device& open_device(std::string_view name, const std::function<std::unique_ptr<D
   for (const auto& device : opened.devices) {
     if (device->name == name) return *device;
   }
-  if (device_count == most_devices) fail(Fault::state, "expected at most ", most_devices, " devices");
+  if (device_count == most_devices)
+    fail(Fault::state, "expected at most ", most_devices, " devices");
   Device& device = *opened.devices.emplace_back(make(device_count));
   devices[device.number] = &device;
   ++device_count;

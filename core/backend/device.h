@@ -72,9 +72,10 @@ class Device {
   const size_t number;
 };
 
-// The device of that name, which the first call makes with make(its number). It stays open until the
-// process ends.
-Device& open_device(std::string_view name, const std::function<std::unique_ptr<Device>(size_t)>& make);
+// The device of that name, which the first call makes with make(its number). It stays open until
+// the process ends.
+Device& open_device(std::string_view name,
+                    const std::function<std::unique_ptr<Device>(size_t)>& make);
 Device* find_device(size_t number);
 inline constexpr size_t most_devices = 64;
 

@@ -325,8 +325,8 @@ void Tape::replace_input(Ref input, std::shared_ptr<Array> array) {
   }
   if (array->type.size != node.size || array->type.dtype != input.type->dtype) {
     const Fault fault = array->type.dtype == input.type->dtype ? Fault::value : Fault::type;
-    fail(fault, "expected ", node.size, " elements of ", dtype_name(input.type->dtype),
-         ", got ", array->type.size, " of ", dtype_name(array->type.dtype));
+    fail(fault, "expected ", node.size, " elements of ", dtype_name(input.type->dtype), ", got ",
+         array->type.size, " of ", dtype_name(array->type.dtype));
   }
   if (node.kind == Node::Kind::literal) {
     std::memcpy(&node.literal, array->data(), array->type.bytes());

@@ -15,7 +15,8 @@ struct GraphNotes {
     bool full;
   };
 
-  // Threads, and the examples of a `plait.map`, may share a graph. Each has a latest loss of its own.
+  // Threads, and the examples of a `plait.map`, may share a graph. Each has a latest loss of its
+  // own.
   auto own_loss(uint64_t example = example_key()) {
     return std::ranges::find_if(losses, [=](const Loss& loss) {
       return loss.thread == thread_number() && loss.example == example;

@@ -1,5 +1,9 @@
 // Reading an expression as DyNet gives it: in float64, and mostly as lists. These are several times
 // quicker than going through NumPy. One that gives NotImplemented leaves the case to Python.
+#include <nanobind/ndarray.h>
+
+#include <charconv>
+
 #include "bindings/handle.h"
 #include "bindings/module/bind.h"
 
@@ -62,6 +66,20 @@ nb::object dim(nb::handle expression) try {
   throw error.in("dim");
 }
 
+// Each number as printf's "%+15.8e " gives it, but several times as fast, and in any locale.
+nb::bytes as_text(nb::ndarray<const float, nb::ndim<1>, nb::c_contig> numbers) {
+  constexpr size_t width = 16;
+  std::string text(width * numbers.size(), ' ');
+  for (size_t at = 0; at < numbers.size(); ++at) {
+    const float number = numbers.data()[at];
+    char* field = &text[width * at + (std::isfinite(number) ? 0 : width - sizeof("+inf"))];
+    *field = std::signbit(number) && !std::isnan(number) ? '-' : '+';
+    std::to_chars(field + 1, &text[width * at + width - 1], std::abs(number),
+                  std::chars_format::scientific, 8);
+  }
+  return nb::bytes(text.data(), text.size());
+}
+
 }  // namespace
 
 void bind_dynet_values(nb::module_& module) {
@@ -69,6 +87,7 @@ void bind_dynet_values(nb::module_& module) {
   module.def("read_list", as_list);
   module.def("read_number", as_number);
   module.def("read_number_or_list", as_number_or_list);
+  module.def("numbers_as_text", as_text);
   module.def("compute", compute);
   module.def("dim", dim);
 }

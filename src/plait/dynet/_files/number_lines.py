@@ -4,6 +4,7 @@ from typing import BinaryIO
 
 import numpy as np
 
+from plait import _core
 from plait._base import Array
 
 BYTES_A_NUMBER = 16
@@ -23,31 +24,8 @@ _AT_ONCE = 1 << 12  # Few enough to stay in the cache.
 
 def write_numbers(file: BinaryIO, numbers: Array) -> None:
     for start in range(0, len(numbers), _AT_ONCE):
-        file.write(_formatted(numbers[start : start + _AT_ONCE]))
+        file.write(_core.numbers_as_text(numbers[start : start + _AT_ONCE]))
     file.write(b"\n")
-
-
-def _formatted(numbers: Array) -> bytes:
-    """The same text as printf's. It uses array arithmetic wherever that is certain to agree."""
-    finite = np.isfinite(numbers)
-    sizes = np.where(finite & (numbers != 0), np.abs(numbers), 1).astype(np.float64)
-    exponents = np.floor(np.log10(sizes)).astype(np.int32)
-    scaled = sizes / _POWERS[np.abs(exponents) + 100 * (exponents < 0)]
-    rounded = np.rint(scaled)
-    certain = finite & (np.abs(scaled - rounded) < 0.4999) & (scaled >= 1e8) & (rounded < 1e9)
-
-    digits = np.zeros((BYTES_A_NUMBER, len(numbers)), np.uint8)
-    digits[_SIGN], digits[_EXPONENT_SIGN] = 2 * np.signbit(numbers), 2 * (exponents < 0)
-    digits[_EXPONENT_DIGITS] = np.divmod(np.abs(exponents), 10)
-    rest = (rounded * (numbers != 0)).astype(np.uint32)
-    for place in reversed(_MANTISSA_DIGITS):
-        higher = rest // 10
-        digits[place], rest = rest - 10 * higher, higher
-    fields = digits.T + _LOWEST
-    for at in np.flatnonzero(~certain):
-        # The width keeps the header's count of bytes right for NaN and infinity.
-        fields[at] = np.frombuffer(b"%+15.8e " % numbers[at], np.uint8)
-    return fields.tobytes()
 
 
 def parse_numbers(line: bytes) -> Array:
