@@ -463,3 +463,33 @@ def test_a_compiled_function_follows_a_tensor_from_pytorch():
             plait.grad(loss := function(plait.ones(1)))
         assert loss.item() == scale.grad.item() == step
         scale.data += 1
+
+
+class Mixed(nn.Module):
+    def __init__(self, width=3):
+        self.head = nn.Linear(3, 2)
+        self.parts = [torch.nn.Sequential(torch.nn.Linear(2, width), torch.nn.BatchNorm1d(width))]
+        self.scale = torch.nn.Parameter(torch.rand(2, dtype=torch.bfloat16))
+
+
+def test_pytorchs_parts_of_a_module_are_saved_and_loaded(tmp_path):
+    saved, loaded, narrow = Mixed(), Mixed(), Mixed(width=1)
+    saved.parts[0](torch.rand(4, 2))
+    theirs = saved.parts[0].state_dict()
+    names = {"head.weight", "head.bias", "scale", *(f"parts.0.{name}" for name in theirs)}
+    assert saved.state_dict().keys() == names
+    plait.save({"model": saved}, tmp_path / "model")
+    plait.load({"model": loaded}, tmp_path / "model")
+    torch.testing.assert_close(loaded.parts[0].state_dict(), theirs)
+    assert torch.equal(loaded.scale, saved.scale)
+
+    with pytest.raises(ValueError, match=r"expected parts.0.0.weight of shape \(1, 2\)"):
+        narrow.load_state_dict(saved.state_dict())
+    assert not torch.equal(narrow.scale, saved.scale)
+
+
+def test_a_layer_may_refer_to_the_pytorch_model_around_it():
+    layer = nn.Linear(2, 2)
+    layer.outer = torch.nn.Sequential(torch.nn.Linear(2, 2), plait.torch.wrap(layer))
+    assert list(layer.state_dict()) == ["weight", "bias"]
+    assert len(layer.outer.state_dict()) == 4

@@ -5,6 +5,7 @@ from plait import _core
 from plait._base import Array, between_commits, commit, device_number
 from plait.engine import Parameter
 from plait.engine.internal import Int8Parameter, Shared
+from plait.nn._torch_parts import torch_parts
 from plait.nn._walk import Member, Walked, join, walk
 from plait.saving import LoadReport
 from plait.saving.internal import Checkpointed, Inventory, KeptElsewhere, load_state
@@ -60,7 +61,10 @@ class Module(Walked, Checkpointed, Shared):
         return self
 
     def state_dict(self) -> dict[str, Array]:
-        """The weights by name, frozen ones too, read-only, all from between the same two steps."""
+        """The weights by name, frozen ones too, read-only, all from between the same two steps.
+
+        Any module of PyTorch's that it holds is there too, under PyTorch's names.
+        """
         inventory = self._inventory()
         return between_commits(inventory.read_parameters) | inventory.read_tables()
 
@@ -82,6 +86,7 @@ class Module(Walked, Checkpointed, Shared):
                 found.tables[path] = value
             elif isinstance(value, Module):
                 found.transposed.update(join(path, name) for name in value._transposed_in_pytorch)
+        found.tables |= torch_parts({one.path: one.value for one in members if one.is_first})
         repeats = [member for member in members if not member.is_first]
         names = [name.split(".") for name in found.parameters]
         paths = {".".join(name[:length]) for name in names for length in range(len(name) + 1)}

@@ -137,7 +137,7 @@ def load_parts(
 def _stored_tables(
     inventory: Inventory, source: Source, report: LoadReport
 ) -> dict[str, dict[str, str]]:
-    """The names of each table's arrays, by suffix. The first two releases left tables out."""
+    """The names of each table's arrays, by suffix. The first two releases left these out."""
     found = {}
     for path, table in inventory.tables.items():
         names = {suffix: path + suffix for suffix in table._stored_suffixes}

@@ -22,7 +22,7 @@ class Stateful(Protocol):
 
 
 class KeptElsewhere:
-    """Weights that a module holds outside this process, such as a table on a server."""
+    """Weights that a module holds outside the engine, such as a table on a server."""
 
     # What follows its path in the name of each of its arrays.
     _stored_suffixes: tuple[str, ...]
