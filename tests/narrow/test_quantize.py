@@ -187,7 +187,7 @@ def test_skip_takes_parameters_and_modules():
         plait.quantize(model, skip="a")
 
 
-@pytest.mark.parametrize("mask", [-100, -10_000, -1e30])
+@pytest.mark.parametrize("mask", [-30, -100, -10_000, -1e30])
 @pytest.mark.parametrize("share", [0.05, 0.5, 0.9])
 def test_a_matrix_with_masks_stays_in_float32(mask, share):
     masked = np.where(np.random.default_rng(0).random((24, 24)) < share, mask, normal(24, 24))
@@ -199,6 +199,21 @@ def test_a_matrix_with_masks_stays_in_float32(mask, share):
     state = plait.quantize(model).state_dict()
     assert [name for name, array in state.items() if array.dtype == np.int8] == ["plain"]
     assert np.array_equal(state["once"], once)
+
+
+@pytest.mark.parametrize("length", [8, 24, 100])
+@pytest.mark.parametrize("masks", [[-30], [-60], [-30, -10_000]])
+def test_the_weights_among_masks_are_never_lost(length, masks):
+    random = np.random.default_rng(0)
+    for count in [1, 2, 3, length, length**2 // 2, length**2 - length, length**2 - 1] * 3:
+        weights = random.choice(np.float32(masks), (length, length))
+        ordinary = random.permutation(length**2)[:count]
+        weights.flat[ordinary] = random.normal(size=count)
+        model = Holder(matrix=plait.Parameter(weights), plain=nn.Linear(8, 8))
+        model.table = nn.Embedding.from_vectors(weights)
+        small = plait.quantize(model)
+        for found in small.matrix, small.table.weight:
+            assert np.abs(found.numpy() - weights).flat[ordinary].max() < 0.2
 
 
 def test_weights_that_int8_cannot_hold_are_named():

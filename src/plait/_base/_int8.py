@@ -11,6 +11,7 @@ _LARGEST_CODE = 127
 # Rounding can add a half to each.
 _GROUP_ROWS, _LARGEST_SUM = 16, 258 - 4
 _FEW = 4  # Fewer weights than this may be tiny by chance.
+_GAP, _SIZES_OF_MASKS = 6, 8  # In quarters of an octave.
 
 
 class RuinedError(ValueError):
@@ -63,23 +64,29 @@ def _is_ruined(matrix: Array, encoded: Int8Matrix) -> bool:
     present = np.count_nonzero(matrix)
     if present - np.count_nonzero(encoded.codes) > _FEW + present / 8:
         return True
-    # Trained weights thin out gradually. Masks lie beyond three octaves in which there are none.
     pieces = np.array_split(matrix.ravel("K"), 1 + matrix.size // 2**16)
-    counts = np.sum([np.bincount(_exponents(piece), minlength=256) for piece in pieces], 0)[1:]
-    octaves = 1 + np.flatnonzero(counts)
-    below_gaps = octaves[:-1][np.diff(octaves) > 3]
-    if not len(below_gaps) or counts[: below_gaps[-1]].sum() < _FEW:
-        return False
-    exponents = _exponents(matrix)
-    rest = (exponents <= below_gaps[-1]) & (exponents > 0)
-    errors = np.abs(encoded.decode() - matrix) * rest
-    worst = max((errors.sum(axis) / np.maximum(rest.sum(axis), 1)).max() for axis in (0, 1))
-    return bool(worst > np.abs(matrix[rest]).mean() / 10)
+    counts = np.sum([np.bincount(_sizes(piece), minlength=1024) for piece in pieces], 0)[1:]
+    used = np.flatnonzero(counts)
+    # Trained weights thin out gradually, and masks lie beyond a gap. So may the few smallest
+    # weights, by chance, but then the weights above the gap are many, and of many sizes.
+    for at in np.flatnonzero(np.diff(used) > _GAP):
+        are_masks = counts[: used[at] + 1].sum() >= present / 8 or len(used) - at <= _SIZES_OF_MASKS
+        if are_masks and _are_lost(matrix, encoded, (_sizes(matrix) <= 1 + used[at]) & (matrix != 0)):
+            return True
+    return False
 
 
-def _exponents(weights: Array) -> Array:
-    """As float32 stores them. That of zero is 0."""
-    return (weights.view(np.uint32) >> 23).astype(np.uint8)
+def _are_lost(matrix: Array, encoded: Int8Matrix, chosen: Array) -> bool:
+    """Whether those of some row or column are off by a tenth of the chosen weights' mean size."""
+    errors = np.abs(encoded.decode() - matrix) * chosen
+    worst = max((errors.sum(axis) / np.maximum(chosen.sum(axis), 1)).max() for axis in (0, 1))
+    return bool(worst > np.abs(matrix[chosen]).mean() / 10)
+
+
+def _sizes(weights: Array) -> Array:
+    """In quarters of an octave, from the exponent and the next two bits. That of zero is 0."""
+    sizes: Array = (weights.view(np.uint32) >> 21).astype(np.uint16) & 1023
+    return sizes
 
 
 def _nonzero(scales: Array) -> Array:
