@@ -14,6 +14,7 @@ import pytest
 
 import plait
 from plait import nn
+from plait.nn.internal import walk
 
 
 @dataclasses.dataclass
@@ -168,3 +169,15 @@ def test_a_copy_keeps_a_table_that_is_a_view_of_another_layer():
     twin = copy.deepcopy(model)
     twin.head.weight.assign(np.ones((8, 8)))
     assert len(twin.parameters()) == 2 and twin.held(0).tolist() == [1] * 8
+
+
+@pytest.mark.parametrize("holder", [lambda one: one, Slotted, Labelled, lambda one: lambda: one])
+def test_a_data_set_is_passed_over_but_not_a_layer_in_it(holder):
+    model = nn.Module()
+    model.examples = [Block(["a", "word"], {"tags": np.arange(2)}) for _ in range(1000)]
+    model.examples[0].spare["all"] = model.examples
+    assert len(walk(model)) == 1
+    layer = nn.Linear(2, 2)
+    model.examples[-1].spare["deep"] = np.array([None])
+    model.examples[-1].spare["deep"][0] = Block(holder(layer))
+    assert list(map(id, model.parameters())) == [id(layer.weight), id(layer.bias)]

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+ATOMS = frozenset([str, int, float, bool, type(None)])
 # The program's own structure, from which everything in the process can be reached.
 _NEVER_ENTERED = (type, types.ModuleType, types.CodeType, types.FrameType, property)
 
@@ -24,6 +25,42 @@ def may_hold_objects(value: object) -> bool:
     if isinstance(value, np.ndarray):
         return bool(value.dtype.hasobject)
     return gc.is_tracked(value) and not isinstance(value, _NEVER_ENTERED)
+
+
+class Sieve:
+    """Finds out in bulk that a large container, such as a data set, leads to nothing wanted."""
+
+    def __init__(self, *wanted: type) -> None:
+        self._wanted = wanted
+        self._cleared: set[int] = set()
+        self._suspect: set[int] = set()  # So that nothing is sifted over and over.
+
+    def clears(self, container: object) -> bool:
+        seen: set[int] = set()
+        level = [container]
+        while level:
+            kinds = set(filter(_may_lead_on, set(map(type, level))))
+            new = {id(one): one for one in level if type(one) in kinds}
+            if any(map(self._is_wanted, kinds)) or not self._suspect.isdisjoint(new):
+                self._suspect |= seen
+                return False
+            for known in new.keys() & seen | new.keys() & self._cleared:
+                del new[known]
+            seen.update(new)
+            level = gc.get_referents(*new.values())
+            if arrays := {kind for kind in kinds if issubclass(kind, np.ndarray)}:
+                held = [one for one in new.values() if type(one) in arrays and one.dtype.hasobject]
+                level += [item for array in held for item in array.flat]
+        self._cleared |= seen
+        return True
+
+    def _is_wanted(self, kind: type) -> bool:
+        """From a function, the garbage collector would go on to its whole module."""
+        return issubclass(kind, (*self._wanted, types.FunctionType))
+
+
+def _may_lead_on(kind: type) -> bool:
+    return kind not in ATOMS and not issubclass(kind, _NEVER_ENTERED)
 
 
 def is_plaits(kind: Any) -> bool:
@@ -77,11 +114,17 @@ def _slots(kind: type) -> list[tuple[str, Any]]:
 def class_attributes(value: object) -> Iterator[tuple[str, object]]:
     """The data that it has from the user's classes. Methods are left out."""
     hidden = set(vars(value))
-    for base in type(value).__mro__[:-1]:
-        for name, one in () if is_plaits(base) else list(vars(base).items()):
+    for base in users_classes(type(value)):  # type: ignore[arg-type]
+        for name, one in list(vars(base).items()):
             if not (name in hidden or name.startswith("__") or hasattr(type(one), "__get__")):
                 hidden.add(name)
                 yield name, one
+
+
+@functools.lru_cache(256)
+def users_classes(kind: type) -> list[type]:
+    """It and its bases, but for `object` and those of plait."""
+    return [base for base in kind.__mro__[:-1] if not is_plaits(base)]
 
 
 def all_contents(value: object) -> Iterable[object]:

@@ -3,13 +3,15 @@
 import functools
 import gc
 import types
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Iterable
 from typing import Any, NamedTuple, cast
 
 from plait import _core
 from plait.engine import Parameter, Tensor
 from plait.engine.internal import Compiled
 from plait.nn import _holders
+from plait.nn._torch_parts import torch_classes
 from plait.saving.internal import KeptElsewhere
 
 
@@ -29,8 +31,9 @@ class Member(NamedTuple):
 
 _LEAVES = (Tensor, KeptElsewhere)
 _ALL_NAMED = (*_LEAVES, Walked, list, tuple)
-_ALWAYS_SEARCHED = (*_ALL_NAMED, dict, Compiled)
-_ATOMS = frozenset([str, int, float, bool, type(None)])
+_ALWAYS_SEARCHED = (*_LEAVES, Walked, Compiled)
+_CONTAINERS = (list, tuple, dict, set, frozenset, deque)
+_MANY = 64  # A container of so many items is sifted in bulk first.
 _FUNCTIONS = (types.FunctionType, types.MethodType, functools.partial)
 
 
@@ -70,17 +73,51 @@ class _Search:
         # For each path that leads through other objects than plain ones, the path of the first.
         self._outermost: dict[str, str] = {}
         self._with_root: set[str] = set()  # Those of these objects that refer back to the root.
-        self.members = list(_plain_members(root, "", (), self._first_paths))
+        self._sieve = _holders.Sieve(*_ALWAYS_SEARCHED, *torch_classes())
+        self.members = self._plain_members(root, "", (), self._first_paths)
+
+    def _plain_members(
+        self, start: object, path: str, owners: tuple[str, ...], first_paths: dict[int, str]
+    ) -> list[Member]:
+        """What is reached a second time is given again, but its contents are not."""
+        members, stack = [], [(start, path, owners)]
+        while stack:
+            value, path, owners = stack.pop()
+            is_first = (key := id(value := unwrapped(value))) not in first_paths
+            members.append(Member(value, path, first_paths.setdefault(key, path), owners, is_first))
+            if is_first and not isinstance(value, _LEAVES):
+                owners = (*owners, path) if isinstance(value, Walked) else owners
+                stack += [
+                    (one, join(path, name), owners)
+                    for name, one in _plain_contents(value)
+                    if type(one) not in _holders.ATOMS and self._is_searched(one)
+                ][::-1]
+        return members
+
+    def _is_searched(self, value: Any) -> bool:
+        kind = type(value)
+        if issubclass(kind, _ALWAYS_SEARCHED):
+            return True
+        if issubclass(kind, _CONTAINERS):
+            return len(value) < _MANY or not self._sieve.clears(value)
+        if not _holders.may_hold_objects(value):
+            return False
+        # plait's other objects, such as optimizers and graphs, use weights but do not own them.
+        kinds = [value] if kind is types.FunctionType else kind.__mro__[:-1]
+        return not any(map(_holders.is_plaits, kinds))
 
     def open(self, holder: Member) -> None:
         """Add what it holds in other ways than a plain walk follows."""
+        if not (contents := list(_other_contents(holder.value))):
+            return
         is_module, is_function = (isinstance(holder.value, one) for one in (Walked, _FUNCTIONS))
         owners = (*holder.owners, holder.path) if is_module else holder.owners
         outermost = self._outermost.get(holder.path, None if is_module else holder.path)
-        for key, value in _other_contents(holder.value):
-            if not _is_searched(value) or (is_function and self._is_outer_model(value)):
+        for key, value in contents:
+            if not self._is_searched(value) or (is_function and self._is_outer_model(value)):
                 continue
-            for member in _plain_members(value, join(holder.path, key), owners, self._first_paths):
+            path = join(holder.path, key)
+            for member in self._plain_members(value, path, owners, self._first_paths):
                 if member.is_first:
                     self.members.append(member)
                 if member.is_first and outermost is not None:
@@ -92,7 +129,7 @@ class _Search:
         """A layer's callback may refer to the model around it, which is no part of the layer."""
         are_modules = isinstance(value, Walked) and isinstance(self._root, Walked)
         is_new = are_modules and id(value) not in self._first_paths
-        inside = _plain_members(value, "", (), {}) if is_new else ()
+        inside = self._plain_members(value, "", (), {}) if is_new else ()
         return any(member.value is self._root for member in inside)
 
     def refuse_trainers(self) -> None:
@@ -127,7 +164,7 @@ class _Search:
             for one in _all_contents(value):
                 if id(one) in self._first_paths or id(one) in self._looked_into:
                     continue
-                if not _is_searched(one) or id(one := unwrapped(one)) in self._first_paths:
+                if not self._is_searched(one) or id(one := unwrapped(one)) in self._first_paths:
                     continue
                 if not self._is_outer_model(one):
                     self._looked_into.add(id(one))
@@ -141,33 +178,6 @@ def _held_elsewhere(parameters: list[Any]) -> set[int]:
         each for each in gc.get_referrers(*given) if each is not parameters and each is not given
     ]
     return wanted.intersection(map(id, gc.get_referents(*holders)))
-
-
-def _plain_members(
-    start: object, path: str, owners: tuple[str, ...], first_paths: dict[int, str]
-) -> Iterator[Member]:
-    """What is reached a second time is given again, but its contents are not."""
-    stack = [(start, path, owners)]
-    while stack:
-        value, path, owners = stack.pop()
-        is_first = id(value := unwrapped(value)) not in first_paths
-        yield Member(value, path, first_paths.setdefault(id(value), path), owners, is_first)
-        if is_first and not isinstance(value, _LEAVES):
-            owners = (*owners, path) if isinstance(value, Walked) else owners
-            inside = [(key, one) for key, one in _plain_contents(value) if _is_searched(one)]
-            stack.extend((one, join(path, key), owners) for key, one in reversed(inside))
-
-
-def _is_searched(value: object) -> bool:
-    if type(value) in _ATOMS:
-        return False
-    if issubclass(type(value), _ALWAYS_SEARCHED):
-        return True
-    if not _holders.may_hold_objects(value):
-        return False
-    # plait's other objects, such as optimizers and graphs, use weights but do not own them.
-    kinds = [value] if isinstance(value, types.FunctionType) else type(value).__mro__[:-1]
-    return not any(map(_holders.is_plaits, kinds))
 
 
 def _plain_contents(value: object) -> Iterable[tuple[object, object]]:
