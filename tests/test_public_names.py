@@ -2,7 +2,7 @@
 
 import builtins
 import doctest
-import importlib
+import importlib.util
 import inspect
 import pickle
 import subprocess
@@ -12,7 +12,7 @@ import typing
 import pytest
 
 import plait
-from plait._base._moved import MOVED
+from plait._base._pickles import PRIVATE_NAMES
 
 MODULES = [plait, *filter(inspect.ismodule, (getattr(plait, name) for name in dir(plait)))]
 MODULES.append(importlib.import_module("plait.profiling"))
@@ -56,10 +56,16 @@ def test_doctest_finds_classes_methods_and_functions():
     assert "plait.tanh" in {test.name for test in doctest.DocTestFinder().find(plait)}
 
 
-def test_moved_modules_import_by_their_old_names():
-    for old, new in MOVED.items():
-        old, new = vars(importlib.import_module(old)), vars(importlib.import_module(new))
-        assert all(old[name] is new[name] for name in new if not name.startswith("__"))
+def test_the_private_names_that_pickles_hold_are_found():
+    for module, names in PRIVATE_NAMES.items():
+        if "torch" in module and not importlib.util.find_spec("torch"):
+            continue
+        for name in names.split():
+            thing = pickle.loads(f"c{module}\n{name}\n.".encode())
+            assert pickle.loads(pickle.dumps(thing)) is thing
+    assert b"plait._base._pickles" in pickle.dumps(plait.dynet.scalarInput(1))
+    assert issubclass(pickle.loads(b"cplait.dynet._errors\nModelError\n."), ValueError)
+    assert callable(pickle.loads(b"cplait.dynet._native\nfrom_core\n."))
 
 
 def test_importing_plait_leaves_the_slow_packages_until_they_are_used():

@@ -3,7 +3,7 @@
 import importlib as _importlib
 import typing as _typing
 
-from plait import _base, memory
+from plait import memory
 from plait import pictures as _pictures  # noqa: F401  It gives graphs and pools their `to_svg`.
 from plait.engine import (
     Gradients,
@@ -68,8 +68,6 @@ __all__ = [
 # These are public too, but `from plait import *` must leave Python's own of those names alone.
 _NOT_STARRED = {"all", "any", "compile"}
 __all__ += [name for name in _operations if name not in _NOT_STARRED]
-
-_base.allow_old_module_names()
 
 _LAZY_MODULES = {
     "cluster",

@@ -18,7 +18,7 @@ from plait._base._frames import calling_frames, calling_line, describe_line
 from plait._base._int8 import Int8Matrix, RuinedError
 from plait._base._locks import Call, Lock, between_commits, commit, entered_safely
 from plait._base._machine import get_num_threads, instruction_set, set_num_threads
-from plait._base._moved import allow_old_module_names
+from plait._base._pickles import pickle_hook
 from plait._base._public import publish
 from plait._base._rank import RANK_VARIABLE, SIZE_VARIABLE, rank, size
 from plait._core import device_name
@@ -36,7 +36,6 @@ __all__ = [
     "Int8Matrix",
     "Lock",
     "RuinedError",
-    "allow_old_module_names",
     "as_array",
     "axis_number",
     "between_commits",
@@ -53,6 +52,7 @@ __all__ = [
     "entered_safely",
     "get_num_threads",
     "instruction_set",
+    "pickle_hook",
     "publish",
     "rank",
     "real_number",

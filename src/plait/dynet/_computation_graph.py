@@ -9,9 +9,9 @@ import numpy as np
 
 from plait import _core
 from plait._base import Array
-from plait.dynet._expressions.arguments import Dim
+from plait.dynet._expressions.arguments import Dim, dim_of
 from plait.dynet._expressions.devices import check_device
-from plait.dynet._expressions.expression import Expression
+from plait.dynet._expressions.expression import Expression, frontend
 from plait.dynet._expressions.graph import (
     cg_version,
     current_graph,
@@ -19,7 +19,7 @@ from plait.dynet._expressions.graph import (
     graph_state,
     renew_graph,
 )
-from plait.dynet._expressions.native import dim_of, frontend, shape_of
+from plait.dynet._expressions.native import shape_of
 from plait.dynet._operations.inputs import from_columns, from_positions
 from plait.engine.internal import Precision, check_precision, example_stream, graph_streams
 

@@ -2,32 +2,29 @@
 
 import functools
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from plait import _core
 from plait._base import BOOL, FLOAT32, describe
 from plait.engine import _layout
-from plait.engine._native import as_indices, as_tensor, operation
-
-if TYPE_CHECKING:
-    from plait.engine._tensor import Tensor
+from plait.engine._native import T, as_indices, as_tensor, operation
 
 _take = operation("take", wrap_negative=True, name="index")
 
 
-def index(x: "Tensor", key: Any) -> "Tensor":
+def index(x: T, key: Any) -> T:
     if type(key) is slice and x._shape:
         return _slice(x, [key])
     if type(key) is list and (key := _entry(key))._dtype != BOOL:
         return _take(x, key)
     given = [_entry(entry) for entry in (key if isinstance(key, tuple) else (key,))]
     if any(map(_is_mask, given)):
-        given = _without_masks(given, x.shape)
+        given = _without_masks(given, x._shape)
     if len(given) == 1 and _picks(given[0]):
         return _take(x, given[0])  # A parameter is read by rows.
-    entries = _without_ellipsis(given, x.shape)
+    entries = _without_ellipsis(given, x._shape)
     if not any(isinstance(entry, _core.Handle) for entry in entries):
         return _slice(x, entries)
 
@@ -37,7 +34,7 @@ def index(x: "Tensor", key: Any) -> "Tensor":
     places = [place for place, entry in enumerate(given) if _picks(entry)]
     first = axes[0]
     if places[-1] - places[0] >= len(places):  # They are apart, so their axes go to the front.
-        x = _layout.transpose(x, axes + [axis for axis in range(x.ndim) if axis not in axes])
+        x = _layout.transpose(x, axes + [axis for axis in range(len(x._shape)) if axis not in axes])
         first = 0
     return _pick(x, first, [entries[axis] for axis in axes])
 
@@ -75,7 +72,7 @@ def _without_masks(entries: list[Any], shape: tuple[int, ...]) -> list[Any]:
     ]
     by_axis = [entry for entry in _without_ellipsis(spread, shape) if entry is not None]
     covered = tuple(length for length, entry in zip(shape, by_axis, strict=True) if _is_mask(entry))
-    given = tuple(length for mask in filter(_is_mask, entries) for length in mask.shape)
+    given = tuple(length for mask in filter(_is_mask, entries) for length in mask._shape)
     if given != covered:
         raise IndexError(f"[index] expected a mask of shape {covered}, got {given}")
     return [
@@ -99,7 +96,7 @@ def _without_ellipsis(entries: list[Any], shape: tuple[int, ...]) -> list[Any]:
     return [*entries[:place], *[slice(None)] * (len(shape) - used), *entries[place + 1 :]]
 
 
-def _slice(x: "Tensor", entries: list[Any]) -> "Tensor":
+def _slice(x: T, entries: list[Any]) -> T:
     """The axes beyond the last entry stay whole."""
     lengths, steps = x._shape, _layout.strides_of(x._shape)
     axis, offset, shape, strides = 0, 0, [], []
@@ -128,30 +125,20 @@ def _slice(x: "Tensor", entries: list[Any]) -> "Tensor":
 
 
 @functools.lru_cache(16)
-def positions(length: int) -> "Tensor":
+def positions(length: int) -> Any:
     """Kept, so that picking a few elements of a tall tensor does not cost its whole height."""
     return as_tensor("index", np.arange(length))
 
 
-def _pick(x: "Tensor", first: int, indices: list[Any]) -> "Tensor":
+def _pick(x: T, first: int, indices: list[Any]) -> T:
     """Index neighbouring axes together, by treating them as one."""
     if len(indices) == 1:
         return _take.apply((x, indices[0]), axis=first)
     end = first + len(indices)
-    lengths = x.shape[first:end]
+    lengths = x._shape[first:end]
     flat: Any = 0
     for entry, length in zip(indices, lengths, strict=True):
         # Picking from a range checks each index against its own axis, and makes it positive.
         flat = flat * length + _take(positions(length), entry)
-    merged = x.reshape(*x.shape[:first], math.prod(lengths), *x.shape[end:])
+    merged = _layout.reshape.apply((x,), *x._shape[:first], math.prod(lengths), *x._shape[end:])
     return _take.apply((merged, flat), axis=first)
-
-
-def pick_along_axis(x: "Tensor", indices: "Tensor", axis: int) -> "Tensor":
-    """`np.take_along_axis`, for indices that are known to be in range and not negative."""
-    if x.ndim == 1:
-        return _take(x, indices)
-    outer, length, inner = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
-    starts = np.arange(outer)[:, None] * (length * inner) + np.arange(inner)
-    starts = starts.reshape(*x.shape[:axis], 1, *x.shape[axis + 1 :])
-    return _take(x.reshape(-1), (indices if inner == 1 else indices * inner) + starts)

@@ -1,13 +1,10 @@
 """Slices, transposes and broadcasts, each as an offset and strides into a tensor."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from plait._base import axis_number, whole_number
-from plait.engine._native import operation
-
-if TYPE_CHECKING:
-    from plait.engine._tensor import Tensor
+from plait.engine._native import T, operation
 
 _strided = operation("strided", name="index")
 reshape = operation("reshape")
@@ -20,7 +17,7 @@ def strides_of(shape: Sequence[int]) -> list[int]:
     return strides
 
 
-def strided(x: "Tensor", offset: int, shape: Sequence[int], strides: Sequence[int]) -> "Tensor":
+def strided(x: T, offset: int, shape: Sequence[int], strides: Sequence[int]) -> T:
     return _strided.apply((x,), offset, *shape, *strides)
 
 
@@ -29,8 +26,8 @@ def as_shape(owner: str, shape: Any, least: int | None = 0) -> tuple[int, ...]:
     return tuple(whole_number(owner, "a length", length, least) for length in lengths)
 
 
-def transpose(x: "Tensor", axes: Sequence[int] | None) -> "Tensor":
-    shape = x.shape
+def transpose(x: T, axes: Sequence[int] | None) -> T:
+    shape = x._shape
     order = list(reversed(range(len(shape))))
     if axes is not None:
         order = [
@@ -42,11 +39,11 @@ def transpose(x: "Tensor", axes: Sequence[int] | None) -> "Tensor":
     return strided(x, 0, [shape[axis] for axis in order], [strides[axis] for axis in order])
 
 
-def broadcast_to(x: "Tensor", shape: tuple[int, ...]) -> "Tensor":
-    given = (1,) * (len(shape) - x.ndim) + x.shape
+def broadcast_to(x: T, shape: tuple[int, ...]) -> T:
+    given = (1,) * (len(shape) - len(x._shape)) + x._shape
     if len(given) != len(shape) or any(a not in (1, b) for a, b in zip(given, shape, strict=True)):
         raise ValueError(
-            f"[broadcast_to] expected a shape that {x.shape} stretches to, got {shape}"
+            f"[broadcast_to] expected a shape that {x._shape} stretches to, got {shape}"
         )
     strides = zip(given, strides_of(given), strict=True)
     return strided(x, 0, shape, [0 if length == 1 else stride for length, stride in strides])

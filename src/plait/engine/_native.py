@@ -1,16 +1,15 @@
 """The native API's way into the core."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
 from plait import _core
 from plait._base import as_array, describe
 
-if TYPE_CHECKING:
-    from plait.engine._tensor import Tensor
-
+# A `Tensor`. That class is built on the files that use this, so they take it for a plain handle.
+T = TypeVar("T", bound=_core.Handle)
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _LISTS = (list, tuple, range)
 
@@ -25,11 +24,16 @@ def _coerce(operation: str, value: Any) -> object:
     return as_tensor(operation, value)
 
 
-frontend: "_core.Frontend[Tensor]" = _core.Frontend(_coerce)
-operation = frontend.operation
+class _Operation(Protocol):
+    def __call__(self, x: T, /, *others: object) -> T: ...
+    def apply(self, operands: tuple[T, *tuple[object, ...]], /, *given: Any, **named: Any) -> T: ...
 
 
-def as_tensor(owner: str, value: Any) -> "Tensor":
+frontend: "_core.Frontend[Any]" = _core.Frontend(_coerce)
+operation: Callable[..., _Operation] = frontend.operation
+
+
+def as_tensor(owner: str, value: Any) -> Any:
     """`value` itself if it is a tensor, and otherwise a constant made from it."""
     if isinstance(value, frontend.tensor_class):
         return value
@@ -41,7 +45,7 @@ def as_tensor(owner: str, value: Any) -> "Tensor":
     return _core.constant(frontend.tensor_class, as_array(owner, value))
 
 
-def as_indices(owner: str, value: Any) -> "Tensor":
+def as_indices(owner: str, value: Any) -> Any:
     """As `as_tensor`, but quick for a list of integers, which an empty list is taken to be."""
     if isinstance(value, _LISTS):
         if (indices := _core.integers(frontend.tensor_class, value)) is not None:

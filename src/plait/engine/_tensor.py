@@ -1,4 +1,5 @@
 import contextvars
+import math
 import numbers
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
@@ -12,17 +13,26 @@ from plait._base import (
     CPU,
     DTYPES,
     FLOAT32,
+    INT64,
     Array,
     as_array,
     cuda_ordinal,
     device_name,
     device_number,
     dtype_number,
+    pickle_hook,
+    real_number,
 )
-from plait.engine import _indexing, _layout, _numpy_calls, _reductions
+from plait.engine import _indexing, _layout, _native, _numpy_calls, _reductions
 from plait.engine._graph import Graph, graph_for
-from plait.engine._native import frontend, operation, shortcut
-from plait.engine._reductions import Axes, reduce
+from plait.engine._native import shortcut
+from plait.engine._reductions import Axes, axis_numbers, reduce
+
+# The same as in `_native`, with the types that only this file can give them.
+frontend: "_core.Frontend[Tensor]" = _native.frontend
+as_tensor: Callable[[str, Any], "Tensor"] = _native.as_tensor
+as_indices: Callable[[str, Any], "Tensor"] = _native.as_indices
+operation = frontend.operation
 
 _take = operation("take", axis=0, wrap_negative=True, name="index")
 _cast = operation("cast", name="astype")
@@ -30,6 +40,8 @@ _to_device = operation("to_device", name="to")
 _negative, _absolute = operation("negative"), operation("abs")
 _equal, _not_equal = operation("equal"), operation("not_equal")
 _maximum, _cumsum = operation("maximum"), operation("cumsum")
+_where, _stop_gradient = operation("where"), operation("stop_gradient")
+_square, _sqrt = operation("square"), operation("sqrt")
 _DLPACK_CPU, _DLPACK_CUDA = 1, 2
 _COMPARABLE = (_core.Handle, numbers.Real, np.ndarray, np.bool_, list, tuple)
 
@@ -148,7 +160,7 @@ class Tensor(_core.Handle):
         """As `plait.squeeze`."""
         shape = self._shape
         ones = [at for at, length in enumerate(shape) if length == 1]
-        axes = ones if axis is None else _reductions.axis_numbers("squeeze", axis, shape)
+        axes = ones if axis is None else axis_numbers("squeeze", axis, shape)
         if not set(axes) <= set(ones):
             raise ValueError(f"[squeeze] expected axis {axis} to have length 1, got shape {shape}")
         return self.reshape([length for at, length in enumerate(shape) if at not in axes])
@@ -159,7 +171,9 @@ class Tensor(_core.Handle):
 
     def mean(self, axis: Axes = None, keepdims: bool = False, **options: Any) -> "Tensor":
         """As `plait.mean`. The options are those that `np.mean` passes on."""
-        return reduce("mean", self, axis, keepdims, options)
+        if options and _reductions.needs_numpy(self, options):
+            return reduce("mean", self, axis, keepdims, options)
+        return _mean(self, axis, keepdims)
 
     def max(self, axis: Axes = None, keepdims: bool = False, **options: Any) -> "Tensor":
         """As `plait.max`. The options are those that `np.max` passes on."""
@@ -179,11 +193,11 @@ class Tensor(_core.Handle):
 
     def var(self, axis: Axes = None, keepdims: bool = False, *, ddof: float = 0) -> "Tensor":
         """As `plait.var`."""
-        return _reductions.spread("var", self, axis, keepdims, ddof)
+        return _spread("var", self, axis, keepdims, ddof)
 
     def std(self, axis: Axes = None, keepdims: bool = False, *, ddof: float = 0) -> "Tensor":
         """As `plait.std`."""
-        return _reductions.spread("std", self, axis, keepdims, ddof)
+        return _spread("std", self, axis, keepdims, ddof)
 
     def any(self, axis: Axes = None, keepdims: bool = False) -> "Tensor":
         """As `plait.any`."""
@@ -246,7 +260,9 @@ class Tensor(_core.Handle):
         return _core.export_from_card(self, cuda_ordinal(self._device))
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return (_DLPACK_CPU, 0) if self._device == CPU else (_DLPACK_CUDA, cuda_ordinal(self._device))
+        return (
+            (_DLPACK_CPU, 0) if self._device == CPU else (_DLPACK_CUDA, cuda_ordinal(self._device))
+        )
 
     def __float__(self) -> float:
         return float(self._item())
@@ -300,8 +316,9 @@ def tensor(data: TensorLike, dtype: DTypeLike | None = None) -> Tensor:
     return _core.constant(Tensor, as_array("tensor", data, dtype))
 
 
+@pickle_hook
 def tied_view(source: Tensor, steps: list[tuple[str, list[int]]]) -> Tensor:
-    """Pickles name this function. Each step is a primitive and its attributes."""
+    """Each step is a primitive and its attributes."""
 
     def outside_any_graph(view: Tensor) -> Tensor:
         for primitive, attributes in steps:
@@ -311,6 +328,49 @@ def tied_view(source: Tensor, steps: list[tuple[str, list[int]]]) -> Tensor:
     view = contextvars.Context().run(outside_any_graph, source)
     _core.tie(view)
     return view
+
+
+def _mean(x: Tensor, axes: Axes, keepdims: bool) -> Tensor:
+    count = math.prod(x._shape[axis] for axis in axis_numbers("mean", axes, x._shape))
+    total = reduce("sum", x, axes, keepdims)
+    if x._dtype == INT64:  # Their sum is exact, unless it is so large that it wraps around.
+        rounded = reduce("sum", x.astype(float), axes, keepdims)
+        total = _where(abs(rounded) < 2.0**62, total, rounded)
+    return total / float(count)
+
+
+def _spread(name: str, x: Tensor, axes: Axes, keepdims: bool, ddof: float) -> Tensor:
+    """The variance, or the standard deviation."""
+    axes = tuple(axis_numbers(name, axes, x._shape))
+    length = math.prod(x._shape[axis] for axis in axes)
+    freedom = max(length - real_number(name, "a ddof", ddof), 0.0)
+    if x._dtype == INT64 and length:  # Large integers that lie close would round to one float.
+        least = reduce("min", x, axes, True)
+        exact, rounded = x - least, x.astype(float) - least
+        x = _where(rounded < 2.0**62, exact, rounded)
+    deviations = x - _mean(x, axes, True)
+    if name == "var":
+        return reduce("sum", _square(deviations), axes, keepdims) / freedom
+    return power_norm(deviations, 2, axes, keepdims) / math.sqrt(freedom)
+
+
+def power_norm(x: Tensor, power: float, axes: tuple[int, ...], keepdims: bool) -> Tensor:
+    """`sum(abs(x) ** power) ** (1 / power)`, with a gradient of zero where `x` is zero."""
+    sizes = abs(x * 1.0)
+    if all(x._shape[axis] for axis in axes):
+        # Measured in units of the dominant element, no power overflows or vanishes.
+        unit = _stop_gradient(reduce("max" if power > 0 else "min", sizes, axes, True))
+        unit = _where((unit > 0) & (unit < math.inf), unit, 1.0)
+    else:
+        unit = reduce("sum", sizes, axes, True) + 1.0
+    scaled = sizes / unit
+    total = reduce("sum", _square(scaled) if power == 2 else scaled**power, axes, True)
+    # The root's slope is infinite at zero, so it is not taken there.
+    is_zero = total == 0
+    total = _where(is_zero, 1.0, total)
+    root = _sqrt(total) if power == 2 else total ** (1 / power)
+    result = _where(is_zero, 0.0 if power > 0 else math.inf, root) * unit
+    return result if keepdims else result.squeeze(axes)
 
 
 def _unpacked(given: tuple[Any, ...]) -> Sequence[int]:

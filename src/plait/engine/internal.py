@@ -1,7 +1,7 @@
 """What the other packages of plait use of this one. None of it is public."""
 
 from plait.engine import _layout as layout
-from plait.engine._compile import Compiled, CompiledCell, compile_cell, leaves_of
+from plait.engine._compile import Compiled, CompiledCell, leaves_of
 from plait.engine._gradients import Entry, from_entries, gradients_of
 from plait.engine._gradients import _dense as dense
 from plait.engine._graph import (
@@ -14,14 +14,10 @@ from plait.engine._graph import (
     draw_key,
     graph_for,
 )
-from plait.engine._indexing import pick_along_axis, positions
+from plait.engine._indexing import positions
 from plait.engine._isolation import Isolation, Shared, current_example
 from plait.engine._layout import as_shape, strides_of
 from plait.engine._native import (
-    as_indices,
-    as_tensor,
-    frontend,
-    operation,
     shortcut,
 )
 from plait.engine._numpy_calls import equivalents as numpy_equivalents
@@ -35,8 +31,8 @@ from plait.engine._random import (
     graph_streams,
     weight_generator,
 )
-from plait.engine._reductions import Axes, axis_numbers, power_norm
-from plait.engine._tensor import TensorLike
+from plait.engine._reductions import Axes, axis_numbers
+from plait.engine._tensor import TensorLike, as_indices, as_tensor, frontend, operation, power_norm
 
 __all__ = [
     "Axes",
@@ -58,7 +54,6 @@ __all__ = [
     "as_tensor",
     "axis_numbers",
     "check_precision",
-    "compile_cell",
     "current_example",
     "dense",
     "draw_key",
@@ -75,7 +70,6 @@ __all__ = [
     "leaves_of",
     "numpy_equivalents",
     "operation",
-    "pick_along_axis",
     "positions",
     "power_norm",
     "read_weights",

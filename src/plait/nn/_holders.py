@@ -37,7 +37,7 @@ class Sieve:
 
     def clears(self, container: object) -> bool:
         seen: set[int] = set()
-        level = [container]
+        level: list[Any] = [container]
         while level:
             kinds = set(filter(_may_lead_on, set(map(type, level))))
             new = {id(one): one for one in level if type(one) in kinds}

@@ -12,7 +12,7 @@ import numpy as np
 from plait import ops
 from plait._base import describe, real_number
 from plait.engine import Parameter, Tensor
-from plait.engine.internal import TensorLike, as_tensor, compile_cell, operation
+from plait.engine.internal import CompiledCell, TensorLike, as_tensor, operation
 from plait.nn import _initial
 from plait.nn._module import Module
 
@@ -55,7 +55,7 @@ def _lstm_step(
     return _lstm_cell(_lstm_affine(state[0], state_weight, gates), _FORGET_BIAS, state[1])
 
 
-_compiled_lstm_step = compile_cell(_lstm_step)
+_compiled_lstm_step = CompiledCell(_lstm_step)
 
 
 class GRUCell(Module):
@@ -85,7 +85,7 @@ class GRUCell(Module):
         return self.input_weight, self.input_bias, self.state_weight, self.state_bias
 
 
-@compile_cell
+@CompiledCell
 def _gru_step(
     input_weight: Tensor,
     input_bias: Tensor,

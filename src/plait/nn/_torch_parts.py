@@ -20,7 +20,7 @@ def torch_parts(held: Mapping[str, Any]) -> dict[str, KeptElsewhere]:
     """Of all that a module holds, by path, the outermost of those that are PyTorch's."""
     kinds, ours = torch_classes(), set(map(id, held.values()))
     found = {path: one for path, one in held.items() if isinstance(one, kinds)}
-    modules = [one for one in found.values() if isinstance(one, kinds[0])]
+    modules: list[Any] = [one for one in found.values() if isinstance(one, kinds[0])]
     inner = {id(part) for one in modules for part in [*one.children(), *one.parameters()]}
     # A layer may refer to a model that wraps it, which is no part of the layer.
     outer = {id(one) for one in modules if not ours.isdisjoint(_wrapped_by(one))}

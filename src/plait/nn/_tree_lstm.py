@@ -4,7 +4,7 @@ from typing import Any, cast
 from plait import ops
 from plait._base import describe
 from plait.engine import Tensor
-from plait.engine.internal import TensorLike, as_tensor, compile_cell, operation
+from plait.engine.internal import CompiledCell, TensorLike, as_tensor, operation
 from plait.nn import _initial
 from plait.nn._module import Module
 
@@ -68,12 +68,12 @@ class TreeLSTM(Module):
                 )
 
 
-@compile_cell
+@CompiledCell
 def _leaf(input_weight: Tensor, bias: Tensor, x: Tensor) -> _State:
     return _cell(_affine(x, input_weight, bias), [], [])
 
 
-@compile_cell
+@CompiledCell
 def _branch(
     input_weight: Tensor,
     gates: Tensor,

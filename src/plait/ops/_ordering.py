@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 from plait._base import axis_number, whole_number
 from plait.engine import Tensor
-from plait.engine.internal import TensorLike, as_tensor, operation, pick_along_axis
+from plait.engine.internal import TensorLike, as_tensor, operation
+from plait.ops._shapes import pick_along_axis
 
 _argsort, _topk = operation("argsort"), operation("argsort", name="topk")
 

@@ -4,9 +4,9 @@ import numpy as np
 
 from plait._base import FLOAT32, axis_number, whole_number
 from plait.engine import Tensor
-from plait.engine.internal import TensorLike, as_indices, as_tensor, operation, pick_along_axis
+from plait.engine.internal import TensorLike, as_indices, as_tensor, operation
 from plait.ops._arithmetic import exp, maximum, stop_gradient
-from plait.ops._shapes import broadcast_to, concat, ones, zeros
+from plait.ops._shapes import broadcast_to, concat, ones, pick_along_axis, zeros
 
 _SUMS = {
     name: operation("segment_sum", name=name)

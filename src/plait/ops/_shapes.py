@@ -1,5 +1,6 @@
 """Making tensors, joining them and rearranging them."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
@@ -23,13 +24,13 @@ from plait.engine.internal import (
     as_indices,
     as_tensor,
     axis_numbers,
-    shortcut,
     operation,
-    pick_along_axis,
     positions,
+    shortcut,
 )
 from plait.engine.internal import layout as _layout
 
+_take_rows = operation("take", wrap_negative=True, name="index")
 _concat, _stack, _take = (
     operation("concat", axis=0),
     operation("stack", axis=0),
@@ -58,7 +59,7 @@ def _filled(owner: str, shape: int | Sequence[int], value: int, dtype: DTypeLike
 
 def one_hot(indices: TensorLike, count: int) -> Tensor:
     """For each index, `count` float32 zeros with a one at that position, along a new last axis."""
-    classes = positions(whole_number("one_hot", "a number of classes", count, least=0))
+    classes: Tensor = positions(whole_number("one_hot", "a number of classes", count, least=0))
     checked = _checked_class(classes, as_indices("one_hot", indices))
     return (expand_dims(checked, -1) == classes).astype(float)
 
@@ -206,3 +207,13 @@ def _pairs(name: str, given: Any, rank: int) -> Array:
             f"[pad] expected {name} to be a number, a pair, or a pair for each of {rank} axes, "
             f"got {describe(given)}"
         ) from None
+
+
+def pick_along_axis(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    """`np.take_along_axis`, for indices that are known to be in range and not negative."""
+    if x.ndim == 1:
+        return _take_rows(x, indices)
+    outer, length, inner = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
+    starts = np.arange(outer)[:, None] * (length * inner) + np.arange(inner)
+    starts = starts.reshape(*x.shape[:axis], 1, *x.shape[axis + 1 :])
+    return _take_rows(x.reshape(-1), (indices if inner == 1 else indices * inner) + starts)

@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from plait import _core
-from plait._base import Array, Call, Lock, commit
-from plait.engine import Parameter, Tensor
+from plait._base import Array
+from plait.engine import Parameter
 from plait.saving._int8 import read_for, scale_shapes
 from plait.saving._parts import (
     Checkpointed,
@@ -19,6 +18,7 @@ from plait.saving._parts import (
     prefix_of,
 )
 from plait.saving._plain_values import decode_value
+from plait.saving._plan import LoadPlan
 from plait.saving._sources import Source
 
 # The attribute that marks a parameter which an optimizer's stored state may leave out.
@@ -41,28 +41,6 @@ class LoadReport:
     missing: list[str] = dataclasses.field(default_factory=list)
     mismatched: list[str] = dataclasses.field(default_factory=list)
     unused: list[str] = dataclasses.field(default_factory=list)
-
-
-@dataclasses.dataclass
-class LoadPlan:
-    """The changes that a load will make.
-
-    Attributes:
-        weights: The new value of each parameter.
-        parameters: The parameter that each of the file's names goes to.
-        calls: All other changes.
-        locks: These are held while the changes are made.
-    """
-
-    strict: bool
-    weights: dict[Parameter, Tensor] = dataclasses.field(default_factory=dict)
-    parameters: dict[str, Parameter] = dataclasses.field(default_factory=dict)
-    calls: list[Call] = dataclasses.field(default_factory=list)
-    locks: list[Lock] = dataclasses.field(default_factory=list)
-
-    def carry_out(self) -> None:
-        adopt = (_core.adopt, list(self.weights), list(self.weights.values()))
-        _holding(sorted(self.locks, key=id), lambda: commit([*self.calls, adopt]))
 
 
 def load_state(part: Checkpointed, state: object, strict: bool) -> LoadReport:
@@ -254,11 +232,3 @@ def _load_others(
         for part, before, _ in others:
             part.load_state_dict(before)
         raise
-
-
-def _holding(locks: Sequence[Lock], action: Callable[[], None]) -> None:
-    """Nested `with` statements are safe against interrupts, and an `ExitStack` is not."""
-    if not locks:
-        return action()
-    with locks[0]:
-        return _holding(locks[1:], action)

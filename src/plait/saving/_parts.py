@@ -2,15 +2,13 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 from plait._base import Array
 from plait.engine import Parameter
 from plait.saving._int8 import stored_arrays
+from plait.saving._plan import LoadPlan
 from plait.saving._sources import Source
-
-if TYPE_CHECKING:
-    from plait.saving._loading import LoadPlan
 
 
 @runtime_checkable
@@ -80,7 +78,7 @@ class Checkpointed:
         """The parameters that its state belongs to. A file records their names."""
         return ()
 
-    def _plan_load(self, state: Source, plan: "LoadPlan") -> None:
+    def _plan_load(self, state: Source, plan: LoadPlan) -> None:
         """Check `state`, and add to `plan` the calls that restore it. This changes nothing."""
         raise NotImplementedError
 

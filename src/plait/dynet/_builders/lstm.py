@@ -8,9 +8,8 @@ import numpy as np
 from plait._base import real_number
 from plait.dynet._builders.rnn import LayerState, MaskedRNNBuilder, Run, Weights, affine
 from plait.dynet._expressions.arguments import as_number, as_rate
-from plait.dynet._expressions.expression import Expression
+from plait.dynet._expressions.expression import Expression, operation
 from plait.dynet._expressions.layout import common_batch, with_batch
-from plait.dynet._expressions.native import operation
 from plait.dynet._model.collection import ParameterCollection
 from plait.dynet._model.parameters import Parameters
 from plait.dynet._operations.elementwise import cmult, logistic, nobackprop, tanh

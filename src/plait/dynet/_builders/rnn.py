@@ -8,10 +8,10 @@ import numpy as np
 from plait import _core
 from plait._base import describe
 from plait.dynet._expressions.arguments import as_rate, as_whole
-from plait.dynet._expressions.expression import Expression
+from plait.dynet._expressions.expression import Expression, operation
 from plait.dynet._expressions.graph import current_graph, graph_state
 from plait.dynet._expressions.layout import expect_axes
-from plait.dynet._expressions.native import operation, shape_of
+from plait.dynet._expressions.native import shape_of
 from plait.dynet._model.collection import ParameterCollection, expect_collection
 from plait.dynet._model.parameters import Parameters
 from plait.dynet._model.subclasses import Subclassable
@@ -19,7 +19,7 @@ from plait.dynet._operations.elementwise import nobackprop
 from plait.dynet._operations.inputs import inputTensor, zeros
 from plait.dynet._operations.random import masked
 from plait.engine import Graph
-from plait.engine.internal import compile_cell, draw_key
+from plait.engine.internal import CompiledCell, draw_key
 
 # One layer's (h,), or for an LSTM (h, c). None stands for zeros, and saves their products.
 LayerState = tuple[Expression, ...] | None
@@ -189,7 +189,7 @@ class Run:
             )
 
 
-@compile_cell
+@CompiledCell
 def _compiled_step(
     builder: RNNBuilder, layer: int, update: bool, x: Expression, old: LayerState
 ) -> Any:

@@ -1,24 +1,30 @@
-"""Checks of arguments, which raise what DyNet's programs catch."""
+"""Checks of arguments, which raise what DyNet's programs catch.
+
+DyNet is column-major with the batch last, so its ((r, c), B) is the core's (B, c, r), over the
+same bytes. In this package a `dim` is in DyNet's order, and a `shape` in the core's.
+"""
 
 import math
 import operator
-from collections.abc import Iterable, Iterator, Set, ValuesView
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Iterator, Sequence, Set, ValuesView
+from typing import Any
 
 import numpy as np
 
 from plait import _core
 from plait._base import Array, as_array, describe, real_number, whole_number
 from plait.dynet._expressions.errors import EmptyListError
-from plait.dynet._expressions.native import Shape, dim_of, frontend
+from plait.engine.internal import strides_of
 
-if TYPE_CHECKING:
-    from plait.dynet._expressions.expression import Expression
-
+Shape = tuple[int, ...]
 Dim = int | tuple[int, ...]
 
 MOST_AXES = 7
 MOST_ELEMENTS = 2**32 - 1
+
+
+def dim_of(shape: Shape) -> tuple[Shape, int]:
+    return shape[:0:-1], shape[0]
 
 
 def _is_number(value: Any) -> bool:
@@ -91,13 +97,28 @@ def as_indices(owner: str, given: Any, limit: int) -> Array:
     return indices
 
 
-def index_constant(owner: str, given: Any, limit: int, stride: int = 0) -> "Expression":
-    """As `as_indices`, but as an operand. The index at position i has `i * stride` added."""
-    found = _core.read_indices(frontend, given, limit, stride)
-    if found is not None:
-        return found
-    indices = as_indices(owner, given, limit)
-    return _core.constant(frontend.tensor_class, indices + stride * np.arange(len(indices)))
+def as_strides(owner: str, shape: Shape, slices: Sequence[slice]) -> list[int]:
+    """The attributes of `strided`, from slices of DyNet's axes in its order and then the batch."""
+    if len(slices) > len(shape):
+        raise ValueError(
+            f"[{owner}] expected at most {len(shape)} ranges for {dim_of(shape)}, got {len(slices)}"
+        )
+    lengths, strides, offset = list(shape), strides_of(shape), 0
+    for d, part in enumerate(slices):
+        length = shape[-1 - d]
+        start = 0 if part.start is None else part.start
+        stop = length if part.stop is None else part.stop
+        step = 1 if part.step is None else part.step
+        start, stop, step = (as_whole(owner, "a bound", each) for each in (start, stop, step))
+        if not (0 <= start < stop <= length and step > 0):
+            raise ValueError(
+                f"[{owner}] expected 0 <= start < stop <= {length} and a positive step on axis "
+                f"{d}, got {start}:{stop}:{step}"
+            )
+        lengths[-1 - d] = len(range(start, stop, step))
+        offset += start * strides[-1 - d]
+        strides[-1 - d] *= step
+    return [offset, *lengths, *strides]
 
 
 def listed(given: Any) -> Any:

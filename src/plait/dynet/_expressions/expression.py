@@ -6,22 +6,30 @@ from typing import Any, Self
 import numpy as np
 
 from plait import _core
-from plait._base import Array, as_array, describe
-from plait.dynet._expressions.arguments import as_floats, listed
+from plait._base import Array, as_array, describe, pickle_hook
+from plait.dynet._expressions import graph as _graph
+from plait.dynet._expressions.arguments import Shape, as_floats, as_strides, listed
+from plait.dynet._expressions.composed import composed
 from plait.dynet._expressions.errors import IndexTypeError, OperandError
 from plait.dynet._expressions.graph import cg_version, current_graph
-from plait.dynet._expressions.layout import sliced
-from plait.dynet._expressions.native import (
-    Shape,
-    composed,
-    from_core,
-    frontend,
-    in_graph,
-    operation,
-)
 from plait.dynet._expressions.tensor import Tensor
 from plait.engine import Graph
 from plait.engine.internal import shortcut
+
+frontend: "_core.Frontend[Expression]" = _graph.frontend
+operation = frontend.operation
+_reshape, _strided = operation("reshape"), operation("strided")
+
+
+@pickle_hook
+def from_core(array: Array) -> "Expression":
+    """An input of the current graph, from a C-ordered array."""
+    return _core.input(frontend, _core.constant(Expression, array))
+
+
+def in_graph(x: "Expression") -> "Expression":
+    """`x` itself, unless it is a parameter, which belongs to no graph."""
+    return x if x._graph is not None else _reshape.apply((x,), *x._shape)
 
 
 def _operand(other: object) -> object:
@@ -45,12 +53,12 @@ def _slice(x: "Expression", key: object) -> "Expression":
 # These take the bounds, since a slice cannot be hashed before Python 3.12.
 @composed
 def _slice_rows(x: "Expression", *bounds: int | None) -> "Expression":
-    return sliced("index", x, [slice(*bounds)])
+    return _strided.apply((x,), *as_strides("index", x._shape, [slice(*bounds)]))
 
 
 @composed
 def _slice_axes(x: "Expression", bounds: list[tuple[int | None, ...]]) -> "Expression":
-    return sliced("index", x, [slice(*each) for each in bounds])
+    return _strided.apply((x,), *as_strides("index", x._shape, [slice(*each) for each in bounds]))
 
 
 def _operator(

@@ -6,7 +6,7 @@ A current `plait.Graph`, such as that of `plait.map`, takes precedence over it.
 import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -18,9 +18,6 @@ from plait.dynet._expressions.devices import default_device
 from plait.dynet._expressions.errors import not_an_expression
 from plait.engine import Graph
 from plait.engine.internal import Precision, Stream, example_stream
-
-if TYPE_CHECKING:
-    from plait.dynet._expressions.expression import Expression
 
 # Holds (graph, the number of the thread that made it, a weak reference to the context that did).
 own_graph: ContextVar[Any] = ContextVar("plait.dynet.graph", default=None)
@@ -60,7 +57,7 @@ def _coerce(owner: str, value: object) -> object:
     raise not_an_expression(owner, value)
 
 
-frontend: "_core.Frontend[Expression]" = _core.Frontend(_coerce, own_graph, start_graph)
+frontend: "_core.Frontend[Any]" = _core.Frontend(_coerce, own_graph, start_graph)
 existing_graph: Callable[[], Graph | None] = frontend.existing_graph
 current_graph: Callable[[], Graph] = frontend.current_graph
 

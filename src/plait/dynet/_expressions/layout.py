@@ -2,31 +2,26 @@
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
-from plait.dynet._expressions.arguments import as_whole, check_list
-from plait.dynet._expressions.native import Shape, dim_of, operation, shape_of, view
+from plait.dynet._expressions.arguments import Shape, as_strides, check_list, dim_of
+from plait.dynet._expressions.expression import Expression, operation
+from plait.dynet._expressions.native import shape_of, view
 from plait.engine.internal import strides_of
-
-if TYPE_CHECKING:
-    from plait.dynet._expressions.expression import Expression
 
 _strided = operation("strided")
 
 
-def strided(
-    x: "Expression", offset: int, shape: Sequence[int], strides: Sequence[int]
-) -> "Expression":
+def strided(x: Expression, offset: int, shape: Sequence[int], strides: Sequence[int]) -> Expression:
     return _strided.apply((x,), offset, *shape, *strides)
 
 
-def permute(x: "Expression", order: Sequence[int]) -> "Expression":
+def permute(x: Expression, order: Sequence[int]) -> Expression:
     shape = x._shape
     strides = strides_of(shape)
     return strided(x, 0, [shape[axis] for axis in order], [strides[axis] for axis in order])
 
 
-def move_axis(x: "Expression", source: int, target: int) -> "Expression":
+def move_axis(x: Expression, source: int, target: int) -> Expression:
     order = list(range(len(x._shape)))
     if order[source] == order[target]:
         return x
@@ -34,7 +29,7 @@ def move_axis(x: "Expression", source: int, target: int) -> "Expression":
     return permute(x, order)
 
 
-def with_rank(x: "Expression", rank: int) -> "Expression":
+def with_rank(x: Expression, rank: int) -> Expression:
     """Add or drop axes of length 1, on the right as DyNet sees it."""
     shape = x._shape
     if len(shape) == rank:
@@ -42,20 +37,20 @@ def with_rank(x: "Expression", rank: int) -> "Expression":
     return view(x, shape[0], *((1,) * rank + shape[1:])[1 - rank :])
 
 
-def with_batch(x: "Expression", batch: int) -> "Expression":
+def with_batch(x: Expression, batch: int) -> Expression:
     shape = x._shape
     if shape[0] == batch:
         return x
     return strided(x, 0, (batch, *shape[1:]), (0, *strides_of(shape[1:])))
 
 
-def flat(owner: str, x: "Expression") -> "Expression":
+def flat(owner: str, x: Expression) -> Expression:
     """Each member of the batch as a vector."""
     shape = shape_of(owner, x)
     return x if len(shape) == 2 else view(x, shape[0], math.prod(shape[1:]))
 
 
-def expect_axes(owner: str, x: "Expression", most: int) -> "Expression":
+def expect_axes(owner: str, x: Expression, most: int) -> Expression:
     """`x` with exactly that many axes, if only axes of length 1 need come or go."""
     shape = shape_of(owner, x)
     if len(shape) == most + 1:
@@ -73,8 +68,8 @@ def common_batch(owner: str, *sizes: int) -> int:
 
 
 def aligned(
-    owner: str, xs: "list[Expression]", rank: int = 2, free: int | None = None
-) -> "list[Expression]":
+    owner: str, xs: list[Expression], rank: int = 2, free: int | None = None
+) -> list[Expression]:
     """`xs` with one batch size and one rank. Only DyNet's axis `free` may differ in length."""
     check_list(owner, xs)
     shapes = [shape_of(owner, x) for x in xs]
@@ -94,31 +89,10 @@ def aligned(
     return [with_batch(with_rank(x, rank), batch) for x in xs]
 
 
-def alike(owner: str, xs: "list[Expression]") -> "list[Expression]":
+def alike(owner: str, xs: list[Expression]) -> list[Expression]:
     """`xs`, each with the first one's axes and the largest batch."""
     return [with_rank(x, len(xs[0]._shape)) for x in aligned(owner, xs)]
 
 
-def sliced(owner: str, x: "Expression", slices: Sequence[slice]) -> "Expression":
-    """The slices are for DyNet's axes in its order, and then for the batch."""
-    shape = shape_of(owner, x)
-    if len(slices) > len(shape):
-        raise ValueError(
-            f"[{owner}] expected at most {len(shape)} ranges for {dim_of(shape)}, got {len(slices)}"
-        )
-    lengths, strides, offset = list(shape), strides_of(shape), 0
-    for d, part in enumerate(slices):
-        length = shape[-1 - d]
-        start = 0 if part.start is None else part.start
-        stop = length if part.stop is None else part.stop
-        step = 1 if part.step is None else part.step
-        start, stop, step = (as_whole(owner, "a bound", each) for each in (start, stop, step))
-        if not (0 <= start < stop <= length and step > 0):
-            raise ValueError(
-                f"[{owner}] expected 0 <= start < stop <= {length} and a positive step on axis "
-                f"{d}, got {start}:{stop}:{step}"
-            )
-        lengths[-1 - d] = len(range(start, stop, step))
-        offset += start * strides[-1 - d]
-        strides[-1 - d] *= step
-    return strided(x, offset, lengths, strides)
+def sliced(owner: str, x: Expression, slices: Sequence[slice]) -> Expression:
+    return _strided.apply((x,), *as_strides(owner, shape_of(owner, x), slices))

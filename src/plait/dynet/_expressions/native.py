@@ -1,84 +1,37 @@
-"""The core's operations on expressions.
+"""What the operations on expressions are made of."""
 
-DyNet is column-major with the batch last, so its ((r, c), B) is the core's (B, c, r), over the
-same bytes. In this package a `dim` is in DyNet's order, and a `shape` in the core's.
-"""
-
-from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from plait import _core
-from plait._base import Array
+from plait.dynet._expressions.arguments import Shape, as_indices
 from plait.dynet._expressions.errors import not_an_expression
-from plait.dynet._expressions.graph import frontend as frontend
-from plait.dynet._expressions.graph import own_graph
-from plait.engine import Graph
-from plait.engine.internal import CompiledCell, leaves_of
+from plait.dynet._expressions.expression import Expression, frontend, operation
+from plait.dynet._expressions.expression import from_core as from_core  # Pickles look for it here.
 from plait.ops.internal import CustomOperation
-
-if TYPE_CHECKING:
-    from plait.dynet._expressions.expression import Expression
-
-Shape = tuple[int, ...]
-_Function = TypeVar("_Function", bound=Callable[..., Any])
-
-
-operation = frontend.operation
 
 _reshape = operation("reshape")
 
 
-def shape_of(owner: str, x: "Expression") -> Shape:
-    if not isinstance(x, frontend.tensor_class):
+def shape_of(owner: str, x: Expression) -> Shape:
+    if not isinstance(x, Expression):
         raise not_an_expression(owner, x)
     return x._shape
 
 
-def dim_of(shape: Shape) -> tuple[Shape, int]:
-    return shape[:0:-1], shape[0]
-
-
-def view(x: "Expression", *shape: int) -> "Expression":
+def view(x: Expression, *shape: int) -> Expression:
     return _reshape.apply((x,), *shape)
 
 
-def in_graph(x: "Expression") -> "Expression":
-    """`x` itself, unless it is a parameter, which belongs to no graph."""
-    return x if x._graph is not None else view(x, *x._shape)
-
-
-def from_core(array: Array) -> "Expression":
-    """An input of the current graph, from a C-ordered array."""
-    return _core.input(frontend, _core.constant(frontend.tensor_class, array))
-
-
-class _Composed(CompiledCell):
-    def __init__(self, function: Callable[..., Any]) -> None:
-        super().__init__(function)
-        self._own_graph = own_graph
-
-    def _tensor_class(self) -> type[_core.Handle]:
-        return frontend.tensor_class
-
-    def _miss(
-        self, key: Hashable, graph: Graph, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
-        """Unusual arguments, such as arrays and iterators, go to the function as they are."""
-        plain = _core.Handle | int | float | str | np.generic | None
-        leaves = leaves_of((args, kwargs))
-        if len(leaves) <= 64 and all(isinstance(leaf, plain) for leaf in leaves):
-            return super()._miss(key, graph, args, kwargs)
-        return self._run_plain(args, kwargs)
-
-
-def composed(function: _Function) -> _Function:
-    """For an operation that is checked or put together in Python, as `plait.compile` is for a cell.
-
-    The Python runs once for each combination of shapes and settings. Later calls are native.
-    """
-    return cast(_Function, _Composed(function))
+def index_constant(owner: str, given: Any, limit: int, stride: int = 0) -> Expression:
+    """As `as_indices`, but as an operand. The index at position i has `i * stride` added."""
+    found = _core.read_indices(frontend, given, limit, stride)
+    if found is not None:
+        return found
+    indices = as_indices(owner, given, limit)
+    return _core.constant(Expression, indices + stride * np.arange(len(indices)))
 
 
 def same_shape(*shapes: Shape, **settings: object) -> Shape:
@@ -90,7 +43,7 @@ def numpy_operation(
     forward: Callable[..., Any],
     backward: Callable[..., Any] | None,
     shape: Callable[..., Sequence[int]] = same_shape,
-) -> Callable[..., "Expression"]:
+) -> Callable[..., Expression]:
     """A `plait.custom_op` on expressions. As in DyNet, a NaN comes without a warning."""
     quietly = np.errstate(all="ignore")
     return CustomOperation(frontend, name, quietly(forward), backward and quietly(backward), shape)

@@ -13,9 +13,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import BinaryIO, NamedTuple
 
 from plait._base import Array
-from plait.dynet._expressions.arguments import MOST_AXES, MOST_ELEMENTS
+from plait.dynet._expressions.arguments import MOST_AXES, MOST_ELEMENTS, Shape
 from plait.dynet._expressions.errors import ModelError, UnreadableFileError
-from plait.dynet._expressions.native import Shape
 from plait.dynet._files.number_lines import BYTES_A_NUMBER, parse_numbers, write_numbers
 from plait.io.internal import replacing
 

@@ -7,10 +7,9 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from plait._base import Array, describe
-from plait.dynet._expressions.arguments import Dim, as_dim
+from plait.dynet._expressions.arguments import Dim, Shape, as_dim
 from plait.dynet._expressions.devices import check_device, default_device
 from plait.dynet._expressions.errors import ModelError
-from plait.dynet._expressions.native import Shape
 from plait.dynet._files.text_files import (
     FileName,
     Record,

@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from plait._base import Array, as_array, describe
-from plait.dynet._expressions.arguments import as_number
+from plait.dynet._expressions.arguments import Shape, as_number
 from plait.dynet._expressions.errors import ModelError
-from plait.dynet._expressions.native import Shape
 from plait.engine.internal import weight_generator
 
 

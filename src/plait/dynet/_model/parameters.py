@@ -8,19 +8,19 @@ from typing import Any, ClassVar, Self, TypeVar
 import numpy as np
 
 from plait import _core
-from plait._base import CPU, Array, as_array, describe
-from plait.dynet._expressions.arguments import (
-    as_floats,
-    as_index,
-    as_indices,
-    as_number,
-    index_constant,
-)
+from plait._base import CPU, Array, as_array, describe, pickle_hook
+from plait.dynet._expressions.arguments import Shape, as_floats, as_index, as_indices, as_number
 from plait.dynet._expressions.devices import default_device
 from plait.dynet._expressions.errors import ModelError
-from plait.dynet._expressions.expression import Expression, latest_loss, to_numpy
+from plait.dynet._expressions.expression import (
+    Expression,
+    frontend,
+    latest_loss,
+    operation,
+    to_numpy,
+)
 from plait.dynet._expressions.graph import release_weights
-from plait.dynet._expressions.native import Shape, frontend, operation
+from plait.dynet._expressions.native import index_constant
 from plait.dynet._expressions.pending import add_pending, pending_gradients
 from plait.dynet._files.text_files import FileName, Record, checked_key, read_record, write_records
 from plait.dynet._model.initializers import flip_rows
@@ -134,6 +134,7 @@ class ParameterBase(Expression):
     write_to_textfile, populate_from_textfile = save, populate
 
 
+@pickle_hook
 def _restore(kind: type[_Kind], values: Array, device: int | None = None) -> _Kind:
     device = default_device() if device is None else device
     if process.shared_parameters:

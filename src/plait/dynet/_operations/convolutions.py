@@ -5,19 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from plait._base import Array
-from plait.dynet._expressions.arguments import as_whole, core_axis
-from plait.dynet._expressions.expression import Expression
+from plait.dynet._expressions.arguments import Shape, as_whole, core_axis, dim_of
+from plait.dynet._expressions.composed import composed
+from plait.dynet._expressions.expression import Expression, from_core, operation
 from plait.dynet._expressions.layout import alike, expect_axes, permute, strided, with_rank
-from plait.dynet._expressions.native import (
-    Shape,
-    composed,
-    dim_of,
-    from_core,
-    numpy_operation,
-    operation,
-    shape_of,
-    view,
-)
+from plait.dynet._expressions.native import numpy_operation, shape_of, view
 
 _concat = operation("concat").apply
 _max, _sum = operation("max", axis=-1), operation("sum", axis=-1)

@@ -4,10 +4,11 @@ import functools
 from collections.abc import Callable
 
 from plait.dynet._expressions.arguments import as_number
+from plait.dynet._expressions.composed import composed
 from plait.dynet._expressions.devices import check_device
-from plait.dynet._expressions.expression import Expression
+from plait.dynet._expressions.expression import Expression, operation
 from plait.dynet._expressions.layout import alike
-from plait.dynet._expressions.native import composed, operation, shape_of
+from plait.dynet._expressions.native import shape_of
 from plait.engine.internal import shortcut
 
 _to_device = operation("to_device")

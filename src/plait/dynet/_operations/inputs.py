@@ -14,12 +14,12 @@ from plait.dynet._expressions.arguments import (
     as_floats,
     as_shape,
     as_whole,
-    index_constant,
+    dim_of,
     listed,
 )
 from plait.dynet._expressions.devices import check_device
-from plait.dynet._expressions.expression import Expression
-from plait.dynet._expressions.native import dim_of, from_core, frontend
+from plait.dynet._expressions.expression import Expression, from_core, frontend
+from plait.dynet._expressions.native import index_constant
 
 
 def scalarInput(s: float, device: str = "") -> Expression:

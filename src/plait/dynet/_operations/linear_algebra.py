@@ -3,17 +3,11 @@
 import numpy as np
 
 from plait._base import Array
-from plait.dynet._expressions.arguments import check_list
-from plait.dynet._expressions.expression import Expression
+from plait.dynet._expressions.arguments import check_list, dim_of
+from plait.dynet._expressions.composed import composed
+from plait.dynet._expressions.expression import Expression, operation
 from plait.dynet._expressions.layout import alike, expect_axes, with_rank
-from plait.dynet._expressions.native import (
-    composed,
-    dim_of,
-    numpy_operation,
-    operation,
-    shape_of,
-    view,
-)
+from plait.dynet._expressions.native import numpy_operation, shape_of, view
 from plait.dynet._operations.reductions import esum, sum_elems
 from plait.engine.internal import shortcut
 

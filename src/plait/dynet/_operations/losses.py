@@ -6,22 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from plait._base import Array
-from plait.dynet._expressions.arguments import (
-    as_index,
-    as_number,
-    as_whole,
-    core_axis,
-    index_constant,
-)
-from plait.dynet._expressions.expression import Expression
+from plait.dynet._expressions.arguments import as_index, as_number, as_whole, core_axis
+from plait.dynet._expressions.composed import composed
+from plait.dynet._expressions.expression import Expression, operation
 from plait.dynet._expressions.layout import alike, common_batch, expect_axes, move_axis, with_batch
-from plait.dynet._expressions.native import (
-    composed,
-    numpy_operation,
-    operation,
-    shape_of,
-    view,
-)
+from plait.dynet._expressions.native import index_constant, numpy_operation, shape_of, view
 from plait.dynet._operations import elementwise as each
 from plait.dynet._operations.reductions import squared_norm, sum_elems
 from plait.engine.internal import shortcut

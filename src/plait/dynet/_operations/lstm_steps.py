@@ -1,8 +1,8 @@
 """One step of an LSTM, in three public pieces. The gates are input, forget, output, candidate."""
 
+from plait.dynet._expressions.composed import composed
 from plait.dynet._expressions.expression import Expression
 from plait.dynet._expressions.layout import alike, expect_axes
-from plait.dynet._expressions.native import composed
 from plait.dynet._operations.elementwise import cmult, logistic, tanh
 from plait.dynet._operations.linear_algebra import affine_transform
 from plait.dynet._operations.random import noise

@@ -7,15 +7,17 @@ import numpy as np
 from plait import engine
 from plait.dynet._expressions.arguments import (
     Dim,
+    Shape,
     as_number,
     as_rate,
     as_shape,
     as_whole,
     core_axis,
 )
-from plait.dynet._expressions.expression import Expression
+from plait.dynet._expressions.composed import composed
+from plait.dynet._expressions.expression import Expression, from_core, operation
 from plait.dynet._expressions.graph import current_graph, existing_graph, graph_state
-from plait.dynet._expressions.native import Shape, composed, from_core, operation, shape_of
+from plait.dynet._expressions.native import shape_of
 from plait.dynet._operations.elementwise import cmult, cos, log, sqrt
 from plait.engine.internal import draw_key, eager_stream
 

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 
 from plait._base import describe
 from plait.dynet._expressions.arguments import as_whole, core_axis
-from plait.dynet._expressions.expression import Expression
+from plait.dynet._expressions.composed import composed
+from plait.dynet._expressions.expression import Expression, operation
 from plait.dynet._expressions.layout import alike, flat, move_axis
-from plait.dynet._expressions.native import composed, operation, shape_of, view
+from plait.dynet._expressions.native import shape_of, view
 from plait.dynet._operations.elementwise import abs, cdiv, cmult, nobackprop, rectify, sqrt, square
 from plait.engine.internal import shortcut
 

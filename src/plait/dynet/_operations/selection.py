@@ -5,11 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from plait.dynet._expressions.arguments import as_index, core_axis, index_constant
+from plait.dynet._expressions.arguments import as_index, core_axis, dim_of
+from plait.dynet._expressions.composed import composed
 from plait.dynet._expressions.errors import EmptyListError
-from plait.dynet._expressions.expression import Expression
+from plait.dynet._expressions.expression import Expression, from_core, operation
 from plait.dynet._expressions.layout import common_batch, move_axis, sliced
-from plait.dynet._expressions.native import composed, dim_of, from_core, operation, shape_of, view
+from plait.dynet._expressions.native import index_constant, shape_of, view
 from plait.engine.internal import shortcut
 
 _pick = operation("column_pick", axis=-1, name="pick")

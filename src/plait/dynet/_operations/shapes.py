@@ -3,10 +3,18 @@
 import math
 from collections.abc import Sequence
 
-from plait.dynet._expressions.arguments import MOST_AXES, Dim, as_shape, as_whole, check_list
-from plait.dynet._expressions.expression import Expression
+from plait.dynet._expressions.arguments import (
+    MOST_AXES,
+    Dim,
+    as_shape,
+    as_whole,
+    check_list,
+    dim_of,
+)
+from plait.dynet._expressions.composed import composed
+from plait.dynet._expressions.expression import Expression, operation
 from plait.dynet._expressions.layout import aligned, permute, with_rank
-from plait.dynet._expressions.native import composed, dim_of, operation, shape_of
+from plait.dynet._expressions.native import shape_of
 from plait.engine.internal import shortcut
 
 _concat = operation("concat", name="concatenate", numbers=False).apply

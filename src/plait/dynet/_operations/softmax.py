@@ -6,18 +6,12 @@ import numpy as np
 
 from plait import _core
 from plait._base import FLOAT32, Array
-from plait.dynet._expressions.arguments import core_axis, index_constant
-from plait.dynet._expressions.expression import Expression
+from plait.dynet._expressions.arguments import core_axis
+from plait.dynet._expressions.composed import composed
+from plait.dynet._expressions.expression import Expression, from_core, frontend, operation
 from plait.dynet._expressions.graph import expecting_infinity
 from plait.dynet._expressions.layout import alike, move_axis, with_rank
-from plait.dynet._expressions.native import (
-    composed,
-    from_core,
-    frontend,
-    numpy_operation,
-    operation,
-    shape_of,
-)
+from plait.dynet._expressions.native import index_constant, numpy_operation, shape_of
 from plait.dynet._operations.elementwise import with_gradient_mode
 from plait.engine.internal import shortcut
 

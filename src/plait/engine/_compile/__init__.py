@@ -1,6 +1,6 @@
 """`plait.compile`: a function is traced only if all that it depends on can be checked at a call."""
 
-from plait.engine._compile.compiled import Compiled, CompiledCell, compile, compile_cell
+from plait.engine._compile.compiled import Compiled, CompiledCell, compile
 from plait.engine._compile.tracing import leaves_of
 
-__all__ = ["Compiled", "CompiledCell", "compile", "compile_cell", "leaves_of"]
+__all__ = ["Compiled", "CompiledCell", "compile", "leaves_of"]

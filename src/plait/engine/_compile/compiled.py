@@ -185,10 +185,6 @@ class CompiledCell(Compiled):
         return self._call_as(args, kwargs, args, kwargs)
 
 
-def compile_cell(function: Callable[..., Any]) -> CompiledCell:
-    return CompiledCell(function)
-
-
 def _find_dependencies(
     function: Callable[..., Any], args: _Args, leaves: list[Any], containers: list[Any]
 ) -> Dependencies:
