@@ -216,6 +216,12 @@ def test_the_weights_among_masks_are_never_lost(length, masks):
             assert np.abs(found.numpy() - weights).flat[ordinary].max() < 0.2
 
 
+def test_a_lone_outlier_such_as_training_leaves_is_no_mask():
+    weights = np.float32(np.random.default_rng(0).normal(size=(384, 384)))
+    weights[3, 5] = 30
+    assert plait.quantize(Holder(w=plait.Parameter(weights))).state_dict()["w"].dtype == np.int8
+
+
 def test_weights_that_int8_cannot_hold_are_named():
     w = normal(20, 20)
     w[np.arange(20), np.arange(20)] = -10_000

@@ -1,5 +1,7 @@
 """How a matrix of floats becomes int8 codes and scales."""
 
+import itertools
+from collections.abc import Iterator
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -11,7 +13,6 @@ _LARGEST_CODE = 127
 # Rounding can add a half to each.
 _GROUP_ROWS, _LARGEST_SUM = 16, 258 - 4
 _FEW = 4  # Fewer weights than this may be tiny by chance.
-_GAP, _SIZES_OF_MASKS = 6, 8  # In quarters of an octave.
 
 
 class RuinedError(ValueError):
@@ -65,24 +66,31 @@ def _is_ruined(matrix: Array, encoded: Int8Matrix) -> bool:
     if present - np.count_nonzero(encoded.codes) > _FEW + present / 8:
         return True
     pieces = np.array_split(matrix.ravel("K"), 1 + matrix.size // 2**16)
-    counts = np.sum([np.bincount(_sizes(piece), minlength=1024) for piece in pieces], 0)[1:]
-    used = np.flatnonzero(counts)
-    # Trained weights thin out gradually, and masks lie beyond a gap. So may the few smallest
-    # weights, by chance, but then the weights above the gap are many, and of many sizes.
-    for at in np.flatnonzero(np.diff(used) > _GAP):
-        are_masks = counts[: used[at] + 1].sum() >= present / 8 or len(used) - at <= _SIZES_OF_MASKS
-        if are_masks and _are_lost(
-            matrix, encoded, (_sizes(matrix) <= 1 + used[at]) & (matrix != 0)
-        ):
-            return True
-    return False
+    counts = np.sum([np.bincount(_sizes(piece), minlength=1024) for piece in pieces], 0)
+    return any(
+        _are_lost(matrix, encoded, (_sizes(matrix) <= size) & (matrix != 0))
+        for size in _sizes_below_masks(counts)
+    )
+
+
+def _sizes_below_masks(counts: Array) -> Iterator[int]:
+    """From how many weights have each size. Ordinary ones thin out, and masks lie beyond a gap."""
+    used, total = 1 + np.flatnonzero(counts[1:]), counts[1:].sum()
+    for at, (size, next_size) in enumerate(itertools.pairwise(used)):
+        gap, above = next_size - size, counts[next_size:].sum()
+        # Training leaves the odd outlier in a large matrix, up to three octaves beyond the rest.
+        if gap <= (6 if above * 50_000 > total else 16):
+            continue
+        # The smallest weights may lie apart by chance. Those above are then many, of many sizes.
+        if above <= total * 7 / 8 or len(used) - at <= 8:
+            yield size
 
 
 def _are_lost(matrix: Array, encoded: Int8Matrix, chosen: Array) -> bool:
-    """Whether those of some row or column are off by a tenth of the chosen weights' mean size."""
+    """Whether those of some row or column are off by 5% of the chosen weights' mean size."""
     errors = np.abs(encoded.decode() - matrix) * chosen
     worst = max((errors.sum(axis) / np.maximum(chosen.sum(axis), 1)).max() for axis in (0, 1))
-    return bool(worst > np.abs(matrix[chosen]).mean() / 10)
+    return bool(worst > np.abs(matrix[chosen]).mean() / 20)
 
 
 def _sizes(weights: Array) -> Array:
