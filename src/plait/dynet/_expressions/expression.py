@@ -125,9 +125,9 @@ class Expression(_core.Handle):
 
     @shortcut(_product, 2)
     def __mul__(self, other: "Expression | float") -> "Expression":
-        if isinstance(other, Expression):
-            return _product(self, other)
-        return _multiply(self, _operand(other))
+        if type(other) is float or type(other) is int:
+            return _multiply(self, other)
+        return (_product if isinstance(other, Expression) else _multiply)(self, _operand(other))
 
     @shortcut(_pick, 2)
     def __getitem__(self, key: int | slice | tuple[slice, ...]) -> "Expression":
@@ -143,6 +143,8 @@ class Expression(_core.Handle):
         return _divide(self, divisor)
 
     def __pow__(self, exponent: "Expression | float") -> "Expression":
+        if type(exponent) is float or type(exponent) is int:
+            return _power(self, exponent)
         if isinstance(exponent, Expression) and exponent._size != exponent._shape[0]:
             raise ValueError(f"[pow] expected one number as the exponent, got {exponent.dim()}")
         return _power(self, _operand(exponent))
