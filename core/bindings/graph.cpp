@@ -55,7 +55,7 @@ Ref Graph::add_parameter(nb::handle owner, const std::shared_ptr<Weights>& weigh
 
 void Graph::take_and_drop_handle(const Place& place) noexcept try {
   if (try_to_take()) {
-    if (evaluator_ && is_uncut(place)) evaluator_->drop_handle(find(place).node);
+    if (evaluator_) drop_handle_at(place);
     user_.store(0, std::memory_order_release);
   } else {
     std::lock_guard lock(dropped_mutex_);
@@ -66,13 +66,15 @@ void Graph::take_and_drop_handle(const Place& place) noexcept try {
   // The node counts as held until the graph goes.
 }
 
+void Graph::drop_handle_at(const Place& place) {
+  if (const std::optional<Ref> ref = numbering_.find(place)) evaluator_->drop_handle(ref->node);
+}
+
 // Says whether there is enough to do to be worth leaving Python for.
 bool Graph::prepare_to_compute() {
   if (any_dropped_) {
     std::lock_guard lock(dropped_mutex_);
-    for (const Place& place : dropped_) {
-      if (is_uncut(place)) evaluator_->drop_handle(find(place).node);
-    }
+    for (const Place& place : dropped_) drop_handle_at(place);
     dropped_.clear();
     any_dropped_ = false;
   }
@@ -93,13 +95,9 @@ void Graph::evaluate() {
 void Graph::reclaim(std::unique_ptr<Compaction>& compaction) {
   if (evaluator_->has_pending() || !trigger_.is_due(tape_)) return;
   compaction = std::make_unique<Compaction>(tape_);
-  std::vector<Origin> origins;
-  for (NodeId id : compaction->survivors()) {
-    origins.push_back(id < origins_.size() ? origins_[id] : Origin{cut_count_, id});
-  }
+  Numbering numbering = numbering_.keeping(compaction->survivors(), tape_.size());
   evaluator_->compact(*compaction);
-  origins_ = std::move(origins);
-  ++cut_count_;
+  numbering_ = std::move(numbering);
   forget_recent();
   // Every parameter survives, in order, and its place among the sources can only fall.
   auto owner = parameters_.begin();
@@ -190,12 +188,6 @@ void Graph::note_lost_gradient(NodeId leaf, const char* how) {
                  "be a constant"});
 }
 
-void Graph::forget_notes_from(NodeId first) {
-  views.truncate(first);
-  std::erase_if(lost_gradients_, [&](const LostGradient& lost) { return lost.leaf >= first; });
-  std::erase_if(replayed, [&](const auto& entry) { return entry.second.node >= first; });
-}
-
 // The passes run now, so that none of their changes will lie across the cut.
 size_t Graph::checkpoint() {
   Use use(*this);
@@ -203,52 +195,45 @@ size_t Graph::checkpoint() {
   return tape_.size();
 }
 
-void Graph::truncate(NodeId length) {
-  std::vector<nb::object> dropped;  // These go after the Use, as in `close`.
-  Use use(*this);
-  if (length >= tape_.size()) return;
-  cuts_.reserve(cuts_.size() + 1);
-  evaluator_->truncate(length);
-  forget_notes_from(length);
-  forget_recent();
-  while (!cuts_.empty() && cuts_.back().length >= length) cuts_.pop_back();
-  cuts_.push_back({++cut_count_, length});
-  for (; parameters_.size() > tape_.sources().size(); parameters_.pop_back()) {
+// Call it just before the tape is cut. Python's objects go after the Use, as in `close`.
+void Graph::drop_from(NodeId first, SmallVector<nb::object>& dropped) {
+  const auto is_kept = [&](const Tape::Source& source) { return source.leaf.node < first; };
+  const size_t kept = std::ranges::partition_point(tape_.sources(), is_kept) - tape_.sources().begin();
+  dropped.reserve(parameters_.size());
+  numbering_.keep_first(first, tape_.size());
+  for (; parameters_.size() > kept; parameters_.pop_back()) {
     dropped.push_back(std::move(parameters_.back()));
   }
+  forget_recent();
+  views.truncate(first);
+  std::erase_if(lost_gradients_, [&](const LostGradient& lost) { return lost.leaf >= first; });
+  std::erase_if(replayed, [&](const auto& entry) { return entry.second.node >= first; });
+}
+
+void Graph::truncate(NodeId length) {
+  SmallVector<nb::object> dropped;
+  Use use(*this);
+  if (length >= tape_.size()) return;
+  evaluator_->require_kept_values();
+  drop_from(length, dropped);
+  evaluator_->truncate(length);
 }
 
 bool Graph::restart() {
-  // Python objects go after the Use, as in `close`.
   SmallVector<nb::object> dropped;
   Use use(*this, true);
   if (!evaluator_ || after_recording || finite_check_ || !evaluator_->worth_reusing()) return false;
-  dropped.reserve(parameters_.size());
-  cuts_.assign(1, {cut_count_ + 1, 0});
-  cuts_at_restart_ = ++cut_count_;
+  drop_from(0, dropped);
   evaluator_->restart();
-  forget_notes_from(0);
+  first_since_restart_ = numbering_.serial_of(0);
   latest_losses.clear();
   serial = ++serials_;
-  forget_recent();
-  std::ranges::move(parameters_, std::back_inserter(dropped));
-  parameters_.clear();
   return true;
 }
 
-// Only a tape with gradients is ever cut back, and only one without is compacted.
-bool Graph::is_uncut(const Place& place) const {
-  return place.cuts == cut_count_ || !tape_.with_gradients ||
-         place.ref.node < std::ranges::upper_bound(cuts_, place.cuts, {}, &Cut::number)->length;
-}
-
 Ref Graph::find_older(const Place& place) const {
-  if (!tape_.with_gradients) {
-    const auto found = std::ranges::lower_bound(origins_, Origin{place.cuts, place.ref.node});
-    return {{NodeId(found - origins_.begin()), place.ref.offset}, place.ref.type};
-  }
-  if (is_uncut(place)) return place.ref;
-  if (place.cuts < cuts_at_restart_) {
+  if (const std::optional<Ref> ref = numbering_.find(place)) return *ref;
+  if (place.serial() < first_since_restart_) {
     fail(Fault::state, "the expression is stale: it was made before the last renew_cg()");
   }
   fail(Fault::state, "the expression is stale: the graph has been reverted to before it was made");

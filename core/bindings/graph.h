@@ -5,6 +5,7 @@
 #include "base/process.h"
 #include "bindings/interpreter.h"
 #include "bindings/views.h"
+#include "graph/numbering.h"
 
 namespace plait {
 
@@ -27,17 +28,12 @@ class Graph {
     Graph& graph_;
   };
 
-  // Where a tensor's node was recorded, and how many times the tape had been cut back or compacted
-  // by then.
-  struct Place {
-    Ref ref;
-    uint64_t cuts;
-  };
+  using Place = Numbering::Place;
 
   // These need a Use.
   // Throws if the tensor has been cut off the tape.
   Ref find(const Place& place) const {
-    return place.cuts == cut_count_ ? place.ref : find_older(place);
+    return numbering_.is_current(place) ? place.ref : find_older(place);
   }
   Tape& tape() { return tape_; }
   Ref parameter(nb::handle owner, const std::shared_ptr<Weights>& weights, bool by_rows,
@@ -55,8 +51,7 @@ class Graph {
   // Counts new tensors of the user's, and gives their place.
   Place add_handle(Ref ref, size_t count = 1) {
     tape_[ref.node].handles += uint32_t(count);
-    if (ref.node >= origins_.size()) return {ref, cut_count_};
-    return {{{origins_[ref.node].node, ref.offset}, ref.type}, origins_[ref.node].cuts};
+    return numbering_.place_of(ref);
   }
   // The request is made from this graph's own tensors, whose views are needed if it has targets.
   // Other Python threads may run meanwhile.
@@ -93,7 +88,7 @@ class Graph {
   void drop_handle(const Place& place) noexcept {
 #ifndef Py_GIL_DISABLED
     // The GIL keeps other threads from taking the graph meanwhile.
-    if (user_.load(std::memory_order_acquire) == 0 && evaluator_ && place.cuts == cut_count_) {
+    if (user_.load(std::memory_order_acquire) == 0 && evaluator_ && numbering_.is_current(place)) {
       return evaluator_->drop_handle(place.ref.node);
     }
 #endif
@@ -132,19 +127,6 @@ class Graph {
   bool is_trace = false;  // Of a function that is being compiled.
 
  private:
-  struct Cut {
-    uint64_t number;
-    NodeId length;
-  };
-
-  // Where a node that has outlived a compaction was recorded. Its tensors still name that place.
-  struct Origin {
-    auto operator<=>(const Origin&) const = default;
-
-    uint64_t cuts;
-    NodeId node;
-  };
-
   struct LostGradient {
     NodeId leaf;
     std::string message;
@@ -177,8 +159,8 @@ class Graph {
   [[noreturn]] void refuse_closed();
   void forget_recent() { ++recent_epoch_; }
   void start_over();
-  void forget_notes_from(NodeId first);
-  bool is_uncut(const Place& place) const;
+  void drop_from(NodeId first, SmallVector<nb::object>& dropped);
+  void drop_handle_at(const Place& place);
   bool prepare_to_compute();
   void with_value(const Place& place, auto use_value);
   std::shared_ptr<Array> copy_out(Ref ref, Device& target) const;
@@ -195,10 +177,8 @@ class Graph {
   uint64_t recent_epoch_ = 0;  // Raising it forgets all of those.
   std::atomic<uint64_t> user_{0};
   std::atomic<bool> starving_{false};  // Some thread has long waited for its turn.
-  uint64_t cut_count_ = 0;
-  uint64_t cuts_at_restart_ = 0;
-  std::vector<Cut> cuts_;        // Only those that no later one went below, so the lengths rise.
-  std::vector<Origin> origins_;  // By node. Compaction keeps the nodes' order, so these are sorted.
+  Numbering numbering_;
+  uint64_t first_since_restart_ = 0;  // A serial number.
   CompactionTrigger trigger_;
   std::string closed_reason_;
   Evaluator::Counts final_counts_;

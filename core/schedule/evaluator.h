@@ -36,6 +36,8 @@ class Evaluator {
   // Makes every node pending again.
   void forget();
   void truncate(NodeId length);
+  // Both of those begin with this check.
+  void require_kept_values() const;
   // Whether the graph is so small that emptying it is quicker than making another, and holds
   // little.
   bool worth_reusing() const;
@@ -78,7 +80,6 @@ class Evaluator {
   void recycle(Node& node);
   void discard_value(Node& node);
   void undo_rewrites(NodeId first);
-  void require_kept_values() const;
 
   Tape& tape_;
   std::shared_ptr<Pool> pool_;
