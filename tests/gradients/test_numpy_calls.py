@@ -53,6 +53,7 @@ def test_what_plait_has_too_passes_the_gradient_on(function):
         lambda x: np.mean([x.sum(), 0.0]),
         lambda x: np.array([x, x]).sum(),
         lambda x: np.asarray(x).sum(),
+        lambda x: np.from_dlpack(x).sum(),
         lambda x: np.add.outer(x[0], x[0]).sum(),
         lambda x: np.add.reduce(x[0]),
         lambda x: np.exp(x, out=np.empty((2, 2), np.float32)).sum(),

@@ -56,9 +56,9 @@ def refuse_if_cut(owner: str, graph: Graph, outputs: Sequence[_core.Handle]) -> 
     first: _Read = min(graph._numpy_reads)
     if graph._uses_constant_from(first.position, outputs):
         raise _core.GraphError(
-            f"[{owner}] expected no gradient to pass through NumPy, which read a tensor that is "
-            f"being trained at {describe_line(first.path, first.line)}; use plait's operations, "
-            "such as plait.stack for a list, or give NumPy x.numpy() if only the value is meant"
+            f"[{owner}] expected no gradient to pass through NumPy or another library, which read a "
+            f"tensor that is being trained at {describe_line(first.path, first.line)}; use plait's operations, "
+            "such as plait.stack for a list, or pass x.numpy() if only the value is meant"
         )
 
 

@@ -235,6 +235,7 @@ class Tensor(_core.Handle):
         # the weights, but not the packed copy of them that products use.
         if copy is False:
             raise BufferError("[dlpack] expected to export a copy, got copy=False; leave it out")
+        _numpy_calls.note_read(self)
         wanted = options.get("dl_device")
         if self._device == CPU or wanted == (_DLPACK_CPU, 0):
             return self._read().__dlpack__(copy=True, **options)
