@@ -226,7 +226,6 @@ bool Graph::restart() {
   drop_from(0, dropped);
   evaluator_->restart();
   first_since_restart_ = numbering_.serial_of(0);
-  latest_losses.clear();
   serial = ++serials_;
   return true;
 }
