@@ -1,6 +1,7 @@
 // The LSTM's cell, written out. It takes half the time that interpreting its expression does.
 #pragma once
 
+#include "backend/cpu/kernels/prefetcher.h"
 #include "backend/cpu/kernels/transcendental.h"
 
 namespace plait {
@@ -57,7 +58,18 @@ PLAIT_INLINE void lstm_backward(const LstmCells::Row row) {
 }
 
 PLAIT_INTERLEAVED void lstm_cells(const LstmCells::Row* rows, size_t count, bool backward) {
-  for (size_t at = 0; at < count; ++at) backward ? lstm_backward(rows[at]) : lstm_forward(rows[at]);
+  // Each row lies apart from the last, where the processor would not think of looking.
+  const auto fetch = [](const float* from, size_t count) {
+    for (size_t k = 0; k < count; k += line_floats) __builtin_prefetch(from + k);
+  };
+  for (size_t at = 0; at < count; ++at) {
+    if (at + 2 < count) {
+      const LstmCells::Row& soon = rows[at + 2];
+      fetch(soon.saved, min(LstmCells::saved_per_element * soon.width, 512));
+      fetch(backward ? soon.cell : soon.new_state, min((backward ? 1 : 2) * soon.width, 256));
+    }
+    backward ? lstm_backward(rows[at]) : lstm_forward(rows[at]);
+  }
 }
 
 }  // namespace
