@@ -53,7 +53,7 @@ uint64_t example_key() {
 }
 
 void bind_random(nb::module_& module) {
-  nb::class_<KeyStream>(module, "Stream", nb::is_weak_referenceable())
+  nb::class_<KeyStream>(module, "KeyStream", nb::is_weak_referenceable())
       .def(nb::init<uint64_t>())
       .def("child", [](KeyStream& self, uint64_t number) { return KeyStream(self.mixed(number)); })
       .def("next_child", [](KeyStream& self) { return KeyStream(self.next()); })

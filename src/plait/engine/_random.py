@@ -4,7 +4,7 @@ import os
 from typing import TYPE_CHECKING
 
 from plait._base import rank, whole_number
-from plait._core import Stream as Stream
+from plait._core import KeyStream as KeyStream
 from plait._core import example_stream as example_stream
 
 if TYPE_CHECKING:
@@ -15,7 +15,7 @@ _MASK = (1 << 64) - 1
 
 class _Streams:
     def __init__(self, seed: int) -> None:
-        root = Stream(0).child(seed & _MASK)
+        root = KeyStream(0).child(seed & _MASK)
         self.weights = root.child(0)  # The same on every rank.
         self.graphs, self.eager = (root.child(2 * rank() + number) for number in (1, 2))
 
@@ -29,17 +29,17 @@ def seed(number: int) -> None:
     _streams = _Streams(whole_number("seed", "a seed", number))
 
 
-def graph_stream(own_seed: int | None) -> Stream:
+def graph_stream(own_seed: int | None) -> KeyStream:
     """A graph with a seed of its own draws as the first graph after `seed(own_seed)` does."""
     return (_streams if own_seed is None else _Streams(own_seed)).graphs.next_child()
 
 
-def graph_streams() -> Stream:
+def graph_streams() -> KeyStream:
     """The stream whose next child the next graph gets."""
     return _streams.graphs
 
 
-def eager_stream() -> Stream:
+def eager_stream() -> KeyStream:
     return _streams.eager
 
 

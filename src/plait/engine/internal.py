@@ -24,7 +24,7 @@ from plait.engine._numpy_calls import equivalents as numpy_equivalents
 from plait.engine._numpy_calls import unfinished
 from plait.engine._parameter import Int8Parameter, int8_storage, read_weights
 from plait.engine._random import (
-    Stream,
+    KeyStream,
     eager_stream,
     example_stream,
     graph_stream,
@@ -41,12 +41,12 @@ __all__ = [
     "Entry",
     "Int8Parameter",
     "Isolation",
+    "KeyStream",
     "Model",
     "Place",
     "Precision",
     "RecordedNodes",
     "Shared",
-    "Stream",
     "TensorLike",
     "Type",
     "as_indices",

@@ -20,8 +20,8 @@ from plait._base import calling_frames, describe, device_name, device_number, wh
 from plait.engine import Graph
 from plait.engine.internal import (
     Isolation,
+    KeyStream,
     Precision,
-    Stream,
     check_precision,
     example_stream,
     graph_for,
@@ -47,7 +47,7 @@ class Work(NamedTuple):
     size: int  # The most examples in one runner's round.
     threads: int
     options: Mapping[str, Any]  # The arguments of each `Graph`.
-    stream: Stream  # Example number n draws from its nth child.
+    stream: KeyStream  # Example number n draws from its nth child.
     joined: Graph | None = None  # The caller's own graph, if all the examples are to use it.
     outer: Isolation | None = None  # The example that has called this `map`, if one has.
     followed: _core.Graph | None = None  # The graph whose version of the weights that one sees.
@@ -329,7 +329,7 @@ def new_graph(options: Mapping[str, Any]) -> Graph:
     return Graph(seed=0, **options)
 
 
-def stream_for(owner: str, seed: int | None) -> Stream:
+def stream_for(owner: str, seed: int | None) -> KeyStream:
     if seed is not None:
         return graph_stream(whole_number(owner, "a seed", seed))
     outer = example_stream.get()

@@ -17,7 +17,7 @@ from plait._core import graph_in
 from plait.dynet._expressions.devices import default_device
 from plait.dynet._expressions.errors import not_an_expression
 from plait.engine import Graph
-from plait.engine.internal import Precision, Stream, example_stream
+from plait.engine.internal import KeyStream, Precision, example_stream
 
 # Holds (graph, the number of the thread that made it, a weak reference to the context that did).
 own_graph: ContextVar[Any] = ContextVar("plait.dynet.graph", default=None)
@@ -37,7 +37,7 @@ class GraphState:
         self.checkpoints: list[int] = []
         self.initial_states: dict[int, Any] = {}  # By builder's id. They hold no expression.
         # Examples of a `plait.map` share a graph, but not a state. The graph outlives them.
-        self.examples: weakref.WeakKeyDictionary[Stream, GraphState] | None = None
+        self.examples: weakref.WeakKeyDictionary[KeyStream, GraphState] | None = None
 
 
 def start_graph(version: int = 0, precision: Precision = "float32") -> Graph:
