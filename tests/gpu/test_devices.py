@@ -12,7 +12,7 @@ from gpu.programs import GPU, noise, output_of
 import plait
 from plait import _core, nn
 
-OTHER_GPU = f"cuda:{_core.card_count() - 1}"
+OTHER_GPU = f"cuda:{_core.gpu_count() - 1}"
 
 
 class Network(nn.Module):

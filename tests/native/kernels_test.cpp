@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "backend/cpu/processor.h"
+#include "backend/cpu/device.h"
 #include "ops/functions.h"
 
 namespace {

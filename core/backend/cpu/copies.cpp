@@ -1,7 +1,7 @@
 // Commands that move elements: Copy and Gather.
 #include <cstring>
 
-#include "backend/cpu/processor.h"
+#include "backend/cpu/device.h"
 
 namespace plait {
 namespace {
@@ -55,13 +55,13 @@ void copy_floats(const Copy::Block& block, const Kernels& kernel) {
 
 }  // namespace
 
-void Processor::zero(void* to, size_t bytes) { std::memset(to, 0, bytes); }
+void CpuDevice::zero(void* to, size_t bytes) { std::memset(to, 0, bytes); }
 
-void Processor::copy(void* to, const void* from, size_t bytes) {
+void CpuDevice::copy(void* to, const void* from, size_t bytes) {
   if (bytes > 0) std::memcpy(to, from, bytes);
 }
 
-void Processor::submit(const Copy& command) {
+void CpuDevice::submit(const Copy& command) {
   const Kernels& kernel = kernels();
   for (const Copy::Block& block : command.blocks) {
     if (command.dtype == DType::float32) {
@@ -72,7 +72,7 @@ void Processor::submit(const Copy& command) {
   }
 }
 
-void Processor::submit(const Gather& command) {
+void CpuDevice::submit(const Gather& command) {
   const Kernels& kernel = kernels();
   for (const Gather::Item& item : command.items) {
     if (item.storage == Storage::int8) {

@@ -1,7 +1,7 @@
 // Map commands: float32 goes to the vector interpreter, and int64 to a plain one here.
 #include <algorithm>
 
-#include "backend/cpu/processor.h"
+#include "backend/cpu/device.h"
 #include "base/error.h"
 #include "base/workers.h"
 
@@ -139,7 +139,7 @@ bool map_floats_on_threads(const Map& command) {
 
 }  // namespace
 
-void Processor::submit(const LstmCells& command) {
+void CpuDevice::submit(const LstmCells& command) {
   // What one element of a cell costs, in multiply-adds.
   constexpr size_t work_per_element = 128;
   const std::vector<LstmCells::Row>& rows = command.rows;
@@ -151,7 +151,7 @@ void Processor::submit(const LstmCells& command) {
   });
 }
 
-void Processor::submit(const Map& command) {
+void CpuDevice::submit(const Map& command) {
   const size_t stride = command.arguments_per_block();
   if (command.domain == DType::int64) {
     for (size_t at = 0; at < command.blocks.size(); ++at) {

@@ -1,6 +1,6 @@
 // Products in bfloat16 and int8, and lookups in int8 tables.
+#include "backend/cpu/device.h"
 #include "backend/cpu/narrow/kernels.h"
-#include "backend/cpu/processor.h"
 #include "base/error.h"
 #include "base/workers.h"
 

@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "backend/cpu/processor.h"
+#include "backend/cpu/device.h"
 
 namespace plait {
 namespace {
@@ -57,13 +57,13 @@ void scan_lines(const Scan::Item& item, bool reverse) {
 
 }  // namespace
 
-void Processor::submit(const Sort& command) {
+void CpuDevice::submit(const Sort& command) {
   with_dtype(command.dtype, [&]<class T>(T) {
     for (const Sort::Item& item : command.items) sort_lines<T>(item);
   });
 }
 
-void Processor::submit(const Scan& command) {
+void CpuDevice::submit(const Scan& command) {
   // Unsigned integers wrap around, as NumPy's do. Floats are summed in double precision.
   const auto scan =
       command.dtype == DType::float32 ? scan_lines<float, double> : scan_lines<uint64_t, uint64_t>;

@@ -1,5 +1,5 @@
 // Product commands: when to keep a matrix packed, and how to share the work among threads.
-#include "backend/cpu/processor.h"
+#include "backend/cpu/device.h"
 #include "base/error.h"
 #include "base/workers.h"
 
@@ -112,7 +112,7 @@ void for_each_group(const Product& command, auto run) {
 
 }  // namespace
 
-void Processor::submit(const Product& command) {
+void CpuDevice::submit(const Product& command) {
   for_each_group(command, [](Gemm& product, const Product::Group& group) {
     if (is_narrow(group)) return multiply_narrow(product, group);
     Matrix& right = product.right;
@@ -125,7 +125,7 @@ void Processor::submit(const Product& command) {
   });
 }
 
-Ticket Processor::start(const Product& command, Ticket earlier) {
+Ticket CpuDevice::start(const Product& command, Ticket earlier) {
   size_t work = 0;
   for (const Product::Group& group : command.groups) work += work_of(group.rows, group.right);
   // Even a small product queues behind earlier work, rather than wait for it.

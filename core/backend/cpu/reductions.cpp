@@ -2,7 +2,7 @@
 #include <functional>
 #include <numeric>
 
-#include "backend/cpu/processor.h"
+#include "backend/cpu/device.h"
 #include "base/small_vector.h"
 #include "base/workers.h"
 
@@ -87,7 +87,7 @@ void find_largest_by_segment(const Reduce::Item& item) {
 
 }  // namespace
 
-void Processor::submit(const Sum& command) {
+void CpuDevice::submit(const Sum& command) {
   constexpr size_t line = Pool::alignment / sizeof(float);
   const float* const* terms = command.terms.data();
   for (const Sum::Item& item : command.items) {
@@ -100,7 +100,7 @@ void Processor::submit(const Sum& command) {
   }
 }
 
-void Processor::submit(const Reduce& command) {
+void CpuDevice::submit(const Reduce& command) {
   using enum Reduce::Kind;
   const Reduce::Kind kind = command.kind;
   with_dtype(command.dtype, [&]<class T>(T) {
@@ -118,7 +118,7 @@ void Processor::submit(const Reduce& command) {
   });
 }
 
-void Processor::submit(const Normalize& command) {
+void CpuDevice::submit(const Normalize& command) {
   // What one element costs, in multiply-adds.
   constexpr size_t work_per_element = 32;
   const std::vector<Normalize::Item>& items = command.items;
@@ -150,7 +150,7 @@ void Processor::submit(const Normalize& command) {
 }
 
 // A long array is summed in pieces of one length, however many threads there are.
-void Processor::measure(const SumSquares& command) {
+void CpuDevice::measure(const SumSquares& command) {
   constexpr size_t piece = 1 << 16;
   for (const SumSquares::Item& item : command.items) {
     SmallVector<double> sums((item.count + piece - 1) / piece);

@@ -1,6 +1,6 @@
 // Map and Update commands.
 #include "backend/cuda/additions.h"
-#include "backend/cuda/card.h"
+#include "backend/cuda/device.h"
 
 namespace plait::cuda {
 namespace {
@@ -8,7 +8,7 @@ namespace {
 // Sends outputs that collide, with each other or with themselves, to scratch memory. Gives the
 // additions that then take them to their places.
 Additions divert_outputs(const Map& command, std::vector<MapArgument>& arguments,
-                         Card::Turn& turn) {
+                         CudaDevice::Turn& turn) {
   const size_t stride = command.arguments_per_block(), inputs = command.expression->inputs.size();
   std::vector<Write> writes;
   std::vector<size_t> outputs;
@@ -62,7 +62,7 @@ static_assert(std::size(update_rules) == 7 && is_named(UpdateWork::momentum, "mo
 
 }  // namespace
 
-void Card::submit(const Map& command) {
+void CudaDevice::submit(const Map& command) {
   Turn turn(*this);
   Stream& stream = turn.stream;
   std::vector<MapItem> items;
@@ -99,7 +99,7 @@ void Card::submit(const Map& command) {
 }
 
 // It takes no memory, so a step that has begun to change weights cannot run out.
-void Card::submit(const Update& command) {
+void CudaDevice::submit(const Update& command) {
   const Coefficients& c = command.coefficients;
   const Update::Run& run = command.run;
   const size_t count = run.count * (command.by_rows ? command.rows.size() : 1);

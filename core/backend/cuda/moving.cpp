@@ -1,16 +1,16 @@
 // Copy, Sum and Gather commands.
 #include "backend/cuda/additions.h"
-#include "backend/cuda/card.h"
+#include "backend/cuda/device.h"
 
 namespace plait::cuda {
 
-void Card::submit(const Copy& command) {
+void CudaDevice::submit(const Copy& command) {
   Additions additions(command.dtype);
   for (const Copy::Block& block : command.blocks) additions.add(block);
   additions.submit(Turn(*this).stream);
 }
 
-void Card::submit(const Sum& command) {
+void CudaDevice::submit(const Sum& command) {
   Additions additions;
   const float* const* term = command.terms.data();
   for (const Sum::Item& item : command.items) {
@@ -20,7 +20,7 @@ void Card::submit(const Sum& command) {
   additions.submit(Turn(*this).stream);
 }
 
-void Card::submit(const Gather& command) {
+void CudaDevice::submit(const Gather& command) {
   Launches<GatherItem> launches;
   for (const Gather::Item& item : command.items) {
     const auto [outer, length, inner] = item.extents;

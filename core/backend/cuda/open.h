@@ -8,8 +8,8 @@
 namespace plait::cuda {
 
 // Both throw an error that names the cause and the fix, if there is no driver or no such card.
-size_t card_count();
+size_t gpu_count();
 // `folders` may hold NVIDIA's libraries.
-Device& open_card(size_t ordinal, const std::vector<std::string>& folders);
+Device& open_gpu(size_t ordinal, const std::vector<std::string>& folders);
 
 }  // namespace plait::cuda

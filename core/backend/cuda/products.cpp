@@ -2,7 +2,7 @@
 #include <utility>
 
 #include "backend/cuda/additions.h"
-#include "backend/cuda/card.h"
+#include "backend/cuda/device.h"
 #include "base/error.h"
 
 namespace plait::cuda {
@@ -13,7 +13,7 @@ constexpr size_t work_for_blas = 1 << 27;
 
 class ProductLowering {
  public:
-  ProductLowering(const Product& command, Card::Turn& turn)
+  ProductLowering(const Product& command, CudaDevice::Turn& turn)
       : command_(command),
         turn_(turn),
         stream_(turn.stream),
@@ -138,7 +138,7 @@ class ProductLowering {
   }
 
   const Product& command_;
-  Card::Turn& turn_;
+  CudaDevice::Turn& turn_;
   Stream& stream_;
   std::vector<float*> out_;
   std::vector<const float*> addend_;
@@ -148,7 +148,7 @@ class ProductLowering {
 
 }  // namespace
 
-void Card::submit(const Product& command) {
+void CudaDevice::submit(const Product& command) {
   Turn turn(*this);
   ProductLowering(command, turn).submit();
 }

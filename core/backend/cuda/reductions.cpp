@@ -1,6 +1,6 @@
 // Commands that work along an axis: Reduce, Scan, Sort, Normalize and SumSquares.
 #include "backend/cuda/additions.h"
-#include "backend/cuda/card.h"
+#include "backend/cuda/device.h"
 
 namespace plait::cuda {
 namespace {
@@ -33,7 +33,7 @@ void sum_floats(const Reduce& command, Stream& stream) {
 
 }  // namespace
 
-void Card::submit(const Reduce& command) {
+void CudaDevice::submit(const Reduce& command) {
   const Turn turn(*this);
   if (command.kind == Reduce::Kind::sum && command.dtype == DType::float32)
     return sum_floats(command, turn.stream);
@@ -50,7 +50,7 @@ void Card::submit(const Reduce& command) {
   launches.submit(turn.stream, context_.kernels.reduce);
 }
 
-void Card::submit(const Scan& command) {
+void CudaDevice::submit(const Scan& command) {
   Launches<ScanItem> launches;
   for (const Scan::Item& item : command.items) {
     const size_t lines = item.extents.outer * item.extents.inner;
@@ -64,7 +64,7 @@ void Card::submit(const Scan& command) {
 }
 
 // A merge sort, with a launch for each pass. Two buffers take turns to hold an item's positions.
-void Card::submit(const Sort& command) {
+void CudaDevice::submit(const Sort& command) {
   Turn turn(*this);
   std::vector<Launches<SortItem>> passes;
   for (const Sort::Item& item : command.items) {
@@ -92,7 +92,7 @@ void Card::submit(const Sort& command) {
   for (const auto& pass : passes) pass.submit(turn.stream, context_.kernels.sort);
 }
 
-void Card::submit(const Normalize& command) {
+void CudaDevice::submit(const Normalize& command) {
   Launches<RowItem> launches;
   for (const Normalize::Item& item : command.items) {
     launches.add(
@@ -106,7 +106,7 @@ void Card::submit(const Normalize& command) {
                                                        : context_.kernels.normalize);
 }
 
-void Card::measure(const SumSquares& command) {
+void CudaDevice::measure(const SumSquares& command) {
   Turn turn(*this);
   std::vector<SquaresItem> parts;
   std::vector<double*> owners;

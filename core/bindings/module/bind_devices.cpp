@@ -12,11 +12,11 @@
 namespace plait {
 namespace {
 
-size_t open_card(size_t ordinal, const std::vector<nb::bytes>& given) {
+size_t open_gpu(size_t ordinal, const std::vector<nb::bytes>& given) {
   std::vector<std::string> folders;
   for (const nb::bytes& folder : given) folders.emplace_back(folder.c_str(), folder.size());
   const WithoutPython outside;
-  return cuda::open_card(ordinal, folders).number;
+  return cuda::open_gpu(ordinal, folders).number;
 }
 
 void move_parameters(const std::vector<nb::object>& parameters, size_t device) try {
@@ -38,7 +38,7 @@ nb::object move_constant(nb::handle constant, size_t device) try {
 
 // A finished copy of a tensor that is on a GPU, as a DLPack capsule. The copy has a pool of its
 // own, since freeing a pool's chunk waits for all streams, and the consumer's are among them.
-nb::object export_from_card(nb::handle tensor, int ordinal) try {
+nb::object export_from_gpu(nb::handle tensor, int ordinal) try {
   const Handle& handle = Handle::of(tensor);
   const Handle::InGraph* place = handle.in_graph();
   const std::shared_ptr<Array> value = place ? place->graph->read(*place, false) : handle.stored();
@@ -65,11 +65,11 @@ nb::object export_from_card(nb::handle tensor, int ordinal) try {
 
 void bind_devices(nb::module_& module) {
   module.def("device_name", [](size_t number) { return device_numbered(number).name; });
-  module.def("card_count", cuda::card_count);
-  module.def("open_card", open_card);
+  module.def("gpu_count", cuda::gpu_count);
+  module.def("open_gpu", open_gpu);
   module.def("move_parameters", move_parameters);
   module.def("move_constant", move_constant);
-  module.def("export_from_card", export_from_card);
+  module.def("export_from_gpu", export_from_gpu);
 }
 
 }  // namespace plait

@@ -22,8 +22,8 @@ def device_number(owner: str, device: object) -> int:
     if not match:
         raise ValueError(f"[{owner}] expected 'cpu', 'cuda' or 'cuda:N', got {describe(device)}")
     try:
-        ordinal = int(match[1]) if match[1] else _own_card()
-        return _core.open_card(ordinal, _library_folders())
+        ordinal = int(match[1]) if match[1] else _own_gpu()
+        return _core.open_gpu(ordinal, _library_folders())
     except _core.GraphError as error:
         raise RuntimeError(f"[{owner}] {error}") from None
 
@@ -33,9 +33,9 @@ def cuda_ordinal(number: int) -> int:
     return int(_core.device_name(number).removeprefix("cuda:"))
 
 
-def _own_card() -> int:
+def _own_gpu() -> int:
     """The ranks of one host take its cards in turn."""
-    return int(os.environ.get("LOCAL_RANK", 0)) % max(_core.card_count(), 1) if size() > 1 else 0
+    return int(os.environ.get("LOCAL_RANK", 0)) % max(_core.gpu_count(), 1) if size() > 1 else 0
 
 
 @functools.cache

@@ -52,7 +52,7 @@ class DynetParams:
 
     def _apply(self) -> None:
         try:
-            devices.use_cards("dynet", self._cards)
+            devices.use_gpus("dynet", self._cards)
         except RuntimeError as error:
             if self._needs_cards:
                 raise

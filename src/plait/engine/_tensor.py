@@ -258,7 +258,7 @@ class Tensor(_core.Handle):
                 f"[dlpack] expected to export to {self.device} or the CPU, got {wanted}"
             )
         # It is complete, so no stream has to wait for it.
-        return _core.export_from_card(self, cuda_ordinal(self._device))
+        return _core.export_from_gpu(self, cuda_ordinal(self._device))
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return (

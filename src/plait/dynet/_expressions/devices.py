@@ -8,7 +8,7 @@ from plait._base import CPU, cuda_ordinal, device_number
 numbers = {"CPU": CPU}
 
 
-def use_cards(owner: str, cards: Iterable[str]) -> None:
+def use_gpus(owner: str, cards: Iterable[str]) -> None:
     """Takes plait's names for them. On an error, nothing changes."""
     opened = [device_number(owner, card) for card in cards]
     numbers.clear()

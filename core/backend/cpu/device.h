@@ -7,7 +7,7 @@ namespace plait {
 
 // The host's own back end. Threads split a command by its results, so that their number never
 // changes a sum.
-class Processor final : public Device {
+class CpuDevice final : public Device {
  public:
   const std::shared_ptr<Pool>& pool() override { return default_pool(); }
   // With 256 rows a product runs at full speed, and waiting for more only holds memory.

@@ -1,11 +1,11 @@
-#include "backend/cpu/processor.h"
+#include "backend/cpu/device.h"
 
 #include "base/process.h"
 #include "base/workers.h"
 
 namespace plait {
 
-Device& host() { return immortal<Processor>(); }
+Device& host() { return immortal<CpuDevice>(); }
 
 float* scratch() {
   struct alignas(Pool::alignment) Scratch {
@@ -15,7 +15,7 @@ float* scratch() {
   return mine->floats;
 }
 
-void Processor::submit(const Update& command) {
+void CpuDevice::submit(const Update& command) {
   constexpr size_t work_per_element = Update::work_per_element;
   constexpr size_t line = Pool::alignment / sizeof(float);
   const Update::Run& whole = command.run;

@@ -1,5 +1,5 @@
 // Opening a card, its memory, and the order among its streams.
-#include "backend/cuda/card.h"
+#include "backend/cuda/device.h"
 
 #include <utility>
 
@@ -16,9 +16,9 @@ thread_local Stream* own_streams[most_devices];
 }  // namespace
 
 // A tier of the card's pools: its own memory, or the host's pinned memory, which it can reach too.
-class Card::Memory final : public SystemAllocator {
+class CudaDevice::Memory final : public SystemAllocator {
  public:
-  Memory(Card& card, bool pinned) : card_(card), pinned_(pinned) {}
+  Memory(CudaDevice& card, bool pinned) : card_(card), pinned_(pinned) {}
 
   std::byte* allocate(size_t bytes) override {
     return pinned_ ? card_.context_.allocate_pinned(bytes) : card_.context_.allocate_on_card(bytes);
@@ -36,13 +36,13 @@ class Card::Memory final : public SystemAllocator {
   void before_reuse() noexcept override { card_.publish(); }
 
  private:
-  Card& card_;
+  CudaDevice& card_;
   bool pinned_;
 };
 
 // Freeing a chunk waits for the card, and a block that is larger than a chunk is freed at once. So
 // chunks are larger here than on the host.
-Card::Card(std::string name, size_t number, size_t ordinal, const Toolkit& toolkit)
+CudaDevice::CudaDevice(std::string name, size_t number, size_t ordinal, const Toolkit& toolkit)
     : Device(std::move(name), number),
       context_(int(ordinal), toolkit),
       pool_(std::make_shared<Pool>(
@@ -50,10 +50,10 @@ Card::Card(std::string name, size_t number, size_t ordinal, const Toolkit& toolk
                          .first = std::make_shared<Memory>(*this, false),
                          .fallback = std::make_shared<Memory>(*this, true)})) {}
 
-Stream& Card::own_stream() {
-  struct Loans : std::vector<Card*> {
+Stream& CudaDevice::own_stream() {
+  struct Loans : std::vector<CudaDevice*> {
     ~Loans() {
-      for (Card* card : *this) {
+      for (CudaDevice* card : *this) {
         if (is_forked()) return;
         std::lock_guard lock(card->mutex_);
         card->spare_streams_.push_back(std::exchange(own_streams[card->number], nullptr));
@@ -74,20 +74,22 @@ Stream& Card::own_stream() {
   return *own;
 }
 
-Card::Turn::Turn(Card& card) : stream(card.own_stream()), card_(card) { follow_others(); }
+CudaDevice::Turn::Turn(CudaDevice& card) : stream(card.own_stream()), card_(card) {
+  follow_others();
+}
 
-Card::Turn::~Turn() {
+CudaDevice::Turn::~Turn() {
   if (!Evaluation::is_open()) card_.flush();
 }
 
-void Card::Turn::follow_others() {
+void CudaDevice::Turn::follow_others() {
   std::lock_guard lock(card_.mutex_);
   for (const auto& other : card_.streams_) {
     if (other.get() != &stream) stream.follow(*other);
   }
 }
 
-std::byte* Card::Turn::scratch_bytes(size_t bytes) {
+std::byte* CudaDevice::Turn::scratch_bytes(size_t bytes) {
   constexpr size_t least_block = 256 << 10;
   bytes = (bytes + Pool::alignment - 1) / Pool::alignment * Pool::alignment;
   if (blocks_.empty() || bytes > blocks_.back().size() - used_) {
@@ -99,11 +101,11 @@ std::byte* Card::Turn::scratch_bytes(size_t bytes) {
   return blocks_.back().data() + std::exchange(used_, used_ + bytes);
 }
 
-void Card::publish() noexcept {
+void CudaDevice::publish() noexcept {
   if (Stream* stream = own_streams[number]) stream->publish();
 }
 
-void Card::flush() noexcept try {
+void CudaDevice::flush() noexcept try {
   Stream* stream = own_streams[number];
   if (!stream || is_forked()) return;
   stream->publish();
@@ -112,7 +114,7 @@ void Card::flush() noexcept try {
   // The stream keeps its work or its failure, so the next wait reports it.
 }
 
-void Card::wait_for_all_threads() {
+void CudaDevice::wait_for_all_threads() {
   {
     std::lock_guard lock(mutex_);
     for (const auto& stream : streams_) stream->send();
@@ -120,42 +122,42 @@ void Card::wait_for_all_threads() {
   check(driver().cuCtxSynchronize(), "finish its work");
 }
 
-void Card::zero(void* to, size_t bytes) { Turn(*this).stream.fill(to, nullptr, bytes); }
+void CudaDevice::zero(void* to, size_t bytes) { Turn(*this).stream.fill(to, nullptr, bytes); }
 
-void Card::copy(void* to, const void* from, size_t bytes) {
+void CudaDevice::copy(void* to, const void* from, size_t bytes) {
   Turn(*this).stream.copy(to, from, bytes);
 }
 
-void Card::upload(void* to, const void* from_host, size_t bytes) {
+void CudaDevice::upload(void* to, const void* from_host, size_t bytes) {
   Turn(*this).stream.upload(to, from_host, bytes);
   publish();
 }
 
-const std::byte* Card::stage(const void* on_host, size_t bytes) {
+const std::byte* CudaDevice::stage(const void* on_host, size_t bytes) {
   return own_stream().stage(on_host, bytes);
 }
 
-const std::byte* Card::read(const void* from, size_t bytes) {
+const std::byte* CudaDevice::read(const void* from, size_t bytes) {
   return Turn(*this).stream.read(from, bytes);
 }
 
-void Card::wait() { Turn(*this).stream.wait(); }
+void CudaDevice::wait() { Turn(*this).stream.wait(); }
 
-size_t card_count() {
+size_t gpu_count() {
   int count = 0;
   refuse_if_forked();
   check(driver().cuDeviceGetCount(&count), "count the cards");
   return size_t(count);
 }
 
-Device& open_card(size_t ordinal, const std::vector<std::string>& folders) {
-  if (const size_t count = card_count(); ordinal >= count) {
+Device& open_gpu(size_t ordinal, const std::vector<std::string>& folders) {
+  if (const size_t count = gpu_count(); ordinal >= count) {
     fail(Fault::state, "expected a GPU numbered below ", count, ", got cuda:", ordinal,
          "; see what nvidia-smi lists, and whether CUDA_VISIBLE_DEVICES hides it");
   }
   const std::string name = "cuda:" + std::to_string(ordinal);
   return open_device(name, [&](size_t number) {
-    return std::make_unique<Card>(name, number, ordinal, load_toolkit(folders));
+    return std::make_unique<CudaDevice>(name, number, ordinal, load_toolkit(folders));
   });
 }
 

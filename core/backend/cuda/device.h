@@ -12,9 +12,9 @@ namespace plait::cuda {
 // the end of an evaluation, when it frees memory, and after a command on something that threads
 // share. Before each command, and when it takes scratch memory, a stream follows what the others
 // have published.
-class Card final : public Device {
+class CudaDevice final : public Device {
  public:
-  Card(std::string name, size_t number, size_t ordinal, const Toolkit& toolkit);
+  CudaDevice(std::string name, size_t number, size_t ordinal, const Toolkit& toolkit);
 
   const std::shared_ptr<Pool>& pool() override { return pool_; }
   // Launches cost far more than memory does, so everything waits for the largest batch.
@@ -45,7 +45,7 @@ class Card final : public Device {
   // The calling thread's stream and scratch memory, for the length of one command.
   class Turn {
    public:
-    explicit Turn(Card& card);
+    explicit Turn(CudaDevice& card);
     ~Turn();
     Turn(const Turn&) = delete;
 
@@ -61,7 +61,7 @@ class Card final : public Device {
     void follow_others();
     std::byte* scratch_bytes(size_t bytes);
 
-    Card& card_;
+    CudaDevice& card_;
     std::vector<Block> blocks_;
     size_t used_ = 0;  // Of the last block.
   };
