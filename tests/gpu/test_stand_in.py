@@ -117,6 +117,14 @@ def test_a_full_card_falls_back_and_then_raises_with_no_weight_changed():
     assert output_of(source, **room) == "True\nTrue {1.0} 0\nTrue"
 
 
+def test_devices_keep_their_names_in_whatever_order_they_are_opened():
+    source = """
+        xs = [plait.tensor(1.0).to(name) for name in ("cuda:1", "cuda:0", "cuda:1")]
+        print(*[f"{x.device}/{x.__dlpack_device__()[1]}" for x in xs])
+    """
+    assert output_of(source) == "cuda:1/1 cuda:0/0 cuda:1/1"
+
+
 def test_each_rank_of_a_job_has_its_own_card_and_they_train_as_one(tmp_path):
     script = tmp_path / "train.py"
     script.write_text("""
