@@ -198,7 +198,8 @@ size_t Graph::checkpoint() {
 // Call it just before the tape is cut. Python's objects go after the Use, as in `close`.
 void Graph::drop_from(NodeId first, SmallVector<nb::object>& dropped) {
   const auto is_kept = [&](const Tape::Source& source) { return source.leaf.node < first; };
-  const size_t kept = std::ranges::partition_point(tape_.sources(), is_kept) - tape_.sources().begin();
+  const size_t kept =
+      std::ranges::partition_point(tape_.sources(), is_kept) - tape_.sources().begin();
   dropped.reserve(parameters_.size());
   numbering_.keep_first(first, tape_.size());
   for (; parameters_.size() > kept; parameters_.pop_back()) {
@@ -207,7 +208,7 @@ void Graph::drop_from(NodeId first, SmallVector<nb::object>& dropped) {
   forget_recent();
   views.truncate(first);
   std::erase_if(lost_gradients_, [&](const LostGradient& lost) { return lost.leaf >= first; });
-  std::erase_if(replayed, [&](const auto& entry) { return entry.second.node >= first; });
+  std::erase_if(replayed, [&](const auto& entry) { return entry.second.ref.node >= first; });
 }
 
 void Graph::truncate(NodeId length) {
@@ -263,6 +264,19 @@ void Graph::release_weights(bool renewable) {
   evaluator_->evaluate();
   forget_recent();
   renewable ? tape_.renew_weights() : tape_.release_weights(false);
+}
+
+std::shared_ptr<Snapshot> Graph::snapshot(bool open) {
+  Use use(*this, true);
+  return evaluator_ && !tape_.weights_ended() && (open || tape_.has_snapshot()) ? tape_.snapshot()
+                                                                                : nullptr;
+}
+
+void Graph::share_weights_of(Graph& other, bool open) {
+  std::shared_ptr<Snapshot> shared = other.snapshot(open);
+  if (tape_.size() > 0) release_weights(true);
+  Use use(*this, true);
+  if (evaluator_ && !tape_.weights_ended()) tape_.share_snapshot(std::move(shared));
 }
 
 void Graph::close(std::string reason) {

@@ -80,6 +80,10 @@ class Graph {
   void forget();
   void set_input(const Place& input, std::shared_ptr<Array> array);
   void release_weights(bool renewable);
+  // Null if it can no longer use any weights, or has used none and is not to `open` a snapshot.
+  std::shared_ptr<Snapshot> snapshot(bool open = true);
+  // From now on it reads the weights that another graph reads, or the newest if that reads none.
+  void share_weights_of(Graph& other, bool open = true);
   void close(std::string reason);
   bool closed();
   Evaluator::Counts counts();
@@ -105,7 +109,11 @@ class Graph {
 
   // These need a Use. The nodes of constants that were computed outside a graph, by their
   // histories.
-  std::unordered_map<uint64_t, Ref> replayed;
+  struct Replayed {
+    Ref ref;
+    bool has_value;  // Whether its value is the constant's own, and not computed again.
+  };
+  std::unordered_map<uint64_t, Replayed> replayed;
   Views views;
 
   // No other graph has this number, and a graph gets a new one when it restarts.

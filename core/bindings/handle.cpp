@@ -236,6 +236,11 @@ void bind_handle(nb::module_& module) {
   });
   module.def("tied_view", [](nb::handle tensor) -> nb::object {
     const History* history = Handle::of(tensor).history();
+    if (history && history->is_tied() && !history->follows_parameter() && history->trains()) {
+      fail(Fault::type,
+           "[copy] expected parameters or views of them in a module, got an attribute that was "
+           "computed from them; compute it in __call__, or keep plait.tensor(x) for a constant");
+    }
     return history && history->follows_parameter() ? nb::object(history->describe_view())
                                                    : nb::none();
   });

@@ -4,14 +4,16 @@
 #include <nanobind/stl/vector.h>
 
 #include "base/error.h"
+#include "bindings/random.h"
 #include "bindings/recording.h"
+#include "ops/registry.h"
 
 namespace plait {
 namespace {
 
 // A program may compute outside graphs for ever, so histories have limits: one on each, which also
 // bounds the recursion here, and one on the memory of all of them.
-constexpr size_t deepest = 256, most_bytes = 32 << 20;
+constexpr size_t deepest = 2048, most_bytes = 32 << 20;
 std::atomic<size_t> bytes_held{0};
 std::atomic<uint64_t> histories_made{0};
 
@@ -25,7 +27,8 @@ std::shared_ptr<History> History::of(const std::shared_ptr<const Primitive>& pri
                                      std::span<PyObject* const> operands, size_t part,
                                      uint64_t steps) {
   std::shared_ptr<History> made(new History);
-  made->is_view_ = primitive->name == "reshape" || primitive->name == "strided";
+  made->is_view_ = primitive->name == "reshape" || primitive->name == "strided" ||
+                   (primitive->name == "take" && attributes[0] == 0 && PyLong_Check(operands[1]));
   size_t bytes = sizeof(History) + operands.size() * sizeof(Input);
   for (PyObject* operand : operands) {
     Input& input = made->inputs_.emplace_back(Input{nullptr, nb::borrow(operand)});
@@ -35,7 +38,7 @@ std::shared_ptr<History> History::of(const std::shared_ptr<const Primitive>& pri
     const History* before = constant ? constant->history.get() : nullptr;
     if (!constant) {
       made->trains_ |= input.trains = handle->parameter()->requires_grad;
-    } else if (before && (before->trains_ || before->is_view_)) {
+    } else if (before && (before->trains_ || before->is_of_parameters_alone_)) {
       input = {constant->history};
       made->trains_ |= before->trains();
       made->is_view_ &= before->is_view_;
@@ -46,8 +49,8 @@ std::shared_ptr<History> History::of(const std::shared_ptr<const Primitive>& pri
       bytes += (*constant)->type.bytes();
     }
   }
-  // A view of a frozen parameter may yet be tied to it.
-  if (!made->trains_ && !made->is_view_) return nullptr;
+  // What is made of frozen parameters alone may yet be tied to them.
+  if (!made->trains_ && !made->is_of_parameters_alone_) return nullptr;
   made->primitive_ = primitive;
   made->attributes_.assign(attributes.begin(), attributes.end());
   made->part_ = part, made->steps_ = steps, made->number_ = ++histories_made;
@@ -87,7 +90,11 @@ bool History::holds_in(Graph& graph, std::unordered_set<const History*>& checked
     }
     const Handle* handle = Handle::or_null(input.object);
     const auto* weights = handle ? std::get_if<Handle::Parameter>(&handle->target) : nullptr;
-    return !weights || !(*weights)->changed_after(steps);
+    // PyTorch's optimizers write to weights without a step.
+    const auto is_lent = [&] {
+      return nb::getattr(input.object, "_hogwild", Py_False).is(Py_True);
+    };
+    return !weights || !((*weights)->changed_after(steps) || is_lent());
   });
 }
 
@@ -104,7 +111,7 @@ Ref History::operand_in(Graph& graph, const std::shared_ptr<Array>& value) const
          "have changed since; compute it in __call__, or keep plait.tensor(x) for a constant");
   }
   if (!tape.with_gradients) return tape.constant(value);
-  if (holds) return replay(graph, false);
+  if (holds) return with_value(graph, value);
   const size_t size_before = tape.size();
   const Ref leaf = tape.constant(value, true);
   if (leaf.node >= size_before)
@@ -112,11 +119,26 @@ Ref History::operand_in(Graph& graph, const std::shared_ptr<Array>& value) const
   return leaf;
 }
 
+// The value stays as it is, though the graph may round otherwise, or a custom operation differ.
+Ref History::with_value(Graph& graph, const std::shared_ptr<Array>& value) const {
+  if (const auto known = graph.replayed.find(number_); known != graph.replayed.end()) {
+    if (known->second.has_value) return known->second.ref;
+  }
+  Ref operands[] = {graph.tape().constant(value), replay(graph, false)};
+  const Ref result = graph.tape()
+                         .record(find_primitive("straight_through"), std::array<int64_t, 1>{},
+                                 std::span<Ref>(operands))
+                         .first;
+  graph.add_handle(result);
+  graph.replayed[number_] = {result, true};
+  return result;
+}
+
 // If it `follows`, its parameter is used as any other is. The tape shares those nodes by itself.
 Ref History::replay(Graph& graph, bool follows) const {
   follows |= follows_parameter();
   if (const auto known = graph.replayed.find(number_); !follows && known != graph.replayed.end()) {
-    return known->second;
+    return known->second.ref;
   }
   std::vector<Ref> operands;
   for (const Input& input : inputs_) {
@@ -137,7 +159,8 @@ Ref History::replay(Graph& graph, bool follows) const {
   result.offset += uint32_t(part_ * result.type->size);
   if (follows) return result;
   graph.add_handle(result);  // The constant may be used again, so no pass may remove its node.
-  return graph.replayed[number_] = result;
+  graph.replayed[number_] = {result, false};
+  return result;
 }
 
 void History::list_parameters(nb::list& found) const {
@@ -158,12 +181,17 @@ nb::tuple History::describe_view() const {
   const Input& input = inputs_[0];
   const nb::tuple described =
       input.history ? input.history->describe_view() : nb::make_tuple(input.object, nb::list());
-  nb::borrow<nb::list>(described[1]).append(nb::make_tuple(primitive_->name, attributes_));
+  const nb::object given = inputs_.size() > 1 ? inputs_[1].object : nb::cast(attributes_);
+  nb::borrow<nb::list>(described[1]).append(nb::make_tuple(primitive_->name, given));
   return described;
 }
 
 std::shared_ptr<Array> History::current_value() const {
   Graph graph(default_pool(), false, true, false);
+  // An example of `plait.map` reads its own version, as it does of the parameter.
+  if (const nb::object current = this_threads(current_graph_variable()); current && example_key()) {
+    graph.share_weights_of(nb::cast<Graph&>(current));
+  }
   const auto record = [&] {
     const Graph::Use use(graph);
     return graph.add_handle(replay(graph, true));

@@ -25,12 +25,13 @@ class History {
   // follows that parameter from now on. If it is anything else that is made of parameters alone, it
   // cannot be used once they have changed.
   void tie() { is_tied_ = is_of_parameters_alone_; }
+  bool is_tied() const { return is_tied_; }
   bool follows_parameter() const { return is_tied_ && is_view_; }
   // Whether a gradient could flow through it.
   bool trains() const { return follows_parameter() ? viewed().requires_grad.load() : trains_; }
   // Appends the trainable parameters that it was computed from.
   void list_parameters(nb::list& found) const;
-  // For a view: its parameter, and a list of each step's primitive and attributes.
+  // For a view: its parameter, and a list of each step's primitive, with its attributes or index.
   nb::tuple describe_view() const;
   // For a view: its elements as they are now.
   std::shared_ptr<Array> current_value() const;
@@ -46,6 +47,7 @@ class History {
   void limit_size();
   const Weights& viewed() const;
   bool holds_in(Graph& graph, std::unordered_set<const History*>& checked) const;
+  Ref with_value(Graph& graph, const std::shared_ptr<Array>& value) const;
   Ref replay(Graph& graph, bool follows) const;
 
   std::shared_ptr<const Primitive> primitive_;  // Null if the history was too large to keep.

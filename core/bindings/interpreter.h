@@ -69,6 +69,17 @@ inline nb::object checked(PyObject* created) {
   return nb::steal(created);
 }
 
+// What a weak reference refers to. If that has gone, this is null or None.
+inline nb::object referent(nb::handle reference) {
+#if PY_VERSION_HEX >= 0x030D0000
+  PyObject* found = nullptr;
+  PyWeakref_GetRef(reference.ptr(), &found);
+  return nb::steal(found);
+#else
+  return nb::borrow(PyWeakref_GET_OBJECT(reference.ptr()));
+#endif
+}
+
 // For a callable that, like a function, is a method when it is a class's attribute.
 inline constexpr unsigned function_like_flags =
     Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_VECTORCALL | Py_TPFLAGS_METHOD_DESCRIPTOR |

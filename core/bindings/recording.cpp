@@ -6,6 +6,8 @@
 namespace plait {
 namespace {
 
+std::atomic<uint64_t> operations_outside_graphs{0};
+
 PyTypeObject* tensor_class(const Operation& operation) {
   return reinterpret_cast<PyTypeObject*>(operation.frontend->tensor_class.ptr());
 }
@@ -76,16 +78,17 @@ class Call {
 
   Ref operand(Graph& graph, size_t at, size_t slot) const {
     const Handle* handle = handles_[at];
-    if (!handle) return number(graph.tape(), arguments_[at]);
+    if (!handle) return number(graph, arguments_[at]);
     const bool is_parameter = std::holds_alternative<Handle::Parameter>(handle->target);
     return handle->operand_in(
         graph, is_parameter && slot == 0 && operation_.primitive->reads_rows(attributes_));
   }
 
   // One of NumPy's floats is a constant, as its arrays are, since it may have come from a tensor.
-  Ref number(Tape& tape, PyObject* given) const {
-    if (PyFloat_CheckExact(given) || PyLong_Check(given) || !tape.with_gradients ||
-        !operation_.frontend->is_native()) {
+  Ref number(Graph& graph, PyObject* given) const {
+    Tape& tape = graph.tape();
+    if (PyFloat_CheckExact(given) || PyLong_Check(given) ||
+        !(tape.with_gradients || graph.is_trace) || !operation_.frontend->is_native()) {
       return literal(tape, given);
     }
     const auto value = float(PyFloat_AS_DOUBLE(given));
@@ -159,7 +162,8 @@ class Call {
     Graph graph(default_pool(), false, true, false);
     const Results recorded = record(graph);
     const Signature* signature = graph.tape()[recorded.first.ref.node].signature;
-    const bool differentiable = !signature || signature->differentiable;
+    const bool differentiable =
+        signature ? signature->differentiable : recorded.first.ref.type->dtype == DType::float32;
     std::vector<PyObject*> operands;
     const auto has_weights = [](const Handle* handle) {
       return handle &&
@@ -169,12 +173,15 @@ class Call {
       operands.assign(arguments_.begin(), arguments_.end());
       if (operation_.swapped && operands.size() >= 2) std::swap(operands[0], operands[1]);
     }
+    const uint64_t number = differentiable ? ++operations_outside_graphs : 0;
     for (const Tape::Source& source : graph.tape().sources()) {
-      if (!source.weights) source.array->used_outside_graphs = true;
+      uint64_t never = 0;
+      if (!source.weights) source.array->first_used_outside.compare_exchange_strong(never, number);
     }
     size_t part = 0;
     return results(recorded, [&](Graph::Place place) {
       Handle::Constant value(graph.read(place, false));
+      if (value->type.dtype == DType::float32) value->made_outside = number;
       if (!operands.empty()) {
         value.history = History::of(operation_.primitive, attributes_, operands, part++,
                                     graph.tape().snapshot()->steps());

@@ -30,7 +30,8 @@ Numbering Numbering::keeping(std::span<const NodeId> survivors, size_t size) con
   Numbering next;
   for (NodeId id = 0; id < survivors.size(); ++id) {
     const uint64_t shift = serial_of(survivors[id]) - id;
-    if (next.older_.empty() || next.older_.back().shift != shift) next.older_.push_back({id, shift});
+    if (next.older_.empty() || next.older_.back().shift != shift)
+      next.older_.push_back({id, shift});
   }
   next.last_ = {NodeId(survivors.size()), last_.shift + size - survivors.size()};
   return next;

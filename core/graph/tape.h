@@ -88,7 +88,8 @@ class Tape {
   // Gives the parameters' leaves their values, from the one snapshot that this tape reads.
   void bind_weights();
   const std::shared_ptr<Snapshot>& snapshot();
-  // Reads the weights that another tape reads. This one must not have used any yet.
+  bool has_snapshot() const { return snapshot_ != nullptr; }
+  // Reads the weights that another tape reads. This one must hold no snapshot.
   void share_snapshot(std::shared_ptr<Snapshot> snapshot) { snapshot_ = std::move(snapshot); }
   // Lets go of the snapshot. If `renewable`, later work reads a new one; if not, it throws.
   void release_weights(bool renewable);

@@ -18,7 +18,7 @@ class Program {
   const std::vector<NodeId>& inputs() const { return inputs_; }
   // How many values `record` needs room for.
   size_t value_count() const { return inputs_.size() + literals_.size() + steps_.size(); }
-  size_t output_count() const { return outputs_.size(); }
+  size_t step_count() const { return steps_.size(); }
 
   // Adds its numbers to the tape, and to `values`. They serve any number of calls of `record`.
   void add_literals(Tape& tape, Ref* values) const;

@@ -271,6 +271,12 @@ void Evaluator::refuse_lost_weights(std::span<const NodeId> roots) {
   }
 }
 
+bool Evaluator::any_depends_on(std::span<const NodeId> nodes, std::span<const NodeId> targets) {
+  selected_.select_ancestors(
+      nodes, [](const Node& node) { return !node.signature || node.signature->differentiable; });
+  return std::ranges::any_of(targets, [&](NodeId id) { return selected_.contains(id); });
+}
+
 bool Evaluator::uses_constant_from(NodeId first, std::span<const NodeId> roots) {
   selected_.select_ancestors(roots, [](const Node& node) {
     return node.signature && node.signature->result->dtype == DType::float32;

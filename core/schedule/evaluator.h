@@ -52,6 +52,7 @@ class Evaluator {
   Rewrites::AsRecorded as_recorded() { return Rewrites::AsRecorded(rewrites_); }
   // Whether the roots are computed in floats from some constant that was recorded from `first` on.
   bool uses_constant_from(NodeId first, std::span<const NodeId> roots);
+  bool any_depends_on(std::span<const NodeId> nodes, std::span<const NodeId> targets);
   // Calls use(schedule) with batches for the whole tape, as it was recorded.
   void with_recorded_schedule(const std::function<void(const Schedule&)>& use);
 

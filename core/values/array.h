@@ -33,7 +33,10 @@ class Array {
   const Type type;
   Device& device;
   mutable PackedCopies packed;
-  std::atomic<bool> used_outside_graphs{false};  // As an operand, where no gradient is kept.
+  // For a constant: which operation outside any graph made it, and which first used it, or 0. Only
+  // those count that a gradient could have passed through.
+  uint64_t made_outside = 0;
+  std::atomic<uint64_t> first_used_outside{0};
   bool shared_with_forks = false;
   // A table's values are its elements times this, so that weight decay need not pass over them.
   // Only Weights hold an array whose scale is not 1, and only their readers of rows ever see one.

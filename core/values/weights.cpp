@@ -171,11 +171,10 @@ void Step::choose_places(bool hogwild) {
     hold.by_rows = target.extent == Extent::rows && !is_read;
     std::erase_if(weights.old_rows_, [](const auto& old) { return old.expired(); });
     for (const auto& each : weights.old_rows_) {
-      if (auto old = each.lock()) {
-        hold.by_rows &= target.rows.empty() || old->has_width(target.width);
-        hold.old_rows.push_back(std::move(old));
-      }
+      if (auto old = each.lock()) hold.old_rows.push_back(std::move(old));
     }
+    hold.by_rows &=
+        target.rows.empty() || hold.old_rows.empty() || hold.old_rows[0]->has_width(target.width);
     // Another thread may start to read at any moment, and must not have to wait.
     const bool is_needed = is_read || !hold.old_rows.empty() || weights.many_threads_;
     if (newest > weights.served_ || target.after || (is_needed && !hold.by_rows)) in_place_ = false;
@@ -183,13 +182,22 @@ void Step::choose_places(bool hogwild) {
 }
 
 void Step::save_old_rows(const Target& target, Hold& hold) const {
-  // An older version has every row that a newer one has.
-  for (auto old = hold.old_rows.rbegin(); old != hold.old_rows.rend(); ++old) {
-    if (!(*old)->save(*target.before, target.rows, target.width)) break;
+  std::vector<std::shared_ptr<OldRows>>& versions = hold.old_rows;
+  // Only the version before it and this step refer to one that no snapshot reads.
+  for (size_t at = versions.size(); at-- > 1;) {
+    if (versions[at].use_count() > 2) continue;
+    versions[at - 1]->absorb_next();
+    versions.erase(versions.begin() + at);
   }
-  if (in_place_) return;
+  if (in_place_) {
+    if (!versions.empty()) versions.back()->save(*target.before, target.rows, target.width);
+    return;
+  }
   hold.newest = std::make_shared<OldRows>(*target.before);
   hold.newest->save(*target.before, target.rows, target.width);
+  std::lock_guard lock(timeline().mutex);
+  target.weights->old_rows_.push_back(hold.newest);
+  if (!versions.empty()) versions.back()->next = hold.newest;
 }
 
 void Step::lock_in_order() {
@@ -243,7 +251,6 @@ void Step::publish() {
         (*at)->add({weights.id_, hold.by_rows ? nullptr : weights.current_, hold.newest});
       }
       weights.served_ = timeline().snapshots;
-      if (hold.by_rows) weights.old_rows_.push_back(hold.newest);
     }
     // Nothing fails from here on, so the new versions appear together.
     for (size_t index = 0; index < targets_.size() && !in_place_; ++index) {

@@ -1,3 +1,6 @@
+import copy
+import pickle
+
 import numpy as np
 import pytest
 from closeness import assert_close
@@ -49,6 +52,10 @@ def test_what_plait_has_too_passes_the_gradient_on(function):
     [
         lambda x: np.arctan(x).sum(),
         lambda x: np.median(x),
+        lambda x: np.sum(x, dtype=np.float64),
+        lambda x: np.full_like(x, x[0, 0]).sum(),
+        lambda x: copy.deepcopy([x])[0].sum(),
+        lambda x: pickle.loads(pickle.dumps(x)).sum(),
         lambda x: np.mean([x.sum(), x.sum()]),
         lambda x: np.mean([x.sum(), 0.0]),
         lambda x: np.array([x, x]).sum(),
@@ -108,3 +115,19 @@ def test_numpy_gives_its_own_types_where_nothing_is_trained(function):
             results = [function(plait.Parameter(array) * 1)]
         for got in [*results, function(plait.tensor(array)), function(plait.Parameter(array))]:
             assert type(got) is type(expected) and np.array_equal(got, expected)
+
+
+def test_a_read_on_the_way_to_wrt_is_a_cut():
+    x, w = plait.tensor([1.0, 2.0]), plait.Parameter([1.0, 1.0])
+    for read in lambda: np.tanh(x), lambda: np.tanh(x * 2):
+        with plait.Graph():
+            loss = (w * read()).sum()
+            assert w in plait.grad(loss)
+            with pytest.raises(RuntimeError, match="through NumPy"):
+                plait.grad(loss, wrt=[x])
+
+
+def test_map_keeps_the_gradient_though_it_has_no_dropout():
+    w = plait.Parameter([0.0])
+    losses = plait.map(lambda x: np.exp(w * x).sum(), [1, 2], grad=True)
+    assert plait.grad(plait.add_n(losses))[w].item() == 3

@@ -78,7 +78,7 @@ def old_value():
 
 def long_computation():
     value = plait.Parameter([6.0]) * 1
-    for _ in range(1000):
+    for _ in range(3000):
         value = value * 1
     return value
 
@@ -155,3 +155,32 @@ def test_a_layer_may_view_a_parameter_of_another():
     embed, head = nn.Embedding(4, 3), nn.Linear(3, 4)
     head.weight = embed.weight.T
     assert [name for name, _ in head.named_parameters()] == ["bias"]
+
+
+def test_a_penalty_may_add_up_many_parameters():
+    weights = [plait.Parameter([1.0]) for _ in range(1000)]
+    penalty = sum(plait.square(w).sum() for w in weights)
+    with plait.Graph():
+        assert plait.grad(penalty * 1)[weights[5]].item() == 2
+
+
+def test_its_value_is_the_same_in_a_graph():
+    draws = iter(range(100))
+    noisy = plait.custom_op(lambda x: x + next(draws), lambda g, y, x: g, shape=lambda s: s)
+    value = noisy(w := plait.Parameter([1.0]))
+    with plait.Graph():
+        assert (value * 1).item() == value.item() and plait.grad(value.sum())[w].item() == 1
+
+
+def test_an_expression_of_frozen_weights_is_not_left_behind_by_a_load():
+    model = nn.Linear(2, 2).freeze()
+    model.doubled = [model.weight * 2]
+    model.load_state_dict(nn.Linear(2, 2).state_dict())
+    with pytest.raises(RuntimeError, match="compute it in __call__"):
+        model.doubled[0].sum()
+
+
+def test_features_from_a_model_that_has_gone_are_just_values():
+    model = nn.Linear(2, 2)
+    model.prototype = nn.Linear(2, 2)(X[:2])
+    assert list(model.state_dict()) == ["weight", "bias"]

@@ -71,11 +71,11 @@ def test_work_on_parameters_that_was_done_once_for_two_tensors_is_refused():
             plait.grad(first.sum() + 10 * plait.exp(w).sum(), wrt=[first])
 
 
-def test_a_constant_that_was_used_only_before_the_graph_is_refused():
+def test_a_constant_that_was_used_before_the_graph_is_refused():
     x, unused = plait.tensor([1.0, 2.0]), plait.tensor([1.0])
     part = x[:1]
     with plait.Graph():
-        loss = (part * 2).sum()
+        loss = (part * 2).sum() + x.sum()
         assert plait.grad(loss, wrt=[unused])[unused].tolist() == [0]
         for _ in range(2):
             with pytest.raises(ValueError, match="inside the graph"):

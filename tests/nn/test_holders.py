@@ -181,3 +181,30 @@ def test_a_data_set_is_passed_over_but_not_a_layer_in_it(holder):
     model.examples[-1].spare["deep"] = np.array([None])
     model.examples[-1].spare["deep"][0] = Block(holder(layer))
     assert list(map(id, model.parameters())) == [id(layer.weight), id(layer.bias)]
+
+
+def test_a_deep_copy_has_closures_of_its_own():
+    class Net(nn.Module):
+        def __init__(self):
+            self.layer = nn.Linear(2, 2)
+            self.apply = lambda x: self.layer(x)
+
+    online = Net()
+    target = copy.deepcopy(online).freeze()
+    target.layer.bias.assign([1, 1])
+    assert online.layer.weight.requires_grad and list(target.state_dict()) == list(
+        online.state_dict()
+    )
+    assert target.apply([0.0, 0.0]).tolist() == [1, 1]
+
+
+def test_a_class_may_list_its_instances():
+    class Net(nn.Module):
+        instances = []  # noqa: RUF012
+
+        def __init__(self):
+            self.layer = nn.Linear(2, 2)
+            Net.instances.append(self)
+
+    first, _ = Net(), Net()
+    assert list(first.state_dict()) == ["layer.weight", "layer.bias"]

@@ -273,3 +273,13 @@ def test_it_follows_dataclasses_anywhere_and_deleted_attributes():
         del module.extra
         results.append(product(plait.ones(()), given).item())
     assert results == [1, 2, 6, 30]
+
+
+def test_a_trace_keeps_no_parameter_alive():
+    weights = {"w": plait.Parameter(X)}
+    scale, reference = plait.compile(lambda x: x * weights["w"]), weakref.ref(weights["w"])
+    with plait.Graph():
+        scale(plait.ones(4))
+    assert is_traced(scale)
+    weights.clear()
+    assert reference() is None

@@ -152,7 +152,22 @@ def a_subclass_of_a_layer():
     return lambda x: layer(x), set_scale
 
 
+def a_base_class():
+    class Base(nn.Module):
+        def __call__(self, x):
+            return x * self.scale
+
+    class Derived(Base):
+        def __call__(self, x):
+            return super().__call__(x) + 1
+
+    model = Derived()
+    model.scale = 1.0
+    return model, functools.partial(setattr, model, "scale")
+
+
 TRACED = [
+    a_base_class,
     a_global,
     a_closure,
     a_default,
@@ -227,7 +242,18 @@ def an_assignment_to_weights():
     return lambda x: w.assign(w.numpy() + 1) or x * w.item(), lambda _: None
 
 
+def an_enum_that_is_called():
+    class Activation(enum.Enum):
+        SCALED = 1
+
+        def __call__(self, x):
+            return x * SCALE
+
+    return lambda x: Activation.SCALED(x), set_scale
+
+
 PLAIN = [
+    an_enum_that_is_called,
     a_counter,
     a_log,
     an_iterator,

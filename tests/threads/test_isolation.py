@@ -141,3 +141,68 @@ def test_a_query_that_all_share_does_not_stop_a_batch_being_cut():
         query = plait.tanh(plait.ones((256, 128)))
         plait.stack([plait.tanh(layer(query + n)).sum() for n in range(200)]).numpy()
     assert pool.stats().peak < 8 << 20
+
+
+@pytest.mark.filterwarnings("ignore:.*not batched")
+def test_a_lasting_change_comes_in_the_order_of_a_loop():
+    model = nn.Module()
+
+    def predict(temperature):
+        if temperature is not None:
+            model.temperature = temperature
+        return plait.ones(1).sum().item() / model.temperature
+
+    model.temperature = 1.0
+    assert plait.map(predict, [None, 2.0, None, 4.0]) == [1, 0.5, 0.5, 0.25]
+
+
+@pytest.mark.filterwarnings("ignore:.*not batched")
+def test_attributes_that_lose_nothing_are_allowed():
+    model = nn.Module()
+    model.training, model.calls, model.steps = False, 0, 0
+
+    def count(length):
+        model.training, model.steps = False, 0
+        for _ in range(length):
+            (plait.ones(1) * 2).item()
+            model.steps += 1
+        model.calls += 1
+        model.last = length
+        return model.steps
+
+    assert plait.map(count, [3, 1, 2]) == [3, 1, 2] and (model.calls, model.last) == (3, 2)
+
+
+@pytest.mark.filterwarnings("ignore:.*not batched")
+@pytest.mark.parametrize("batch", [1, 4])
+def test_an_example_sees_the_weights_that_it_changes(batch):
+    w = plait.Parameter([0.0])
+
+    def fitness(noise):
+        plait.ones(1).sum().item()
+        old = w.numpy()
+        if noise:
+            w.assign(old + noise)
+        result = (w * 1).item()
+        if noise:
+            w.assign(old)
+        return result
+
+    assert plait.map(fitness, [0, 1, 2, 0], batch=batch) == [0, 1, 2, 0]
+    assert plait.map(lambda _: w.assign(w.numpy() + 1) or (w * 1).item(), range(3)) == [1, 2, 3]
+
+
+def test_a_kept_error_leaves_the_inputs_generator_running():
+    def records():
+        for text in "1", "bad", "3":
+            try:
+                yield int(text)
+            except ValueError as error:
+                yield error
+
+    def check(record):
+        if isinstance(record, Exception):
+            raise record
+        return record
+
+    assert list(plait.imap(check, records(), batch=1, return_exceptions=True))[::2] == [1, 3]

@@ -125,3 +125,29 @@ def test_an_example_that_trains_sees_its_own_steps():
         return [*seen, table.item()]
 
     assert plait.map(train, range(2), batch=1) == [[0, 1, 2], [2, 3, 4]]
+
+
+def test_an_old_row_is_stored_once_however_many_graphs_see_it():
+    table, pool = plait.Parameter(np.zeros((4096, 64))), plait.memory.default_pool()
+    small, kept = plait.memory.Pool(), []
+    before = pool.stats().used
+    for count in range(64):
+        with plait.Graph(grad=False, pool=small):
+            kept.append(table[0].sum())
+        step(table, list(range(count * 64, count * 64 + 64)))
+    grown = pool.stats().used - before
+    assert grown < 64 * (96 << 10) + 2 * table.size * 4
+    assert [each.item() for each in kept] == [0] + [64] * 63
+
+
+def test_an_example_reads_its_version_through_a_tied_view():
+    model = nn.Module()
+    model.w = plait.Parameter([[1.0, 2.0]])
+    model.tied, model.row = model.w.T, model.w[0]
+
+    def read(_):
+        first = model.w.sum().item()
+        on_another_thread(lambda: model.w.assign([[5.0, 5.0]]))
+        return first, model.tied.numpy().sum(), model.row.numpy().sum()
+
+    assert plait.map(read, [0]) == [(3, 3, 3)] and model.row.tolist() == [5, 5]

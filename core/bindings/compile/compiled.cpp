@@ -164,6 +164,7 @@ class Traced {
     return assembled(std::move(state));
   }
 
+  size_t steps() const { return program_->step_count(); }
   bool serves(const Arguments& arguments) const {
     if (!guard_) return true;
     const auto is_known = [&](nb::handle tensor) { return guard_->has_tensor(tensor); };
@@ -177,7 +178,13 @@ class Traced {
     for (size_t at = 0; at < refs.size(); ++at) {
       const Node& node = tape[refs[at].node];
       const auto overlaps = [&](const Ref& other) { return Views::overlap(other, refs[at]); };
-      const bool has_other_uses = node.uses > 0 || std::ranges::count_if(refs, overlaps) > 1;
+      bool has_other_uses = std::ranges::count_if(refs, overlaps) > 1;
+      for (NodeId id = refs[at].node; id < tape.size(); ++id) {
+        const Signature* user = tape[id].signature;
+        for (size_t slot = 0; user && slot < user->operands.size(); ++slot) {
+          has_other_uses |= overlaps({tape[id].operands[slot], user->operands[slot]});
+        }
+      }
       if (node.signature && !(Handle::of(outputs[at]).view() && has_other_uses)) continue;
       fail(Fault::value, "it returns an argument, or a view of a tensor that has other uses");
     }
@@ -187,7 +194,7 @@ class Traced {
     enum Kind { argument, key, parameter, constant } kind;
     size_t index = 0;      // Of an argument or a key.
     bool by_rows = false;  // For a parameter, whether an argument or not.
-    nb::object owner;      // Of a parameter that is no argument.
+    nb::object owner;      // A weak reference to a parameter that is no argument.
     std::shared_ptr<Array> array;
   };
 
@@ -212,7 +219,8 @@ class Traced {
       if (found == keys.end()) fail(Fault::value, "expected each placeholder to be an input");
       return {Input::key, size_t(found - keys.begin())};
     }
-    return {Input::parameter, 0, by_rows, nb::borrow(graph.parameter_at(node.source))};
+    const nb::handle parameter = graph.parameter_at(node.source);
+    return {Input::parameter, 0, by_rows, checked(PyWeakref_NewRef(parameter.ptr(), nullptr))};
   }
 
   void bind_inputs(Graph& graph, const Arguments& arguments, std::span<const int64_t> keys,
@@ -227,9 +235,11 @@ class Traced {
         *value++ = graph.tape().literal(keys[input.index]);
         continue;
       }
-      const nb::handle given =
-          input.kind == Input::argument ? arguments.tensors.at(input.index) : input.owner;
-      *value++ = Handle::or_null(given)->operand_in(graph, input.by_rows);
+      const nb::object given =
+          input.kind == Input::argument ? arguments.tensors.at(input.index) : referent(input.owner);
+      const Handle* handle = given ? Handle::or_null(given) : nullptr;
+      if (!handle) fail(Fault::state, "expected the parameters that were traced");
+      *value++ = handle->operand_in(graph, input.by_rows);
     }
   }
 
@@ -301,11 +311,16 @@ nb::object call(nb::handle self, nb::handle positional, nb::handle keywords,
   } catch (const Error&) {
     // The function itself will raise it, from the line at fault.
   }
+  const bool converts = lookup.has_unusual_argument && may_convert;
+  if (!keywords && !converts && (traced || !lookup.key)) {
+    static const nb::handle wrapped = PyUnicode_InternFromString("__wrapped__");
+    return call_python(nb::getattr(self, wrapped),
+                       {&PyTuple_GET_ITEM(positional.ptr(), 0), nb::len(positional)});
+  }
   const nb::object named = keywords ? nb::borrow(keywords) : nb::dict();
   if (lookup.key && !traced) {
     return call_python_with(self.attr("_miss"), lookup.key, lookup.owner, positional, named);
   }
-  const bool converts = lookup.has_unusual_argument && may_convert;
   return call_python_with(self.attr(converts ? "_convert" : "_run_plain"), positional, named);
 }
 
@@ -383,7 +398,8 @@ void bind_compiled(nb::module_& module) {
       .def("holds", &Guard::holds);
   nb::class_<Traced>(module, "Traced")
       .def(nb::init<Graph&, Objects, Objects, Objects, nb::object, std::shared_ptr<const Guard>>(),
-           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none());
+           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none())
+      .def_prop_ro("steps", &Traced::steps);
   module.def("count_reads", [] { return reads; });
   static PyType_Slot slots[] = {{Py_tp_call, reinterpret_cast<void*>(call_slot)},
                                 {Py_tp_descr_get, reinterpret_cast<void*>(bind_as_method)},

@@ -1,6 +1,7 @@
 #include "bindings/compile/guard.h"
 
 #include "base/error.h"
+#include "bindings/handle.h"
 
 namespace plait {
 namespace {
@@ -35,16 +36,6 @@ auto getter_for(PyObject* owner, nb::handle name) -> PyObject* (*)(PyObject*, Py
   return PyObject_GetAttr;
 }
 
-nb::object referent(nb::handle reference) {
-#if PY_VERSION_HEX >= 0x030D0000
-  PyObject* found = nullptr;
-  PyWeakref_GetRef(reference.ptr(), &found);
-  return nb::steal(found);
-#else
-  return nb::borrow(PyWeakref_GET_OBJECT(reference.ptr()));
-#endif
-}
-
 }  // namespace
 
 Guard::Guard(nb::iterable roots, std::vector<nb::object> tensors) : tensors_(std::move(tensors)) {
@@ -57,7 +48,10 @@ Guard::Guard(nb::iterable roots, std::vector<nb::object> tensors) : tensors_(std
 Guard::Check::Check(nb::handle observation) {
   const nb::object value = observation.attr("value");
   address = value.ptr(), type = Py_TYPE(address);
-  if (nb::cast<bool>(observation.attr("is_constant"))) kept = value;
+  // A parameter may refer to its model. The trace is dropped when it is.
+  const Handle* handle = Handle::or_null(value);
+  const bool is_parameter = handle && std::holds_alternative<Handle::Parameter>(handle->target);
+  if (nb::cast<bool>(observation.attr("is_constant")) && !is_parameter) kept = value;
   if (nb::cast<bool>(observation.attr("is_array"))) bytes = contents_of_array(value);
   if (PyTypeObject* changing = versioned_class(address);
       !kept && !PyType_HasFeature(changing, Py_TPFLAGS_IMMUTABLETYPE)) {

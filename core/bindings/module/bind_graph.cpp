@@ -2,6 +2,7 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
 
 #include "base/error.h"
 #include "bindings/arrays.h"
@@ -44,6 +45,17 @@ GradientRequest::Seed seed_of(Ref output, nb::handle cotangent) {
        dtype_name(type.dtype), " of shape ", type.shape, " and ", given->type.shape);
 }
 
+// Work on constants outside a graph leaves no record, so any later result may have come from it.
+void refuse_if_used_outside(const Tape& tape, const Array& constant) {
+  const uint64_t first_use = constant.first_used_outside;
+  for (const Tape::Source& source : tape.sources()) {
+    if (first_use == 0 || source.weights || source.array->made_outside < first_use) continue;
+    fail(Fault::value,
+         "expected the constants in wrt to be used only in the graph, got one that was used before "
+         "it too; move that work, such as a slice, inside the graph, or give it plait.tensor(x)");
+  }
+}
+
 // Gives a list of (parameter, rows, values, sum of squares), a list of the targets' gradients, and
 // a list of whether each target was reached.
 nb::tuple backward(nb::handle tensor_class, const std::string& name, nb::list outputs,
@@ -72,14 +84,8 @@ nb::tuple backward(nb::handle tensor_class, const std::string& name, nb::list ou
       fail(Fault::value,
            "expected no view of a parameter in wrt; ask for the parameter's gradient");
     }
-    const size_t length = graph.tape().size();
+    if (!history && !handle.in_graph()) refuse_if_used_outside(graph.tape(), *handle.constant());
     request.targets.push_back(handle.in_graph() ? find(target) : handle.operand_in(graph, false));
-    if (!history && graph.tape().size() > length && handle.constant()->used_outside_graphs) {
-      graph.evaluator().truncate(NodeId(length));
-      fail(Fault::value,
-           "expected the constants in wrt to be used in the graph, got one that was used only "
-           "outside it; move that work, such as a slice, inside the graph");
-    }
     target_views.push_back(handle.view());
   }
   const GradientResult result = graph.backward(std::move(request), seed_views, target_views);
@@ -105,22 +111,18 @@ bool uses_constant_from(Graph& graph, NodeId first, nb::iterable tensors) {
   return graph.evaluator().uses_constant_from(first, roots);
 }
 
-// Opens the graph's snapshot if need be. Null if it can no longer use any weights.
-std::shared_ptr<Snapshot> snapshot_of(Graph& graph) {
-  if (graph.closed()) return nullptr;
+// Whether a gradient could flow from any of the nodes to any of the tensors.
+bool any_depends_on(Graph& graph, const std::vector<NodeId>& nodes, nb::iterable tensors) {
   const Graph::Use use(graph);
-  return graph.tape().weights_ended() ? nullptr : graph.tape().snapshot();
-}
-
-void share_weights(Graph& graph, Graph& other) {
-  std::shared_ptr<Snapshot> snapshot = snapshot_of(other);
-  const Graph::Use use(graph);
-  graph.tape().share_snapshot(std::move(snapshot));
+  std::vector<NodeId> targets;
+  for (nb::handle tensor : tensors)
+    targets.push_back(Handle::of(tensor).operand_in(graph, false).node);
+  return graph.evaluator().any_depends_on(nodes, targets);
 }
 
 // Gives the number of steps that had been taken before the version that it holds, or None.
 nb::object hold_weights(Graph& graph) {
-  const std::shared_ptr<Snapshot> snapshot = snapshot_of(graph);
+  const std::shared_ptr<Snapshot> snapshot = graph.snapshot();
   return snapshot ? nb::object(nb::int_(snapshot->steps())) : nb::none();
 }
 
@@ -179,8 +181,10 @@ void bind_graph(nb::module_& module) {
       .def("_evaluate", &Graph::evaluate)
       .def("_check_finite", &Graph::check_finite, "origin"_a)
       .def("_release_weights", [](Graph& self) { self.release_weights(false); })
+      .def("_renew_weights", [](Graph& self) { self.release_weights(true); })
+      .def("_any_depends_on", any_depends_on)
       .def("_hold_weights", hold_weights)
-      .def("_share_weights_of", share_weights)
+      .def("_share_weights_of", &Graph::share_weights_of, "other"_a, "open"_a = true)
       .def("_uses_constant_from", uses_constant_from)
       .def("_length",
            [](Graph& self) {

@@ -61,6 +61,9 @@ def commit(calls: Iterable[Call]) -> None:
         list(itertools.starmap(operator.call, [*enter, *calls, (_committing.discard, thread)]))
     finally:
         _committing.discard(thread)
+    # An example of `plait.map` sees the weights that it has just changed.
+    if (example := _core.example_stream.get()) is not None and example[1] == _core.thread_number():
+        example[2].see_own_step()
 
 
 def between_commits(read: Callable[[], _Result]) -> _Result:

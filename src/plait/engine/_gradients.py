@@ -245,7 +245,7 @@ def _backward(
     wanted = targets if imported is None else [*targets, *imported.tensors]
     of_parameters, of_wanted, reached = _core.backward(Tensor, name, outputs, cotangents, wanted)
     if (graph := outputs[0]._graph)._numpy_reads:
-        refuse_if_cut(name, graph, outputs)
+        refuse_if_cut(name, graph, outputs, wanted)
     if imported is not None:
         flows = list(zip(wanted, of_wanted, reached, strict=True))[len(targets) :]
         imported.backward({one: gradient for one, gradient, is_reached in flows if is_reached})

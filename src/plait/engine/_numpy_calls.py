@@ -17,6 +17,7 @@ import numpy as np
 from plait import _core
 from plait._base import FLOAT32, Array, calling_frames, describe_line
 from plait.engine._graph import Graph, graph_for
+from plait.engine._isolation import current_example
 
 # By NumPy's function: one with its signature, written in plait's operations. `plait.ops` fills it.
 equivalents: dict[Callable[..., Any], Callable[..., Any]] = {}
@@ -31,6 +32,8 @@ class _Read(NamedTuple):
     time: int
     tensor: int  # Its `id`.
     position: int  # The graph's length at the time.
+    trains: bool  # Whether the tensor depends on parameters. If not, it may on those in `wrt`.
+    node: int | None
     path: str
     line: int
 
@@ -46,19 +49,26 @@ unfinished = _Unfinished()
 
 
 def note_read(tensor: _core.Handle) -> None:
-    for graph in _graphs_that_train(tensor):
-        user = calling_frames()[-1]
-        place = graph._length(), user.f_code.co_filename, user.f_lineno
-        vars(graph).setdefault("_numpy_reads", []).append(_Read(next(_clock), id(tensor), *place))
+    for graph in _graphs_with_gradients(tensor):
+        user, node = calling_frames()[-1], tensor._place and tensor._place[0]
+        what = id(tensor), graph._length(), tensor._needs_gradient, node
+        read = _Read(next(_clock), *what, user.f_code.co_filename, user.f_lineno)
+        vars(graph).setdefault("_numpy_reads", []).append(read)
 
 
-def refuse_if_cut(owner: str, graph: Graph, outputs: Sequence[_core.Handle]) -> None:
-    first: _Read = min(graph._numpy_reads)
-    if graph._uses_constant_from(first.position, outputs):
+def refuse_if_cut(
+    owner: str, graph: Graph, outputs: Sequence[_core.Handle], targets: Sequence[_core.Handle]
+) -> None:
+    reads: Sequence[_Read] = graph._numpy_reads
+    nodes, ids = [read.node for read in reads if read.node is not None], set(map(id, targets))
+    on_the_way = bool(targets) and graph._any_depends_on(nodes, targets)
+    cuts = [r for r in reads if r.trains or r.tensor in ids or (on_the_way and r.node is not None)]
+    if cuts and graph._uses_constant_from((first := min(cuts)).position, outputs):
         raise _core.GraphError(
-            f"[{owner}] expected no gradient to pass through NumPy or another library, which read a "
-            f"tensor that is being trained at {describe_line(first.path, first.line)}; use plait's operations, "
-            "such as plait.stack for a list, or pass x.numpy() if only the value is meant"
+            f"[{owner}] expected no gradient to pass through NumPy or another library, which read "
+            f"a tensor that is being trained at {describe_line(first.path, first.line)}; use "
+            "plait's operations, such as plait.stack for a list, or pass x.numpy() if only the "
+            "value is meant"
         )
 
 
@@ -71,7 +81,7 @@ def call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, 
         args, kwargs = tuple(map(_read, args)), {key: _read(x) for key, x in kwargs.items()}
     result = np.empty(0).__array_function__(function, (np.ndarray,), args, kwargs)
     if function in _USE_ONLY_THE_SHAPE or not _may_hold_floats(result):
-        for tensor in tensors:
+        for tensor in _tensors_in(args[:1]) if function in _USE_ONLY_THE_SHAPE else tensors:
             _forget_reads(tensor, since=start)
     return result
 
@@ -98,8 +108,9 @@ def _in_plait(
 ) -> Any:
     """None unless a graph that trains needs it, and plait has the function with these options."""
     equivalent = equivalents.get(function)
-    graphs = (graph_for(x) for x in tensors if _graphs_that_train(x))
-    if equivalent is None or not any(graph and graph.train for graph in graphs):
+    graphs = [graph_for(x) for x in tensors if _graphs_with_gradients(x) and x._needs_gradient]
+    # `plait.map` has gradients only if it is asked for them, so it trains whatever its `train`.
+    if equivalent is None or not any(g and (g.train or current_example()) for g in graphs):
         return None
     try:
         if not isinstance(function, np.ufunc):
@@ -109,18 +120,17 @@ def _in_plait(
     return equivalent(*args, **kwargs)
 
 
-def _graphs_that_train(tensor: _core.Handle) -> list[Graph]:
+def _graphs_with_gradients(tensor: _core.Handle) -> list[Graph]:
     if tensor._dtype != FLOAT32:
         return []
     own = graph_for(tensor)
     graphs = [own] if own else list(unfinished.graphs)
-    graphs = [graph for graph in graphs if graph._allows_gradients and not graph._closed()]
-    return graphs if graphs and tensor._needs_gradient else []
+    return [graph for graph in graphs if graph._allows_gradients and not graph._closed()]
 
 
 def _forget_reads(tensor: _core.Handle, since: int | None = None) -> None:
     """The tensor's latest read, or all of them since some time, cut no gradient."""
-    for graph in _graphs_that_train(tensor):
+    for graph in _graphs_with_gradients(tensor):
         reads: list[_Read] = vars(graph).get("_numpy_reads", [])
         for at in reversed(range(len(reads))):
             if since is not None and reads[at].time < since:

@@ -15,6 +15,7 @@ class Parameter(Tensor):
 
     # Its dotted name in the module that last listed it. An optimizer copies this when it is made.
     _name_in_module: str | None = None
+    _has_module = False  # Whether some module has ever held it.
     # True once a hogwild optimizer or PyTorch has it. Their steps overwrite weights being read.
     _hogwild = False
 

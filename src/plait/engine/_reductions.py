@@ -33,7 +33,7 @@ def reduce(
 ) -> "Tensor":
     """`options` are NumPy's further arguments. If they ask for anything, NumPy does the work."""
     if options and not all(_is_default(x, *option) for option in options.items()):
-        return getattr(x._read(), name)(axes, keepdims=keepdims, **options)  # type: ignore[no-any-return]
+        return getattr(np.asarray(x), name)(axes, keepdims=keepdims, **options)  # type: ignore[no-any-return]
     if name == "mean":
         return _mean(x, axes, keepdims)
     primitive = _PRIMITIVES[name]

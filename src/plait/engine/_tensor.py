@@ -247,7 +247,9 @@ class Tensor(_core.Handle):
         return _core.export_from_card(self, cuda_ordinal(self._device))
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return (_DLPACK_CPU, 0) if self._device == CPU else (_DLPACK_CUDA, cuda_ordinal(self._device))
+        return (
+            (_DLPACK_CPU, 0) if self._device == CPU else (_DLPACK_CUDA, cuda_ordinal(self._device))
+        )
 
     def __float__(self) -> float:
         return float(self._item())
@@ -287,7 +289,7 @@ class Tensor(_core.Handle):
         """A copy or a pickle is a constant, unless it is a module's view of a parameter."""
         if view := _core.tied_view(self):
             return tied_view, view
-        return tensor, (self.numpy(),)
+        return tensor, (np.array(self),)
 
 
 TensorLike: TypeAlias = Tensor | ArrayLike
@@ -301,12 +303,14 @@ def tensor(data: TensorLike, dtype: DTypeLike | None = None) -> Tensor:
     return _core.constant(Tensor, as_array("tensor", data, dtype))
 
 
-def tied_view(source: Tensor, steps: list[tuple[str, list[int]]]) -> Tensor:
-    """Pickles name this function. Each step is a primitive and its attributes."""
+def tied_view(source: Tensor, steps: list[tuple[str, Any]]) -> Tensor:
+    """Pickles name this function. Each step is a primitive, with its attributes or an index."""
 
     def outside_any_graph(view: Tensor) -> Tensor:
-        for primitive, attributes in steps:
-            view = operation(primitive).apply((view,), *attributes)
+        for primitive, given in steps:
+            view = (
+                view[given] if primitive == "take" else operation(primitive).apply((view,), *given)
+            )
         return view
 
     view = contextvars.Context().run(outside_any_graph, source)

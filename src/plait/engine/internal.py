@@ -15,7 +15,7 @@ from plait.engine._graph import (
     graph_for,
 )
 from plait.engine._indexing import pick_along_axis, positions
-from plait.engine._isolation import Isolation, Shared, current_example
+from plait.engine._isolation import Isolation, current_example
 from plait.engine._layout import as_shape, strides_of
 from plait.engine._native import (
     as_indices,
@@ -36,6 +36,7 @@ from plait.engine._random import (
     weight_generator,
 )
 from plait.engine._reductions import Axes, axis_numbers, power_norm
+from plait.engine._shared import Shared
 from plait.engine._tensor import TensorLike
 
 __all__ = [

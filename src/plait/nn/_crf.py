@@ -47,13 +47,13 @@ class CRF(Module):
             raise TypeError(f"[CRF] expected a function of two tags, got {describe(allowed)}")
         self.transitions = Parameter(ops.zeros((tags, tags)))
         self.start, self.end = _initial.constant(tags), _initial.constant(tags)
-        self._forbidden: set[tuple[int | None, int | None]] = set()
+        self._forbidden: frozenset[tuple[int | None, int | None]] = frozenset()
         self._penalties: list[Tensor] = []
         if allowed is not None:
             pairs = itertools.product([*range(tags), None], [*range(tags), None])
-            self._forbidden = {
+            self._forbidden = frozenset(
                 pair for pair in pairs if pair != (None, None) and not allowed(*pair)
-            }
+            )
             table = np.zeros((tags + 1, tags + 1))
             for pair in self._forbidden:
                 table[tuple(tags if tag is None else tag for tag in pair)] = -np.inf

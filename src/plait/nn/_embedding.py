@@ -11,8 +11,8 @@ from plait.engine import Parameter, Tensor
 from plait.engine.internal import (
     TensorLike,
     as_indices,
-    shortcut,
     operation,
+    shortcut,
     weight_generator,
 )
 from plait.nn import _initial

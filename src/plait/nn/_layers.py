@@ -7,7 +7,7 @@ import numpy as np
 from plait import ops
 from plait._base import Array, describe, real_number
 from plait.engine import Tensor
-from plait.engine.internal import TensorLike, as_tensor, shortcut, operation
+from plait.engine.internal import TensorLike, as_tensor, operation, shortcut
 from plait.nn import _initial
 from plait.nn._module import Module
 from plait.nn._sequences import graph_of

@@ -5,6 +5,7 @@ from plait import _core
 from plait._base import Array, between_commits, commit, device_number
 from plait.engine import Parameter
 from plait.engine.internal import Int8Parameter, Shared
+from plait.nn._copying import deep_copy
 from plait.nn._torch_parts import torch_parts
 from plait.nn._walk import Member, Walked, join, walk
 from plait.saving import LoadReport
@@ -26,7 +27,7 @@ class Module(Walked, Checkpointed, Shared):
         """Each parameter once, frozen ones too, under the first dotted path that leads to it."""
         named = _parameters_among(walk(self))
         for name, parameter in named:
-            parameter._name_in_module = name
+            parameter._name_in_module, parameter._has_module = name, True
         return named
 
     def parameters(self) -> list[Parameter]:
@@ -104,6 +105,9 @@ class Module(Walked, Checkpointed, Shared):
             if name == "requires_grad" and isinstance(value, bool):
                 (Module.unfreeze if value else Module.freeze)(self)
             super().__setattr__(name, value)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return deep_copy(self, memo)
 
     def __repr__(self) -> str:
         count = sum(parameter.size for _, parameter in self._named(walk(self)))

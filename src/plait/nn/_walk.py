@@ -1,7 +1,6 @@
 """The search for everything in a module, whatever holds it."""
 
 import functools
-import gc
 import types
 from collections import deque
 from collections.abc import Iterable
@@ -114,7 +113,8 @@ class _Search:
         owners = (*holder.owners, holder.path) if is_module else holder.owners
         outermost = self._outermost.get(holder.path, None if is_module else holder.path)
         for key, value in contents:
-            if not self._is_searched(value) or (is_function and self._is_outer_model(value)):
+            is_indirect = is_function or is_module  # As a class's list of its instances is.
+            if not self._is_searched(value) or (is_indirect and self._is_outer_model(value)):
                 continue
             path = join(holder.path, key)
             for member in self._plain_members(value, path, owners, self._first_paths):
@@ -127,7 +127,7 @@ class _Search:
 
     def _is_outer_model(self, value: object) -> bool:
         """A layer's callback may refer to the model around it, which is no part of the layer."""
-        are_modules = isinstance(value, Walked) and isinstance(self._root, Walked)
+        are_modules = isinstance(value, Walked | list | dict) and isinstance(self._root, Walked)
         is_new = are_modules and id(value) not in self._first_paths
         inside = self._plain_members(value, "", (), {}) if is_new else ()
         return any(member.value is self._root for member in inside)
@@ -144,11 +144,11 @@ class _Search:
 
     def refuse_hidden(self, holder: Member) -> None:
         behind = _core.tie(cast(Tensor, holder.value))
-        behind[:] = [one for one in behind if id(one) not in self._first_paths]
-        if behind and len(_held_elsewhere(behind)) < len(set(map(id, behind))):
+        strays = [one for one in behind if id(one) not in self._first_paths]
+        if not all(getattr(one, "_has_module", True) for one in strays):
             raise ValueError(
                 f"[Module] expected {holder.path} to be a parameter, got a tensor computed from "
-                "one that nothing else holds; wrap it in plait.Parameter to train it, or in "
+                "one that no module holds; wrap it in plait.Parameter to train it, or in "
                 "plait.tensor for a constant"
             )
 
@@ -169,15 +169,6 @@ class _Search:
                 if not self._is_outer_model(one):
                     self._looked_into.add(id(one))
                     waiting.append(one)
-
-
-def _held_elsewhere(parameters: list[Any]) -> set[int]:
-    """The ids of those that the program refers to, other than through a tensor's history."""
-    given, wanted = tuple(parameters), set(map(id, parameters))
-    holders = [
-        each for each in gc.get_referrers(*given) if each is not parameters and each is not given
-    ]
-    return wanted.intersection(map(id, gc.get_referents(*holders)))
 
 
 def _plain_contents(value: object) -> Iterable[tuple[object, object]]:

@@ -23,10 +23,10 @@ from plait.engine.internal import (
     as_indices,
     as_tensor,
     axis_numbers,
-    shortcut,
     operation,
     pick_along_axis,
     positions,
+    shortcut,
 )
 from plait.engine.internal import layout as _layout
 

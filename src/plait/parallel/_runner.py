@@ -6,6 +6,8 @@ places of those that ended, and computes what all of them recorded.
 """
 
 import contextlib
+import inspect
+import math
 import threading
 import traceback
 import warnings
@@ -34,6 +36,7 @@ _MOST_THREADS = 1024
 # A graph takes this many batches' worth of examples, and then another takes over. That limits
 # what only the end of a graph frees, such as the rows that it has fetched from a server.
 _BATCHES_PER_GRAPH = 64
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
 class Stopped(BaseException):
@@ -65,6 +68,16 @@ class Example(Isolation):
         self.done = False
         self.cancelled = False  # Any thread may set it. The example then stops at its next read.
 
+    def _pause(self, until_first: bool) -> None:
+        seat = greenlet.getcurrent()
+        if _may_pause(seat):
+            seat.parent.switch(until_first)
+
+    def _keep_weights(self) -> Graph:
+        keeper = Context().run(Graph, grad=False, seed=0)
+        keeper._share_weights_of(self.graph, open=False)
+        return keeper
+
     def take_error(self) -> BaseException | None:
         """The error's traceback leads back here, and that cycle would keep the graph alive."""
         error, self.error = self.error, None
@@ -94,20 +107,20 @@ def _run_calls() -> None:
         greenlet.getcurrent().parent.switch()()
 
 
+def _may_pause(seat: Any) -> bool:
+    return type(seat) is _Seat and seat.may_wait and current_modes() == seat.torch_modes
+
+
 def _wait_for_the_round() -> None:
     """Pause, unless the other examples would see something that this one has changed."""
-    seat = greenlet.getcurrent()
-    if type(seat) is not _Seat or not seat.may_wait or current_modes() != seat.torch_modes:
+    if (example := getattr(greenlet.getcurrent(), "example", None)) is None:
         return
-    example = seat.example
     if example.changed is None:
-        has_stepped = example.own_step != _core.last_own_step()
-        seat.parent.switch()
-        example.own_step = -1 if has_stepped else _core.last_own_step()
+        example.pause()
     elif example.is_batched:
         warnings.warn(
-            f"[map] an example that has set {example.changed} is not batched with the others, "
-            "which would see it; keep the value in a local variable",
+            f"[map] an example that has changed {example.changed} is not batched with the others, "
+            "which would see it; keep state in local variables, or ask for a batch of 1",
             stacklevel=len(calling_frames()),
         )
 
@@ -150,8 +163,8 @@ class Runner(Generic[_Example]):
         finally:
             graph.train = before
 
-    def resume(self) -> None:
-        """Run each suspended example up to its next read, or to its end."""
+    def resume(self, before: float = math.inf) -> None:
+        """Run each suspended example with a lower number up to its next read, or to its end."""
         here, stopped = greenlet.getcurrent(), self._stop.is_set
         if self._seats and self._seats[0].parent is not here:
             for seat in self._seats:
@@ -161,14 +174,13 @@ class Runner(Generic[_Example]):
             for seat in seats:
                 if stopped():
                     raise Stopped
-                if seat.example.cancelled:
-                    self._interrupt(seat)
-                else:
-                    seat.switch()
-                if seat.example.done:
-                    self._vacate(seat)
-                else:
+                if seat.example.number >= before:
                     cohort.seats.append(seat)
+                elif seat.example.cancelled:
+                    self._interrupt(seat)
+                    self._settle(seat, False)
+                else:
+                    self._settle(seat, seat.switch())
 
     def start(self, examples: Iterable[_Example]) -> None:
         """Run each up to its first read, or to its end. There must be room for them."""
@@ -182,11 +194,21 @@ class Runner(Generic[_Example]):
             seat.example, seat.cohort, seat.may_wait = example, cohort, True
             seat.gr_context, seat.torch_modes = example.context, torch_modes
             self.running += 1
-            seat.switch(self._run_example)
-            if example.done:
-                self._vacate(seat)
-            else:
-                cohort.seats.append(seat)
+            self._settle(seat, seat.switch(self._run_example))
+            if example.changed and _core.steps_taken() != cohort.steps:
+                cohort = None  # As in a loop, the next example sees this one's step.
+
+    def _settle(self, seat: _Seat, must_be_first: object) -> None:
+        """After an example has paused or ended."""
+        number = seat.example.number
+        while must_be_first is True:
+            while any(one.example.number < number for each in self._cohorts for one in each.seats):
+                self.resume(before=number)
+            must_be_first = seat.switch()
+        if seat.example.done:
+            self._vacate(seat)
+        else:
+            seat.cohort.seats.append(seat)
 
     def compute(self) -> None:
         for cohort in self._cohorts:
@@ -318,7 +340,11 @@ def release_values(error: BaseException) -> None:
     """An error that is kept would otherwise keep every tensor that its example was using."""
     seen: list[BaseException | None] = [None]
     while error not in seen:
-        traceback.clear_frames(error.__traceback__)
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            # Clearing would close a generator that is only suspended, such as the input's.
+            if not frame.f_code.co_flags & _RESUMABLE:
+                with contextlib.suppress(RuntimeError):  # It is still running.
+                    frame.clear()
         seen.append(error)
         error = error.__cause__ or error.__context__ or error
 

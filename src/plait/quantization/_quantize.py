@@ -1,4 +1,5 @@
 import contextlib
+import copy
 import warnings
 from collections.abc import Iterable
 from typing import TypeVar
@@ -8,7 +9,6 @@ from plait.engine import Parameter
 from plait.engine.internal import Int8Parameter, read_weights
 from plait.nn import CRF, Embedding, Module
 from plait.nn.internal import unwrapped, walk
-from plait.quantization._copying import deep_copy
 
 _Model = TypeVar("_Model", bound=Module)
 
@@ -43,7 +43,7 @@ def quantize(model: _Model, *, skip: Iterable[str] = ()) -> _Model:
                 copies[id(original)] = _in_int8(name, values, is_table=id(original) in tables)
         if id(original) not in copies and type(original) is Parameter:
             copies[id(original)] = Parameter(values)
-    small = deep_copy(model, copies)
+    small = copy.deepcopy(model, copies)
     originals = set(weights.values())
     for name, parameter in small._inventory().parameters.items():
         if parameter in originals:

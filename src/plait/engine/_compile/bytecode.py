@@ -43,6 +43,8 @@ def reads_of(code: CodeType) -> Reads:
             path = others
         if kind in ("LOAD_ATTR", "LOAD_METHOD"):
             path.append(name)
+        elif kind == "LOAD_SUPER_ATTR":
+            (path := others).append(name)
         elif kind == "LOAD_GLOBAL":
             global_paths.append(path := [name])
         elif kind in _REFUSED or instruction.opcode in dis.hasname:

@@ -17,7 +17,7 @@ from plait.engine._compile.dependencies import Dependencies, is_data
 from plait.engine._compile.purity import is_atom, is_pure
 from plait.engine._compile.tracing import ArrayArgument, leaves_of, map_leaves, once_each, trace
 from plait.engine._graph import Graph
-from plait.engine._isolation import Shared
+from plait.engine._shared import Shared
 from plait.engine._tensor import Tensor
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -27,6 +27,8 @@ _Kwargs = dict[str, Any]
 # Tracing costs some hundreds of calls. After its first traces, a function must earn each new one.
 _CALLS_PER_TRACE = 512
 _MOST_TRACES = 8192
+# What an operation in Python costs, in checks of one object.
+_CHECKS_PER_STEP, _FREE_CHECKS = 32, 64
 
 
 def compile(function: _Function) -> _Function:
@@ -95,6 +97,8 @@ class Compiled(_core.TraceCache):
             if not (guard.holds() and _are_same(contents, _contents_of(containers))):
                 raise Untraceable("it changes a list, a dict or an array")
             traced = trace(self.__wrapped__, (args, kwargs), graph.train, Tensor, guard)
+            if len(dependencies) > _FREE_CHECKS + _CHECKS_PER_STEP * traced.steps:
+                raise Untraceable("it can reach so many objects that checking them would be slower")
         except Exception as error:
             self._refuse(key, leaves, error)
         else:

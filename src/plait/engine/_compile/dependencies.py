@@ -72,6 +72,10 @@ class Dependencies:
         tensors = [each for each in self.objects() if is_data(each)]
         return _core.Guard(self._roots, [each for each in tensors if type(each) is not np.ndarray])
 
+    def __len__(self) -> int:
+        """How many objects a guard has to check."""
+        return self._count
+
     def objects(self) -> list[Any]:
         return [observation.value for observation in self._seen.values()]
 
@@ -132,13 +136,28 @@ class Dependencies:
             self._escape(known.pop(name))
         self._add_names(reads.other_attributes)
         for variable, *path in reads.variable_paths:
-            self._follow(known.get(variable), path)
+            if variable != "__class__":  # It is there for `super`.
+                self._follow(known.get(variable), path)
         for variable, *path in reads.global_paths:
             found = self._entry(self._attribute(function, "__globals__"), variable)
+            if (
+                variable == "super"
+                and not found
+                and code.co_argcount
+                and code.co_varnames[0] in known
+            ):
+                self._call_bases(known[code.co_varnames[0]], reads.other_attributes)
+                continue
             builtin = function.value.__builtins__.get(variable)
             if found is None and not is_pure(builtin):
                 raise Untraceable(f"it uses {variable}")
             self._follow(found or self._root(builtin), path)
+
+    def _call_bases(self, instance: Observation, names: frozenset[str]) -> None:
+        """`super()` may give any class's method of one of those names."""
+        for kind in type(instance.value).__mro__:
+            for name in names.intersection(vars(kind)):
+                self._call_descriptor(instance, vars(kind)[name])
 
     def _follow(self, found: Observation | None, path: Sequence[str]) -> None:
         """None stands for a value that has been computed, from others that have escaped."""

@@ -6,6 +6,7 @@ import functools
 import inspect
 import itertools
 import math
+import operator
 from types import BuiltinFunctionType, CodeType, FunctionType
 from typing import Any
 
@@ -21,7 +22,7 @@ _BUILTINS = (
 )
 _NUMPY = (
     "arange array asarray bool_ concatenate eye float32 float64 full int32 int64 linspace ones "
-    "outer stack tri tril triu where zeros"
+    "outer prod stack tri tril triu where zeros"
 )
 _PURE = {
     id(each): each
@@ -29,6 +30,7 @@ _PURE = {
         *(getattr(builtins, name) for name in _BUILTINS.split()),
         *(getattr(np, name) for name in _NUMPY.split()),
         *(functools.partial, functools.reduce, itertools.chain, itertools.pairwise),
+        *(operator.add, operator.sub, operator.mul, operator.truediv, operator.matmul),
         *(Tensor, tensor),
     )
 }
@@ -46,11 +48,16 @@ _IMPURE_METHODS = frozenset({"format", "format_map", "tofile", "dump", "set"})
 def is_atom(value: object) -> bool:
     """Whether it is a plain value that never changes."""
     if type(value) is frozenset:
-        return all(map(is_atom, value))
+        return all(is_atom(frozenset(x) if type(x) is tuple else x) for x in value)
     if type(value) is slice:
         return all(map(is_atom, (value.start, value.stop, value.step)))
     if isinstance(value, enum.Enum):
-        return is_atom(value.value)
+        own = [kind for kind in type(value).__mro__ if kind.__module__ not in ("enum", "builtins")]
+        members = [item for kind in own for item in vars(kind).items()]
+        operators = [
+            one for name, one in members if name.startswith("__") and inspect.isfunction(one)
+        ]
+        return is_atom(value.value) and all(one.__module__ == "enum" for one in operators)
     return type(value) in _ATOMS or isinstance(value, np.number | np.bool_ | np.dtype)
 
 
@@ -89,5 +96,5 @@ def hides_state(value: object, name: str) -> bool:
     if isinstance(value, enum.Enum):
         return hasattr(value, name) and name not in ("name", "value")
     if issubclass(value if isinstance(value, type) else type(value), _core.Handle):
-        return hasattr(value, name) and name not in _OF_TENSORS.split()
+        return name in dir(value) and name not in _OF_TENSORS.split()
     return not isinstance(value, type) and name in getattr(value, "__dict__", ())
