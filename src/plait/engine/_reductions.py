@@ -27,7 +27,7 @@ def axis_numbers(owner: str, axes: Axes, shape: tuple[int, ...]) -> list[int]:
 def reduce(name: str, x: T, axes: Axes, keepdims: bool, options: dict[str, Any] | None = None) -> T:
     """`options` are NumPy's further arguments. If they ask for anything, NumPy does the work."""
     if options and needs_numpy(x, options):
-        return getattr(x._read(), name)(axes, keepdims=keepdims, **options)  # type: ignore[no-any-return]
+        return getattr(np.asarray(x), name)(axes, keepdims=keepdims, **options)  # type: ignore[no-any-return]
     primitive = _PRIMITIVES[name]
     if axes is None:
         rank = len(x._shape)

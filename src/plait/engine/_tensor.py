@@ -303,7 +303,7 @@ class Tensor(_core.Handle):
         """A copy or a pickle is a constant, unless it is a module's view of a parameter."""
         if view := _core.tied_view(self):
             return tied_view, view
-        return tensor, (self.numpy(),)
+        return tensor, (np.array(self),)
 
 
 TensorLike: TypeAlias = Tensor | ArrayLike
@@ -318,12 +318,14 @@ def tensor(data: TensorLike, dtype: DTypeLike | None = None) -> Tensor:
 
 
 @pickle_hook
-def tied_view(source: Tensor, steps: list[tuple[str, list[int]]]) -> Tensor:
-    """Each step is a primitive and its attributes."""
+def tied_view(source: Tensor, steps: list[tuple[str, Any]]) -> Tensor:
+    """Each step is a primitive, with its attributes or an index."""
 
     def outside_any_graph(view: Tensor) -> Tensor:
-        for primitive, attributes in steps:
-            view = operation(primitive).apply((view,), *attributes)
+        for primitive, given in steps:
+            view = (
+                view[given] if primitive == "take" else operation(primitive).apply((view,), *given)
+            )
         return view
 
     view = contextvars.Context().run(outside_any_graph, source)

@@ -15,11 +15,9 @@ from plait.engine._graph import (
     graph_for,
 )
 from plait.engine._indexing import positions
-from plait.engine._isolation import Isolation, Shared, current_example
+from plait.engine._isolation import Isolation, current_example
 from plait.engine._layout import as_shape, strides_of
-from plait.engine._native import (
-    shortcut,
-)
+from plait.engine._native import shortcut
 from plait.engine._numpy_calls import equivalents as numpy_equivalents
 from plait.engine._numpy_calls import unfinished
 from plait.engine._parameter import Int8Parameter, int8_storage, read_weights
@@ -32,6 +30,7 @@ from plait.engine._random import (
     weight_generator,
 )
 from plait.engine._reductions import Axes, axis_numbers
+from plait.engine._shared import Shared
 from plait.engine._tensor import TensorLike, as_indices, as_tensor, frontend, operation, power_norm
 
 __all__ = [
