@@ -69,9 +69,9 @@ class Example(Isolation):
         self.cancelled = False  # Any thread may set it. The example then stops at its next read.
 
     def _pause(self, until_first: bool) -> None:
-        seat = greenlet.getcurrent()
-        if _may_pause(seat):
-            seat.parent.switch(until_first)
+        fiber = greenlet.getcurrent()
+        if _may_pause(fiber):
+            fiber.parent.switch(until_first)
 
     def _keep_weights(self) -> Graph:
         keeper = Context().run(Graph, grad=False, seed=0)
@@ -92,11 +92,11 @@ class _Cohort:
 
     def __init__(self, graph: Graph, options: Mapping[str, Any], steps: int) -> None:
         self.graph, self.options, self.steps = graph, options, steps
-        self.seats: list[_Seat] = []
+        self.fibers: list[_Fiber] = []
         self.admitted = 0
 
 
-class _Seat(greenlet.greenlet):  # type: ignore[misc]
+class _Fiber(greenlet.greenlet):  # type: ignore[misc]
     """Runs one example after another, since a new greenlet costs more than a small example."""
 
     __slots__ = ("cohort", "example", "may_wait", "torch_modes")
@@ -107,8 +107,8 @@ def _run_calls() -> None:
         greenlet.getcurrent().parent.switch()()
 
 
-def _may_pause(seat: Any) -> bool:
-    return type(seat) is _Seat and seat.may_wait and current_modes() == seat.torch_modes
+def _may_pause(fiber: Any) -> bool:
+    return type(fiber) is _Fiber and fiber.may_wait and current_modes() == fiber.torch_modes
 
 
 def _wait_for_the_round() -> None:
@@ -142,8 +142,8 @@ class Runner(Generic[_Example]):
         self._cohorts: list[_Cohort] = []
         self._open: _Cohort | None = None  # The one that new examples join.
         self._outer_graph: Graph | None = None
-        self._seats: list[_Seat] = []
-        self._free_seats: list[_Seat] = []
+        self._fibers: list[_Fiber] = []
+        self._free_fibers: list[_Fiber] = []
         self.running = 0
 
     @property
@@ -166,21 +166,21 @@ class Runner(Generic[_Example]):
     def resume(self, before: float = math.inf) -> None:
         """Run each suspended example with a lower number up to its next read, or to its end."""
         here, stopped = greenlet.getcurrent(), self._stop.is_set
-        if self._seats and self._seats[0].parent is not here:
-            for seat in self._seats:
-                seat.parent = here
+        if self._fibers and self._fibers[0].parent is not here:
+            for fiber in self._fibers:
+                fiber.parent = here
         for cohort in self._cohorts:
-            seats, cohort.seats = cohort.seats, []
-            for seat in seats:
+            fibers, cohort.fibers = cohort.fibers, []
+            for fiber in fibers:
                 if stopped():
                     raise Stopped
-                if seat.example.number >= before:
-                    cohort.seats.append(seat)
-                elif seat.example.cancelled:
-                    self._interrupt(seat)
-                    self._settle(seat, False)
+                if fiber.example.number >= before:
+                    cohort.fibers.append(fiber)
+                elif fiber.example.cancelled:
+                    self._interrupt(fiber)
+                    self._settle(fiber, False)
                 else:
-                    self._settle(seat, seat.switch())
+                    self._settle(fiber, fiber.switch())
 
     def start(self, examples: Iterable[_Example]) -> None:
         """Run each up to its first read, or to its end. There must be room for them."""
@@ -190,25 +190,25 @@ class Runner(Generic[_Example]):
                 raise Stopped
             cohort = cohort or self._cohort_to_join()
             cohort.admitted += 1
-            seat = self._free_seats.pop() if self._free_seats else self._new_seat()
-            seat.example, seat.cohort, seat.may_wait = example, cohort, True
-            seat.gr_context, seat.torch_modes = example.context, torch_modes
+            fiber = self._free_fibers.pop() if self._free_fibers else self._new_fiber()
+            fiber.example, fiber.cohort, fiber.may_wait = example, cohort, True
+            fiber.gr_context, fiber.torch_modes = example.context, torch_modes
             self.running += 1
-            self._settle(seat, seat.switch(self._run_example))
+            self._settle(fiber, fiber.switch(self._run_example))
             if example.changed and _core.steps_taken() != cohort.steps:
                 cohort = None  # As in a loop, the next example sees this one's step.
 
-    def _settle(self, seat: _Seat, must_be_first: object) -> None:
+    def _settle(self, fiber: _Fiber, must_be_first: object) -> None:
         """After an example has paused or ended."""
-        number = seat.example.number
+        number = fiber.example.number
         while must_be_first is True:
-            while any(one.example.number < number for each in self._cohorts for one in each.seats):
+            while any(one.example.number < number for each in self._cohorts for one in each.fibers):
                 self.resume(before=number)
-            must_be_first = seat.switch()
-        if seat.example.done:
-            self._vacate(seat)
+            must_be_first = fiber.switch()
+        if fiber.example.done:
+            self._vacate(fiber)
         else:
-            seat.cohort.seats.append(seat)
+            fiber.cohort.fibers.append(fiber)
 
     def compute(self) -> None:
         for cohort in self._cohorts:
@@ -216,59 +216,59 @@ class Runner(Generic[_Example]):
                 _wait_for_the_round()
             else:
                 cohort.graph._evaluate()
-        self._cohorts = [each for each in self._cohorts if each.seats or each is self._open]
+        self._cohorts = [each for each in self._cohorts if each.fibers or each is self._open]
 
     def retire_graph(self) -> None:
         """Give later examples a new graph. This one lets go of its weights once it is unused."""
         self._open = None
-        self._cohorts = [cohort for cohort in self._cohorts if cohort.seats]
+        self._cohorts = [cohort for cohort in self._cohorts if cohort.fibers]
 
     def close(self) -> None:
         """Stop the suspended examples, whose `finally` blocks run. What they raise is dropped."""
-        for seat in self._seats:
+        for fiber in self._fibers:
             # Only its own thread can switch to a greenlet. That thread unwinds it some time later.
             with contextlib.suppress(greenlet.error, ValueError):
-                seat.parent = greenlet.getcurrent()
-                if seat.example is not None and not seat.example.done:
-                    self._interrupt(seat)
-                    seat.example.take_error()
-                seat.example = seat.cohort = None
-                seat.throw()
-        self._seats, self._free_seats, self._cohorts, self._open = [], [], [], None
+                fiber.parent = greenlet.getcurrent()
+                if fiber.example is not None and not fiber.example.done:
+                    self._interrupt(fiber)
+                    fiber.example.take_error()
+                fiber.example = fiber.cohort = None
+                fiber.throw()
+        self._fibers, self._free_fibers, self._cohorts, self._open = [], [], [], None
 
     def _run_example(self) -> None:
-        seat = greenlet.getcurrent()
-        example, work = seat.example, self._work
-        example.begin(seat.cohort.graph, work.size > 1, work.threads, work.outer)
+        fiber = greenlet.getcurrent()
+        example, work = fiber.example, self._work
+        example.begin(fiber.cohort.graph, work.size > 1, work.threads, work.outer)
         try:
             example_stream.set((work.stream.child(example.number), self._thread, example))
-            with seat.cohort.graph:
+            with fiber.cohort.graph:
                 example.result = work.function(example.argument)
         except greenlet.GreenletExit:
-            if seat.may_wait:
+            if fiber.may_wait:
                 example.error = RuntimeError(f"example {example.number} raised GreenletExit")
         except BaseException as error:
             example.error = error
         example.end()
         example.done = True
 
-    def _new_seat(self) -> _Seat:
-        seat = _Seat(_run_calls)
-        seat.example, seat.may_wait = None, False
-        self._seats.append(seat)
-        seat.switch()
-        return seat
+    def _new_fiber(self) -> _Fiber:
+        fiber = _Fiber(_run_calls)
+        fiber.example, fiber.may_wait = None, False
+        self._fibers.append(fiber)
+        fiber.switch()
+        return fiber
 
-    def _vacate(self, seat: _Seat) -> None:
-        example = seat.example
-        seat.example = seat.cohort = seat.gr_context = None
-        self._free_seats.append(seat)
+    def _vacate(self, fiber: _Fiber) -> None:
+        example = fiber.example
+        fiber.example = fiber.cohort = fiber.gr_context = None
+        self._free_fibers.append(fiber)
         self.running -= 1
         self._finished(example)
 
-    def _interrupt(self, seat: _Seat) -> None:
-        seat.may_wait = False
-        seat.throw()
+    def _interrupt(self, fiber: _Fiber) -> None:
+        fiber.may_wait = False
+        fiber.throw()
 
     def _cohort_to_join(self) -> _Cohort:
         steps, cohort = _core.steps_taken(), self._open
@@ -281,7 +281,7 @@ class Runner(Generic[_Example]):
     def _graph_for(self) -> Graph:
         # A map inside an example joins that example's graph, and so batches with the others' maps.
         outer, work = greenlet.getcurrent(), self._work
-        cohort: _Cohort | None = outer.cohort if type(outer) is _Seat else None
+        cohort: _Cohort | None = outer.cohort if type(outer) is _Fiber else None
         if work.joined:
             self._outer_graph = cohort.graph if cohort else None
             return work.joined
