@@ -83,6 +83,7 @@ Ref Tape::parameter(const std::shared_ptr<Weights>& weights, bool by_rows) {
   return source_leaf(weights.get(), kind, trains, weights->type.on(weights->device()),
                      [&](Ref leaf) {
                        weights->note_use(!by_rows);
+                       if (!weights->used) weights->used = true;
                        nodes_[leaf.node].shared_depth = 1;
                        return Source{nullptr, weights, leaf};
                      });

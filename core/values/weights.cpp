@@ -211,6 +211,7 @@ void Step::publish() {
       if (holds_[index].versioned) targets_[index].weights->current_ = targets_[index].after;
     }
   }
+  for (Target& target : targets_) ++target.weights->changes;
   ++history().steps;
   targets_.clear();  // Before unlocking, or the next step would see these references and copy.
   holds_.clear();

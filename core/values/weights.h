@@ -40,6 +40,9 @@ class Weights {
   // For DyNet's trainers: the gradient since the last update, and whether to apply it.
   GradientSum pending;
   std::atomic<bool> updated{true};
+  // For a job, which resets them: the steps that have changed it, and whether a graph has used it.
+  std::atomic<uint64_t> changes{0};
+  std::atomic<bool> used{false};
 
  private:
   friend class Snapshot;

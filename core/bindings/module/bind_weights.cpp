@@ -95,6 +95,15 @@ nb::list read_together(const std::vector<nb::object>& parameters) {
   return exported;
 }
 
+// For each parameter, how often it has changed and whether it has been used, since the last call.
+nb::list take_activity(const std::vector<nb::object>& parameters) {
+  nb::list activity;
+  for (const auto& weights : weights_of(parameters)) {
+    activity.append(nb::make_tuple(weights->changes.exchange(0), weights->used.exchange(false)));
+  }
+  return activity;
+}
+
 double sum_squares(nb::handle constant) {
   const Array& array = *Handle::of(constant).constant();
   if (array.type.dtype != DType::float32) fail(Fault::type, "expected float32");
@@ -218,6 +227,7 @@ void bind_weights(nb::module_& module) {
   module.def("from_int8", from_int8);
   module.def("read_int8", read_int8);
   module.def("read_together", read_together);
+  module.def("take_activity", take_activity);
   module.def("add_gradients", add_gradients);
   module.def("sum_squares", sum_squares);
 }

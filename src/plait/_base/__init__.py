@@ -19,7 +19,7 @@ from plait._base._locks import Call, Lock, between_commits, commit, entered_safe
 from plait._base._machine import get_num_threads, instruction_set, set_num_threads
 from plait._base._moved import allow_old_module_names
 from plait._base._public import publish
-from plait._base._rank import RANK_VARIABLE, SIZE_VARIABLE, rank, size
+from plait._base._rank import RANK_VARIABLE, SIZE_VARIABLE, announced, rank, size, weight_watchers
 
 __all__ = [
     "BOOL",
@@ -34,6 +34,7 @@ __all__ = [
     "Int8Matrix",
     "Lock",
     "allow_old_module_names",
+    "announced",
     "as_array",
     "axis_number",
     "between_commits",
@@ -53,5 +54,6 @@ __all__ = [
     "size",
     "to_dot",
     "to_svg",
+    "weight_watchers",
     "whole_number",
 ]

@@ -5,7 +5,7 @@ from typing import Any, Self
 import numpy as np
 
 from plait import _core
-from plait._base import CPU, Array, Int8Matrix, as_array, commit, describe, device_number
+from plait._base import CPU, Array, Int8Matrix, announced, as_array, commit, describe, device_number
 from plait.engine._tensor import Tensor, TensorLike
 
 
@@ -18,7 +18,7 @@ class Parameter(Tensor):
     _hogwild = False
 
     def __new__(cls, data: TensorLike) -> Self:
-        return _core.parameter(cls, as_array("Parameter", data, np.float32))
+        return announced(_core.parameter(cls, as_array("Parameter", data, np.float32)))
 
     @property
     def requires_grad(self) -> bool:
@@ -70,7 +70,7 @@ class Int8Parameter(Parameter):
     is_table = False
 
     def __new__(cls, codes: Array, row_scales: Array, column_scales: Array) -> Self:
-        return _core.from_int8(cls, codes, row_scales, column_scales, True)
+        return announced(_core.from_int8(cls, codes, row_scales, column_scales, True))
 
     @property
     def requires_grad(self) -> bool:

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self, TypeVar
 import numpy as np
 
 from plait import _core
-from plait._base import CPU, Array, as_array, describe
+from plait._base import CPU, Array, announced, as_array, describe
 from plait.dynet._expressions.arguments import (
     as_floats,
     as_index,
@@ -139,8 +139,8 @@ def _restore(kind: type[_Kind], values: Array, device: int | None = None) -> _Ki
     if process.shared_parameters:
         if device != CPU:
             raise RuntimeError("[dynet] expected shared_parameters on the CPU, got a GPU")
-        return _core.shared_parameter(kind, values)
-    made = _core.parameter(kind, values)
+        return announced(_core.shared_parameter(kind, values))
+    made = announced(_core.parameter(kind, values))
     if device != CPU:
         _core.move_parameters([made], device)
     return made
