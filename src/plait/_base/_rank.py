@@ -34,7 +34,7 @@ def size() -> int:
 
 
 def announced(weights: _T) -> _T:
-    """Tell the job of a new parameter or constant table, which its ranks must keep alike."""
+    """Tell the job of a new parameter, which its ranks must keep alike."""
     for watcher in weight_watchers:
         watcher(weights)
     return weights

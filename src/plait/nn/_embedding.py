@@ -5,7 +5,7 @@ from typing import Self, cast
 import numpy as np
 from numpy.typing import ArrayLike
 
-from plait._base import Array, announced, as_array
+from plait._base import Array, as_array
 from plait.engine import Parameter, Tensor, tensor
 from plait.engine.internal import (
     TensorLike,
@@ -51,7 +51,7 @@ class Embedding(Module):
             )
         layer = cls.__new__(cls)
         layer.weight = cast(Parameter, tensor(matrix)) if freeze else Parameter(matrix)
-        return announced(layer) if freeze else layer
+        return layer
 
     @layer_shortcut(_lookup, "weight", 1)
     def __call__(self, index: TensorLike) -> Tensor:
