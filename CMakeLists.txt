@@ -27,7 +27,7 @@ endif()
 
 # Everything that needs no Python.
 file(GLOB engine_sources CONFIGURE_DEPENDS core/*/*.cpp core/backend/*/*.cpp)
-list(FILTER engine_sources EXCLUDE REGEX core/bindings/)
+list(FILTER engine_sources EXCLUDE REGEX "core/(bindings|preload)/")
 add_library(engine STATIC ${engine_sources})
 target_include_directories(engine PUBLIC core)
 target_compile_options(engine PUBLIC -Wall)
@@ -129,4 +129,11 @@ if(SKBUILD)
   endif()
   compile_by_folder(_core ${binding_sources})
   install(TARGETS _core LIBRARY DESTINATION plait)
+
+  if(CMAKE_SYSTEM_NAME STREQUAL Linux)
+    # It is loaded into mpirun, which has no sanitizer's library.
+    add_library(_loopback MODULE core/preload/loopback.cpp)
+    set_target_properties(_loopback PROPERTIES PREFIX "" COMPILE_OPTIONS -Wall LINK_OPTIONS "")
+    install(TARGETS _loopback LIBRARY DESTINATION plait)
+  endif()
 endif()

@@ -28,6 +28,7 @@ CORE_LAYERS = [
     ["backend"],
     ["memory"],
     ["base"],
+    ["preload"],
 ]
 # These lie above every package that `plait` exports names from, so they may `import plait`.
 USERS_OF_THE_ROOT = {"cli", "recipes"}
