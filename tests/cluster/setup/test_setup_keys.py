@@ -47,6 +47,25 @@ def test_the_users_own_keys_and_entries_stay(strangers):
     assert {path.stat().st_mode & 0o777 for path in private + made} == {0o600}
 
 
+def test_a_stolen_key_is_useless_outside_the_cluster(strangers):
+    lab = strangers
+    file = lab.cluster_file(hosts=MEMBERS, shared=None)
+    setup(lab.desk, file, "--apply")
+    key = lab.h1.path("/home/lab/.ssh/id_ed25519").read_text()
+    lab.desk.sh("umask 077; cat >.ssh/id_ed25519; rm .ssh/id_ed25519.pub", root=False, input=key)
+
+    def logs_in_from_the_desk():
+        return lab.desk.run(["ssh", "-o", "BatchMode=yes", "h2", "true"]).returncode == 0
+
+    assert not logs_in_from_the_desk()
+    # Earlier releases wrote no addresses.
+    lab.h2.sh("sed -i 's/^from=[^ ]* //' .ssh/authorized_keys", root=False)
+    assert logs_in_from_the_desk()
+    assert "h2: let the keys of h1, h2, h3 in" in setup(lab.h1, file, "--apply")
+    assert not logs_in_from_the_desk()
+    assert_all_log_in(lab.hosts[:3], MEMBERS)
+
+
 def test_another_port_and_another_user(strangers):
     lab = strangers
     for name in MEMBERS:
@@ -127,5 +146,7 @@ def test_hosts_that_share_a_home_share_a_key(lab, needs):
     lab.h1.sh("rm .ssh/id_* .ssh/known_hosts", root=False)
     output = setup(lab.h3, lab.cluster_file(hosts=["h1", "h2"], shared=None), "--apply")
     assert_all_log_in([lab.h1, lab.h2], ["h1", "h2"])
-    assert lab.h1.sh("grep -c plait@ .ssh/authorized_keys", root=False) == "1\n", output
+    entries = lab.h1.sh("grep plait@ .ssh/authorized_keys", root=False).splitlines()
+    assert sorted(entry.split()[0] for entry in entries) == [f'from="10.77.0.{n}"' for n in (1, 2)]
+    assert len({entry.split()[2] for entry in entries}) == 1, output
     assert lab.h1.sh("cut -d ' ' -f 1 .ssh/known_hosts", root=False) == "h1\nh2\n"

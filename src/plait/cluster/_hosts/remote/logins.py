@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import platform
+import shutil
+import socket
 import subprocess
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypedDict
@@ -21,10 +25,12 @@ class Route(TypedDict):
     known_hosts: str
     key: str | None
     public: str | None
+    sources: list[str]  # This host's addresses on the way. Unknown if the login is proxied.
 
 
 class Account(TypedDict):
     identity: str
+    client: list[str]  # The address that this login came from, if it is known.
     authorized_keys: str
     authorized: str
     host_keys: list[str]
@@ -46,6 +52,7 @@ def account() -> Account:
     authorized = home / ".ssh/authorized_keys"
     return {
         "identity": f"{platform.node()} {home.stat().st_dev} {home.stat().st_ino}",
+        "client": os.environ.get("SSH_CLIENT", "").split()[:1],
         "authorized_keys": str(authorized),
         "authorized": authorized.read_text(errors="replace") if authorized.exists() else "",
         "host_keys": [
@@ -72,6 +79,7 @@ def route(ssh: list[str], peer: str) -> Route:
         "known_hosts": os.path.expanduser(known_hosts),
         "key": key,
         "public": public,
+        "sources": [] if settings.keys() & {"proxyjump", "proxycommand"} else _sources(settings),
     }
 
 
@@ -106,6 +114,19 @@ def add_lines(path: str, lines: list[str]) -> None:
             file.write(b"\n".join(new) + b"\n")
 
 
+def replace_lines(path: str, replacements: dict[str, str]) -> None:
+    """The file changes at one stroke, since a half-written one could lock the user out."""
+    path = os.path.realpath(path)
+    new = {old.encode(): line.encode() for old, line in replacements.items()}
+    lines = [new.get(line, line) for line in Path(path).read_bytes().split(b"\n")]
+    with tempfile.NamedTemporaryFile(dir=os.path.dirname(path), delete=False) as file:
+        file.write(b"\n".join(lines))
+        file.flush()
+        os.fsync(file.fileno())
+    shutil.copymode(path, file.name)
+    os.replace(file.name, path)
+
+
 def too_open(keys: list[str]) -> dict[str, int]:
     """The files that ssh or sshd would refuse, each with the mode that it should have."""
     names = ("", ".ssh", ".ssh/authorized_keys", ".ssh/config")
@@ -120,6 +141,19 @@ def too_open(keys: list[str]) -> dict[str, int]:
 def set_modes(modes: dict[str, int]) -> None:
     for path, mode in modes.items():
         os.chmod(path, mode)
+
+
+def _sources(settings: dict[str, str]) -> list[str]:
+    if "bindaddress" in settings:
+        return [settings["bindaddress"]]
+    found, targets = set(), []
+    with contextlib.suppress(OSError):
+        targets = socket.getaddrinfo(settings["hostname"], settings["port"], type=socket.SOCK_DGRAM)
+    for family, kind, _, _, target in targets:
+        with contextlib.suppress(OSError), socket.socket(family, kind) as probe:
+            probe.connect(target)  # This looks up a route, and sends nothing.
+            found.add(probe.getsockname()[0])
+    return sorted(found)
 
 
 def _choose_key(paths: list[str]) -> tuple[str | None, str | None]:

@@ -1,7 +1,11 @@
-"""Keys, for those pairs of hosts that cannot log in yet. Only public keys travel."""
+"""Keys, for those pairs of hosts that cannot log in yet. Only public keys travel.
+
+Each key is authorized only from the addresses of the host that holds it.
+"""
 
 import functools
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Collection, Mapping
 
 from plait.cluster._hosts.check.finding import Mend, command, listed
 from plait.cluster._hosts.check.logins import (
@@ -19,6 +23,8 @@ from plait.cluster._hosts.setup.plan import Plan, Step
 from plait.cluster._hosts.ssh import on_each, ssh_command
 
 HERE = "this machine"
+# A line of authorized_keys that setup has written. Earlier releases left out the addresses.
+_OWN_ENTRY = re.compile(r'(?:from="(?P<sources>[^"]*)" )?(?:ssh|ecdsa)-\S+ \S+ plait@(?P<host>\S+)')
 
 
 class Trust:
@@ -45,6 +51,7 @@ class Trust:
         for host in self._sessions:
             self._add_host_keys(host)
         for host in self._accounts:
+            self._restrict(host)
             self._authorize(host, made, narrowed)
 
     def _fixable(self, host: str, refused: Mapping[str, str]) -> dict[str, Refusal]:
@@ -121,7 +128,8 @@ class Trust:
             if host not in routes or not (key := routes[host]["key"]):
                 continue
             public = routes[host]["public"]
-            if not public or not any(public in entry for entry in entries):
+            sources = self._sources(source, host, routes[host])
+            if not public or not any(public in it and _may_admit(it, sources) for it in entries):
                 keys[source] = key
             elif self._refused[source][host] is Refusal.DENIED and not narrowed & {host, source}:
                 # Adding the key again would bypass any restrictions on the existing entry.
@@ -135,12 +143,46 @@ class Trust:
             return
 
         def act() -> None:
-            publics = {self._public_key(source, key): source for source, key in keys.items()}
-            lines = [f"{key} plait@{source.replace(' ', '-')}" for key, source in publics.items()]
+            lines = [
+                _only_from(
+                    self._sources(source, host, self._routes[source][host]),
+                    f"{self._public_key(source, key)} plait@{_in_comment(source)}",
+                )
+                for source, key in keys.items()
+            ]
             self._sessions[host].call(logins.add_lines, account["authorized_keys"], lines)
 
         what = f"add the public keys of {listed(keys)} to {account['authorized_keys']}"
         self._add("logins", host, what, act, *(step for source in keys for step in made[source]))
+
+    def _restrict(self, host: str) -> None:
+        """Hosts that share a home may share one unrestricted key, so it must work from them all."""
+        account, names = self._accounts[host], {_in_comment(HERE), *self._accounts}
+        entries = filter(None, map(_OWN_ENTRY.fullmatch, account["authorized"].splitlines()))
+        if not (open_entries := [e for e in entries if not e["sources"] and e["host"] in names]):
+            return
+
+        def act() -> None:
+            ssh, members = ssh_command(self._cluster, host), set()
+            for source in self._accounts:
+                route = self._sessions[source].call(logins.route, ssh, host)
+                members.update(self._sources(source, host, route))
+            lines = {
+                entry[0]: _only_from(
+                    members if entry["host"] in self._accounts else account["client"], entry[0]
+                )
+                for entry in open_entries
+            }
+            self._sessions[host].call(logins.replace_lines, account["authorized_keys"], lines)
+
+        owners = listed(dict.fromkeys(entry["host"] for entry in open_entries))
+        what = f"let the keys of {owners} in {account['authorized_keys']} work only from there"
+        self._add("logins", host, what, act)
+
+    def _sources(self, source: str, host: str, route: Route) -> set[str]:
+        """A jump host or a router may change the address. Then this login shows the new one."""
+        direct = route["sources"] and source != HERE
+        return {*route["sources"], *([] if direct else self._accounts[host]["client"])}
 
     def _read_public_key(self, host: str, key: str) -> str:
         public = self._sessions[host].call(logins.public_key, key)
@@ -153,3 +195,19 @@ class Trust:
     ) -> Step:
         alone = host == HERE or self._homes[host]["mount"] is not None
         return self._plan.add(Step(topic, host, what, act, needs, alone=alone))
+
+
+def _may_admit(entry: str, sources: set[str]) -> bool:
+    """False only for an entry of setup's own, for other addresses. The user's may say anything."""
+    own = _OWN_ENTRY.fullmatch(entry)
+    return not own or not own["sources"] or sources <= set(own["sources"].split(","))
+
+
+def _only_from(sources: Collection[str], entry: str) -> str:
+    if not sources:
+        raise HostError(f"cannot tell from which address {entry.split()[-1]} logs in")
+    return f'from="{",".join(sorted(sources))}" {entry}'
+
+
+def _in_comment(host: str) -> str:
+    return host.replace(" ", "-")
