@@ -1,5 +1,5 @@
 import copy
-import runpy
+from importlib import import_module
 
 import numpy as np
 import pytest
@@ -9,23 +9,27 @@ import plait
 import plait.dynet as dy
 from plait import cluster
 
-SCENARIOS = runpy.run_path(str(SCRIPTS / "scenarios.py"))
 TRAIN = SCRIPTS / "train.py"
 
 
 @pytest.mark.parametrize(
-    ("group", "options"),
+    ("script", "groups", "options"),
     [
-        ("Mpi", ["-n", 3]),
-        ("Servers", ["-n", 3, "--servers", 2]),
-        ("AsyncServers", ["-n", 2, "--servers", 1, "--server-mode", "async"]),
+        ("scenarios", "Mpi", "-n3"),
+        ("scenarios", "Servers", "-n3 --servers=2"),
+        ("scenarios", "AsyncServers", "-n2 --servers=1 --server-mode=async"),
+        ("agreement", "Weights Batches Calls", "-n3"),
+        ("agreement", "WeightsOnServers", "-n3 --servers=2"),
     ],
 )
-def test_scenarios(group, options):
+def test_scenarios(script, groups, options, monkeypatch):
+    monkeypatch.syspath_prepend(SCRIPTS)
     path = f"PYTHONPATH={SCRIPTS.parents[1]}"
-    job = run(*options, "--env", path, SCRIPTS / "scenarios.py", group)
+    job = run(*options.split(), "--env", path, SCRIPTS / f"{script}.py", *groups.split())
     assert job.returncode == 0, job.stderr
-    assert lines_of(1, job.stdout) == SCENARIOS["names_in"](SCENARIOS[group])
+    defined, names_in = vars(import_module(script)), import_module("scenarios").names_in
+    expected = [name for group in groups.split() for name in names_in(defined[group])]
+    assert lines_of(1, job.stdout) == expected
 
 
 def test_a_restarted_job_ends_with_exactly_the_weights_of_an_unbroken_one(tmp_path):
@@ -74,7 +78,7 @@ def test_bad_arguments_are_refused_outside_a_job_too():
     ("launcher", "variable"),
     [("srun", "SLURM_STEP_NUM_TASKS"), ("mpirun", "OMPI_COMM_WORLD_SIZE"), ("mpiexec", "PMI_SIZE")],
 )
-def test_a_script_under_another_launcher_is_told_that_it_is_alone(monkeypatch, launcher, variable):
+def test_a_script_under_another_launcher_does_not_train_alone(monkeypatch, launcher, variable):
     monkeypatch.setenv(variable, "3")
     for call in [
         lambda: plait.distribute(plait.optim.SGD([plait.Parameter([1])])),
@@ -83,5 +87,5 @@ def test_a_script_under_another_launcher_is_told_that_it_is_alone(monkeypatch, l
         cluster.rank,
         cluster.size,
     ]:
-        with pytest.warns(RuntimeWarning, match=f"{launcher} started trains alone"):
+        with pytest.raises(RuntimeError, match=f"in place of {launcher}, .* -u {variable}"):
             call()

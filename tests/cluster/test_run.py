@@ -101,11 +101,14 @@ def test_an_error_that_one_rank_catches_in_a_step_is_raised_on_the_others(tmp_pa
     assert job.returncode == 1
 
 
-def test_a_process_that_a_rank_starts_is_alone():
+def test_a_program_that_a_rank_starts_is_alone_and_a_worker_is_the_ranks():
     job = run("-n", 2, "--servers", 1, SCRIPTS / "children.py")
     assert job.returncode == 0, job.stderr
-    assert lines_of(1, job.stdout) == ["0 of 1 has 10 of 10"] * 3 + ["1 of 2 has 5 of 10"]
-    assert sum("call shard in the rank itself" in line for line in lines_of(1, job.stderr)) == 2
+    assert lines_of(1, job.stdout) == [
+        *["0 of 1 has 10 of 10"] * 2,
+        *["works for 1 of 2, and for 1 of 2"] * 3,
+        "1 of 2 has 5 of 10",
+    ]
 
 
 def test_nothing_outlives_a_killed_launcher():

@@ -6,7 +6,7 @@ from unittest import mock
 
 import numpy as np
 from closeness import assert_close
-from pytest import raises, warns
+from pytest import raises
 
 import plait
 import plait.dynet as dy
@@ -92,8 +92,8 @@ class Mpi:
             push(optimizer, batch)
         assert (weight.item(), optimizer.steps, optimizer.lr) == (-6 - 2 * 15, 2, 2)
 
-    def a_rank_out_of_batches_follows_the_others_settings():
-        weight, optimizer = counter()
+    def a_rank_out_of_batches_follows_the_others_settings(via="mpi"):
+        weight, optimizer = counter(via=via)
         weight.requires_grad = False
         for batch in cluster.shard([1]):
             weight.requires_grad, optimizer.groups[0].lr = True, 0.5
@@ -109,8 +109,8 @@ class Mpi:
         cluster.barrier()
         assert optimizer.clip is None
 
-    def parameters_that_join_later_start_from_those_of_rank_zero():
-        weight, optimizer = counter()
+    def parameters_that_join_later_start_from_those_of_rank_zero(via="mpi"):
+        weight, optimizer = counter(via=via)
         optimizer.parameters = [weight, late := plait.Parameter([float(RANK)])]
         push(optimizer, 1)
         assert late.item() == -1
@@ -161,7 +161,7 @@ class Mpi:
             plait.distribute(optim.SGD([plait.Parameter(np.zeros(2 + RANK // 2))]))
 
     def different_calls_are_refused():
-        with raises(RuntimeError, match=r"0 called barrier\(\) and rank 1 called gather\(\)"):
+        with raises(RuntimeError, match=r"0 called barrier\(\) .* 1 called gather\(\)"):
             cluster.gather(0) if RANK else cluster.barrier()
         assert cluster.broadcast({"from": RANK}) == {"from": 0}
 
@@ -235,6 +235,8 @@ class Servers:
         Mpi.a_rank_out_of_batches_leaves_the_divisor("pserver")
         Mpi.ranks_may_step_different_optimizers("pserver")
         Mpi.a_nan_on_one_rank_is_refused_on_all_that_step("pserver")
+        Mpi.a_rank_out_of_batches_follows_the_others_settings("pserver")
+        Mpi.parameters_that_join_later_start_from_those_of_rank_zero("pserver")
 
     def a_graph_fetches_its_rows_of_a_huge_table_in_one_request():
         embed = cluster.Embedding(10**12, 4, name="huge")
@@ -260,17 +262,17 @@ class Servers:
     def what_rank_zero_has_frozen_is_frozen_everywhere():
         Mpi.what_rank_zero_has_frozen_is_frozen_everywhere("pserver")
 
-    def what_the_servers_would_ignore_is_reported():
-        embed = cluster.Embedding(5, 2, name="reported")
-        optimizer = plait.distribute(optim.SGD(embed.parameters()), via="pserver")
+    def the_whole_table_follows_the_steps_and_passes_gradients():
+        embed = cluster.Embedding(5, 2, name="whole")
+        whole, before = embed.weight, embed.weight.numpy()
+        optimizer = plait.distribute(optim.SGD(embed.parameters(), lr=1), via="pserver")
         with plait.Graph():
             with raises(RuntimeError, match=r"outside plait\.compile"):
                 plait.compile(lambda row: embed(row))(1)
-            with warns(RuntimeWarning, match="passes no gradient"):
-                loss = (embed.weight @ embed(0)).sum()
-            optimizer.weight_decay = 1
-            with warns(RuntimeWarning, match="follow only lr"):
-                optimizer.step(plait.grad(loss))
+            optimizer.step(plait.grad(embed.weight.sum() + embed(0).sum()))
+        assert_close(whole.numpy(), before - [[2], [1], [1], [1], [1]])
+        with raises(TypeError, match="only by training"):
+            whole.assign(before)
 
     def what_the_servers_cannot_do_is_refused():
         _, optimizer = counter(via="pserver")
@@ -314,9 +316,13 @@ def names_in(group):
     return [name for name in vars(group) if not name.startswith("_")]
 
 
+def run_group(groups):
+    for group in map(groups.get, sys.argv[1:]):
+        for name in names_in(group):
+            getattr(group, name)()
+            cluster.barrier()
+            print(name)
+
+
 if __name__ == "__main__":
-    group = globals()[sys.argv[1]]
-    for name in names_in(group):
-        getattr(group, name)()
-        cluster.barrier()
-        print(name)
+    run_group(globals())

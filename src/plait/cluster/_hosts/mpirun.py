@@ -7,11 +7,12 @@ import signal
 import subprocess
 import sysconfig
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from plait.cluster._hosts import slurm
 from plait.cluster._hosts.file import Cluster
+from plait.cluster._hosts.loopback import confining_variables
 from plait.cluster._hosts.ssh_agent import ssh_agent
 
 _SETTINGS = {
@@ -23,6 +24,18 @@ _WHOLE_HOST_NAMES = {
     "PRTE_MCA_prte_keep_fqdn_hostnames": "1",
     "OMPI_MCA_orte_keep_fqdn_hostnames": "1",
 }
+# The beginnings of the names that Slurm, Open MPI and Python may need in order to start.
+_NEEDED_TO_START = (
+    "PATH=",
+    "HOME=",
+    "TMPDIR=",
+    "LD_",
+    "PYTHON",
+    "SLURM_",
+    "OMPI_",
+    "PMIX_",
+    "PRTE_",
+)
 
 
 @contextlib.contextmanager
@@ -31,11 +44,18 @@ def mpirun(
     ranks: int,
     argv: Sequence[str],
     variables: Mapping[str, str] | None = None,
+    *,
+    is_local: bool = False,
+    private: Collection[str] = (),
 ) -> Iterator[subprocess.Popen[bytes]]:
     """Run `argv` in `/`, as `ranks` processes that fill the hosts' slots in order.
 
     With no cluster they run on this machine, or spread over its Slurm allocation. `variables` reach
     every rank, and no command line. Leaving the block kills `mpirun` and its `ssh` processes.
+
+    Args:
+        is_local: All ranks are on this machine, so MPI is to listen on no network.
+        private: Variables of this process that must not cross a network in the clear.
     """
     variables = variables or {}
     command = [find_mpirun(cluster), "-n", str(ranks), "--wdir", "/", "--stdin", "none"]
@@ -52,8 +72,15 @@ def mpirun(
         for name, value in os.environ.items()
         if through_slurm or not name.startswith("SLURM_")
     }
+    if through_slurm:  # srun sends its whole environment to the nodes, unencrypted.
+        for name in private:
+            if not f"{name}=".startswith(_NEEDED_TO_START):
+                environment.pop(name, None)
     settings = dict(_SETTINGS)
     with contextlib.ExitStack() as cleanup:
+        if is_local:
+            settings["btl"] = "self,vader"  # Shared memory, by the name that both versions know.
+            environment |= cleanup.enter_context(confining_variables())
         folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="plait-run-"))
         if cluster is not None:
             command += ["--leave-session-attached"]

@@ -18,19 +18,20 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any, NamedTuple
 
 from plait.cluster._hosts.mpirun import end_mpirun, mpirun
-from plait.cluster._launching.channel import JOB_VARIABLE, TIMEOUT_SECONDS, Channel, Message
+from plait.cluster._launching.admission import Admission
+from plait.cluster._launching.channel import TIMEOUT_SECONDS, Channel, Message
 from plait.cluster._launching.failures import Certainty, Failure, failure_at_exit, likelier_cause
 from plait.cluster._launching.output import Output
 from plait.cluster._launching.placement import Arrival, Placement
 from plait.cluster._launching.program import Program
-from plait.cluster._training.collectives import RESTART_VARIABLE
+from plait.cluster._training.outsiders import RESTART_VARIABLE
 from plait.cluster._training.servers import ADDRESSES_VARIABLE, fresh_key
 
 _POLL_SECONDS = 0.05
 _START_SECONDS = 60  # And one more for each host, since logins may have to take turns.
 _INTERRUPT_SECONDS = 20  # Time for scripts to save after Ctrl-C.
 _FAILED_END_SECONDS = 10
-_END_SECONDS = 150  # Time for servers to write a last checkpoint.
+_END_SECONDS = 150
 _LOST_HOST = 255  # The exit code that ssh also uses for a lost connection.
 # How long to wait after a failure: for the other ranks to finish, for a more certain cause to be
 # reported, and for the failed script to end, in that order.
@@ -80,7 +81,6 @@ class Launch:
     def __init__(self, job: Job, restart: int, signals: queue.SimpleQueue[int]) -> None:
         self._job, self._restart, self._signals = job, restart, signals
         self._size = job.placement.size
-        self._token = secrets.token_hex(16)
         self._selector = selectors.DefaultSelector()
         self._ranks: dict[int, _Rank] = {}
         self._code, self._causes = 0, dict[str, None]()
@@ -91,35 +91,41 @@ class Launch:
         self._start_seconds = _START_SECONDS + len(job.placement.hosts)
         self._mpirun_messages = collections.deque[str](maxlen=20)
         self._output: Output
+        self._admission: Admission
 
     def run(self) -> Outcome:
         placement = self._job.placement
         supervisor = [placement.python, "-P", "-m", "plait.cluster._launching.supervisor"]
+        self._admission = Admission(placement.address, self._size, self._selector)
         with (
             self._selector,
-            socket.create_server((placement.address, 0), backlog=self._size + 128) as listener,
+            contextlib.closing(self._admission),
+            mpirun(
+                placement.cluster,
+                self._size,
+                supervisor,
+                self._admission.variables,
+                is_local=placement.is_local,
+                private=self._job.program.variables,
+            ) as process,
+            self._collecting_output(process),
         ):
-            job = f"{placement.address} {listener.getsockname()[1]} {self._token}"
-            with (
-                mpirun(placement.cluster, self._size, supervisor, {JOB_VARIABLE: job}) as process,
-                self._collecting_output(process),
-            ):
-                try:
-                    self._run_phases(listener, process)
-                finally:
-                    for key in list(self._selector.get_map().values()):
-                        self._drop(key.fileobj)
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    process.wait(0 if self._code == _LOST_HOST else 3)
+            try:
+                self._run_phases(process)
+            finally:
+                self._admission.close()
+                for key in list(self._selector.get_map().values()):
+                    self._drop(key.fileobj)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(0 if self._code == _LOST_HOST else 3)
         return Outcome(self._code, list(self._causes), self._started, bool(self._signal))
 
-    def _run_phases(self, listener: socket.socket, process: subprocess.Popen[bytes]) -> None:
+    def _run_phases(self, process: subprocess.Popen[bytes]) -> None:
         members = self._ranks.values()
-        self._selector.register(listener, selectors.EVENT_READ, lambda: self._accept(listener))
         self._wait(
             lambda: len(members) == self._size or process.poll() is not None, self._start_seconds
         )
-        self._drop(listener)
+        self._admission.close()
         if len(members) < self._size and not self._code:
             self._explain_failed_start(process)
         elif not self._code:
@@ -138,7 +144,9 @@ class Launch:
                 self._fail(failure.code, f"rank {failure.rank} on {host} {failure.how}")
         self._ending = True
         self._send_to_all(command="end")
-        seconds = _FAILED_END_SECONDS if self._code and not self._signal else _END_SECONDS
+        seconds: float = _FAILED_END_SECONDS if self._code and not self._signal else _END_SECONDS
+        if self._job.server_settings.get("checkpoint_dir"):
+            seconds = float("inf")  # A server's supervisor gives up if its checkpoint stalls.
         self._wait(lambda: all(member.gone for member in members), seconds)
 
     def _wait(self, done: Callable[[], bool], seconds: float = float("inf")) -> None:
@@ -147,6 +155,8 @@ class Launch:
         while not done() and time.monotonic() < self._deadline:
             for key, _ in self._selector.select(_POLL_SECONDS):
                 key.data()
+            for arrival in self._admission.admitted():
+                self._welcome(*arrival)
             if not self._signals.empty():
                 self._interrupt(self._signals.get())
 
@@ -166,33 +176,14 @@ class Launch:
         if not self._ending:  # Before the start, wait a second for other hosts' errors too.
             self._deadline = min(self._deadline, time.monotonic() + (0 if self._started else 1))
 
-    def _accept(self, listener: socket.socket) -> None:
-        with contextlib.suppress(ConnectionError):
-            connection, (address, _) = listener.accept()
-            channel = Channel(connection)
-            self._selector.register(
-                channel, selectors.EVENT_READ, lambda: self._handshake(channel, address)
-            )
-
-    def _handshake(self, channel: Channel, address: str) -> None:
-        try:
-            messages = channel.receive()
-        except (EOFError, OSError):
-            return self._drop(channel)
-        for hello in messages[:1]:
-            if not secrets.compare_digest(ascii(hello.get("token")), ascii(self._token)):
-                return self._drop(channel)
-            rank, host = hello["rank"], hello["host"]
-            host += "" if address.startswith("127.") else f" ({address})"
-            if hello["size"] != self._size or rank in self._ranks:
-                self._fail(
-                    1, f"expected a world of {self._size} ranks, got {hello['size']} on {host}"
-                )
-                return self._drop(channel)
-            self._ranks[rank] = _Rank(channel, host, Arrival(hello["name"], host))
-            self._selector.modify(
-                channel, selectors.EVENT_READ, lambda rank=rank: self._receive(rank)
-            )
+    def _welcome(self, channel: Channel, address: str, hello: Message) -> None:
+        rank, host = hello["rank"], hello["host"]
+        host += "" if address.startswith("127.") else f" ({address})"
+        if hello["size"] != self._size or rank in self._ranks:
+            self._fail(1, f"expected a world of {self._size} ranks, got {hello['size']} on {host}")
+            return channel.close()
+        self._ranks[rank] = _Rank(channel, host, Arrival(hello["name"], host))
+        self._selector.register(channel, selectors.EVENT_READ, lambda: self._receive(rank))
 
     def _receive(self, rank: int) -> None:
         member = self._ranks[rank]
@@ -283,7 +274,9 @@ class Launch:
         ]
         details = {
             "program": dataclasses.asdict(job.program),
+            "secret": secrets.token_hex(32),
             "key": fresh_key() if job.servers else None,
+            "hash_seed": secrets.randbelow(2**32),
             "settings": job.server_settings | {"num_gradient_servers": self._size},
         }
         for rank, member in self._ranks.items():
@@ -345,5 +338,6 @@ class Launch:
 
     def _keep_messages(self, pipe: IO[bytes]) -> None:
         while line := pipe.readline(4096):
-            if message := line.decode(errors="replace").strip("-\0 \r\n"):
+            text = self._admission.read_announcements(line.decode(errors="replace"))
+            if message := text.strip("-\0 \r\n"):
                 self._mpirun_messages.append(message)

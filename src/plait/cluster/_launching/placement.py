@@ -13,7 +13,7 @@ from typing import NamedTuple
 from plait.cluster._hosts import slurm
 from plait.cluster._hosts.file import Cluster, Host
 from plait.cluster._hosts.ssh import SSH_FAILED, last_line, on_each, run_on, settings_for
-from plait.cluster._training.collectives import other_launcher
+from plait.cluster._training.outsiders import other_launcher
 
 _MOST_RANKS = 4096
 _MOST_RANKS_A_CORE = 32
@@ -37,6 +37,11 @@ class Placement:
     @property
     def python(self) -> str:
         return self.cluster.python if self.cluster else sys.executable
+
+    @property
+    def is_local(self) -> bool:
+        """Whether the whole job is on this machine."""
+        return len(self.hosts) <= 1 and all(_is_this_machine(host.name) for host in self.hosts)
 
     def misplaced(self, arrivals: Sequence[Arrival]) -> Iterator[str]:
         """Each way in which the ranks are not where they were asked to be."""
@@ -93,7 +98,7 @@ def place(ranks: int | None, cluster: Cluster | None) -> Placement:
     else:
         placement = Placement(ranks, _LOOPBACK)
     _within_limit(placement.size)
-    return placement
+    return dataclasses.replace(placement, address=_LOOPBACK) if placement.is_local else placement
 
 
 def _within_limit(ranks: int) -> int:

@@ -15,10 +15,6 @@ _DAEMONS = ("prted", "orted", "prterun", "prte", "mpirun", "orterun")
 _libc = ctypes.CDLL(None)
 
 
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-
-
 def die_with_parent() -> None:
     if sys.platform == "linux":
         _libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))

@@ -21,8 +21,10 @@ from typing import Any, NoReturn
 import mpi4py
 
 from plait._base import get_num_threads, set_num_threads, size
+from plait.cluster._hosts.loopback import end_confinement
 from plait.cluster._launching.channel import Channel
-from plait.cluster._training.communicator import OtherRankError
+from plait.cluster._training.communicator import SECRET_VARIABLE, OtherRankError
+from plait.cluster._training.outsiders import tell_workers
 from plait.cluster._training.world import Operation, World, current_world, set_current_world
 
 _SHUTDOWN_SECONDS = 5
@@ -32,7 +34,7 @@ class _Rank:
     """This process's part in the job, and its link to the launcher through its supervisor."""
 
     def __init__(self, supervisor_socket: int) -> None:
-        self._world = World(_join_mpi(), self)
+        self._world = World(_join_mpi(), self, os.environ.pop(SECRET_VARIABLE).encode())
         os.set_inheritable(supervisor_socket, False)
         self._supervisor = Channel(socket.socket(fileno=supervisor_socket))
         self._news = select.poll()
@@ -41,6 +43,7 @@ class _Rank:
         self._deadline: threading.Timer | None = None  # Set when the script has failed.
         self._dismissed = False
         set_current_world(self._world)
+        tell_workers()
         os.register_at_fork(after_in_child=lambda: set_current_world(None))
 
     def give_up(self, cause: str) -> None:
@@ -137,6 +140,7 @@ def _join_mpi() -> Any:
     mpi4py.rc.finalize = False
     from mpi4py import MPI
 
+    end_confinement()
     if MPI.COMM_WORLD.size != size():
         library = MPI.Get_library_version().splitlines()[0].partition(",")[0]
         sys.exit(

@@ -17,12 +17,15 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from plait._base import RANK_VARIABLE, SIZE_VARIABLE
+from plait._base import RANK_VARIABLE, SIZE_VARIABLE, get_num_threads
+from plait.cluster._hosts.loopback import with_user_variables
 from plait.cluster._hosts.ssh_agent import HOST_VARIABLE
 from plait.cluster._launching import processes
-from plait.cluster._launching.channel import JOB_VARIABLE, TIMEOUT_SECONDS, Channel, Message
+from plait.cluster._launching.admission import call_launcher
+from plait.cluster._launching.channel import Channel, Message
 from plait.cluster._launching.program import Program
 from plait.cluster._launching.relay import Relay
+from plait.cluster._training.communicator import SECRET_VARIABLE
 from plait.cluster._training.servers import KEY_VARIABLE, interface_with, start_server
 from plait.pserver import Server, ServerError
 
@@ -31,9 +34,9 @@ _GRACE_SECONDS = 3
 
 
 class Supervisor:
-    def __init__(self, connection: socket.socket, cleanup: contextlib.ExitStack) -> None:
-        self._address = connection.getsockname()[0]
-        self._channel, self._cleanup = Channel(connection), cleanup
+    def __init__(self, launcher: Channel, address: str, cleanup: contextlib.ExitStack) -> None:
+        self._channel, self._address, self._cleanup = launcher, address, cleanup
+        self._defaults: dict[str, str] = {}
         self._environment = {
             name: os.environ[f"OMPI_COMM_WORLD_{source}"]
             for name, source in [
@@ -54,11 +57,8 @@ class Supervisor:
         self._terminated = False
         signal.signal(signal.SIGTERM, self._terminate)
 
-    def serve(self, token: str) -> None:
+    def serve(self) -> None:
         """Carry out the launcher's commands until "end". Raises if the connection is lost."""
-        rank, size = int(self._environment["RANK"]), int(self._environment["WORLD_SIZE"])
-        name = os.environ.pop(HOST_VARIABLE, None) or os.environ.get("SLURMD_NODENAME")
-        self._channel.send(token=token, rank=rank, size=size, host=socket.gethostname(), name=name)
         for command in self._commands():
             try:
                 match command["command"]:
@@ -126,6 +126,9 @@ class Supervisor:
         self._program = Program(**command["program"])
         if cause := self._program.why_not_runnable():
             raise ValueError(cause)
+        self._environment[SECRET_VARIABLE] = command["secret"]
+        # Or a set of strings, such as a vocabulary, would have another order on each rank.
+        self._defaults["PYTHONHASHSEED"] = str(command["hash_seed"])
         if command["key"]:
             key = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory()), "job.key")
             key.touch(0o600)
@@ -134,14 +137,15 @@ class Supervisor:
             for _ in range(command["servers"]):
                 server = start_server(self._address, key, command["settings"])
                 self._servers.append(self._cleanup.enter_context(server))
-        with socket.create_server(("", 0)) as probe:
+        with socket.socket() as probe:
+            probe.bind(("", 0))
             port = probe.getsockname()[1]
         addresses = [address for server in self._servers for address in server.addresses]
         self._channel.send(event="ready", servers=addresses, address=self._address, port=port)
 
     def _start(self, variables: dict[str, str]) -> None:
-        share = processes.cores() // int(self._environment["LOCAL_WORLD_SIZE"])
-        defaults = {"OMP_NUM_THREADS": str(max(share, 1))}
+        share = get_num_threads() // int(self._environment["LOCAL_WORLD_SIZE"])
+        defaults = self._defaults | {"OMP_NUM_THREADS": str(max(share, 1))}
         if interface := interface_with(self._address):
             # PyTorch would use the address of this host's name, which Debian sets to 127.0.1.1.
             defaults |= dict.fromkeys(["GLOO_SOCKET_IFNAME", "TP_SOCKET_IFNAME"], interface)
@@ -151,8 +155,7 @@ class Supervisor:
             self._program.command(ranks_end.fileno()),
             cwd=self._program.folder,
             env=defaults
-            | dict(os.environ)
-            | self._program.variables
+            | with_user_variables(self._program.variables)
             | self._environment
             | variables,
             stdin=subprocess.DEVNULL,
@@ -191,16 +194,20 @@ class Supervisor:
 
 
 def main() -> None:
-    address, port, token = os.environ.pop(JOB_VARIABLE).split()
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A rank must not inherit SIG_IGN.
     try:
-        connection = socket.create_connection((address, int(port)), TIMEOUT_SECONDS)
-    except OSError as error:
-        sys.exit(f"{socket.gethostname()} cannot connect to plait run at {address}: {error}")
+        launcher, address = call_launcher(
+            rank=int(os.environ["OMPI_COMM_WORLD_RANK"]),
+            size=int(os.environ["OMPI_COMM_WORLD_SIZE"]),
+            host=socket.gethostname(),
+            name=os.environ.pop(HOST_VARIABLE, None) or os.environ.get("SLURMD_NODENAME"),
+        )
+    except ConnectionError as error:
+        sys.exit(f"{socket.gethostname()} {error}")
     mpi_ancestors = processes.mpi_ancestors()
     try:
         with contextlib.ExitStack() as cleanup:
-            Supervisor(connection, cleanup).serve(token)
+            Supervisor(launcher, address, cleanup).serve()
     except EOFError:
         processes.end_ancestors(mpi_ancestors[:1])
     except OSError:  # The link is dead, so nobody is using the SSH session that came over it.

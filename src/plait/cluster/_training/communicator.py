@@ -1,10 +1,12 @@
 """The exchanges between ranks, built on MPI's non-blocking calls.
 
 A blocking call would ignore Ctrl-C, and wait for ever for a rank that has failed. MPI's counts are
-32-bit, so large arrays travel in pieces.
+32-bit, so large arrays travel in pieces. MPI neither encrypts nor authenticates, so each pickle is
+signed with the job's secret, and is read only if the signature holds.
 """
 
 import contextlib
+import hmac
 import itertools
 import pickle
 import time
@@ -17,6 +19,8 @@ from plait._base import Array
 
 _T = TypeVar("_T")
 
+SECRET_VARIABLE = "PLAIT_SECRET"
+_SIGNATURE_BYTES = 32
 _SPIN_SECONDS = 0.02
 _LONGEST_SLEEP_SECONDS = 0.01
 _PIECE_BYTES = 1 << 30
@@ -29,16 +33,22 @@ class OtherRankError(RuntimeError):
     """An operation cannot finish because of an error on another rank."""
 
 
+class DisagreementError(RuntimeError):
+    """The ranks differ where one process could not. All raise it at once, and so stay in step."""
+
+
 class Communicator:
     """All ranks must call the same methods in the same order.
 
     Args:
         mpi: An MPI communicator that nothing else uses.
         pause: Sleeps for up to the given seconds, and raises if a rank has given up.
+        secret: Known to the job's ranks alone.
     """
 
-    def __init__(self, mpi: Any, pause: Callable[[float], None]) -> None:
-        self._mpi, self._pause = mpi, pause
+    def __init__(self, mpi: Any, pause: Callable[[float], None], secret: bytes) -> None:
+        self._mpi, self._pause, self._secret = mpi, pause, secret
+        self._exchanges = 0  # Of pickles. It is signed too, so that none can be sent again.
         self.rank: int = mpi.rank
         self.size: int = mpi.size
         self._others = [(self.rank + offset) % self.size for offset in range(1, self.size)]
@@ -57,21 +67,31 @@ class Communicator:
         """The sum of every rank's `number`, which is not negative."""
         return sum(self._share_numbers(number))
 
-    def broadcast(self, value: _T) -> _T:
-        """Rank 0's value."""
-        data = pickle.dumps(value, protocol=5) if self.rank == 0 else b""
-        received = self._share_bytes(data, self._broadcast_bytes)
-        return pickle.loads(received[0].data)  # type: ignore[no-any-return]
+    def broadcast(self, value: _T, source: int = 0) -> _T:
+        """The value of the rank `source`."""
+        data = self._signed(value) if self.rank == source else b""
+        with self._sharing(data) as sizes:
+            received = np.frombuffer(data, np.uint8) if data else np.empty(sizes[source], np.uint8)
+            self._broadcast(received, source)
+        return self._verified(received, source)  # type: ignore[no-any-return]
 
     def gather(self, value: _T) -> list[_T]:
         """Every rank's value."""
-        received = self._share_bytes(pickle.dumps(value, protocol=5), self._gather_bytes)
-        return [pickle.loads(data.data) for data in received]
+        with self._sharing(data := self._signed(value)) as sizes:
+            received = split(self.concatenate(np.frombuffer(data, np.uint8), sizes), sizes)
+        return [self._verified(data, rank) for rank, data in enumerate(received)]
 
-    def broadcast_array(self, array: Array) -> None:
-        """Overwrite a contiguous array with rank 0's."""
-        self.barrier()
-        self._broadcast(array)
+    def broadcast_arrays(self, arrays: Sequence[Array], source: int) -> list[Array]:
+        """The arrays of the rank `source`, with fewer copies than `broadcast` makes."""
+        types = self.broadcast([(array.shape, array.dtype) for array in arrays], source)
+        if self.rank == source:
+            received = [np.array(array, order="C") for array in arrays]
+        else:
+            received = [np.empty(*array_type) for array_type in types]
+        self.barrier()  # A rank may have had no room.
+        for array in received:
+            self._broadcast(array, source)
+        return received
 
     def raise_on_all(self, error: Exception, operation: str) -> None:
         """The others raise `OtherRankError` in their next call of one of the methods above."""
@@ -118,25 +138,36 @@ class Communicator:
     def _share_causes(self, cause: str) -> str:
         return next(filter(None, self.gather(cause)))
 
-    def _share_bytes(
-        self, data: bytes, share: Callable[[Array, list[int]], list[Array]]
-    ) -> list[Array]:
+    @contextlib.contextmanager
+    def _sharing(self, data: bytes) -> Iterator[list[int]]:
+        """Yields the size of each rank's data."""
         sizes = self._share_numbers(len(data))
+        self._exchanges += 1
         with self._using(data):  # From here on the others expect the bytes, whatever goes wrong.
-            return share(np.frombuffer(data, np.uint8), sizes)
+            yield sizes
 
-    def _broadcast_bytes(self, data: Array, sizes: list[int]) -> list[Array]:
-        data = data if self.rank == 0 else np.empty(sizes[0], np.uint8)
-        self._broadcast(data)
-        return [data]
+    def _signed(self, value: object) -> bytes:
+        data = pickle.dumps(value, protocol=5)
+        return self._signature(data, self.rank, self._exchanges + 1) + data
 
-    def _gather_bytes(self, data: Array, sizes: list[int]) -> list[Array]:
-        return split(self.concatenate(data, sizes), sizes)
+    def _verified(self, received: Array, sender: int) -> Any:
+        signature, data = received[:_SIGNATURE_BYTES], received[_SIGNATURE_BYTES:].data
+        if not hmac.compare_digest(signature.data, self._signature(data, sender, self._exchanges)):
+            raise ConnectionError(
+                f"[cluster] expected a value that rank {sender} had signed, got one that was "
+                "changed or made up on the way"
+            )
+        return pickle.loads(data)
 
-    def _broadcast(self, array: Array) -> None:
+    def _signature(self, data: bytes | memoryview, sender: int, exchange: int) -> bytes:
+        signature = hmac.new(self._secret, b"%d %d " % (sender, exchange), "sha256")
+        signature.update(data)
+        return signature.digest()
+
+    def _broadcast(self, array: Array, source: int) -> None:
         with self._using(array):
             for piece in _pieces(array):
-                self._wait(self._mpi.Ibcast(piece))
+                self._wait(self._mpi.Ibcast(piece, source))
 
     def _all_to_all(self, sent: Sequence[Array], received: Sequence[Array]) -> None:
         """Both have an array for each rank. This rank's own are not used."""

@@ -1,13 +1,13 @@
 import functools
 import threading
-from typing import TYPE_CHECKING, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from plait._base import describe
-from plait.cluster._training.collectives import world_for
-from plait.cluster._training.embedding import RemoteRows
-from plait.cluster._training.replicas import OptimizerReplica, TrainerReplica, check_alike
+from plait.cluster._training.embedding import RemoteRows, WholeTable
+from plait.cluster._training.outsiders import rank_and_size
+from plait.cluster._training.replicas import OptimizerReplica, Replica, TrainerReplica, check_alike
 from plait.cluster._training.served import ServerReplica
-from plait.cluster._training.world import Operation, Replica, World
+from plait.cluster._training.world import Operation, World, current_world
 from plait.optim import Optimizer
 
 if TYPE_CHECKING:
@@ -24,20 +24,21 @@ def distribute(
 ) -> _Rule:
     """Make an optimizer, or a DyNet trainer, step with all ranks' gradients, and return it.
 
-    Every rank must call this, and then has rank 0's weights and optimizer state. Outside a job it
-    does nothing.
+    Every rank must call this, and then has rank 0's optimizer state and weights, those outside the
+    optimizer too. Outside a job it does nothing.
 
     Args:
         reduce: "mean" equals one process on the mean of the ranks' losses, and "sum" on their sum.
         via: "mpi" reduces gradients between the ranks. "pserver" sends them to the servers of
             `plait run --servers`.
     """
-    world = world_for("distribute")
+    world = current_world()
     if world is None:
+        rank_and_size("distribute")  # This refuses the tasks of another launcher.
         _check(optimizer, reduce, via)
         return optimizer
 
-    def join() -> Replica:
+    def join() -> Replica[Any]:
         _check(optimizer, reduce, via)
         check_alike(world.comm, optimizer, [f"{reduce=}", f"{via=}"])
         return _replica(world, optimizer, reduce == "mean", via)
@@ -52,16 +53,16 @@ def distribute(
     return optimizer
 
 
-def _replica(world: World, optimizer: "Optimizer | Trainer", mean: bool, via: str) -> Replica:
+def _replica(world: World, optimizer: "Optimizer | Trainer", mean: bool, via: str) -> Replica[Any]:
     if not isinstance(optimizer, Optimizer):
-        return TrainerReplica(world.comm, optimizer, mean)
+        return TrainerReplica(world.comm, world.weights, optimizer, mean)
     if optimizer._on_servers:
         raise ValueError("[distribute] expected a new optimizer, got one that is on the servers")
     if via == "pserver":
         return ServerReplica(world, optimizer, mean)
-    if any(isinstance(parameter, RemoteRows) for parameter in optimizer.parameters):
+    if any(isinstance(parameter, RemoteRows | WholeTable) for parameter in optimizer.parameters):
         raise ValueError("[distribute] expected via='pserver' for an Embedding on the servers")
-    return OptimizerReplica(world.comm, optimizer, mean)
+    return OptimizerReplica(world.comm, world.weights, optimizer, mean)
 
 
 def _check(optimizer: object, reduce: str, via: str) -> None:

@@ -1,15 +1,16 @@
 """An embedding whose rows are on the parameter servers, if the job has any."""
 
 import math
-import warnings
 import weakref
-from typing import NoReturn, Self
+from collections.abc import Callable
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
-from plait import nn, pserver
-from plait._base import Array, as_array, describe, whole_number
+from plait import _core, nn, pserver
+from plait._base import Array, as_array, commit, describe, whole_number
 from plait.cluster._training.servers import has_servers
+from plait.cluster._training.weights import Transient
 from plait.engine import Gradients, Graph, Parameter, Tensor, tensor
 from plait.engine.internal import Entry, TensorLike, graph_for
 from plait.ops import custom_op
@@ -17,6 +18,7 @@ from plait.pserver.internal import SparseStorage, Spec, check_name
 
 _PAGE_ROWS = 1024
 _MOST_ELEMENTS = 2**32 - 1  # Of a tensor.
+_ONLY_BY_TRAINING = "[Embedding] rows on the servers change only by training"
 
 
 class Embedding(nn.Embedding):
@@ -40,7 +42,7 @@ class Embedding(nn.Embedding):
                 f"[Embedding] expected up to {_MOST_ELEMENTS:,} weights in a table on one host, "
                 f"got {count * width:,}; `plait run --servers 1` keeps it on servers"
             )
-        self.weight = Parameter(SparseStorage(spec, 0, 1).read(np.arange(count)))
+        self.weight = Parameter(_initial_rows(count, spec))
 
 
 class RemoteRows(pserver.Rows):
@@ -48,10 +50,11 @@ class RemoteRows(pserver.Rows):
 
     count: int
     spec: Spec
+    _whole: Callable[[], "WholeTable | None"]  # A weak reference.
 
     def __new__(cls, count: int, spec: Spec) -> Self:
         rows = Parameter.__new__(cls, np.zeros((0, spec.width)))
-        rows.count, rows.spec = count, spec
+        rows.count, rows.spec, rows._whole = count, spec, lambda: None
         return rows
 
     def pull(self, ids: Array) -> Array:
@@ -62,13 +65,41 @@ class RemoteRows(pserver.Rows):
             )
         return self.table.pull(ids)
 
-    def collect(self, gradients: Gradients) -> Entry:
-        """The gradients of all its lookups, added up by row. `ids` becomes those rows' ids."""
-        ids, values = [np.zeros(0, np.int64)], [np.zeros((0, self.spec.width), np.float32)]
+    def whole(self) -> "WholeTable":
+        if self.count * self.spec.width > _MOST_ELEMENTS:
+            raise ValueError(
+                f"[Embedding] the table {self.spec.name!r} is too large to copy from the "
+                "servers; `plait run --server-checkpoints FOLDER` saves it, and "
+                "`plait pserver export FOLDER FILE` writes it out"
+            )
+        if (whole := self._whole()) is None:
+            whole = WholeTable(self._all_rows())
+            whole.owner, whole.ids = self, np.arange(self.count)
+            self._whole = weakref.ref(whole)
+        return whole
+
+    def refresh(self) -> None:
+        """Bring the whole copy up to date, for as long as anything holds it."""
+        if (whole := self._whole()) is not None:
+            if _core.take_activity([whole])[0][0]:
+                raise TypeError(_ONLY_BY_TRAINING)
+            commit([(_core.assign, [whole], [self._all_rows()]), (_core.take_activity, [whole])])
+
+    def _all_rows(self) -> Array:
+        if not hasattr(self, "table"):
+            return _initial_rows(self.count, self.spec)
+        pieces = np.array_split(np.arange(self.count), 1 + self.count * self.spec.width // 2**24)
+        return np.concatenate([self.table.pull(ids) for ids in pieces])
+
+    def collect(self, gradients: Gradients) -> Entry | None:
+        """The gradients of all its uses, added up by row. `ids` becomes those rows' ids."""
+        ids, values = [], []
         for page, entry in gradients._entries.items():
-            if isinstance(page, _Page) and page.owner is self and entry.rows is not None:
-                ids.append(page.ids[entry.rows._read()])
+            if isinstance(page, _Page) and page.owner is self:
+                ids.append(page.ids if entry.rows is None else page.ids[entry.rows._read()])
                 values.append(entry.values._read())
+        if not ids:
+            return None
         gradient = np.concatenate(values)
         self.ids, first, places = np.unique(
             np.concatenate(ids), return_index=True, return_inverse=True
@@ -79,12 +110,30 @@ class RemoteRows(pserver.Rows):
         return Entry.of(np.arange(len(total)), total)
 
 
-class _Page(Parameter):
+class _Page(Transient):
     """Rows of zeros that collect gradients. Each looked-up vector has one of them added to it."""
 
     owner: RemoteRows
     ids: Array
     used = 0
+
+
+class WholeTable(_Page):
+    """A copy of all the rows, as for a tied output layer. Its gradient goes to the servers too."""
+
+    @property
+    def requires_grad(self) -> bool:
+        return self.owner.requires_grad
+
+    @requires_grad.setter
+    def requires_grad(self, value: bool) -> None:
+        self.owner.requires_grad = value
+
+    def assign(self, data: TensorLike) -> NoReturn:
+        raise TypeError(_ONLY_BY_TRAINING)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Parameter, (self.numpy(),)
 
 
 class _Lookups:
@@ -161,30 +210,19 @@ class _RemoteEmbedding(Embedding):
 
     @property  # type: ignore[override]
     def weight(self) -> Tensor:
-        """A copy of the whole table."""
-        if self._rows.count * self._rows.spec.width > _MOST_ELEMENTS:
-            raise ValueError(
-                f"[Embedding] the table {self._rows.spec.name!r} is too large to copy from the "
-                "servers; `plait run --server-checkpoints FOLDER` saves it, and "
-                "`plait pserver export FOLDER FILE` writes it out"
-            )
-        if (graph := graph_for()) is not None and graph._allows_gradients:
-            warnings.warn(
-                "[Embedding] weight is a copy of the servers' rows, and passes no gradient to "
-                "them; to train through all the rows, call the embedding on range(count)",
-                RuntimeWarning,
-                stacklevel=2,
-            )
-        pieces = 1 + self._rows.count * self._rows.spec.width // 2**24
-        ids = np.array_split(np.arange(self._rows.count), pieces)
-        return tensor(np.concatenate([self._rows.pull(piece) for piece in ids]))
+        """The whole table. While anything holds it, it is fetched again after each step."""
+        return self._rows.whole()
 
     @weight.setter
     def weight(self, values: object) -> NoReturn:
-        raise TypeError("[Embedding] rows on the servers change only by training")
+        raise TypeError(_ONLY_BY_TRAINING)
 
     def _frozen_attributes(self) -> list[str]:
         return ["weight"]
+
+
+def _initial_rows(count: int, spec: Spec) -> Array:
+    return SparseStorage(spec, 0, 1).read(np.arange(count))
 
 
 def _checked(count: int, width: int, name: str) -> tuple[int, Spec]:

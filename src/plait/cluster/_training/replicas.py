@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 import numpy as np
 
 from plait import _core
-from plait._base import Array
 from plait.cluster._training.all_reduce import all_reduce
 from plait.cluster._training.communicator import Communicator
+from plait.cluster._training.weights import SharedWeights
 from plait.engine import Gradients, tensor
 from plait.optim import Optimizer
 
@@ -21,22 +21,26 @@ if TYPE_CHECKING:
 _Rule = TypeVar("_Rule", Optimizer, "Trainer")
 
 
-class _AllReduced(Generic[_Rule]):
-    """Each step uses the settings of the first rank that asked for it.
+class Replica(Generic[_Rule]):
+    """One rank's copy of a distributed optimizer. All ranks call its methods together.
 
-    That is because a rank that has run out of batches does not run the loop's body, which may
-    freeze a layer or change a group's rate. The body may undo that after the step, so the ranks
-    take that rank's settings once more when they next meet.
+    Each step uses the settings of the first rank that asked for it. That is because a rank that has
+    run out of batches does not run the loop's body, which may freeze a layer or change a group's
+    rate. The body may undo that after the step, so the ranks take that rank's settings once more
+    when they next meet.
     """
 
-    def __init__(self, comm: Communicator, rule: _Rule, mean: bool) -> None:
-        self._comm, self._mean = comm, mean
+    def __init__(self, comm: Communicator, weights: SharedWeights, rule: _Rule, mean: bool) -> None:
+        self._comm, self._weights, self._mean = comm, weights, mean
         self.rule: _Rule = rule
-        self._known: set[_core.Handle] = set()
+        self._known: list[_core.Handle] = []  # The parameters that the ranks have agreed on.
         self._leader: int | None = None  # The rank whose settings the others have had to take.
-        self._adopt_new_parameters()
-        self.rate = comm.broadcast(self.rate)
-        self._take_settings(comm.broadcast(self._settings()))
+        self._progress: tuple[object, ...] = ()  # The rule's, after the last step.
+        weights.pair(self.parameters)
+        weights.pair_the_rest(even_if_used=True)
+        weights.reconcile(None)
+        self._copy_settings(0)
+        self.adopt_new()
 
     @property
     def rate(self) -> float:
@@ -46,31 +50,65 @@ class _AllReduced(Generic[_Rule]):
     def rate(self, value: float) -> None:
         raise NotImplementedError
 
+    @property
+    def parameters(self) -> Sequence[_core.Handle]:
+        raise NotImplementedError
+
+    def has_news(self) -> bool:
+        """Whether the script has changed its parameters or its state. Each rank asks alone."""
+        return self._has_other_parameters() or self._has_other_state()
+
+    def pair_new(self, must_be_alike: bool) -> bool:
+        """A program may add parameters at any time. Returns whether `adopt_new` should follow."""
+        if not self._comm.count(self._has_other_parameters()):
+            return False
+        shapes = self._comm.gather([parameter._shape for parameter in self.parameters])
+        if shapes.count(shapes[0]) < len(shapes):
+            if must_be_alike:
+                check_alike(self._comm, self.rule)
+            return False
+        self._weights.pair(self._new_parameters())
+        return True
+
+    def adopt_new(self) -> None:
+        """Take on the new parameters, whose weights are now alike."""
+        was_loaded = self._known and self._has_other_state()
+        self._copy_state(self._new_parameters(), 0)
+        self._known = list(self.parameters)
+        if not was_loaded:
+            self._note_progress()
+
+    def share_loaded_state(self) -> None:
+        """After a load or a restart on some ranks, give all the state of the first of those."""
+        changes = self._comm.gather((self._has_other_state(), self._has_other_parameters()))
+        loaded, extended = zip(*changes, strict=True)
+        if any(loaded) and not any(extended):
+            self._copy_state(self._known, loaded.index(True))
+            self._copy_settings(loaded.index(True))
+            self._note_progress()
+
     def step_together(self, gradients: Gradients, rate: float, contributors: list[int]) -> None:
-        parameters, settings = self._parameters(), self._settings()
-        changed = self._known != set(parameters)
-        summaries = self._comm.gather_rows(np.array([changed, zlib.crc32(pickle.dumps(settings))]))
-        if summaries[:, 0].any():
-            check_alike(self._comm, self.rule)
-            self._adopt_new_parameters()
-        if (summaries[:, 1] != summaries[0, 1]).any():
+        """`contributors` are the ranks that asked for this step, and `rate` is the first one's."""
+        settings = self._settings()
+        digests = self._comm.gather_rows(np.array([zlib.crc32(pickle.dumps(settings))]))
+        if (digests != digests[0]).any():
             self._leader = contributors[0]
-            self._take_settings(self._comm.gather(settings)[self._leader])
+            self._take_settings(self._comm.broadcast(settings, self._leader))
         self.rate = rate
-        total = all_reduce(self._comm, parameters, gradients)
-        self.rule._step_alone(total / len(contributors) if self._mean else total)
+        self._step(gradients, len(contributors) if self._mean else 1)
+        self._note_progress()
 
     def catch_up(self) -> None:
-        """There are no weights to fetch, since every rank has taken every step."""
+        """It is called when no rank is in a step."""
         leader, self._leader = self._leader, None
-        if leader is not None:
-            self._take_settings(self._comm.gather(self._settings())[leader])
+        if leader is not None and not self._comm.count(self._has_other_parameters()):
+            self._take_settings(self._comm.broadcast(self._settings(), leader))
 
     def close(self) -> None:
-        """There is no connection to close."""
+        """Called once every rank's script has ended."""
 
-    def _parameters(self) -> Sequence[_core.Handle]:
-        raise NotImplementedError
+    def _step(self, gradients: Gradients, divisor: int) -> None:
+        self.rule._step_alone(all_reduce(self._comm, self._known, gradients) / divisor)
 
     def _settings(self) -> tuple[Any, ...]:
         """All but the rate that a program can change, and that a step depends on."""
@@ -79,33 +117,41 @@ class _AllReduced(Generic[_Rule]):
     def _take_settings(self, settings: tuple[Any, ...]) -> None:
         raise NotImplementedError
 
-    def _adopt_new_parameters(self) -> None:
-        """A program may make its optimizer first, and add parameters afterwards."""
-        self._copy_from_rank_zero([p for p in self._parameters() if p not in self._known])
-        self._known = set(self._parameters())
+    def _copy_settings(self, source: int) -> None:
+        self.rate, settings = self._comm.broadcast((self.rate, self._settings()), source)
+        self._take_settings(settings)
 
-    def _copy_from_rank_zero(self, parameters: Sequence[_core.Handle]) -> None:
-        """Take rank 0's weights, and the rule's state for them."""
+    def _new_parameters(self) -> list[_core.Handle]:
+        known = set(self._known)
+        return [parameter for parameter in self.parameters if parameter not in known]
+
+    def _has_other_parameters(self) -> bool:
+        return list(map(id, self._known)) != list(map(id, self.parameters))
+
+    def _has_other_state(self) -> bool:
+        """A load replaces the dict of states, and a trainer's `restart` empties it."""
+        stepper, (states, *sizes) = self.rule._stepper, self._progress
+        return states is not stepper.states or sizes != [len(stepper.states), stepper.steps]
+
+    def _note_progress(self) -> None:
+        stepper = self.rule._stepper
+        self._progress = stepper.states, len(stepper.states), stepper.steps
+
+    def _copy_state(self, parameters: Sequence[_core.Handle], source: int) -> None:
         comm, stepper = self._comm, self.rule._stepper
         started = [parameter in stepper.states for parameter in parameters]
         counts = [stepper.counts.get(parameter, 0) for parameter in parameters]
-        stepper.steps, started, counts = comm.broadcast((stepper.steps, started, counts))
+        stepper.steps, started, counts = comm.broadcast((stepper.steps, started, counts), source)
         stepper.counts.update(zip(parameters, counts, strict=True))
         for parameter, has_state in zip(parameters, started, strict=True):
-            _core.assign([parameter], [self._broadcast(parameter)])
+            own = [array._read() for array in stepper.states.get(parameter, [])]
             if has_state:
-                state = stepper.state_of(parameter)
-                stepper.states[parameter] = [tensor(self._broadcast(array)) for array in state]
+                stepper.states[parameter] = list(map(tensor, comm.broadcast_arrays(own, source)))
             else:
                 stepper.states.pop(parameter, None)
 
-    def _broadcast(self, values: _core.Handle) -> Array:
-        array = np.array(values._read(), order="C")
-        self._comm.broadcast_array(array)
-        return array
 
-
-class OptimizerReplica(_AllReduced[Optimizer]):
+class OptimizerReplica(Replica[Optimizer]):
     @property
     def rate(self) -> float:
         return self.rule.lr
@@ -114,12 +160,13 @@ class OptimizerReplica(_AllReduced[Optimizer]):
     def rate(self, value: float) -> None:
         self.rule.lr = value
 
-    def _parameters(self) -> Sequence[_core.Handle]:
+    @property
+    def parameters(self) -> Sequence[_core.Handle]:
         return self.rule.parameters
 
     def _settings(self) -> tuple[Any, ...]:
         members = self.rule._group_of.items()
-        each = [(_core.requires_grad(p), g.lr_scale, g.weight_decay) for p, g in members]
+        each = [(p.requires_grad, g.lr_scale, g.weight_decay) for p, g in members]
         return self.rule.weight_decay, self.rule.clip, each
 
     def _take_settings(self, settings: tuple[Any, ...]) -> None:
@@ -127,8 +174,13 @@ class OptimizerReplica(_AllReduced[Optimizer]):
         for (parameter, group), own in zip(self.rule._group_of.items(), each, strict=True):
             parameter.requires_grad, group.lr_scale, group.weight_decay = own
 
+    def _copy_settings(self, source: int) -> None:
+        super()._copy_settings(source)
+        rule = self.rule._rule  # Only a load changes its settings, such as Adam's betas.
+        self.rule._rule = type(rule)(**self._comm.broadcast(rule.settings, source))
 
-class TrainerReplica(_AllReduced["Trainer"]):
+
+class TrainerReplica(Replica["Trainer"]):
     @property
     def rate(self) -> float:
         return self.rule.learning_rate
@@ -137,24 +189,19 @@ class TrainerReplica(_AllReduced["Trainer"]):
     def rate(self, value: float) -> None:
         self.rule.learning_rate = value
 
-    def _parameters(self) -> Sequence[_core.Handle]:
+    @property
+    def parameters(self) -> Sequence[_core.Handle]:
         return self.rule._collection._members()
 
     def _settings(self) -> tuple[Any, ...]:
-        trainer, updated = self.rule, list(map(_core.is_updated, self._parameters()))
+        trainer, updated = self.rule, list(map(_core.is_updated, self.parameters))
         return trainer._max_norm, trainer._sparse, trainer._collection._weight_decay, updated
 
     def _take_settings(self, settings: tuple[Any, ...]) -> None:
         trainer = self.rule
         trainer._max_norm, trainer._sparse, trainer._collection._weight_decay, updated = settings
-        for parameter, own in zip(self._parameters(), updated, strict=True):
+        for parameter, own in zip(self.parameters, updated, strict=True):
             _core.set_updated(parameter, own)
-
-    def _adopt_new_parameters(self) -> None:
-        from plait.dynet.internal import release_weights
-
-        release_weights()
-        super()._adopt_new_parameters()
 
 
 def check_alike(

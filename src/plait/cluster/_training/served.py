@@ -1,123 +1,209 @@
 """An optimizer whose weights and state are on the job's parameter servers."""
 
 import math
-import warnings
+from typing import Any
+
+import numpy as np
 
 from plait import optim, pserver
-from plait._base import Lock
+from plait._base import Array, Lock
 from plait.cluster._training import servers
-from plait.cluster._training.embedding import RemoteRows
+from plait.cluster._training.all_reduce import all_reduce
+from plait.cluster._training.embedding import RemoteRows, WholeTable
+from plait.cluster._training.replicas import OptimizerReplica
 from plait.cluster._training.world import World
-from plait.engine import Gradients
-from plait.engine.internal import from_entries
+from plait.engine import Gradients, Parameter, tensor
+from plait.engine.internal import Entry, from_entries
 from plait.optim.internal import NonFiniteGradientError
 
 _RULES = (optim.SGD, optim.Adagrad, optim.RMSProp, optim.Adam, optim.AdamW)
 
 
-class ServerReplica:
+class ServerReplica(OptimizerReplica):
     """In sync mode, a rank that has run out of batches pushes an empty gradient for each step."""
 
     def __init__(self, world: World, optimizer: optim.Optimizer, mean: bool) -> None:
+        _check(optimizer)
+        self._world, self._lock = world, Lock()
         earlier = [replica for replica in world.replicas if isinstance(replica, ServerReplica)]
-        self._remote = [p for p in optimizer.parameters if isinstance(p, RemoteRows)]
-        _check(optimizer, [rows for replica in [*earlier, self] for rows in replica._remote])
-        self._comm, self._optimizer, self._mean = world.comm, optimizer, mean
         self._client: pserver.Client = earlier[0]._client if earlier else servers.connect()
-        self._restored_steps: int = earlier[0]._restored_steps if earlier else self._client.step
-        self._lock = Lock()
-        self.asynchronous = self._client._membership.settings["mode"] == "async"
+        self._prefix = f"{len(earlier)}."
+        self.asynchronous = self._client.mode == "async"
+        self._remote: list[RemoteRows] = []
+        self._served: pserver.Optimizer
+        self._declared: dict[str, Any]  # The rule's settings, with which every table is declared.
+        super().__init__(world.comm, world.weights, optimizer, mean)
+        self._record = _SettingsRecord(self._client, self._prefix + "settings")
+        optimizer._on_servers, optimizer._stepper.steps = True, self._served.steps
+        if self._comm.broadcast(optimizer.steps):
+            self._resume()
+        self._comm.barrier()  # Or one rank could step before another has read its settings.
 
-        rule, settings = type(optimizer).__name__, optimizer._settings()
-        settings["lr"] = optimizer.lr = self._comm.broadcast(optimizer.lr)
-        self._declared = _declaration(optimizer)
-        trains = self._comm.broadcast([p.requires_grad for p in optimizer.parameters])
-        for parameter, own in zip(optimizer.parameters, trains, strict=True):
-            parameter.requires_grad = own
-        for rows in self._remote:
-            name, width, scale = rows.spec.name, rows.spec.width, rows.spec.init_scale
-            rows.table = self._client.sparse(name, width, rule, init_scale=scale, **settings)
-        dense = [p for p in optimizer.parameters if not isinstance(p, RemoteRows)]
-        self._served = pserver.Optimizer(
-            self._client, dense, rule, prefix=f"{len(earlier)}.", **(settings if dense else {})
-        )
-        # This is the rate that was declared, unless the servers have restored a later one.
-        optimizer.lr = self._comm.broadcast((self._served if dense else self._remote[0].table).lr)
-        self._comm.barrier()  # Or one rank could step before another has pulled.
-        optimizer._on_servers, optimizer._stepper.steps = True, self._restored_steps
-
-    @property
-    def rate(self) -> float:
-        return self._optimizer.lr
-
-    def step_together(self, gradients: Gradients, rate: float, contributors: list[int]) -> None:
-        own = self._own(gradients)
-        if self._comm.count(not math.isfinite(own.norm())):
-            raise NonFiniteGradientError(
-                "[step] expected finite gradients on every rank, got NaN or infinity; "
-                "no weight has changed"
+    def adopt_new(self) -> None:
+        """Declare the tables of the new parameters."""
+        new = [_stored_as(parameter) for parameter in self._new_parameters()]
+        remote = [p for p in dict.fromkeys(new) if isinstance(p, RemoteRows)]
+        remote = [rows for rows in remote if not any(rows is own for own in self._remote)]
+        dense = [p for p in new if not isinstance(p, RemoteRows)]
+        others = [each for each in self._world.replicas if isinstance(each, ServerReplica)]
+        _check_names([*remote, *(rows for replica in others for rows in replica._remote)])
+        rule = type(self.rule).__name__
+        if not self._known:
+            self._declared = self.rule._settings() | {"lr": self.rate}
+            settings = self._declared if dense else {}
+            self._served = pserver.Optimizer(
+                self._client, dense, rule, prefix=self._prefix, **settings
             )
-        self._optimizer.lr = rate
-        self._push(own / len(contributors) if self._mean else own)
+        elif dense := [p for p in dense if p not in self._served.tables]:
+            self._served.add(dense)
+        for rows in remote:
+            name, width, scale = rows.spec.name, rows.spec.width, rows.spec.init_scale
+            rows.table = self._client.sparse(name, width, rule, init_scale=scale, **self._declared)
+            rows.refresh()
+        self._remote += remote
+        self._known = list(self.parameters)
+        if self.asynchronous:  # Each rank has the weights as they were at its own last step.
+            self._weights.ignore(self._served.tables)
+        self._weights.note_alike(dense)
+        self._comm.barrier()  # Or one rank could step before another has pulled.
 
     def step_alone(self, gradients: Gradients) -> None:
+        """A step in async mode."""
         with self._lock:
-            self._push(self._own(gradients))
+            if self._has_other_parameters() and self._new_parameters():
+                raise RuntimeError(
+                    "[step] expected cluster.barrier() on every rank after parameters are added to "
+                    "an optimizer on async servers"
+                )
+            own = self._own(gradients)
+            self._push(own if self.rule.clip is None else own.clip(self.rule.clip))
 
     def catch_up(self) -> None:
-        if self.asynchronous:
-            self._served._pull_but_keep_loaded()
-            self._comm.barrier()
+        if not self.asynchronous:
+            return super().catch_up()
+        self._served._pull_but_keep_loaded()
+        for rows in self._remote:
+            rows.refresh()
+        self._comm.barrier()
 
     def close(self) -> None:
         self._client.close()
 
+    def _has_other_state(self) -> bool:
+        return False
+
+    def _step(self, gradients: Gradients, divisor: int) -> None:
+        own, clip = self._own(gradients) / divisor, self.rule.clip
+        # The norm of the sum is at most the sum of the norms.
+        bound = self._comm.gather_rows(np.array([own.norm()])).sum()
+        if not math.isfinite(bound):
+            raise NonFiniteGradientError(
+                "[step] expected finite gradients on every rank, got NaN or infinity; "
+                "no weight has changed"
+            )
+        if clip is not None and bound > clip and (norm := self._norm_of_sum(own)) > clip:
+            own *= clip / norm
+        self._push(own)
+
+    def _norm_of_sum(self, own: Gradients) -> float:
+        """No server sees all of the sum before it applies its part, so the ranks form it too."""
+        entries = dict(own._entries)
+        for rows in self._remote:
+            if rows in entries:
+                entries[rows] = entries[rows]._replace(rows=tensor(rows.ids))
+        parameters = [*self._served.tables, *self._remote]
+        return all_reduce(self._comm, parameters, from_entries(entries, scale=own._scale)).norm()
+
     def _own(self, gradients: Gradients) -> Gradients:
-        entries = {p: gradients._entries[p] for p in self._served.parameters if p in gradients}
-        entries |= {rows: rows.collect(gradients) for rows in self._remote if rows in gradients}
-        own = from_entries(entries, gradients._graphs, gradients._scale)
-        return own if self._optimizer.clip is None else own.clip(self._optimizer.clip)
+        entries: dict[Parameter, Entry] = {}
+        for parameter in map(_stored_as, self.rule.parameters):
+            if not parameter.requires_grad:
+                continue
+            if isinstance(parameter, RemoteRows):
+                if entry := parameter.collect(gradients):
+                    entries[parameter] = entry
+            elif parameter in gradients._entries:
+                entries[parameter] = gradients._entries[parameter]
+        return from_entries(entries, gradients._graphs, gradients._scale)
 
     def _push(self, gradients: Gradients) -> None:
-        if _declaration(self._optimizer) != self._declared:
-            warnings.warn(
-                "[step] the servers follow only lr, clip and freezing, and not this change to the "
-                "optimizer's parameters, groups or weight_decay; use via='mpi' for that",
-                RuntimeWarning,
-                stacklevel=1,
-            )
-        if self._served.parameters:
-            self._served.lr = self._optimizer.lr
-        for rows in self._remote:
-            rows.table.lr = self._optimizer.lr
-        steps, before = self._optimizer.steps, self._client.step
+        for group in self.rule.groups:
+            for table in self._tables_of(group):
+                table.lr, table.weight_decay = group.lr, group.weight_decay
+        if self._comm.rank == 0:
+            self._record.write(self.rule)
         try:
             self._served.step(gradients)
         finally:  # A step that raises may still have been taken.
-            self._optimizer._stepper.steps = steps + self._client.step - before
+            self.rule._stepper.steps = self._served.steps
+        for rows in self._remote:
+            rows.refresh()
+
+    def _tables_of(
+        self, group: optim.ParameterGroup
+    ) -> list[pserver.DenseTable | pserver.SparseTable]:
+        found = (
+            stored.table if isinstance(stored, RemoteRows) else self._served.tables.get(stored)
+            for stored in map(_stored_as, group.parameters)
+        )
+        return [table for table in found if table is not None]  # Quantized weights have none.
+
+    def _resume(self) -> None:
+        """Take the settings that the optimizer had at the servers' checkpoint."""
+        self._record.read(self.rule)
+        for group in self.rule.groups:
+            if (scale := group._settings.lr_scale) and (tables := self._tables_of(group)):
+                self.rate = tables[0].lr / scale
+                break
+        self._copy_settings(0)
 
 
-def _declaration(optimizer: optim.Optimizer) -> list[object]:
-    """What the servers are told once, and then keep."""
-    each = [(id(p), g.lr_scale, g.weight_decay) for p, g in optimizer._group_of.items()]
-    return [optimizer.weight_decay, *each]
+class _SettingsRecord:
+    """Keeps clipping, decays and the groups' rates in a table, so that a checkpoint has them.
+
+    Row 0 is the optimizer's, and each group has one after that. A row is two float64 numbers, NaN
+    for None, in eight pieces of 16 bits, which float32 holds exactly.
+    """
+
+    def __init__(self, client: pserver.Client, name: str) -> None:
+        self._table = client.sparse(name, 8, init_scale=0)
+        self._written: list[tuple[float | None, float | None]] = []
+
+    def write(self, optimizer: optim.Optimizer) -> None:
+        rows: list[tuple[float | None, float | None]] = [(optimizer.weight_decay, optimizer.clip)]
+        rows += [(g.lr_scale, g.weight_decay) for g in dict.fromkeys(optimizer._group_of.values())]
+        if rows != self._written:
+            self._table.assign(np.arange(len(rows)), np.array(rows, "<f8").view("<u2"))
+            self._written = rows
+
+    def read(self, optimizer: optim.Optimizer) -> None:
+        stored: Array = self._table.pull(self._table.ids()).astype("<u2").view("<f8")
+        rows = [[None if math.isnan(x) else x for x in row] for row in stored.tolist()]
+        if rows:
+            optimizer.weight_decay, optimizer.clip = rows[0][0] or 0.0, rows[0][1]
+        groups = dict.fromkeys(optimizer._group_of.values())
+        for group, (scale, decay) in zip(groups, rows[1:], strict=False):
+            group.lr_scale, group.weight_decay = scale or 0.0, decay
 
 
-def _check(optimizer: optim.Optimizer, remote: list[RemoteRows]) -> None:
+def _stored_as(parameter: Any) -> Parameter:
+    return parameter.owner if isinstance(parameter, WholeTable) else parameter
+
+
+def _check(optimizer: optim.Optimizer) -> None:
     if type(optimizer) not in _RULES:
         raise TypeError(
             f"[distribute] expected one of {', '.join(rule.__name__ for rule in _RULES)} "
             f"for via='pserver', got {type(optimizer).__name__}"
         )
-    if any(
-        (g.lr, g.weight_decay) != (optimizer.lr, optimizer.weight_decay) for g in optimizer.groups
-    ):
-        raise ValueError("[distribute] expected via='mpi' for an optimizer with parameter groups")
     if optimizer.steps:
         raise ValueError(
             f"[distribute] expected a new optimizer for via='pserver', got one at step "
             f"{optimizer.steps}; servers resume from `plait run --server-checkpoints FOLDER`"
         )
+
+
+def _check_names(remote: list[RemoteRows]) -> None:
     names = [rows.spec.name for rows in remote]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise ValueError(f"[distribute] expected one Embedding named {repeated[0]!r}, got several")

@@ -4,6 +4,9 @@ Before any collective operation, the ranks all-gather a request that says which 
 wants. If any rank wants an optimizer step, all ranks take that step, the others with an empty
 gradient, and then they exchange requests again. So a rank with extra batches never hangs.
 
+A request also shows whether the ranks still agree: on the place of the call, on the batches, and on
+the weights. They exchange more only if it suggests that they do not.
+
 An error in a collective operation is raised on every rank, and the job can go on. That is not
 possible in the middle of a step or a transfer. There the rank gives up: it makes no more MPI calls,
 and the launcher tells the others, who raise in place of waiting for it.
@@ -18,17 +21,30 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from plait._base import Array
-from plait.cluster._training.communicator import Communicator, OtherRankError, summary
+from plait.cluster._training.batches import Batches
+from plait.cluster._training.communicator import (
+    Communicator,
+    DisagreementError,
+    OtherRankError,
+    summary,
+)
+from plait.cluster._training.places import Place, current_place
+from plait.cluster._training.replicas import Replica
+from plait.cluster._training.weights import SharedWeights, Step
 from plait.engine import Gradients
 from plait.optim.internal import NonFiniteGradientError
 
 _T = TypeVar("_T")
+
+# The columns of a request. The last two say whether a rank has news of those.
+_OPERATION, _OPTIMIZER, _RATE, _PLACE, _BATCHES, _WEIGHTS, _REPLICAS = range(7)
 
 
 class Operation(enum.IntEnum):
     """The collective operations that a rank can request."""
 
     STEP = enum.auto()
+    SHARD = enum.auto()
     END_OF_SHARD = enum.auto()
     DISTRIBUTE = enum.auto()
     BARRIER = enum.auto()
@@ -48,22 +64,6 @@ class _Agreed:
     error: Exception
 
 
-class Replica(Protocol):
-    """One rank's copy of a distributed optimizer."""
-
-    @property
-    def rate(self) -> float: ...
-
-    def step_together(self, gradients: Gradients, rate: float, contributors: list[int]) -> None:
-        """`contributors` are the ranks that asked for this step, and `rate` is the first one's."""
-
-    def catch_up(self) -> None:
-        """Fetch any newer weights. It is called when no rank is in a step."""
-
-    def close(self) -> None:
-        """Called once every rank's script has ended."""
-
-
 class Launcher(Protocol):
     """A rank's link to `plait run`, which does not depend on MPI."""
 
@@ -81,25 +81,28 @@ class World:
         broken: This rank is in an operation, or has given up in one. No other can start.
     """
 
-    def __init__(self, mpi: Any, launcher: Launcher) -> None:
-        self.comm = Communicator(mpi, launcher.pause)
-        self.replicas: list[Replica] = []
-        self.training_thread: int | None = None
+    def __init__(self, mpi: Any, launcher: Launcher, secret: bytes) -> None:
+        self.comm = Communicator(mpi, launcher.pause, secret)
+        self.batches, self.weights = Batches(self.comm), SharedWeights(self.comm)
+        self.replicas: list[Replica[Any]] = []
+        self.training_thread = threading.get_ident()
         self.broken = False
         self._launcher = launcher
         self._lock = threading.RLock()
+        self._common_places: set[int] = set()  # Those from which all ranks have called at once.
+        self._left_unevenly = False  # A loop has ended while some rank was in another call.
 
-    def step(self, replica: Replica, gradients: Gradients) -> None:
-        number = self.replicas.index(replica)
-        request = np.array([Operation.STEP, number, replica.rate], float)
-        self._guard(Operation.STEP, lambda: self._step(request, gradients))
+    def step(self, replica: Replica[Any], gradients: Gradients) -> None:
+        number, rate = self.replicas.index(replica), replica.rate
+        self._guard(Operation.STEP, lambda: self._step(number, rate, gradients))
 
     def collective(self, operation: Operation, action: Callable[[], _T]) -> _T:
         """Join the other ranks' steps until all request `operation`, and then call `action`."""
-        return self._guard(operation, lambda: self._collective(operation, action))
+        place = current_place()
+        return self._guard(operation, lambda: self._collective(operation, place, action))
 
     def _guard(self, operation: Operation, exchange: Callable[[], _T | _Agreed]) -> _T:
-        """Any exception from `exchange` leaves the ranks out of step, so this one gives up."""
+        """Most exceptions from `exchange` leave the ranks out of step, so this one gives up."""
         if current_world() is not self:
             raise RuntimeError(
                 f"[cluster] expected {operation.label} to be called by rank {self.comm.rank} "
@@ -115,6 +118,9 @@ class World:
                 self.broken = True
                 result = exchange()
                 self.broken = False
+            except DisagreementError:
+                self.broken = False
+                raise
             except BaseException as error:
                 self._launcher.give_up(f"failed in {operation.label} with {summary(error)}")
                 raise
@@ -122,33 +128,37 @@ class World:
             raise result.error
         return result
 
-    def _step(self, request: Array, gradients: Gradients) -> _Agreed | None:
+    def _step(self, own: int, rate: float, gradients: Gradients) -> _Agreed | None:
         while True:
-            number, refusal = self._take_step(
-                self.comm.gather_rows(request), int(request[1]), gradients
-            )
-            if number == request[1]:
+            requests = self._exchange(Operation.STEP, own, rate, gradients=gradients)
+            number, refusal = self._take_step(requests, own, gradients)
+            if number == own:
                 return refusal
 
-    def _collective(self, operation: Operation, action: Callable[[], _T]) -> _T | _Agreed:
+    def _collective(
+        self, operation: Operation, place: Place, action: Callable[[], _T]
+    ) -> _T | _Agreed:
         while True:
-            requests = self.comm.gather_rows(np.array([operation, 0, 0], float))
-            operations = [int(requested) for requested in requests[:, 0]]
+            requests = self._exchange(operation, place=place.stack)
+            operations = set(requests[:, _OPERATION].tolist())
             if Operation.STEP in operations:
                 self._take_step(requests)
             elif Operation.END_OF_SHARD in operations:
                 # A rank that broke out of its `shard` loop never requests END_OF_SHARD. It waits
                 # in its next operation until the others have finished their loops.
-                self._catch_up()
+                self._left_unevenly |= len(operations) > 1
+                self._catch_up(requests)
                 if operation is Operation.END_OF_SHARD:
                     return action()
             else:
                 break
-        if len(set(operations)) > 1:
-            return _Agreed(RuntimeError(_disagreement(operations)))
+        self._require_same_call(requests, operation, place)
         try:
             if operation is not Operation.EXIT:
-                self._catch_up()
+                self._catch_up(requests)
+            if operation is Operation.SHARD and self.replicas:
+                self.weights.pair_the_rest(even_if_used=False)
+                self.weights.reconcile(None)
             result = action()
             self.comm.barrier()  # This is where a rank learns of an error after the last exchange.
         except Exception as error:
@@ -159,38 +169,90 @@ class World:
             return _Agreed(error)
         return result
 
-    def _catch_up(self) -> None:
+    def _exchange(
+        self,
+        operation: Operation,
+        optimizer: int = 0,
+        rate: float = 0,
+        place: int = 0,
+        gradients: Gradients | None = None,
+    ) -> Array:
+        """Every rank's request, as a row."""
+        request = [operation, optimizer, rate, place, self.batches.offer()]
+        request.append(bool(self.replicas) and self.weights.has_news(gradients))
+        request.append(any(replica.has_news() for replica in self.replicas))
+        requests = self.comm.gather_rows(np.array(request, float))
+        if len(set(requests[:, _BATCHES].tolist())) > 1:
+            self.batches.compare()
+        return requests
+
+    def _require_same_call(self, requests: Array, operation: Operation, place: Place) -> None:
+        """Calls on different lines may belong together, as in the branches of `if rank() == 0`.
+
+        They do not if a rank may still be in its loop, or if all ranks have shared one of the lines
+        before. A barrier passes no value, and scripts rightly pair any two.
+        """
+        operations, places = (set(requests[:, column].tolist()) for column in (_OPERATION, _PLACE))
+        uneven, self._left_unevenly = self._left_unevenly, False
+        if len(operations) == 1:
+            if len(places) == 1:
+                return self._common_places.add(place.stack)
+            shared = operation is not Operation.BARRIER and not places.isdisjoint(
+                self._common_places
+            )
+            if operation is Operation.EXIT or not (uneven or shared):
+                return
+        column = requests[:, _OPERATION if len(operations) > 1 else _PLACE]
+        other = int(np.flatnonzero(column != column[0])[0])
+        own = (
+            "has ended"
+            if operation is Operation.EXIT
+            else f"called {operation.label} at {place.line}"
+        )
+        calls = self.comm.gather(own)
+        raise DisagreementError(
+            f"[cluster] expected every rank to make the same call, but rank 0 {calls[0]} and rank "
+            f"{other} {calls[other]}; a loop in which the ranks have different numbers of batches "
+            "must leave such calls until after its end"
+        )
+
+    def _catch_up(self, requests: Array) -> None:
+        self._reconcile(requests)
         for replica in self.replicas:
             replica.catch_up()
+
+    def _reconcile(
+        self, requests: Array, stepping: Replica[Any] | None = None, step: Step | None = None
+    ) -> None:
+        """Spread what the scripts have changed since the last step, if they have."""
+        if not requests[:, _REPLICAS].any():
+            if requests[:, _WEIGHTS].any():
+                self.weights.reconcile(step)
+            return
+        changed = [each for each in self.replicas if each.pair_new(each is stepping)]
+        self.weights.reconcile(step)
+        for replica in changed:
+            replica.adopt_new()
+        for replica in self.replicas:
+            replica.share_loaded_state()
 
     def _take_step(
         self, requests: Array, own: int | None = None, gradients: Gradients | None = None
     ) -> tuple[int, _Agreed | None]:
-        """Step the lowest-numbered optimizer that any rank has requested. Returns its number.
-
-        `requests` has a row for each rank: its operation, its optimizer and its learning rate.
-        """
-        stepping: Array = requests[:, 0] == Operation.STEP
-        number = int(requests[stepping, 1].min())
-        ranks = np.flatnonzero(stepping & (requests[:, 1] == number)).tolist()
+        """Step the lowest-numbered optimizer that any rank has requested. Returns its number."""
+        stepping: Array = requests[:, _OPERATION] == Operation.STEP
+        number = int(requests[stepping, _OPTIMIZER].min())
+        ranks = np.flatnonzero(stepping & (requests[:, _OPTIMIZER] == number)).tolist()
         share = gradients if gradients is not None and number == own else Gradients()
+        replica = self.replicas[number]
+        step = Step(replica.parameters, share, ranks)
         try:
-            self.replicas[number].step_together(share, float(requests[ranks[0], 2]), ranks)
-        except NonFiniteGradientError as error:  # No rank has changed a weight, so all can go on.
-            return number, _Agreed(error)
+            self._reconcile(requests, replica, step)
+            replica.step_together(share, float(requests[ranks[0], _RATE]), ranks)
+        except (NonFiniteGradientError, DisagreementError) as error:
+            return number, _Agreed(error)  # No rank has taken the step, so all can go on.
+        self.weights.note_step(step)
         return number, None
-
-
-def _disagreement(operations: list[int]) -> str:
-    other = next(rank for rank, operation in enumerate(operations) if operation != operations[0])
-    first, second = (
-        "has ended" if operation is Operation.EXIT else f"called {operation.label}"
-        for operation in (Operation(operations[0]), Operation(operations[other]))
-    )
-    return (
-        f"[cluster] expected every rank to make the same call, "
-        f"but rank 0 {first} and rank {other} {second}"
-    )
 
 
 # MPI gives a process one world. `plait run` joins it before the script begins.
