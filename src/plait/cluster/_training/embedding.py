@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn, Self
 
 import numpy as np
@@ -13,6 +13,7 @@ from plait.cluster._training.servers import has_servers
 from plait.cluster._training.weights import Transient
 from plait.engine import Gradients, Graph, Parameter, Tensor, tensor
 from plait.engine.internal import Entry, TensorLike, graph_for
+from plait.nn.internal import KeptElsewhere
 from plait.ops import custom_op
 from plait.pserver.internal import SparseStorage, Spec, check_name
 
@@ -45,12 +46,13 @@ class Embedding(nn.Embedding):
         self.weight = Parameter(_initial_rows(count, spec))
 
 
-class RemoteRows(pserver.Rows):
+class RemoteRows(pserver.Rows, KeptElsewhere):
     """A placeholder for a remote table among a model's parameters. It has no rows itself."""
 
     count: int
     spec: Spec
     _whole: Callable[[], "WholeTable | None"]  # A weak reference.
+    _stored_suffixes = ("",)
 
     def __new__(cls, count: int, spec: Spec) -> Self:
         rows = Parameter.__new__(cls, np.zeros((0, spec.width)))
@@ -66,12 +68,6 @@ class RemoteRows(pserver.Rows):
         return self.table.pull(ids)
 
     def whole(self) -> "WholeTable":
-        if self.count * self.spec.width > _MOST_ELEMENTS:
-            raise ValueError(
-                f"[Embedding] the table {self.spec.name!r} is too large to copy from the "
-                "servers; `plait run --server-checkpoints FOLDER` saves it, and "
-                "`plait pserver export FOLDER FILE` writes it out"
-            )
         if (whole := self._whole()) is None:
             whole = WholeTable(self._all_rows())
             whole.owner, whole.ids = self, np.arange(self.count)
@@ -85,7 +81,19 @@ class RemoteRows(pserver.Rows):
                 raise TypeError(_ONLY_BY_TRAINING)
             commit([(_core.assign, [whole], [self._all_rows()]), (_core.take_activity, [whole])])
 
+    def _stored_arrays(self) -> dict[str, Array]:
+        return {"": self._all_rows()}
+
+    def _prepare_load(self, arrays: Mapping[str, Array]) -> NoReturn:
+        raise TypeError(_ONLY_BY_TRAINING)
+
     def _all_rows(self) -> Array:
+        if self.count * self.spec.width > _MOST_ELEMENTS:
+            raise ValueError(
+                f"[Embedding] the table {self.spec.name!r} is too large to copy from the "
+                "servers; `plait run --server-checkpoints FOLDER` saves it, and "
+                "`plait pserver export FOLDER FILE` writes it out"
+            )
         if not hasattr(self, "table"):
             return _initial_rows(self.count, self.spec)
         pieces = np.array_split(np.arange(self.count), 1 + self.count * self.spec.width // 2**24)
@@ -182,7 +190,7 @@ class _Lookups:
 
 
 class _RemoteEmbedding(Embedding):
-    """`parameters()` finds the placeholder under the name `weight`. Saving reads the property."""
+    """`parameters()` finds the placeholder under the name `weight`."""
 
     def __init__(self, count: int, width: int, *, name: str) -> None:
         vars(self)["weight"] = self._rows = RemoteRows(*_checked(count, width, name))
@@ -216,9 +224,6 @@ class _RemoteEmbedding(Embedding):
     @weight.setter
     def weight(self, values: object) -> NoReturn:
         raise TypeError(_ONLY_BY_TRAINING)
-
-    def _frozen_attributes(self) -> list[str]:
-        return ["weight"]
 
 
 def _initial_rows(count: int, spec: Spec) -> Array:
