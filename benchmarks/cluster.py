@@ -78,6 +78,48 @@ def tagger_rank(treebank: str, rounds: str) -> dict[str, list[float]]:
     return {name: values[1:] for name, values in rates.items()}
 
 
+def checks_rank(treebank: str, steps: str) -> Figures:
+    """The seconds of a step of the tagger, and of all that the ranks do in it to stay alike."""
+    import plait
+    from plait import cluster
+    from plait.cluster._training import batches, weights, world
+    from plait.cluster._training.communicator import Communicator
+
+    # The ranks exchanged a request before there were any checks, and it is mostly a wait.
+    spent, depth = {"checks": 0.0, "request": 0.0}, []
+
+    def time_calls(owner: object, name: str, account: str = "checks") -> None:
+        function = getattr(owner, name)
+
+        def timed(*arguments, **options):
+            counts = depth == (["_exchange"] if account == "request" else [])
+            depth.append(name)
+            start = time.perf_counter()
+            try:
+                return function(*arguments, **options)
+            finally:
+                spent[account] += counts * (time.perf_counter() - start)
+                depth.pop()
+
+        setattr(owner, name, timed)
+
+    examples, new = tagger_on(treebank)
+    (model, optimizer), random = new(), Random(0)
+    plait.distribute(optimizer)
+    time_calls(Communicator, "gather_rows", "request")
+    time_calls(weights.SharedWeights, "note_step")
+    for name in ("_exchange", "_reconcile"):
+        time_calls(world.World, name)
+    time_calls(batches, "digest_of")
+    work = [random.sample(examples, BATCH) for _ in range(int(steps) * cluster.size())]
+    start = time.perf_counter()
+    for batch in cluster.shard(work):
+        with plait.Graph():
+            optimizer.step(plait.grad(model.loss(batch, Random(0))))
+    seconds = {"step": time.perf_counter() - start, "checks": spent["checks"] - spent["request"]}
+    return {name: total / int(steps) for name, total in seconds.items()}
+
+
 def step_cost(step: Callable[[np.ndarray], object], steps: int) -> Figures:
     """The median seconds of a step, and the bytes that this host sends for one."""
     sent = Path("/sys/class/net/eth0/statistics/tx_bytes")
@@ -262,10 +304,18 @@ def main() -> None:
     parser.add_argument("--peers", type=os.path.abspath, help="a Python with PyTorch, in the clone")
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--no-link", action="store_true", help="only two ranks against one")
+    parser.add_argument("--checks", action="store_true", help="only the checks between ranks")
     options = parser.parse_args()
 
-    task = ["rank", sys.executable, "tagger_rank", options.treebank, str(options.rounds)]
-    rates = result_of(subprocess.run([*RUN, "-n2", HERE, *task], capture_output=True, text=True))
+    def on_two_ranks(function: str, count: int):
+        task = ["rank", sys.executable, function, options.treebank, str(count)]
+        return result_of(subprocess.run([*RUN, "-n2", HERE, *task], capture_output=True, text=True))
+
+    step, checks = on_two_ranks("checks_rank", 100).values()
+    print(f"The checks take {checks * 1e3:.2f} ms of {step * 1e3:.0f}: {checks / step:.2%}.\n")
+    if options.checks:
+        return
+    rates = on_two_ranks("tagger_rank", options.rounds)
     report_tagger(rates)
     if not options.no_link:
         link, speedup = measure_link(options.peers, options.treebank)

@@ -135,6 +135,8 @@ def test_a_rank_that_finds_itself_in_too_small_a_world_does_not_train():
         (["-n", 2, "absent\x1b.py"], r"there is no file absent\x1b.py"),
         (["-n", 2, "--env", "PLAIT_UNSET", FAIL], "expected --env NAME=VALUE"),
         (["-n", 2, "--server-mode", "async", FAIL], "expected --servers N"),
+        (["-n", 2, "--servers", 1, "--server-replicas", 2, FAIL], "expected --servers 2 or more"),
+        (["-n", 2, "--servers", 1, "--server-checkpoint-every", 2, FAIL], "--server-checkpoints F"),
         (["--cluster", "absent.toml", FAIL], "absent.toml"),
         (["--cluster", "hosts", "-n", 4, FAIL], "expected up to 3 ranks"),
     ],

@@ -30,13 +30,18 @@ def run(
         int, typer.Option(min=0, help="How often to start a failed job again.")
     ] = 0,
     servers: Annotated[int, typer.Option(min=0, max=256, help="Parameter servers to start.")] = 0,
+    server_replicas: Annotated[
+        int, typer.Option(min=1, help="How many servers keep each row. With 2, any one may die.")
+    ] = 1,
     server_mode: Annotated[
         _Mode, typer.Option(help="With async, ranks do not wait for each other's steps.")
     ] = _Mode.SYNC,
     server_checkpoints: Annotated[
         Path | None, typer.Option(help="A shared folder where servers save, and restore from.")
     ] = None,
-    server_checkpoint_every: Annotated[int, typer.Option(min=1, help="In steps.")] = 1000,
+    server_checkpoint_every: Annotated[
+        int | None, typer.Option(min=1, help="In steps; 1,000 by default.")
+    ] = None,
 ) -> None:
     """Run a script as a job: on this machine, on a cluster, or in a Slurm allocation."""
     from plait.cluster.internal import Job, Launch, find_program, place, read_cluster
@@ -44,6 +49,13 @@ def run(
     try:
         if not servers and (server_checkpoints or server_mode is not _Mode.SYNC):
             raise ValueError("expected --servers N with the other --server options")
+        if server_replicas > max(servers, 1):
+            raise ValueError(
+                f"expected --servers {server_replicas} or more for --server-replicas "
+                f"{server_replicas}, got {servers}"
+            )
+        if server_checkpoint_every and not server_checkpoints:
+            raise ValueError("expected --server-checkpoints FOLDER with --server-checkpoint-every")
         hosts = None if cluster is None else read_cluster(cluster)
         variables = dict(map(_variable, env or []))
         shared = hosts.shared if hosts else None
@@ -54,9 +66,9 @@ def run(
             "mode": server_mode.value,
             "checkpoint_dir": server_checkpoints
             and os.path.join(program.folder, server_checkpoints),
-            "checkpoint_every": server_checkpoint_every,
+            "checkpoint_every": server_checkpoint_every or 1000,
         }
-        job = Job(program, place(ranks, hosts), servers, settings)
+        job = Job(program, place(ranks, hosts), servers, settings, server_replicas)
         _allow_connections(job.placement.size)
         signals = _catch_signals()
         for restart in range(restarts + 1):

@@ -121,13 +121,13 @@ class Weights:
 
     def weights_outside_the_optimizer_start_from_those_of_rank_zero(via="mpi"):
         plait.seed(RANK)
-        own = nn.Linear(4, 4) if RANK == 0 else None  # It must not be taken for another.
-        frozen, small = nn.Linear(4, 4).freeze(), plait.quantize(nn.Linear(4, 4))
-        table = nn.Embedding.from_vectors([[1.0] * 4, None], freeze=True)
-        head, expected = nn.Linear(4, 1), cluster.broadcast(frozen.weight.numpy())
+        own = nn.Linear(8, 8) if RANK == 0 else None  # It must not be taken for another.
+        frozen, small = nn.Linear(8, 8).freeze(), plait.quantize(nn.Linear(8, 8))
+        table = nn.Embedding.from_vectors([[1.0] * 8, None], freeze=True)
+        head, expected = nn.Linear(8, 1), cluster.broadcast(frozen.weight.numpy())
         optimizer = optim.SGD([*head.parameters(), *small.parameters()])
         plait.distribute(optimizer, via=via)
-        late = nn.Linear(4, 4)
+        late = nn.Linear(8, 8)
         for _ in cluster.shard(range(2 * SIZE)):
             descend(optimizer, lambda: head(late(small(frozen(table(1))))).sum())
         assert np.array_equal(frozen.weight, expected)

@@ -18,6 +18,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any, NamedTuple
 
 from plait.cluster._hosts.mpirun import end_mpirun, mpirun
+from plait.cluster._hosts.ssh import printable
 from plait.cluster._launching.admission import Admission
 from plait.cluster._launching.channel import TIMEOUT_SECONDS, Channel, Message
 from plait.cluster._launching.failures import Certainty, Failure, failure_at_exit, likelier_cause
@@ -25,7 +26,7 @@ from plait.cluster._launching.output import Output
 from plait.cluster._launching.placement import Arrival, Placement
 from plait.cluster._launching.program import Program
 from plait.cluster._training.outsiders import RESTART_VARIABLE
-from plait.cluster._training.servers import ADDRESSES_VARIABLE, fresh_key
+from plait.cluster._training.servers import ADDRESSES_VARIABLE, REPLICAS_VARIABLE, fresh_key
 
 _POLL_SECONDS = 0.05
 _START_SECONDS = 60  # And one more for each host, since logins may have to take turns.
@@ -49,6 +50,7 @@ class Job:
     placement: Placement
     servers: int = 0
     server_settings: dict[str, Any] = dataclasses.field(default_factory=dict)
+    server_replicas: int = 1
 
 
 class Outcome(NamedTuple):
@@ -88,6 +90,7 @@ class Launch:
         self._failure: Failure | None = None
         self._signal: int | None = None
         self._deadline = 0.0
+        self._servers_lost = 0
         self._start_seconds = _START_SECONDS + len(job.placement.hosts)
         self._mpirun_messages = collections.deque[str](maxlen=20)
         self._output: Output
@@ -208,9 +211,10 @@ class Launch:
                 member.ready = message
             case "refused":
                 self._fail(1, f"{member.host}: {message['cause']}")
-            # A rank may notice a dead server, and give up, before that server's supervisor does.
-            case "server died" if not self._code or (self._given_up and not self._signal):
-                self._fail(1, f"a parameter server on {member.host} died")
+            case "server replaced":
+                self._say(f"a parameter server on {member.host} died, and has been replaced")
+            case "server died":
+                self._lose_server(f"a parameter server on {member.host} died{message['detail']}")
             case "output":
                 stream, data = message["stream"], base64.b64decode(message["data"])
                 acknowledge = functools.partial(
@@ -235,6 +239,17 @@ class Launch:
                     self._report(found)
             case "ended":
                 member.gone = True
+
+    def _lose_server(self, cause: str) -> None:
+        self._servers_lost += 1
+        if self._servers_lost < self._job.server_replicas:
+            self._say(f"{cause}; the job goes on with the other copies")
+        # A rank may notice a dead server, and give up, before that server's supervisor does.
+        elif not self._code or (self._given_up and not self._signal):
+            self._fail(1, cause)
+
+    def _say(self, line: str) -> None:
+        self._output.say(printable(line))
 
     def _report(self, failure: Failure, seconds: float | None = None) -> None:
         """Weigh a failure against any earlier one, and allow `seconds` more for the job to end."""
@@ -276,6 +291,7 @@ class Launch:
             "program": dataclasses.asdict(job.program),
             "secret": secrets.token_hex(32),
             "key": fresh_key() if job.servers else None,
+            "replace_servers": job.server_replicas > 1,
             "hash_seed": secrets.randbelow(2**32),
             "settings": job.server_settings | {"num_gradient_servers": self._size},
         }
@@ -288,6 +304,7 @@ class Launch:
             "MASTER_ADDR": replies[0]["address"],
             "MASTER_PORT": str(replies[0]["port"]),
             RESTART_VARIABLE: str(self._restart),
+            REPLICAS_VARIABLE: str(self._job.server_replicas),
             ADDRESSES_VARIABLE: ",".join(address for r in replies for address in r["servers"]),
         }
         self._started = True

@@ -41,7 +41,7 @@ class Output:
         self._descriptors, self._on_broken_pipe = descriptors, on_broken_pipe
         shared = os.path.sameopenfile(*descriptors)  # A terminal, or `2>&1`.
         self._file_of = {number: descriptors[0] if shared else number for number in descriptors}
-        self._streams: dict[tuple[int, int], _Stream] = {}
+        self._streams: dict[tuple[bytes, int], _Stream] = {}
         self._waiting: dict[_Stream, None] = {}  # In the order of their turns.
         self._unfinished: dict[int, _Stream] = {}  # Whose line each file is in the middle of.
         self._changed = threading.Condition()
@@ -51,9 +51,16 @@ class Output:
 
     def add(self, rank: int, stream: int, data: bytes, acknowledge: Callable[[], None]) -> None:
         """Queue a piece of stream 0 (output) or 1 (errors). An empty piece ends the stream."""
+        self._queue(_Stream(self._descriptors[stream], b"[%d] " % rank, acknowledge), stream, data)
+
+    def say(self, line: str) -> None:
+        """Queue a line of the launcher's own."""
+        own = _Stream(self._descriptors[1], b"plait run: ", lambda: None)
+        self._queue(own, 1, f"{line}\n".encode())
+
+    def _queue(self, if_new: _Stream, stream: int, data: bytes) -> None:
         with self._changed:
-            new = _Stream(self._descriptors[stream], b"[%d] " % rank, acknowledge)
-            source = self._streams.setdefault((rank, stream), new)
+            source = self._streams.setdefault((if_new.label, stream), if_new)
             source.pieces.append(data)
             self._waiting[source] = None
             self._changed.notify()

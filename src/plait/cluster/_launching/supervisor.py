@@ -49,6 +49,7 @@ class Supervisor:
             ]
         }
         self._servers: list[Server] = []
+        self._replaces_servers = False
         self._child: subprocess.Popen[bytes] | None = None
         self._program: Program
         self._rank_channel: Channel | None = None
@@ -81,10 +82,22 @@ class Supervisor:
         while not self._terminated:
             has_commands = self._watch_rank(self._channel)
             for server in [server for server in self._servers if not server.running]:
-                self._servers.remove(server)
-                self._channel.send(event="server died")
+                self._replace(server)
             if has_commands:
                 yield from self._channel.receive()
+
+    def _replace(self, server: Server) -> None:
+        """A new server at the same address catches up from the others by itself."""
+        detail = ""
+        if self._replaces_servers:
+            server.kill()  # It is dead already. This keeps `stop` from reporting that at the end.
+            try:
+                server.restart()
+                return self._channel.send(event="server replaced")
+            except (OSError, ServerError) as error:
+                detail = f", and its replacement failed: {error}"
+        self._servers.remove(server)
+        self._channel.send(event="server died", detail=detail)
 
     def _watch_rank(self, launcher: Channel | None = None) -> bool:
         """Pass on what the rank does in the next moment. Returns whether `launcher` is readable."""
@@ -129,6 +142,7 @@ class Supervisor:
         self._environment[SECRET_VARIABLE] = command["secret"]
         # Or a set of strings, such as a vocabulary, would have another order on each rank.
         self._defaults["PYTHONHASHSEED"] = str(command["hash_seed"])
+        self._replaces_servers = command["replace_servers"]
         if command["key"]:
             key = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory()), "job.key")
             key.touch(0o600)

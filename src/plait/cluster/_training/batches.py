@@ -7,20 +7,36 @@ right, so its digests are compared as the ranks pass over it, and a difference i
 import collections
 import io
 import pickle
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from plait.cluster._training.communicator import Communicator, DisagreementError, summary
-from plait.cluster._training.digests import DataPickler, digest_of
+from plait.cluster._training.digests import DataPickler, Digest, digest_of
 
 _T = TypeVar("_T")
 # The line that called `shard`, how often it had done so before, and a number of items.
 _Position = tuple[str, int, int]
 
-_CHECKED_A_ROUND = 4  # Of every `size` items, so that a rank's work does not grow with the job.
-_MOST_CHECKED = 4096  # Of a list.
+_FIRST_WORK, _WORK_A_STEP = 1 << 18, 1 << 12
+_MOST_CHECKED = 1 << 14  # Of a list, since its loop may end early.
+_FIRST_WATCHED = 4
 _MOST_REMEMBERED = 1 << 18
 _END = -1
+
+
+class _Tally:
+    """A running digest. It passes over some large items, so that each step adds little work."""
+
+    def __init__(self, digest: Callable[[object], Digest], ranks: int) -> None:
+        self._digest, self._income = digest, _WORK_A_STEP / ranks
+        self._credit: float = _FIRST_WORK
+        self.value = 0
+
+    def add(self, batch: object) -> None:
+        self._credit += self._income
+        if self._credit > 0:
+            digest = self._digest(batch)
+            self.value, self._credit = hash((self.value, digest)), self._credit - digest.work
 
 
 class Batches:
@@ -31,14 +47,15 @@ class Batches:
         self._offered: list[tuple[_Position, int]] = []
         self._reported: dict[_Position, dict[int, int]] = {}  # The digests so far, by rank.
         # A loop may change its batch, say to cache features. On the other ranks it stays as it was.
-        self._originals = collections.OrderedDict[int, int]()
+        self._originals = collections.OrderedDict[Digest, Digest]()
 
     def share_of_list(self, batches: Sequence[_T], line: str) -> Iterator[_T]:
         """This rank's share of rank 0's list. All ranks call this together."""
         comm = self._comm
-        stride = max(1 + len(batches) // _MOST_CHECKED, comm.size // _CHECKED_A_ROUND)
-        sample = digest_of((len(batches), hash(tuple(map(self._digest, batches[::stride])))))
-        if len(set(self._gather_starts(True, sample, line))) == 1:
+        tally = _Tally(self._digest, comm.size)
+        for batch in batches[:: 1 + len(batches) // _MOST_CHECKED]:
+            tally.add(batch)
+        if len(set(self._gather_starts(True, hash((tally.value, len(batches))), line))) == 1:
             return self._watched(batches[comm.rank :: comm.size])
         own = {self._digest(batch): batch for batch in batches}
         order = comm.broadcast(list(own))
@@ -55,25 +72,13 @@ class Batches:
 
     def share_of_iterator(self, batches: Iterable[_T], line: str) -> Iterator[_T]:
         """Any thread may use this, since `offer` and `compare` do the talking."""
-        rank, size = self._comm.rank, self._comm.size
-        call, so_far, index = self._calls[line], 0, -1
         self._calls[line] += 1
-        for index, batch in enumerate(batches):
-            turn = index % size
-            digest = self._digest(batch) if turn < _CHECKED_A_ROUND or turn == rank else 0
-            if turn < _CHECKED_A_ROUND:
-                so_far = hash((so_far, digest))
-            if turn == 0:  # At a step, every rank has come this far and none a round further.
-                self._unsent.append(((line, call, index), so_far))
-            if turn == rank:
-                yield batch
-                self._note_change(batch, digest)
-        self._unsent.append(((line, call, _END), hash((so_far, index))))
+        return self._watched(self._tallied_share(batches, line, self._calls[line]))
 
     def offer(self) -> int:
-        """A digest of what this rank has passed over since it last offered."""
+        """A digest, which a float holds, of what this rank has passed over since the last one."""
         self._offered = [self._unsent.popleft() for _ in range(len(self._unsent))]
-        return digest_of(self._offered) if self._offered else 0
+        return digest_of(self._offered).value % 2**52 if self._offered else 0
 
     def compare(self) -> None:
         """All ranks call this if their offers differ. Some may only be ahead of others."""
@@ -103,21 +108,34 @@ class Batches:
             ) from None
         return [file.getvalue() for file in files]
 
-    def _watched(self, share: Iterable[_T]) -> Iterator[_T]:
-        for batch in share:
-            digest = self._digest(batch)
-            yield batch
-            self._note_change(batch, digest)
+    def _tallied_share(self, batches: Iterable[_T], line: str, call: int) -> Iterator[_T]:
+        rank, size = self._comm.rank, self._comm.size
+        tally, index = _Tally(self._digest, size), -1
+        for index, batch in enumerate(batches):
+            tally.add(batch)
+            if index % size == 0:  # At a step, every rank has come this far, and none a round more.
+                self._unsent.append(((line, call, index), tally.value))
+            if index % size == rank:
+                yield batch
+        self._unsent.append(((line, call, _END), hash((tally.value, index))))
 
-    def _digest(self, batch: object) -> int:
+    def _watched(self, share: Iterable[_T]) -> Iterator[_T]:
+        """Note how the loop changes its batches, unless it has left the first few as they were."""
+        changes = False
+        for index, batch in enumerate(share):
+            if index >= _FIRST_WATCHED and not changes:
+                yield batch
+                continue
+            before = digest_of(batch)
+            yield batch
+            if (after := digest_of(batch)) != before:
+                self._originals[after], changes = self._originals.get(before, before), True
+                if len(self._originals) > _MOST_REMEMBERED:
+                    self._originals.popitem(last=False)
+
+    def _digest(self, batch: object) -> Digest:
         digest = digest_of(batch)
         return self._originals.get(digest, digest)
-
-    def _note_change(self, batch: object, original: int) -> None:
-        if (digest := digest_of(batch)) != original:
-            self._originals[digest] = original
-            if len(self._originals) > _MOST_REMEMBERED:
-                self._originals.popitem(last=False)
 
 
 def _require_same(digests: dict[int, int], line: str) -> None:

@@ -9,7 +9,7 @@ import numbers
 import pickle
 import types
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,13 @@ from plait import _core
 _MOST_BYTES = 1 << 18
 _MOST_OBJECTS = 4096
 _MOST_PARTS = 32
+# The work of a digest is counted in bytes of a pickle.
+_LEAST_WORK, _WORK_OF_SAMPLES = 1 << 6, 1 << 15
+
+
+class Digest(NamedTuple):
+    value: int
+    work: int
 
 
 class DataPickler(pickle.Pickler):
@@ -36,16 +43,16 @@ class _SmallFile(io.BytesIO):
         return super().write(data)
 
 
-def digest_of(value: object) -> int:
-    """Of its pickle, or of samples of it if it is large or does not pickle. A float holds it."""
+def digest_of(value: object) -> Digest:
+    """Of its pickle, or of samples of it if it is large or does not pickle."""
     pickler = DataPickler(file := _SmallFile(), protocol=5)
     pickler.fast = True  # With no memo, it does not matter which equal objects are one object.
     try:
         pickler.dump(value)
-        data = file.getvalue()
+        data, work = file.getvalue(), max(file.tell(), _LEAST_WORK)
     except Exception:
-        data = ascii(_samples(value, _MOST_OBJECTS)).encode()
-    return int.from_bytes(hashlib.sha256(data).digest()[:8]) % 2**52
+        data, work = ascii(_samples(value, _MOST_OBJECTS)).encode(), _WORK_OF_SAMPLES
+    return Digest(int.from_bytes(hashlib.sha256(data).digest()[:8]), min(work, _WORK_OF_SAMPLES))
 
 
 def _samples(value: Any, budget: int) -> object:

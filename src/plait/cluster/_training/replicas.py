@@ -1,5 +1,6 @@
 """Data parallelism by all-reduce: every rank holds all the weights, and takes every step."""
 
+import gc
 import itertools
 import pickle
 import zlib
@@ -36,6 +37,7 @@ class Replica(Generic[_Rule]):
         self._known: list[_core.Handle] = []  # The parameters that the ranks have agreed on.
         self._leader: int | None = None  # The rank whose settings the others have had to take.
         self._progress: tuple[object, ...] = ()  # The rule's, after the last step.
+        gc.collect()  # Or one rank could still count weights that the others have freed.
         weights.pair(self.parameters)
         weights.pair_the_rest(even_if_used=True)
         weights.reconcile(None)

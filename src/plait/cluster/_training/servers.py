@@ -13,6 +13,7 @@ from plait.cluster._training.world import current_world
 from plait.pserver.internal import hosts_of
 
 ADDRESSES_VARIABLE, KEY_VARIABLE = "PLAIT_SERVERS", "PLAIT_SERVER_KEY"
+REPLICAS_VARIABLE = "PLAIT_SERVER_REPLICAS"
 
 
 def fresh_key() -> str:
@@ -49,4 +50,5 @@ def connect() -> pserver.Client:
         )
     # The timeout only has to outlast a large checkpoint: the launcher notices a dead server itself.
     addresses, key = os.environ[ADDRESSES_VARIABLE], os.environ[KEY_VARIABLE]
-    return pserver.connect(addresses, rank(), key=key, timeout=3600)
+    replicas = int(os.environ[REPLICAS_VARIABLE])
+    return pserver.connect(addresses, rank(), key=key, timeout=3600, replicas=replicas)
