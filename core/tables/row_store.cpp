@@ -28,7 +28,7 @@ size_t RowStore::bytes() const {
   return entries_.size() * (record_size_ * sizeof(float) + sizeof(Entry)) + index_.bytes();
 }
 
-size_t RowStore::end() const {
+size_t RowStore::peak() const {
   std::lock_guard lock(mutex_);
   return entries_.size();
 }
@@ -85,25 +85,29 @@ void RowStore::erase(std::span<const int64_t> ids) {
   }
 }
 
-size_t RowStore::scan(size_t first, std::span<int64_t> ids) const {
+void RowStore::contains(std::span<const int64_t> ids, std::span<bool> found) const {
+  expect_size(ids.size(), found.size());
   std::lock_guard lock(mutex_);
-  size_t found = 0;
-  for (size_t number = first; number < entries_.size() && number - first < ids.size(); ++number) {
-    if (entries_[number].older != erased) ids[found++] = entries_[number].id;
-  }
-  return found;
+  std::ranges::transform(index_.find_all(ids), found.begin(), [](uint32_t n) { return n != none; });
 }
 
-void RowStore::dump(std::optional<int64_t> previous, std::span<int64_t> ids,
-                    std::span<float> records) const {
+void RowStore::list(std::span<int64_t> ids) const {
+  std::lock_guard lock(mutex_);
+  if (ids.size() > count_) fail(Fault::index, "expected ", ids.size(), " records, got ", count_);
+  uint32_t number = oldest_;
+  for (int64_t& id : ids) {
+    id = entries_[number].id;
+    number = entries_[number].newer;
+  }
+}
+
+void RowStore::dump(std::span<const int64_t> ids, std::span<float> records) const {
   expect_size(ids.size() * record_size_, records.size());
   std::lock_guard lock(mutex_);
-  uint32_t number = previous ? index_.find(*previous) : oldest_;
-  if (previous && number != none) number = entries_[number].newer;
-  for (size_t i = 0; i < ids.size(); ++i, number = entries_[number].newer) {
-    if (number == none) fail(Fault::index, "expected ", ids.size(), " more records, got ", i);
-    ids[i] = entries_[number].id;
-    std::copy_n(record(number), record_size_, &records[i * record_size_]);
+  const std::vector<uint32_t> numbers = index_.find_all(ids);
+  for (size_t i = 0; i < ids.size(); ++i) {
+    if (numbers[i] == none) fail(Fault::index, "expected the id of a record, got ", ids[i]);
+    std::copy_n(record(numbers[i]), record_size_, &records[i * record_size_]);
   }
 }
 
@@ -126,7 +130,16 @@ void RowStore::make_room(size_t count) {
   const size_t total = count_ + count;
   index_.reserve(total);
   if (total > entries_.size()) entries_.reserve_more(total - entries_.size());
-  while (chunks_.size() * chunk_rows() < total) chunks_.emplace_back(chunk_rows() * record_size_);
+  if (capacity_ < std::min(total, chunk_rows())) {
+    const size_t rows = std::min(std::bit_ceil(total), chunk_rows());
+    Buffer<float> larger(rows * record_size_);
+    chunks_.resize(1);
+    std::copy_n(chunks_[0].data(), entries_.size() * record_size_, larger.data());
+    chunks_[0] = std::move(larger), capacity_ = rows;
+  }
+  for (; capacity_ < total; capacity_ += chunk_rows()) {
+    chunks_.emplace_back(chunk_rows() * record_size_);
+  }
 }
 
 std::vector<uint32_t> RowStore::find_or_make(std::span<const int64_t> ids) {

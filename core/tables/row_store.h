@@ -8,8 +8,9 @@
 namespace plait::tables {
 
 // A shard's part of a sparse table. It stores a record for each id: the row's weights, and then
-// its rule's state. Records lie in chunks, so that growing never copies them. A record keeps its
-// number until it is erased, and then the next new row takes it. Any thread may call any method.
+// its rule's state. Records lie in chunks, so that growing copies at most the first, which starts
+// small. A record keeps its number until it is erased, and then the next new row takes it. Any
+// thread may call any method.
 class RowStore {
  public:
   // A new row is uniform in ±`scale`. It depends only on `seed` and its id, so it is the same
@@ -20,8 +21,8 @@ class RowStore {
 
   size_t size() const;
   size_t bytes() const;
-  // Every record's number is below this.
-  size_t end() const;
+  // The most records that it has held at once.
+  size_t peak() const;
 
   // Takes the memory for this many new rows.
   void reserve(size_t count);
@@ -37,11 +38,11 @@ class RowStore {
   void assign(std::span<const int64_t> ids, std::span<const float> rows);
   void erase(std::span<const int64_t> ids);
 
-  // Writes the ids of the records among `ids.size()` numbers from `first`, and gives their count.
-  size_t scan(size_t first, std::span<int64_t> ids) const;
-  // Copies whole records out, the least recently written first, starting after the id `previous`.
-  void dump(std::optional<int64_t> previous, std::span<int64_t> ids,
-            std::span<float> records) const;
+  void contains(std::span<const int64_t> ids, std::span<bool> found) const;
+  // Gives the first `ids.size()` ids: with `max_rows` the least recently written, else the oldest.
+  void list(std::span<int64_t> ids) const;
+  // Copies whole records out. Each must exist.
+  void dump(std::span<const int64_t> ids, std::span<float> records) const;
   void load(std::span<const int64_t> ids, std::span<const float> records);
 
  private:
@@ -76,7 +77,7 @@ class RowStore {
   IdIndex index_;
   std::vector<Buffer<float>> chunks_;
   Paged<Entry> entries_;
-  size_t count_ = 0;
+  size_t count_ = 0, capacity_ = 0;
   uint32_t oldest_ = none, newest_ = none, first_erased_ = none;
 };
 

@@ -7,8 +7,9 @@ steps back, never past a checkpoint, and never without a `RestoredError`.
 Each trainer also has a table of its own, which it pushes to, assigns, empties and drops. Those
 edits are accepted if they return, or if `client.edits` has gone up, and are kept in a second list.
 
-It uses only public names, and with no transport it runs on the first release too, which had neither
-edits nor shared memory. It needs the main thread, for its signals.
+With replicas, one server at a time is also killed or cut off, and that may take nothing back.
+
+It uses only public names. It needs the main thread, for its signals.
 """
 
 import argparse
@@ -34,12 +35,17 @@ JOBS = {
     "one-shard-async": ("async", 2, [1]),
     "three-shards": ("sync", 2, [2, 1]),
     "three-shards-async": ("async", 2, [1, 2]),
+    "replicas": ("sync", 2, [1, 1, 1]),
+    "replicas-async": ("async", 2, [2, 1, 1]),
+    "two-replicas": ("sync", 2, [1, 1]),
+    "two-replicas-async": ("async", 2, [1, 1]),
 }
 QUICK = {"push": 40, "submit": 6, "interrupt": 30, "break_link": 8, "handler": 6, "check": 8}
 QUICK |= {"checkpoint": 1, "reconnect": 1, "drop": 3}
 TRANSPORTS = ["socket", "shared-memory"]
 EDIT_SHARE = 0.25
 SLOW = ["time_out", "stop", "kill", "restart_one", "stop", "kill"]
+SLOW_WITH_REPLICAS = ["kill_copy", "cut_copy", "kill_copy", "stop", "restart_one", "kill_all"]
 SLOW_SHARE = 0.008
 # Each shard's part of a push or an assignment is large enough to go by shared memory.
 ROWS, OWN_WIDTH, IDS = 10_000, 512, np.arange(40) * 977
@@ -72,9 +78,13 @@ def patiently(action):
                 raise
 
 
+def is_whole(shards):
+    return all(shard["copies"] == 2 and not shard["catching_up"] for shard in shards)
+
+
 class Job:
     def __init__(self, name, transport, seed, cleanup):
-        self.transport = transport
+        self.transport, self.replicated = transport, "replicas" in name
         mode, trainers, shards = JOBS[name]
         self.random, self.sync, self.ranks = random.Random(seed), mode == "sync", range(trainers)
         settings = {"mode": mode, "num_gradient_servers": trainers, "reduce": "sum"}
@@ -97,7 +107,7 @@ class Job:
 
     def push(self, around=lambda client: contextlib.nullcontext(), background=False):
         rank = self._next_rank()
-        if self.transport and self.random.random() < EDIT_SHARE:
+        if self.random.random() < EDIT_SHARE:
             return self._edit(rank, self.random.choice(["assign", "assign", "delete"]), around)
         client, accepted, (dense, sparse) = (
             self.clients[rank],
@@ -108,8 +118,7 @@ class Job:
         gradient = np.zeros((ROWS, len(self.ranks)), np.float32)
         gradient[:, rank] = value
         push = {dense: gradient, sparse: (IDS, gradient[: len(IDS)])}
-        if self.transport:
-            push[self.own[rank]] = IDS, np.full((len(IDS), OWN_WIDTH), value)
+        push[self.own[rank]] = IDS, np.full((len(IDS), OWN_WIDTH), value)
         try:
             with around(client):
                 client.submit(push).result() if background else client.exchange(push)
@@ -132,10 +141,9 @@ class Job:
         self.push(lambda client: signal_within(self._instant(), ctrl_c))
 
     def drop(self):
-        if self.transport:
-            rank = self._next_rank()
-            self._edit(rank, "drop", lambda client: signal_within(self._instant(), ctrl_c))
-            patiently(lambda: self._declare_own(rank))
+        rank = self._next_rank()
+        self._edit(rank, "drop", lambda client: signal_within(self._instant(), ctrl_c))
+        patiently(lambda: self._declare_own(rank))
 
     def break_link(self):
         def cut(link=self.random.choice(self.sockets)):  # noqa: B008
@@ -182,6 +190,20 @@ class Job:
         server = self.random.choice(self.servers)
         self._outage([server.kill, server.restart], clean=False)
 
+    def kill_all(self):
+        self._outage(
+            [s.kill for s in self.servers] + [s.restart for s in self.servers], clean=False
+        )
+
+    def kill_copy(self):
+        self._lose_copy(lambda server: server.kill(), lambda server: server.restart())
+
+    def cut_copy(self):
+        self._lose_copy(
+            lambda server: os.kill(server.pid, signal.SIGSTOP),
+            lambda server: os.kill(server.pid, signal.SIGCONT),
+        )
+
     def check(self):
         self._call_on_every_client()
         while self.sync and len({len(values) for values in self.accepted}) > 1:
@@ -194,11 +216,34 @@ class Job:
             assert client.step == len(self.accepted[rank]), (client.step, len(self.accepted[rank]))
             for weights in pulled.values():
                 assert (weights == expected).all(), (np.unique(weights, axis=0), expected)
-            if self.transport:
-                value, step = self.edits[rank][-1] if self.edits[rank] else (0, 0)
-                own = patiently(functools.partial(self.own[rank].pull, IDS))
-                assert (own == value - sum(self.accepted[rank][step:])).all(), (own, value, step)
-                assert client.edits == len(self.edits[rank])
+            value, step = self.edits[rank][-1] if self.edits[rank] else (0, 0)
+            own = patiently(functools.partial(self.own[rank].pull, IDS))
+            assert (own == value - sum(self.accepted[rank][step:])).all(), (own, value, step)
+            assert client.edits == len(self.edits[rank])
+
+    def _lose_copy(self, fail, mend):
+        """A server fails in the middle of a push, and half the time again while it catches up."""
+        server = self.random.choice(self.servers)
+        self.told.clear()
+        for _ in range(self.random.choice([1, 2])):
+            failed = []
+            while not failed:
+                handler = lambda failed=failed: failed.append(fail(server))  # noqa: E731
+                self.push(lambda client, handler=handler: signal_within(self._instant(), handler))
+            self.check()
+            mend(server)
+            deadline = time.monotonic() + self.random.uniform(0, 0.1)
+            while time.monotonic() < deadline:
+                self.push()
+        assert not self.told, "the replicas went back to a checkpoint"
+        self.wait_for_copies()
+        self.check()
+
+    def wait_for_copies(self):
+        deadline = time.monotonic() + PATIENCE
+        while self.replicated and not is_whole(shards := pserver.status(self.addresses)):
+            assert time.monotonic() < deadline, shards
+            self.push()
 
     def _next_rank(self):
         if self.sync:  # One thread plays every trainer, so none may wait for another.
@@ -232,36 +277,33 @@ class Job:
         """Another thread acts on the servers while this one pushes."""
         self.check()
         self.told.clear()
-        before = returned = [len(values) for values in self.accepted]
+        before = [len(values) for values in self.accepted]
         edits_before = [len(edits) for edits in self.edits]
         with ThreadPoolExecutor(1) as pool:
             done = pool.submit(lambda: [action() for action in actions])
             while not done.done():
                 if not self.push():
                     break
-                returned = [len(values) for values in self.accepted]
             done.result()
         self._call_on_every_client()
         reached = [len(values) for values in self.accepted]
         least = self.saved
         if clean:
             least = reached
-            if self.sync and len(reached) > 1:  # A round that some had yet to join is dropped.
-                least = [max(*before, min(returned) - 1)] * len(reached)
             self.saved = before  # Later pushes may have come after the restart.
         for rank, client in self.clients.items():
             step = client.step
             assert least[rank] <= step <= reached[rank], (least, step, reached)
             assert step == reached[rank] or rank in self.told, "steps were lost in silence"
             del self.accepted[rank][step:]
-            if self.transport:
-                kept, made = client.edits, len(self.edits[rank])
-                assert (made if clean else self.saved_edits[rank]) <= kept <= made, (kept, made)
-                assert kept == made or rank in self.told, "edits were lost in silence"
-                del self.edits[rank][kept:]
-                patiently(functools.partial(self._declare_own, rank))
+            kept, made = client.edits, len(self.edits[rank])
+            assert (made if clean else self.saved_edits[rank]) <= kept <= made, (kept, made)
+            assert kept == made or rank in self.told, "edits were lost in silence"
+            del self.edits[rank][kept:]
+            patiently(functools.partial(self._declare_own, rank))
         if clean:
             self.saved_edits = edits_before
+        self.wait_for_copies()
         self.check()
 
     def _call_on_every_client(self):
@@ -273,15 +315,15 @@ class Job:
                 self.told.add(rank)
 
     def _connect(self, rank):
-        options = {"shared_memory": self.transport == "shared-memory"} if self.transport else {}
+        options = {"shared_memory": self.transport == "shared-memory"}
+        options |= {"replicas": 2} if self.replicated else {}
         client = pserver.connect(self.addresses, rank, timeout=TIMEOUT, **options)
         self.clients[rank], width = client, len(self.ranks)
         self.tables[rank] = (
             patiently(lambda: client.dense("dense", np.zeros((ROWS, width)), lr=1)),
             patiently(lambda: client.sparse("sparse", width, lr=1, init_scale=0)),
         )
-        if self.transport:
-            patiently(lambda: self._declare_own(rank))
+        patiently(lambda: self._declare_own(rank))
 
     def _declare_own(self, rank):
         self.own[rank] = self.clients[rank].sparse(f"own {rank}", OWN_WIDTH, lr=1, init_scale=0)
@@ -302,7 +344,10 @@ class Job:
 
 def run(name, transport, operations, seed=0):
     chance = random.Random(seed)
-    slow = [SLOW[i % len(SLOW)] for i in range(max(4, round(SLOW_SHARE * operations)))]
+    kinds, share = (
+        (SLOW_WITH_REPLICAS, 3 * SLOW_SHARE) if "replicas" in name else (SLOW, SLOW_SHARE)
+    )
+    slow = [kinds[i % len(kinds)] for i in range(max(4, round(share * operations)))]
     plan = slow + chance.choices(list(QUICK), list(QUICK.values()), k=operations - len(slow))
     chance.shuffle(plan)
     with contextlib.ExitStack() as cleanup:
@@ -325,7 +370,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("job", choices=JOBS)
     parser.add_argument("operations", type=int)
-    parser.add_argument("--transport", choices=TRANSPORTS)
+    parser.add_argument("--transport", choices=TRANSPORTS, default="shared-memory")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     run(options.job, options.transport, options.operations, options.seed)

@@ -1,4 +1,4 @@
-"""Run 10,000 random operations, kill servers and trainers, and run copies of the tests at once.
+"""Run random operations, kill servers and trainers, fail over, and run the tests side by side.
 
 The random operations and the kills run on both transports. While processes are killed, each
 trainer subtracts 1 from its own column of every row, once a step. So every row must hold minus each
@@ -16,11 +16,13 @@ import tempfile
 import time
 from pathlib import Path
 
+import failovers
 import numpy as np
 import random_operations
 
 from plait import pserver
 from plait.pserver._server.checkpoint import CheckpointFolder
+from plait.pserver._server.restoring import OpenCheckpoint
 
 TRAINERS, ROWS, PATIENCE = 2, 20_000, 60
 IDS = np.arange(200) * 977
@@ -45,7 +47,8 @@ def saved_step(folder):
     """The step of the newest finished checkpoint, once its contents have proved right."""
     while (latest := folder.latest()) is not None:
         try:
-            tables, steps, _ = latest.load(0, 1)
+            with OpenCheckpoint(latest) as saved:
+                tables, steps = saved.load(0, 1), saved.steps
         except pserver.ServerError:
             time.sleep(0.1)
             if latest.finished():  # Or else it was pruned while it was being read.
@@ -53,7 +56,7 @@ def saved_step(folder):
             continue
         for weights in (tables["dense"].read(None), tables["sparse"].read(IDS)):
             assert (weights == -np.array(steps)).all(), (latest, steps, weights)
-        return latest.step
+        return saved.step
     return 0
 
 
@@ -130,7 +133,7 @@ def run_suites(copies, *options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--short", action="store_true", help="a tenth as much, roughly")
-    parser.add_argument("--only", choices=["operations", "kills", "suites"])
+    parser.add_argument("--only", choices=["operations", "kills", "replicas", "suites"])
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--trainer", nargs=3, help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -139,10 +142,18 @@ def main():
     transports = random_operations.TRANSPORTS
     if options.only in (None, "operations"):
         for job, transport in itertools.product(random_operations.JOBS, transports):
-            random_operations.run(job, transport, 125 if options.short else 1250, options.seed)
+            if "replicas" not in job:
+                random_operations.run(job, transport, 125 if options.short else 1250, options.seed)
     if options.only in (None, "kills"):
         for mode, transport in itertools.product(("sync", "async"), transports):
             kill_rounds(mode, transport, 3 if options.short else 25, random.Random(options.seed))
+    if options.only in (None, "replicas"):
+        jobs = [job for job in random_operations.JOBS if "replicas" in job]
+        for job, transport in zip(jobs, [*transports, *reversed(transports)], strict=True):
+            mode, _, shards = random_operations.JOBS[job]
+            failures, chance = 3 if options.short else 30, random.Random(options.seed)
+            random_operations.run(job, transport, 100 if options.short else 1000, options.seed)
+            failovers.run(mode, len(shards), transport, failures, chance)
     if options.only in (None, "suites"):
         for _ in range(1 if options.short else 5):
             print(f"Four copies of the suite at once: {run_suites(4):.0f} s", flush=True)

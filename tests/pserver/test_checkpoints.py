@@ -65,16 +65,6 @@ def test_format_1_still_loads_and_damage_is_named(pserver, tmp_path):
         pserver(checkpoint_dir=folder)
 
 
-def test_format_2_still_loads_with_its_rates_and_its_push_in_flight(pserver, tmp_path):
-    """Step 2 was committed on one of its two shards, and only staged on the other."""
-    folder = shutil.copytree(KEPT.with_name("pserver_checkpoint_2"), tmp_path / "kept")
-    server = pserver(checkpoint_dir=folder)
-    client = pserver.connect(server)
-    assert client.step == server.status()[0]["checkpoint_step"] == 2
-    assert client.table("slowed").lr == 0.25
-    np.testing.assert_allclose(train(client, 3, 8), train(pserver.connect(), 3, 8), atol=1e-7)
-
-
 def test_format_3_still_loads_with_its_edits(pserver, tmp_path):
     folder = shutil.copytree(KEPT.with_name("pserver_checkpoint_3"), tmp_path / "kept")
     client = pserver.connect(pserver(checkpoint_dir=folder))

@@ -53,7 +53,14 @@ def test_a_checkpoint_is_exported_with_the_push_that_a_restore_would_complete(ps
     rows, w, _ = trained(client)
     push = {w: np.ones((1500, 2)), rows: ([*IDS[:50], *range(1, 51)], np.ones((100, 3)))}
     call = client._membership.connection.call
-    call(requests_for({"stage": 2}, client._prepare(push, None).push.changes, (), 3))
+    call(
+        requests_for(
+            {"stage": 2},
+            client._prepare(push, None).push.changes,
+            (),
+            client._membership.connection.shares,
+        )
+    )
     call([Request({"op": "exchange", "commit": 2})])
     server.stop()
     export(tmp_path, tmp_path / "file", ["rows", "w"])
@@ -66,7 +73,7 @@ def test_a_checkpoint_is_exported_with_the_push_that_a_restore_would_complete(ps
     assert (restored.table("w").pull() == arrays["w"]).all()
 
 
-@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("version", [1, 3])
 def test_the_command_exports_a_checkpoint_of_each_format(tmp_path, version):
     folder, path = DATA / f"pserver_checkpoint_{version}", tmp_path / "file"
     before = sorted(folder.rglob("*"))

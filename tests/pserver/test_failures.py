@@ -43,8 +43,13 @@ def pause(server):
     os.waitid(os.P_PID, server.pid, os.WSTOPPED)
 
 
-@pytest.mark.parametrize("transport", ["socket", "shared-memory"])
-@pytest.mark.parametrize("job", ["one-shard", "three-shards"])
+@pytest.mark.parametrize(
+    ("job", "transport"),
+    [
+        *itertools.product(["one-shard", "three-shards"], ["socket", "shared-memory"]),
+        ("replicas-async", "shared-memory"),
+    ],
+)
 def test_random_operations_agree_with_a_plain_model(job, transport):
     script = Path(__file__).with_name("random_operations.py")
     subprocess.run([sys.executable, script, job, "100", "--transport", transport], check=True)

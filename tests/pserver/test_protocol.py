@@ -61,8 +61,8 @@ def test_bad_frames_are_answered(pserver):
     host, port = pserver.addresses[0].split(":")
     for data, text in [
         (b"GET / HTTP/1.1\r\nHost: here\r\n\r\n", "expected a frame of plait's protocol"),
-        (_wire.HEADER.pack(_wire.MAGIC, 99, 0, 0), "version 3, got 99"),
-        (_wire.HEADER.pack(_wire.MAGIC, 3, 2, 1 << 60), "within the limit"),
+        (_wire.HEADER.pack(_wire.MAGIC, 99, 0, 0), "version 4, got 99"),
+        (_wire.HEADER.pack(_wire.MAGIC, _wire.VERSION, 2, 1 << 60), "within the limit"),
         (frame({"op": "hello"})[:-3], "cut off"),
         (frame({"op": "exchange"}), "a request that is due"),
     ]:
@@ -88,14 +88,41 @@ def test_fuzzed_requests_leave_the_tables_alone(pserver):
     client = pserver.connect()
     w, _ = client.dense("w", np.ones(3)), client.sparse("rows", 2)
     leaves = st.sampled_from([None, -2, -1, 0, 1, 2**70, 0.5, float("nan"), "w", "rows", {}])
-    values = leaves | st.lists(st.lists(leaves, min_size=2, max_size=3), max_size=2)
+    values = leaves | st.lists(st.lists(leaves, min_size=2, max_size=5), max_size=2)
 
     @settings(derandomize=True, deadline=None, max_examples=200)
     @given(
-        st.sampled_from(["exchange", "declare", "pause", "save", "complete", "join", "scan"]),
+        st.sampled_from(
+            [
+                "exchange",
+                "declare",
+                "pause",
+                "save",
+                "complete",
+                "join",
+                "snapshot",
+                "read",
+                "install",
+            ]
+        ),
         st.dictionaries(
             st.sampled_from(
-                ["push", "stage", "spec", "cut", "rates", "edit", "first", "count", "name"]
+                [
+                    "push",
+                    "stage",
+                    "spec",
+                    "cut",
+                    "rates",
+                    "edit",
+                    "first",
+                    "count",
+                    "name",
+                    "names",
+                    "order",
+                    "lead",
+                    "store",
+                    "token",
+                ]
             ),
             values,
         ),
@@ -116,7 +143,9 @@ def test_a_retried_push_is_applied_once(pserver):
     orders = {"stage": 1, "commit": 1}
     changes = client._prepare({w: 1}, None).push.changes
     for _ in range(2):
-        client._membership.connection.call(requests_for(orders, changes, (), 1))
+        client._membership.connection.call(
+            requests_for(orders, changes, (), client._membership.connection.shares)
+        )
     assert w.pull() == -1
 
 
@@ -140,7 +169,7 @@ def test_a_trainer_that_dies_in_mid_push_has_pushed_all_or_nothing(
     ids = np.arange(50)
     push = client._prepare({w: np.ones(9999), rows: (ids, np.ones((50, 1)))}, None).push
     call = client._membership.connection.call
-    call(requests_for({"stage": 1}, push.changes, (), 3))
+    call(requests_for({"stage": 1}, push.changes, (), client._membership.connection.shares))
     call([Request({"op": "exchange", "commit": 1})] * committed)
     client.abandon()
     while any(shard["trainers"][0]["state"] != "lost" for shard in server.status()):
@@ -158,7 +187,7 @@ def test_a_client_that_does_not_read_holds_up_nobody(pserver):
     server, ones = pserver(num_gradient_servers=2, mode="async"), np.ones(1 << 22, np.float32)
     w, slow = pserver.connect(server, 0).dense("w", ones, lr=1), pserver.connect(server, 1)
     link, late = slow._membership.connection.links[0], np.empty_like(ones)
-    link.send(Request({"op": "exchange", "pull": [["w", _wire.WHOLE]]}))
+    link.send(Request({"op": "exchange", "pull": [["w", 0, 0, _wire.WHOLE]]}))
     link._channel.wait()
     assert (w.push_pull(ones) == 0).all()
     link.receive([late])

@@ -162,7 +162,7 @@ def test_weights_that_are_loaded_later_reach_the_servers(pserver, overlap):
     assert (model.w.numpy() == 4).all() and model.unused.item() == 3
 
 
-def test_a_model_of_sparse_tables_alone_trains_and_warns_when_saved(pserver, tmp_path):
+def test_a_model_of_sparse_tables_alone_trains(pserver):
     client, model = pserver.connect(), nn.Module()
     model.tables = {"users": client.sparse("users", 2, lr=1, init_scale=0)}
     optimizer = Optimizer(client, model)
@@ -170,10 +170,9 @@ def test_a_model_of_sparse_tables_alone_trains_and_warns_when_saved(pserver, tmp
         optimizer.step(plait.grad(Rows(model.tables["users"], [7])(7).sum()))
     optimizer.step(plait.Gradients())
     assert model.tables["users"].pull(7).tolist() == [-1, -1] and optimizer.steps == 2
-    with pytest.warns(RuntimeWarning, match="the model has none"):
-        optimizer.lr = 0.5
-    with pytest.warns(UserWarning, match=r"tables\.users is left out"):
-        plait.save(model, tmp_path / "model.safetensors")
+    for ignored in (lambda: setattr(optimizer, "lr", 0.5), lambda: Optimizer(client, model, lr=1)):
+        with pytest.raises(ValueError, match="the model has none"):
+            ignored()
 
 
 def test_adam_corrects_by_a_parameters_own_steps(pserver):

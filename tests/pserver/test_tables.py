@@ -111,9 +111,11 @@ def test_an_edit_that_reached_one_shard_is_completed(pserver, tmp_path, action, 
     client = pserver.connect(server)
     rows = client.sparse("rows", 1)
     rows.assign(IDS, column(IDS))
-    change = Change("rows", action, [Part(40, [IDS[:40]])] * 3)
+    change = Change(rows, action, [Part(40, [IDS[:40]])] * 3)
     call = client._membership.connection.call
-    call(requests_for({"stage": 2, "edit": True}, [change], (), 3))
+    call(
+        requests_for({"stage": 2, "edit": True}, [change], (), client._membership.connection.shares)
+    )
     call([Request({"op": "exchange", "commit": 2, "edit": True})])
     client.abandon()
     while any(shard["trainers"][0]["state"] != "lost" for shard in server.status()):

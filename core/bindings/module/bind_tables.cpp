@@ -60,9 +60,14 @@ void erase(RowStore& store, Numpy<const int64_t> ids) {
   store.erase(elements(ids));
 }
 
-size_t scan(const RowStore& store, size_t first, Numpy<int64_t> ids) {
+void contains(const RowStore& store, Numpy<const int64_t> ids, Numpy<bool> found) {
+  WithoutPython outside(are_many(ids));
+  store.contains(elements(ids), elements(found));
+}
+
+void list(const RowStore& store, Numpy<int64_t> ids) {
   WithoutPython outside(is_large(ids.size()));
-  return store.scan(first, elements(ids));
+  store.list(elements(ids));
 }
 
 size_t read(const RowStore& store, Numpy<const int64_t> ids, Numpy<float> rows) {
@@ -81,10 +86,9 @@ void assign(RowStore& store, Numpy<const int64_t> ids, Numpy<const float> rows) 
   store.assign(elements(ids), elements(rows));
 }
 
-void dump(const RowStore& store, std::optional<int64_t> previous, Numpy<int64_t> ids,
-          Numpy<float> records) {
+void dump(const RowStore& store, Numpy<const int64_t> ids, Numpy<float> records) {
   WithoutPython outside(is_large(records.size()));
-  store.dump(previous, elements(ids), elements(records));
+  store.dump(elements(ids), elements(records));
 }
 
 void load(RowStore& store, Numpy<const int64_t> ids, Numpy<const float> records) {
@@ -109,15 +113,16 @@ void bind_tables(nb::module_& module) {
            nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
       .def("__len__", &RowStore::size)
       .def_prop_ro("bytes", &RowStore::bytes)
-      .def_prop_ro("end", &RowStore::end)
+      .def_prop_ro("peak", &RowStore::peak)
       .def("reserve", &RowStore::reserve)
       .def("insert", tables::insert, exact)
       .def("erase", tables::erase, exact)
-      .def("scan", tables::scan, nb::arg(), exact)
+      .def("contains", tables::contains, exact, exact)
+      .def("list", tables::list, exact)
       .def("assign", tables::assign, exact, exact)
       .def("read", tables::read, exact, exact)
       .def("update", tables::update, nb::arg(), exact, exact)
-      .def("dump", tables::dump, nb::arg().none(), exact, exact)
+      .def("dump", tables::dump, exact, exact)
       .def("load", tables::load, exact, exact);
 }
 

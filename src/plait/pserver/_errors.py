@@ -61,6 +61,13 @@ def from_reply(reply: dict[str, Any], shard: str) -> Exception:
     return _KINDS.get(reply["error"], ServerError)(f"{reply['text']} (from {shard})")
 
 
+def dropped(table: str) -> ValueError:
+    return ValueError(
+        f"[pserver] expected a table that exists, but this {table!r} has been dropped, or was lost "
+        "in a restore; declare or open it again"
+    )
+
+
 def non_finite(table: str) -> NonFiniteGradientError:
     return NonFiniteGradientError(
         f"[push] expected finite gradients, got NaN or infinity for table {table!r}; "

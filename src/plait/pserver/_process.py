@@ -21,12 +21,15 @@ from plait.pserver._errors import ServerError
 from plait.pserver._keys import tls_context
 from plait.pserver._server.checkpoint import CheckpointFolder
 from plait.pserver._server.connection import serve
+from plait.pserver._server.replicas.keeper import keep
+from plait.pserver._server.replicas.member import Replica
+from plait.pserver._server.restoring import OpenCheckpoint
 from plait.pserver._server.shard import Shard
 from plait.pserver._settings import Settings
 
 _POLL_SECONDS = 0.02
 _MAX_READERS = 256
-_SPARE_CONNECTIONS = 128  # For `status`, and for clients that have yet to say who they are.
+_SPARE_CONNECTIONS = 128  # For `status`, other shards, and clients that have yet to join.
 _DESCRIPTORS_TO_SHARE = 4  # For a connection's socket and shared memory, while that is replaced.
 _STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT}
 
@@ -45,11 +48,13 @@ def main() -> None:
 
 def _run(settings: Settings, listeners: list[list[int]], parent: int) -> None:
     tls = None if settings.key is None else tls_context(settings.key, server=True)
+    own_tls = None if settings.key is None else tls_context(settings.key, server=False)
     folder = None if settings.checkpoint_dir is None else CheckpointFolder(settings.checkpoint_dir)
     if folder is not None:
         folder.prepare()
         if (latest := folder.latest()) is not None:
-            latest.manifests()  # If it cannot be restored, `start` should be the one to say so.
+            with OpenCheckpoint(latest):
+                pass  # If it cannot be restored, `start` should be the one to say so.
     boot = secrets.token_hex(8)
     # Readers, and shared memory, must leave a file descriptor for each trainer.
     budget = _raise_descriptor_limit() // len(listeners)
@@ -58,9 +63,11 @@ def _run(settings: Settings, listeners: list[list[int]], parent: int) -> None:
     can_share = _shared.AVAILABLE and budget >= _DESCRIPTORS_TO_SHARE * clients
     shards = [Shard(settings, f"{boot}-{i}", folder, readers) for i in range(len(listeners))]
     for shard, descriptors in zip(shards, listeners, strict=True):
+        replica = Replica(shard)
+        threading.Thread(target=keep, args=(replica, own_tls), daemon=True).start()
         for descriptor in descriptors:
             listener = socket.socket(fileno=descriptor)
-            handle = functools.partial(serve, shard=shard, tls=tls, can_share=can_share)
+            handle = functools.partial(serve, replica=replica, tls=tls, can_share=can_share)
             threading.Thread(target=_accept, args=(listener, clients, handle), daemon=True).start()
     _report("")
 

@@ -1,4 +1,4 @@
-"""What a table is, and which shard holds which part of it. Clients and servers both use this."""
+"""What a table is, and how it is divided: into as many *parts* as the job has shards."""
 
 import dataclasses
 import functools
@@ -16,6 +16,8 @@ from plait.optim.internal import update_rule
 _BLOCK = 1024
 _MAX_NAME_LENGTH = 256
 _MAX_WIDTH = 1 << 20
+# An empty table whose name begins with this counts an optimizer's steps. Users never see one.
+COUNTER = "\0steps "
 
 
 @dataclasses.dataclass
@@ -56,18 +58,28 @@ class Spec:
         """Of a dense table."""
         return math.prod(self.shape[:1])
 
-    def block(self, shard: int, shards: int) -> slice:
-        """The rows of a dense table that a shard holds."""
+    @property
+    def is_counter(self) -> bool:
+        return self.name.startswith(COUNTER)
+
+    def block(self, part: int, shards: int) -> slice:
+        """The rows of a dense table that are in one part."""
         rows_per_block = -(-_BLOCK // max(self.width, 1))
         blocks = -(-self.rows // rows_per_block)
         # Each table starts on a shard of its own, so that small ones spread out.
-        place = (shard - zlib.crc32(self.name.encode())) % shards
+        place = (part - zlib.crc32(self.name.encode())) % shards
         start, stop = (-(-blocks * edge // shards) * rows_per_block for edge in (place, place + 1))
         return slice(min(start, self.rows), min(stop, self.rows))
 
-    def cap(self, shard: int, shards: int) -> int | None:
-        """A shard's share of `max_rows`."""
-        return None if self.max_rows is None else min((self.max_rows + shard) // shards, 1 << 62)
+    def in_order(self, shards: int) -> list[int]:
+        """The parts, in the order of a dense table's rows."""
+        return sorted(
+            range(shards), key=lambda p: 0 if self.sparse else self.block(p, shards).start
+        )
+
+    def cap(self, part: int, shards: int) -> int | None:
+        """One part's share of `max_rows`."""
+        return None if self.max_rows is None else min((self.max_rows + part) // shards, 1 << 62)
 
     def check_same(self, other: "Spec") -> None:
         if self._meaning() != other._meaning():
@@ -109,5 +121,5 @@ def check_name(owner: str, name: object) -> None:
 
 
 def owners(ids: Array, shards: int) -> Array:
-    """The shard of each row of a sparse table. Hashed, since ids often share a stride."""
+    """The part of each row of a sparse table. Hashed, since ids often share a stride."""
     return ((ids.view(np.uint64) * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(32)) % shards

@@ -6,6 +6,7 @@ If it has the field `shared`, then that many bytes of payload lie in shared memo
 """
 
 import contextlib
+import functools
 import json
 import os
 import select
@@ -21,7 +22,7 @@ from plait._base import Array, describe
 from plait.pserver._errors import CutOffError, ProtocolError
 
 MAGIC = b"PLPS"
-VERSION = 3
+VERSION = 4
 HEADER = struct.Struct("<4sIIQ")
 MAX_MESSAGE_BYTES = 4 << 20
 BUFFER_BYTES = 1 << 14  # A frame up to this size is one system call each way.
@@ -33,6 +34,7 @@ Action: TypeAlias = float | str
 ASSIGN, DELETE, DROP = "assign", "delete", "drop"
 
 Message: TypeAlias = dict[str, Any]
+Reply: TypeAlias = tuple[Message, Sequence[Array]]
 _T = TypeVar("_T")
 
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
@@ -166,24 +168,44 @@ class Channel:
 
     def __init__(self, connection: socket.socket) -> None:
         self.socket, self._unread = connection, b""
+        self._send: Callable[[Any], int] = connection.send
+        self._recv: Callable[[int], bytes] = connection.recv
+        self._recv_into: Callable[[memoryview], int] = connection.recv_into
         self._poller = select.poll()
         self._poller.register(connection, select.POLLIN)
         self._pause = 1  # In frames. It doubles each time that polling finds nothing.
         self._frames_to_skip = 0
 
+    def go_on_waiting(self, check: Callable[[float], None]) -> None:
+        """When the socket times out, try again, unless `check` of the seconds so far raises."""
+
+        def patiently(transfer: Callable[[Any], _T], argument: object) -> _T:
+            start = time.monotonic()
+            while True:
+                try:
+                    return transfer(argument)
+                except TimeoutError as error:
+                    if error.errno is not None:  # The kernel has given the connection up.
+                        raise
+                check(time.monotonic() - start)
+
+        self._send = functools.partial(patiently, self.socket.send)
+        self._recv = functools.partial(patiently, self.socket.recv)
+        self._recv_into = functools.partial(patiently, self.socket.recv_into)
+
     def send(self, data: bytes | memoryview) -> None:
         """Unlike `sendall`, it times out only if the other side stops reading."""
-        while (count := self.socket.send(data[:_SEND_BYTES])) < len(data):
+        while (count := self._send(data[:_SEND_BYTES])) < len(data):
             data = memoryview(data)[count:]
 
     def wait(self) -> bool:
         """Wait until there is something to read. Gives False if the stream has ended."""
-        self._unread = self._unread or self.socket.recv(BUFFER_BYTES)
+        self._unread = self._unread or self._recv(BUFFER_BYTES)
         return bool(self._unread)
 
     def read(self, size: int) -> bytes:
         data = self._unread
-        while len(data) < size and (more := self.socket.recv(max(size, BUFFER_BYTES))):
+        while len(data) < size and (more := self._recv(max(size, BUFFER_BYTES))):
             data += more
         self._unread = data[size:]
         return data[:size]
@@ -192,7 +214,7 @@ class Channel:
         size, data = len(target), self._unread
         got = min(size, len(data))
         target[:got], self._unread = data[:got], data[got:]
-        while got < size and (count := self.socket.recv_into(target[got:])):
+        while got < size and (count := self._recv_into(target[got:])):
             got += count
         return got
 

@@ -1,7 +1,8 @@
 """What the other packages of plait use of this one. None of it is public."""
 
+from plait.pserver._keys import tls_context
 from plait.pserver._server.listeners import hosts_of
 from plait.pserver._server.storage import SparseStorage
 from plait.pserver._spec import Spec, check_name
 
-__all__ = ["SparseStorage", "Spec", "check_name", "hosts_of"]
+__all__ = ["SparseStorage", "Spec", "check_name", "hosts_of", "tls_context"]

@@ -2,12 +2,15 @@
 
 import dataclasses
 import hashlib
+import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from plait.pserver._client.links import Link, Request
-from plait.pserver._client.rounds import Push
+from plait.pserver._client.regrouping import Survey
+from plait.pserver._client.rounds import Push, Share
 from plait.pserver._errors import DisconnectedError, ServerError
+from plait.pserver._views import View
 from plait.pserver._wire import Message, payload_size
 
 
@@ -43,6 +46,8 @@ class Progress:
 
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)  # Shared by all servers.
     run: int | None = None
+    view: View | None = None  # The newest that it has heard of, if the job has replicas.
+    missing_since: float | None = None  # When it began its attempts to join.
     counts: Counts = Counts()  # As the shards last confirmed them.  # noqa: RUF009
     left: list[int] = dataclasses.field(default_factory=list)  # The ranks that have left.
     commit: Commit | None = None  # Until it is settled.
@@ -58,12 +63,16 @@ class Connection:
     """It is used again only after a call has ended cleanly, so no frame is ever half sent or read.
 
     Attributes:
+        links, shares: For each shard that takes part, its link, and what it holds.
+        in_order: Whether commits that join no round must go to the leader first.
         in_use: Set during a call, and left set if an interrupt skipped the cleaning up.
         refusal: The last error that a shard sent in a whole reply, which leaves the links usable.
     """
 
     def __init__(self, links: list[Link], progress: Progress) -> None:
-        self.links, self.progress = links, progress
+        self.all_links, self.links, self.progress = links, links, progress
+        self.shares = [Share([link.index], [link.index]) for link in links]
+        self.in_order, self._position = False, 0
         self.joined = self.in_use = self._interrupted = False
         self.refusal: Exception | None = None
 
@@ -83,6 +92,29 @@ class Connection:
         for link, request in zip(links, requests, strict=False):
             replies.append(link.receive(request.targets))
         return replies
+
+    def ask_in_order(
+        self, requests: Sequence[Request], passed_on: Sequence[str] = ()
+    ) -> list[Message]:
+        """Ask the first shard, and unless it refuses, ask the rest and tell them what it decided.
+
+        Args:
+            passed_on: The fields of its reply that go with the other requests.
+        """
+        (message, arrays, targets), *rest = requests
+        if self.in_order:
+            message, passed_on = message | {"lead": self._position}, [*passed_on, "order"]
+        (first,) = self.ask([Request(message, arrays, targets)])
+        if "error" in first:
+            return [first]
+        decided = {name: first[name] for name in passed_on if name in first}
+        replies = self.ask([Request(r.message | decided, r.arrays, r.targets) for r in rest], 1)
+        if not any("error" in reply for reply in replies):
+            self._position = first.get("position", 0)
+        return [first, *replies]
+
+    def call_in_order(self, message: Message, passed_on: Sequence[str] = ()) -> list[Message]:
+        return self.check(self.ask_in_order([Request(message)] * len(self.links), passed_on))
 
     def check(self, replies: list[Message], first: int = 0) -> list[Message]:
         for link, reply in zip(self.links[first:], replies, strict=False):
@@ -106,56 +138,74 @@ class Connection:
                 )
                 raise self.refusal
 
-    def join(self, rank: int | None, token: str, timeout: float) -> Joined:
+    def join(self, rank: int | None, token: str, timeout: float, replicas: int | None) -> Joined:
+        progress = self.progress
+        progress.missing_since = progress.missing_since or time.monotonic()
         request = {
             "op": "join",
             "rank": rank,
             "token": token,
             "timeout": timeout,
-            "servers": self._greet(),
-            "count": len(self.links),
-            "left": self.progress.left,
+            "count": len(self.all_links),
+            "left": progress.left,
         }
-        # Shard 0 goes first: it settles who has the rank, and which checkpoint to start from.
-        (first,) = self.call([Request(request | {"index": 0})])
-        restarted = self.progress.run not in (None, first["run"])
-        if restarted and self.progress.settings["checkpoint_dir"] is None:
+        survey = Survey(self.all_links, progress.view)
+        try:
+            survey.greet()
+            if survey.view is None and replicas in (None, 1):
+                request |= self._use_every_shard(survey)
+            else:
+                request |= self._use_replicas(survey, rank, replicas)
+        finally:
+            progress.view = survey.view
+        # The first shard goes first: it settles who has the rank, and which checkpoint to load.
+        requests = [Request(request | {"index": link.index}) for link in self.links]
+        (first,) = self.call(requests[:1])
+        restarted = progress.run not in (None, first["run"])
+        if restarted and progress.settings["checkpoint_dir"] is None:
             raise ServerError(
                 f"[pserver] {self.links[0].name} was restarted, and has lost its tables; "
                 "with checkpoint_dir= it would have restored them"
             )
-        request |= {"run": first["run"], "base": first["base"]}
-        others = [Request(request | {"index": index}) for index in range(1, len(self.links))]
-        replies = [first, *self.call(others, first=1)]
+        chosen = {name: first[name] for name in ("run", "base", "job")}
+        replies = [first, *self.call([Request(r.message | chosen) for r in requests[1:]], 1)]
+        progress.missing_since = None
         own = Counts(*map(max, zip(*(reply["own"] for reply in replies), strict=True)))
         return Joined(first["run"], Counts.furthest(replies), own)
 
     def interrupt(self) -> None:
         """Make the call that is under way fail. Any thread or signal handler may do this."""
         self.joined, self._interrupted = False, True
-        for link in self.links:
+        for link in self.all_links:
             link.interrupt()
 
     def close(self) -> None:
         self.joined, self._interrupted = False, True
-        for link in self.links:
+        for link in self.all_links:
             link.close()
 
-    def _greet(self) -> str:
-        """Open the links, and return a digest that stands for this set of server processes."""
-        boots: dict[str, Link] = {}
-        settings: dict[str, Any] = {}
-        for index, link in enumerate(self.links):
-            link.open()
-            (hello,) = self.call([Request({"op": "hello"})], index)
-            if boots.setdefault(hello["boot"], link) is not link:
-                raise ValueError(f"[connect] expected each shard once, got {link.address} again")
-            settings = settings or hello["settings"]
-            for name, value in settings.items():
-                if hello["settings"][name] != value:
-                    raise ValueError(
-                        f"[connect] expected the same {name} on every server, got {value} on "
-                        f"{self.links[0].name} and {hello['settings'][name]} on {link.name}"
-                    )
-        self.progress.settings = settings
-        return hashlib.blake2b(" ".join(boots).encode(), digest_size=8).hexdigest()
+    def _use_every_shard(self, survey: Survey) -> Message:
+        boots = " ".join(state["boot"] for state in survey.everyone())
+        self.progress.settings = survey.settings(survey.states)
+        if self.progress.settings["checkpoint_dir"] is not None:
+            self.call_all({"op": "prepare"})
+        digest = hashlib.blake2b(boots.encode(), digest_size=8).hexdigest()
+        return {"servers": digest, "job": survey.job}
+
+    def _use_replicas(self, survey: Survey, rank: int | None, replicas: int | None) -> Message:
+        progress, view = self.progress, survey.view
+        if view is not None and replicas not in (None, view.replicas):
+            raise ValueError(
+                f"[connect] expected replicas={view.replicas}, as the first client gave, "
+                f"got {replicas}"
+            )
+        assert progress.missing_since is not None
+        vouches = None if progress.run is None else rank
+        view = survey.regroup(replicas or 1, vouches, progress.missing_since)
+        progress.settings = settings = survey.settings(view.shards)
+        for link in self.all_links:
+            link.watch() if view.members[link.index] else link.close()
+        self.links = [self.all_links[shard] for shard in view.shards]
+        self.shares = [Share(view.parts_of(s), view.served_by(s)) for s in view.shards]
+        self.in_order = settings["num_gradient_servers"] > 1 and len(self.links) > 1
+        return {"view": view.number}

@@ -1,66 +1,22 @@
-"""Importing tables from a safetensors file, a piece at a time. `_export.py` describes the file."""
+"""Reading tables from a safetensors file, a piece at a time. `_export.py` describes the file."""
 
 import json
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from plait._base import Array, as_array
-from plait.io.internal import ArrayFile, open_arrays
-from plait.pserver._client.listing import declared
-from plait.pserver._keys import PathLike
+from plait.io.internal import ArrayFile
+from plait.pserver._client.caller import Caller
+from plait.pserver._client.snapshots import rows_per_piece
 from plait.pserver._spec import Spec, owners
-
-if TYPE_CHECKING:
-    from plait.pserver._client.client import Client
-    from plait.pserver._client.tables import DenseTable, SparseTable, Table
 
 FORMAT_VERSION = 1
 METADATA_KEY, IDS_SUFFIX, ROWS_SUFFIX = "plait_tables", ".ids", ".rows"
-_PIECE_BYTES = 4 << 20
 
 
-def rows_per_piece(client: "Client", spec: Spec) -> int:
-    size = min(_PIECE_BYTES, client._membership.settings["max_frame"] - 8)
-    return max(1, size // (4 * spec.width + 8))
-
-
-def load_table(table: "Table", path: PathLike, name: str) -> None:
-    with open_arrays(path) as file:
-        _check(file, name, table._client, table._spec)
-        _assign(file, name, table)
-
-
-def load_tables(client: "Client", path: PathLike) -> dict[str, "DenseTable | SparseTable"]:
-    with open_arrays(path) as file:
-        specs, existing = _specs(file), declared(client)
-        for spec in specs:
-            _check(file, spec.name, client, existing.get(spec.name, spec))
-        tables = {}
-        for spec in specs:
-            name, rule, settings = spec.name, spec.optimizer, spec.settings
-            if name in existing:
-                tables[name] = client.table(name)
-            elif spec.sparse:
-                tables[name] = client.sparse(
-                    name,
-                    spec.width,
-                    rule,
-                    init_scale=spec.init_scale,
-                    seed=spec.seed,
-                    max_rows=spec.max_rows,
-                    **settings,
-                )
-            else:
-                tables[name] = client.dense(name, file.read(name), rule, **settings)
-                continue
-            _assign(file, name, tables[name])
-        return tables
-
-
-def _specs(file: ArrayFile) -> list[Spec]:
+def specs_in(file: ArrayFile) -> list[Spec]:
     try:
         about = json.loads(file.metadata[METADATA_KEY])
         if (version := about["version"]) == FORMAT_VERSION:
@@ -76,35 +32,43 @@ def _specs(file: ArrayFile) -> list[Spec]:
     )
 
 
-def _check(file: ArrayFile, name: str, client: "Client", spec: Spec) -> None:
+def check_file(file: ArrayFile, name: str, client: Caller, spec: Spec) -> None:
     """Read the table through once, so that a damaged or unsuitable file changes nothing."""
-    if client.rank is None:
-        raise ValueError("[load] expected a trainer, got a client with rank=None")
+    client._check_trainer("load")
     shards = client._shards
     counts = np.zeros(shards, np.int64)
-    for ids, rows in _pieces(file, name, spec, rows_per_piece(client, spec)):
+    for ids, rows in pieces_of(file, name, client, spec):
         if not np.isfinite(rows).all():
             raise ValueError(
                 f"[load] expected finite float32 values for {name!r} in {file.path}, got NaN or "
                 f"infinity in row {ids[~np.isfinite(rows).all(axis=1)][0]}"
             )
         if spec.max_rows is not None:
-            counts += np.bincount(owners(ids, shards).astype(np.intp), minlength=shards)
+            counts += count_by_part(ids, shards)
+    check_room(spec, counts, file.path)
+
+
+def count_by_part(ids: Array, shards: int) -> Array:
+    return np.bincount(owners(ids, shards).astype(np.intp), minlength=shards)
+
+
+def check_room(spec: Spec, counts: Array, source: object) -> None:
+    """Refuse rows that a capped table would evict at once."""
+    shards = len(counts)
     for shard, count in enumerate(counts):
         if (cap := spec.cap(shard, shards)) is not None and count > cap:
             share = f" on shard {shard}, whose share is {cap:,}" if shards > 1 else ""
             raise ValueError(
                 f"[load] expected at most max_rows={spec.max_rows:,} rows for {spec.name!r}, got "
-                f"{count:,}{share} in {file.path}; first declare the table with a larger max_rows"
+                f"{count:,}{share} in {source}; first declare the table with a larger max_rows"
             )
 
 
-def _assign(file: ArrayFile, name: str, table: "Table") -> None:
-    for ids, rows in _pieces(file, name, table._spec, rows_per_piece(table._client, table._spec)):
-        table._assign_rows(ids, rows)
-
-
-def _pieces(file: ArrayFile, name: str, spec: Spec, length: int) -> Iterator[tuple[Array, Array]]:
+def pieces_of(
+    file: ArrayFile, name: str, client: Caller, spec: Spec
+) -> Iterator[tuple[Array, Array]]:
+    """Ids and their rows, few enough at a time for one request."""
+    length = rows_per_piece(client, spec)
     has_ids = spec.sparse and {name + IDS_SUFFIX, name + ROWS_SUFFIX} <= file.arrays.keys()
     rows_name = name + ROWS_SUFFIX if has_ids else name
     if rows_name not in file.arrays:

@@ -6,8 +6,11 @@ import ipaddress
 import re
 import socket
 import ssl
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from plait._base import Array, describe, real_number
 from plait.pserver import _shared, _wire
@@ -19,6 +22,8 @@ from plait.pserver._wire import Message
 _ADDRESS = re.compile(r"([^\s:/]+):([0-9]{1,5})")
 # A client waits this much longer than a shard does, since the shard can name the missing trainer.
 _GRACE = 2.0
+# With replicas, a shard that is quiet for the first time is greeted, and has the second to answer.
+_QUIET, GREETING_WAIT = 0.5, 1.5
 
 
 class Request(NamedTuple):
@@ -28,6 +33,13 @@ class Request(NamedTuple):
 
 
 class Link:
+    """A connection to one shard.
+
+    Attributes:
+        host: Its IP address, once it has been opened.
+        silent: Set if the shard has just failed to answer a greeting.
+    """
+
     def __init__(
         self,
         index: int,
@@ -40,10 +52,12 @@ class Link:
         if match is None or not 0 < int(match[2]) < 65536:
             raise ValueError(f"[connect] expected an address as host:port, got {describe(address)}")
         self.address, self.name = match[0], f"shard {index} at {match[0]}"
+        self.index, self.host, self.silent = index, "", False
         self._host, self._port = match[1], int(match[2])
         self._tls, self._timeout = tls, timeout
         self._limit: float | None = None
         self._channel: _wire.Channel | None = None
+        self._watched = False
         self._may_share = share and _shared.AVAILABLE
         self._sharing = False  # Whether this connection's arrays should go by shared memory.
         self._shared: _shared.SharedMemory | None = None
@@ -53,17 +67,34 @@ class Link:
         """Another link to the same shard."""
         link = copy.copy(self)
         link._channel = link._limit = link._shared = None
+        link._watched = False
         return link
 
     def limit_waits(self, seconds: float | None) -> None:
         """Give up this soon, or with `None` after the client's timeout."""
         self._limit = seconds
-        if self._channel is not None:
+        if self._channel is not None and not self._watched:
             self._channel.socket.settimeout(seconds or self._timeout + _GRACE)
+
+    def watch(self) -> None:
+        """From now on, tell a shard that makes it wait from one that is cut off, and leave that."""
+        assert self._channel is not None
+        self._watched = True
+        self._channel.socket.settimeout(_QUIET)
+        self._channel.go_on_waiting(self._check_on_shard)
+
+    def greet(self) -> Message:
+        """Open the link, and give the shard's state. Even a busy shard answers at once."""
+        limit, self._limit = self._limit, min(self._limit or GREETING_WAIT, GREETING_WAIT)
+        try:
+            self.open()
+            return self.ask({"op": "hello"})
+        finally:
+            self.limit_waits(limit)
 
     def open(self) -> None:
         try:
-            host = socket.gethostbyname(self._host)
+            host = self.host = socket.gethostbyname(self._host)
         except (OSError, UnicodeError) as error:
             raise ConnectionError(
                 f"[connect] cannot find the host of {self.name}: {error}"
@@ -87,7 +118,7 @@ class Link:
                 cleanup.pop_all()
         except OSError as error:
             raise self._explained(error) from None
-        self._channel = _wire.Channel(connection)
+        self._channel, self._watched = _wire.Channel(connection), False
 
     def send(self, request: Request) -> None:
         assert self._channel is not None
@@ -126,9 +157,26 @@ class Link:
 
     def ask(self, message: Message) -> Message:
         self.send(Request(message))
-        if "error" in (reply := self.receive(())):
-            raise self.error_in(reply)
-        return reply
+        return self.reply()
+
+    def reply(self) -> Message:
+        return self._checked(self.receive(()))
+
+    def ask_unless_closed(self, message: Message) -> Message | None:
+        """Gives `None` if the shard had the request, and then ended the connection in order."""
+        assert self._channel is not None
+        if self._channel.readable():
+            raise DisconnectedError(f"[pserver] {self.name} closed the connection")
+        self.send(Request(message))
+        return self.reply() if self._channel.wait() else None
+
+    def fetch(self, message: Message) -> tuple[Message, _wire.Payload]:
+        """Ask for arrays whose sizes only the reply gives."""
+        assert self._channel is not None
+        self.send(Request(message))
+        reply, size = _wire.read_message(self._channel, sys.maxsize)
+        _wire.read_arrays(self._channel, [data := np.empty(size, np.uint8)])
+        return self._checked(reply), _wire.Payload(data)
 
     def interrupt(self) -> None:
         if (channel := self._channel) is not None:
@@ -138,6 +186,27 @@ class Link:
         channel, self._channel, self._shared = self._channel, None, None
         if channel is not None:
             channel.close()
+
+    def forget(self) -> None:
+        """In the child of a fork: let go of the socket, which the parent goes on using."""
+        channel, self._channel, self._shared = self._channel, None, None
+        if channel is not None:
+            channel.socket.close()
+
+    def _checked(self, reply: Message) -> Message:
+        if "error" in reply:
+            raise self.error_in(reply)
+        return reply
+
+    def _check_on_shard(self, waited: float) -> None:
+        with contextlib.closing(self.unopened()) as probe:
+            try:
+                probe.greet()
+            except OSError as error:
+                self.silent = isinstance(error, TimeoutError)
+                raise DisconnectedError(f"[pserver] {self.name} has stopped answering") from None
+        if waited >= (self._limit or self._timeout + _GRACE):
+            raise TimeoutError
 
     def _room(self, sizes: tuple[int, int]) -> _shared.SharedMemory | None:
         """Shared memory that holds a request and its reply. Without it, they take the socket."""
@@ -158,12 +227,15 @@ class Link:
         return None
 
     def _explained(self, error: OSError) -> OSError:
+        if isinstance(error, DisconnectedError):
+            return error
         if isinstance(error, ssl.SSLCertVerificationError):
             return PermissionError(f"[connect] expected the key that {self.name} has, got another")
         if getattr(error, "reason", None) == "WRONG_VERSION_NUMBER":
             return PermissionError(f"[connect] got key=, but {self.name} was started without one")
         if isinstance(error, TimeoutError) and error.errno is None:
-            return TimeoutError(f"[pserver] {self.name} did not answer within {self._timeout:g} s")
+            seconds = self._limit or self._timeout
+            return TimeoutError(f"[pserver] {self.name} did not answer within {seconds:g} s")
         reason = error.strerror or "it closed the connection"
         return DisconnectedError(f"[pserver] cannot reach {self.name}: {reason}")
 
@@ -186,7 +258,7 @@ def make_links(
 def status(
     addresses: str | Iterable[str], *, key: PathLike | None = None, timeout: float = 10.0
 ) -> list[dict[str, Any]]:
-    """For each shard: its comment, tables, trainers, times and memory. It takes no rank."""
+    """For each shard: its comment, tables, copies, trainers, times and memory. It takes no rank."""
     reports = []
     for link in make_links(addresses, key, timeout):
         with contextlib.closing(link):

@@ -2,7 +2,8 @@
 
 Joining ends the rank's earlier session on every shard, so the step that they then report settles
 whether a commit arrived. If they cannot be reached when `step` is read, the push is *promised*: it
-counts, and it is sent again, if need be, before anything else. All this holds for edits too.
+counts, and it is sent again, if need be, before anything else. A client that ends before it could
+keep its promise raises. All this holds for edits too.
 
 A signal handler may raise between any two instructions, or may itself use the client. Neither needs
 a case of its own: the next call finds the connection still in use, and so makes a new one.
@@ -11,6 +12,7 @@ a case of its own: the next call finds the connection still in use, and so makes
 import contextlib
 import dataclasses
 import functools
+import operator
 import secrets
 import threading
 import time
@@ -19,7 +21,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from plait.pserver._client.connection import Commit, Connection, Counts, Progress
 from plait.pserver._client.links import Link
-from plait.pserver._client.rounds import Pull, Push, requests_for
+from plait.pserver._client.rounds import Handle, Pull, Push, listed, requests_for
 from plait.pserver._errors import DisconnectedError, RestoredError, ServerError
 from plait.pserver._wire import Message
 
@@ -30,6 +32,7 @@ OnJoin: TypeAlias = Callable[[Connection, dict[str, float] | None, bool], None]
 
 _LONGEST_PAUSE = 0.25
 _BRIEF_TIMEOUT = 1.0  # For joining when the caller has only read `step`, or is leaving.
+_ATTEMPTS_TO_LEAVE = 4  # With replicas, the view may be changing.
 _FAILURES = (OSError, ServerError, MemoryError, ValueError)
 
 
@@ -37,9 +40,15 @@ class Membership:
     """Hold the client's lock to call anything here but the properties and `abandon`."""
 
     def __init__(
-        self, links: list[Link], rank: int | None, timeout: float, on_join: OnJoin
+        self,
+        links: list[Link],
+        rank: int | None,
+        timeout: float,
+        replicas: int | None,
+        on_join: OnJoin,
     ) -> None:
         self.rank, self._timeout, self._on_join = rank, timeout, on_join
+        self._replicas = replicas
         self._token = secrets.token_hex(8)  # It tells this client from a rival for its rank.
         self.connection = Connection(links, Progress())
         self._promised: Push | None = None
@@ -64,14 +73,24 @@ class Membership:
         push = commit.push if commit else self._promised
         return not self._abandoned and bool(push and push.thread in (None, threading.get_ident()))
 
-    def settle(self) -> None:
+    def settle(self, promise: bool = True) -> None:
         """Make `counts` true: ask the shards about the last push, or else promise it."""
         try:
             self._attempt(lambda connection: None, _BRIEF_TIMEOUT)
         except _FAILURES:
             commit = self.connection.progress.commit
-            if commit and not commit.settled and commit.push.is_finite():
+            if promise and commit and not commit.settled and commit.push.is_finite():
                 commit.push.promised_as, self._promised = commit.number, commit.push
+
+    @property
+    def owes_a_push(self) -> bool:
+        return self._promised is not None and not self._abandoned
+
+    def deliver(self) -> None:
+        """Keep the promise, if there is one, or raise."""
+        if self.owes_a_push:
+            with contextlib.suppress(TimeoutError):  # Then `abandon` says what is lost.
+                self.persist(lambda connection: None)
 
     def persist(self, action: Callable[[Connection], _T]) -> _T:
         """Do `action`, which must be safe to repeat, joining again as often as it takes."""
@@ -109,23 +128,41 @@ class Membership:
                     push.copy_arrays()
             raise
 
-    def leave(self, rates: dict[str, float]) -> None:
+    def leave(self, rates: dict[Handle, float]) -> None:
         if self.rank is None:
             return
-        if self._promised is not None:
-            self.persist(lambda connection: None)
+        self.deliver()
         # The first request finds a broken link, so that the second is sent on a sound one.
-        messages: list[Message] = [{"op": "exchange"}, {"op": "leave", "rates": rates}]
+        messages: list[Message] = [{"op": "exchange"}, {"op": "leave", "rates": listed(rates)}]
         for message in messages:
-            with contextlib.suppress(*_FAILURES):  # Servers that are gone need not be told.
-                self._attempt(
-                    functools.partial(Connection.call_all, message=message), _BRIEF_TIMEOUT
-                )
+            for _ in range(1 if self.connection.progress.view is None else _ATTEMPTS_TO_LEAVE):
+                with contextlib.suppress(*_FAILURES):  # Servers that are gone need not be told.
+                    call = functools.partial(Connection.call_all, message=message)
+                    self._attempt(call, _BRIEF_TIMEOUT)
+                    break
+        if self._unreported is not None:
+            raise self._unreported
 
     def abandon(self) -> None:
-        """Make the call that is under way fail, and try no more."""
-        self._abandoned = True
+        """Make the call that is under way fail, and try no more. Raises if a promise is broken."""
+        owed, self._abandoned = self._promised if self.owes_a_push else None, True
         self.connection.interrupt()
+        if owed is not None and not owed.taken:
+            raise TimeoutError(
+                f"[pserver] {'edit' if owed.edit else 'step'} {owed.promised_as} of rank "
+                f"{self.rank} may be lost: the client counted it, and the servers have not "
+                "answered since. Connect again, and go on from the new client's count"
+            )
+
+    def become_reader(self) -> None:
+        """In the child of a fork. The connections and the rank stay the parent's."""
+        old, known = self.connection, self.connection.progress
+        for link in old.all_links:
+            link.forget()
+        progress = Progress(known.settings, known.run, known.view)
+        self.connection = Connection([link.unopened() for link in old.all_links], progress)
+        self.rank = self._promised = self._unreported = None
+        self._token = secrets.token_hex(8)
 
     def disconnect(self) -> None:
         if not self.connection.in_use:  # Or else a signal handler is calling, and its user will.
@@ -154,7 +191,8 @@ class Membership:
             old.interrupt()  # A call that a signal has suspended may still be inside it.
         else:
             old.close()
-        new = Connection([link.unopened() for link in old.links], dataclasses.replace(old.progress))
+        links = [link.unopened() for link in old.all_links]
+        new = Connection(links, dataclasses.replace(old.progress))
         new.in_use = True
         replaced, self.connection = self.connection, new
         replaced.interrupt()  # It is not `old` if a signal handler has just used the client.
@@ -163,7 +201,7 @@ class Membership:
         return new
 
     def _recover(self, connection: Connection, brief: float | None) -> None:
-        for link in connection.links:
+        for link in connection.all_links:
             link.limit_waits(brief)
         if not connection.joined:
             self._join(connection)
@@ -173,22 +211,24 @@ class Membership:
         except ValueError as error:  # No later attempt could succeed.
             self._unreported = error
         finally:
-            for link in connection.links:
+            for link in connection.all_links:
                 link.limit_waits(None)
         self._promised = None
 
     def _join(self, connection: Connection) -> None:
         progress, rates = connection.progress, {}
-        run, counts, own = connection.join(self.rank, self._token, self._timeout)
+        run, counts, own = connection.join(self.rank, self._token, self._timeout, self._replicas)
+        commit, restored = progress.commit, progress.run not in (None, run)
         if self.rank is not None:
             # A commit that reached only some shards is staged on the rest. This completes it.
-            rates = connection.call_all({"op": "resume", **counts._asdict()})[0]["rates"]
-        commit, restored = progress.commit, progress.run not in (None, run)
+            resume = {"op": "resume", "restored": restored, **counts._asdict()}
+            rates = connection.call_in_order(resume)[0].get("rates", {})
         expected = [progress.counts]
         if commit is not None:
             name = Counts._fields[commit.push.edit]
             expected.append(progress.counts._replace(**{name: commit.number}))
-        lost = restored and counts not in expected
+        went_back = any(map(operator.lt, counts, progress.counts))
+        lost = (restored or went_back) and counts not in expected
         self._on_join(connection, rates if restored else None, lost)
         if lost:
             self._unreported, self._promised = RestoredError(counts.step), None
@@ -199,44 +239,45 @@ class Membership:
 
 
 def _exchange(connection: Connection, push: Push | None, pulls: Sequence[Pull]) -> bool:
-    progress, shards = connection.progress, len(connection.links)
+    progress, shares = connection.progress, connection.shares
     if push is None or push.taken:
-        requests = requests_for({}, (), pulls, shards)
+        requests = requests_for({}, (), pulls, shares)
         connection.check_sizes(requests)
         replies = connection.ask(requests)
     else:
         replies = _push_and_pull(connection, push, pulls)
     progress.left = replies[0].get("left", [] if "step" in replies[0] else progress.left)
-    if shards > 1 and _complete_pushes_of_the_dead(connection, replies) and pulls:
-        connection.call(requests_for({}, (), pulls, shards))
+    if len(shares) > 1 and _complete_pushes_of_the_dead(connection, replies) and pulls:
+        connection.call(requests_for({}, (), pulls, shares))
     else:
         connection.check(replies)
     return "checkpoint" in replies[0]
 
 
 def _push_and_pull(connection: Connection, push: Push, pulls: Sequence[Pull]) -> list[Message]:
-    progress, shards = connection.progress, len(connection.links)
+    progress, shares = connection.progress, connection.shares
     commit = Commit(push, progress.counts[push.edit] + 1)
     stage: Message = {"stage": commit.number}
     order: Message = {"commit": commit.number}
     if push.edit:
         stage["edit"] = order["edit"] = True
     if push.rates:
-        stage["rates"] = push.rates
-    if shards == 1:  # A lone shard needs nobody's agreement, so one request does it all.
-        requests = requests_for(stage | order, push.changes, pulls, 1)
+        stage["rates"] = listed(push.rates)
+    if len(shares) == 1:  # A lone shard needs nobody's agreement, so one request does it all.
+        requests = requests_for(stage | order, push.changes, pulls, shares)
         connection.check_sizes(requests)
     else:
-        staging = requests_for(stage, push.changes, (), shards)
-        requests = requests_for(order, (), pulls, shards)
+        staging = requests_for(stage, push.changes, (), shares)
+        requests = requests_for(order, (), pulls, shares)
         connection.check_sizes(staging)
         connection.check_sizes(requests)
         connection.call(staging)
     progress.commit = commit
-    replies = connection.ask(requests)
+    in_order = connection.in_order and (push.edit or progress.settings["mode"] == "async")
+    replies = connection.ask_in_order(requests) if in_order else connection.ask(requests)
     (step, edits), *others = {(reply.get("step"), reply.get("edits", 0)) for reply in replies}
-    if step is None or others:  # Joining again will bring all the shards to one step.
-        connection.joined = False
+    if step is None or others or len(replies) < len(shares):
+        connection.joined = False  # Joining again will bring all the shards to one step.
     else:
         commit.settle(counts := Counts(step, edits))
         progress.counts, progress.commit = counts, None
@@ -251,5 +292,5 @@ def _complete_pushes_of_the_dead(connection: Connection, replies: list[Message])
     cut = [0] * 2 * connection.progress.settings["num_gradient_servers"]
     for stream, number in reported:
         cut[stream] = max(cut[stream], number)
-    connection.call_all({"op": "complete", "cut": cut})
+    connection.call_in_order({"op": "complete", "cut": cut})
     return True

@@ -1,6 +1,7 @@
 """Training a plait model whose weights live on the servers."""
 
-import warnings
+import hashlib
+import types
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, Protocol, Self, runtime_checkable
 
@@ -9,16 +10,18 @@ import numpy as np
 from plait import _core
 from plait._base import Array, commit, describe, real_number
 from plait.engine import Gradients, Parameter, Tensor
-from plait.engine.internal import from_entries
+from plait.engine.internal import Int8Parameter, from_entries
 from plait.optim.internal import distinct, update_rule
 from plait.pserver._client.client import Client
 from plait.pserver._client.rounds import Push
 from plait.pserver._client.tables import DenseTable, RowGradient, SparseTable, Table, as_ids
 from plait.pserver._client.tickets import Ticket
 from plait.pserver._errors import RestoredError, non_finite
+from plait.pserver._spec import COUNTER
 
+_NOTHING = np.zeros(0, np.float32)
 _NO_DENSE_TABLES = (
-    "[Optimizer] its settings are for dense parameters, and the model has none; "
+    "[Optimizer] expected dense parameters for its settings, but the model has none; "
     "a sparse table has its own, from client.sparse(...) and table.lr"
 )
 
@@ -64,11 +67,12 @@ class Optimizer:
     Args:
         client: This trainer's.
         model: A module, whose parameters become dense tables of the same names; or a list of them.
-            It needs none if all its weights are in sparse tables.
+            It needs none if all its weights are in sparse tables. Those in int8 stay as they are.
         optimizer: The rule, as for `Client.dense`, with its `settings`.
         clip: If given, this trainer's gradients are scaled down to this norm before they are sent.
         overlap: Let `step` return while its round is under way. The weights are then one step old.
-        prefix: Goes before each table's name, to keep two models apart.
+        prefix: Goes before each table's name, to keep two models apart. Without one, a second
+            model whose parameters have the same names is refused.
     """
 
     def __init__(
@@ -87,39 +91,50 @@ class Optimizer:
         self.clip = None if clip is None else real_number("Optimizer", "clip", clip)
         self._client, self._overlap = client, overlap
         self._ticket: Ticket | None = None
-        self._tables: dict[Parameter, DenseTable] = {}
-        for name, parameter in _named(model):
-            initial = parameter.numpy()
-            if client.rank != 0 and isinstance(table := client.table(prefix + name), DenseTable):
-                initial = table.pull() if table.shape == initial.shape else initial
-            self._tables[parameter] = client.dense(prefix + name, initial, optimizer, **settings)
-        self.parameters = tuple(self._tables)
+        self._prefix, self._rule, self._settings = prefix, optimizer, settings
         self._lr_without_tables = update_rule("Optimizer", optimizer, settings).lr
-        if not self._tables and settings:
-            warnings.warn(_NO_DENSE_TABLES, RuntimeWarning, stacklevel=2)
+        self._tables: dict[Parameter, DenseTable] = {}
+        self._given = 0  # How many parameters, so that a list's later ones get the next names.
         # A parameter whose weights are not among these has been loaded by the user.
-        self._from_servers: dict[Parameter, list[Array]] = {p: [] for p in self.parameters}
+        self._from_servers: dict[Parameter, list[Array]] = {}
         self._uploading: tuple[Push, dict[Parameter, Array]] | None = None
-        self.pull()
+        named = _named(model, 0)
+        if settings and not named:
+            raise ValueError(_NO_DENSE_TABLES)
+        self._add(named)
+        self._counter = _Counter(client, prefix + (named[0][0] if named else ""))
+
+    @property
+    def parameters(self) -> tuple[Parameter, ...]:
+        """Those that are on the servers."""
+        return tuple(self._tables)
+
+    @property
+    def tables(self) -> Mapping[Parameter, DenseTable]:
+        """Each parameter's table, on which you can set its own `lr` and `weight_decay`."""
+        return types.MappingProxyType(self._tables)
 
     @property
     def lr(self) -> float:
         """The dense tables' learning rate. You can set it, and a checkpoint restores it."""
-        return self._tables[self.parameters[0]].lr if self._tables else self._lr_without_tables
+        return next(iter(self._tables.values())).lr if self._tables else self._lr_without_tables
 
     @lr.setter
     def lr(self, value: float) -> None:
         value = real_number("Optimizer", "lr", value)
         if not self._tables and value != self.lr:
-            warnings.warn(_NO_DENSE_TABLES, RuntimeWarning, stacklevel=2)
-        self._lr_without_tables = value
+            raise ValueError(_NO_DENSE_TABLES)
         for table in self._tables.values():
-            table._lr = value
+            table.lr = value
 
     @property
     def steps(self) -> int:
-        """The client's step."""
-        return self._client.step
+        """How many steps it has taken, in async mode on this rank. A checkpoint restores it."""
+        return self._counter.steps()
+
+    def add(self, parameters: _Model | Iterable[Parameter]) -> None:
+        """Train more parameters, with the first settings. Every trainer must add the same ones."""
+        self._add(_named(parameters, self._given))
 
     def step(self, gradients: Gradients) -> None:
         """Push the gradients of the model and of any `Rows`, and take the new weights.
@@ -133,11 +148,13 @@ class Optimizer:
             loaded = self._loaded_weights()
             if pulled is not None:
                 self._assign(pulled, keep=loaded)
+            push[self._counter.table()] = _NOTHING
             new_weights = {self._tables[parameter]: array for parameter, array in loaded.items()}
             prepared = self._client._prepare(
                 push, dict.fromkeys(self._tables.values()), new_weights
             )
             self._uploading = (prepared.push, loaded) if prepared.push and loaded else None
+            self._counter.expect(prepared.push)
             if self._overlap:
                 self._ticket = self._client._start(prepared)
             else:
@@ -152,6 +169,32 @@ class Optimizer:
         """
         self._collect()
         self._assign(self._client.exchange(pull=dict.fromkeys(self._tables.values())))
+
+    def _add(self, named: list[tuple[str, Parameter]]) -> None:
+        client = self._client
+        new = {self._prefix + name: p for name, p in named if not isinstance(p, Int8Parameter)}
+        for name, parameter in new.items():
+            owner = getattr(client._tables.get(name), "_parameter", None)
+            if owner is not None and owner is not parameter and client.rank is not None:
+                raise ValueError(
+                    f"[Optimizer] expected a table for each parameter, but {name!r} belongs to "
+                    "another model; give each model's Optimizer its own prefix="
+                )
+        tables = {}
+        for name, parameter in new.items():
+            if parameter in self._tables:
+                raise ValueError(f"[add] expected new parameters, got {name!r} again")
+            initial = parameter.numpy()
+            if client.rank != 0 and isinstance(table := client.table(name), DenseTable):
+                initial = table.pull() if table.shape == initial.shape else initial
+            tables[parameter] = client.dense(name, initial, self._rule, **self._settings)
+            tables[parameter]._parameter = parameter
+        self._collect()
+        loaded = self._loaded_weights()
+        self._from_servers |= {parameter: [] for parameter in tables}
+        self._tables |= tables
+        self._given += len(named)
+        self._assign(client.exchange(pull=dict.fromkeys(self._tables.values())), keep=loaded)
 
     def _pull_but_keep_loaded(self) -> None:
         """As `pull`, but weights that the user has loaded stay, for the next step to send."""
@@ -173,7 +216,7 @@ class Optimizer:
         return None if ticket is None else ticket.result()
 
     def _assign(self, pulled: Mapping[Table, Array], keep: Collection[Parameter] = ()) -> None:
-        parameters = [parameter for parameter in self.parameters if parameter not in keep]
+        parameters = [parameter for parameter in self._tables if parameter not in keep]
         arrays = [pulled[self._tables[parameter]] for parameter in parameters]
         for parameter, array in zip(parameters, arrays, strict=True):
             self._from_servers[parameter].append(array)  # First, in case of an interrupt.
@@ -188,7 +231,7 @@ class Optimizer:
             _ = self._client.step  # This settles a push that an error left in doubt.
             for parameter in uploaded if push.taken or push.promised_as else ():
                 self._from_servers[parameter].append(uploaded[parameter])
-        current = zip(self.parameters, _core.read_together(self.parameters), strict=True)
+        current = zip(self._tables, _core.read_together(self.parameters), strict=True)
         return {
             parameter: array
             for parameter, array in current
@@ -230,16 +273,49 @@ class Optimizer:
         return push
 
 
+class _Counter:
+    """An optimizer's own count of steps. The servers keep it as the updates of an empty table."""
+
+    def __init__(self, client: Client, name: str) -> None:
+        owner = f"{name} {client.rank if client.mode == 'async' else ''}"
+        self._client, self._name = client, COUNTER + hashlib.sha1(owner.encode()).hexdigest()
+        self._table = None if client.rank is None else client.dense(self._name, _NOTHING)
+        # The run in which it was counted, the count, and the push that may have come since.
+        self._known: tuple[int | None, int, Push | None] = (None, 0, None)
+        self.steps()
+
+    def table(self) -> DenseTable:
+        self._client._check_trainer("step")
+        assert self._table is not None
+        return self._table
+
+    def expect(self, push: Push | None) -> None:
+        with self._client._lock:  # An interrupt may have left the last one under way.
+            self._client._wait_for_ticket()
+        steps = self.steps()
+        self._known = self._known[0], steps, push
+
+    def steps(self) -> int:
+        client, (run, steps, push) = self._client, self._known
+        _ = client.step  # This settles a push that an error left in doubt.
+        if client.rank is not None and run != client._membership.connection.progress.run:
+            message = {"op": "describe", "name": self._name}
+            steps = client._perform(lambda connection: connection.call_all(message))[0]["updates"]
+            self._known = client._membership.connection.progress.run, steps, None
+            return int(steps)
+        return steps + bool(push and (push.taken or push.promised_as))
+
+
 def _same(first: Array, second: Array) -> bool:
     """A parameter's arrays never change while they are held, so one address means one value."""
     return np.may_share_memory(first, second) or np.array_equal(first, second, equal_nan=True)
 
 
-def _named(model: _Model | Iterable[Parameter]) -> list[tuple[str, Parameter]]:
+def _named(model: _Model | Iterable[Parameter], first: int) -> list[tuple[str, Parameter]]:
     if not isinstance(model, _Model):
         is_empty = isinstance(model, list | tuple) and not model
         parameters = () if is_empty else distinct("Optimizer", model)
-        return [(str(index), parameter) for index, parameter in enumerate(parameters)]
+        return [(str(index), parameter) for index, parameter in enumerate(parameters, first)]
     if named := model.named_parameters():
         distinct("Optimizer", [parameter for _, parameter in named])
     if len(dict(named)) != len(named):

@@ -1,4 +1,4 @@
-"""A push and its pulls, checked and cut into one part for each shard."""
+"""A push and its pulls, checked and cut into the parts of their tables."""
 
 import dataclasses
 import math
@@ -8,11 +8,30 @@ from typing import NamedTuple
 from plait import _core
 from plait._base import Array
 from plait.pserver._client.links import Request
-from plait.pserver._wire import Action
+from plait.pserver._spec import Spec
+from plait.pserver._wire import Action, Message
+
+
+class Share(NamedTuple):
+    """The parts that a shard has a copy of, and those of them that it answers pulls for."""
+
+    held: Sequence[int]
+    served: Sequence[int]
+
+
+class Handle:
+    """What a client knows of a table."""
+
+    def __init__(self, spec: Spec) -> None:
+        self._spec = spec
+        self._drops = 0  # How often its name had been dropped. It tells it from a successor.
+        self._is_dropped = False
+        self._lr: float = spec.rule.lr
+        self._weight_decay: float = spec.rule.weight_decay
 
 
 class Part(NamedTuple):
-    """One shard's share of a push or a pull: a number of rows, and the arrays to send."""
+    """What a push or a pull has for one part: a number of rows, and the arrays to send."""
 
     rows: int
     arrays: list[Array]
@@ -21,15 +40,16 @@ class Part(NamedTuple):
 class Change(NamedTuple):
     """What a push or an edit does to one table."""
 
-    table: str
+    table: Handle
     action: Action
     parts: list[Part]
+    decay: float | None = None  # The weight decay, if it is not the declared one.
 
 
 class Pull(NamedTuple):
-    table: str
+    table: Handle
     parts: list[Part]
-    targets: list[Array]  # Each shard's reply is read into one.
+    targets: list[Array]  # Each part is read into one.
     result: Callable[[], Array]
 
 
@@ -38,7 +58,7 @@ class Push:
     """One step or edit. It keeps its identity over retries, while its number is chosen on each."""
 
     changes: list[Change]
-    rates: dict[str, float]  # The learning rates that the shards have yet to hear of.
+    rates: dict[Handle, float]  # The learning rates that the shards have yet to hear of.
     edit: bool = False  # Edits are numbered apart from steps, and join no round.
     taken: bool = False  # Whether the shards are known to have it.
     promised_as: int | None = None  # The number that the client gave it while they were silent.
@@ -58,19 +78,39 @@ def copied(parts: list[Part]) -> list[Part]:
     return [Part(rows, [array.copy() for array in arrays]) for rows, arrays in parts]
 
 
+def listed(rates: Mapping[Handle, float]) -> list[tuple[str, int, float]]:
+    return [(table._spec.name, table._drops, lr) for table, lr in rates.items()]
+
+
 def requests_for(
-    orders: Mapping[str, object], changes: Sequence[Change], pulls: Sequence[Pull], shards: int
+    orders: Message, changes: Sequence[Change], pulls: Sequence[Pull], shares: Sequence[Share]
 ) -> list[Request]:
     requests = []
-    for shard in range(shards):
+    for held, served in shares:
         pushed, pulled, arrays, targets = [], [], [], []
-        for table, action, parts in changes:
-            pushed.append((table, parts[shard].rows, action))
-            arrays += parts[shard].arrays
-        for table, parts, shares, _ in pulls:
-            pulled.append((table, parts[shard].rows))
-            arrays += parts[shard].arrays
-            targets.append(shares[shard])
-        message = {"op": "exchange", **orders, "push": pushed, "pull": pulled}
+        message = {"op": "exchange", **orders}
+        for table, action, parts, decay in changes:
+            for part in held:
+                pushed.append((table._spec.name, table._drops, part, parts[part].rows, action))
+                arrays += parts[part].arrays
+            if decay is not None:
+                message.setdefault("decays", {})[table._spec.name] = decay
+        for table, parts, places, _ in pulls:
+            for part in served:
+                pulled.append((table._spec.name, table._drops, part, parts[part].rows))
+                arrays += parts[part].arrays
+                targets.append(places[part])
+        if len(held) > len(served):  # A pull stores new rows, so the other copies hear of it too.
+            for table, parts, *_ in pulls:
+                spec = table._spec
+                for part in held if spec.sparse and spec.max_rows is None else ():
+                    if part not in served:
+                        entry = spec.name, table._drops, part, parts[part].rows
+                        message.setdefault("store", []).append(entry)
+                        arrays += parts[part].arrays
+        if pushed:
+            message["push"] = pushed
+        if pulled:
+            message["pull"] = pulled
         requests.append(Request(message, arrays, targets))
     return requests

@@ -1,51 +1,47 @@
-"""A client's view of a table: it checks arrays, and cuts them into one part for each shard."""
+"""A client's view of a table: it checks arrays, and cuts them into its parts."""
 
 import math
-from collections.abc import Set
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Mapping, Set
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from plait import _core
 from plait._base import Array, as_array, describe, real_number
+from plait.io.internal import ArrayFile, open_arrays
 from plait.nn.internal import KeptElsewhere
-from plait.pserver._client.importing import load_table
-from plait.pserver._client.listing import stored_ids
-from plait.pserver._client.rounds import Change, Part, Pull
-from plait.pserver._errors import non_finite, non_finite_weights
+from plait.pserver._client.caller import Caller, Round
+from plait.pserver._client.importing import (
+    IDS_SUFFIX,
+    ROWS_SUFFIX,
+    check_file,
+    check_room,
+    count_by_part,
+    pieces_of,
+)
+from plait.pserver._client.rounds import Change, Handle, Part, Pull
+from plait.pserver._client.snapshots import Snapshot, rows_per_piece, with_snapshot
+from plait.pserver._errors import dropped, non_finite, non_finite_weights
 from plait.pserver._keys import PathLike
 from plait.pserver._spec import Spec, owners
 from plait.pserver._wire import ASSIGN, DELETE, DROP, WHOLE
 
-if TYPE_CHECKING:
-    from plait.pserver._client.client import Client
-
 _FLOAT32 = np.dtype(np.float32)
 
 
-class Table(KeptElsewhere):
+class Table(Handle, KeptElsewhere):
     """What dense and sparse tables share."""
 
-    _why_not_saved = (
-        "its rows are on the parameter servers; plait.pserver.export(client, path) writes those "
-        "to a file, and checkpoint_dir= keeps them for resuming"
-    )
+    _why_not_saved = "its rows are on the parameter servers"
 
-    def __init__(self, client: "Client", spec: Spec, shards: int) -> None:
-        self._own_client, self._spec, self._shards = client, spec, shards
-        self._replaced = False  # By a later table of the same name.
-        self._lr: float = spec.rule.lr
-        self._servers_lr = self._lr  # The one that the servers last heard of.
-        self._drops = 0  # How often its name had been dropped when it was declared.
+    def __init__(self, client: Caller, spec: Spec, shards: int) -> None:
+        super().__init__(spec)
+        self._own_client, self._shards = client, shards
 
     @property
-    def _client(self) -> "Client":
-        """Requests name a table, so those of a dropped one would reach its successor."""
-        if self._replaced:
-            raise ValueError(
-                f"[pserver] expected a table that exists, but this {self.name!r} has been dropped; "
-                "use the one that was declared after it"
-            )
+    def _client(self) -> Caller:
+        if self._is_dropped:
+            raise dropped(self.name)
         return self._own_client
 
     @property
@@ -60,7 +56,19 @@ class Table(KeptElsewhere):
 
     @lr.setter
     def lr(self, value: float) -> None:
-        self._lr = real_number("pserver", "lr", value)
+        if (value := real_number("pserver", "lr", value)) != self._lr:
+            self._client._check_trainer("lr")
+            self._lr = value
+            self._client._retuned.add(self)
+
+    @property
+    def weight_decay(self) -> float:
+        """You can set it as you can `lr`, but a checkpoint does not restore it."""
+        return self._weight_decay
+
+    @weight_decay.setter
+    def weight_decay(self, value: float) -> None:
+        self._weight_decay = real_number("pserver", "weight_decay", value)
 
     def load(self, path: PathLike, name: str | None = None) -> None:
         """Assign the rows in a safetensors file, a piece at a time.
@@ -70,19 +78,61 @@ class Table(KeptElsewhere):
                 For a sparse table, the rows of a plain matrix get the ids 0, 1, 2 and so on.
             name: Of the table or the array in the file. By default it is this table's.
         """
-        load_table(self, path, self.name if name is None else name)
+        name = self.name if name is None else name
+        with open_arrays(path) as file:
+            check_file(file, name, self._client, self._spec)
+            self._load(file, name)
 
     def drop(self) -> None:
         """Remove the table from the servers, for all clients. Its name can be declared anew."""
         nothing = Part(0, [np.zeros(0, np.int64)])
-        self._client._edit(Change(self.name, DROP, [nothing] * self._shards))
-        self._client._declarations.pop(self.name, None)
+        self._client._edit(Change(self, DROP, [nothing] * self._shards))
+        self._client._forget(self)
 
     def __repr__(self) -> str:
         return f"<table {self.name!r}: {self._spec}>"
 
+    def _exchange(self, change: Change | None, pull: Pull | None) -> Any:
+        client = self._client
+        push = None if change is None else client._step_of([change])
+        return client._run(Round(push, [] if pull is None else [pull])).get(self)
+
+    def _gradient(self, gradient: Any) -> Change:
+        decay = self._weight_decay
+        is_declared = decay == self._spec.rule.weight_decay
+        return Change(self, self._lr, self._split(gradient), None if is_declared else decay)
+
+    def _load(self, file: ArrayFile, name: str) -> None:
+        for ids, rows in pieces_of(file, name, self._client, self._spec):
+            self._assign_rows(ids, rows)
+
+    def _assign_in_pieces(self, ids: Array, rows: Array) -> None:
+        length = rows_per_piece(self._client, self._spec)
+        for first in range(0, len(ids), length):
+            self._assign_rows(ids[first : first + length], rows[first : first + length])
+
+    def _read_whole(self, ids: bool = False, rows: bool = False) -> list[Array]:
+        """Its ids or its rows, or both, as they are at one moment."""
+
+        def read(snapshot: Snapshot) -> list[Array]:
+            spec = self._spec
+            if snapshot.drops.get(self.name) != self._drops:
+                raise dropped(self.name)
+            no_ids, no_rows = np.zeros(0, np.int64), np.zeros((0, spec.width), np.float32)
+            wanted = [(no_ids, snapshot.ids)] * ids + [(no_rows, snapshot.rows)] * rows
+            return [np.concatenate([empty, *pieces(spec)]) for empty, pieces in wanted]
+
+        return with_snapshot(self._client, [self.name], read)
+
+    def _checked_weights(self, given: Any, shape: tuple[int, ...]) -> Array:
+        self._client._check_trainer("load")
+        weights = self._values("load", given, shape)
+        if not np.isfinite(weights).all():
+            raise non_finite_weights("load", self.name)
+        return weights
+
     def _assign(self, weights: Any) -> None:
-        self._client._edit(Change(self.name, ASSIGN, self._split(weights, "assign")))
+        self._client._edit(Change(self, ASSIGN, self._split(weights, "assign")))
 
     def _split(self, gradient: Any, owner: str = "push") -> list[Part]:
         raise NotImplementedError
@@ -131,11 +181,14 @@ class RowGradient(NamedTuple):
 class DenseTable(Table):
     """An array of a fixed shape, in blocks over the shards. `Client.dense` makes one."""
 
-    def __init__(self, client: "Client", spec: Spec, shards: int) -> None:
+    _stored_suffixes = ("",)
+
+    def __init__(self, client: Caller, spec: Spec, shards: int) -> None:
         super().__init__(client, spec, shards)
         self._blocks = [spec.block(shard, shards) for shard in range(shards)]
         self._matrix = (spec.rows, spec.width)
         self._whole = [Part(WHOLE, [])] * shards
+        self._parameter: object = None  # The one that an `Optimizer` keeps in it.
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -144,19 +197,28 @@ class DenseTable(Table):
 
     def push(self, gradient: Any) -> None:
         """Hand the shards a gradient, without waiting for the other trainers' gradients."""
-        self._client.exchange({self: gradient})
+        self._exchange(self._gradient(gradient), None)
 
     def pull(self) -> Array:
         """The weights, with all of this trainer's pushes in them."""
-        return self._client.exchange(pull={self: None})[self]
+        weights: Array = self._exchange(None, self._plan(None))
+        return weights
 
     def push_pull(self, gradient: Any) -> Array:
         """`push` and then `pull`, in one round."""
-        return self._client.exchange({self: gradient}, {self: None})[self]
+        weights: Array = self._exchange(self._gradient(gradient), self._plan(None))
+        return weights
 
     def assign(self, weights: Any) -> None:
         """Replace the weights. This is not a step, and it leaves the optimizer's state."""
         self._assign(weights)
+
+    def _stored_arrays(self) -> dict[str, Array]:
+        return {"": self._read_whole(rows=True)[0].reshape(self.shape)}
+
+    def _prepare_load(self, arrays: Mapping[str, Array]) -> Callable[[], None]:
+        rows = self._checked_weights(arrays[""], self.shape).reshape(self._matrix)
+        return lambda: self._assign_in_pieces(np.arange(len(rows)), rows)
 
     def _assign_rows(self, ids: Array, rows: Array) -> None:
         self._assign(RowGradient(ids, rows.reshape(len(ids), *self.shape[1:])))
@@ -177,11 +239,13 @@ class DenseTable(Table):
         if wanted is not None:
             raise TypeError(f"[pull] expected None for a dense table, got {describe(wanted)}")
         weights = np.empty(self._spec.shape, _FLOAT32)
-        return Pull(self.name, self._whole.copy(), self._cut(weights), lambda: weights)
+        return Pull(self, self._whole.copy(), self._cut(weights), lambda: weights)
 
 
 class SparseTable(Table):
     """Rows by any int64 id, each made when it is first used. `Client.sparse` makes one."""
+
+    _stored_suffixes = (IDS_SUFFIX, ROWS_SUFFIX)
 
     @property
     def width(self) -> int:
@@ -190,22 +254,23 @@ class SparseTable(Table):
 
     def push(self, ids: Any, gradients: Any) -> None:
         """Hand the shards a gradient for each id. Those of a repeated id are added up."""
-        self._client.exchange({self: (ids, gradients)})
+        self._exchange(self._gradient((ids, gradients)), None)
 
     def pull(self, ids: Any) -> Array:
         """The rows, in the shape of `ids` with the width after it."""
-        return self._client.exchange(pull={self: ids})[self]
+        rows: Array = self._exchange(None, self._plan(ids))
+        return rows
 
     def push_pull(self, ids: Any, gradients: Any, next_ids: Any) -> Array:
         """`push`, and then `pull` of `next_ids`, in one round."""
-        return self._client.exchange({self: (ids, gradients)}, {self: next_ids})[self]
+        rows: Array = self._exchange(self._gradient((ids, gradients)), self._plan(next_ids))
+        return rows
 
     def ids(self) -> Array:
         """The ids of the rows that the servers store, in ascending order."""
-        ids = np.concatenate([np.zeros(0, np.int64), *stored_ids(self)])
+        (ids,) = self._read_whole(ids=True)
         ids.sort()
-        # A row that was deleted and made again during the listing may have come twice.
-        return np.delete(ids, np.flatnonzero(ids[1:] == ids[:-1]))
+        return ids
 
     def assign(self, ids: Any, rows: Any) -> None:
         """Set these rows. This is not a step, and it leaves the optimizer's state.
@@ -218,7 +283,23 @@ class SparseTable(Table):
         """Forget these rows and their optimizer's state, so that they start anew if used again."""
         flat = as_ids("delete", list(ids) if isinstance(ids, Set) else ids).reshape(-1)
         parts = [Part(len(share), [flat[share]]) for share in self._shares(flat)]
-        self._client._edit(Change(self.name, DELETE, parts))
+        self._client._edit(Change(self, DELETE, parts))
+
+    def _stored_arrays(self) -> dict[str, Array]:
+        return dict(zip(self._stored_suffixes, self._read_whole(ids=True, rows=True), strict=True))
+
+    def _prepare_load(self, arrays: Mapping[str, Array]) -> Callable[[], None]:
+        ids = as_ids("load", arrays[IDS_SUFFIX]).reshape(-1)
+        rows = self._checked_weights(arrays[ROWS_SUFFIX], (len(ids), self.width))
+        check_room(self._spec, count_by_part(ids, self._shards), "the saved model")
+
+        def load() -> None:
+            others = np.setdiff1d(self.ids(), ids)
+            for first in range(0, len(others), length := rows_per_piece(self._client, self._spec)):
+                self.delete(others[first : first + length])
+            self._assign_in_pieces(ids, rows)
+
+        return load
 
     def _assign_rows(self, ids: Array, rows: Array) -> None:
         self._assign((ids, rows))
@@ -238,7 +319,7 @@ class SparseTable(Table):
         ids, result = shaped.reshape(-1), np.empty((*shaped.shape, self.width), np.float32)
         rows = result.reshape(-1, self.width)
         if self._shards == 1:
-            return Pull(self.name, [Part(len(ids), [ids])], [rows], lambda: result)
+            return Pull(self, [Part(len(ids), [ids])], [rows], lambda: result)
         shares = self._shares(ids)
         targets = np.split(rows, np.cumsum([len(share) for share in shares[:-1]]))
 
@@ -247,9 +328,7 @@ class SparseTable(Table):
             places[np.concatenate(shares)] = np.arange(len(ids))
             return rows.take(places, axis=0).reshape(result.shape)
 
-        return Pull(
-            self.name, [Part(len(share), [ids[share]]) for share in shares], targets, gathered
-        )
+        return Pull(self, [Part(len(share), [ids[share]]) for share in shares], targets, gathered)
 
 
 def _part(share: Array, ids: Array, values: Array) -> Part:

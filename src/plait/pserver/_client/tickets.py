@@ -6,12 +6,11 @@ are taken in Python code. So this uses only the client's own lock, and a bare th
 
 import _thread
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from plait._base import Array, Lock
-from plait.pserver._client.tables import Table
 
-Pulled: TypeAlias = dict[Table, Array]
+Pulled: TypeAlias = dict[Any, Array]  # By table.
 
 
 class Task:
@@ -46,7 +45,7 @@ class Ticket:
         """Whether `result` would return, or raise, at once."""
         return self._task.outcome is not None
 
-    def result(self) -> dict[Table, Array]:
+    def result(self) -> dict[Any, Array]:
         """Wait for what was pulled. The client's timeout holds for the exchange itself."""
         outcome = self._task.finish()
         self._collected = True

@@ -8,14 +8,19 @@ numbered apart from the trainer's pushes, and it joins no round. So a trainer ha
 
 A *cut* gives, for each stream, the number up to which it is in the tables: first every trainer's
 step, and then every trainer's count of edits.
+
+Rounds are the same on every shard, but edits and async pushes are applied as they come. Copies of a
+part must agree on their *order*, so the leader commits each first, and the others follow its order.
 """
 
 import dataclasses
 import enum
+import itertools
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from plait.pserver._server.storage import Tables
+from plait.pserver._server.storage import Parts
 from plait.pserver._server.updates import Backlog, Push
 from plait.pserver._settings import Settings
 
@@ -30,7 +35,9 @@ class Presence(enum.StrEnum):
 @dataclasses.dataclass
 class Stream:
     step: int  # The number of its last committed push or edit.
+    place: int  # In `Barrier.streams`.
     staged: Push | None = None  # Number `step + 1`.
+    author: tuple[str, bool] = ("", False)  # Who staged it, as a key of `Barrier.last_commits`.
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -57,7 +64,7 @@ class Barrier:
     def __init__(
         self,
         settings: Settings,
-        tables: Tables,
+        parts: Parts,
         steps: Sequence[int] = (),
         edits: Sequence[int] = (),
     ) -> None:
@@ -69,14 +76,22 @@ class Barrier:
         own_edits = dict(enumerate(edits))
         self.trainers = [
             Trainer(
-                own_steps.get(rank, self._round), rank=rank, edits=Stream(own_edits.get(rank, 0))
+                own_steps.get(rank, self._round),
+                rank,
+                rank=rank,
+                edits=Stream(own_edits.get(rank, 0), settings.trainers + rank),
             )
             for rank in range(settings.trainers)
         ]
         self.streams: list[Stream] = [*self.trainers, *(trainer.edits for trainer in self.trainers)]
         self.left: list[int] = []
         self.lost: dict[int, Trainer] = {}
-        self.backlog = Backlog(tables)
+        self.backlog = Backlog(parts)
+        # By a client's token, and by whether it was an edit.
+        self.last_commits: dict[tuple[str, bool], int] = {}
+        self.position = 0  # How many commits the order has.
+        # By place in `streams`, the position and number of its last commit, the earliest first.
+        self._order: dict[int, tuple[int, int]] = {}
 
     @property
     def step(self) -> int:
@@ -101,6 +116,52 @@ class Barrier:
         for stream, step in zip(self.streams, cut, strict=True):
             self.commit(stream, step)
 
+    def order_after(self, position: int) -> list[tuple[int, int]]:
+        """The place and number of each stream's last commit, if it came after `position`.
+
+        That is all that a copy can lack: a client finishes one commit before it stages the next.
+        """
+        later = itertools.takewhile(lambda e: e[1][0] > position, reversed(self._order.items()))
+        return [(place, step) for place, (_, step) in later][::-1]
+
+    def to_json(self) -> dict[str, Any]:
+        """What a new copy needs, apart from the pushes that wait for their round."""
+        return {
+            "round": self._round,
+            "steps": [stream.step for stream in self.streams],
+            "presence": [trainer.presence for trainer in self.trainers],
+            "last_commits": [(*author, step) for author, step in self.last_commits.items()],
+            "position": self.position,
+            "order": [(place, *last) for place, last in self._order.items()],
+        }
+
+    def imitate(self, state: dict[str, Any], pending: Mapping[int, Push]) -> None:
+        """Become the barrier that gave this `to_json`, and has these pushes waiting, by rank."""
+        self._round, self.position = state["round"], state["position"]
+        self.last_commits = {(token, edit): step for token, edit, step in state["last_commits"]}
+        self._order = {place: (position, step) for place, position, step in state["order"]}
+        for stream, step in zip(self.streams, state["steps"], strict=True):
+            stream.step = step
+        for trainer, presence in zip(self.trainers, state["presence"], strict=True):
+            trainer.presence, trainer.pushed_at = Presence(presence), time.monotonic()
+            trainer.pending = pending.get(trainer.rank)
+            if trainer.presence is Presence.LOST:
+                self.lose(trainer)
+        self.left = [t.rank for t in self.trainers if t.presence is Presence.LEFT]
+
+    def readmit_pushes(self, waiting: Mapping[int, Push]) -> None:
+        """Take back the pushes, by rank, whose round was unfinished when the servers stopped."""
+        step = max(self.steps()) + 1
+        if self.sync and all(rank < len(self.trainers) for rank in waiting):
+            for rank, push in waiting.items():
+                self.trainers[rank].staged, self.trainers[rank].pushed_at = push, time.monotonic()
+                self.commit(self.trainers[rank], step)
+        else:  # The job has changed, and nobody could finish that round.
+            self.backlog.add_round(list(waiting.values()), self.mean)
+            self._round = step
+            for trainer in self.trainers:
+                trainer.step = step if self.sync or trainer.rank in waiting else trainer.step
+
     def lost_streams(self) -> list[int]:
         """The places in `streams` of the lost trainers' pushes and edits."""
         return [first + rank for first in (0, len(self.trainers)) for rank in self.lost]
@@ -122,6 +183,7 @@ class Barrier:
     def leave(self, trainer: Trainer) -> None:
         trainer.presence = Presence.LEFT
         trainer.unstage()
+        self.lost.pop(trainer.rank, None)
         self.left = [*self.left, trainer.rank]
         self._finish_rounds()
 
@@ -134,12 +196,17 @@ class Barrier:
         if step <= stream.step:
             return
         push, stream.staged, stream.step = stream.staged, None, step
+        if push is not None:
+            self.last_commits[stream.author] = step
         if self.sync and isinstance(stream, Trainer):
             stream.pending = push
             self._finish_rounds()
         elif push is not None:
             arrival = stream.pushed_at if isinstance(stream, Trainer) else None
             self.backlog.add_round([push], False, arrival)
+            self.position += 1
+            self._order.pop(stream.place, None)
+            self._order[stream.place] = self.position, step
 
     def blocking_push(self, trainer: Trainer) -> list[Trainer]:
         """The trainers that this one's next push must wait for."""

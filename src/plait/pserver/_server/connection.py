@@ -11,32 +11,38 @@ import numpy as np
 from plait._base import Array
 from plait.pserver import _shared, _wire
 from plait.pserver._errors import REPORTABLE, ProtocolError, to_reply
+from plait.pserver._server import sockets
+from plait.pserver._server.replicas.member import Replica
 from plait.pserver._server.session import TIMEOUT_BEFORE_JOINING, Session
-from plait.pserver._server.shard import Shard
 
 _TLS_HANDSHAKE = b"\x16"
 _LINGER = 1.0  # Seconds for which a refused client's bytes are still read.
 
 
 def serve(
-    connection: socket.socket, shard: Shard, tls: ssl.SSLContext | None, can_share: bool
+    connection: socket.socket, replica: Replica, tls: ssl.SSLContext | None, can_share: bool
 ) -> None:
     with contextlib.suppress(OSError, MemoryError), connection:
         _wire.tune(connection)
         connection.settimeout(TIMEOUT_BEFORE_JOINING)
-        if tls is None or connection.recv(1, socket.MSG_PEEK) == _TLS_HANDSHAKE:
+        if tls is None:
+            is_welcome = sockets.is_own_user(connection)
+            reason = "the user who started this server, as it has no key"
+        else:
+            is_welcome = connection.recv(1, socket.MSG_PEEK) == _TLS_HANDSHAKE
+            reason = "key=, which this server needs"
+        if is_welcome:
             secured = connection if tls is None else tls.wrap_socket(connection, server_side=True)
-            _Connection(secured, shard, can_share).run()
+            _Connection(secured, replica, can_share).run()
             return
         with contextlib.closing(_wire.Channel(connection)) as channel:
-            _refuse(channel, PermissionError("[connect] expected key=, which this server needs"))
+            _refuse(channel, PermissionError(f"[connect] expected {reason}"))
 
 
 class _Connection:
-    def __init__(self, connection: socket.socket, shard: Shard, can_share: bool) -> None:
-        self._channel, self._shard = _wire.Channel(connection), shard
-        # A client that waits for its reply sends nothing, so anything to read is the end.
-        self._session = Session(shard, client_gone=self._channel.readable)
+    def __init__(self, connection: socket.socket, replica: Replica, can_share: bool) -> None:
+        self._channel, self._shard = _wire.Channel(connection), replica.shard
+        self._session = Session(replica, self._channel)
         # A trainer has at most one push that waits to be applied, so two buffers are enough.
         self._inbox = self._spare = np.empty(0, np.uint8)
         self._can_share = can_share

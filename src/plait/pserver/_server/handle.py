@@ -9,17 +9,23 @@ import selectors
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any, Self
 
 from plait._base import describe, real_number
 from plait.pserver._client.links import status
 from plait.pserver._errors import ServerError
 from plait.pserver._keys import PathLike, tls_context
+from plait.pserver._server.checkpoint import CheckpointFolder
 from plait.pserver._server.listeners import hosts_of, listen, ports_of
 from plait.pserver._settings import Settings
 
+_CHECKPOINT_EVERY = 1000
 _START_SECONDS = 60.0
+_FLUSH_SECONDS = 60.0  # A checkpoint's file does not grow while it is being flushed to the disk.
+_LOOK_SECONDS = 1.0
 
 
 class Server:
@@ -63,7 +69,10 @@ class Server:
             raise ServerError(f"[wait] {self._name} failed: {self._failure or f'it {how}'}")
 
     def stop(self, timeout: float = 120.0) -> None:
-        """End the server, after a last checkpoint if it keeps them. Raises if that fails."""
+        """End the server, after a last checkpoint if it keeps them. Raises if that fails.
+
+        It is killed after `timeout` seconds without progress, however long the checkpoint takes.
+        """
         timeout = real_number("stop", "a timeout", timeout)
         if not self.running:
             self._collect()
@@ -72,11 +81,19 @@ class Server:
             return
         self._process.send_signal(signal.SIGTERM)
         self._process.send_signal(signal.SIGCONT)
-        try:
-            self.wait(timeout)
-        except TimeoutError:
-            self.kill()
-            raise TimeoutError(f"[stop] {self._name} was killed after {timeout:g} s") from None
+        folder, drafts = self._settings.checkpoint_dir, dict[Path, int]()
+        deadline = time.monotonic() + timeout
+        while True:
+            with contextlib.suppress(TimeoutError):
+                return self.wait(max(min(deadline - time.monotonic(), _LOOK_SECONDS), 0))
+            before, drafts = drafts, {} if folder is None else CheckpointFolder(folder).drafts()
+            if drafts != before:
+                deadline = time.monotonic() + max(timeout, _FLUSH_SECONDS)
+            elif time.monotonic() >= deadline:
+                self.kill()
+                raise TimeoutError(
+                    f"[stop] {self._name} was killed after {timeout:g} s without progress"
+                )
 
     def kill(self) -> None:
         """End the server at once, as a crash would. For testing what survives one."""
@@ -171,7 +188,7 @@ def start(
     stop_when_done: bool = False,
     key: PathLike | None = None,
     checkpoint_dir: PathLike | None = None,
-    checkpoint_every: int | None = 1000,
+    checkpoint_every: int | None = _CHECKPOINT_EVERY,
     max_frame: int = 1 << 30,
 ) -> Server:
     """Run a server in a process of its own, which ends with this one, and return once it listens.
@@ -188,7 +205,8 @@ def start(
         staleness: How many steps a trainer may get ahead of the slowest. It implies "async".
         rejoin_timeout: How many seconds trainers wait for one that has died, before they raise.
         stop_when_done: Stop once every trainer has closed its client.
-        key: A file from `keygen`. With it, every connection is mutual TLS 1.3.
+        key: A file from `keygen`. With it, every connection is mutual TLS 1.3. Without, only your
+            own user's processes are served.
         checkpoint_dir: Where to save, and to restore from. The servers of one job share it.
         checkpoint_every: The steps between checkpoints. With `None`, only on request and at stop.
         max_frame: The most bytes of arrays in one request to a shard, or in one reply.
@@ -197,6 +215,10 @@ def start(
     if counts and counts[0] != counts[-1]:
         raise ValueError(
             f"[start] expected one number of trainers, got {counts[0]} and {counts[1]}"
+        )
+    if checkpoint_dir is None and checkpoint_every not in (None, _CHECKPOINT_EVERY):
+        raise ValueError(
+            f"[start] expected checkpoint_dir= with checkpoint_every={checkpoint_every}, got none"
         )
     if mode is None:
         mode = "sync" if staleness is None else "async"

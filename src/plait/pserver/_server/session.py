@@ -4,28 +4,36 @@ import os
 import resource
 import sys
 import time
-from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from collections.abc import Callable
 
 from plait._base import Array, describe
-from plait.pserver._errors import DisconnectedError, ProtocolError
+from plait.pserver._errors import DisconnectedError, ProtocolError, dropped
+from plait.pserver._server import sockets
 from plait.pserver._server.barrier import Presence, Stream, Trainer
-from plait.pserver._server.requests import Selection, read_cut, read_pulls, read_push, read_rates
-from plait.pserver._server.shard import Place, Run, Shard
+from plait.pserver._server.replicas.member import PEER_REQUESTS, Peer, Replica
+from plait.pserver._server.requests import (
+    Selection,
+    read_cut,
+    read_order,
+    read_pulls,
+    read_push,
+    read_rates,
+    read_stores,
+)
+from plait.pserver._server.shard import Place, Run
+from plait.pserver._server.snapshots import Snapshots
 from plait.pserver._server.storage import DenseStorage, SparseStorage, Storage, make_storage
 from plait.pserver._server.updates import Push
 from plait.pserver._settings import LONGEST_WAIT
 from plait.pserver._spec import Spec
-from plait.pserver._wire import DELETE, DROP, Message, Payload, field
+from plait.pserver._wire import DELETE, DROP, Channel, Message, Payload, Reply, field
 
 # All in seconds.
 TIMEOUT_BEFORE_JOINING = 10.0
 _POLL_INTERVAL = 0.1  # How often a waiting session checks that its client is still there.
 _RANK_WAIT = 2.0  # For a rank's last session to notice that its trainer has died.
-_PAUSE_LIMIT = 5.0  # For a trainer that has paused the shards to tell them what to save.
+_PAUSE_LIMIT = 5.0  # For a client that has paused the shards to tell them its cut.
 _DECLARATION_WAIT = 5.0  # For the trainer that began to declare a table to finish.
-
-Reply: TypeAlias = tuple[Message, Sequence[Array]]
 
 
 class Session:
@@ -38,17 +46,21 @@ class Session:
         outbox: The shared memory for the reply to this request, if any.
     """
 
-    def __init__(self, shard: Shard, client_gone: Callable[[], bool]) -> None:
+    def __init__(self, replica: Replica, channel: Channel) -> None:
         self.timeout = TIMEOUT_BEFORE_JOINING
         self.keeps_payload = self.update_due = False
         self.outbox: Array | None = None
-        self._shard, self._client_gone = shard, client_gone
+        self.token = ""  # It tells this client from a rival for its rank.
+        self._replica, self._shard, self._channel = replica, replica.shard, channel
+        # A client that waits for its reply sends nothing, so anything to read is the end.
+        self._client_gone = channel.readable
+        self._peer, self._snapshots = Peer(replica, self._client_gone), Snapshots()
         self._run: Run | None = None
         self._trainer: Trainer | None = None
-        self._token = ""
-        self._pausing = False
-        # What a reader declared before any trainer did. Only that reader sees these.
-        self._private_tables: dict[str, Storage] = {}
+        self._era = 0
+        self._pause_end = 0.0  # Of the pause that this session began, if any.
+        # What a reader declared before any trainer did, by name and part. Only it sees these.
+        self._private_tables: dict[tuple[str, int], Storage] = {}
 
     @property
     def joined(self) -> bool:
@@ -56,12 +68,23 @@ class Session:
 
     def answer(self, message: Message, payload: Payload) -> Reply:
         name = field(message, "op", str)
-        handler = (_AFTER_JOINING if self.joined else _BEFORE_JOINING).get(name)
-        if handler is None:
-            raise ProtocolError(f"[pserver] expected a request that is due, got {describe(name)}")
+        if self._run is None:
+            return self._answer_stranger(name, message)
+        if (handler := _AFTER_JOINING.get(name)) is None:
+            raise _not_due(name)
         with self._shard.lock:
             self._check_current()
-            return handler(self, message, payload)
+            if "order" in message:
+                self._follow_leader(message)
+            reply, arrays = handler(self, message, payload)
+            if "lead" in message:
+                barrier = self._shard.run.barrier
+                reply["order"] = barrier.order_after(field(message, "lead", int))
+                reply["position"] = barrier.position
+            return reply, arrays
+
+    def silent_for(self) -> float:
+        return sockets.silent_for(self._channel.socket)
 
     def after_reply(self) -> None:
         """Apply the push that was just accepted, while its trainer goes on to send the next."""
@@ -87,32 +110,39 @@ class Session:
     def end(self) -> None:
         with self._shard.changed:
             self._end_pause()
+            self._peer.end()
+            self._snapshots.close()
             self._shard.readers.discard(self)
             if self._run and self._trainer and self._run.sessions.get(self._trainer.rank) is self:
                 del self._run.sessions[self._trainer.rank]
                 self._run.barrier.lose(self._trainer)
                 self._shard.changed.notify_all()
 
-    def _hello(self, message: Message, payload: Payload) -> Reply:
-        # A client greets every shard before it joins any, and so before a checkpoint is chosen.
-        self._shard.save_if_another_has_stopped()
-        settings, folder = self._shard.settings, self._shard.folder
-        shared = {
-            "num_gradient_servers": settings.trainers,
-            "mode": settings.mode,
-            "reduce": settings.reduce,
-            "staleness": settings.staleness,
-            "max_frame": settings.max_frame,
-            "checkpoint_dir": folder and folder.identity(),
-        }
-        return {"boot": self._shard.boot, "settings": shared}, ()
+    def _answer_stranger(self, name: str, message: Message) -> Reply:
+        if name == "hello" and not self._shard.stopped:
+            return self._replica.state(), ()
+        with self._shard.lock:
+            if name != "watch":  # A partner must see this server end, and not just hang up.
+                self._check_current()
+            if name in PEER_REQUESTS:
+                return self._peer.answer(name, message)
+            if name not in _BEFORE_JOINING:
+                raise _not_due(name)
+            return _BEFORE_JOINING[name](self, message), ()
 
-    def _status(self, message: Message, payload: Payload) -> Reply:
+    def _prepare(self, message: Message) -> Message:
+        """Every shard gets this before a checkpoint is chosen to start from."""
+        self._shard.save_if_another_has_stopped()
+        number, base = self._shard.choose_run()
+        return {"next": number, "base": base}
+
+    def _status(self, message: Message) -> Message:
         unit = 1 if sys.platform == "darwin" else 1024
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
-        return {**self._shard.status(), "pid": os.getpid(), "peak_memory": peak}, ()
+        process = {"pid": os.getpid(), "peak_memory": peak}
+        return self._shard.status() | self._replica.status() | process
 
-    def _join(self, message: Message, payload: Payload) -> Reply:
+    def _join(self, message: Message) -> Message:
         shard, trainers = self._shard, self._shard.settings.trainers
         rank = None if message.get("rank") is None else field(message, "rank", int)
         if rank is not None and not 0 <= rank < trainers:
@@ -130,25 +160,38 @@ class Session:
             )
         if self._client_gone():  # It gave up, and this must not displace its next connection.
             raise DisconnectedError("this session is over")
-        self._token = field(message, "token", str)
-        chosen = (field(message, "run", int), field(message, "base", str)) if place.shard else None
-        run = shard.enter_run(place, field(message, "servers", str), chosen)
-        if run.ended:
-            raise DisconnectedError("this run is over")
+        self.token = field(message, "token", str)
+        run = self._enter_run(message, place)
+        era = run.era
         if rank is None:
             shard.readers.add(self)
         else:
             self._take_rank(run, run.barrier.trainers[rank], left)
-        self._run, self.timeout = run, timeout
-        own = [run.last_commits.get((self._token, edit), 0) for edit in (False, True)]
-        return {"run": run.number, "base": run.base, "own": own}, ()
+        self._run, self._era, self.timeout = run, era, timeout
+        own = [run.barrier.last_commits.get((self.token, edit), 0) for edit in (False, True)]
+        return {"run": run.number, "base": run.base, "job": run.job, "own": own}
+
+    def _enter_run(self, message: Message, place: Place) -> Run:
+        run, view = self._shard.run, self._replica.view
+        if (view and view.number) != message.get("view"):
+            raise DisconnectedError("the replicas have another view")
+        if view is None:
+            names = field(message, "servers", str), field(message, "job", str)
+            first = place.shard == 0
+            chosen = None if first else (field(message, "run", int), field(message, "base", str))
+            run = self._shard.enter_run(place, *names, chosen)
+        elif run.view is view:
+            sockets.probe_often(self._channel.socket)
+        if run.ended or run.frozen or run.view is not view:
+            raise DisconnectedError("this run is over")
+        return run
 
     def _take_rank(self, run: Run, trainer: Trainer, left: list[int]) -> None:
         """From here on, no request of the rank's earlier session has any effect."""
 
         def taken() -> bool:
             holder = run.sessions.get(trainer.rank)
-            return isinstance(holder, Session) and holder._token != self._token
+            return holder is not None and holder.token != self.token
 
         if not self._wait(taken, _RANK_WAIT):
             raise ValueError(f"[connect] expected a free rank, but rank {trainer.rank} is in use")
@@ -168,8 +211,18 @@ class Session:
         self._commit(trainer.edits, field(message, "edits", int))
         trainer.unstage()
         self._shard.apply_updates()
-        tables = self._shard.run.tables
-        return {"rates": {name: table.rate_of(trainer.rank) for name, table in tables.items()}}, ()
+        run = self._shard.run
+        del run.view_numbers[:-1]  # A trainer has joined every shard, so all have the last view.
+        if not message.get("restored"):
+            return {}, ()
+        return {"rates": {name: t.rate_of(trainer.rank) for name, t in run.tables.items()}}, ()
+
+    def _follow_leader(self, message: Message) -> None:
+        streams = self._shard.run.barrier.streams
+        for place, step in read_order(message, len(streams)):
+            self._commit(streams[place], step)
+        if "commit" not in message:
+            self._shard.apply_updates()
 
     def _complete(self, message: Message, payload: Payload) -> Reply:
         """Commit what other shards got from trainers which have since died."""
@@ -182,7 +235,7 @@ class Session:
 
     def _leave(self, message: Message, payload: Payload) -> Reply:
         trainer = self._own_trainer()
-        self._set_rates(self._rates_in(message))
+        self._set_rates(read_rates(message, self._shard.run.parts))
         self._shard.run.barrier.leave(trainer)
         del self._shard.run.sessions[trainer.rank]
         self._run = self._trainer = None
@@ -194,31 +247,51 @@ class Session:
             spec = Spec(**field(message, "spec", dict))
         except (TypeError, OverflowError) as error:
             raise ProtocolError(f"[pserver] expected a table's declaration: {error}") from None
-        tables, place = self._shard.run.tables, self._shard.run.place
-        block = spec.block(*place)
-        initial = payload.floats(0 if spec.sparse else block.stop - block.start, spec.width)
+        run, name = self._shard.run, spec.name
+        tables, blocks = run.tables, [spec.block(part, run.place.shards) for part in run.parts]
+        initial = [
+            payload.floats(0 if spec.sparse else b.stop - b.start, spec.width) for b in blocks
+        ]
         payload.finish()
-        if "drops" in message:  # As shard 0 counted them, when it got this declaration.
+        drops = tables.drops[name]
+        if "drops" in message:  # As the first shard counted them, when it got this declaration.
             drops = field(message, "drops", int)
-            self._catch_up_drops(spec.name, drops)
-            if drops < tables.drops[spec.name] or (message.get("again") and spec.name in tables):
+            self._catch_up_drops(name, drops)
+            if drops < tables.drops[name] or (message.get("again") and name in tables):
                 return {"exists": True}, ()
-        if message.get("exists"):  # On shard 0, so that trainer's values should count here too.
-            self._wait(lambda: spec.name not in tables, min(_DECLARATION_WAIT, self.timeout))
-        if exists := spec.name in tables:
-            table = tables[spec.name]
+        if message.get("exists"):  # On the first shard, so that trainer's values should count here.
+            arrived = self._wait(lambda: name not in tables, min(_DECLARATION_WAIT, self.timeout))
+            if not arrived and run.view is not None and self._trainer is not None:
+                self._shard.freeze()  # The copies could differ. A new view has none of them.
+                raise DisconnectedError("a declaration was cut short")
+        if exists := name in tables:
+            table = tables[name]
             # A reader applies no rule, so only the shape has to agree.
             (table.spec.check_same if self._trainer else table.spec.check_same_shape)(spec)
         else:
-            table = make_storage(spec, *place)
-            if isinstance(table, DenseStorage):
-                table.assign(None, initial)
-            (tables if self._trainer else self._private_tables).setdefault(spec.name, table)
-            self._shard.changed.notify_all()
+            table = self._add_table(spec, drops, initial)
         return {"exists": exists, **self._about(table)}, ()
 
+    def _add_table(self, spec: Spec, drops: int, initial: list[Array]) -> Storage:
+        run = self._shard.run
+        made = [make_storage(spec, part, run.place.shards) for part in run.parts]
+        for table, values in zip(made, initial, strict=True):
+            if isinstance(table, DenseStorage):
+                table.assign(None, values)
+        for table in made:
+            if self._trainer is None:
+                self._private_tables.setdefault((spec.name, table.part), table)
+                continue
+            run.parts[table.part][spec.name] = table
+            if drops:  # A restore may have lost the drops before it.
+                run.parts[table.part].drops[spec.name] = drops
+            if spec.is_counter and run.uncounted_steps:
+                table.updates = run.uncounted_steps[self._trainer.rank]
+        self._shard.changed.notify_all()
+        return made[0]
+
     def _catch_up_drops(self, name: str, drops: int) -> None:
-        """Commit a drop that shard 0 has applied, so that it cannot hit the table's successor."""
+        """Commit a drop that the first shard has applied, before it can hit the successor."""
         run = self._shard.run
         for edits in [trainer.edits for trainer in run.barrier.trainers]:
             staged = [(change.table.spec.name, change.action) for change in edits.staged or ()]
@@ -228,33 +301,46 @@ class Session:
 
     def _describe(self, message: Message, payload: Payload) -> Reply:
         name, run = field(message, "name", str), self._shard.run
-        if not self._wait(lambda: name not in run.tables | self._private_tables, self.timeout):
+        private = (name, run.place.shard) in self._private_tables
+        if not self._wait(lambda: not private and name not in run.tables, self.timeout):
             others = [trainer for trainer in run.barrier.trainers if trainer is not self._trainer]
             raise TimeoutError(
                 f"[table] waited {self.timeout:g} s for a trainer to declare {name!r}; "
                 + _describe_trainers(others)
             )
-        table = self._table(name)
+        table = self._table(name, run.tables.drops[name], run.place.shard)
         return {"spec": table.spec.to_json(), **self._about(table)}, ()
 
-    def _list(self, message: Message, payload: Payload) -> Reply:
-        """Each table's declaration, and for a sparse one the number of slots to scan."""
-        self._wait_for_own_round()
-        listed = [
-            (table.spec.to_json(), table.slots if isinstance(table, SparseStorage) else 0)
-            for table in (self._private_tables | self._shard.run.tables).values()
-        ]
+    def _snapshot(self, message: Message, payload: Payload) -> Reply:
+        """Keep tables as they are now, or at a cut, for `read`. It gives their declarations."""
+        run, names = self._shard.run, message.get("names")
+        if "cut" not in message:
+            self._wait_for_own_round()
+        elif not self._shard.reach(self._take_cut(message)):
+            return {}, ()
+        run.barrier.backlog.apply()
+        if names is None:
+            names = [*run.tables, *(name for name, _ in self._private_tables)]
+        elif {*map(type, field(message, "names", list))} - {str}:
+            raise ProtocolError(f"[export] expected the names of tables, got {describe(names)}")
+        served, listed, kept = self._shard.served_parts(), [], []
+        for name in dict.fromkeys(names):
+            if name in run.tables or (name, run.place.shard) in self._private_tables:
+                drops = run.tables.drops[name]
+                parts = [self._table(name, drops, part) for part in served]
+                spec = self._table(name, drops, run.place.shard).spec
+                listed.append((spec.to_json(), drops, [table.rows for table in parts]))
+                kept += parts
+        if "token" in message:
+            self._snapshots.take(field(message, "token", str), kept)
         return {"tables": listed}, ()
 
-    def _scan(self, message: Message, payload: Payload) -> Reply:
-        self._wait_for_own_round()
-        table = self._table(field(message, "name", str))
-        first, count = field(message, "first", int), field(message, "count", int)
-        fits = 0 <= first < 1 << 32 and 0 <= 8 * count <= self._reply_limit()
-        if not (fits and isinstance(table, SparseStorage)):
-            raise ProtocolError("[ids] expected a sparse table, and slots within range")
-        ids, found = table.scan(first, count)
-        return {"found": found}, [ids]
+    def _read_snapshot(self, message: Message, payload: Payload) -> Reply:
+        return {}, [self._snapshots.read(message, self._reply_limit())]
+
+    def _release(self, message: Message, payload: Payload) -> Reply:
+        self._snapshots.release(field(message, "token", str))
+        return {}, ()
 
     def _exchange(self, message: Message, payload: Payload) -> Reply:
         """Any of: stage a push or edit, commit it, pull. All is checked before anything changes."""
@@ -263,19 +349,23 @@ class Session:
         summed = shard.settings.trainers if barrier.sync and not barrier.mean else 1
         push = read_push(message, payload, self._table, summed)
         pulls = read_pulls(message, payload, self._table, self._reply_limit())
-        rates = self._rates_in(message) if "rates" in message else []
+        stores = read_stores(message, payload, self._table) if "store" in message else ()
+        rates = read_rates(message, shard.run.parts) if "rates" in message else []
         payload.finish()
         if "stage" in message:
             self._stage(field(message, "stage", int), edit, push, rates)
         if "commit" in message:
             trainer = self._own_trainer()
             self._commit(trainer.edits if edit else trainer, field(message, "commit", int))
-            shard.run.last_commits[self._token, edit] = message["commit"]
             if pulls or edit:
                 shard.apply_updates()
             else:
                 self.update_due = True
         weights = self._read(pulls) if pulls else []
+        for table, ids, _ in stores:
+            if trainer and ids is not None and isinstance(table, SparseStorage):
+                self._check_not_dropped(table)
+                table.touch(ids)
         if "commit" in message and trainer and not barrier.blocking_pull(trainer):
             if shard.claim_checkpoint():
                 reply["checkpoint"] = True
@@ -315,7 +405,8 @@ class Session:
             if type(change.action) is float:
                 table.rates[trainer.rank] = change.action
         trainer.unstage()
-        stream.staged, trainer.pushed_at, self.keeps_payload = push, time.monotonic(), True
+        stream.staged, stream.author = push, (self.token, edit)
+        trainer.pushed_at, self.keeps_payload = time.monotonic(), True
 
     def _commit(self, stream: Stream, step: int) -> None:
         if self._shard.paused_until and step > stream.step:
@@ -323,48 +414,61 @@ class Session:
         self._shard.run.barrier.commit(stream, step)
 
     def _pause(self, message: Message, payload: Payload) -> Reply:
-        """The first half of a checkpoint: hold back commits, and report this shard's cut."""
-        barrier = self._shard.run.barrier
-        if self._shard.folder is None:
-            raise ValueError("[checkpoint] expected servers with a checkpoint_dir, got none")
-        self._set_rates(self._rates_in(message))
-        self._wait_for_trainers("checkpoint", barrier.blocking_pull, self._own_trainer())
+        """Before a checkpoint or a snapshot: hold back commits, and report this shard's cut."""
+        barrier, purpose = self._shard.run.barrier, field(message, "for", str)
+        if purpose == "checkpoint":
+            if self._shard.folder is None:
+                raise ValueError("[checkpoint] expected servers with a checkpoint_dir, got none")
+            self._set_rates(read_rates(message, self._shard.run.parts))
+        if self._trainer is not None:
+            self._wait_for_trainers(purpose, barrier.blocking_pull, self._trainer)
+        self._end_pause()
         self._wait(self._paused, _PAUSE_LIMIT)
-        self._shard.paused_until, self._pausing = time.monotonic() + _PAUSE_LIMIT, True
+        self._shard.paused_until = self._pause_end = time.monotonic() + _PAUSE_LIMIT
         return {"cut": barrier.cut()}, ()
 
     def _save(self, message: Message, payload: Payload) -> Reply:
-        cut = read_cut(message, len(self._shard.run.barrier.streams))
-        if not self._pausing:
-            raise ProtocolError("[checkpoint] expected a pause before the order to save")
-        self._end_pause()
-        self._shard.save(cut)
+        self._own_trainer()
+        if self._shard.folder is None:
+            raise ProtocolError("[checkpoint] expected servers with a checkpoint_dir")
+        self._shard.save(self._take_cut(message))
         return {}, ()
+
+    def _take_cut(self, message: Message) -> list[int]:
+        cut = read_cut(message, len(self._shard.run.barrier.streams))
+        if not self._pause_end:
+            raise ProtocolError("[pserver] expected a pause before a cut")
+        self._end_pause()
+        return cut
 
     def _paused(self) -> bool:
         return time.monotonic() < self._shard.paused_until
 
     def _end_pause(self) -> None:
-        if self._pausing:
-            self._shard.paused_until, self._pausing = 0.0, False
+        if self._pause_end and self._pause_end == self._shard.paused_until:
+            self._shard.paused_until = 0.0
             self._shard.changed.notify_all()
+        self._pause_end = 0.0
 
-    def _table(self, name: str) -> Storage:
-        table = self._shard.run.tables.get(name)
+    def _table(self, name: str, drops: int, part: int) -> Storage:
+        if (tables := self._shard.run.parts.get(part)) is None:
+            raise ProtocolError(f"[pserver] expected a part that this shard holds, got {part}")
+        if tables.drops.get(name, 0) != drops:
+            raise dropped(name)
+        table = tables.get(name)
         if table is not None and not self._private_tables:
             return table
-        private = self._private_tables.get(name)
+        private = self._private_tables.get((name, part))
         if table is not None and private is not None:
             table.spec.check_same_shape(private.spec)
         if (found := table or private) is None:
-            if name in self._shard.run.tables.drops:
-                raise _dropped(name)
             raise ValueError(f"[pserver] expected a table that is declared, got {describe(name)}")
         return found
 
     def _check_not_dropped(self, table: Storage) -> None:
-        if not self._shard.run.tables.has(table) and table not in self._private_tables.values():
-            raise _dropped(table.spec.name)
+        is_private = self._private_tables.get((table.spec.name, table.part)) is table
+        if not self._shard.run.parts[table.part].has(table) and not is_private:
+            raise dropped(table.spec.name)
 
     def _reply_limit(self) -> int:
         limit = self._shard.settings.max_frame
@@ -376,12 +480,10 @@ class Session:
         return self._trainer
 
     def _about(self, table: Storage) -> Message:
-        lr = table.rate_of(None if self._trainer is None else self._trainer.rank)
-        return {"lr": lr, "drops": self._shard.run.tables.drops[table.spec.name]}
-
-    def _rates_in(self, message: Message) -> list[tuple[Storage, float]]:
-        tables = self._shard.run.tables
-        return read_rates(message, self._table, tables.drops.keys() - tables.keys())
+        trainer, drops = self._trainer, self._shard.run.tables.drops[table.spec.name]
+        waiting = trainer and any(change.table is table for change in trainer.pending or ())
+        lr = table.rate_of(None if trainer is None else trainer.rank)
+        return {"lr": lr, "drops": drops, "updates": table.updates + bool(waiting)}
 
     def _set_rates(self, rates: list[tuple[Storage, float]]) -> None:
         rank = self._own_trainer().rank
@@ -391,18 +493,19 @@ class Session:
     def _check_current(self) -> None:
         run, trainer = self._run, self._trainer
         replaced = run and trainer and run.sessions.get(trainer.rank) is not self
-        if self._shard.stopped or replaced or (run and run.ended):
+        if self._shard.stopped or replaced or (run and run.era != self._era):
             raise DisconnectedError("this session is over")
 
     def _wait(self, blocked: Callable[[], object], seconds: float) -> bool:
         """Let other sessions work until `blocked()` is false. Gives False if time runs out."""
         deadline, run = time.monotonic() + seconds, self._shard.run
+        era = run.era
         while blocked():
             if (remaining := deadline - time.monotonic()) <= 0:
                 return False
             self._shard.changed.wait(min(remaining, _POLL_INTERVAL))
             self._check_current()
-            if run.ended or self._client_gone():
+            if run.era != era or self._client_gone():
                 raise DisconnectedError("this session is over")
         return True
 
@@ -439,8 +542,8 @@ class Session:
             )
 
 
-def _dropped(name: str) -> ValueError:
-    return ValueError(f"[pserver] expected a table that exists, but {name!r} has been dropped")
+def _not_due(name: str) -> ProtocolError:
+    return ProtocolError(f"[pserver] expected a request that is due, got {describe(name)}")
 
 
 def _describe_trainers(trainers: list[Trainer]) -> str:
@@ -455,15 +558,16 @@ def _describe_trainers(trainers: list[Trainer]) -> str:
     return ", ".join(told + more) or "there is no other trainer"
 
 
-_BEFORE_JOINING = {"hello": Session._hello, "status": Session._status, "join": Session._join}
+_BEFORE_JOINING = {"prepare": Session._prepare, "status": Session._status, "join": Session._join}
 _AFTER_JOINING = {
     "exchange": Session._exchange,
     "resume": Session._resume,
     "complete": Session._complete,
     "declare": Session._declare,
     "describe": Session._describe,
-    "list": Session._list,
-    "scan": Session._scan,
+    "snapshot": Session._snapshot,
+    "read": Session._read_snapshot,
+    "release": Session._release,
     "pause": Session._pause,
     "save": Session._save,
     "leave": Session._leave,

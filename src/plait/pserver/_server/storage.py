@@ -1,10 +1,12 @@
-"""One shard's part of a table: its weights, its update rule's state, and how they change."""
+"""One part of a table: its weights, its update rule's state, and how they change."""
 
 import abc
 import collections
+import contextlib
 import hashlib
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TypeAlias
 
 import numpy as np
 
@@ -14,8 +16,12 @@ from plait.memory import default_pool
 from plait.pserver._errors import ProtocolError
 from plait.pserver._spec import Spec, owners
 
-# A checkpoint passes through memory this many floats at a time.
-_PIECE_FLOATS = 1 << 21
+# Records pass through memory this many floats at a time.
+_PIECE_FLOATS = 1 << 20
+_LEAST_TO_SHRINK = 1 << 22  # In bytes.
+
+# It is told the ids of rows just before they change. `None` is all of a dense block.
+Watcher: TypeAlias = Callable[[Array | None], None]
 
 
 class Storage(abc.ABC):
@@ -29,8 +35,9 @@ class Storage(abc.ABC):
         default_rate: The learning rate of the other ranks.
     """
 
-    def __init__(self, spec: Spec) -> None:
-        self.spec, self.updates = spec, 0
+    def __init__(self, spec: Spec, part: int) -> None:
+        self.spec, self.part, self.updates = spec, part, 0
+        self.watchers: list[Watcher] = []
         self.rates: dict[int, float] = {}
         self.default_rate = spec.rule.lr
 
@@ -40,7 +47,7 @@ class Storage(abc.ABC):
     @property
     @abc.abstractmethod
     def rows(self) -> int:
-        """How many rows this shard stores."""
+        """How many rows it stores."""
 
     @property
     @abc.abstractmethod
@@ -49,7 +56,15 @@ class Storage(abc.ABC):
 
     @abc.abstractmethod
     def holds(self, ids: Array) -> Array:
-        """For each id, whether its row belongs on this shard."""
+        """For each id, whether its row belongs in this part."""
+
+    @abc.abstractmethod
+    def stores(self, ids: Array) -> Array:
+        """For each id, whether its row is here."""
+
+    @abc.abstractmethod
+    def ids(self) -> Array:
+        """Those of all its rows. In a capped table, the least recently pushed come first."""
 
     @abc.abstractmethod
     def check(self, ids: Array | None) -> None:
@@ -71,26 +86,38 @@ class Storage(abc.ABC):
         """Apply the rule to gradients, adding those of a repeated row; or change nothing."""
 
     @abc.abstractmethod
-    def dump(self) -> Iterator[tuple[Array, Array]]:
-        """All ids and their records, a piece at a time."""
+    def records(self, ids: Array) -> Array:
+        """Those of rows that it stores."""
 
     @abc.abstractmethod
     def load(self, ids: Array, records: Array) -> None:
-        """Take this shard's share of a piece that any shard dumped."""
+        """Take this part's share of any records."""
+
+    def dump(self) -> Iterator[tuple[Array, Array]]:
+        """All ids and their records, a piece at a time."""
+        return ((ids, self.records(ids)) for ids in self.in_pieces(self.ids()))
+
+    def in_pieces(self, ids: Array) -> list[Array]:
+        stride = 1 + _PIECE_FLOATS // (1 + self.spec.width * self.depth)
+        return [ids[start : start + stride] for start in range(0, len(ids), stride)]
+
+    @property
+    def depth(self) -> int:
+        """How many rows of floats a record has."""
+        return 1 + len(self.spec.rule.state_names)
 
     def release(self) -> None:  # noqa: B027
         """Give back the memory that would stay in the pool. The table is then unusable."""
 
-    def _pieces(self) -> Iterator[slice]:
-        record = self.spec.width * (1 + len(self.spec.rule.state_names))
-        stride, rows = 1 + _PIECE_FLOATS // (1 + record), self.rows
-        return (slice(start, min(start + stride, rows)) for start in range(0, rows, stride))
+    def _tell_watchers(self, ids: Array | None) -> None:
+        for watcher in self.watchers:
+            watcher(ids)
 
 
 class DenseStorage(Storage):
-    def __init__(self, spec: Spec, shard: int, shards: int) -> None:
-        super().__init__(spec)
-        self.block = spec.block(shard, shards)
+    def __init__(self, spec: Spec, part: int, shards: int) -> None:
+        super().__init__(spec, part)
+        self.block = spec.block(part, shards)
         self._weights = np.zeros((self.block.stop - self.block.start, spec.width), np.float32)
         self._state = [np.zeros_like(self._weights) for _ in spec.rule.state_names]
         self._view: weakref.ref[Array] | None = None  # It lives while a reply is being sent.
@@ -106,6 +133,12 @@ class DenseStorage(Storage):
     def holds(self, ids: Array) -> Array:
         ours: Array = (ids >= self.block.start) & (ids < self.block.stop)
         return ours
+
+    def stores(self, ids: Array) -> Array:
+        return self.holds(ids)
+
+    def ids(self) -> Array:
+        return np.arange(self.block.start, self.block.stop)
 
     def check(self, ids: Array | None) -> None:
         if ids is not None and not self.holds(ids).all():
@@ -124,16 +157,17 @@ class DenseStorage(Storage):
         return view
 
     def assign(self, ids: Array | None, weights: Array) -> None:
+        self._tell_watchers(ids)
         self._writable()[slice(None) if ids is None else self.locate(ids)] = weights
 
     def update(self, coefficients: _core.Coefficients, ids: Array | None, values: Array) -> None:
+        self._tell_watchers(ids)
         kernel, places = self.spec.rule.kernel, None if ids is None else self.locate(ids)
         _core.apply_rule(kernel, coefficients, self._writable(), self._state, places, values)
 
-    def dump(self) -> Iterator[tuple[Array, Array]]:
-        for piece in self._pieces():
-            records = np.stack([array[piece] for array in [self._weights, *self._state]], axis=1)
-            yield np.arange(piece.start, piece.stop) + self.block.start, records
+    def records(self, ids: Array) -> Array:
+        places = self.locate(ids)
+        return np.stack([array[places] for array in [self._weights, *self._state]], axis=1)
 
     def load(self, ids: Array, records: Array) -> None:
         ours = self.holds(ids)
@@ -148,17 +182,10 @@ class DenseStorage(Storage):
 
 
 class SparseStorage(Storage):
-    def __init__(self, spec: Spec, shard: int, shards: int) -> None:
-        super().__init__(spec)
-        self._shard, self._shards = shard, shards
-        seed = hashlib.blake2b(f"{spec.seed} {spec.name}".encode(), digest_size=8).digest()
-        self._store = _core.RowStore(
-            spec.rule.kernel,
-            spec.width,
-            int.from_bytes(seed),
-            spec.init_scale,
-            spec.cap(shard, shards),
-        )
+    def __init__(self, spec: Spec, part: int, shards: int) -> None:
+        super().__init__(spec, part)
+        self._shards = shards
+        self._store = self._empty_store()
 
     @property
     def rows(self) -> int:
@@ -169,8 +196,18 @@ class SparseStorage(Storage):
         return self._store.bytes
 
     def holds(self, ids: Array) -> Array:
-        ours: Array = owners(ids, self._shards) == self._shard
+        ours: Array = owners(ids, self._shards) == self.part
         return ours
+
+    def stores(self, ids: Array) -> Array:
+        self._store.contains(ids, found := np.empty(len(ids), bool))
+        return found
+
+    def ids(self, most: int | None = None) -> Array:
+        self._store.list(
+            ids := np.empty(self.rows if most is None else min(most, self.rows), np.int64)
+        )
+        return ids
 
     def check(self, ids: Array | None) -> None:
         if ids is None:
@@ -184,54 +221,62 @@ class SparseStorage(Storage):
         assert ids is not None
         rows = np.empty((len(ids), self.spec.width), np.float32) if out is None else out
         if self._store.read(ids, rows) and store and self.spec.max_rows is None:
-            self._store.insert(ids)
+            self.touch(ids)
         return rows
 
     def assign(self, ids: Array | None, weights: Array) -> None:
         assert ids is not None
+        self._tell_watchers(ids)
         self._store.assign(ids, weights)
 
     def update(self, coefficients: _core.Coefficients, ids: Array | None, values: Array) -> None:
         assert ids is not None
+        self._tell_watchers(ids)
         self._store.update(coefficients, ids, values)
 
     def delete(self, ids: Array) -> None:
+        self._tell_watchers(ids)
         self._store.erase(ids)
+        if 4 * self.rows < self._store.peak and self.bytes >= _LEAST_TO_SHRINK:
+            with contextlib.suppress(MemoryError):  # New rows can still use the room.
+                self._shrink()
 
     def release(self) -> None:
         del self._store
         default_pool().trim()
 
     def touch(self, ids: Array) -> None:
-        """Count these rows as just pushed, in this order."""
+        """Store the rows that are missing. With a cap, all count as just pushed, in this order."""
+        self._tell_watchers(ids)
         self._store.insert(ids)
 
-    @property
-    def slots(self) -> int:
-        """A row stays in one slot, numbered below this, until it is deleted or evicted."""
-        return self._store.end
-
-    def scan(self, first: int, count: int) -> tuple[Array, int]:
-        """An array of `count`, and how many ids from the slots after `first` it begins with."""
-        ids = np.zeros(count, np.int64)
-        return ids, self._store.scan(first, ids)
-
-    def dump(self) -> Iterator[tuple[Array, Array]]:
-        arrays, previous = 1 + len(self.spec.rule.state_names), None
-        for piece in self._pieces():
-            ids = np.empty(piece.stop - piece.start, np.int64)
-            records = np.empty((len(ids), arrays, self.spec.width), np.float32)
-            self._store.dump(previous, ids, records)
-            previous = int(ids[-1])
-            yield ids, records
+    def records(self, ids: Array) -> Array:
+        records = np.empty((len(ids), self.depth, self.spec.width), np.float32)
+        self._store.dump(ids, records)
+        return records
 
     def load(self, ids: Array, records: Array) -> None:
         ours = self.holds(ids)
         self._store.load(ids[ours], records[ours])
 
+    def _empty_store(self) -> _core.RowStore:
+        spec = self.spec
+        seed = hashlib.blake2b(f"{spec.seed} {spec.name}".encode(), digest_size=8).digest()
+        cap = spec.cap(self.part, self._shards)
+        return _core.RowStore(
+            spec.rule.kernel, spec.width, int.from_bytes(seed), spec.init_scale, cap
+        )
+
+    def _shrink(self) -> None:
+        smaller = self._empty_store()
+        for ids, records in self.dump():
+            smaller.load(ids, records)
+        self._store = smaller
+        default_pool().trim()
+
 
 class Tables(dict[str, Storage]):
-    """A shard's tables, by name.
+    """One part of every table, by name.
 
     Attributes:
         drops: How often each name has been dropped. It tells a table from a later one of its name.
@@ -246,8 +291,12 @@ class Tables(dict[str, Storage]):
 
     def drop(self, name: str) -> None:
         self.drops[name] += 1
-        self.pop(name).release()
+        if not (table := self.pop(name)).watchers:
+            table.release()
 
 
-def make_storage(spec: Spec, shard: int, shards: int) -> Storage:
-    return (SparseStorage if spec.sparse else DenseStorage)(spec, shard, shards)
+Parts: TypeAlias = dict[int, Tables]  # What a shard holds: one part, or with replicas several.
+
+
+def make_storage(spec: Spec, part: int, shards: int) -> Storage:
+    return (SparseStorage if spec.sparse else DenseStorage)(spec, part, shards)

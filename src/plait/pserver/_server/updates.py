@@ -9,7 +9,7 @@ from typing import TypeAlias
 import numpy as np
 
 from plait._base import Array
-from plait.pserver._server.storage import DenseStorage, SparseStorage, Storage, Tables
+from plait.pserver._server.storage import DenseStorage, Parts, SparseStorage, Storage, Tables
 from plait.pserver._wire import ASSIGN, DELETE, Action
 
 LARGEST_FLOAT32 = 3.4e38
@@ -25,6 +25,7 @@ class Change:
     ids: Array | None  # Of the rows of `values`. None means all of a dense block.
     values: Array
     bound: float = 0.0  # No gradient is larger, even when repeated rows are added up.
+    decay: float | None = None  # The weight decay, if it is not the declared one.
 
 
 Push: TypeAlias = list[Change]
@@ -41,9 +42,9 @@ class Backlog:
         latencies: For the last rounds, the seconds from the first push's arrival to the update.
     """
 
-    def __init__(self, tables: Tables) -> None:
+    def __init__(self, parts: Parts) -> None:
         self.latencies: collections.deque[float] = collections.deque(maxlen=_LATENCIES_KEPT)
-        self._tables = tables
+        self._parts = parts
         self._updates: collections.deque[_Update] = collections.deque()
         self._arrivals: list[float] = []
 
@@ -64,7 +65,7 @@ class Backlog:
 
     def apply(self) -> None:
         while self._updates:
-            self._updates[0].apply(self._tables)
+            self._updates[0].apply(self._parts)
             self._updates.popleft()
         while self._arrivals:
             self.latencies.append(time.monotonic() - self._arrivals.pop(0))
@@ -86,8 +87,9 @@ class _Update:
         elif self._edit is None:  # The lowest rank's new weights count.
             self._edit = change
 
-    def apply(self, tables: Tables) -> None:
+    def apply(self, parts: Parts) -> None:
         table = self._table
+        tables = parts[table.part]
         if not tables.has(table):  # It was dropped while this push waited for its round.
             return
         if self._edit is not None:
@@ -97,7 +99,7 @@ class _Update:
         if len(self._gradients) > 1:
             self._merge()
         (gradient,), count = self._gradients, table.updates + 1
-        coefficients = table.spec.rule.coefficients(count, float(gradient.action))
+        coefficients = table.spec.rule.coefficients(count, float(gradient.action), gradient.decay)
         coefficients.scale = self._scale
         table.update(coefficients, gradient.ids, gradient.values)
         table.updates = count

@@ -1,0 +1,1 @@
+"""A shard's side of replication: its place in the view, and catching up."""
