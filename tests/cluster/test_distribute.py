@@ -1,9 +1,12 @@
 import copy
+import subprocess
+import sys
 from importlib import import_module
 
 import numpy as np
 import pytest
-from jobs import SCRIPTS, assert_same_weights, lines_of, run
+from closeness import assert_close
+from jobs import SCRIPTS, assert_same_weights, lines_of, run, train_alone
 
 import plait
 import plait.dynet as dy
@@ -40,6 +43,25 @@ def test_a_restarted_job_ends_with_exactly_the_weights_of_an_unbroken_one(tmp_pa
     assert "rank 1 on " in resumed.stderr and "restart 1 of 1" in resumed.stderr
     assert lines_of(1, resumed.stdout) == ["from step 0", "from step 6"]
     assert_same_weights(tmp_path / "resumed", tmp_path / "whole", tolerance=0)
+
+
+def test_a_job_on_servers_resumes_with_each_optimizers_steps_and_settings(tmp_path):
+    script, options = SCRIPTS / "resume.py", ["-n2", "--servers=1", "--server-checkpoints=kept"]
+    for steps in (3, 5):
+        job = run(*options, script, steps, cwd=tmp_path)
+        assert job.returncode == 0, job.stderr
+    alone = subprocess.check_output([sys.executable, script, "5"], text=True).split()
+    assert alone[:2] == ["5", "3"]
+    assert_close(np.array(lines_of(1, job.stdout)[0].split(), float), np.array(alone, float))
+
+
+def test_a_job_outlives_a_server_and_needs_its_checkpoint_only_when_every_copy_is_lost(tmp_path):
+    options = ["-n2", "--servers=2", "--server-replicas=2", "--restarts=1"]
+    options += ["--server-checkpoints=kept", "--server-checkpoint-every=4"]
+    job = run(*options, TRAIN, "job", "--via=pserver", "--kill", "0:1:1", "0:6:2", cwd=tmp_path)
+    assert job.returncode == 0 and job.stderr.count("died, and has been replaced") == 3, job.stderr
+    assert lines_of(0, job.stdout) == ["from step 0", "from step 4"]
+    assert_same_weights(tmp_path / "job", train_alone(tmp_path / "alone", 2))
 
 
 def test_outside_a_job_nothing_changes():

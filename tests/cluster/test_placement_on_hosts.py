@@ -75,7 +75,8 @@ def test_a_slurm_allocation_gives_the_hosts_and_the_ranks(lab, needs):
     await_nothing(lambda: lab.h1.run(["sinfo", "-h", "-o%D %t"]).stdout != "3 idle\n")
 
     def slurm(command, *arguments):
-        return lab.h1.run([*command.split(), *RUN, *arguments], cwd=lab.SHARED)
+        env = {"PASSWORD": "sesame"}
+        return lab.h1.run([*command.split(), *RUN, *arguments], cwd=lab.SHARED, env=env)
 
     assert hosts_of(slurm("salloc -N2 -n5 -wh2,h3", REPORT), 5) == "h2 h2 h2 h2 h3"
     assert hosts_of(slurm("salloc -N3 --exclusive", REPORT), 3) == "h1 h2 h3"
@@ -83,7 +84,9 @@ def test_a_slurm_allocation_gives_the_hosts_and_the_ranks(lab, needs):
     inside = "salloc -N3 --exclusive srun -N1 -n1 -wh2 --overlap --preserve-env"
     assert hosts_of(slurm(inside, "-n4", REPORT), 4) == "h1 h1 h2 h3"
 
-    job = slurm("salloc -N3", FAIL, "sys.exit(5)")
+    # What the supervisor has in its environment, srun has sent in the clear.
+    sent = "os.environ['PASSWORD'] in open(f'/proc/{os.getppid()}/environ').read()"
+    job = slurm("salloc -N3", "--env=PASSWORD", FAIL, f"sys.exit(5 + ({sent}))")
     assert job.returncode == 5 and "rank 2 on h3" in job.stderr
     await_nothing(lambda: left_behind(lab), 10)
 

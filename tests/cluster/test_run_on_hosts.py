@@ -47,6 +47,27 @@ def test_a_restarted_job_resumes_from_its_servers(lab, tmp_path):
     await_nothing(lambda: left_behind(lab))
 
 
+@pytest.mark.parametrize(
+    ("servers", "kills"),
+    [(3, ["1:1:1", "2:4:1"]), (6, ["1:1:2", "0:4:2"])],
+    ids=["a server", "all of a host's servers"],
+)
+def test_a_job_that_loses_servers_ends_with_the_weights_of_one_that_lost_none(lab, servers, kills):
+    options = [
+        "--cluster",
+        lab.cluster_file(),
+        f"--servers={servers}",
+        "--server-replicas=2",
+        TRAIN,
+    ]
+    whole = lab.h1.plait("run", *options, "whole", "--via=pserver")
+    job = lab.h1.plait("run", *options, "job", "--via=pserver", "--kill", *kills)
+    assert (whole.returncode, job.returncode) == (0, 0), whole.stderr + job.stderr
+    assert "a parameter server on h2 (10.77.0.2) died, and has been replaced" in job.stderr
+    assert_same_weights(lab.shared / "job", lab.shared / "whole", tolerance=0)
+    await_nothing(lambda: left_behind(lab))
+
+
 def test_names_and_arguments_stay_text(lab):
     folder = lab.shared / 'a "b" $c'
     folder.mkdir()

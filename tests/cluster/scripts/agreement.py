@@ -310,6 +310,16 @@ class WeightsOnServers:
         Weights.what_the_loop_assigns_reaches_a_rank_out_of_batches("pserver")
         Weights.weights_outside_the_optimizer_start_from_those_of_rank_zero("pserver")
 
+    def a_parameter_that_was_frozen_at_first_trains_once_it_is_not():
+        for via in ("mpi", "pserver"):
+            late, other = plait.Parameter([0.0]), plait.Parameter([0.0])
+            late.requires_grad = False
+            optimizer = plait.distribute(optim.SGD([late, other], lr=1), via=via)
+            push(optimizer, 1)
+            late.requires_grad = True
+            push(optimizer, 1)
+            assert (late.item(), other.item()) == (-1, -2)
+
     def clipping_groups_decay_and_tied_tables_equal_one_process():
         for number, rule in enumerate([optim.SGD, optim.AdamW, optim.Adagrad]):
             results = []
@@ -325,7 +335,7 @@ class WeightsOnServers:
 def train_tied(name, rule, in_job):
     plait.seed(0)
     tied, plain = (cluster.Embedding(6, 3, name=name + end) for end in "ab")
-    hidden, out, late = nn.Linear(3, 3), nn.Linear(3, 6), nn.Linear(6, 6)
+    hidden, out, late = nn.Linear(3, 3), nn.Module(), nn.Linear(6, 6)
     out.weight = tied.weight
     groups = [{"params": hidden.parameters(), "lr": 0.02, "weight_decay": 0.3}]
     groups += [*tied.parameters(), *plain.parameters(), *out.parameters()]
@@ -334,7 +344,7 @@ def train_tied(name, rule, in_job):
         plait.distribute(optimizer, via="pserver")
 
     def loss(word):
-        scores = out(hidden(tied(word % 6) + plain([word % 2, word % 5]).sum(0)))
+        scores = out.weight @ hidden(tied(word % 6) + plain([word % 2, word % 5]).sum(0))
         return plait.cross_entropy(late(scores), word % 4) * (1 + word % 3)
 
     for epoch in range(2):

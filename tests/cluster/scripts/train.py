@@ -5,9 +5,11 @@ There are too few batches to go round, and batches use different heads and rows.
 """
 
 import argparse
+import contextlib
 import hashlib
 import os
 import signal
+import time
 from pathlib import Path
 
 import numpy as np
@@ -34,6 +36,21 @@ class Model(nn.Module):
         return plait.add_n(losses)
 
 
+def kill_servers(count):
+    """Kill some of those that this rank's supervisor runs, once every row has both its copies."""
+    addresses, key = os.environ["PLAIT_SERVERS"], os.environ["PLAIT_SERVER_KEY"]
+    while True:
+        with contextlib.suppress(OSError):  # A replacement may not be listening yet.
+            shards = plait.pserver.status(addresses, key=key)
+            if all(shard["copies"] == 2 and not shard["catching_up"] for shard in shards):
+                break
+        time.sleep(0.05)
+    children = Path(f"/proc/{os.getppid()}/task/{os.getppid()}/children")
+    servers = sorted(set(map(int, children.read_text().split())) - {os.getpid()})
+    for pid in servers[:count]:
+        os.kill(pid, signal.SIGKILL)
+
+
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("out")
@@ -42,6 +59,7 @@ def main():
     parser.add_argument("--dropout", type=float, default=0)
     parser.add_argument("--checkpoint", type=Path)
     parser.add_argument("--die-at", type=int, help="The step at which rank 1 dies, the first time.")
+    parser.add_argument("--kill", nargs="*", default=[], help="Servers to kill: RANK:STEP:COUNT.")
     options = parser.parse_args()
 
     plait.seed(cluster.rank())  # Only rank 0's weights count.
@@ -63,6 +81,10 @@ def main():
                 cluster.barrier()  # Rank 0 may still be saving the last step.
                 if cluster.rank() == 1:
                     os.kill(os.getpid(), signal.SIGKILL)
+            for kill in options.kill if os.environ.get("PLAIT_RESTART") == "0" else []:
+                rank, step, count = map(int, kill.split(":"))
+                if (rank, step) == (cluster.rank(), optimizer.steps):
+                    kill_servers(count)
             optimizer.lr = 0.05 / (1 + optimizer.steps)
             with plait.Graph(seed=optimizer.steps):
                 losses = [model.loss(number, options.dropout) for number in numbers]

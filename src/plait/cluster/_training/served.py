@@ -50,10 +50,10 @@ class ServerReplica(OptimizerReplica):
         rule = type(self.rule).__name__
         if not self._known:
             self._declared = self.rule._settings() | {"lr": self.rate}
-            settings = self._declared if dense else {}
             self._served = pserver.Optimizer(
-                self._client, dense, rule, prefix=self._prefix, **settings
+                self._client, dense, rule, prefix=self._prefix, **(self._declared if dense else {})
             )
+            self._served._settings = self._declared  # It takes none while it has no table.
         elif dense := [p for p in dense if p not in self._served.tables]:
             self._served.add(dense)
         for rows in remote:

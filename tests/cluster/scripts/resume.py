@@ -1,0 +1,22 @@
+"""`resume.py N` steps two optimizers on the servers up to step N, and prints where they stand."""
+
+import sys
+
+import plait
+from plait import cluster
+
+a, b, c = (plait.Parameter([1.0]) for _ in range(3))
+rows = cluster.Embedding(3, 1, name="rows")
+groups = [{"params": a, "lr": 0.3}, b]
+first = plait.distribute(plait.optim.Adam(groups, lr=0.1), via="pserver")
+second = plait.distribute(plait.optim.SGD(rows.parameters(), lr=0.1, momentum=0.5), via="pserver")
+second.parameters = [*second.parameters, c]
+cluster.barrier()
+while first.steps < int(sys.argv[1]):
+    if first.steps == 1:
+        first.weight_decay, first.clip, first.lr = 0.1, 0.5, 0.2
+        first.groups[0].lr, first.groups[0].weight_decay = 0.05, 0.7
+    for optimizer in [first] if first.steps % 2 else [first, second]:
+        with plait.Graph():
+            optimizer.step(plait.grad(plait.square(a + b + c + rows(1) * first.steps).sum()))
+print(first.steps, second.steps, a.item(), b.item(), c.item(), rows(1).item())
