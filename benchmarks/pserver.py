@@ -46,12 +46,15 @@ def workload(client: pserver.Client, name: str) -> Callable[[], object]:
     return lambda: table.push_pull(next(batches), gradients, next(batches))
 
 
-def one_trainer(key: Path | None = None, **options: bool) -> dict[str, float]:
-    rates = {}
-    with (
-        pserver.start(key=key) as server,
-        pserver.connect(server.addresses, key=key, **options) as client,
-    ):
+def one_trainer(
+    key: Path | None = None, servers: int = 1, mode: str = "sync", **options: int
+) -> dict[str, float]:
+    """In async mode the job has a second trainer, which is idle, so the copies need an order."""
+    rates, trainers = {}, 1 if mode == "sync" else 2
+    with contextlib.ExitStack() as cleanup:
+        start = partial(pserver.start, key=key, mode=mode, num_gradient_servers=trainers)
+        addresses = [cleanup.enter_context(start()).addresses[0] for _ in range(servers)]
+        client = cleanup.enter_context(pserver.connect(addresses, key=key, **options))
         for name in ("dense", "small", "sparse"):
             step = workload(client, name)
             rate(step, 0.3)
@@ -76,30 +79,50 @@ def train(addresses: list[str], rank: int, rounds: int, start_line) -> tuple[flo
         return start, time.monotonic()
 
 
-def show_wire(python: str, baseline: str | None, turns: int) -> None:
+def compare(
+    sides: dict[str, Callable[[], dict[str, float]]], ratios: list[tuple[str, str]], turns: int
+) -> None:
     """The sides take turns, so that a slow spell of the machine falls on all of them."""
+    runs = [{side: run() for side, run in sides.items()} for _ in range(turns)]
+    print("\n| Rounds a second | dense | small | sparse |\n|---|--:|--:|--:|")
+    names = "dense", "small", "sparse"
+    for side in sides:
+        cells = [f"{statistics.median(run[side][name] for run in runs):,.0f}" for name in names]
+        print(f"| {side} | {' | '.join(cells)} |")
+    for ours, theirs in ratios:
+        each = [sorted(run[ours][name] / run[theirs][name] for run in runs) for name in names]
+        cells = [f"{statistics.median(r):.2f} ({r[0]:.2f} to {r[-1]:.2f})" for r in each]
+        print(f"| {ours} / {theirs} | {' | '.join(cells)} |")
+
+
+def show_wire(python: str, turns: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
         pserver.keygen(key := Path(folder, "key"))
         sides = {
             "PyTorch RPC": partial(peer, python, "torch_rpc.py"),
             "plait": one_trainer,
-            "The baseline": baseline and partial(peer, baseline, HERE, "--only", "rates"),
             "plait, socket": partial(one_trainer, shared_memory=False),
             "plait, TLS": partial(one_trainer, key, shared_memory=False),
             "Bare TCP": partial(peer, sys.executable, "raw_tcp.py"),
         }
-        runs = [{side: run() for side, run in sides.items() if run} for _ in range(turns)]
-    print("| Rounds a second | dense | small | sparse |\n|---|--:|--:|--:|")
-    names = "dense", "small", "sparse"
-    for side in runs[0]:
-        cells = [f"{statistics.median(run[side][name] for run in runs):,.0f}" for name in names]
-        print(f"| {side} | {' | '.join(cells)} |")
-    for side in ["PyTorch RPC", *(["The baseline"] if baseline else [])]:
-        ratios = [sorted(run["plait"][name] / run[side][name] for run in runs) for name in names]
-        cells = [
-            f"{statistics.median(each):.2f} ({each[0]:.2f} to {each[-1]:.2f})" for each in ratios
-        ]
-        print(f"| plait / {side} | {' | '.join(cells)} |")
+        compare(sides, [("plait", "PyTorch RPC")], turns)
+
+
+def show_baseline(baseline: str | None, turns: int) -> None:
+    for count in ("1", "2") if baseline else ():
+        pythons = {f"plait on {count}": sys.executable, "the baseline": baseline}
+        arguments = HERE, "--only", "rates", "--servers", count
+        sides = {side: partial(peer, python, *arguments) for side, python in pythons.items()}
+        compare(sides, [tuple(sides)], turns)
+
+
+def show_replicas(turns: int) -> None:
+    for mode in ("sync", "async"):
+        sides = {
+            f"{name}, {mode}": partial(one_trainer, servers=2, mode=mode, replicas=replicas)
+            for replicas, name in [(1, "One copy"), (2, "Two copies")]
+        }
+        compare(sides, [tuple(sides)], turns)
 
 
 def show_trainers() -> None:
@@ -178,12 +201,17 @@ def main() -> None:
     parser.add_argument("--peers", default=sys.executable, help="a Python that has PyTorch")
     parser.add_argument("--baseline", help="a Python that has another version of plait")
     parser.add_argument("--turns", type=int, default=5)
-    parser.add_argument("--only", choices=["wire", "trainers", "cap", "export", "rates"])
+    parser.add_argument("--servers", type=int, default=1, help="for --only rates")
+    parser.add_argument(
+        "--only", choices=["wire", "baseline", "replicas", "trainers", "cap", "export", "rates"]
+    )
     options = parser.parse_args()
     if options.only == "rates":
-        print(json.dumps(one_trainer()))
+        print(json.dumps(one_trainer(servers=options.servers)))
     parts = {
-        "wire": partial(show_wire, options.peers, options.baseline, options.turns),
+        "wire": partial(show_wire, options.peers, options.turns),
+        "baseline": partial(show_baseline, options.baseline, options.turns),
+        "replicas": partial(show_replicas, options.turns),
         "trainers": show_trainers,
         "cap": show_cap,
         "export": show_export,

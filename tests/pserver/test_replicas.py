@@ -204,7 +204,7 @@ def test_a_declaration_that_was_cut_short_leaves_the_copies_alike(pserver):
 
 
 def test_refusals(pserver):
-    (_, second), addresses = start(pserver, 2)
+    _, addresses = start(pserver, 2)
     with pytest.raises(ValueError, match="at least 2 servers"):
         pserver.connect(pserver(ports_num=2), replicas=2)
     pserver.connect(addresses, replicas=2)

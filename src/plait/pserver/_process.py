@@ -25,6 +25,7 @@ from plait.pserver._server.replicas.keeper import keep
 from plait.pserver._server.replicas.member import Replica
 from plait.pserver._server.restoring import OpenCheckpoint
 from plait.pserver._server.shard import Shard
+from plait.pserver._server.sockets import check_users_are_known
 from plait.pserver._settings import Settings
 
 _POLL_SECONDS = 0.02
@@ -49,6 +50,8 @@ def main() -> None:
 def _run(settings: Settings, listeners: list[list[int]], parent: int) -> None:
     tls = None if settings.key is None else tls_context(settings.key, server=True)
     own_tls = None if settings.key is None else tls_context(settings.key, server=False)
+    if tls is None:
+        check_users_are_known()
     folder = None if settings.checkpoint_dir is None else CheckpointFolder(settings.checkpoint_dir)
     if folder is not None:
         folder.prepare()

@@ -33,6 +33,7 @@ OnJoin: TypeAlias = Callable[[Connection, dict[str, float] | None, bool], None]
 _LONGEST_PAUSE = 0.25
 _BRIEF_TIMEOUT = 1.0  # For joining when the caller has only read `step`, or is leaving.
 _ATTEMPTS_TO_LEAVE = 4  # With replicas, the view may be changing.
+_REFUSALS = (ValueError, FloatingPointError)
 _FAILURES = (OSError, ServerError, MemoryError, ValueError)
 
 
@@ -96,10 +97,7 @@ class Membership:
         """Do `action`, which must be safe to repeat, joining again as often as it takes."""
 
         def report_or_act(connection: Connection) -> _T:
-            error, self._unreported = self._unreported, None
-            if error is not None:
-                connection.refusal = error
-                raise error
+            self._report()
             return action(connection)
 
         deadline, pause = None, 0.005
@@ -140,13 +138,14 @@ class Membership:
                     call = functools.partial(Connection.call_all, message=message)
                     self._attempt(call, _BRIEF_TIMEOUT)
                     break
-        if self._unreported is not None:
-            raise self._unreported
+        self._report()
 
     def abandon(self) -> None:
         """Make the call that is under way fail, and try no more. Raises if a promise is broken."""
         owed, self._abandoned = self._promised if self.owes_a_push else None, True
         self.connection.interrupt()
+        if isinstance(self._unreported, _REFUSALS):
+            self._report()
         if owed is not None and not owed.taken:
             raise TimeoutError(
                 f"[pserver] {'edit' if owed.edit else 'step'} {owed.promised_as} of rank "
@@ -167,6 +166,12 @@ class Membership:
     def disconnect(self) -> None:
         if not self.connection.in_use:  # Or else a signal handler is calling, and its user will.
             self.connection.close()
+
+    def _report(self) -> None:
+        error, self._unreported = self._unreported, None
+        if error is not None:
+            self.connection.refusal = error
+            raise error
 
     def _attempt(self, action: Callable[[Connection], _T], brief: float | None = None) -> _T:
         connection = self._claim_connection()
@@ -208,7 +213,7 @@ class Membership:
         try:
             if (push := self._promised) is not None and not push.taken:
                 _exchange(connection, push, ())
-        except ValueError as error:  # No later attempt could succeed.
+        except _REFUSALS as error:  # No later attempt could succeed.
             self._unreported = error
         finally:
             for link in connection.all_links:

@@ -107,7 +107,8 @@ def _select(
 
 
 def entries(message: Message, name: str, length: int) -> list[list[Any]]:
-    listed = field(message, name, list) if name in message else []
+    if type(listed := message.get(name, [])) is not list:
+        raise ProtocolError(f"[pserver] expected {name} as list, got {describe(listed)}")
     for entry in listed:
         if type(entry) is not list or len(entry) != length:
             raise ProtocolError(f"[{name}] expected {length} fields, got {describe(entry)}")

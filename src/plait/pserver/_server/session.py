@@ -237,6 +237,8 @@ class Session:
         trainer = self._own_trainer()
         self._set_rates(read_rates(message, self._shard.run.parts))
         self._shard.run.barrier.leave(trainer)
+        for edit in False, True:
+            self._shard.run.barrier.last_commits.pop((self.token, edit), None)
         del self._shard.run.sessions[trainer.rank]
         self._run = self._trainer = None
         self._shard.apply_updates()
@@ -347,8 +349,9 @@ class Session:
         shard, trainer, reply = self._shard, self._trainer, {}
         barrier, edit = shard.run.barrier, "edit" in message
         summed = shard.settings.trainers if barrier.sync and not barrier.mean else 1
-        push = read_push(message, payload, self._table, summed)
-        pulls = read_pulls(message, payload, self._table, self._reply_limit())
+        push = read_push(message, payload, self._table, summed) if "push" in message else []
+        limit = self._reply_limit()
+        pulls = read_pulls(message, payload, self._table, limit) if "pull" in message else []
         stores = read_stores(message, payload, self._table) if "store" in message else ()
         rates = read_rates(message, shard.run.parts) if "rates" in message else []
         payload.finish()
@@ -503,7 +506,7 @@ class Session:
         while blocked():
             if (remaining := deadline - time.monotonic()) <= 0:
                 return False
-            self._shard.changed.wait(min(remaining, _POLL_INTERVAL))
+            self._shard.wait(min(remaining, _POLL_INTERVAL))
             self._check_current()
             if run.era != era or self._client_gone():
                 raise DisconnectedError("this session is over")
@@ -511,7 +514,7 @@ class Session:
 
     def _wait_for_own_round(self) -> None:
         barrier = self._shard.run.barrier
-        if self._trainer is not None:
+        if self._trainer is not None and barrier.blocking_pull(self._trainer):
             self._wait_for_trainers("pull", barrier.blocking_pull, self._trainer)
         barrier.backlog.apply()
 

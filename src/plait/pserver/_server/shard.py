@@ -16,6 +16,8 @@ from plait.pserver._server.storage import Parts, Tables
 from plait.pserver._settings import Settings
 from plait.pserver._views import View
 
+_FINALS_TRIED = 3
+
 
 class Place(NamedTuple):
     """Where a shard stands in its job's list of addresses."""
@@ -78,6 +80,7 @@ class Shard:
         self.stopped = False
         self.paused_until = 0.0  # Until then, commits wait for a checkpoint to choose its cut.
         self.job = ""  # The first trainer fixes it, and the place. A reader's choice binds nobody.
+        self._sleepers = 0
         self._identity: str | None = None
         self._traffic = threading.Lock()
         self._received = self._sent = self._shared = 0
@@ -174,9 +177,18 @@ class Shard:
                 )
         self.job, run.had_trainer = run.job, True
 
+    def wait(self, seconds: float) -> None:
+        """Let other sessions work, until something has changed."""
+        self._sleepers += 1
+        try:
+            self.changed.wait(seconds)
+        finally:
+            self._sleepers -= 1
+
     def apply_updates(self) -> None:
         """Apply what is due, and wake the sessions that wait for it."""
-        self.changed.notify_all()
+        if self._sleepers:  # Even waking nobody takes time.
+            self.changed.notify_all()
         try:
             self.run.barrier.backlog.apply()
         except MemoryError:
@@ -220,6 +232,8 @@ class Shard:
         for checkpoint in self._finals() if run.had_trainer else ():
             if missing := [part for part in run.parts if not checkpoint.file(part).exists()]:
                 self._write(checkpoint, missing)
+            if checkpoint.finished():
+                break
 
     def save_if_another_has_stopped(self) -> None:
         """Finish the final checkpoint that another server began, so its restart loses nothing."""
@@ -269,7 +283,7 @@ class Shard:
 
     def _finals(self) -> list[Checkpoint]:
         run, folder = self.run, self.folder
-        numbers = run.view_numbers or [run.number]
+        numbers = run.view_numbers[::-1][:_FINALS_TRIED] or [run.number]
         return [folder.final(number, run.place.shards) for number in numbers] if folder else []
 
     def _write(self, checkpoint: Checkpoint, parts: list[int]) -> None:

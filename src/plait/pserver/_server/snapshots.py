@@ -13,14 +13,17 @@ class Snapshots:
     """Those that one session holds, in sets that its client names by tokens."""
 
     def __init__(self) -> None:
-        self._sets: dict[str, dict[tuple[str, int], _Snapshot]] = {}
+        self._sets: dict[str, dict[tuple[str, int], _DenseSnapshot | _SparseSnapshot]] = {}
 
     def take(self, token: str, tables: list[Storage]) -> None:
         self.release(token)
         taken = self._sets[token] = {}
         for table in tables:
-            kind = _SparseSnapshot if table.spec.sparse else _Snapshot
-            taken[table.spec.name, table.part] = kind(table)
+            taken[table.spec.name, table.part] = (
+                _SparseSnapshot(table)
+                if isinstance(table, SparseStorage)
+                else _DenseSnapshot(table)
+            )
 
     def read(self, message: Message, limit: int) -> Array:
         """Some of one part's ids, or else of its weights."""
@@ -28,61 +31,53 @@ class Snapshots:
         if (snapshot := self._sets.get(field(message, "token", str), {}).get(key)) is None:
             raise ProtocolError(f"[export] expected a snapshot that has {key[0]!r}")
         first, count = field(message, "first", int), field(message, "count", int)
-        wanted, ids_only = slice(first, first + count), message.get("ids")
-        if first < 0 or not 0 <= count * (8 if ids_only else 4 * snapshot.width) <= limit:
+        ids = snapshot.ids if message.get("ids") and isinstance(snapshot, _SparseSnapshot) else None
+        row_bytes = 4 * snapshot.table.spec.width if ids is None else 8
+        if min(first, count) < 0 or count * row_bytes > limit:
             raise ValueError(f"[export] expected at most max_frame={limit:,} bytes at a time")
-        return snapshot.ids[wanted] if ids_only else snapshot.rows(wanted)
+        wanted = slice(first, first + count)
+        return snapshot.rows(wanted) if ids is None else ids[wanted]
 
     def release(self, token: str) -> None:
         for snapshot in self._sets.pop(token, {}).values():
-            snapshot.close()
+            if isinstance(snapshot, _SparseSnapshot):
+                snapshot.table.watchers.remove(snapshot.keep)
 
     def close(self) -> None:
         for token in list(self._sets):
             self.release(token)
 
 
-class _Snapshot:
-    """Of a dense block, which is copied when it next changes."""
+class _DenseSnapshot:
+    """The table copies its weights when they next change."""
 
     def __init__(self, table: Storage) -> None:
-        self.ids, self.width, self._table = table.ids(), table.spec.width, table
-        self._begin()
+        self.table, self._weights = table, table.read(None)
 
     def rows(self, wanted: slice) -> Array:
         return self._weights[wanted]
 
-    def close(self) -> None:
-        pass
 
-    def _begin(self) -> None:
-        self._weights = self._table.read(None)
-
-
-class _SparseSnapshot(_Snapshot):
+class _SparseSnapshot:
     """It keeps the old weights of just the rows that have changed since."""
 
-    _table: SparseStorage
+    def __init__(self, table: SparseStorage) -> None:
+        self.table, self.ids = table, table.ids()
+        spec = Spec(table.spec.name, True, table.spec.shape, "sgd", {})
+        self._old: SparseStorage | None = SparseStorage(spec, 0, 1)
+        table.watchers.append(self.keep)
 
     def rows(self, wanted: slice) -> Array:
         if self._old is None:
             raise MemoryError("It could not keep the rows that changed during an export")
         ids = self.ids[wanted]
-        rows, changed = self._table.read(ids), self._old.stores(ids)
+        rows, changed = self.table.read(ids), self._old.stores(ids)
         rows[changed] = self._old.read(ids[changed])
         return rows
 
-    def close(self) -> None:
-        self._table.watchers.remove(self._keep)
-
-    def _begin(self) -> None:
-        spec = Spec(self._table.spec.name, True, (self.width,), "sgd", {})
-        self._old: SparseStorage | None = SparseStorage(spec, 0, 1)
-        self._table.watchers.append(self._keep)
-
-    def _keep(self, ids: Array | None) -> None:
+    def keep(self, ids: Array | None) -> None:
         assert ids is not None
-        table, old = self._table, self._old
+        table, old = self.table, self._old
         if old is None:
             return
         try:

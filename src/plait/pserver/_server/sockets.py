@@ -1,16 +1,22 @@
 """What the kernel knows of the other end of a TCP connection."""
 
+import contextlib
 import os
 import socket
 import struct
 import subprocess
 import sys
 
+from plait.pserver._errors import ServerError
+from plait.pserver._server.listeners import LOOPBACK
+
 # From linux/netlink.h, linux/sock_diag.h, linux/inet_diag.h and linux/tcp.h.
 _NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST, _ANY = 4, 20, 1, 0xFFFFFFFF
 _HEADER = struct.Struct("=IHHII")
 _OWNER = struct.Struct("=80xII")  # `idiag_uid` and `idiag_inode`, after the header.
-_LAST_HEARD = struct.Struct("=52xII")  # `tcpi_last_data_recv` and `tcpi_last_ack_recv`, in ms.
+_INFO = struct.Struct("=B51xII")  # `tcpi_state`, `tcpi_last_data_recv` and `tcpi_last_ack_recv`.
+_ESTABLISHED = 1
+NEVER = 1e9  # In seconds. JSON has no infinity.
 
 
 def is_own_user(connection: socket.socket) -> bool:
@@ -33,6 +39,19 @@ def is_own_user(connection: socket.socket) -> bool:
     return bool(inode and user == os.geteuid())  # A closed socket has no inode, and seems root's.
 
 
+def check_users_are_known() -> None:
+    """Some sandboxes hide who owns a socket. A server with no key could then serve nobody."""
+    with (
+        socket.create_server((LOOPBACK, 0)) as own,
+        socket.create_connection(own.getsockname()),
+        own.accept()[0] as connection,
+        contextlib.suppress(OSError),
+    ):
+        if is_own_user(connection):
+            return
+    raise ServerError("expected key=, since this system does not say which user is connecting")
+
+
 def probe_often(connection: socket.socket) -> None:
     """Have the other host answer once a second, even while its process is idle."""
     if sys.platform == "linux":
@@ -42,8 +61,9 @@ def probe_often(connection: socket.socket) -> None:
 
 
 def silent_for(connection: socket.socket) -> float:
-    """The seconds since the other host was last heard. It is large where that cannot be known."""
+    """The seconds since the other host was last heard, on a connection that it keeps open."""
     if sys.platform != "linux":
-        return 1e9
-    info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _LAST_HEARD.size)
-    return float(min(_LAST_HEARD.unpack(info)) / 1000)
+        return NEVER
+    info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _INFO.size)
+    state, *milliseconds = _INFO.unpack(info)
+    return min(milliseconds) / 1000 if state == _ESTABLISHED else NEVER

@@ -167,7 +167,7 @@ class DenseStorage(Storage):
 
     def records(self, ids: Array) -> Array:
         places = self.locate(ids)
-        return np.stack([array[places] for array in [self._weights, *self._state]], axis=1)
+        return np.stack([a.take(places, axis=0) for a in [self._weights, *self._state]], axis=1)
 
     def load(self, ids: Array, records: Array) -> None:
         ours = self.holds(ids)

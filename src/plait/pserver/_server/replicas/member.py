@@ -10,6 +10,7 @@ from plait.pserver._server.barrier import Presence
 from plait.pserver._server.replicas.transfer import Sender
 from plait.pserver._server.requests import read_cut, read_order
 from plait.pserver._server.shard import Place, Shard
+from plait.pserver._server.sockets import NEVER
 from plait.pserver._views import View
 from plait.pserver._wire import Message, Reply, field
 
@@ -84,8 +85,10 @@ class Replica:
         for trainer in run.barrier.trainers:
             session = run.sessions.get(trainer.rank)
             if session is not None or trainer.presence is Presence.LOST:
-                seconds = now - self.vouched.get(trainer.rank, -1e9)
-                found.append((trainer.rank, min(seconds, session.silent_for() if session else 1e9)))
+                heard = NEVER if session is None else session.silent_for()
+                found.append(
+                    (trainer.rank, min(heard, now - self.vouched.get(trainer.rank, -NEVER)))
+                )
         return found
 
 
