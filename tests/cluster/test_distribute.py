@@ -47,9 +47,9 @@ def test_a_restarted_job_ends_with_exactly_the_weights_of_an_unbroken_one(tmp_pa
 
 def test_a_job_on_servers_resumes_with_each_optimizers_steps_and_settings(tmp_path):
     script, options = SCRIPTS / "resume.py", ["-n2", "--servers=1", "--server-checkpoints=kept"]
-    for steps in (3, 5):
-        job = run(*options, script, steps, cwd=tmp_path)
-        assert job.returncode == 0, job.stderr
+    assert run(*options, script, 3, "fail", cwd=tmp_path).returncode == 3
+    job = run(*options, script, 5, cwd=tmp_path)
+    assert job.returncode == 0, job.stderr
     alone = subprocess.check_output([sys.executable, script, "5"], text=True).split()
     assert alone[:2] == ["5", "3"]
     assert_close(np.array(lines_of(1, job.stdout)[0].split(), float), np.array(alone, float))

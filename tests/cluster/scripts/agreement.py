@@ -38,6 +38,16 @@ def shuffled(items, seed=RANK):
 
 
 class Weights:
+    def with_no_distributed_optimizer_a_loop_gets_a_load_but_keeps_what_each_rank_trains():
+        loaded, own = plait.Parameter([float(RANK)]), plait.Parameter([0.0])
+        for checkpoint in (3, 4):
+            if RANK == 0:
+                loaded.assign([checkpoint])
+            for _ in cluster.shard(range(SIZE + 1)):
+                assert loaded.item() == checkpoint
+                push(optim.SGD([own], lr=1), 1)
+        assert cluster.gather(own.item()) == [-4, -2, -2]
+
     def a_load_on_rank_zero_reaches_the_others_before_their_loop(via="mpi"):
         weight, optimizer = counter(via=via)
         if RANK == 0:

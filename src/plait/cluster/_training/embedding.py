@@ -151,6 +151,8 @@ class _Lookups:
         self._rows, self._width = rows, rows.spec.width
         self._page: _Page | None = None
         self._wanted: list[Array] = []
+        # The client raises this once, but the core runs a failed batch's operations again.
+        self._restored: pserver.RestoredError | None = None
         self._ids = np.zeros(0, np.int64)  # Those fetched so far, in ascending order.
         self._fetched = np.zeros((0, self._width), np.float32)
         # The placeholder is an operand so that the optimizer finds a parameter of its own.
@@ -173,10 +175,16 @@ class _Lookups:
         return self._fetch(tensor(ids), self._rows) + page[tensor(slots)]
 
     def _vectors(self, ids: Array) -> Array:
+        if self._restored:
+            raise self._restored
         if self._wanted:
             wanted = np.sort(np.concatenate(self._wanted))  # It is far quicker than `np.unique`.
             wanted = wanted[np.diff(wanted, prepend=-1) != 0]
-            self._fetch_rows(np.setdiff1d(wanted, self._ids, assume_unique=True))
+            try:
+                self._fetch_rows(np.setdiff1d(wanted, self._ids, assume_unique=True))
+            except pserver.RestoredError as error:
+                self._restored = error
+                raise
             self._wanted.clear()
         return self._fetched.take(np.searchsorted(self._ids, ids), axis=0)
 

@@ -32,10 +32,15 @@ def interface_with(address: str) -> str | None:
 
 
 def start_server(address: str, key: Path, settings: dict[str, Any]) -> pserver.Server:
-    """Start a server on the interface that has `address`. It sums, since ranks do the averaging."""
+    """Start a server on the interface that has `address`.
+
+    It sums, since ranks do the averaging. After a restart they all take an unfinished step again.
+    """
     if (name := interface_with(address)) is None:
         raise ValueError(f"expected an interface whose first address is {address}, for a server")
-    return pserver.start(name, key=key, reduce="sum", comment="plait run", **settings)
+    return pserver.start(
+        name, key=key, reduce="sum", resume_rounds=False, comment="plait run", **settings
+    )
 
 
 def has_servers() -> bool:

@@ -103,6 +103,7 @@ class SharedWeights:
         self._comm = comm
         self._members: dict[int, _Member] = {}  # By id, in the order in which they were made.
         self._numbers = 0
+        self._is_training = False  # Whether the job has a distributed optimizer.
         self._leader = 0  # The first rank that had a batch in the last step.
         weight_watchers.append(self._watch)
 
@@ -111,6 +112,7 @@ class SharedWeights:
         self._pair(members := self._members_of(parameters))
         for member in members:
             member.trained = True
+        self._is_training = True
 
     def pair_the_rest(self, even_if_used: bool) -> None:
         """Pair the weights of which every rank has made equally many, on the same lines."""
@@ -189,7 +191,9 @@ class SharedWeights:
         """Make one parameter alike. A rank that was out of batches has made fewer changes."""
         source = changes.index(max(changes))
         different = [r for r, digest in enumerate(digests) if digest not in (digests[source], None)]
-        if rivals := [rank for rank in different if changes[rank] == changes[source]]:
+        # With no distributed optimizer, the ranks may be training models of their own.
+        least = changes[source] if self._is_training else 1
+        if rivals := [rank for rank in different if changes[rank] >= least]:
             return [_conflict(member, source, rivals[0])]
         if different and not in_step and source not in (0, self._leader):
             return []  # A rank may try out other weights for a while.
@@ -210,11 +214,8 @@ class SharedWeights:
     ) -> list[str]:
         """Weights that a rank alone has are its own affair, unless another has their like."""
         holders = collections.Counter(shape for theirs in shapes for shape in theirs)
-        if not any(count > 1 for count in holders.values()):
-            by_rank = []
-        else:
-            own = {(m.shape, m.digest()): str(m) for m in lasting if holders[m.shape] > 1}
-            by_rank = self._comm.gather(own)
+        own = {(m.shape, m.digest()): str(m) for m in lasting if holders[m.shape] > 1}
+        by_rank = self._comm.gather(own) if any(count > 1 for count in holders.values()) else []
         first: dict[tuple[int, ...], int] = {}
         for rank, theirs in enumerate(by_rank):
             for (shape, digest), name in theirs.items():

@@ -156,7 +156,7 @@ class World:
         try:
             if operation is not Operation.EXIT:
                 self._catch_up(requests)
-            if operation is Operation.SHARD and self.replicas:
+            if operation is Operation.SHARD:
                 self.weights.pair_the_rest(even_if_used=False)
                 self.weights.reconcile(None)
             result = action()
@@ -197,19 +197,13 @@ class World:
         if len(operations) == 1:
             if len(places) == 1:
                 return self._common_places.add(place.stack)
-            shared = operation is not Operation.BARRIER and not places.isdisjoint(
-                self._common_places
-            )
+            shared = places & self._common_places and operation is not Operation.BARRIER
             if operation is Operation.EXIT or not (uneven or shared):
                 return
         column = requests[:, _OPERATION if len(operations) > 1 else _PLACE]
         other = int(np.flatnonzero(column != column[0])[0])
-        own = (
-            "has ended"
-            if operation is Operation.EXIT
-            else f"called {operation.label} at {place.line}"
-        )
-        calls = self.comm.gather(own)
+        own = f"called {operation.label} at {place.line}"
+        calls = self.comm.gather("has ended" if operation is Operation.EXIT else own)
         raise DisagreementError(
             f"[cluster] expected every rank to make the same call, but rank 0 {calls[0]} and rank "
             f"{other} {calls[other]}; a loop in which the ranks have different numbers of batches "
