@@ -18,6 +18,8 @@ from plait.cluster._launching.admission import Admission, call_launcher
 LISTENING = """
 import json, os, pathlib, socket, sys
 from plait import cluster
+if cluster.rank() == 0:  # As PyTorch's store does.
+    store = socket.create_server(("", int(os.environ["MASTER_PORT"])))
 cluster.barrier()
 held, pid = set(), os.getpid()
 for _ in ("rank", "supervisor", "mpirun", "plait run"):

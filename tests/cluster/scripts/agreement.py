@@ -172,7 +172,7 @@ class Weights:
         for _ in range(3):
             descend(optimizer, lambda: (weight * same).sum())
         assert weight.item() == -6
-        with raises(RuntimeError, match="make them before plait.distribute"):
+        with raises(RuntimeError, match="make them before"):
             for _ in range(2):
                 descend(optimizer, lambda: (weight * different).sum())
 
@@ -242,13 +242,26 @@ class Batches:
                 assert batch is batches[batch["number"]] and batch["visits"] == epoch
                 batch["visits"] += 1
 
-    def iterators_that_differ_are_refused_before_a_step_is_taken_on_them():
+    def a_generator_that_shuffles_gives_the_batches_of_rank_zero():
+        def batches(count, seed):
+            buffer = [0]
+            for buffer[0] in shuffled(range(count), seed):
+                yield buffer
+
+        for count in (10, 9, 0):
+            weight, optimizer = counter(reduce="sum")
+            seen = []
+            for (number,) in cluster.shard(batches(count, RANK)):
+                seen.append(number), push(optimizer, number)
+            assert everyones(seen) == shuffled(range(count), seed=0)
+            assert (weight.item(), optimizer.steps) == (-sum(range(count)), -(-count // SIZE))
+
+    def iterators_that_begin_alike_and_then_differ_are_refused():
         _, optimizer = counter()
-        for batches, steps in [([RANK], 0), ([0, 1, 2, 3, RANK, 5, 6, 7, 8], 2)]:
-            with raises(RuntimeError, match=r"agreement\.py:\d+, but rank 1's differ"):
-                for batch in cluster.shard(iter(batches)):
-                    push(optimizer, batch)
-            assert optimizer.steps == steps
+        with raises(RuntimeError, match=r"agreement\.py:\d+, but rank 1's differ"):
+            for batch in cluster.shard(iter([0, 1, 2, 3, RANK, 5, 6, 7, 8])):
+                push(optimizer, batch)
+        assert optimizer.steps == 2
         with raises(RuntimeError, match="rank 2's differ"):
             list(cluster.shard(range(5 + RANK // 2)))
 

@@ -1,11 +1,13 @@
-"""Makes sure that the ranks' shares cover each batch once.
+"""Makes sure that the ranks' shares cover each batch once. Where they differ, rank 0's count.
 
-Lists are compared before their loop. If they differ, rank 0's counts. An iterator cannot be put
-right, so its digests are compared as the ranks pass over it, and a difference is an error.
+Lists are compared before their loop. An iterator shows only its first item then. If that differs,
+rank 0 deals out its items. If not, the rest are compared as the ranks pass over them, and a
+difference is an error.
 """
 
 import collections
 import io
+import itertools
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -43,6 +45,7 @@ class Batches:
     def __init__(self, comm: Communicator) -> None:
         self._comm = comm
         self._calls = collections.Counter[str]()
+        self._dealing_lines: set[str] = set()
         self._unsent = collections.deque[tuple[_Position, int]]()  # Any thread appends to it.
         self._offered: list[tuple[_Position, int]] = []
         self._reported: dict[_Position, dict[int, int]] = {}  # The digests so far, by rank.
@@ -62,13 +65,21 @@ class Batches:
         # A rank keeps its own objects if it can, since the script may hold them elsewhere.
         if not comm.count(len(own) != len(batches) or own.keys() != set(order)):
             return self._watched([own[digest] for digest in order[comm.rank :: comm.size]])
-        shares = comm.broadcast(self._pickled_shares(batches, line) if comm.rank == 0 else [])
-        return iter(pickle.loads(shares[comm.rank]) if comm.rank else batches[:: comm.size])
+        shares = self._send((batches[rank :: comm.size] for rank in range(1, comm.size)), line)
+        return iter(pickle.loads(shares[comm.rank - 1]) if comm.rank else batches[:: comm.size])
 
-    def check_first(self, first: list[Any], line: str) -> None:
+    def must_deal(self, first: list[Any], line: str) -> bool:
         """Compare an iterator's first item, if it has one. All ranks call this together."""
-        digests = self._gather_starts(False, hash(tuple(map(self._digest, first))), line)
-        _require_same(dict(enumerate(digests)), line)
+        if len(set(self._gather_starts(False, hash(tuple(map(self._digest, first))), line))) > 1:
+            self._dealing_lines.add(line)  # The next shuffles could begin alike by chance.
+        return line in self._dealing_lines
+
+    def deal(self, batches: Iterator[_T], line: str) -> tuple[list[_T], bool]:
+        """This rank's item of rank 0's next round, if any, and whether that round is the last."""
+        dealt = self._send(itertools.islice(batches, self._comm.size), line)
+        return [pickle.loads(data) for data in dealt[self._comm.rank :][:1]], len(
+            dealt
+        ) < self._comm.size
 
     def share_of_iterator(self, batches: Iterable[_T], line: str) -> Iterator[_T]:
         """Any thread may use this, since `offer` and `compare` do the talking."""
@@ -96,17 +107,19 @@ class Batches:
         _require_same(dict(enumerate(kinds)), line)
         return list(digests)
 
-    def _pickled_shares(self, batches: Sequence[Any], line: str) -> list[bytes]:
-        files = [io.BytesIO() for _ in range(self._comm.size)]
-        try:
-            for rank, file in enumerate(files[1:], 1):
-                DataPickler(file, protocol=5).dump(batches[rank :: self._comm.size])
-        except Exception as error:
-            raise ValueError(
-                f"[shard] expected the same batches on every rank at {line}, got different ones, "
-                f"and rank 0's cannot be sent ({summary(error)}); make them with a fixed seed"
-            ) from None
-        return [file.getvalue() for file in files]
+    def _send(self, values: Iterable[object], line: str) -> list[bytes]:
+        """The pickles of rank 0's values. The other ranks leave theirs unread."""
+        pickles = []
+        for value in values if self._comm.rank == 0 else ():
+            try:
+                DataPickler(file := io.BytesIO(), protocol=5).dump(value)
+            except Exception as error:
+                raise ValueError(
+                    f"[shard] expected the same batches on every rank at {line}, got different "
+                    f"ones, and rank 0's cannot be sent ({summary(error)}); use a fixed seed"
+                ) from None
+            pickles.append(file.getvalue())
+        return self._comm.broadcast(pickles)
 
     def _tallied_share(self, batches: Iterable[_T], line: str, call: int) -> Iterator[_T]:
         rank, size = self._comm.rank, self._comm.size

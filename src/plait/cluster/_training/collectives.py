@@ -28,9 +28,8 @@ def size() -> int:
 def shard(batches: Iterable[_T]) -> Iterator[_T]:
     """This rank's share of `batches`: every `size()`th item, starting at `rank()`.
 
-    Every rank must call this. Of a list, a tuple or an array, rank 0's items and order count. Any
-    other iterable must be the same on all ranks, or they raise. A rank that runs out of items keeps
-    joining the others' steps, so all ranks leave the loop with the same weights.
+    Every rank must call this. If their items or orders differ, rank 0's count. A rank that runs out
+    of items keeps joining the others' steps, so all ranks leave the loop with the same weights.
     """
     if not isinstance(batches, Iterable):
         raise TypeError(f"[shard] expected a list of batches, got {describe(batches)}")
@@ -42,7 +41,7 @@ def shard(batches: Iterable[_T]) -> Iterator[_T]:
         listed = cast(Sequence[_T], batches)
         share = world.collective(Operation.SHARD, lambda: world.batches.share_of_list(listed, line))
     else:
-        share = world.batches.share_of_iterator(_checking_first(world, batches, line), line)
+        share = _share_of_iterator(world, iter(batches), line)
     return _then_wait(world, share)
 
 
@@ -81,20 +80,24 @@ def _world_for(owner: str) -> World | None:
 
 def _is_training(world: World) -> bool:
     """Only the training thread waits for other ranks. A prefetching one runs ahead of the steps."""
-    return world.training_thread == threading.get_ident()
+    return world is current_world() and world.training_thread == threading.get_ident()
 
 
-def _checking_first(world: World, batches: Iterable[_T], line: str) -> Iterator[_T]:
-    iterator = iter(batches)
-    first = list(itertools.islice(iterator, 1))
-    if _is_training(world) and world is current_world():
-        world.collective(Operation.SHARD, lambda: world.batches.check_first(first, line))
-    while first:
-        yield first.pop()
-    yield from iterator
+def _share_of_iterator(world: World, batches: Iterator[_T], line: str) -> Iterator[_T]:
+    first = list(itertools.islice(batches, 1))
+    batches = itertools.chain(first, batches)
+    if not _is_training(world) or not world.collective(
+        Operation.SHARD, lambda: world.batches.must_deal(first, line)
+    ):
+        yield from world.batches.share_of_iterator(batches, line)
+        return
+    is_last = False
+    while not is_last:
+        own, is_last = world.collective(Operation.DEAL, lambda: world.batches.deal(batches, line))
+        yield from own
 
 
 def _then_wait(world: World, share: Iterator[_T]) -> Iterator[_T]:
     yield from share
-    if _is_training(world) and world is current_world():
+    if _is_training(world):
         world.collective(Operation.END_OF_SHARD, lambda: None)

@@ -45,6 +45,7 @@ class Operation(enum.IntEnum):
 
     STEP = enum.auto()
     SHARD = enum.auto()
+    DEAL = enum.auto()  # The next round of a `shard` loop whose batches come from rank 0.
     END_OF_SHARD = enum.auto()
     DISTRIBUTE = enum.auto()
     BARRIER = enum.auto()
@@ -54,7 +55,7 @@ class Operation(enum.IntEnum):
 
     @property
     def label(self) -> str:
-        return f"{self.name.lower()}()"
+        return "next(shard())" if self is Operation.DEAL else f"{self.name.lower()}()"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -154,7 +155,7 @@ class World:
                 break
         self._require_same_call(requests, operation, place)
         try:
-            if operation is not Operation.EXIT:
+            if operation not in (Operation.DEAL, Operation.EXIT):
                 self._catch_up(requests)
             if operation is Operation.SHARD:
                 self.weights.pair_the_rest(even_if_used=False)
