@@ -28,9 +28,9 @@ TRAINERS, ROWS, PATIENCE = 2, 20_000, 60
 IDS = np.arange(200) * 977
 
 
-def train(addresses, rank, transport):
-    rank = int(rank)
-    client = pserver.connect(addresses, rank, shared_memory=transport == "shared-memory")
+def train(addresses, rank, transport, replicas):
+    rank, shared = int(rank), transport == "shared-memory"
+    client = pserver.connect(addresses, rank, shared_memory=shared, replicas=int(replicas))
     gradient = np.zeros((ROWS, TRAINERS), np.float32)
     gradient[:, rank] = 1
     while True:
@@ -60,7 +60,8 @@ def saved_step(folder):
     return 0
 
 
-def kill_rounds(mode, transport, rounds, chance):
+def kill_rounds(mode, transport, rounds, chance, replicas=1):
+    """It waits for no replacement to catch up, so with replicas it loses every copy at times."""
     kills = collections.Counter()
     with contextlib.ExitStack() as cleanup:
         folder = CheckpointFolder(cleanup.enter_context(tempfile.TemporaryDirectory()))
@@ -71,6 +72,7 @@ def kill_rounds(mode, transport, rounds, chance):
 
         def launch(rank):
             command = [sys.executable, __file__, "--trainer", addresses, str(rank), transport]
+            command.append(str(replicas))
             trainer = cleanup.enter_context(subprocess.Popen(command))
             cleanup.callback(trainer.kill)
             return trainer
@@ -113,7 +115,9 @@ def kill_rounds(mode, transport, rounds, chance):
             saved = saved_step(folder)
         until(progressed, 0.02)
     print(
-        f"{mode} on {transport}: reached step {saved:,}, through kills of {dict(kills)}", flush=True
+        f"{mode} on {transport}, replicas={replicas}: reached step {saved:,}, through kills of "
+        f"{dict(kills)}",
+        flush=True,
     )
 
 
@@ -135,7 +139,7 @@ def main():
     parser.add_argument("--short", action="store_true", help="a tenth as much, roughly")
     parser.add_argument("--only", choices=["operations", "kills", "replicas", "suites"])
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--trainer", nargs=3, help=argparse.SUPPRESS)
+    parser.add_argument("--trainer", nargs=4, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.trainer:
         train(*options.trainer)
@@ -147,6 +151,8 @@ def main():
     if options.only in (None, "kills"):
         for mode, transport in itertools.product(("sync", "async"), transports):
             kill_rounds(mode, transport, 3 if options.short else 25, random.Random(options.seed))
+        for mode, transport in zip(("sync", "async"), transports, strict=True):
+            kill_rounds(mode, transport, 3 if options.short else 25, random.Random(options.seed), 2)
     if options.only in (None, "replicas"):
         jobs = [job for job in random_operations.JOBS if "replicas" in job]
         for job, transport in zip(jobs, [*transports, *reversed(transports)], strict=True):

@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from plait.pserver import RestoredError, ServerError
+from plait.pserver import Optimizer, RestoredError, ServerError
 
 KEPT = Path(__file__).parent.parent / "data" / "pserver_checkpoint_1"
 IDS = np.arange(-20, 20)
@@ -68,8 +68,17 @@ def test_format_1_still_loads_and_damage_is_named(pserver, tmp_path):
 def test_format_3_still_loads_with_its_edits(pserver, tmp_path):
     folder = shutil.copytree(KEPT.with_name("pserver_checkpoint_3"), tmp_path / "kept")
     client = pserver.connect(pserver(checkpoint_dir=folder))
-    assert (client.step, client.edits) == (2, 1)
+    assert (client.step, client.edits, Optimizer(client, []).steps) == (2, 1, 2)
     np.testing.assert_allclose(train(client, 3, 3), train(pserver.connect(), 3, 3), atol=1e-7)
+
+
+def test_format_4_still_loads_with_its_push_that_waits(pserver, tmp_path):
+    """Rank 1 had pushed a gradient of 1 to a weight of 1, with a decay of 0.25."""
+    folder = shutil.copytree(KEPT.with_name("pserver_checkpoint_4"), tmp_path / "kept")
+    server = pserver(checkpoint_dir=folder, num_gradient_servers=2)
+    client = pserver.connect(server)
+    client.table("other").push(0)
+    assert client.table("w").pull() == 0.25 and pserver.connect(server, 1).step == 1
 
 
 def test_learning_rates_are_restored(pserver, tmp_path):

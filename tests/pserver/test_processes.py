@@ -45,6 +45,7 @@ def test_refusals_before_a_process_starts(pserver, monkeypatch):
         ({"nics": "lo0,made-up0"}, "expected key="),
         ({"key": __file__}, "a key file"),
         ({"mode": "sync", "staleness": 2}, "staleness"),
+        ({"checkpoint_every": 10}, "expected checkpoint_dir="),
         ({"port": 65535, "ports_num": 2}, "below 65536"),
         ({"num_gradient_server": 0}, "at least 1"),
     ]:

@@ -203,6 +203,15 @@ def test_a_declaration_that_was_cut_short_leaves_the_copies_alike(pserver):
     assert [[*map(float, pair)] for pair in copies_of(addresses, {"w": None})] == [[2, 2]]
 
 
+def test_three_copies_outlive_two_servers(pserver):
+    servers, addresses = start(pserver, 3)
+    w = pserver.connect(addresses, replicas=3).dense("w", ONES, lr=1)
+    for server in servers[:2]:
+        server.kill()
+        w.push(ONES)
+    assert (w.pull() == -1).all()
+
+
 def test_refusals(pserver):
     _, addresses = start(pserver, 2)
     with pytest.raises(ValueError, match="at least 2 servers"):

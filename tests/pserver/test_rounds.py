@@ -184,3 +184,36 @@ def test_adam_corrects_by_a_parameters_own_steps(pserver):
             optimizer.step(plait.Gradients(dict.fromkeys(used, 1.0)))
     np.testing.assert_allclose([p.item() for p in served], [-1.2, -0.2], rtol=1e-4)
     assert [p.item() for p in served] == [p.item() for p in local]
+
+
+def test_each_table_follows_its_own_rate_and_decay_and_int8_stays(pserver):
+    model, added = nn.Module(), plait.Parameter(1.0)
+    model.a, model.b = plait.Parameter(1.0), plait.Parameter(1.0)
+    model.frozen = plait.quantize(nn.Linear(16, 16, bias=False))
+    optimizer = Optimizer(pserver.connect(), model, lr=1)
+    optimizer.add([added])
+    optimizer.tables[model.a].weight_decay, optimizer.tables[model.b].lr = 0.5, 0.25
+    optimizer.step(plait.Gradients(dict.fromkeys(optimizer.parameters, 1.0)))
+    assert [parameter.item() for parameter in optimizer.parameters] == [-0.5, 0.75, 0]
+
+
+@pytest.mark.parametrize("mode", ["sync", "async"])
+def test_each_optimizer_counts_its_own_steps_through_restores(pserver, tmp_path, mode):
+    server = pserver(checkpoint_dir=tmp_path, mode=mode, ports_num=2)
+
+    def optimizers(client):
+        return [Optimizer(client, [plait.Parameter(0.0)], prefix=prefix) for prefix in "ab"]
+
+    first, second = optimizers(client := pserver.connect(server))
+    for optimizer in [first] * 3 + [second]:
+        optimizer.step(plait.Gradients())
+    client.checkpoint()
+    first.step(plait.Gradients())
+    assert (first.steps, second.steps) == (4, 1)
+    server.kill(), server.restart()
+    with pytest.raises(plait.pserver.RestoredError):
+        second.step(plait.Gradients())
+    assert (first.steps, second.steps) == (3, 1)
+    client.close(), server.restart()
+    assert [optimizer.steps for optimizer in optimizers(pserver.connect(server))] == [3, 1]
+    assert list(server.status()[0]["tables"]) == ["a0", "b0"]

@@ -69,11 +69,16 @@ def status(
     console = Console(highlight=False, markup=False, emoji=False)
     for comment in dict.fromkeys(shard["comment"] for shard in shards if shard["comment"]):
         console.print(_printable(comment))
+    shards.sort(key=lambda shard: shard["catching_up"])  # Those know nothing of the job yet.
     first = shards[0]
     staleness = "" if first["staleness"] is None else f", staleness {first['staleness']}"
     saved = first["checkpoint_step"]
     checkpoint = "no checkpoint" if saved is None else f"last checkpoint at step {saved:,}"
     console.print(f"Mode {first['mode']}{staleness}; {checkpoint}")
+    if (replicas := max(shard["replicas"] for shard in shards)) > 1:
+        console.print(f"Copies of each row: {min(s['copies'] for s in shards)} of {replicas}")
+    for shard in (shard for shard in shards if shard["catching_up"]):
+        console.print(_printable(f"{shard['address']} is catching up. {shard['problem']}"))
     for table in (_shards(shards), _tables(shards), _trainers(shards)):
         console.print()
         console.print(table)

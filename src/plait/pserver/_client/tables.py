@@ -32,8 +32,6 @@ _FLOAT32 = np.dtype(np.float32)
 class Table(Handle, KeptElsewhere):
     """What dense and sparse tables share."""
 
-    _why_not_saved = "its rows are on the parameter servers"
-
     def __init__(self, client: Caller, spec: Spec, shards: int) -> None:
         super().__init__(spec)
         self._own_client, self._shards = client, shards
