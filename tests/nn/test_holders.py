@@ -1,6 +1,7 @@
 """Whatever holds a parameter, it is trained and saved, or else plait raises."""
 
 import collections
+import copy
 import dataclasses
 import functools
 import logging
@@ -70,7 +71,7 @@ HOLDERS = {
     "subclass of list": (Labelled, by_attribute, "layer"),
     "namespace": (lambda layer: types.SimpleNamespace(layer=layer), by_attribute, "layer"),
     "deque": (lambda layer: collections.deque([layer]), by_index, "0"),
-    "array": (in_array, by_index, "0"),
+    "array": (lambda layer: {0: in_array(layer)}, lambda h, x: h[0][0](x), "0.0"),
     "UserDict": (lambda layer: collections.UserDict({0: layer}), by_index, "data.0"),
     "nested": (lambda layer: [Block({0: layer})], lambda h, x: h[0].layer[0](x), "0.layer.0"),
     "closure": (lambda layer: lambda x: layer(x), apply, "layer"),
@@ -132,6 +133,7 @@ def test_a_layer_that_has_no_name_is_refused(hold):
 def test_other_references_change_no_name_and_add_nothing():
     model, other = holding(None), nn.Linear(2, 2)
     model.held = [lambda x: model.head(x), Block(model.head), weakref.ref(other)]
+    model.proxies = Block(weakref.proxy(other), weakref.proxy(nn.Module()))
     model.optimizer = plait.optim.SGD([*model.parameters(), *other.parameters()])
     model.tools = [logging.getLogger("model"), threading.Lock(), np, np.ones(2), plait.gelu, apply]
     assert list(model.state_dict()) == ["head.weight", "head.bias"]
@@ -148,8 +150,21 @@ def test_a_layer_whose_callback_uses_the_whole_model_is_frozen_alone():
 
 def test_a_trainer_that_holds_the_model_and_another_is_refused():
     model = holding(None)
-    model.held = Block(model)
+    model.held = Block(Block([model]))
     assert len(model.parameters()) == 2
     model.held.spare = nn.Linear(2, 2)
-    with pytest.raises(ValueError, match=r"held\.spare\.bias.*weakref\.ref"):
+    with pytest.raises(ValueError, match=r"held\.spare\.weight.*weakref\.ref"):
         model.parameters()
+
+
+def test_a_parameter_that_only_an_expression_holds_is_refused():
+    with pytest.raises(ValueError, match="expected held to be a parameter"):
+        holding(0.1 * plait.Parameter([1, 2])).parameters()
+
+
+def test_a_copy_keeps_a_table_that_is_a_view_of_another_layer():
+    model = holding(nn.Embedding(8, 8))
+    model.held.weight = model.head.weight.T
+    twin = copy.deepcopy(model)
+    twin.head.weight.assign(np.ones((8, 8)))
+    assert len(twin.parameters()) == 2 and twin.held(0).tolist() == [1] * 8

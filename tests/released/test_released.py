@@ -26,6 +26,10 @@ def short_name(value):
     return value.relative_to(HERE).as_posix() if isinstance(value, Path) else None
 
 
+# The defaults that have changed on purpose. The changelog gives each one's upgrade step.
+CHANGED_DEFAULTS = {"plait.Graph": "train"}
+
+
 def accepts_old_calls(old, new):
     if old is None or new is None:
         return True
@@ -58,6 +62,10 @@ def test_the_check_of_arguments(new, accepted):
 def test_names_arguments_and_flags_remain(release):
     then, now = read_json(release / "surface.json"), RECORD["surface"]()
     assert [path for path in then if path not in now] == []
+    changelog = (HERE.parents[1] / "CHANGELOG.md").read_text(encoding="utf-8")
+    for path, argument in CHANGED_DEFAULTS.items():
+        assert f"`{path}`" in changelog and f"`{argument}=" in changelog
+        then[path]["defaults"].pop(argument)
     assert [path for path in then if not accepts_old_calls(then[path], now[path])] == []
 
 
