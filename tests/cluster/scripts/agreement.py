@@ -358,8 +358,8 @@ class WeightsOnServers:
 def train_tied(name, rule, in_job):
     plait.seed(0)
     tied, plain = (cluster.Embedding(6, 3, name=name + end) for end in "ab")
-    hidden, out, late = nn.Linear(3, 3), nn.Module(), nn.Linear(6, 6)
-    out.weight = tied.weight
+    hidden, out, late = nn.Linear(3, 3), nn.Linear(3, 6), nn.Linear(6, 6)
+    out.weight = tied.weight.T
     groups = [{"params": hidden.parameters(), "lr": 0.02, "weight_decay": 0.3}]
     groups += [*tied.parameters(), *plain.parameters(), *out.parameters()]
     optimizer = rule(groups, lr=0.1, clip=0.7, **({} if rule is optim.SGD else {"eps": 1e-3}))
@@ -367,7 +367,7 @@ def train_tied(name, rule, in_job):
         plait.distribute(optimizer, via="pserver")
 
     def loss(word):
-        scores = out.weight @ hidden(tied(word % 6) + plain([word % 2, word % 5]).sum(0))
+        scores = out(hidden(tied(word % 6) + plain([word % 2, word % 5]).sum(0)))
         return plait.cross_entropy(late(scores), word % 4) * (1 + word % 3)
 
     for epoch in range(2):

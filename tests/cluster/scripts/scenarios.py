@@ -267,12 +267,15 @@ class Servers:
         whole, before = embed.weight, embed.weight.numpy()
         optimizer = plait.distribute(optim.SGD(embed.parameters(), lr=1), via="pserver")
         with plait.Graph():
-            with raises(RuntimeError, match=r"outside plait\.compile"):
-                plait.compile(lambda row: embed(row))(1)
-            optimizer.step(plait.grad(embed.weight.sum() + embed(0).sum()))
-        assert_close(whole.numpy(), before - [[2], [1], [1], [1], [1]])
+            look_up = plait.compile(lambda row: embed(row).sum())
+            optimizer.step(plait.grad(embed.weight.sum() + look_up(0) + look_up(plait.tensor(1))))
+        assert_close(whole.numpy(), before - [[2], [2], [1], [1], [1]])
         with raises(TypeError, match="only by training"):
             whole.assign(before)
+        del whole
+        with plait.Graph():
+            optimizer.step(plait.grad(look_up(0)))
+        assert embed.parameters()[0]._whole is None
 
     def what_the_servers_cannot_do_is_refused():
         _, optimizer = counter(via="pserver")

@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NoReturn, Self
 
 import numpy as np
@@ -51,12 +51,12 @@ class RemoteRows(pserver.Rows, KeptElsewhere):
 
     count: int
     spec: Spec
-    _whole: Callable[[], "WholeTable | None"]  # A weak reference.
+    _whole: "WholeTable | None" = None
     _stored_suffixes = ("",)
 
     def __new__(cls, count: int, spec: Spec) -> Self:
         rows = Parameter.__new__(cls, np.zeros((0, spec.width)))
-        rows.count, rows.spec, rows._whole = count, spec, lambda: None
+        rows.count, rows.spec = count, spec
         return rows
 
     def pull(self, ids: Array) -> Array:
@@ -68,15 +68,18 @@ class RemoteRows(pserver.Rows, KeptElsewhere):
         return self.table.pull(ids)
 
     def whole(self) -> "WholeTable":
-        if (whole := self._whole()) is None:
+        if (whole := self._whole) is None:
             whole = WholeTable(self._all_rows())
-            whole.owner, whole.ids = self, np.arange(self.count)
-            self._whole = weakref.ref(whole)
+            whole.owner, whole.ids, self._whole = self, np.arange(self.count), whole
         return whole
 
     def refresh(self) -> None:
-        """Bring the whole copy up to date, for as long as anything holds it."""
-        if (whole := self._whole()) is not None:
+        """Bring the whole copy up to date, or free it if nothing else holds it."""
+        if self._whole is None:
+            return
+        reference, self._whole = weakref.ref(self._whole), None
+        self._whole = whole = reference()
+        if whole is not None:
             if _core.take_activity([whole])[0][0]:
                 raise TypeError(_ONLY_BY_TRAINING)
             commit([(_core.assign, [whole], [self._all_rows()]), (_core.take_activity, [whole])])
@@ -214,11 +217,8 @@ class _RemoteEmbedding(Embedding):
         graph = graph_for(index if isinstance(index, Tensor) else None)
         if graph is None:
             return tensor(self._rows.pull(ids))
-        if graph._is_trace:
-            raise RuntimeError(
-                "[Embedding] expected a lookup of rows on the servers to be outside plait.compile; "
-                "pass their vectors to the compiled function"
-            )
+        if graph._is_trace:  # `compile` then runs the function as plain Python.
+            raise RuntimeError("[Embedding] a lookup of rows on the servers cannot be traced")
         if graph not in self._lookups:
             self._lookups[graph] = _Lookups(self._rows)
         with graph:
