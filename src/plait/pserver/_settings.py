@@ -22,6 +22,7 @@ class Settings:
     checkpoint_dir: str | None
     checkpoint_every: int | None
     max_frame: int
+    resume_rounds: bool = True
 
     def __post_init__(self) -> None:
         self.trainers = whole_number("start", "num_gradient_servers", self.trainers, 1)

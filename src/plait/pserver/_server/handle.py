@@ -189,6 +189,7 @@ def start(
     key: PathLike | None = None,
     checkpoint_dir: PathLike | None = None,
     checkpoint_every: int | None = _CHECKPOINT_EVERY,
+    resume_rounds: bool = True,
     max_frame: int = 1 << 30,
 ) -> Server:
     """Run a server in a process of its own, which ends with this one, and return once it listens.
@@ -209,6 +210,8 @@ def start(
             own user's processes are served.
         checkpoint_dir: Where to save, and to restore from. The servers of one job share it.
         checkpoint_every: The steps between checkpoints. With `None`, only on request and at stop.
+        resume_rounds: With `False`, a restore drops a sync round that only some trainers had
+            joined. That suits trainers that all start again from the same step.
         max_frame: The most bytes of arrays in one request to a shard, or in one reply.
     """
     counts = [count for count in (num_gradient_servers, num_gradient_server) if count is not None]
@@ -234,6 +237,7 @@ def start(
         checkpoint_dir=None if checkpoint_dir is None else os.path.abspath(checkpoint_dir),
         checkpoint_every=checkpoint_every,
         max_frame=max_frame,
+        resume_rounds=bool(resume_rounds),
     )
     if key is not None:
         tls_context(key, server=True)

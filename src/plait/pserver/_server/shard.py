@@ -144,7 +144,7 @@ class Shard:
         with OpenCheckpoint(self.folder.named(base)) as saved:
             parts = {part: saved.load(part, place.shards) for part in held}
             barrier = Barrier(self.settings, parts, saved.steps, saved.edits)
-            if waiting := saved.waiting(parts, place.shards):
+            if self.settings.resume_rounds and (waiting := saved.waiting(parts, place.shards)):
                 barrier.readmit_pushes(waiting)
             uncounted = () if saved.has_counters else barrier.steps()
         return Run(number, base, job, place, barrier, parts, uncounted_steps=uncounted)
