@@ -184,7 +184,10 @@ class Job:
         self._outage([s.stop for s in servers] + [s.restart for s in servers], clean=True)
 
     def restart_one(self):
+        saved = self.saved, self.saved_edits
         self._outage([self.random.choice(self.servers).restart], clean=True)
+        if self.replicated:  # The others go on, and so write no checkpoint.
+            self.saved, self.saved_edits = saved
 
     def kill(self):
         server = self.random.choice(self.servers)

@@ -33,6 +33,8 @@ class Declaration(NamedTuple):
 
 
 class Caller:
+    """What `Client` is made of, apart from its public methods, which know of tables."""
+
     def __init__(
         self,
         addresses: str | Iterable[str],

@@ -88,7 +88,7 @@ class Membership:
         return self._promised is not None and not self._abandoned
 
     def deliver(self) -> None:
-        """Keep the promise, if there is one, or raise."""
+        """Try to keep the promise, if there is one."""
         if self.owes_a_push:
             with contextlib.suppress(TimeoutError):  # Then `abandon` says what is lost.
                 self.persist(lambda connection: None)

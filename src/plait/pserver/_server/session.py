@@ -7,9 +7,10 @@ import time
 from collections.abc import Callable
 
 from plait._base import Array, describe
-from plait.pserver._errors import DisconnectedError, ProtocolError, dropped
+from plait.pserver._errors import DisconnectedError, ProtocolError
 from plait.pserver._server import sockets
 from plait.pserver._server.barrier import Presence, Stream, Trainer
+from plait.pserver._server.catalog import Catalog
 from plait.pserver._server.replicas.member import PEER_REQUESTS, Peer, Replica
 from plait.pserver._server.requests import (
     Selection,
@@ -22,7 +23,7 @@ from plait.pserver._server.requests import (
 )
 from plait.pserver._server.shard import Place, Run
 from plait.pserver._server.snapshots import Snapshots
-from plait.pserver._server.storage import DenseStorage, SparseStorage, Storage, make_storage
+from plait.pserver._server.storage import SparseStorage, Storage
 from plait.pserver._server.updates import Push
 from plait.pserver._settings import LONGEST_WAIT
 from plait.pserver._spec import Spec
@@ -59,8 +60,7 @@ class Session:
         self._trainer: Trainer | None = None
         self._era = 0
         self._pause_end = 0.0  # Of the pause that this session began, if any.
-        # What a reader declared before any trainer did, by name and part. Only it sees these.
-        self._private_tables: dict[tuple[str, int], Storage] = {}
+        self._catalog = Catalog(self._shard.run, None)
 
     @property
     def joined(self) -> bool:
@@ -168,6 +168,7 @@ class Session:
         else:
             self._take_rank(run, run.barrier.trainers[rank], left)
         self._run, self._era, self.timeout = run, era, timeout
+        self._catalog = Catalog(run, rank)
         own = [run.barrier.last_commits.get((self.token, edit), 0) for edit in (False, True)]
         return {"run": run.number, "base": run.base, "job": run.job, "own": own}
 
@@ -271,26 +272,9 @@ class Session:
             # A reader applies no rule, so only the shape has to agree.
             (table.spec.check_same if self._trainer else table.spec.check_same_shape)(spec)
         else:
-            table = self._add_table(spec, drops, initial)
+            table = self._catalog.add(spec, drops, initial)
+            self._shard.changed.notify_all()
         return {"exists": exists, **self._about(table)}, ()
-
-    def _add_table(self, spec: Spec, drops: int, initial: list[Array]) -> Storage:
-        run = self._shard.run
-        made = [make_storage(spec, part, run.place.shards) for part in run.parts]
-        for table, values in zip(made, initial, strict=True):
-            if isinstance(table, DenseStorage):
-                table.assign(None, values)
-        for table in made:
-            if self._trainer is None:
-                self._private_tables.setdefault((spec.name, table.part), table)
-                continue
-            run.parts[table.part][spec.name] = table
-            if drops:  # A restore may have lost the drops before it.
-                run.parts[table.part].drops[spec.name] = drops
-            if spec.is_counter and run.uncounted_steps:
-                table.updates = run.uncounted_steps[self._trainer.rank]
-        self._shard.changed.notify_all()
-        return made[0]
 
     def _catch_up_drops(self, name: str, drops: int) -> None:
         """Commit a drop that the first shard has applied, before it can hit the successor."""
@@ -303,14 +287,13 @@ class Session:
 
     def _describe(self, message: Message, payload: Payload) -> Reply:
         name, run = field(message, "name", str), self._shard.run
-        private = (name, run.place.shard) in self._private_tables
-        if not self._wait(lambda: not private and name not in run.tables, self.timeout):
+        if not self._wait(lambda: name not in self._catalog, self.timeout):
             others = [trainer for trainer in run.barrier.trainers if trainer is not self._trainer]
             raise TimeoutError(
                 f"[table] waited {self.timeout:g} s for a trainer to declare {name!r}; "
                 + _describe_trainers(others)
             )
-        table = self._table(name, run.tables.drops[name], run.place.shard)
+        table = self._catalog.latest(name)
         return {"spec": table.spec.to_json(), **self._about(table)}, ()
 
     def _snapshot(self, message: Message, payload: Payload) -> Reply:
@@ -322,15 +305,14 @@ class Session:
             return {}, ()
         run.barrier.backlog.apply()
         if names is None:
-            names = [*run.tables, *(name for name, _ in self._private_tables)]
+            names = self._catalog.names()
         elif {*map(type, field(message, "names", list))} - {str}:
             raise ProtocolError(f"[export] expected the names of tables, got {describe(names)}")
         served, listed, kept = self._shard.served_parts(), [], []
         for name in dict.fromkeys(names):
-            if name in run.tables or (name, run.place.shard) in self._private_tables:
-                drops = run.tables.drops[name]
-                parts = [self._table(name, drops, part) for part in served]
-                spec = self._table(name, drops, run.place.shard).spec
+            if name in self._catalog:
+                parts = [self._catalog.latest(name, part) for part in served]
+                spec, drops = self._catalog.latest(name).spec, run.tables.drops[name]
                 listed.append((spec.to_json(), drops, [table.rows for table in parts]))
                 kept += parts
         if "token" in message:
@@ -348,11 +330,12 @@ class Session:
         """Any of: stage a push or edit, commit it, pull. All is checked before anything changes."""
         shard, trainer, reply = self._shard, self._trainer, {}
         barrier, edit = shard.run.barrier, "edit" in message
+        find = self._catalog.find
         summed = shard.settings.trainers if barrier.sync and not barrier.mean else 1
-        push = read_push(message, payload, self._table, summed) if "push" in message else []
+        push = read_push(message, payload, find, summed) if "push" in message else []
         limit = self._reply_limit()
-        pulls = read_pulls(message, payload, self._table, limit) if "pull" in message else []
-        stores = read_stores(message, payload, self._table) if "store" in message else ()
+        pulls = read_pulls(message, payload, find, limit) if "pull" in message else []
+        stores = read_stores(message, payload, find) if "store" in message else ()
         rates = read_rates(message, shard.run.parts) if "rates" in message else []
         payload.finish()
         if "stage" in message:
@@ -367,7 +350,7 @@ class Session:
         weights = self._read(pulls) if pulls else []
         for table, ids, _ in stores:
             if trainer and ids is not None and isinstance(table, SparseStorage):
-                self._check_not_dropped(table)
+                self._catalog.check_not_dropped(table)
                 table.touch(ids)
         if "commit" in message and trainer and not barrier.blocking_pull(trainer):
             if shard.claim_checkpoint():
@@ -381,7 +364,7 @@ class Session:
         room, weights = None if self.outbox is None else Payload(self.outbox), []
         for table, ids, rows in pulls:
             if self._shard.run.tables.drops:  # One may have been dropped during the wait.
-                self._check_not_dropped(table)
+                self._catalog.check_not_dropped(table)
             out = None if room is None else room.floats(rows, table.spec.width)
             weights.append(table.read(ids, store=self._trainer is not None, out=out))
         return weights
@@ -403,7 +386,7 @@ class Session:
         for change in push:
             table = change.table
             if change.ids is not None and isinstance(table, SparseStorage):
-                self._check_not_dropped(table)
+                self._catalog.check_not_dropped(table)
                 table.reserve(0 if change.action == DELETE else len(change.ids))
             if type(change.action) is float:
                 table.rates[trainer.rank] = change.action
@@ -452,26 +435,6 @@ class Session:
             self._shard.paused_until = 0.0
             self._shard.changed.notify_all()
         self._pause_end = 0.0
-
-    def _table(self, name: str, drops: int, part: int) -> Storage:
-        if (tables := self._shard.run.parts.get(part)) is None:
-            raise ProtocolError(f"[pserver] expected a part that this shard holds, got {part}")
-        if tables.drops.get(name, 0) != drops:
-            raise dropped(name)
-        table = tables.get(name)
-        if table is not None and not self._private_tables:
-            return table
-        private = self._private_tables.get((name, part))
-        if table is not None and private is not None:
-            table.spec.check_same_shape(private.spec)
-        if (found := table or private) is None:
-            raise ValueError(f"[pserver] expected a table that is declared, got {describe(name)}")
-        return found
-
-    def _check_not_dropped(self, table: Storage) -> None:
-        is_private = self._private_tables.get((table.spec.name, table.part)) is table
-        if not self._shard.run.parts[table.part].has(table) and not is_private:
-            raise dropped(table.spec.name)
 
     def _reply_limit(self) -> int:
         limit = self._shard.settings.max_frame

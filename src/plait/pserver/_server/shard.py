@@ -99,6 +99,7 @@ class Shard:
             "max_frame": settings.max_frame,
             "checkpoint_dir": self._identity,
             "checkpoint_every": folder and settings.checkpoint_every,
+            "resume_rounds": folder and settings.resume_rounds,
         }
 
     def enter_run(
