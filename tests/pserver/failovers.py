@@ -90,7 +90,7 @@ def run(mode, count, transport, failures, chance):
             goals, deadline = [step + 3 for step in steps], time.monotonic() + PATIENCE
             while any(step < goal for step, goal in zip(steps, goals, strict=True)):
                 assert all(trainer.is_alive() for trainer in trainers), "a trainer failed"
-                assert time.monotonic() < deadline, "no progress"
+                assert time.monotonic() < deadline, f"no progress after {dict(seen)}"
                 time.sleep(0.002)
 
         def fail(server, how, when):

@@ -148,6 +148,30 @@ def test_a_server_that_comes_back_stale_serves_nothing_old(pserver):
             call()
 
 
+def test_a_client_does_not_hold_an_old_silence_against_a_server(pserver):
+    servers, addresses = start(pserver, 3, num_gradient_servers=2, mode="async")
+    first, second = (pserver.connect(addresses, rank, replicas=2) for rank in (0, 1))
+    a, b = (client.dense("w", ONES) for client in (first, second))
+    servers[2].kill()
+    a.pull()
+    second._membership.connection.links[2].silent = True  # It learns of the new view without it.
+    b.pull()
+    servers[2].restart()
+    wait_until_whole(addresses)
+    b.pull()
+    assert len(second._membership.connection.links) == 3
+
+
+def test_a_replacement_with_other_settings_says_so_and_is_not_used(pserver):
+    (_, second), addresses = start(pserver, 2)
+    w = pserver.connect(addresses, replicas=2).dense("w", ONES, lr=1)
+    second.kill()
+    other = pserver(port=int(addresses[1].partition(":")[2]), reduce="sum")
+    while "other settings" not in other.status()[0]["problem"]:
+        time.sleep(0.02)
+    assert (w.push_pull(ONES) == 0).all() and not other.status()[0]["tables"]
+
+
 def test_a_new_client_finds_the_one_server_of_two_that_is_left(pserver, tmp_path):
     (first, _), addresses = start(pserver, 2)
     with pserver.connect(addresses, replicas=2) as client:

@@ -77,8 +77,9 @@ def status(
     console.print(f"Mode {first['mode']}{staleness}; {checkpoint}")
     if (replicas := max(shard["replicas"] for shard in shards)) > 1:
         console.print(f"Copies of each row: {min(s['copies'] for s in shards)} of {replicas}")
-    for shard in (shard for shard in shards if shard["catching_up"]):
-        console.print(_printable(f"{shard['address']} is catching up. {shard['problem']}"))
+    for shard in (shard for shard in shards if shard["catching_up"] or shard["problem"]):
+        reason = shard["problem"] or "it is catching up"
+        console.print(_printable(f"{shard['address']} is not current: {reason}"))
     for table in (_shards(shards), _tables(shards), _trainers(shards)):
         console.print()
         console.print(table)

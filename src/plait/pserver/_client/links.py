@@ -37,7 +37,7 @@ class Link:
 
     Attributes:
         host: Its IP address, once it has been opened.
-        silent: Set if the shard has just failed to answer a greeting.
+        silent: Set if the shard has stopped answering, to spare the next survey a wait.
     """
 
     def __init__(

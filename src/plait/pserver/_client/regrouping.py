@@ -46,6 +46,10 @@ class Survey:
         self._links, self.view = links, view
         self.states: dict[int, Message] = {}
         self.errors: dict[int, OSError] = {}
+        for link in links:
+            if link.silent:  # This holds for one survey only, since the shard may come back.
+                link.silent = False
+                self.errors[link.index] = TimeoutError(f"[pserver] {link.name} did not answer")
 
     @property
     def current(self) -> list[int]:
@@ -137,17 +141,17 @@ class Survey:
         self._tell(self.states, {"op": "hold"})
 
     def _greet(self, link: Link) -> None:
-        was_silent, link.silent = link.silent, False
-        error: OSError = TimeoutError(f"[pserver] {link.name} did not answer")
-        # One broken connection is no reason to give up a copy.
-        for _ in range(0 if was_silent else 2):
+        for _ in range(2):  # One broken connection is no reason to give up a copy.
             try:
-                return self._note(link.index, link.greet())
-            except OSError as failure:
+                self._note(link.index, link.greet())
+            except OSError as error:
                 link.close()
-                if not isinstance(error := failure, DisconnectedError):
-                    break
-        self.errors[link.index] = error
+                self.errors[link.index] = error
+                if isinstance(error, DisconnectedError):
+                    continue
+            else:
+                self.errors.pop(link.index, None)
+            return
 
     def _note(self, shard: int, state: Message) -> None:
         link = self._links[shard]

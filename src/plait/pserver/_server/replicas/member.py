@@ -27,7 +27,7 @@ class Replica:
         view: The newest that it has heard of, in which it is shard `index`.
         promised: The highest number of a view for which it has been frozen.
         ended: For each partner that it saw end, by `boot`, what that one had promised.
-        problem: Why its last attempt to catch up failed.
+        problem: Why it could not catch up, the last time that it failed to.
     """
 
     def __init__(self, shard: Shard) -> None:
@@ -67,7 +67,7 @@ class Replica:
             "replicas": 1 if view is None else view.replicas,
             "copies": copies,
             "catching_up": behind,
-            "problem": self.problem if behind else "",
+            "problem": "" if self.is_current else self.problem,
         }
 
     def learn(self, view: View, index: int) -> None:
@@ -120,6 +120,8 @@ class Peer:
         replica, deadline = self._replica, time.monotonic() + HEARTBEAT
         if message.get("settings") == self._shard.shared_settings:
             replica.learn(View.from_json(message.get("view")), field(message, "index", int))
+        else:
+            replica.problem = f"its job has other settings: {message.get('settings')}"
         self._wait(lambda: replica.state() == message.get("seen") and time.monotonic() < deadline)
         return replica.state(), ()
 
