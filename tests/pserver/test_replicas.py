@@ -12,7 +12,7 @@ from safetensors.numpy import load_file
 
 import plait
 from plait.pserver import RestoredError, ServerError
-from plait.pserver._client.links import Request
+from plait.pserver._client.links import Link, Request
 from plait.pserver._client.rounds import requests_for
 from plait.pserver._views import place_copies
 
@@ -31,6 +31,23 @@ def cut(server):
 
 def mend(server):
     os.kill(server.pid, signal.SIGCONT)
+
+
+def test_a_trainer_may_connect_while_another_begins_the_job(pserver, monkeypatch):
+    _, addresses = start(pserver, 3, num_gradient_servers=2)
+    greet, clients = Link.greet, []
+
+    def greet_after_the_other_has_connected(link):
+        if link.index == 2:
+            monkeypatch.undo()
+            clients.append(plait.pserver.connect(addresses, 0, replicas=2))
+        return greet(link)
+
+    monkeypatch.setattr(Link, "greet", greet_after_the_other_has_connected)
+    with plait.pserver.connect(addresses, 1, replicas=2) as second, clients[0] as first:
+        tables = [client.dense("w", 0.0, lr=1) for client in (first, second)]
+        tables[0].push(2.0)
+        assert tables[1].push_pull(4.0) == -3
 
 
 class Training:

@@ -129,6 +129,7 @@ class Survey:
             raise DisconnectedError("[pserver] the replicas keep changing")
         if self.view is None or self._without_copies():
             self._check_can_begin(joiner)
+            self._check_can_restore()
             self.view = self._begin(replicas)
         elif joiner is not None or not self._is_sound():
             self._check_no_later_view(since)
@@ -191,7 +192,10 @@ class Survey:
             raise DisconnectedError("[pserver] the replicas keep changing")
         if joiner is not None or self.errors.keys() & lost:
             self.check_copies()
-        trained = any(state["job"] for state in self.states.values())
+
+    def _check_can_restore(self) -> None:
+        """Call it under the locks. Answers from before another client's first view look empty."""
+        lost, trained = self._without_copies(), any(state["job"] for state in self.states.values())
         if self.view is None and trained and all(s["run"] for s in self.states.values()):
             raise ValueError("[connect] expected replicas=1, as the first trainer gave, got more")
         if trained and self.settings(self.states)["checkpoint_dir"] is None:
@@ -200,7 +204,6 @@ class Survey:
                 f"[pserver] every copy of some rows is lost: they were on {names}. With "
                 "checkpoint_dir= the servers would have restored them"
             )
-        self.everyone()
 
     def _check_no_later_view(self, since: float) -> None:
         """The shards that are missing must not have gone on by themselves, with other trainers."""
