@@ -262,6 +262,7 @@ void Step::publish() {
       weights.current_ = targets_[index].after;
     }
   }
+  for (Target& target : targets_) ++target.weights->changes;
   targets_.clear();  // Before unlocking, or the next step would see these references and copy.
   holds_.clear();
 }

@@ -1,31 +1,38 @@
 import copy
-import runpy
+import subprocess
+import sys
+from importlib import import_module
 
 import numpy as np
 import pytest
-from jobs import SCRIPTS, assert_same_weights, lines_of, run
+from closeness import assert_close
+from jobs import SCRIPTS, assert_same_weights, lines_of, run, train_alone
 
 import plait
 import plait.dynet as dy
 from plait import cluster
 
-SCENARIOS = runpy.run_path(str(SCRIPTS / "scenarios.py"))
 TRAIN = SCRIPTS / "train.py"
 
 
 @pytest.mark.parametrize(
-    ("group", "options"),
+    ("script", "groups", "options"),
     [
-        ("Mpi", ["-n", 3]),
-        ("Servers", ["-n", 3, "--servers", 2]),
-        ("AsyncServers", ["-n", 2, "--servers", 1, "--server-mode", "async"]),
+        ("scenarios", "Mpi", "-n3"),
+        ("scenarios", "Servers", "-n3 --servers=2"),
+        ("scenarios", "AsyncServers", "-n2 --servers=1 --server-mode=async"),
+        ("agreement", "Weights Batches Calls", "-n3"),
+        ("agreement", "WeightsOnServers", "-n3 --servers=2"),
     ],
 )
-def test_scenarios(group, options):
+def test_scenarios(script, groups, options, monkeypatch):
+    monkeypatch.syspath_prepend(SCRIPTS)
     path = f"PYTHONPATH={SCRIPTS.parents[1]}"
-    job = run(*options, "--env", path, SCRIPTS / "scenarios.py", group)
+    job = run(*options.split(), "--env", path, SCRIPTS / f"{script}.py", *groups.split())
     assert job.returncode == 0, job.stderr
-    assert lines_of(1, job.stdout) == SCENARIOS["names_in"](SCENARIOS[group])
+    defined, names_in = vars(import_module(script)), import_module("scenarios").names_in
+    expected = [name for group in groups.split() for name in names_in(defined[group])]
+    assert lines_of(1, job.stdout) == expected
 
 
 def test_a_restarted_job_ends_with_exactly_the_weights_of_an_unbroken_one(tmp_path):
@@ -36,6 +43,25 @@ def test_a_restarted_job_ends_with_exactly_the_weights_of_an_unbroken_one(tmp_pa
     assert "rank 1 on " in resumed.stderr and "restart 1 of 1" in resumed.stderr
     assert lines_of(1, resumed.stdout) == ["from step 0", "from step 6"]
     assert_same_weights(tmp_path / "resumed", tmp_path / "whole", tolerance=0)
+
+
+def test_a_job_on_servers_resumes_with_each_optimizers_steps_and_settings(tmp_path):
+    script, options = SCRIPTS / "resume.py", ["-n2", "--servers=1", "--server-checkpoints=kept"]
+    assert run(*options, script, 3, "fail", cwd=tmp_path).returncode == 3
+    job = run(*options, script, 5, cwd=tmp_path)
+    assert job.returncode == 0, job.stderr
+    alone = subprocess.check_output([sys.executable, script, "5"], text=True).split()
+    assert alone[:2] == ["5", "3"]
+    assert_close(np.array(lines_of(1, job.stdout)[0].split(), float), np.array(alone, float))
+
+
+def test_a_job_outlives_a_server_and_needs_its_checkpoint_only_when_every_copy_is_lost(tmp_path):
+    options = ["-n2", "--servers=2", "--server-replicas=2", "--restarts=1"]
+    options += ["--server-checkpoints=kept", "--server-checkpoint-every=4"]
+    job = run(*options, TRAIN, "job", "--via=pserver", "--kill", "0:1:1", "0:6:2", cwd=tmp_path)
+    assert job.returncode == 0 and job.stderr.count("died, and has been replaced") == 3, job.stderr
+    assert lines_of(0, job.stdout) == ["from step 0", "from step 4"]
+    assert_same_weights(tmp_path / "job", train_alone(tmp_path / "alone", 2))
 
 
 def test_outside_a_job_nothing_changes():
@@ -74,7 +100,7 @@ def test_bad_arguments_are_refused_outside_a_job_too():
     ("launcher", "variable"),
     [("srun", "SLURM_STEP_NUM_TASKS"), ("mpirun", "OMPI_COMM_WORLD_SIZE"), ("mpiexec", "PMI_SIZE")],
 )
-def test_a_script_under_another_launcher_is_told_that_it_is_alone(monkeypatch, launcher, variable):
+def test_a_script_under_another_launcher_does_not_train_alone(monkeypatch, launcher, variable):
     monkeypatch.setenv(variable, "3")
     for call in [
         lambda: plait.distribute(plait.optim.SGD([plait.Parameter([1])])),
@@ -83,5 +109,5 @@ def test_a_script_under_another_launcher_is_told_that_it_is_alone(monkeypatch, l
         cluster.rank,
         cluster.size,
     ]:
-        with pytest.warns(RuntimeWarning, match=f"{launcher} started trains alone"):
+        with pytest.raises(RuntimeError, match=f"in place of {launcher}, .* -u {variable}"):
             call()

@@ -1,16 +1,16 @@
 """An embedding whose rows are on the parameter servers, if the job has any."""
 
 import math
-import warnings
 import weakref
 from collections.abc import Mapping
-from typing import NoReturn, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
-from plait import nn, pserver
-from plait._base import Array, as_array, describe, whole_number
+from plait import _core, nn, pserver
+from plait._base import Array, as_array, commit, describe, whole_number
 from plait.cluster._training.servers import has_servers
+from plait.cluster._training.weights import Transient
 from plait.engine import Gradients, Graph, Parameter, Tensor, tensor
 from plait.engine.internal import Entry, TensorLike, graph_for
 from plait.nn.internal import KeptElsewhere
@@ -19,6 +19,7 @@ from plait.pserver.internal import SparseStorage, Spec, check_name
 
 _PAGE_ROWS = 1024
 _MOST_ELEMENTS = 2**32 - 1  # Of a tensor.
+_ONLY_BY_TRAINING = "[Embedding] rows on the servers change only by training"
 
 
 class Embedding(nn.Embedding):
@@ -42,7 +43,7 @@ class Embedding(nn.Embedding):
                 f"[Embedding] expected up to {_MOST_ELEMENTS:,} weights in a table on one host, "
                 f"got {count * width:,}; `plait run --servers 1` keeps it on servers"
             )
-        self.weight = Parameter(SparseStorage(spec, 0, 1).read(np.arange(count)))
+        self.weight = Parameter(_initial_rows(count, spec))
 
 
 class RemoteRows(pserver.Rows, KeptElsewhere):
@@ -50,6 +51,7 @@ class RemoteRows(pserver.Rows, KeptElsewhere):
 
     count: int
     spec: Spec
+    _whole: "WholeTable | None" = None
     _stored_suffixes = ("",)
 
     def __new__(cls, count: int, spec: Spec) -> Self:
@@ -65,26 +67,50 @@ class RemoteRows(pserver.Rows, KeptElsewhere):
             )
         return self.table.pull(ids)
 
+    def whole(self) -> "WholeTable":
+        if (whole := self._whole) is None:
+            whole = WholeTable(self._all_rows())
+            whole.owner, whole.ids, self._whole = self, np.arange(self.count), whole
+        return whole
+
+    def refresh(self) -> None:
+        """Bring the whole copy up to date, or free it if nothing else holds it."""
+        if self._whole is None:
+            return
+        reference, self._whole = weakref.ref(self._whole), None
+        self._whole = whole = reference()
+        if whole is not None:
+            if _core.take_activity([whole])[0][0]:
+                raise TypeError(_ONLY_BY_TRAINING)
+            commit([(_core.assign, [whole], [self._all_rows()]), (_core.take_activity, [whole])])
+
     def _stored_arrays(self) -> dict[str, Array]:
+        return {"": self._all_rows()}
+
+    def _prepare_load(self, arrays: Mapping[str, Array]) -> NoReturn:
+        raise TypeError(_ONLY_BY_TRAINING)
+
+    def _all_rows(self) -> Array:
         if self.count * self.spec.width > _MOST_ELEMENTS:
             raise ValueError(
                 f"[Embedding] the table {self.spec.name!r} is too large to copy from the "
                 "servers; `plait run --server-checkpoints FOLDER` saves it, and "
                 "`plait pserver export FOLDER FILE` writes it out"
             )
-        ids = np.array_split(np.arange(self.count), 1 + self.count * self.spec.width // 2**24)
-        return {"": np.concatenate([self.pull(piece) for piece in ids])}
+        if not hasattr(self, "table"):
+            return _initial_rows(self.count, self.spec)
+        pieces = np.array_split(np.arange(self.count), 1 + self.count * self.spec.width // 2**24)
+        return np.concatenate([self.table.pull(ids) for ids in pieces])
 
-    def _prepare_load(self, arrays: Mapping[str, Array]) -> NoReturn:
-        raise TypeError("[Embedding] rows on the servers change only by training")
-
-    def collect(self, gradients: Gradients) -> Entry:
-        """The gradients of all its lookups, added up by row. `ids` becomes those rows' ids."""
-        ids, values = [np.zeros(0, np.int64)], [np.zeros((0, self.spec.width), np.float32)]
+    def collect(self, gradients: Gradients) -> Entry | None:
+        """The gradients of all its uses, added up by row. `ids` becomes those rows' ids."""
+        ids, values = [], []
         for page, entry in gradients._entries.items():
-            if isinstance(page, _Page) and page.owner is self and entry.rows is not None:
-                ids.append(page.ids[entry.rows._read()])
+            if isinstance(page, _Page) and page.owner is self:
+                ids.append(page.ids if entry.rows is None else page.ids[entry.rows._read()])
                 values.append(entry.values._read())
+        if not ids:
+            return None
         gradient = np.concatenate(values)
         self.ids, first, places = np.unique(
             np.concatenate(ids), return_index=True, return_inverse=True
@@ -95,12 +121,30 @@ class RemoteRows(pserver.Rows, KeptElsewhere):
         return Entry.of(np.arange(len(total)), total)
 
 
-class _Page(Parameter):
+class _Page(Transient):
     """Rows of zeros that collect gradients. Each looked-up vector has one of them added to it."""
 
     owner: RemoteRows
     ids: Array
     used = 0
+
+
+class WholeTable(_Page):
+    """A copy of all the rows, as for a tied output layer. Its gradient goes to the servers too."""
+
+    @property
+    def requires_grad(self) -> bool:
+        return self.owner.requires_grad
+
+    @requires_grad.setter
+    def requires_grad(self, value: bool) -> None:
+        self.owner.requires_grad = value
+
+    def assign(self, data: TensorLike) -> NoReturn:
+        raise TypeError(_ONLY_BY_TRAINING)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Parameter, (self.numpy(),)
 
 
 class _Lookups:
@@ -110,6 +154,8 @@ class _Lookups:
         self._rows, self._width = rows, rows.spec.width
         self._page: _Page | None = None
         self._wanted: list[Array] = []
+        # The client raises this once, but the core runs a failed batch's operations again.
+        self._restored: pserver.RestoredError | None = None
         self._ids = np.zeros(0, np.int64)  # Those fetched so far, in ascending order.
         self._fetched = np.zeros((0, self._width), np.float32)
         # The placeholder is an operand so that the optimizer finds a parameter of its own.
@@ -132,10 +178,16 @@ class _Lookups:
         return self._fetch(tensor(ids), self._rows) + page[tensor(slots)]
 
     def _vectors(self, ids: Array) -> Array:
+        if self._restored:
+            raise self._restored
         if self._wanted:
             wanted = np.sort(np.concatenate(self._wanted))  # It is far quicker than `np.unique`.
             wanted = wanted[np.diff(wanted, prepend=-1) != 0]
-            self._fetch_rows(np.setdiff1d(wanted, self._ids, assume_unique=True))
+            try:
+                self._fetch_rows(np.setdiff1d(wanted, self._ids, assume_unique=True))
+            except pserver.RestoredError as error:
+                self._restored = error
+                raise
             self._wanted.clear()
         return self._fetched.take(np.searchsorted(self._ids, ids), axis=0)
 
@@ -165,11 +217,8 @@ class _RemoteEmbedding(Embedding):
         graph = graph_for(index if isinstance(index, Tensor) else None)
         if graph is None:
             return tensor(self._rows.pull(ids))
-        if graph._is_trace:
-            raise RuntimeError(
-                "[Embedding] expected a lookup of rows on the servers to be outside plait.compile; "
-                "pass their vectors to the compiled function"
-            )
+        if graph._is_trace:  # `compile` then runs the function as plain Python.
+            raise RuntimeError("[Embedding] a lookup of rows on the servers cannot be traced")
         if graph not in self._lookups:
             self._lookups[graph] = _Lookups(self._rows)
         with graph:
@@ -177,19 +226,16 @@ class _RemoteEmbedding(Embedding):
 
     @property  # type: ignore[override]
     def weight(self) -> Tensor:
-        """A copy of the whole table."""
-        if (graph := graph_for()) is not None and graph._allows_gradients:
-            warnings.warn(
-                "[Embedding] weight is a copy of the servers' rows, and passes no gradient to "
-                "them; to train through all the rows, call the embedding on range(count)",
-                RuntimeWarning,
-                stacklevel=2,
-            )
-        return tensor(self._rows._stored_arrays()[""])
+        """The whole table. While anything holds it, it is fetched again after each step."""
+        return self._rows.whole()
 
     @weight.setter
     def weight(self, values: object) -> NoReturn:
-        raise TypeError("[Embedding] rows on the servers change only by training")
+        raise TypeError(_ONLY_BY_TRAINING)
+
+
+def _initial_rows(count: int, spec: Spec) -> Array:
+    return SparseStorage(spec, 0, 1).read(np.arange(count))
 
 
 def _checked(count: int, width: int, name: str) -> tuple[int, Spec]:

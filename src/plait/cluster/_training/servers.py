@@ -13,6 +13,7 @@ from plait.cluster._training.world import current_world
 from plait.pserver.internal import hosts_of
 
 ADDRESSES_VARIABLE, KEY_VARIABLE = "PLAIT_SERVERS", "PLAIT_SERVER_KEY"
+REPLICAS_VARIABLE = "PLAIT_SERVER_REPLICAS"
 
 
 def fresh_key() -> str:
@@ -31,10 +32,15 @@ def interface_with(address: str) -> str | None:
 
 
 def start_server(address: str, key: Path, settings: dict[str, Any]) -> pserver.Server:
-    """Start a server on the interface that has `address`. It sums, since ranks do the averaging."""
+    """Start a server on the interface that has `address`.
+
+    It sums, since ranks do the averaging. After a restart they all take an unfinished step again.
+    """
     if (name := interface_with(address)) is None:
         raise ValueError(f"expected an interface whose first address is {address}, for a server")
-    return pserver.start(name, key=key, reduce="sum", comment="plait run", **settings)
+    return pserver.start(
+        name, key=key, reduce="sum", resume_rounds=False, comment="plait run", **settings
+    )
 
 
 def has_servers() -> bool:
@@ -49,4 +55,5 @@ def connect() -> pserver.Client:
         )
     # The timeout only has to outlast a large checkpoint: the launcher notices a dead server itself.
     addresses, key = os.environ[ADDRESSES_VARIABLE], os.environ[KEY_VARIABLE]
-    return pserver.connect(addresses, rank(), key=key, timeout=3600)
+    replicas = int(os.environ[REPLICAS_VARIABLE])
+    return pserver.connect(addresses, rank(), key=key, timeout=3600, replicas=replicas)
