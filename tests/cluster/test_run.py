@@ -101,11 +101,14 @@ def test_an_error_that_one_rank_catches_in_a_step_is_raised_on_the_others(tmp_pa
     assert job.returncode == 1
 
 
-def test_a_process_that_a_rank_starts_is_alone():
+def test_a_program_that_a_rank_starts_is_alone_and_a_worker_is_the_ranks():
     job = run("-n", 2, "--servers", 1, SCRIPTS / "children.py")
     assert job.returncode == 0, job.stderr
-    assert lines_of(1, job.stdout) == ["0 of 1 has 10 of 10"] * 3 + ["1 of 2 has 5 of 10"]
-    assert sum("call shard in the rank itself" in line for line in lines_of(1, job.stderr)) == 2
+    assert lines_of(1, job.stdout) == [
+        *["0 of 1 has 10 of 10"] * 2,
+        *["works for 1 of 2, and for 1 of 2"] * 3,
+        "1 of 2 has 5 of 10",
+    ]
 
 
 def test_nothing_outlives_a_killed_launcher():
@@ -132,6 +135,8 @@ def test_a_rank_that_finds_itself_in_too_small_a_world_does_not_train():
         (["-n", 2, "absent\x1b.py"], r"there is no file absent\x1b.py"),
         (["-n", 2, "--env", "PLAIT_UNSET", FAIL], "expected --env NAME=VALUE"),
         (["-n", 2, "--server-mode", "async", FAIL], "expected --servers N"),
+        (["-n", 2, "--servers", 1, "--server-replicas", 2, FAIL], "expected --servers 2 or more"),
+        (["-n", 2, "--servers", 1, "--server-checkpoint-every", 2, FAIL], "--server-checkpoints F"),
         (["--cluster", "absent.toml", FAIL], "absent.toml"),
         (["--cluster", "hosts", "-n", 4, FAIL], "expected up to 3 ranks"),
     ],

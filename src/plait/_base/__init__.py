@@ -20,7 +20,7 @@ from plait._base._locks import Call, Lock, between_commits, commit, entered_safe
 from plait._base._machine import get_num_threads, instruction_set, set_num_threads
 from plait._base._pickles import pickle_hook
 from plait._base._public import publish
-from plait._base._rank import RANK_VARIABLE, SIZE_VARIABLE, rank, size
+from plait._base._rank import RANK_VARIABLE, SIZE_VARIABLE, announced, rank, size, weight_watchers
 from plait._core import device_name
 
 __all__ = [
@@ -36,6 +36,7 @@ __all__ = [
     "Int8Matrix",
     "Lock",
     "RuinedError",
+    "announced",
     "as_array",
     "axis_number",
     "between_commits",
@@ -60,5 +61,6 @@ __all__ = [
     "size",
     "to_dot",
     "to_svg",
+    "weight_watchers",
     "whole_number",
 ]
