@@ -5,9 +5,9 @@ from plait import _core
 from plait._base import Array, between_commits, commit, device_number
 from plait.engine import Parameter
 from plait.engine.internal import Int8Parameter, Shared
-from plait.nn._copying import deep_copy
-from plait.nn._torch_parts import torch_parts
-from plait.nn._walk import Member, Walked, join, walk
+from plait.nn._members.copying import deep_copy
+from plait.nn._members.torch_parts import torch_parts
+from plait.nn._members.walk import Member, Walked, join, walk
 from plait.saving import LoadReport
 from plait.saving.internal import Checkpointed, Inventory, KeptElsewhere, load_state
 

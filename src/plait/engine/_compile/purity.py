@@ -34,9 +34,9 @@ _PURE = {
         *(Tensor, tensor),
     )
 }
-# These modules of plait only record operations, but for the two files that are left out.
+# These modules of plait only record operations, but for those that are then left out.
 _PURE_MODULES = ("plait.ops.", "plait.nn.", "plait.dynet._operations.")
-_IMPURE_MODULES = ("plait.ops._custom", "plait.nn._module")
+_IMPURE_MODULES = ("plait.ops._custom", "plait.nn._module", "plait.nn._members")
 _OF_TENSORS = (
     "T all any argmax argmin astype cumsum dim dtype max mean min ndim reshape shape size squeeze "
     "std sum transpose var"
@@ -76,7 +76,7 @@ def is_pure(value: object) -> bool:
     # A decorator of the user's has `__wrapped__` too, so only plait's own wrappers are opened.
     function: Any = inspect.unwrap(value, stop=inspect.isfunction)
     module = function.__globals__.get("__name__", "") if inspect.isfunction(function) else ""
-    return module.startswith(_PURE_MODULES) and module not in _IMPURE_MODULES
+    return module.startswith(_PURE_MODULES) and not module.startswith(_IMPURE_MODULES)
 
 
 def is_layer(kind: type) -> bool:

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, cast
 from plait import _core
 from plait.engine import Parameter, Tensor
 from plait.engine.internal import Compiled
-from plait.nn import _holders
-from plait.nn._torch_parts import torch_classes
+from plait.nn._members import holders
+from plait.nn._members.torch_parts import torch_classes
 from plait.saving.internal import KeptElsewhere
 
 
@@ -72,7 +72,7 @@ class _Search:
         # For each path that leads through other objects than plain ones, the path of the first.
         self._outermost: dict[str, str] = {}
         self._with_root: set[str] = set()  # Those of these objects that refer back to the root.
-        self._sieve = _holders.Sieve(*_ALWAYS_SEARCHED, *torch_classes())
+        self._sieve = holders.Sieve(*_ALWAYS_SEARCHED, *torch_classes())
         self.members = self._plain_members(root, "", (), self._first_paths)
 
     def _plain_members(
@@ -89,7 +89,7 @@ class _Search:
                 stack += [
                     (one, join(path, name), owners)
                     for name, one in _plain_contents(value)
-                    if type(one) not in _holders.ATOMS and self._is_searched(one)
+                    if type(one) not in holders.ATOMS and self._is_searched(one)
                 ][::-1]
         return members
 
@@ -99,11 +99,11 @@ class _Search:
             return True
         if issubclass(kind, _CONTAINERS):
             return len(value) < _MANY or not self._sieve.clears(value)
-        if not _holders.may_hold_objects(value):
+        if not holders.may_hold_objects(value):
             return False
         # plait's other objects, such as optimizers and graphs, use weights but do not own them.
         kinds = [value] if kind is types.FunctionType else kind.__mro__[:-1]
-        return not any(map(_holders.is_plaits, kinds))
+        return not any(map(holders.is_plaits, kinds))
 
     def open(self, holder: Member) -> None:
         """Add what it holds in other ways than a plain walk follows."""
@@ -183,11 +183,11 @@ def _other_contents(value: object) -> Iterable[tuple[object, object]]:
     if type(value) in (list, tuple, dict):
         return ()
     if not isinstance(value, Walked):
-        return _holders.named_contents(value)
-    return [*_holders.slots_of(value), *_holders.class_attributes(value)]
+        return holders.named_contents(value)
+    return [*holders.slots_of(value), *holders.class_attributes(value)]
 
 
 def _all_contents(value: object) -> Iterable[object]:
     if isinstance(value, _LEAVES):
         return ()
-    return [*_holders.all_contents(value), *(one for _, one in _other_contents(value))]
+    return [*holders.all_contents(value), *(one for _, one in _other_contents(value))]

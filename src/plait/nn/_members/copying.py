@@ -5,8 +5,8 @@ import types
 from typing import Any, TypeVar
 
 from plait.engine import Parameter
-from plait.nn._holders import contents_of
-from plait.nn._walk import walk
+from plait.nn._members.holders import contents_of
+from plait.nn._members.walk import walk
 
 _Model = TypeVar("_Model")
 

@@ -1,0 +1,1 @@
+"""Finding, and copying, all that a module holds."""
