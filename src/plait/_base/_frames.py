@@ -4,7 +4,7 @@ import inspect
 import linecache
 from types import FrameType
 
-_LIBRARIES = ("plait", "numpy")
+_LIBRARIES = ("plait", "numpy", "copy")
 
 
 def calling_frames() -> list[FrameType]:

@@ -83,7 +83,7 @@ def _sizes_below_masks(counts: Array) -> Iterator[int]:
             continue
         # The smallest weights may lie apart by chance. Those above are then many, of many sizes.
         if above <= total * 7 / 8 or len(used) - at <= 8:
-            yield size
+            yield int(size)
 
 
 def _are_lost(matrix: Array, encoded: Int8Matrix, chosen: Array) -> bool:
