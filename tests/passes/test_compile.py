@@ -283,3 +283,11 @@ def test_a_trace_keeps_no_parameter_alive():
     assert is_traced(scale)
     weights.clear()
     assert reference() is None
+
+
+def test_an_argument_that_is_passed_on_is_the_same_tensor():
+    step = plait.compile(lambda x, state: (x * 2, state))
+    with plait.Graph():
+        for state in plait.ones(2), plait.ones(2) * 3, (plait.ones(4) * 1)[:2]:
+            assert step(plait.ones(2), state)[1] is state
+    assert is_traced(step)

@@ -68,6 +68,8 @@ class Traced {
     for (nb::handle output : outputs) {
       refs.push_back(graph.find(*Handle::of(output).in_graph()));
       output_classes_.push_back(nb::borrow(output.type()));
+      const auto same = std::ranges::find_if(arguments, [&](nb::handle one) { return one.is(output); });
+      passed_on_.push_back(same == arguments.end() || !guard_ ? std::nullopt : std::optional(same - arguments.begin()));
     }
     if (guard_) refuse_aliases(graph.tape(), outputs, refs);
     program_.emplace(graph.tape(), refs);
@@ -96,7 +98,7 @@ class Traced {
       program_->record(graph.tape(), values.data());
       views.note(first);
       for (size_t at = 0; at < count; ++at) {
-        nb::object output =
+        nb::object output = passed_on_[at] ? arguments.tensors.at(*passed_on_[at]) :
             wrap(owner, graph, program_->output(graph.tape(), values.data(), at), at);
         if (!outputs) return output;
         PyTuple_SET_ITEM(outputs.ptr(), at, output.release().ptr());
@@ -173,9 +175,10 @@ class Traced {
 
  private:
   // A call's outputs are tensors of their own, so `wrt` could not tell them from their sources.
-  static void refuse_aliases(const Tape& tape, const std::vector<nb::object>& outputs,
-                             std::span<const Ref> refs) {
+  void refuse_aliases(const Tape& tape, const std::vector<nb::object>& outputs,
+                             std::span<const Ref> refs) const {
     for (size_t at = 0; at < refs.size(); ++at) {
+      if (passed_on_[at]) continue;
       const Node& node = tape[refs[at].node];
       const auto overlaps = [&](const Ref& other) { return Views::overlap(other, refs[at]); };
       bool has_other_uses = std::ranges::count_if(refs, overlaps) > 1;
@@ -186,7 +189,7 @@ class Traced {
         }
       }
       if (node.signature && !(Handle::of(outputs[at]).view() && has_other_uses)) continue;
-      fail(Fault::value, "it returns an argument, or a view of a tensor that has other uses");
+      fail(Fault::value, "it returns a view of an argument, or of a tensor that has other uses");
     }
   }
 
@@ -258,6 +261,7 @@ class Traced {
   std::optional<Program> program_;
   std::vector<Input> inputs_;
   std::vector<nb::object> output_classes_;
+  std::vector<std::optional<size_t>> passed_on_;  // For an output that is an argument: which one.
   std::shared_ptr<const Guard> guard_;
   nb::object assemble_;
   size_t key_count_;

@@ -142,7 +142,7 @@ def _take_apart(result: Any, graph: Graph) -> tuple[list[_core.Handle], Any]:
             if not is_atom(value):
                 raise Untraceable(f"it returns a {type(value).__name__}")
             return value
-        if value._graph is not graph:
+        if value._graph is not graph or type(value) is ArrayArgument:
             raise Untraceable("it returns a tensor that it has not computed")
         outputs.append(value)
         return _Output(len(outputs) - 1)
