@@ -44,7 +44,8 @@ function(read_kernels result)
   endforeach()
   set(${result} "${joined}" PARENT_SCOPE)
 endfunction()
-read_kernels(shared_source opcode cuda/kernels/tables cuda/kernels/block cuda/kernels/elements)
+read_kernels(shared_source opcode update_rules cuda/kernels/tables cuda/kernels/block
+  cuda/kernels/elements)
 read_kernels(kernel_source cuda/kernels/elementwise cuda/kernels/moving cuda/kernels/lines
   cuda/kernels/rows cuda/kernels/product)
 file(CONFIGURE OUTPUT generated/backend/cuda/sources.h @ONLY CONTENT [[

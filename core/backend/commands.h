@@ -12,6 +12,7 @@
 #include <optional>
 
 #include "backend/expression.h"
+#include "backend/update_rules.h"
 #include "base/dtype.h"
 #include "memory/pool.h"
 
@@ -345,17 +346,23 @@ struct Coefficients {
   float eps_outside = 0;
 };
 
-struct UpdateRule {
-  const char* name;
-  size_t states;  // How many arrays it keeps for each parameter.
-};
-
-inline constexpr UpdateRule update_rules[] = {{"sgd", 0},     {"momentum", 1}, {"adagrad", 1},
-                                              {"rmsprop", 1}, {"adam", 2},     {"amsgrad", 3},
-                                              {"adadelta", 2}};
+// It is static for the sake of the CPU's kernels, each set of which needs its own copy.
+static constexpr RuleSettings settings_of(const Coefficients& c) {
+  const RuleSettings::Average first{float(c.beta1), float(1 - c.beta1)};
+  const RuleSettings::Average second{float(c.beta2), float(1 - c.beta2)};
+  return {c.scale, c.l2, c.keep, c.rate, c.gain, c.eps_inside, c.eps_outside, first, second};
+}
 
 // Gives the rule's position in `update_rules`, or throws.
 size_t find_update_rule(std::string_view name);
+
+// The matrix that is the sum of `count` outer products, of rows of `left` with rows of `right`.
+struct OuterProducts {
+  static constexpr size_t most = 64;
+
+  const float *left, *right;
+  size_t count, rows, columns;
+};
 
 // Applies an optimizer's rule to weights and to their state.
 struct Update {
@@ -364,7 +371,7 @@ struct Update {
     const float* weights;
     float* updated;         // May be the same as `weights`, or as `gradient`.
     const float* gradient;  // Null means zero.
-    float* state[3];
+    float* state[most_states];
     size_t count;
   };
 
@@ -375,6 +382,8 @@ struct Update {
   // list is on the device too.
   std::span<const int64_t> rows;
   bool by_rows = false;
+  // If given, this is the gradient. Only the host is ever given one.
+  std::optional<OuterProducts> factors = std::nullopt;
 };
 
 }  // namespace plait

@@ -125,9 +125,7 @@ class Batch {
   Precision precision() const { return tape_.precision; }
 
   // Submits a command that writes only to lent destinations, without waiting for it.
-  void start(const Product& command) {
-    gradients_->ticket = device().start(command, gradients_->ticket);
-  }
+  void start(Product& command) { gradients_->start(command, device()); }
 
   // Room for floats, which lasts as long as the batch.
   float* temporary(size_t count) {

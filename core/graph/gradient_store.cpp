@@ -1,6 +1,8 @@
 #include "graph/gradient_store.h"
 
 #include "base/error.h"
+#include "graph/trace.h"
+#include "values/factors.h"
 
 namespace plait {
 namespace {
@@ -10,12 +12,19 @@ void measure(std::span<Gradient> gradients) {
   while (!gradients.empty()) {
     Device& device = gradients[0].values->device;
     SmallVector<SumSquares::Item> items;
+    size_t run = 0;
     for (Gradient& gradient : gradients) {
       if (&gradient.values->device != &device) break;
+      ++run;
+      const auto factors = gradient.values->factors();
+      if (const auto squares = factors ? factors->sum_squares() : std::nullopt) {
+        gradient.sum_squares = *squares;
+        continue;
+      }
       items.push_back({gradient.values->data(), gradient.values->type.size, &gradient.sum_squares});
     }
     device.measure({items});
-    gradients = gradients.subspan(items.size());
+    gradients = gradients.subspan(run);
   }
 }
 
@@ -38,8 +47,12 @@ GradientStore::~GradientStore() {
 }
 
 Destination GradientStore::first_destination(Node& node, size_t offset, size_t count) {
-  if (node.kind == Node::Kind::weights && lent_gradient(node)) {
+  if (node.kind == Node::Kind::weights && find_lent(node)) {
     take_back();
+    return {node.gradient + offset, false};
+  }
+  if (node.kind == Node::Kind::weights && std::erase(factored_, &node)) {
+    node.gradient = dense_gradient(node)->data();
     return {node.gradient + offset, false};
   }
   node.signature ? computed_.push_back(&node) : leaves_.push_back(&node);
@@ -56,23 +69,51 @@ Destination GradientStore::first_destination(Node& node, size_t offset, size_t c
   return {node.gradient + offset, false};
 }
 
-float* GradientStore::lent_gradient(const Node& node) const {
-  const auto found = std::ranges::find(lent_, &node, &std::pair<Node*, float*>::first);
-  return found == lent_.end() ? nullptr : found->second;
+GradientStore::Lent* GradientStore::find_lent(const Node& node) {
+  const auto found = std::ranges::find(lent_, &node, &Lent::node);
+  return found == lent_.end() ? nullptr : &*found;
+}
+
+Array* GradientStore::dense_gradient(const Node& parameter) const {
+  return std::ranges::find(dense_, parameter.source, &Gradient::source)->values.get();
 }
 
 Destination GradientStore::lend(Operand operand, size_t count) {
   Node& node = tape_[operand.node];
-  if (float* gradient = lent_gradient(node)) return {gradient + operand.offset, false};
+  if (Lent* lent = find_lent(node))
+    return ++lent->uses, Destination{lent->gradient + operand.offset};
   const Destination to = destination(operand, count);
-  lent_.emplace_back(&node, node.gradient);
-  node.gradient = nullptr;
+  lent_.push_back({&node, std::exchange(node.gradient, nullptr)});
   return to;
+}
+
+void GradientStore::start(Product& product, Device& device) {
+  size_t first_row = 0, first_term = 0;
+  for (Product::Group& group : product.groups) {
+    const size_t count = group.right.inner, rows = group.rows, columns = group.right.columns;
+    if (keeps_factors && device.is_host() && group.precision == Precision::float32 &&
+        Factors::are_worth_keeping(count, rows, columns) && !product.addend[first_row]) {
+      // A destination that is overwritten is the whole of a new gradient.
+      const auto lent = std::ranges::find(lent_, product.out[first_row], &Lent::gradient);
+      if (lent->uses == 1) {
+        dense_gradient(*lent->node)
+            ->set_factors(std::make_shared<Factors>(
+                std::span(product.left).subspan(first_term, count),
+                std::span(product.right_rows).subspan(first_term, count), rows, columns));
+        factored_.push_back(lent->node);
+        lent_.erase(lent);
+        group.right.columns = 0;  // Nothing is left to compute.
+      }
+    }
+    first_row += rows, first_term += count;
+  }
+  // A profile times each command by itself.
+  tracing ? device.submit(product) : void(ticket = device.start(product, ticket));
 }
 
 void GradientStore::take_back() noexcept {
   finish_tasks(ticket);
-  for (const auto& [node, gradient] : lent_) node->gradient = gradient;
+  for (const Lent& lent : lent_) lent.node->gradient = lent.gradient;
   lent_.clear();
 }
 

@@ -41,6 +41,9 @@ class GradientStore {
   // As `destination`, for a parameter whose gradient a worker thread will write. Until that is
   // taken back, asking for its `destination` waits for the worker.
   Destination lend(Operand operand, size_t count);
+  // Starts sums of outer products, whose destinations are lent. A large matrix's first gradient is
+  // left as its factors instead, if they are few.
+  void start(Product& product, Device& device);
   size_t lent_count() const { return lent_.size(); }
   // Waits for the workers, after which no gradient is lent.
   void take_back() noexcept;
@@ -58,7 +61,8 @@ class GradientStore {
   std::vector<NodeId> reached_constants() const;
 
   Arenas& arenas;
-  Ticket ticket = 0;  // Of the latest work on lent gradients.
+  Ticket ticket = 0;          // Of the latest work on lent gradients.
+  bool keeps_factors = true;  // If so, a parameter's node may have a gradient and not show it.
 
  private:
   // The gradient of one row of a table.
@@ -66,6 +70,12 @@ class GradientStore {
     uint32_t source, width;
     int64_t number;
     float* gradient;
+  };
+
+  struct Lent {
+    Node* node;
+    float* gradient;
+    size_t uses = 1;
   };
 
   static void note_part(Node& node, uint32_t offset) {
@@ -78,7 +88,8 @@ class GradientStore {
   }
   Device& device_of(uint32_t source) const { return *tape_.sources()[source].leaf.type->device; }
   [[gnu::noinline]] Destination first_destination(Node& node, size_t offset, size_t count);
-  float* lent_gradient(const Node& node) const;
+  Lent* find_lent(const Node& node);
+  Array* dense_gradient(const Node& parameter) const;
   Gradient gather(std::span<const Row> rows, Copy& copy) const;
 
   const Tape& tape_;
@@ -87,7 +98,8 @@ class GradientStore {
   size_t recycled_ = 0;
   SmallVector<Gradient> dense_;
   // While a gradient is lent it is kept here, so that `destination` need not check for that.
-  SmallVector<std::pair<Node*, float*>> lent_;
+  SmallVector<Lent> lent_;
+  SmallVector<Node*> factored_;  // These too have no `gradient`, until more flows into them.
   SmallVector<Row, 64> rows_;
   HashIndex row_index_;
 };

@@ -4,7 +4,6 @@
 
 #include "base/error.h"
 #include "graph/batch.h"
-#include "graph/trace.h"
 
 namespace plait {
 namespace {
@@ -233,7 +232,7 @@ void MatrixProduct::adopt(Signature& signature, Plan plan) {
   const Plan& first_plan = plan_of(first);
   const bool in_background = !saves_launches(first.signature) &&
                              first.signature.deferred_rows > 0 &&
-                             first.is_parameter(first_plan.matrix_slot) && !tracing;
+                             first.is_parameter(first_plan.matrix_slot);
   Product& product = new_command<Product>();
   for_each_piece(
       batch,

@@ -207,6 +207,7 @@ GradientResult run_backward(Tape& tape, const Schedule& schedule, const Gradient
   const FlushDenormals flush;
   const Evaluation evaluation;
   GradientStore gradients(tape, arenas);
+  gradients.keeps_factors = !request.check && request.targets.empty();
   BackwardPass pass(tape, gradients, request);
   for (const GradientRequest::Seed& seed : request.seeds) pass.seed(seed);
   request.check ? pass.run_checked(schedule, *request.check) : pass.run(schedule);

@@ -6,7 +6,7 @@ namespace plait::tables {
 
 UpdateKernel rule_named(std::string_view name) {
   const size_t rule = find_update_rule(name);
-  return {update_rules[rule].states, kernels().update[rule]};
+  return {update_rules[rule].states, kernels().update[rule].apply};
 }
 
 void expect_size(size_t expected, size_t got) {

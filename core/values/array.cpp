@@ -1,5 +1,7 @@
 #include "values/array.h"
 
+#include "values/factors.h"
+
 namespace plait {
 
 std::shared_ptr<Array> Array::from_host(const Type& type, const void* elements, Device& device) {
@@ -12,6 +14,25 @@ std::shared_ptr<Array> Array::zeros(const Type& type, Device& device) {
   auto array = std::make_shared<Array>(type, device);
   device.zero(array->data(), type.bytes());
   return array;
+}
+
+void Array::set_factors(std::shared_ptr<const Factors> factors) {
+  factors_ = std::move(factors);
+  is_factored_ = factors_ != nullptr;
+}
+
+std::shared_ptr<const Factors> Array::factors() const {
+  if (!is_factored_) return nullptr;
+  const std::lock_guard lock(forming_);
+  return factors_;
+}
+
+void Array::form() const {
+  const std::lock_guard lock(forming_);
+  if (!factors_) return;
+  factors_->form(block_.data<float>());
+  factors_ = nullptr;
+  is_factored_ = false;
 }
 
 std::shared_ptr<Array> Array::copy() const {

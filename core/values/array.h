@@ -5,6 +5,8 @@
 
 namespace plait {
 
+class Factors;
+
 // Multiplies float32 elements on a device. `to` may be `from`.
 void multiply(Device& device, const float* from, float* to, size_t count, double factor);
 
@@ -21,8 +23,16 @@ class Array {
   // An address on the array's device.
   template <class T = float>
   T* data() const {
+    if (is_factored_.load(std::memory_order_acquire)) [[unlikely]]
+      form();
     return block_.data<T>();
   }
+
+  // Leaves the elements to be formed from these when `data` is first called, or with null makes
+  // them garbage. Nobody else may hold the array.
+  void set_factors(std::shared_ptr<const Factors> factors);
+  // Null once the elements have been formed.
+  std::shared_ptr<const Factors> factors() const;
 
   std::shared_ptr<Array> copy() const;
   // A copy in memory that this process goes on sharing with any that it forks.
@@ -40,7 +50,12 @@ class Array {
   double scale = 1;
 
  private:
+  void form() const;
+
   Block block_;
+  mutable std::atomic<bool> is_factored_{false};
+  mutable std::mutex forming_;  // Guards the factors.
+  mutable std::shared_ptr<const Factors> factors_;
 };
 
 // The array itself if it is on that device, or null, and otherwise a copy.

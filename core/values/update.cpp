@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "base/float_mode.h"
 #include "base/workers.h"
+#include "values/factors.h"
 
 namespace plait {
 namespace {
@@ -43,10 +44,13 @@ void check(const UpdateRule& rule, const ParameterUpdate& update) {
 
 void run(size_t rule, const ParameterUpdate& update, const std::byte* rows, const Array& before,
          Array& after) {
-  const float* gradient = update.gradient ? update.gradient->data() : nullptr;
+  const auto factors = update.gradient && !update.rows ? update.gradient->factors() : nullptr;
+  if (&after == update.gradient.get()) after.set_factors(nullptr);
+  const float* gradient = update.gradient && !factors ? update.gradient->data() : nullptr;
   Update command{
       rule, update.coefficients, {before.data(), after.data(), gradient, {}, before.type.size}};
   for (size_t i = 0; i < update.state.size(); ++i) command.run.state[i] = update.state[i]->data();
+  if (factors) command.factors = factors->view();
   if (update.rows) {
     command.by_rows = true;
     command.rows = {reinterpret_cast<const int64_t*>(rows), update.rows->type.size};

@@ -157,7 +157,7 @@ void test_lstm(size_t width) {
 void test_adam(size_t count) {
   const Floats weights = random_floats(count), gradient = random_floats(count);
   Floats updated(count), mean(count, 1), square(count, 2);
-  k.update[find_update_rule("adam")](
+  k.update[find_update_rule("adam")].apply(
       {.rate = 0.1f, .beta1 = 0.5, .beta2 = 0.75},
       {weights.data(), updated.data(), gradient.data(), {mean.data(), square.data()}, count});
   expect("adam", updated, [&](size_t i) {

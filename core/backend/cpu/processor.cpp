@@ -15,11 +15,31 @@ float* scratch() {
   return mine->floats;
 }
 
+namespace {
+
+// Threads split the matrix's longer side, since each reads all of the other factor.
+void update_from_factors(const Update& command, const OuterProducts& factors) {
+  constexpr size_t unit = 64;  // Whole panels and cache lines.
+  const bool by_rows = factors.rows >= factors.columns;
+  const size_t length = by_rows ? factors.rows : factors.columns;
+  const size_t work = command.run.count * (Update::work_per_element + factors.count);
+  share_range((length + unit - 1) / unit, work, [&](size_t begin, size_t end) {
+    const size_t first = begin * unit, last = std::min(length, end * unit);
+    const Window window =
+        by_rows ? Window{first, last, 0, factors.columns} : Window{0, factors.rows, first, last};
+    kernels().update[command.rule].apply_from_factors(command.coefficients, command.run, factors,
+                                                      window, scratch());
+  });
+}
+
+}  // namespace
+
 void Processor::submit(const Update& command) {
+  if (command.factors) return update_from_factors(command, *command.factors);
   constexpr size_t work_per_element = Update::work_per_element;
   constexpr size_t line = Pool::alignment / sizeof(float);
   const Update::Run& whole = command.run;
-  const auto kernel = kernels().update[command.rule];
+  const auto kernel = kernels().update[command.rule].apply;
   const auto apply = [&](size_t at, size_t gradient_at, size_t count) {
     const float* gradient = whole.gradient ? whole.gradient + gradient_at : nullptr;
     Update::Run run{whole.weights + at, whole.updated + at, gradient, {}, count};

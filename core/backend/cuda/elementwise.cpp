@@ -51,15 +51,6 @@ bool can_complain(const Map& command) {
   });
 }
 
-constexpr bool is_named(UpdateWork::Rule rule, std::string_view name) {
-  return update_rules[rule].name == name;
-}
-static_assert(std::size(update_rules) == 7 && is_named(UpdateWork::momentum, "momentum") &&
-              is_named(UpdateWork::adagrad, "adagrad") &&
-              is_named(UpdateWork::rmsprop, "rmsprop") && is_named(UpdateWork::adam, "adam") &&
-              is_named(UpdateWork::amsgrad, "amsgrad") &&
-              is_named(UpdateWork::adadelta, "adadelta"));
-
 }  // namespace
 
 void Card::submit(const Map& command) {
@@ -100,12 +91,8 @@ void Card::submit(const Map& command) {
 
 // It takes no memory, so a step that has begun to change weights cannot run out.
 void Card::submit(const Update& command) {
-  const Coefficients& c = command.coefficients;
   const Update::Run& run = command.run;
   const size_t count = run.count * (command.by_rows ? command.rows.size() : 1);
-  const auto average = [](double beta) {
-    return UpdateWork::Average{float(beta), float(1 - beta)};
-  };
   const UpdateWork work{run.weights,
                         run.gradient,
                         run.updated,
@@ -113,16 +100,8 @@ void Card::submit(const Update& command) {
                         command.by_rows ? command.rows.data() : nullptr,
                         u32(count),
                         u32(run.count),
-                        UpdateWork::Rule(command.rule),
-                        c.scale,
-                        c.l2,
-                        c.keep,
-                        c.rate,
-                        c.gain,
-                        c.eps_inside,
-                        c.eps_outside,
-                        average(c.beta1),
-                        average(c.beta2)};
+                        Rule(command.rule),
+                        settings_of(command.coefficients)};
   Turn(*this).stream.update(work);
   publish();
 }

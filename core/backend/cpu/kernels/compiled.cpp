@@ -21,7 +21,7 @@ extern constinit const Kernels PLAIT_TABLE = {
     .multiply = multiply,
     .normalize = normalize,
     .uniform = uniform,
-    .update = update_kernels,
+    .update = EachRule<>::kernels,
 };
 
 }  // namespace plait

@@ -60,8 +60,15 @@ struct Rows {
   size_t skipped = 0;  // Elements at the start of each that take no part.
 };
 
-// How much working memory `map` and `multiply` may use.
+// How much working memory a kernel may use.
 inline constexpr size_t scratch_floats = 290 << 10;
+
+struct UpdateKernels {
+  void (*apply)(const Coefficients&, const Update::Run&);
+  // For a window of the matrix that the run is the whole of.
+  void (*apply_from_factors)(const Coefficients&, const Update::Run&, const OuterProducts&, Window,
+                             float* scratch);
+};
 
 struct Kernels {
   const char* instruction_set;
@@ -90,7 +97,7 @@ struct Kernels {
   void (*uniform)(uint64_t key, float* y, size_t count);
 
   // In the order of `update_rules`.
-  void (*const* update)(const Coefficients&, const Update::Run&);
+  const UpdateKernels* update;
 };
 
 const Kernels& kernels();

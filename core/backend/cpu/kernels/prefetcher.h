@@ -38,6 +38,12 @@ class Prefetcher {
     }
   }
 
+  // Spreads what has been added over that many steps of the kernel, if memory can keep up.
+  void spread_over(size_t steps) {
+    const size_t even = steps / (count_ + 1);
+    steps_per_fetch = even < fewest_steps ? fewest_steps : min(even, most_steps);
+  }
+
   PLAIT_INLINE bool fetch_next() {
     if (count_ == 0) return false;
     const float* piece = pieces_[--count_];
@@ -46,7 +52,10 @@ class Prefetcher {
     return true;
   }
 
+  size_t steps_per_fetch = most_steps;
+
  private:
+  static constexpr size_t fewest_steps = 6, most_steps = 24;
   static constexpr size_t piece_floats = 8 * line_floats;
   static constexpr size_t capacity = 640;
 

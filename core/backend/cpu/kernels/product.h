@@ -10,8 +10,6 @@
 namespace plait {
 namespace {
 
-constexpr size_t block_depth = 256;
-constexpr size_t steps_per_fetch = 24;
 constexpr size_t block_floats = 32 << 10;
 // A transposed left side is copied tile by tile, this many rows at a time, after the block.
 constexpr size_t most_gathered_rows = 171 * tile_rows;
@@ -47,7 +45,7 @@ PLAIT_INLINE void tile(const Strip& strip, size_t at, Prefetcher& ahead) {
   }
   for (size_t k = 0, end = strip.depth * step; k != end;) {
     const size_t pause =
-        rows > 2 && ahead.fetch_next() ? min(end, k + steps_per_fetch * step) : end;
+        rows > 2 && ahead.fetch_next() ? min(end, k + ahead.steps_per_fetch * step) : end;
 #pragma GCC unroll 2
     for (; k != pause; k += step, right += row_step) {
       Vec w[vectors];
@@ -167,10 +165,7 @@ void run_block(const Gemm& product, Window window, size_t first_inner, Strip& st
 class Blocks {
  public:
   Blocks(const Matrix& right, Window window, bool in_place)
-      : inner_(right.inner),
-        window_(window),
-        in_place_(in_place),
-        layers_(inner_ == 0 ? 1 : (inner_ + block_depth - 1) / block_depth) {}
+      : inner_(right.inner), window_(window), in_place_(in_place), layers_(layers_of(inner_)) {}
 
   // An empty block follows the last.
   Window next() {
@@ -219,14 +214,21 @@ void multiply_by_blocks(const Gemm& product, Window window, float* scratch) {
       strip.panel_step = strip.depth * panel_width;
     }
     ahead.clear();
-    if (likely_cold && product.rows > 2) ahead.add(right, next);
+    if (likely_cold && product.rows > 2) {
+      ahead.add(right, next);
+      const size_t tiles = (window.bottom - window.top + tile_rows - 1) / tile_rows;
+      ahead.spread_over(tiles * strip.depth * strip.width / panel_width);
+    }
     run_block(product, window, block.top, strip, ahead, scratch + block_floats);
   }
 }
 
 void multiply(const Gemm& product, Window window, float* scratch) {
   if (scales_a_row(product.right)) return scale_row(product, window);
-  if (product.left_transposed && product.rows == 1 && product.right.inner > 0) {
+  // A tile would read a large matrix in short pieces, which the processor fetches badly.
+  const bool is_large = product.right.layout == Matrix::plain && product.right.columns >= 256 &&
+                        product.right.inner * product.right.columns > 2 * block_floats;
+  if (product.rows == 1 && product.right.inner > 0 && (product.left_transposed || is_large)) {
     return sum_weighted_rows(product, window);
   }
   if (multiplies_by_dots(product.right, product.rows)) return multiply_by_dots(product, window);

@@ -122,6 +122,23 @@ PLAIT_INLINE void store_or_add(Destination to, auto vector, Vec v) {
   vector.store(to.data, to.overwrite ? v : vector.load(to.data) + v);
 }
 
+// Stores at an aligned address, past the caches. Other threads see it after `finish_streaming`.
+PLAIT_INLINE void stream(float* to, Vec v) {
+#if defined(__AVX512F__)
+  _mm512_stream_ps(to, v);
+#elif defined(__AVX2__) && PLAIT_LANES == 8
+  _mm256_stream_ps(to, v);
+#else
+  FullVector{0}.store(to, v);
+#endif
+}
+
+PLAIT_INLINE void finish_streaming() {
+#if defined(__AVX2__)
+  _mm_sfence();
+#endif
+}
+
 template <class Function>
 PLAIT_INLINE Vec by_lane(Vec x, Function function) {
   for (size_t lane = 0; lane < lanes; ++lane) x[lane] = function(x[lane]);

@@ -7,6 +7,12 @@
 namespace plait {
 namespace {
 
+// A sum is taken in layers of about equal depth, so that rounding builds up slowly.
+constexpr size_t block_depth = 256;
+PLAIT_INLINE size_t layers_of(size_t inner) {
+  return inner == 0 ? 1 : (inner + block_depth - 1) / block_depth;
+}
+
 // Each row of the result is a multiple of the right side's one row.
 void scale_row(const Gemm& product, Window window) {
   const float* row = row_of(product.right, 0) + window.left;
@@ -28,8 +34,9 @@ PLAIT_INLINE void add_weighted(const Gemm& product, size_t first, size_t left, s
   const float* rows[terms];
   Vec weights[terms];
   for (size_t k = 0; k < terms; ++k) {
-    rows[k] = product.right.rows[first + k] + left;
-    weights[k] = splat(*product.left[first + k]);
+    rows[k] = row_of(product.right, first + k) + left;
+    weights[k] =
+        splat(product.left_transposed ? *product.left[first + k] : product.left[0][first + k]);
   }
   for_each_vector(width, [&](auto vector) {
     Vec sum = FullVector{vector.at}.load(sums);
@@ -38,16 +45,16 @@ PLAIT_INLINE void add_weighted(const Gemm& product, size_t first, size_t left, s
   });
 }
 
-// The result's one row is a weighted sum of scattered rows, which are read where they lie. It is
-// taken in layers, so that rounding builds up slowly.
+// The result's one row is a weighted sum of the right side's, which are read where they lie, each
+// from end to end. It has the layers of any other product, and so the same bits.
 void sum_weighted_rows(const Gemm& product, Window window) {
-  constexpr size_t together = 8, layer = 256, strip = 1024;
-  const size_t count = product.right.inner;
+  constexpr size_t together = 8, strip = 1024;
+  const size_t count = product.right.inner, layers = layers_of(count);
   for (size_t left = window.left; left < window.right; left += strip) {
     const size_t width = min(strip, window.right - left);
-    for (size_t first = 0; first < count;) {
+    for (size_t first = 0, layer = 0; layer < layers; ++layer) {
       const float* addend = first == 0 ? product.addend[0] : product.out[0];
-      const size_t end = min(count, first + layer);
+      const size_t end = count * (layer + 1) / layers;
       float sums[strip];
       for (size_t at = 0; at < width; at += lanes) FullVector{at}.store(sums, Vec{});
       for (; first + together <= end; first += together) {

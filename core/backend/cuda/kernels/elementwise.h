@@ -31,35 +31,11 @@ void interpret(const MapWork& given) {
 PLAIT_KERNEL(map_floats, MapWork) { interpret<float>(given); }
 PLAIT_KERNEL(map_integers, MapWork) { interpret<i64>(given); }
 
-// Changes the state at one element, and gives what to subtract from its weight.
-inline float update_step(const UpdateWork& c, float g, u64 at) {
-  const auto root = [&](float x) { return sqrtf(x + c.eps_inside) + c.eps_outside; };
-  const auto average = [&](UpdateWork::Average shares, float* state, float x) {
-    return state[at] = shares.old_share * state[at] + shares.new_share * x;
-  };
-  switch (c.rule) {
-    case UpdateWork::sgd:
-      break;
-    case UpdateWork::momentum:
-      return c.rate * average({c.first.old_share, c.gain}, c.state[0], g);
-    case UpdateWork::adagrad:
-      return c.rate * g / root(c.state[0][at] += g * g);
-    case UpdateWork::rmsprop:
-      return c.rate * g / root(average(c.second, c.state[0], g * g));
-    case UpdateWork::adam:
-    case UpdateWork::amsgrad: {
-      float square = average(c.second, c.state[1], g * g);
-      if (c.rule == UpdateWork::amsgrad) square = c.state[2][at] = fmaxf(c.state[2][at], square);
-      return c.rate * average(c.first, c.state[0], g) / root(square);
-    }
-    case UpdateWork::adadelta: {
-      const float step = g * root(c.state[1][at]) / root(average(c.second, c.state[0], g * g));
-      average(c.second, c.state[1], step * step);
-      return c.rate * step;
-    }
-  }
-  return c.rate * g;
-}
+struct FloatMath {
+  using Number = float;
+  static float square_root(float x) { return sqrtf(x); }
+  static float larger(float a, float b) { return fmaxf(a, b); }
+};
 
 PLAIT_KERNEL(update, Updates) {
   u32 item = 0, first_block = 0;
@@ -68,10 +44,14 @@ PLAIT_KERNEL(update, Updates) {
   each_element((block_number() - first_block) * block_span, work.count, [&](u32 element) {
     const i64* rows = static_cast<const i64*>(work.rows);
     const u64 at = rows ? rows[element / work.width] * work.width + element % work.width : element;
-    const float weight = work.weights[at];
-    const float gradient =
-        (work.gradient ? work.gradient[element] * work.scale : 0) + work.l2 * weight;
-    work.updated[at] = work.keep * weight - update_step(work, gradient, at);
+    const float gradient = work.gradient ? work.gradient[element] : 0;
+    float state[most_states];
+    for (u32 i = 0; i < most_states; ++i) state[i] = work.state[i] ? work.state[i][at] : 0;
+    work.updated[at] =
+        updated_weight<FloatMath>(work.rule, work.settings, work.weights[at], gradient, state);
+    for (u32 i = 0; i < most_states; ++i) {
+      if (work.state[i]) work.state[i][at] = state[i];
+    }
   });
 }
 

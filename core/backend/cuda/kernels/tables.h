@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backend/opcode.h"
+#include "backend/update_rules.h"
 
 namespace plait::cuda {
 
@@ -143,17 +144,12 @@ struct SquaresItem {
 };
 
 struct UpdateWork {
-  enum Rule : u32 { sgd, momentum, adagrad, rmsprop, adam, amsgrad, adadelta };
-  struct Average {
-    float old_share, new_share;
-  };
   const float *weights, *gradient;
-  float *updated, *state[3];
+  float *updated, *state[most_states];  // Null beyond those that the rule keeps.
   const void* rows;
   u32 count, width;
   Rule rule;
-  float scale, l2, keep, rate, gain, eps_inside, eps_outside;
-  Average first, second;
+  RuleSettings settings;
 };
 
 // Several updates of different arrays. They travel as the kernel's argument, which needs no memory.
