@@ -14,15 +14,17 @@ from plait._base import (
     FLOAT32,
     Array,
     as_array,
+    cuda_ordinal,
     device_name,
     device_number,
     dtype_number,
 )
 from plait.engine import _indexing, _layout, _numpy_calls, _reductions
 from plait.engine._graph import Graph, graph_for
-from plait.engine._native import frontend, operation
+from plait.engine._native import frontend, operation, shortcut
 from plait.engine._reductions import Axes, reduce
 
+_take = operation("take", axis=0, wrap_negative=True, name="index")
 _cast = operation("cast", name="astype")
 _to_device = operation("to_device", name="to")
 _negative, _absolute = operation("negative"), operation("abs")
@@ -63,9 +65,7 @@ class Tensor(_core.Handle):
     __ge__ = operation("less_equal", swapped=True)
     __and__ = __rand__ = operation("logical_and")
     __or__ = __ror__ = operation("logical_or")
-    __getitem__ = operation(
-        "take", axis=0, wrap_negative=True, name="index", otherwise=_indexing.index
-    )
+    __getitem__ = shortcut(_take, 2)(_indexing.index)
 
     def __eq__(self, other: object) -> "Tensor":  # type: ignore[override]
         return _equal(self, other) if isinstance(other, _COMPARABLE) else NotImplemented
@@ -235,6 +235,7 @@ class Tensor(_core.Handle):
         # the weights, but not the packed copy of them that products use.
         if copy is False:
             raise BufferError("[dlpack] expected to export a copy, got copy=False; leave it out")
+        _numpy_calls.note_read(self)
         wanted = options.get("dl_device")
         if self._device == CPU or wanted == (_DLPACK_CPU, 0):
             return self._read().__dlpack__(copy=True, **options)
@@ -242,10 +243,11 @@ class Tensor(_core.Handle):
             raise BufferError(
                 f"[dlpack] expected to export to {self.device} or the CPU, got {wanted}"
             )
-        return _core.export_from_card(self)  # It is complete, so no stream has to wait for it.
+        # It is complete, so no stream has to wait for it.
+        return _core.export_from_card(self, cuda_ordinal(self._device))
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return (_DLPACK_CPU, 0) if self._device == CPU else (_DLPACK_CUDA, self._device - 1)
+        return (_DLPACK_CPU, 0) if self._device == CPU else (_DLPACK_CUDA, cuda_ordinal(self._device))
 
     def __float__(self) -> float:
         return float(self._item())
