@@ -16,6 +16,7 @@
 #include "base/cpu_quota.h"
 #include "base/float_mode.h"
 #include "base/process.h"
+#include "base/sharing_trials.h"
 
 namespace plait {
 namespace {
@@ -27,6 +28,8 @@ constexpr size_t work_per_woken_thread = 1 << 21;
 // A long computation keeps the workers awake, and so can share much smaller kernels. In a short
 // one, moving the weights between the cores' caches would cost more than that gains.
 constexpr size_t long_computation = 1 << 24, work_per_awake_thread = 1 << 17;
+// A kernel this large gains from other cores even if they share no cache.
+constexpr size_t work_always_shared = 1 << 26;
 // A thread that evaluated this recently is taken to be recording its next graph.
 constexpr auto claim_lasts = std::chrono::milliseconds(100);
 // Kernels come in runs, so a worker looks for the next one for a moment before it sleeps.
@@ -66,6 +69,10 @@ struct Claimed {
   size_t free_cores = 0;  // Zero until they are counted.
 };
 thread_local Claimed claimed;
+thread_local SharingTrials trials;
+thread_local Clock::time_point last_claim_end;
+
+bool may_share(size_t work) { return work >= 2 * work_per_awake_thread && chosen_limit != 1; }
 
 void wait_a_moment(size_t spins_so_far) {
   if (spins_so_far > 2000) std::this_thread::yield();
@@ -221,18 +228,22 @@ size_t thread_limit() {
   return chosen == 0 ? usable_cores() : std::min(chosen, usable_cores());
 }
 
-CoreClaim::CoreClaim(size_t work) {
+CoreClaim::CoreClaim(size_t work) : work_(work) {
   own_claim().store(Clock::time_point::max(), std::memory_order_relaxed);
   claimed = {.active = true, .is_long = work >= long_computation};
+  // A lingering worker may slow what comes between two claims, so a short gap counts too.
+  if (may_share(work)) start_ = std::max(last_claim_end, Clock::now() - 2 * linger);
 }
 
 CoreClaim::~CoreClaim() {
-  own_claim().store(Clock::now() + claim_lasts, std::memory_order_relaxed);
+  last_claim_end = Clock::now();
+  own_claim().store(last_claim_end + claim_lasts, std::memory_order_relaxed);
   claimed = {};
+  if (start_) trials.note(work_, last_claim_end - *start_);
 }
 
 size_t threads_for(size_t work) {
-  if (work < 2 * work_per_awake_thread || chosen_limit == 1) return 1;
+  if (!may_share(work) || (work < work_always_shared && !trials.shares())) return 1;
   Claimed alone;
   Claimed& known = claimed.active ? claimed : alone;
   const size_t wanted = work / (known.is_long ? work_per_awake_thread : work_per_woken_thread);

@@ -1,9 +1,11 @@
 #pragma once
 
 #include <algorithm>
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <optional>
 
 namespace plait {
 
@@ -13,13 +15,18 @@ void set_thread_limit(size_t limit);
 size_t thread_limit();
 
 // Makes other threads' kernels leave this thread's core alone, for a scope and a while after it.
-// The scope's kernels count the free cores once, and not each for itself.
+// The scope's kernels count the free cores once, and not each for itself. Its time tells the
+// thread's SharingTrials whether other cores help.
 class CoreClaim {
  public:
   // `work` is about all that the scope will do, in multiply-adds.
   explicit CoreClaim(size_t work);
   ~CoreClaim();
   CoreClaim(const CoreClaim&) = delete;
+
+ private:
+  size_t work_;
+  std::optional<std::chrono::steady_clock::time_point> start_;
 };
 
 // How many threads, the caller included, should share `work` (counted in multiply-adds) now.
