@@ -207,6 +207,34 @@ void test_product(size_t rows, size_t inner, size_t columns) {
   }
 }
 
+// Each rule gives the same bits from the factors as from the gradient that they form.
+void test_update_from_factors(size_t count, size_t rows, size_t columns) {
+  const size_t size = rows * columns;
+  const Floats left = random_floats(count * rows), right = random_floats(count * columns),
+               weights = random_floats(size);
+  Floats gradient(size);
+  const auto left_rows = rows_of(left.data(), count, rows);
+  const auto right_rows = rows_of(right.data(), count, columns);
+  const auto out = rows_of(gradient.data(), rows, columns);
+  const std::vector<const float*> addend(rows);
+  const Matrix scattered{Matrix::scattered, count, columns, nullptr, 0, right_rows.data()};
+  const Window whole{0, rows, 0, columns};
+  k.multiply({left_rows.data(), true, rows, scattered, out.data(), addend.data()}, whole,
+             scratch());
+  const Coefficients c{0.3f, 0.1f, 0.9f, 0.2f, 0.7f, 0.6, 0.8, 1e-3f, 1e-4f};
+  for (size_t rule = 0; rule < std::size(update_rules); ++rule) {
+    Floats wanted(4 * size, 0.3f), found = wanted;  // The new weights, and then the state.
+    const auto run = [&](float* to) {
+      return Update::Run{
+          weights.data(), to, gradient.data(), {to + size, to + 2 * size, to + 3 * size}, size};
+    };
+    k.update[rule].apply(c, run(wanted.data()));
+    k.update[rule].apply_from_factors(
+        c, run(found.data()), {left.data(), right.data(), count, rows, columns}, whole, scratch());
+    expect(update_rules[rule].name, found, [&](size_t i) { return wanted[i]; }, 0);
+  }
+}
+
 }  // namespace
 
 int main() {
@@ -219,6 +247,8 @@ int main() {
     }
   }
   test_product(1030, 3, 270);
+  test_product(1, 301, 267);
+  for (size_t count : {1, 5, 23}) test_update_from_factors(count, 7, 2131);
   std::printf("%s: %zu passed, %zu failed\n", k.instruction_set, passed, failed);
   return failed != 0;
 }
