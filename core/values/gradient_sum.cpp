@@ -84,23 +84,39 @@ GradientTerm add_terms(std::span<const GradientTerm> given) {
 
 void GradientSum::add(GradientTerm term) {
   constexpr size_t bytes_of_a_term = 1 << 10, bytes_worth_adding = 64 << 10;
-  if (empty()) {
-    sum_ = std::move(term);
-    return;
+  terms_.push_back(std::move(term));
+  size_t first = terms_.size() - 1, waiting = 0;
+  for (size_t at = first; at > 0; --at) {
+    waiting += bytes_of_a_term + terms_[at].values->type.bytes();
+    if (waiting >= std::max(terms_[at - 1].values->type.bytes(), bytes_worth_adding))
+      first = at - 1;
   }
-  waiting_bytes_ += bytes_of_a_term + term.values->type.bytes();
-  waiting_.push_back(std::move(term));
-  if (waiting_bytes_ >= std::max(sum_.values->type.bytes(), bytes_worth_adding)) total();
+  add_up_from(first);
 }
 
-const GradientTerm& GradientSum::total() {
-  if (waiting_.empty()) return sum_;
-  std::vector<GradientTerm> terms{sum_};
-  terms.insert(terms.end(), waiting_.begin(), waiting_.end());
-  sum_ = add_terms(terms);
-  waiting_.clear();
-  waiting_bytes_ = 0;
-  return sum_;
+void GradientSum::add(const GradientSum& other, double factor) {
+  if (empty() && factor == 1) return void(terms_ = other.terms_);
+  for (GradientTerm term : other.terms_) {
+    if (factor != 1) {
+      term.values = term.values->times(factor);
+      term.sum_squares = term.values->sum_squares();
+    }
+    add(std::move(term));
+  }
+}
+
+const GradientTerm& GradientSum::total() { return add_up_from(0), terms_[0]; }
+
+size_t GradientSum::bytes() const {
+  size_t total = 0;
+  for (const GradientTerm& term : terms_) total += term.values->type.bytes();
+  return total;
+}
+
+void GradientSum::add_up_from(size_t first) {
+  if (first + 1 == terms_.size()) return;
+  terms_[first] = add_terms(std::span(terms_).subspan(first));
+  terms_.resize(first + 1);
 }
 
 }  // namespace plait

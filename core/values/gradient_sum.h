@@ -18,19 +18,22 @@ struct GradientTerm {
 // The sum of at least one term. It is whole if any of them is.
 GradientTerm add_terms(std::span<const GradientTerm> terms);
 
-// Terms wait until they are as large as the sum so far, and are then added all at once. Adding each
-// as it came would copy the growing list of rows every time.
+// Terms wait until they are as large as the one before them, and are then added to it all at once.
+// Adding each as it came would copy the growing list of rows every time. Few ever wait, so a sum
+// is cheap to copy.
 class GradientSum {
  public:
-  bool empty() const { return !sum_.values; }
+  bool empty() const { return terms_.empty(); }
   void add(GradientTerm term);
+  void add(const GradientSum& other, double factor);
   // It must not be empty.
   const GradientTerm& total();
+  size_t bytes() const;
 
  private:
-  GradientTerm sum_;
-  std::vector<GradientTerm> waiting_;
-  size_t waiting_bytes_ = 0;
+  void add_up_from(size_t first);
+
+  std::vector<GradientTerm> terms_;
 };
 
 }  // namespace plait

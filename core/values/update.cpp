@@ -70,8 +70,7 @@ void run(size_t rule, const ParameterUpdate& update, const std::byte* rows, cons
 
 }  // namespace
 
-void apply_updates(std::string_view name, std::vector<ParameterUpdate>& updates, bool hogwild) {
-  const size_t rule = find_update_rule(name);
+void apply_updates(size_t rule, std::vector<ParameterUpdate>& updates, bool hogwild) {
   std::vector<Step::Target> targets;
   targets.reserve(updates.size());
   size_t elements = 0;

@@ -1,7 +1,6 @@
 #pragma once
 
-#include <string_view>
-
+#include "values/gradient_sum.h"
 #include "values/weights.h"
 
 namespace plait {
@@ -19,8 +18,8 @@ struct ParameterUpdate {
   bool gradient_is_spare = false;
 };
 
-// Applies the named rule to all of the parameters as one step, or throws and changes nothing.
-void apply_updates(std::string_view rule, std::vector<ParameterUpdate>& updates, bool hogwild);
+// Applies a rule to all of the parameters as one step, or throws and changes nothing.
+void apply_updates(size_t rule, std::vector<ParameterUpdate>& updates, bool hogwild);
 
 // Puts the parameters on a device, as one step.
 void move_weights(const std::vector<std::shared_ptr<Weights>>& weights, Device& device);

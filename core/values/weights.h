@@ -2,6 +2,7 @@
 // through a Step, and no reader sees a part of a step.
 #pragma once
 
+#include <any>
 #include <atomic>
 #include <list>
 #include <shared_mutex>
@@ -9,7 +10,6 @@
 
 #include "base/hash_index.h"
 #include "base/small_vector.h"
-#include "values/gradient_sum.h"
 #include "values/old_rows.h"
 
 namespace plait {
@@ -40,9 +40,7 @@ class Weights {
   const Type type;
   // False while the parameter is frozen. A graph reads this each time that it records a use.
   std::atomic<bool> requires_grad{true};
-  // For DyNet's trainers: the gradient since the last update, and whether to apply it.
-  GradientSum pending;
-  std::atomic<bool> updated{true};
+  std::any notes;  // Whatever a frontend keeps with a parameter, under a lock of its own.
 
  private:
   friend class Snapshot;

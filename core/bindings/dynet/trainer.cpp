@@ -3,27 +3,36 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string_view.h>
 
-#include <cmath>
-
 #include "base/error.h"
 #include "base/process.h"
 #include "bindings/arrays.h"
 #include "bindings/dynet/graphs.h"
 #include "bindings/module/bind.h"
-#include "graph/trace.h"
-#include "values/update.h"
+#include "bindings/optimizer_step.h"
 
 namespace plait {
 namespace {
 
 using namespace nb::literals;
 
-// Guards every pending gradient, so that an update takes all of a backward pass or none of it.
+// Guards every parameter's notes, so that an update takes all of a backward pass or none of it.
 std::mutex& pending_mutex() {
   struct Pending {
     std::mutex mutex;
   };
   return immortal<Pending>().mutex;
+}
+
+// What DyNet's API keeps with a parameter.
+struct ParameterNotes {
+  GradientSum pending;  // The gradient since the last update.
+  bool updated = true;  // Whether trainers apply it.
+};
+
+// They are made at first use, and need the `pending_mutex`.
+ParameterNotes& notes_of(Weights& weights) {
+  auto* notes = std::any_cast<ParameterNotes>(&weights.notes);
+  return notes ? *notes : weights.notes.emplace<ParameterNotes>();
 }
 
 Weights& weights_in(nb::handle parameter) { return *Handle::of(parameter).parameter(); }
@@ -41,7 +50,7 @@ nb::object accumulate(nb::handle loss, bool full) try {
     const std::lock_guard lock(pending_mutex());
     for (auto& [source, rows, values, sum_squares] : result.parameters) {
       Weights& weights = *graph.tape().sources()[source].weights;
-      weights.pending.add({std::move(rows), std::move(values), sum_squares});
+      notes_of(weights).pending.add({std::move(rows), std::move(values), sum_squares});
     }
   }
   return nb::none();
@@ -56,7 +65,7 @@ nb::list pending_gradients(nb::handle tensor_class, nb::tuple parameters, bool t
   {
     const std::lock_guard lock(pending_mutex());
     for (nb::handle parameter : parameters) {
-      GradientSum& pending = weights_in(parameter).pending;
+      GradientSum& pending = notes_of(weights_in(parameter)).pending;
       if (!pending.empty()) totals.emplace_back(parameter, pending.total());
       if (take) pending = {};
     }
@@ -72,89 +81,58 @@ nb::list pending_gradients(nb::handle tensor_class, nb::tuple parameters, bool t
 void add_pending(nb::handle parameter, nb::handle entry) {
   GradientTerm term = gradient_term(entry);
   const std::lock_guard lock(pending_mutex());
-  weights_in(parameter).pending.add(std::move(term));
+  notes_of(weights_in(parameter)).pending.add(std::move(term));
 }
 
-// One call of a trainer's `update`.
-class TrainerStep {
+// The gradients of one call of a trainer's `update`.
+class TakenGradients {
  public:
   // Takes the pending gradients, or else the `given` ones: a dict of entries by parameter.
-  TrainerStep(nb::tuple parameters, nb::tuple tables, nb::handle given) {
+  TakenGradients(nb::tuple parameters, nb::tuple tables, nb::handle given) {
     members_.reserve(parameters.size() + tables.size());
     for (const nb::tuple& group : {parameters, tables}) {
       for (nb::handle parameter : group) {
-        members_.push_back({parameter, &Handle::of(parameter).parameter(), group.is(tables)});
+        members_.push_back({parameter, &weights_in(parameter), group.is(tables)});
         if (given.is_none()) continue;
         const nb::object entry = given.attr("get")(parameter);
         if (!entry.is_none()) members_.back().gradient.add(gradient_term(entry));
       }
     }
-    if (!given.is_none()) return;
     const std::lock_guard lock(pending_mutex());
-    for (Member& member : members_) std::swap(member.gradient, (*member.weights)->pending);
+    for (Member& member : members_) {
+      ParameterNotes& notes = notes_of(*member.weights);
+      member.updated = notes.updated;
+      if (given.is_none()) std::swap(member.gradient, notes.pending);
+    }
   }
 
   // After a failure, so that the next update can still take this step.
   void give_back() {
     const std::lock_guard lock(pending_mutex());
-    for (Member& member : members_) {
-      if (!member.gradient.empty()) (*member.weights)->pending.add(member.gradient.total());
-    }
-  }
-
-  // The norm of all the gradients, and the parameter that has the largest part in it.
-  std::pair<double, nb::handle> norm() {
-    double squares = 0, most = -1;
-    nb::handle largest;
-    for (Member& member : members_) {
-      if (member.gradient.empty() || !(*member.weights)->updated) continue;
-      const double own = member.gradient.total().sum_squares;
-      if (own > most || std::isnan(own)) most = own, largest = member.parameter;
-      squares += own;
-    }
-    return {std::sqrt(squares), largest};
+    for (Member& member : members_) notes_of(*member.weights).pending.add(member.gradient, 1);
   }
 
   // A rule with state moves a parameter even without a gradient. Unless updates are `sparse`, it
   // also moves the rows of a table that were not looked up.
-  std::vector<ParameterUpdate> updates(size_t state_count, const Coefficients& coefficients,
-                                       bool sparse, nb::dict states, PyTypeObject* tensor_class) {
-    std::vector<ParameterUpdate> all;
-    all.reserve(members_.size());
+  void add_to(OptimizerStep& step, bool has_state, bool sparse) {
     for (Member& member : members_) {
-      const Weights& weights = **member.weights;
-      const bool moves_whole = state_count > 0 && !(member.is_table && sparse);
-      if (!weights.updated || (member.gradient.empty() && !moves_whole)) continue;
+      const bool moves_whole = has_state && !(member.is_table && sparse);
+      if (!member.updated || (member.gradient.empty() && !moves_whole)) continue;
       GradientTerm gradient = member.gradient.empty() ? GradientTerm{} : member.gradient.total();
       if (gradient.rows && moves_whole) {
-        const auto zeros = Array::zeros(weights.type, gradient.values->device);
+        const auto zeros = Array::zeros(member.weights->type, gradient.values->device);
         gradient = add_terms(std::array{GradientTerm{nullptr, zeros}, gradient});
       }
       // The two holders are the member and the copy here.
       const bool unshared = gradient.values.use_count() == 2;
-      all.push_back({.weights = *member.weights,
-                     .rows = std::move(gradient.rows),
-                     .gradient = std::move(gradient.values),
-                     .coefficients = coefficients,
-                     .gradient_is_spare = unshared});
-      if (state_count == 0) continue;
-      nb::object state = states.get(member.parameter, nb::none());
-      if (state.is_none()) {
-        nb::list zeros;
-        while (zeros.size() < state_count) {
-          zeros.append(Handle::make(tensor_class, Array::zeros(weights.type, weights.device())));
-        }
-        states[member.parameter] = state = zeros;
-      }
-      for (nb::handle array : state) all.back().state.push_back(Handle::of(array).constant());
+      step.add(member.parameter, std::move(gradient), unshared);
     }
-    return all;
   }
 
   std::vector<Weights*> unfrozen_weights() const {
     std::vector<Weights*> all;
     for (const Member& member : members_) {
-      if ((*member.weights)->updated) all.push_back(member.weights->get());
+      if (member.updated) all.push_back(member.weights);
     }
     return all;
   }
@@ -162,26 +140,13 @@ class TrainerStep {
  private:
   struct Member {
     nb::handle parameter;
-    const std::shared_ptr<Weights>* weights;
-    bool is_table;
+    Weights* weights;
+    bool is_table, updated = true;
     GradientSum gradient;
   };
 
   SmallVector<Member> members_;
 };
-
-// The names of the attributes that a step reads or counts in.
-struct Names {
-  static nb::handle interned(const char* name) { return PyUnicode_InternFromString(name); }
-
-  nb::handle steps = interned("steps"), states = interned("states");
-  nb::handle updates = interned("_updates"), clips = interned("_clips");
-};
-
-void count(nb::handle owner, nb::handle name) {
-  const nb::object attributes = checked(PyObject_GenericGetDict(owner.ptr(), nullptr));
-  attributes[name] = nb::int_(nb::cast<uint64_t>(attributes[name]) + 1);
-}
 
 // Gives None, or else a parameter whose gradient is not finite. Then no weight has changed, and the
 // gradients have been dropped.
@@ -189,41 +154,27 @@ nb::object update(const Frontend& frontend, nb::handle tensor_class, nb::handle 
                   nb::handle stepper, std::string_view rule, Coefficients coefficients, float rate,
                   float scale, nb::list parameters, nb::list tables, std::optional<double> max_norm,
                   bool sparse, double decay, nb::handle given) try {
-  static const Names names;
+  static const nb::handle updates = PyUnicode_InternFromString("_updates");
+  static const nb::handle clips = PyUnicode_InternFromString("_clips");
   release_weights(frontend);
-  const size_t state_count = update_rules[find_update_rule(rule)].states;
   // DyNet's momentum holds a velocity that the rate has already scaled.
   (rule == "momentum" ? coefficients.gain : coefficients.rate) = rate;
-  coefficients.scale = scale;
   // Copies, since another thread could change the lists.
   const nb::tuple held_parameters(parameters), held_tables(tables);
-  TrainerStep step(held_parameters, held_tables, given);
-  bool clipped = false;
-  const Timed timed("update");
+  TakenGradients gradients(held_parameters, held_tables, given);
+  OptimizerStep step(scale, max_norm);
   try {
-    const auto [unscaled, largest] = step.norm();
-    const double norm = unscaled * std::abs(coefficients.scale);
-    clipped = max_norm && norm > *max_norm;
-    const double shrink = clipped ? *max_norm / norm : 1;
-    if (!(norm * shrink < std::numeric_limits<float>::max())) return nb::borrow(largest);
-    coefficients.scale = float(coefficients.scale * shrink);
-    std::vector<ParameterUpdate> updates = step.updates(
-        state_count, coefficients, sparse, nb::cast<nb::dict>(nb::getattr(stepper, names.states)),
-        Handle::checked_class(tensor_class));
-    size_t elements = 0;
-    for (const ParameterUpdate& each : updates) {
-      elements += each.rows ? each.gradient->type.size : each.weights->type.size;
-    }
-    const WithoutPython outside(elements * Update::work_per_element >= work_worth_leaving);
-    apply_updates(rule, updates, false);
+    gradients.add_to(step, update_rules[find_update_rule(rule)].states > 0, sparse);
+    if (nb::object parameter = step.not_finite(); !parameter.is_none()) return parameter;
+    step.take(tensor_class, stepper, {&coefficients, 1});
   } catch (...) {
-    if (given.is_none()) step.give_back();
+    if (given.is_none()) gradients.give_back();
     throw;
   }
-  count(stepper, names.steps);
-  count(trainer, names.updates);
-  if (clipped) count(trainer, names.clips);
-  if (decay > 0) scale_weights(step.unfrozen_weights(), 1 - decay);
+  const nb::object counts = checked(PyObject_GenericGetDict(trainer.ptr(), nullptr));
+  increment(counts, updates);
+  if (step.clips()) increment(counts, clips);
+  if (decay > 0) scale_weights(gradients.unfrozen_weights(), 1 - decay);
   return nb::none();
 } catch (const Error& error) {
   throw error.in("update");
@@ -239,8 +190,14 @@ void bind_dynet_trainer(nb::module_& module) {
   const auto optional = nb::arg().none();
   module.def("trainer_update", update, given, given, given, given, given, given, given, given,
              given, given, optional, given, given, optional);
-  module.def("is_updated", [](nb::handle of) { return weights_in(of).updated.load(); });
-  module.def("set_updated", [](nb::handle of, bool value) { weights_in(of).updated = value; });
+  module.def("is_updated", [](nb::handle parameter) {
+    const std::lock_guard lock(pending_mutex());
+    return notes_of(weights_in(parameter)).updated;
+  });
+  module.def("set_updated", [](nb::handle parameter, bool value) {
+    const std::lock_guard lock(pending_mutex());
+    notes_of(weights_in(parameter)).updated = value;
+  });
   module.def("scale_weights", [](const Frontend& frontend, nb::handle parameter, double factor) {
     release_weights(frontend);
     scale_weights({&weights_in(parameter)}, factor);

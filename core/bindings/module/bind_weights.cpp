@@ -1,5 +1,5 @@
 #include <nanobind/ndarray.h>
-#include <nanobind/stl/string.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/vector.h>
 
 #include "backend/int8_matrix.h"
@@ -7,8 +7,7 @@
 #include "bindings/arrays.h"
 #include "bindings/handle.h"
 #include "bindings/module/bind.h"
-#include "graph/trace.h"
-#include "values/update.h"
+#include "bindings/optimizer_step.h"
 
 namespace plait {
 namespace {
@@ -26,26 +25,16 @@ std::vector<std::shared_ptr<Weights>> weights_of(const std::vector<nb::object>& 
   return weights;
 }
 
-void update(const std::string& rule, const std::vector<Coefficients>& coefficients,
-            const std::vector<nb::tuple>& entries, bool hogwild) try {
-  std::vector<ParameterUpdate> updates;
-  size_t elements = 0;
-  for (const nb::tuple& entry : entries) {
-    if (entry.size() != 4) fail(Fault::value, "expected (parameter, rows, gradient, state)");
-    ParameterUpdate& next = updates.emplace_back(
-        ParameterUpdate{Handle::of(entry[0]).parameter(), constant_or_null(entry[1]),
-                        constant_or_null(entry[2]), coefficients.at(updates.size())});
-    for (nb::handle state : entry[3]) {
-      // State follows its parameter, which may have been moved, or loaded beside it on the host.
-      Handle& handle = Handle::of(state);
-      next.state.push_back(on_device(handle.constant(), next.weights->device()));
-      if (next.state.back() != handle.constant()) handle.target = next.state.back();
-    }
-    elements += next.weights->type.size;
-  }
-  WithoutPython outside(elements * Update::work_per_element >= work_worth_leaving);
-  const Timed timed("update");
-  apply_updates(rule, updates, hogwild);
+void start_step(OptimizerStep* step, nb::iterable parameters, nb::dict entries, double scale,
+                std::optional<double> max_norm) {
+  OptimizerStep made(scale, max_norm);
+  for (nb::handle parameter : parameters) made.add(parameter, gradient_term(entries[parameter]));
+  new (step) OptimizerStep(std::move(made));
+}
+
+void take_step(OptimizerStep& step, nb::handle tensor_class, nb::handle stepper,
+               const std::vector<Coefficients>& coefficients) try {
+  step.take(tensor_class, stepper, coefficients);
 } catch (const Error& error) {
   throw error.in("step");
 }
@@ -76,14 +65,6 @@ nb::tuple empty(nb::handle tensor_class, const std::vector<int64_t>& lengths) {
                         to_numpy(array, true));
 }
 
-// Adds one to the count of each key. Being native, it cannot be interrupted by a signal handler.
-void increment(nb::dict counts, nb::iterable keys) {
-  for (nb::handle key : keys) {
-    const nb::handle count = PyDict_GetItem(counts.ptr(), key.ptr());
-    counts[key] = (count ? nb::cast<uint64_t>(count) : 0) + 1;
-  }
-}
-
 nb::list read_together(const std::vector<nb::object>& parameters) {
   const auto weights = weights_of(parameters);
   std::vector<std::shared_ptr<Array>> arrays;
@@ -102,26 +83,48 @@ double sum_squares(nb::handle constant) {
   return array.sum_squares();
 }
 
-// Takes pairs of an entry and a factor, and gives the fields of their sum's entry.
-nb::tuple add_gradients(nb::handle tensor_class, const std::vector<nb::tuple>& scaled_entries) {
-  PyTypeObject* type = Handle::checked_class(tensor_class);
-  if (scaled_entries.empty()) fail(Fault::value, "expected at least one gradient");
-  std::vector<GradientTerm> terms;
-  size_t elements = 0;
-  for (const nb::tuple& pair : scaled_entries) {
-    GradientTerm& term = terms.emplace_back(gradient_term(pair[0]));
-    if (const auto factor = nb::cast<double>(pair[1]); factor != 1) {
-      term.values = term.values->times(factor);
-    }
-    elements += term.values->type.size;
+// What Python knows as a GradientSum. Any thread may read it, and so add its terms up.
+struct EntrySum {
+  nb::object tensor_class;
+  GradientSum sum;
+};
+
+GradientSum terms_of(nb::handle entry) {
+  GradientSum sum;
+  if (!nb::isinstance<EntrySum>(entry)) return sum.add(gradient_term(entry)), sum;
+  const nb::ft_object_guard guard(entry);
+  return nb::cast<EntrySum&>(entry).sum;
+}
+
+// Takes pairs of an entry and a factor.
+void add_entries(EntrySum* made, nb::object tensor_class, const std::vector<nb::tuple>& scaled) {
+  if (scaled.empty()) fail(Fault::value, "expected at least one gradient");
+  GradientSum sum;
+  for (const nb::tuple& pair : scaled) {
+    const GradientSum terms = terms_of(pair[0]);
+    const auto factor = nb::cast<double>(pair[1]);
+    const bool is_work = !sum.empty() || factor != 1;
+    const WithoutPython outside(is_work && terms.bytes() >= work_worth_leaving);
+    sum.add(terms, factor);
   }
-  GradientTerm sum;
+  new (made) EntrySum{std::move(tensor_class), std::move(sum)};
+}
+
+GradientTerm total_of(nb::handle entry) {
+  GradientSum sum = terms_of(entry);
   {
-    WithoutPython outside(4 * elements >= work_worth_leaving);
-    sum = add_terms(terms);
+    const WithoutPython outside(sum.bytes() >= work_worth_leaving);
+    sum.total();
   }
-  return nb::make_tuple(sum.rows ? Handle::make(type, sum.rows) : nb::none(),
-                        Handle::make(type, sum.values), sum.sum_squares);
+  const nb::ft_object_guard guard(entry);
+  return (nb::cast<EntrySum&>(entry).sum = sum).total();
+}
+
+template <std::shared_ptr<Array> GradientTerm::* field>
+nb::object field_of(nb::handle entry) {
+  PyTypeObject* type = Handle::checked_class(nb::cast<EntrySum&>(entry).tensor_class);
+  const std::shared_ptr<Array> array = total_of(entry).*field;
+  return array ? Handle::make(type, array) : nb::none();
 }
 
 template <class T, size_t rank>
@@ -176,6 +179,7 @@ void read_int8(nb::handle parameter, Dense<int8_t, 2> codes, Dense<float, 1> row
 }  // namespace
 
 GradientTerm gradient_term(nb::handle entry) {
+  if (nb::isinstance<EntrySum>(entry)) return total_of(entry);
   GradientTerm term{constant_or_null(entry.attr("rows")),
                     Handle::of(entry.attr("values")).constant(),
                     nb::cast<double>(entry.attr("sum_squares"))};
@@ -198,7 +202,15 @@ void bind_weights(nb::module_& module) {
       .def_rw("beta2", &Coefficients::beta2)
       .def_rw("eps_inside", &Coefficients::eps_inside)
       .def_rw("eps_outside", &Coefficients::eps_outside);
-  module.def("update", update, "rule"_a, "coefficients"_a, "entries"_a, "hogwild"_a);
+  nb::class_<OptimizerStep>(module, "OptimizerStep")
+      .def("__init__", start_step, "parameters"_a, "entries"_a, "scale"_a, "max_norm"_a.none())
+      .def("not_finite", &OptimizerStep::not_finite)
+      .def("take", take_step);
+  nb::class_<EntrySum>(module, "GradientSum")
+      .def("__init__", add_entries)
+      .def_prop_ro("rows", field_of<&GradientTerm::rows>)
+      .def_prop_ro("values", field_of<&GradientTerm::values>)
+      .def_prop_ro("sum_squares", [](nb::handle entry) { return total_of(entry).sum_squares; });
   module.def("steps_taken", steps_taken);
   module.def("last_own_step", last_own_step);
   module.def("changed_after", [](nb::handle parameter, uint64_t steps) {
@@ -207,7 +219,9 @@ void bind_weights(nb::module_& module) {
   module.def("assign", assign);
   module.def("adopt", adopt);
   module.def("empty", empty);
-  module.def("increment", increment, "counts"_a.lock(), "keys"_a);
+  module.def("increment", [](nb::dict counts, nb::iterable keys) {
+    for (nb::handle key : keys) increment(counts, key);
+  });
   module.def("requires_grad", [](nb::handle parameter) {
     return Handle::of(parameter).parameter()->requires_grad.load();
   });
@@ -218,7 +232,6 @@ void bind_weights(nb::module_& module) {
   module.def("from_int8", from_int8);
   module.def("read_int8", read_int8);
   module.def("read_together", read_together);
-  module.def("add_gradients", add_gradients);
   module.def("sum_squares", sum_squares);
 }
 

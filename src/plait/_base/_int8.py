@@ -71,7 +71,9 @@ def _is_ruined(matrix: Array, encoded: Int8Matrix) -> bool:
     # weights, by chance, but then the weights above the gap are many, and of many sizes.
     for at in np.flatnonzero(np.diff(used) > _GAP):
         are_masks = counts[: used[at] + 1].sum() >= present / 8 or len(used) - at <= _SIZES_OF_MASKS
-        if are_masks and _are_lost(matrix, encoded, (_sizes(matrix) <= 1 + used[at]) & (matrix != 0)):
+        if are_masks and _are_lost(
+            matrix, encoded, (_sizes(matrix) <= 1 + used[at]) & (matrix != 0)
+        ):
             return True
     return False
 

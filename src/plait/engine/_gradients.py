@@ -28,53 +28,11 @@ class Entry(NamedTuple):
         return cls(None if rows is None else tensor(rows), stored, _core.sum_squares(stored))
 
 
-class _DeferredSum:
-    """An `Entry` whose terms are added up when it is read, or once they outweigh the first.
-
-    Adding at once would copy all the rows so far for every term, and so take quadratic time.
-    """
-
-    __slots__ = ("_first_size", "_size", "_value")
-
-    def __init__(self, terms: "list[_Term]") -> None:
-        self._value: Entry | list[_Term] = terms
-        sizes = [e._sizes() if isinstance(e, _DeferredSum) else _sizes(e) for e, _ in terms]
-        self._first_size: int = max(first for first, _ in sizes)
-        self._size: int = sum(size for _, size in sizes)
-        if self._size > 2 * self._first_size + 16384:
-            self._total()
-
-    def _sizes(self) -> tuple[int, int]:
-        """The size of the largest term, and that of all the terms."""
-        value = self._value
-        return _sizes(value) if isinstance(value, Entry) else (self._first_size, self._size)
-
-    def _total(self) -> Entry:
-        if isinstance(value := self._value, Entry):
-            return value
-        terms, unvisited = [], value[::-1]
-        while unvisited:
-            entry, factor = unvisited.pop()
-            if isinstance(inner := getattr(entry, "_value", entry), Entry):
-                terms.append((inner, factor))
-            else:
-                unvisited += [(each, factor * own) for each, own in reversed(inner)]
-        self._value = total = Entry(*_core.add_gradients(Tensor, terms))
-        return total
-
-    def __getattr__(self, field: str) -> Any:
-        return getattr(self._total(), field)
+class _EntrySum(_core.GradientSum):
+    """An `Entry` that is the sum of others, each times a factor. It is added up when it is read."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Entry, tuple(self._total())
-
-
-_Term = tuple[Entry | _DeferredSum, float]  # With the factor that scales it.
-
-
-def _sizes(entry: Entry) -> tuple[int, int]:
-    size = entry.values._size + 256  # Even an empty term takes some memory.
-    return size, size
+        return Entry, (self.rows, self.values, self.sum_squares)
 
 
 class Gradients:
@@ -307,6 +265,4 @@ def _sum(parameter: _core.Handle, *sides: Gradients) -> Any:
     terms: list[Any] = [(g._entries[parameter], g._scale) for g in sides if parameter in g._entries]
     if len(terms) == 1 and terms[0][1] == 1:
         return terms[0][0]
-    if all(type(entry) is Entry and entry.rows is None for entry, _ in terms):
-        return Entry(*_core.add_gradients(Tensor, terms))
-    return _DeferredSum(terms)
+    return _EntrySum(Tensor, terms)

@@ -247,7 +247,9 @@ class Tensor(_core.Handle):
         return _core.export_from_card(self, cuda_ordinal(self._device))
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return (_DLPACK_CPU, 0) if self._device == CPU else (_DLPACK_CUDA, cuda_ordinal(self._device))
+        return (
+            (_DLPACK_CPU, 0) if self._device == CPU else (_DLPACK_CUDA, cuda_ordinal(self._device))
+        )
 
     def __float__(self) -> float:
         return float(self._item())

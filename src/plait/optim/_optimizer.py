@@ -128,9 +128,7 @@ class Optimizer(Checkpointed):
         used = [p for p in self._group_of if p in having and _core.requires_grad(p)]
         self._stepper.step(gradients, used, self._coefficients, self.clip, name_of=self._names.get)
 
-    def _coefficients(
-        self, parameters: Sequence[Parameter], scale: float
-    ) -> list[_core.Coefficients]:
+    def _coefficients(self, parameters: Sequence[Parameter]) -> list[_core.Coefficients]:
         lr, counts = real_number(self._rule.name, "lr", self.lr), self._stepper.counts
         found = []
         last_group = last_count = None
@@ -139,7 +137,7 @@ class Optimizer(Checkpointed):
             if group is not last_group or count != last_count:  # Most are like the one before.
                 decay = self.weight_decay if group.weight_decay is None else group.weight_decay
                 coefficients = self._rule.coefficients(count + 1, lr * group.lr_scale, decay)
-                coefficients.scale, last_group, last_count = scale, group, count
+                last_group, last_count = group, count
             found.append(coefficients)
         return found
 

@@ -14,7 +14,7 @@ def pending_gradients(parameters: Iterable[_core.Handle], take: bool = False) ->
     return {parameter: Entry(rows, values, squares) for parameter, rows, values, squares in found}
 
 
-def add_pending(entries: Mapping[Any, Entry]) -> None:
+def add_pending(entries: Mapping[Any, Entry | _core.GradientSum]) -> None:
     for parameter, entry in entries.items():
         _core.add_pending(parameter, entry)
 

@@ -123,7 +123,7 @@ class ParameterBase(Expression):
     def scale_gradient(self, s: float) -> None:
         factor = as_number("scale_gradient", "a factor", s)
         if (entry := self._pending_entry(take=True)) is not None:
-            add_pending({self: Entry(*_core.add_gradients(type(entry.values), [(entry, factor)]))})
+            add_pending({self: _core.GradientSum(type(entry.values), [(entry, factor)])})
 
     def save(self, fname: FileName, key: str = "", append: bool = False) -> None:
         write_records(fname, [self._record(checked_key(key) or self._name)], append)
