@@ -41,6 +41,9 @@ class Weights {
   // False while the parameter is frozen. A graph reads this each time that it records a use.
   std::atomic<bool> requires_grad{true};
   std::any notes;  // Whatever a frontend keeps with a parameter, under a lock of its own.
+  // For a job, which resets them: the steps that have changed it, and whether a graph has used it.
+  std::atomic<uint64_t> changes{0};
+  std::atomic<bool> used{false};
 
  private:
   friend class Snapshot;

@@ -5,7 +5,7 @@ from typing import Any, Self
 import numpy as np
 
 from plait import _core
-from plait._base import CPU, Array, Int8Matrix, as_array, commit, describe, device_number
+from plait._base import CPU, Array, Int8Matrix, announced, as_array, commit, describe, device_number
 from plait.engine._isolation import current_example, set_requires_grad
 from plait.engine._tensor import Tensor, TensorLike
 
@@ -15,11 +15,12 @@ class Parameter(Tensor):
 
     # Its dotted name in the module that last listed it. An optimizer copies this when it is made.
     _name_in_module: str | None = None
+    _has_module = False  # Whether some module has ever held it.
     # True once a hogwild optimizer or PyTorch has it. Their steps overwrite weights being read.
     _hogwild = False
 
     def __new__(cls, data: TensorLike) -> Self:
-        return _core.parameter(cls, as_array("Parameter", data, np.float32))
+        return announced(_core.parameter(cls, as_array("Parameter", data, np.float32)))
 
     @property
     def requires_grad(self) -> bool:
@@ -91,7 +92,7 @@ class Int8Parameter(Parameter):
     is_table = False
 
     def __new__(cls, codes: Array, row_scales: Array, column_scales: Array) -> Self:
-        return _core.from_int8(cls, codes, row_scales, column_scales, True)
+        return announced(_core.from_int8(cls, codes, row_scales, column_scales, True))
 
     @property
     def requires_grad(self) -> bool:

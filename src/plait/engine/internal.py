@@ -1,7 +1,7 @@
 """What the other packages of plait use of this one. None of it is public."""
 
 from plait.engine import _layout as layout
-from plait.engine._compile import Compiled, CompiledCell, compile_cell, leaves_of
+from plait.engine._compile import Compiled, CompiledCell, leaves_of
 from plait.engine._gradients import Entry, from_entries, gradients_of
 from plait.engine._gradients import _dense as dense
 from plait.engine._graph import (
@@ -14,29 +14,26 @@ from plait.engine._graph import (
     draw_key,
     graph_for,
 )
-from plait.engine._indexing import pick_along_axis, positions
-from plait.engine._isolation import Isolation, Shared, current_example
+from plait.engine._indexing import positions
+from plait.engine._isolation import Isolation, current_example
 from plait.engine._layout import as_shape, strides_of
 from plait.engine._native import (
-    as_indices,
-    as_tensor,
-    frontend,
-    operation,
     shortcut,
 )
 from plait.engine._numpy_calls import equivalents as numpy_equivalents
 from plait.engine._numpy_calls import unfinished
 from plait.engine._parameter import Int8Parameter, int8_storage, read_weights
 from plait.engine._random import (
-    Stream,
+    KeyStream,
     eager_stream,
     example_stream,
     graph_stream,
     graph_streams,
     weight_generator,
 )
-from plait.engine._reductions import Axes, axis_numbers, power_norm
-from plait.engine._tensor import TensorLike
+from plait.engine._reductions import Axes, axis_numbers
+from plait.engine._shared import Shared
+from plait.engine._tensor import TensorLike, as_indices, as_tensor, frontend, operation, power_norm
 
 __all__ = [
     "Axes",
@@ -45,12 +42,12 @@ __all__ = [
     "Entry",
     "Int8Parameter",
     "Isolation",
+    "KeyStream",
     "Model",
     "Place",
     "Precision",
     "RecordedNodes",
     "Shared",
-    "Stream",
     "TensorLike",
     "Type",
     "as_indices",
@@ -58,7 +55,6 @@ __all__ = [
     "as_tensor",
     "axis_numbers",
     "check_precision",
-    "compile_cell",
     "current_example",
     "dense",
     "draw_key",
@@ -75,7 +71,6 @@ __all__ = [
     "leaves_of",
     "numpy_equivalents",
     "operation",
-    "pick_along_axis",
     "positions",
     "power_norm",
     "read_weights",
