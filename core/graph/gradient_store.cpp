@@ -80,8 +80,10 @@ Array* GradientStore::dense_gradient(const Node& parameter) const {
 
 Destination GradientStore::lend(Operand operand, size_t count) {
   Node& node = tape_[operand.node];
-  if (Lent* lent = find_lent(node))
-    return ++lent->uses, Destination{lent->gradient + operand.offset};
+  if (Lent* lent = find_lent(node)) {
+    ++lent->uses;
+    return {lent->gradient + operand.offset, false};
+  }
   const Destination to = destination(operand, count);
   lent_.push_back({&node, std::exchange(node.gradient, nullptr)});
   return to;
@@ -107,8 +109,12 @@ void GradientStore::start(Product& product, Device& device) {
     }
     first_row += rows, first_term += count;
   }
-  // A profile times each command by itself.
-  tracing ? device.submit(product) : void(ticket = device.start(product, ticket));
+  if (tracing) {  // A profile times each command by itself.
+    finish_tasks(ticket);
+    device.submit(product);
+  } else {
+    ticket = device.start(product, ticket);
+  }
 }
 
 void GradientStore::take_back() noexcept {
