@@ -229,6 +229,7 @@ class Job:
         server = self.random.choice(self.servers)
         self.told.clear()
         for _ in range(self.random.choice([1, 2])):
+            self.check()  # One of two servers goes on alone only if every trainer is connected.
             failed = []
             while not failed:
                 handler = lambda failed=failed: failed.append(fail(server))  # noqa: E731

@@ -148,6 +148,17 @@ def test_a_server_that_comes_back_stale_serves_nothing_old(pserver):
             call()
 
 
+def test_an_idle_trainer_cannot_revive_a_server_that_a_newcomer_left_behind(pserver):
+    (first, second), addresses = start(pserver, 2, num_gradient_servers=2, mode="async")
+    idle = pserver.connect(addresses, 0, replicas=2, timeout=0.5).dense("w", ONES, lr=1)
+    cut(second)
+    pserver.connect(addresses, 1).table("w").push(ONES)
+    first.kill()
+    mend(second)
+    with pytest.raises(TimeoutError, match=r"no current copy|may be stale"):
+        idle.pull()
+
+
 def test_a_client_does_not_hold_an_old_silence_against_a_server(pserver):
     servers, addresses = start(pserver, 3, num_gradient_servers=2, mode="async")
     first, second = (pserver.connect(addresses, rank, replicas=2) for rank in (0, 1))

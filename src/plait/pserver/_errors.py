@@ -35,6 +35,10 @@ class DisconnectedError(ConnectionError):
     """A connection is gone, or is of no more use. Joining again may fix that."""
 
 
+class NobodyListensError(DisconnectedError):
+    """The host answers, but no server is at that port."""
+
+
 # An error travels as the first of these that it is an instance of.
 _KINDS: dict[str, type[Exception]] = {
     "non-finite": NonFiniteGradientError,

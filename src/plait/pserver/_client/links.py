@@ -14,7 +14,7 @@ import numpy as np
 
 from plait._base import Array, describe, real_number
 from plait.pserver import _shared, _wire
-from plait.pserver._errors import DisconnectedError, ProtocolError, from_reply
+from plait.pserver._errors import DisconnectedError, NobodyListensError, ProtocolError, from_reply
 from plait.pserver._keys import PathLike, tls_context
 from plait.pserver._settings import LONGEST_WAIT
 from plait.pserver._wire import Message
@@ -237,7 +237,10 @@ class Link:
             seconds = self._limit or self._timeout
             return TimeoutError(f"[pserver] {self.name} did not answer within {seconds:g} s")
         reason = error.strerror or "it closed the connection"
-        return DisconnectedError(f"[pserver] cannot reach {self.name}: {reason}")
+        kind = (
+            NobodyListensError if isinstance(error, ConnectionRefusedError) else DisconnectedError
+        )
+        return kind(f"[pserver] cannot reach {self.name}: {reason}")
 
 
 def make_links(

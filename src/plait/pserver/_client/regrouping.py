@@ -21,7 +21,7 @@ from collections.abc import Iterable
 from typing import Any, Protocol
 
 from plait.pserver._client.links import Link, Request
-from plait.pserver._errors import DisconnectedError, ServerError
+from plait.pserver._errors import DisconnectedError, NobodyListensError, ServerError
 from plait.pserver._views import View, place_copies
 from plait.pserver._wire import Message
 
@@ -215,8 +215,13 @@ class Survey:
         silences: dict[int, float] = {}
         for rank, seconds in (pair for shard in current for pair in self.states[shard]["silences"]):
             silences[rank] = min(seconds, silences.get(rank, math.inf))
+        missing = [shard for shard in self.view.shards if shard not in current]
+        if all(s in self.states or isinstance(self.errors[s], NobodyListensError) for s in missing):
+            # They died unseen, so these were out of touch first. Any rank may have come meanwhile.
+            ranks = range(self.settings(current)["num_gradient_servers"])
+            silences = dict.fromkeys(ranks, math.inf) | silences
         if not silences or max(silences.values()) > time.monotonic() - since:
-            names = " and ".join(self._links[s].name for s in self.view.shards if s not in current)
+            names = " and ".join(self._links[shard].name for shard in missing)
             raise DisconnectedError(
                 f"[pserver] the copies in reach may be stale, since trainers may have gone on with "
                 f"just {names}. Reconnect that, or restart every server to go back to the last "
