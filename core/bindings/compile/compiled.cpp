@@ -68,8 +68,11 @@ class Traced {
     for (nb::handle output : outputs) {
       refs.push_back(graph.find(*Handle::of(output).in_graph()));
       output_classes_.push_back(nb::borrow(output.type()));
-      const auto same = std::ranges::find_if(arguments, [&](nb::handle one) { return one.is(output); });
-      passed_on_.push_back(same == arguments.end() || !guard_ ? std::nullopt : std::optional(same - arguments.begin()));
+      const auto same =
+          std::ranges::find_if(arguments, [&](nb::handle one) { return one.is(output); });
+      passed_on_.push_back(same == arguments.end() || !guard_
+                               ? std::nullopt
+                               : std::optional(same - arguments.begin()));
     }
     if (guard_) refuse_aliases(graph.tape(), outputs, refs);
     program_.emplace(graph.tape(), refs);
@@ -98,8 +101,10 @@ class Traced {
       program_->record(graph.tape(), values.data());
       views.note(first);
       for (size_t at = 0; at < count; ++at) {
-        nb::object output = passed_on_[at] ? arguments.tensors.at(*passed_on_[at]) :
-            wrap(owner, graph, program_->output(graph.tape(), values.data(), at), at);
+        nb::object output =
+            passed_on_[at]
+                ? arguments.tensors.at(*passed_on_[at])
+                : wrap(owner, graph, program_->output(graph.tape(), values.data(), at), at);
         if (!outputs) return output;
         PyTuple_SET_ITEM(outputs.ptr(), at, output.release().ptr());
       }
@@ -176,7 +181,7 @@ class Traced {
  private:
   // A call's outputs are tensors of their own, so `wrt` could not tell them from their sources.
   void refuse_aliases(const Tape& tape, const std::vector<nb::object>& outputs,
-                             std::span<const Ref> refs) const {
+                      std::span<const Ref> refs) const {
     for (size_t at = 0; at < refs.size(); ++at) {
       if (passed_on_[at]) continue;
       const Node& node = tape[refs[at].node];
