@@ -102,6 +102,24 @@ class Weights:
             average.assign(average.numpy() + weight.numpy())
         assert (weight.item(), average.item()) == (2.625, 2 + 2.5 + 2.625)
 
+    def what_the_last_batch_does_to_the_settings_reaches_every_rank():
+        _, optimizer = counter()
+        for _ in cluster.shard(range(SIZE + 1)):
+            push(optimizer, 1)
+            optimizer.lr, optimizer.clip = optimizer.lr / 2, 10 * optimizer.steps
+        assert (optimizer.lr, optimizer.clip) == (0.25, 20)
+
+    def a_rank_that_left_its_loop_early_does_not_undo_a_new_rate():
+        weight, optimizer = counter()
+        for _ in range(2):
+            for batch in cluster.shard(range(2 * SIZE)):
+                if batch == SIZE:
+                    break
+                push(optimizer, 1)
+            optimizer.lr /= 2
+        cluster.barrier()
+        assert (weight.item(), optimizer.lr) == (-3, 0.25)
+
     def an_optimizers_state_may_be_loaded_on_one_rank():
         def make(**settings):
             return optim.Adam([plait.Parameter([0.0])], eps=1e-3, **settings)

@@ -93,18 +93,25 @@ class Replica(Generic[_Rule]):
         """`contributors` are the ranks that asked for this step, and `rate` is the first one's."""
         settings = self._settings()
         digests = self._comm.gather_rows(np.array([zlib.crc32(pickle.dumps(settings))]))
-        if (digests != digests[0]).any():
+        differ = (digests != digests[0]).any()
+        if differ or len(contributors) < self._comm.size or self._leader is not None:
             self._leader = contributors[0]
-            self._take_settings(self._comm.broadcast(settings, self._leader))
+        if differ:
+            self._take_settings(self._comm.broadcast(settings, contributors[0]))
         self.rate = rate
         self._step(gradients, len(contributors) if self._mean else 1)
         self._note_progress()
 
-    def catch_up(self) -> None:
-        """It is called when no rank is in a step."""
-        leader, self._leader = self._leader, None
+    def catch_up(self, all_are_here: bool) -> None:
+        """It is called when no rank is in a step.
+
+        If some have run ahead, the leader has yet to make their changes, and so stays the leader.
+        """
+        leader = self._leader
+        if all_are_here:
+            self._leader = None
         if leader is not None and not self._comm.count(self._has_other_parameters()):
-            self._take_settings(self._comm.broadcast(self._settings(), leader))
+            self._copy_settings(leader)
 
     def close(self) -> None:
         """Called once every rank's script has ended."""

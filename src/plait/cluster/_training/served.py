@@ -78,9 +78,9 @@ class ServerReplica(OptimizerReplica):
             own = self._own(gradients)
             self._push(own if self.rule.clip is None else own.clip(self.rule.clip))
 
-    def catch_up(self) -> None:
+    def catch_up(self, all_are_here: bool) -> None:
         if not self.asynchronous:
-            return super().catch_up()
+            return super().catch_up(all_are_here)
         self._served._pull_but_keep_loaded()
         for rows in self._remote:
             rows.refresh()

@@ -148,7 +148,7 @@ class World:
                 # A rank that broke out of its `shard` loop never requests END_OF_SHARD. It waits
                 # in its next operation until the others have finished their loops.
                 self._left_unevenly |= len(operations) > 1
-                self._catch_up(requests)
+                self._catch_up(requests, all_are_here=len(operations) == 1)
                 if operation is Operation.END_OF_SHARD:
                     return action()
             else:
@@ -211,10 +211,10 @@ class World:
             "must leave such calls until after its end"
         )
 
-    def _catch_up(self, requests: Array) -> None:
+    def _catch_up(self, requests: Array, all_are_here: bool = True) -> None:
         self._reconcile(requests)
         for replica in self.replicas:
-            replica.catch_up()
+            replica.catch_up(all_are_here)
 
     def _reconcile(
         self, requests: Array, stepping: Replica[Any] | None = None, step: Step | None = None
