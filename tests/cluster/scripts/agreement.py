@@ -311,6 +311,35 @@ class Calls:
                 assert mean(1) == 1
             mean(2)
 
+    def nor_does_a_barrier_there_or_a_call_that_only_some_ranks_reach():
+        _, optimizer = counter()
+        for call, count in [(mean, 1), (lambda _: cluster.barrier(), SIZE + 1)]:
+            with raises(RuntimeError, match="until after its end"):
+                for _ in range(RANK, count, SIZE):
+                    call(1)
+                call(2)
+        with raises(RuntimeError, match="until after its end"):
+            for _ in range(RANK, 1, SIZE):
+                push(optimizer, 1)
+                cluster.barrier()
+            cluster.barrier()
+
+    def ranks_may_take_turns_or_serve_each_other_in_loops():
+        for _ in range(RANK):
+            cluster.barrier()
+        cluster.barrier()
+        for _ in range(SIZE - 1 - RANK):
+            cluster.barrier()
+        if RANK == 0:
+            for task in (1, 2):
+                cluster.broadcast(task)
+            cluster.broadcast(None)
+        else:
+            tasks = []
+            while task := cluster.broadcast(None):
+                tasks.append(task)
+            assert tasks == [1, 2]
+
     def an_evaluation_in_an_uneven_loop_does_not_meet_the_next_epoch():
         with raises(RuntimeError, match=r"called shard\(\)"):
             for _ in range(2):

@@ -1,21 +1,84 @@
 """Where in the script a call is made. Ranks run one script, so this tells their calls apart."""
 
+import ast
+import functools
+import linecache
 import sys
+import warnings
+from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import NamedTuple
+
+_COMPREHENSIONS = ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp
+
+
+class Block(NamedTuple):
+    """The body of a loop, or a branch."""
+
+    first: int
+    last: int
+    is_loop: bool
 
 
 class Place(NamedTuple):
     stack: int  # A digest of the line numbers of all the callers. A float holds it exactly.
-    line: str  # The innermost line outside plait.
+    callers: list[tuple[str, int]]  # The files and lines outside plait, from the innermost.
+
+    @property
+    def line(self) -> str:
+        return "{}:{}".format(*self.callers[0]) if self.callers else ""
+
+    def blocks(self) -> list[Block]:
+        """Those that the call is in, from the outermost."""
+        return [block for caller in reversed(self.callers) for block in _blocks_around(*caller)]
 
 
 def current_place() -> Place:
     frame: FrameType | None = sys._getframe(1)
-    numbers, line = [], ""
+    numbers, callers = [], []
     while frame:
-        numbers.append(frame.f_lineno or 0)
-        if not line and not frame.f_globals.get("__name__", "").startswith("plait."):
-            line = f"{frame.f_code.co_filename}:{frame.f_lineno}"
+        numbers.append(number := frame.f_lineno or 0)
+        if not frame.f_globals.get("__name__", "").startswith("plait."):
+            callers.append((frame.f_code.co_filename, number))
         frame = frame.f_back
-    return Place(hash(tuple(numbers)) % 2**52, line)
+    return Place(hash(tuple(numbers)) % 2**52, callers)
+
+
+def one_has_left_a_loop(calls: Sequence[list[Block]]) -> bool:
+    """Whether one call is in a loop and another beside it, with no branch to part the ranks."""
+    outer = min(calls, key=len)
+    depth = len(outer)
+    return any(len(b) > depth and b[:depth] == outer and b[depth].is_loop for b in calls)
+
+
+@functools.cache
+def _blocks_around(file: str, line: int) -> list[Block]:
+    return [block for block in _blocks_in(file) if block.first <= line <= block.last]
+
+
+@functools.cache
+def _blocks_in(file: str) -> list[Block]:
+    """An outer block comes before those in it. There are none if the source cannot be read."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            tree = ast.parse("".join(linecache.getlines(file)))
+    except (SyntaxError, ValueError):
+        return []
+    return [block for node in ast.walk(tree) for block in _blocks_of(node)]
+
+
+def _blocks_of(node: ast.AST) -> Iterator[Block]:
+    if isinstance(node, ast.For):
+        yield _spanning(node.body, is_loop=True)
+    elif isinstance(node, ast.While):
+        yield _spanning([node.test, *node.body], is_loop=True)
+    elif isinstance(node, _COMPREHENSIONS):
+        yield _spanning([node], is_loop=True)
+    elif isinstance(node, ast.If):
+        yield from (_spanning(body, is_loop=False) for body in (node.body, node.orelse) if body)
+    elif isinstance(node, ast.match_case | ast.ExceptHandler):
+        yield _spanning(node.body, is_loop=False)
+
+
+def _spanning(nodes: Sequence[ast.stmt | ast.expr], is_loop: bool) -> Block:
+    return Block(nodes[0].lineno, nodes[-1].end_lineno or nodes[-1].lineno, is_loop)

@@ -28,7 +28,7 @@ from plait.cluster._training.communicator import (
     OtherRankError,
     summary,
 )
-from plait.cluster._training.places import Place, current_place
+from plait.cluster._training.places import Place, current_place, one_has_left_a_loop
 from plait.cluster._training.replicas import Replica
 from plait.cluster._training.weights import SharedWeights, Step
 from plait.engine import Gradients
@@ -139,11 +139,13 @@ class World:
     def _collective(
         self, operation: Operation, place: Place, action: Callable[[], _T]
     ) -> _T | _Agreed:
+        ran_out = False
         while True:
             requests = self._exchange(operation, place=place.stack)
             operations = set(requests[:, _OPERATION].tolist())
             if Operation.STEP in operations:
                 self._take_step(requests)
+                ran_out = True
             elif Operation.END_OF_SHARD in operations:
                 # A rank that broke out of its `shard` loop never requests END_OF_SHARD. It waits
                 # in its next operation until the others have finished their loops.
@@ -153,7 +155,7 @@ class World:
                     return action()
             else:
                 break
-        self._require_same_call(requests, operation, place)
+        self._require_same_call(requests, operation, place, ran_out)
         try:
             if operation not in (Operation.DEAL, Operation.EXIT):
                 self._catch_up(requests)
@@ -187,19 +189,29 @@ class World:
             self.batches.compare()
         return requests
 
-    def _require_same_call(self, requests: Array, operation: Operation, place: Place) -> None:
+    def _require_same_call(
+        self, requests: Array, operation: Operation, place: Place, ran_out: bool
+    ) -> None:
         """Calls on different lines may belong together, as in the branches of `if rank() == 0`.
 
         They do not if a rank may still be in its loop, or if all ranks have shared one of the lines
-        before. A barrier passes no value, and scripts rightly pair any two.
+        before. Ranks may take turns by barriers in and out of loops, so those need more evidence,
+        such as a rank that `ran_out` of batches while it waited in this call.
         """
         operations, places = (set(requests[:, column].tolist()) for column in (_OPERATION, _PLACE))
         uneven, self._left_unevenly = self._left_unevenly, False
         if len(operations) == 1:
             if len(places) == 1:
                 return self._common_places.add(place.stack)
-            shared = places & self._common_places and operation is not Operation.BARRIER
-            if operation is Operation.EXIT or not (uneven or shared):
+            if operation is Operation.EXIT:
+                return
+            blocks, idle = zip(*self.comm.gather((place.blocks(), ran_out)), strict=True)
+            shared, left = bool(places & self._common_places), one_has_left_a_loop(blocks)
+            if operation is Operation.BARRIER:
+                uneven |= left and (shared or any(idle))
+            else:
+                uneven |= left or shared
+            if not uneven:
                 return
         column = requests[:, _OPERATION if len(operations) > 1 else _PLACE]
         other = int(np.flatnonzero(column != column[0])[0])
