@@ -194,6 +194,15 @@ class Weights:
             for _ in range(2):
                 descend(optimizer, lambda: (weight * different).sum())
 
+    def weights_that_are_made_before_the_loop_are_compared_at_its_first_step():
+        weight, optimizer = counter()
+        made = []  # A thread's stack is free of the loops that run these scenarios.
+        maker = threading.Thread(target=lambda: made.append(plait.Parameter([float(RANK)])))
+        maker.start(), maker.join()
+        with raises(RuntimeError, match="make them before"):
+            descend(optimizer, lambda: (weight * made[0]).sum())
+        assert optimizer.steps == 0
+
     def an_ordinary_step_exchanges_no_pickle_and_keeps_nothing_alive():
         frozen, average = nn.Linear(1, 1).freeze(), plait.Parameter([0.0])
         weight, optimizer = counter()

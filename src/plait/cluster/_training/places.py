@@ -32,6 +32,9 @@ class Place(NamedTuple):
         """Those that the call is in, from the outermost."""
         return [block for caller in reversed(self.callers) for block in _blocks_around(*caller)]
 
+    def is_in_loop(self) -> bool:
+        return any(block.is_loop for block in self.blocks())
+
 
 def current_place() -> Place:
     frame: FrameType | None = sys._getframe(1)

@@ -57,8 +57,13 @@ class _Member:
 
     @property
     def has_lasted(self) -> bool:
-        """Unpaired weights that serve a second step belong to the model, and not to one batch."""
-        return self.number is None and self.used and self.steps_used > 0
+        """Unpaired weights that serve a second step belong to the model, and not to one batch.
+
+        So do those that were made outside any loop, and are used in one.
+        """
+        if self.number is not None or not self.used:
+            return False
+        return self.steps_used > 0 or (not self.place.is_in_loop() and current_place().is_in_loop())
 
     def has_news(self, gradients: Gradients | None) -> bool:
         if gradients is None:
