@@ -245,6 +245,19 @@ class Batches:
         assert np.array_equal(everyones(cluster.shard(batches(RANK))), batches(0))
         assert everyones(cluster.shard(list("abcde") if RANK == 0 else [])) == list("abcde")
 
+    def positions_in_a_list_that_each_rank_has_shuffled_are_refused():
+        for make, stride in [(list, 1), (np.array, 4)]:
+            data = make(shuffled(range(30)))
+            with raises(RuntimeError, match="'data' in different orders"):
+                list(cluster.shard(range(0, len(data) - stride + 1, stride)))
+
+    def a_rank_may_keep_results_by_position():
+        data, seen, results = shuffled(range(9), seed=0), [False] * 9, np.zeros(9)
+        for _ in range(2):
+            for position in cluster.shard(range(len(data))):
+                seen[position], results[position] = True, data[position]
+        assert sum(cluster.gather(results)).tolist() == data
+
     def any_kind_of_batch_is_compared():
         head = nn.Linear(1, 1)
         for make, read in [

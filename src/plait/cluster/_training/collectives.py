@@ -1,15 +1,17 @@
 """The collective operations that a script can call."""
 
 import itertools
+import sys
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
 from plait._base import describe
 from plait.cluster._training.outsiders import rank_and_size
 from plait.cluster._training.places import current_place
+from plait.cluster._training.positions import lists_spanned_by
 from plait.cluster._training.world import Operation, World, current_world
 
 _T = TypeVar("_T")
@@ -41,7 +43,8 @@ def shard(batches: Iterable[_T]) -> Iterator[_T]:
         listed = cast(Sequence[_T], batches)
         share = world.collective(Operation.SHARD, lambda: world.batches.share_of_list(listed, line))
     else:
-        share = _share_of_iterator(world, iter(batches), line)
+        lists = lists_spanned_by(batches, sys._getframe(1)) if isinstance(batches, range) else {}
+        share = _share_of_iterator(world, iter(batches), lists, line)
     return _then_wait(world, share)
 
 
@@ -83,12 +86,18 @@ def _is_training(world: World) -> bool:
     return world is current_world() and world.training_thread == threading.get_ident()
 
 
-def _share_of_iterator(world: World, batches: Iterator[_T], line: str) -> Iterator[_T]:
+def _share_of_iterator(
+    world: World, batches: Iterator[_T], lists: dict[str, Any], line: str
+) -> Iterator[_T]:
     first = list(itertools.islice(batches, 1))
     batches = itertools.chain(first, batches)
-    if not _is_training(world) or not world.collective(
-        Operation.SHARD, lambda: world.batches.must_deal(first, line)
-    ):
+
+    def begin() -> bool:
+        must_deal = world.batches.must_deal(first, line)
+        world.positions.require_one_order(lists, line)
+        return must_deal
+
+    if not _is_training(world) or not world.collective(Operation.SHARD, begin):
         yield from world.batches.share_of_iterator(batches, line)
         return
     is_last = False

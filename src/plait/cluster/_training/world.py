@@ -29,6 +29,7 @@ from plait.cluster._training.communicator import (
     summary,
 )
 from plait.cluster._training.places import Place, current_place, one_has_left_a_loop
+from plait.cluster._training.positions import Positions
 from plait.cluster._training.replicas import Replica
 from plait.cluster._training.weights import SharedWeights, Step
 from plait.engine import Gradients
@@ -85,6 +86,7 @@ class World:
     def __init__(self, mpi: Any, launcher: Launcher, secret: bytes) -> None:
         self.comm = Communicator(mpi, launcher.pause, secret)
         self.batches, self.weights = Batches(self.comm), SharedWeights(self.comm)
+        self.positions = Positions(self.comm)
         self.replicas: list[Replica[Any]] = []
         self.training_thread = threading.get_ident()
         self.broken = False
