@@ -53,6 +53,8 @@ def test_a_job_on_servers_resumes_with_each_optimizers_steps_and_settings(tmp_pa
     alone = subprocess.check_output([sys.executable, script, "5"], text=True).split()
     assert alone[:2] == ["5", "3"]
     assert_close(np.array(lines_of(1, job.stdout)[0].split(), float), np.array(alone, float))
+    exported = plait.pserver.export(tmp_path / "kept", tmp_path / "tables.safetensors")
+    assert sorted(exported) == ["0.0", "0.1", "1.0", "rows"]
 
 
 def test_a_job_outlives_a_server_and_needs_its_checkpoint_only_when_every_copy_is_lost(tmp_path):

@@ -15,6 +15,7 @@ from plait.cluster._training.world import World
 from plait.engine import Gradients, Parameter, tensor
 from plait.engine.internal import Entry, from_entries
 from plait.optim.internal import NonFiniteGradientError
+from plait.pserver.internal import COUNTER
 
 _RULES = (optim.SGD, optim.Adagrad, optim.RMSProp, optim.Adam, optim.AdamW)
 
@@ -162,26 +163,28 @@ class _SettingsRecord:
     """Keeps clipping, decays and the groups' rates in a table, so that a checkpoint has them.
 
     Row 0 is the optimizer's, and each group has one after that. A row is two float64 numbers, NaN
-    for None, in eight pieces of 16 bits, which float32 holds exactly.
+    for None, in eight pieces of 16 bits, which float32 holds exactly. Each piece has 1 added, so a
+    row of zeros was never written. The table is named as a step counter is, which hides it.
     """
 
     def __init__(self, client: pserver.Client, name: str) -> None:
-        self._table = client.sparse(name, 8, init_scale=0)
+        self._table = client.sparse(COUNTER + name, 8, init_scale=0)
         self._written: list[tuple[float | None, float | None]] = []
 
     def write(self, optimizer: optim.Optimizer) -> None:
         rows: list[tuple[float | None, float | None]] = [(optimizer.weight_decay, optimizer.clip)]
         rows += [(g.lr_scale, g.weight_decay) for g in dict.fromkeys(optimizer._group_of.values())]
         if rows != self._written:
-            self._table.assign(np.arange(len(rows)), np.array(rows, "<f8").view("<u2"))
+            self._table.assign(np.arange(len(rows)), np.array(rows, "<f8").view("<u2") + 1.0)
             self._written = rows
 
     def read(self, optimizer: optim.Optimizer) -> None:
-        stored: Array = self._table.pull(self._table.ids()).astype("<u2").view("<f8")
+        groups = dict.fromkeys(optimizer._group_of.values())
+        pieces = self._table.pull(np.arange(1 + len(groups)))
+        stored: Array = (pieces[pieces.all(1)] - 1).astype("<u2").view("<f8")
         rows = [[None if math.isnan(x) else x for x in row] for row in stored.tolist()]
         if rows:
             optimizer.weight_decay, optimizer.clip = rows[0][0] or 0.0, rows[0][1]
-        groups = dict.fromkeys(optimizer._group_of.values())
         for group, (scale, decay) in zip(groups, rows[1:], strict=False):
             group.lr_scale, group.weight_decay = scale or 0.0, decay
 
