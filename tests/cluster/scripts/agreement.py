@@ -412,6 +412,12 @@ class WeightsOnServers:
             push(optimizer, 1)
             assert (late.item(), other.item()) == (-1, -2)
 
+    def a_second_optimizer_for_a_table_is_told_why_not():
+        table = cluster.Embedding(3, 1, name="twice")
+        plait.distribute(optim.SGD(table.parameters()), via="pserver")
+        with raises(ValueError, match="one optimizer for the Embedding 'twice'"):
+            plait.distribute(optim.Adam(table.parameters()), via="pserver")
+
     def clipping_groups_decay_and_tied_tables_equal_one_process():
         for number, rule in enumerate([optim.SGD, optim.AdamW, optim.Adagrad]):
             results = []

@@ -47,7 +47,7 @@ class ServerReplica(OptimizerReplica):
         remote = [rows for rows in remote if not any(rows is own for own in self._remote)]
         dense = [p for p in new if not isinstance(p, RemoteRows)]
         others = [each for each in self._world.replicas if isinstance(each, ServerReplica)]
-        _check_names([*remote, *(rows for replica in others for rows in replica._remote)])
+        _check_tables(remote, [rows for replica in others for rows in replica._remote])
         rule = type(self.rule).__name__
         if not self._known:
             self._declared = self.rule._settings() | {"lr": self.rate}
@@ -206,7 +206,12 @@ def _check(optimizer: optim.Optimizer) -> None:
         )
 
 
-def _check_names(remote: list[RemoteRows]) -> None:
-    names = [rows.spec.name for rows in remote]
+def _check_tables(new: list[RemoteRows], taken: list[RemoteRows]) -> None:
+    if again := [rows.spec.name for rows in new if any(rows is other for other in taken)]:
+        raise ValueError(
+            f"[distribute] expected one optimizer for the Embedding {again[0]!r}, whose rule is on "
+            "the servers, got a second; keep the first optimizer, and change its settings"
+        )
+    names = [rows.spec.name for rows in new + taken]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise ValueError(f"[distribute] expected one Embedding named {repeated[0]!r}, got several")
