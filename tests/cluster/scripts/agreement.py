@@ -120,6 +120,16 @@ class Weights:
         cluster.barrier()
         assert (weight.item(), optimizer.lr) == (-3, 0.25)
 
+    def rank_zero_may_set_the_rate_alone_while_the_others_still_step():
+        weight, optimizer = counter()
+        for _ in range(2):
+            for _ in range(1 + RANK):
+                push(optimizer, 1)
+            if RANK == 0:
+                optimizer.lr /= 2
+            cluster.barrier()
+        assert (weight.item(), optimizer.lr) == (-4.5, 0.25)
+
     def an_optimizers_state_may_be_loaded_on_one_rank():
         def make(**settings):
             return optim.Adam([plait.Parameter([0.0])], eps=1e-3, **settings)

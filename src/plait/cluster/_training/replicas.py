@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from plait.dynet import Trainer
 
 _Rule = TypeVar("_Rule", Optimizer, "Trainer")
+_Settings = tuple[float, tuple[Any, ...]]  # The rate, and the others.
 
 
 class Replica(Generic[_Rule]):
@@ -28,7 +29,7 @@ class Replica(Generic[_Rule]):
     Each step uses the settings of the first rank that asked for it. That is because a rank that has
     run out of batches does not run the loop's body, which may freeze a layer or change a group's
     rate. The body may undo that after the step, so the ranks take that rank's settings once more
-    when they next meet.
+    when they next meet. If it has changed nothing, they take what rank 0 changed while it waited.
     """
 
     def __init__(self, comm: Communicator, weights: SharedWeights, rule: _Rule, mean: bool) -> None:
@@ -36,6 +37,8 @@ class Replica(Generic[_Rule]):
         self.rule: _Rule = rule
         self._known: list[_core.Handle] = []  # The parameters that the ranks have agreed on.
         self._leader: int | None = None  # The rank whose settings the others have had to take.
+        self._agreed: _Settings | None = None  # Those of the last step.
+        self._set_aside: _Settings | None = None  # Rank 0's, while it joins the others' steps.
         self._progress: tuple[object, ...] = ()  # The rule's, after the last step.
         gc.collect()  # Or one rank could still count weights that the others have freed.
         weights.pair(self.parameters)
@@ -96,9 +99,14 @@ class Replica(Generic[_Rule]):
         differ = (digests != digests[0]).any()
         if differ or len(contributors) < self._comm.size or self._leader is not None:
             self._leader = contributors[0]
+        own = self.rate, settings
         if differ:
-            self._take_settings(self._comm.broadcast(settings, contributors[0]))
-        self.rate = rate
+            self._take_settings(settings := self._comm.broadcast(settings, contributors[0]))
+        if 0 in contributors or (rate, settings) != self._agreed:
+            self._set_aside = None
+        elif own != self._agreed:
+            self._set_aside = own
+        self.rate, self._agreed = rate, (rate, settings)
         self._step(gradients, len(contributors) if self._mean else 1)
         self._note_progress()
 
@@ -112,6 +120,9 @@ class Replica(Generic[_Rule]):
             self._leader = None
         if leader is not None and not self._comm.count(self._has_other_parameters()):
             self._copy_settings(leader)
+            if all_are_here and leader and (self.rate, self._settings()) == self._agreed:
+                self.rate, settings = self._comm.broadcast(self._set_aside or self._agreed)
+                self._take_settings(settings)
 
     def close(self) -> None:
         """Called once every rank's script has ended."""
