@@ -1,7 +1,9 @@
 """Scenarios in which three ranks could drift apart. Run it as `scenarios.py` is run."""
 
+import copy
 import dataclasses
 import gc
+import pickle
 import random
 import threading
 import weakref
@@ -427,6 +429,16 @@ class WeightsOnServers:
         plait.distribute(optim.SGD(table.parameters()), via="pserver")
         with raises(ValueError, match="one optimizer for the Embedding 'twice'"):
             plait.distribute(optim.Adam(table.parameters()), via="pserver")
+
+    def a_copy_of_a_table_keeps_the_rows_that_it_had():
+        table = cluster.Embedding(3, 2, name="copied")
+        optimizer = plait.distribute(optim.SGD(table.parameters(), lr=1), via="pserver")
+        for duplicate in (copy.deepcopy, lambda module: pickle.loads(pickle.dumps(module))):
+            before, best = table(1).numpy(), duplicate(table)
+            descend(optimizer, lambda: table(1).sum())
+            assert np.array_equal(best(1), before)
+            assert_close(table(1).numpy(), before - 1)
+        assert not copy.deepcopy(table.freeze()).weight.requires_grad
 
     def clipping_groups_decay_and_tied_tables_equal_one_process():
         for number, rule in enumerate([optim.SGD, optim.AdamW, optim.Adagrad]):

@@ -144,7 +144,7 @@ class WholeTable(_Page):
         raise TypeError(_ONLY_BY_TRAINING)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Parameter, (self.numpy(),)
+        return Parameter, (self.numpy(),), {"requires_grad": self.requires_grad}
 
 
 class _Lookups:
@@ -223,6 +223,11 @@ class _RemoteEmbedding(Embedding):
             self._lookups[graph] = _Lookups(self._rows)
         with graph:
             return self._lookups[graph].record(ids)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy, such as that of the best model so far, is an ordinary table of the same rows."""
+        state = {k: v for k, v in vars(self).items() if k not in ("_rows", "_lookups")}
+        return object.__new__, (Embedding,), state | {"weight": self.weight}
 
     @property  # type: ignore[override]
     def weight(self) -> Tensor:
