@@ -263,6 +263,18 @@ class Batches:
             with raises(RuntimeError, match="'data' in different orders"):
                 list(cluster.shard(range(0, len(data) - stride + 1, stride)))
 
+    def so_are_the_numbers_of_its_batches():
+        corpus = Node(0, shuffled(range(30)))
+        with raises(RuntimeError, match=r"corpus\.children' in different orders"):
+            for number in cluster.shard(range(10)):
+                sum(corpus.children[3 * number : 3 * number + 3])
+
+    def a_shuffled_list_that_the_loop_does_not_use_is_no_fault():
+        data, order = list(range(9)), shuffled(range(9))
+        trained = [data[position] for position in cluster.shard(order)]
+        tested = [data[position] for position in cluster.shard(range(9))]
+        assert sorted(everyones(trained)) == everyones(tested)
+
     def a_rank_may_keep_results_by_position():
         data, seen, results = shuffled(range(9), seed=0), [False] * 9, np.zeros(9)
         for _ in range(2):

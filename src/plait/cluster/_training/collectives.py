@@ -11,7 +11,7 @@ import numpy as np
 from plait._base import describe
 from plait.cluster._training.outsiders import rank_and_size
 from plait.cluster._training.places import current_place
-from plait.cluster._training.positions import lists_spanned_by
+from plait.cluster._training.positions import lists_indexed_by
 from plait.cluster._training.world import Operation, World, current_world
 
 _T = TypeVar("_T")
@@ -43,7 +43,7 @@ def shard(batches: Iterable[_T]) -> Iterator[_T]:
         listed = cast(Sequence[_T], batches)
         share = world.collective(Operation.SHARD, lambda: world.batches.share_of_list(listed, line))
     else:
-        lists = lists_spanned_by(batches, sys._getframe(1)) if isinstance(batches, range) else {}
+        lists = lists_indexed_by(batches, sys._getframe(1)) if isinstance(batches, range) else {}
         share = _share_of_iterator(world, iter(batches), lists, line)
     return _then_wait(world, share)
 

@@ -61,13 +61,17 @@ def _blocks_around(file: str, line: int) -> list[Block]:
 
 @functools.cache
 def _blocks_in(file: str) -> list[Block]:
-    """An outer block comes before those in it. There are none if the source cannot be read."""
+    return [block for node in syntax_of(file) for block in _blocks_of(node)]
+
+
+def syntax_of(file: str) -> list[ast.AST]:
+    """Its nodes, each before those in it. There are none if the source cannot be read."""
     try:
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse("".join(linecache.getlines(file)))
     except (SyntaxError, ValueError):
         return []
-    return [block for node in ast.walk(tree) for block in _blocks_of(node)]
+    return list(ast.walk(tree))
 
 
 def _blocks_of(node: ast.AST) -> Iterator[Block]:

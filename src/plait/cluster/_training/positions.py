@@ -3,6 +3,10 @@
 The positions are alike, so only the caller's variables show it.
 """
 
+import ast
+import functools
+import inspect
+from collections import ChainMap
 from collections.abc import Mapping
 from types import FrameType
 from typing import Any
@@ -11,20 +15,44 @@ import numpy as np
 
 from plait.cluster._training.communicator import Communicator, DisagreementError
 from plait.cluster._training.digests import digest_of
+from plait.cluster._training.places import syntax_of
 
 _SAMPLES = 16
 
 
-def lists_spanned_by(positions: range, caller: FrameType) -> dict[str, Any]:
-    """The caller's lists and arrays that end where `positions` does, by name."""
-    names = caller.f_globals.keys() & caller.f_code.co_names
-    variables = {name: caller.f_globals[name] for name in names} | dict(caller.f_locals)
-    return {
-        name: value
-        for name, value in variables.items()
-        if isinstance(value, list) or (isinstance(value, np.ndarray) and value.ndim)
-        if abs(len(value) - positions.stop) < positions.step
+def lists_indexed_by(positions: range, caller: FrameType) -> dict[str, Any]:
+    """Those that the caller's loop indexes, or uses and that end where `positions` does."""
+    lists, scope = {}, ChainMap(caller.f_locals, caller.f_globals)
+    for name, is_indexed in _variables_at(caller.f_code.co_filename, caller.f_lineno).items():
+        first, *attributes = name.split(".")
+        value = scope.get(first)
+        for attribute in attributes:
+            value = inspect.getattr_static(value, attribute, None)  # It runs no property.
+        if (isinstance(value, list) or (isinstance(value, np.ndarray) and value.ndim)) and (
+            is_indexed or abs(len(value) - positions.stop) < positions.step
+        ):
+            lists[name] = value
+    return lists
+
+
+@functools.cache
+def _variables_at(file: str, line: int) -> dict[str, bool]:
+    """Those of the statement there, and whether it indexes each by the variable of its loop."""
+    statements = (node for node in syntax_of(file) if isinstance(node, ast.stmt))
+    around = [s for s in statements if s.lineno <= line <= (s.end_lineno or s.lineno)]
+    if not around:
+        return {}
+    counters = _names_in(around[-1].target) if isinstance(around[-1], ast.For) else set()
+    indexed = {
+        ast.unparse(node.value)
+        for node in ast.walk(around[-1])
+        if isinstance(node, ast.Subscript) and counters & _names_in(node.slice)
     }
+    return {name: name in indexed for name in sorted(_names_in(around[-1]))}
+
+
+def _names_in(tree: ast.AST) -> set[str]:
+    return {ast.unparse(n) for n in ast.walk(tree) if isinstance(n, ast.Name | ast.Attribute)}
 
 
 class Positions:
