@@ -1,7 +1,9 @@
 """Scenarios in which three ranks could drift apart. Run it as `scenarios.py` is run."""
 
+import copy
 import dataclasses
 import gc
+import pickle
 import random
 import threading
 import weakref
@@ -102,6 +104,34 @@ class Weights:
             average.assign(average.numpy() + weight.numpy())
         assert (weight.item(), average.item()) == (2.625, 2 + 2.5 + 2.625)
 
+    def what_the_last_batch_does_to_the_settings_reaches_every_rank():
+        _, optimizer = counter()
+        for _ in cluster.shard(range(SIZE + 1)):
+            push(optimizer, 1)
+            optimizer.lr, optimizer.clip = optimizer.lr / 2, 10 * optimizer.steps
+        assert (optimizer.lr, optimizer.clip) == (0.25, 20)
+
+    def a_rank_that_left_its_loop_early_does_not_undo_a_new_rate():
+        weight, optimizer = counter()
+        for _ in range(2):
+            for batch in cluster.shard(range(2 * SIZE)):
+                if batch == SIZE:
+                    break
+                push(optimizer, 1)
+            optimizer.lr /= 2
+        cluster.barrier()
+        assert (weight.item(), optimizer.lr) == (-3, 0.25)
+
+    def rank_zero_may_set_the_rate_alone_while_the_others_still_step():
+        weight, optimizer = counter()
+        for _ in range(2):
+            for _ in range(1 + RANK):
+                push(optimizer, 1)
+            if RANK == 0:
+                optimizer.lr /= 2
+            cluster.barrier()
+        assert (weight.item(), optimizer.lr) == (-4.5, 0.25)
+
     def an_optimizers_state_may_be_loaded_on_one_rank():
         def make(**settings):
             return optim.Adam([plait.Parameter([0.0])], eps=1e-3, **settings)
@@ -176,6 +206,15 @@ class Weights:
             for _ in range(2):
                 descend(optimizer, lambda: (weight * different).sum())
 
+    def weights_that_are_made_before_the_loop_are_compared_at_its_first_step():
+        weight, optimizer = counter()
+        made = []  # A thread's stack is free of the loops that run these scenarios.
+        maker = threading.Thread(target=lambda: made.append(plait.Parameter([float(RANK)])))
+        maker.start(), maker.join()
+        with raises(RuntimeError, match="make them before"):
+            descend(optimizer, lambda: (weight * made[0]).sum())
+        assert optimizer.steps == 0
+
     def an_ordinary_step_exchanges_no_pickle_and_keeps_nothing_alive():
         frozen, average = nn.Linear(1, 1).freeze(), plait.Parameter([0.0])
         weight, optimizer = counter()
@@ -217,6 +256,31 @@ class Batches:
 
         assert np.array_equal(everyones(cluster.shard(batches(RANK))), batches(0))
         assert everyones(cluster.shard(list("abcde") if RANK == 0 else [])) == list("abcde")
+
+    def positions_in_a_list_that_each_rank_has_shuffled_are_refused():
+        for make, stride in [(list, 1), (np.array, 4)]:
+            data = make(shuffled(range(30)))
+            with raises(RuntimeError, match="'data' in different orders"):
+                list(cluster.shard(range(0, len(data) - stride + 1, stride)))
+
+    def so_are_the_numbers_of_its_batches():
+        corpus = Node(0, shuffled(range(30)))
+        with raises(RuntimeError, match=r"corpus\.children' in different orders"):
+            for number in cluster.shard(range(10)):
+                sum(corpus.children[3 * number : 3 * number + 3])
+
+    def a_shuffled_list_that_the_loop_does_not_use_is_no_fault():
+        data, order = list(range(9)), shuffled(range(9))
+        trained = [data[position] for position in cluster.shard(order)]
+        tested = [data[position] for position in cluster.shard(range(9))]
+        assert sorted(everyones(trained)) == everyones(tested)
+
+    def a_rank_may_keep_results_by_position():
+        data, seen, results = shuffled(range(9), seed=0), [False] * 9, np.zeros(9)
+        for _ in range(2):
+            for position in cluster.shard(range(len(data))):
+                seen[position], results[position] = True, data[position]
+        assert sum(cluster.gather(results)).tolist() == data
 
     def any_kind_of_batch_is_compared():
         head = nn.Linear(1, 1)
@@ -293,6 +357,35 @@ class Calls:
                 assert mean(1) == 1
             mean(2)
 
+    def nor_does_a_barrier_there_or_a_call_that_only_some_ranks_reach():
+        _, optimizer = counter()
+        for call, count in [(mean, 1), (lambda _: cluster.barrier(), SIZE + 1)]:
+            with raises(RuntimeError, match="until after its end"):
+                for _ in range(RANK, count, SIZE):
+                    call(1)
+                call(2)
+        with raises(RuntimeError, match="until after its end"):
+            for _ in range(RANK, 1, SIZE):
+                push(optimizer, 1)
+                cluster.barrier()
+            cluster.barrier()
+
+    def ranks_may_take_turns_or_serve_each_other_in_loops():
+        for _ in range(RANK):
+            cluster.barrier()
+        cluster.barrier()
+        for _ in range(SIZE - 1 - RANK):
+            cluster.barrier()
+        if RANK == 0:
+            for task in (1, 2):
+                cluster.broadcast(task)
+            cluster.broadcast(None)
+        else:
+            tasks = []
+            while task := cluster.broadcast(None):
+                tasks.append(task)
+            assert tasks == [1, 2]
+
     def an_evaluation_in_an_uneven_loop_does_not_meet_the_next_epoch():
         with raises(RuntimeError, match=r"called shard\(\)"):
             for _ in range(2):
@@ -342,6 +435,22 @@ class WeightsOnServers:
             late.requires_grad = True
             push(optimizer, 1)
             assert (late.item(), other.item()) == (-1, -2)
+
+    def a_second_optimizer_for_a_table_is_told_why_not():
+        table = cluster.Embedding(3, 1, name="twice")
+        plait.distribute(optim.SGD(table.parameters()), via="pserver")
+        with raises(ValueError, match="one optimizer for the Embedding 'twice'"):
+            plait.distribute(optim.Adam(table.parameters()), via="pserver")
+
+    def a_copy_of_a_table_keeps_the_rows_that_it_had():
+        table = cluster.Embedding(3, 2, name="copied")
+        optimizer = plait.distribute(optim.SGD(table.parameters(), lr=1), via="pserver")
+        for duplicate in (copy.deepcopy, lambda module: pickle.loads(pickle.dumps(module))):
+            before, best = table(1).numpy(), duplicate(table)
+            descend(optimizer, lambda: table(1).sum())
+            assert np.array_equal(best(1), before)
+            assert_close(table(1).numpy(), before - 1)
+        assert not copy.deepcopy(table.freeze()).weight.requires_grad
 
     def clipping_groups_decay_and_tied_tables_equal_one_process():
         for number, rule in enumerate([optim.SGD, optim.AdamW, optim.Adagrad]):

@@ -15,6 +15,7 @@ from plait.cluster._training.world import World
 from plait.engine import Gradients, Parameter, tensor
 from plait.engine.internal import Entry, from_entries
 from plait.optim.internal import NonFiniteGradientError
+from plait.pserver.internal import COUNTER
 
 _RULES = (optim.SGD, optim.Adagrad, optim.RMSProp, optim.Adam, optim.AdamW)
 
@@ -46,7 +47,7 @@ class ServerReplica(OptimizerReplica):
         remote = [rows for rows in remote if not any(rows is own for own in self._remote)]
         dense = [p for p in new if not isinstance(p, RemoteRows)]
         others = [each for each in self._world.replicas if isinstance(each, ServerReplica)]
-        _check_names([*remote, *(rows for replica in others for rows in replica._remote)])
+        _check_tables(remote, [rows for replica in others for rows in replica._remote])
         rule = type(self.rule).__name__
         if not self._known:
             self._declared = self.rule._settings() | {"lr": self.rate}
@@ -78,9 +79,9 @@ class ServerReplica(OptimizerReplica):
             own = self._own(gradients)
             self._push(own if self.rule.clip is None else own.clip(self.rule.clip))
 
-    def catch_up(self) -> None:
+    def catch_up(self, all_are_here: bool) -> None:
         if not self.asynchronous:
-            return super().catch_up()
+            return super().catch_up(all_are_here)
         self._served._pull_but_keep_loaded()
         for rows in self._remote:
             rows.refresh()
@@ -162,26 +163,28 @@ class _SettingsRecord:
     """Keeps clipping, decays and the groups' rates in a table, so that a checkpoint has them.
 
     Row 0 is the optimizer's, and each group has one after that. A row is two float64 numbers, NaN
-    for None, in eight pieces of 16 bits, which float32 holds exactly.
+    for None, in eight pieces of 16 bits, which float32 holds exactly. Each piece has 1 added, so a
+    row of zeros was never written. The table is named as a step counter is, which hides it.
     """
 
     def __init__(self, client: pserver.Client, name: str) -> None:
-        self._table = client.sparse(name, 8, init_scale=0)
+        self._table = client.sparse(COUNTER + name, 8, init_scale=0)
         self._written: list[tuple[float | None, float | None]] = []
 
     def write(self, optimizer: optim.Optimizer) -> None:
         rows: list[tuple[float | None, float | None]] = [(optimizer.weight_decay, optimizer.clip)]
         rows += [(g.lr_scale, g.weight_decay) for g in dict.fromkeys(optimizer._group_of.values())]
         if rows != self._written:
-            self._table.assign(np.arange(len(rows)), np.array(rows, "<f8").view("<u2"))
+            self._table.assign(np.arange(len(rows)), np.array(rows, "<f8").view("<u2") + 1.0)
             self._written = rows
 
     def read(self, optimizer: optim.Optimizer) -> None:
-        stored: Array = self._table.pull(self._table.ids()).astype("<u2").view("<f8")
+        groups = dict.fromkeys(optimizer._group_of.values())
+        pieces = self._table.pull(np.arange(1 + len(groups)))
+        stored: Array = (pieces[pieces.all(1)] - 1).astype("<u2").view("<f8")
         rows = [[None if math.isnan(x) else x for x in row] for row in stored.tolist()]
         if rows:
             optimizer.weight_decay, optimizer.clip = rows[0][0] or 0.0, rows[0][1]
-        groups = dict.fromkeys(optimizer._group_of.values())
         for group, (scale, decay) in zip(groups, rows[1:], strict=False):
             group.lr_scale, group.weight_decay = scale or 0.0, decay
 
@@ -203,7 +206,12 @@ def _check(optimizer: optim.Optimizer) -> None:
         )
 
 
-def _check_names(remote: list[RemoteRows]) -> None:
-    names = [rows.spec.name for rows in remote]
+def _check_tables(new: list[RemoteRows], taken: list[RemoteRows]) -> None:
+    if again := [rows.spec.name for rows in new if any(rows is other for other in taken)]:
+        raise ValueError(
+            f"[distribute] expected one optimizer for the Embedding {again[0]!r}, whose rule is on "
+            "the servers, got a second; keep the first optimizer, and change its settings"
+        )
+    names = [rows.spec.name for rows in new + taken]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise ValueError(f"[distribute] expected one Embedding named {repeated[0]!r}, got several")
