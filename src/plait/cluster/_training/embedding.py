@@ -133,6 +133,7 @@ class WholeTable(_Page):
     """A copy of all the rows, as for a tied output layer. Its gradient goes to the servers too."""
 
     _has_module = True  # It stands for the table of an embedding.
+
     @property
     def requires_grad(self) -> bool:
         return self.owner.requires_grad
