@@ -49,13 +49,20 @@ void Views::find_readers(const Tape& tape, Readers& readers) const {
   std::unordered_map<const Operand*, Id> view_of;
   for (const Use& use : uses_) {
     if (!readers.contains(use.operand.node)) continue;
+    if (use.slot != any_slot && use.nodes.end > use.nodes.first) {
+      // The call may have copied the view to another device first.
+      const Node* user = &tape[use.nodes.end - 1];
+      if (use.slot >= user->inputs().size()) continue;
+      const Operand* operand = &user->operands[use.slot];
+      while (operand->node >= use.nodes.first && tape[operand->node].signature) {
+        operand = tape[operand->node].operands;
+      }
+      view_of[operand] = use.view;
+      continue;
+    }
     for (NodeId id = use.nodes.first; id < use.nodes.end; ++id) {
       if (!tape[id].signature) continue;
-      std::span<Operand> operands = tape[id].inputs();
-      if (id + 1 == use.nodes.end && use.slot < operands.size()) {
-        operands = operands.subspan(use.slot, 1);
-      }
-      for (const Operand& operand : operands) {
+      for (const Operand& operand : tape[id].inputs()) {
         const bool is_inside = operand.offset - use.operand.offset < use.operand.type->size;
         if (operand.node == use.operand.node && is_inside) view_of[&operand] = use.view;
       }

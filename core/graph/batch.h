@@ -110,8 +110,8 @@ class Batch {
     [[gnu::always_inline]] Member operator*() const {
       // The members lie all over the tape, so each one's list of operands is fetched well ahead of
       // its turn, and then the nodes that the list names.
-      if (index + 8 < batch.size()) __builtin_prefetch(batch.nodes_[index + 8]->operands);
-      if (index + 4 < batch.size()) {
+      if (index + 8 < batch.size()) {
+        __builtin_prefetch(batch.nodes_[index + 8]->operands);
         const std::span<const Operand> inputs = batch.nodes_[index + 4]->inputs();
         __builtin_prefetch(&batch.tape_[inputs.front().node].gradient);
         __builtin_prefetch(&batch.tape_[inputs.back().node].gradient);

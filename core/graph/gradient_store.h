@@ -81,7 +81,7 @@ class GradientStore {
   static void note_part(Node& node, uint32_t offset) {
     if (!node.signature || node.signature->parts == 1 || !node.signature->is_product) return;
     if (!node.gradient) node.reached_parts = 0;
-    node.reached_parts |= uint8_t(1 << offset / uint32_t(node.signature->result->size));
+    node.reached_parts |= uint32_t(1 << offset / uint32_t(node.signature->result->size));
   }
   float* allocate(Device& device, size_t count) {
     return reinterpret_cast<float*>(arenas.on(&device).allocate(count * sizeof(float)));

@@ -62,14 +62,17 @@ struct Node {
     float* gradient = nullptr;  // During a backward pass.
     Operand moved_to;           // Where the value of a removed node now is.
   };
-  uint32_t size = 0;     // In elements.
-  uint32_t uses = 0;     // By other nodes. Without gradients, only by those that have yet to run.
+  uint32_t size = 0;  // In elements.
+  union {
+    uint32_t uses = 0;  // By other nodes. Without gradients, only by those that have yet to run.
+    // While merged products have a gradient: a bit for each. Only the passes need `uses` there.
+    uint32_t reached_parts;
+  };
   uint32_t handles = 0;  // Tensors that the user holds.
-  Kind kind : 4 = Kind::computed;
-  State state : 4 = State::pending;
+  Kind kind = Kind::computed;
+  State state = State::pending;
   bool needs_gradient = false;
   uint8_t shared_depth = 0;
-  uint8_t reached_parts = 0;  // A bit for each merged product, while the node has a gradient.
 };
 
 }  // namespace plait

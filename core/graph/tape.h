@@ -147,10 +147,8 @@ class Tape {
 
   Ref add_leaf(Node::Kind kind, const Type* type) {
     reserve();
-    Node leaf;
-    leaf.literal = 0, leaf.size = uint32_t(type->size);
-    leaf.kind = kind, leaf.state = Node::State::ready;
-    nodes_.append(leaf);
+    nodes_.append(
+        {.literal = 0, .size = uint32_t(type->size), .kind = kind, .state = Node::State::ready});
     return {Operand::start_of(NodeId(nodes_.size() - 1)), type};
   }
   void refuse_placeholders() const;
@@ -194,11 +192,10 @@ class Tape {
       ++input->uses;
     }
     work_ += signature.work + 256;
-    Node node;
-    node.signature = &signature, node.operands = stored;
-    node.size = uint32_t(signature.parts * signature.result->size);
-    node.needs_gradient = needs_gradient && signature.differentiable;
-    nodes_.append(node);
+    nodes_.append({.signature = &signature,
+                   .operands = stored,
+                   .size = uint32_t(signature.parts * signature.result->size),
+                   .needs_gradient = needs_gradient && signature.differentiable});
     return NodeId(nodes_.size() - 1);
   }
 

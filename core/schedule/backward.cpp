@@ -78,7 +78,6 @@ class BackwardPass {
   void propagate(std::span<const NodeId> batch, Deferred& deferred) {
     reached_.clear();
     size_t rows = 0, work = 0;
-    for (NodeId id : batch) __builtin_prefetch(&tape_[id].gradient);
     for (NodeId id : batch) {
       Node& node = tape_[id];
       if (!node.gradient || is_end_of_path(node)) continue;

@@ -51,10 +51,11 @@ Guard::Check::Check(nb::handle observation) {
   // A parameter may refer to its model. The trace is dropped when it is.
   const Handle* handle = Handle::or_null(value);
   const bool is_parameter = handle && std::holds_alternative<Handle::Parameter>(handle->target);
-  if (nb::cast<bool>(observation.attr("is_constant")) && !is_parameter) kept = value;
+  is_constant = nb::cast<bool>(observation.attr("is_constant"));
+  if (is_constant && !is_parameter) kept = value;
   if (nb::cast<bool>(observation.attr("is_array"))) bytes = contents_of_array(value);
   if (PyTypeObject* changing = versioned_class(address);
-      !kept && !PyType_HasFeature(changing, Py_TPFLAGS_IMMUTABLETYPE)) {
+      !is_constant && !PyType_HasFeature(changing, Py_TPFLAGS_IMMUTABLETYPE)) {
     nb::hasattr(nb::handle(reinterpret_cast<PyObject*>(changing)), "__call__");  // This numbers it.
     version = changing->tp_version_tag;
     if (version == 0) fail(Fault::state, "expected a class whose changes Python counts");
@@ -105,8 +106,11 @@ bool Guard::Check::has_same_items(PyObject* object) const {
   Py_ssize_t position = 0;
   size_t at = 0;
   for (PyObject *key, *value; PyDict_Next(object, &position, &key, &value); at += 2) {
+    if (at == checks.size() || key != checks[at].address || value != checks[at + 1].address)
+      return false;
+    if (checks[at].is_constant && checks[at + 1].is_constant) continue;
     const nb::object held_key = nb::borrow(key), held_value = nb::borrow(value);
-    if (at == checks.size() || !checks[at].holds(key) || !checks[at + 1].holds(value)) return false;
+    if (!checks[at].holds(key) || !checks[at + 1].holds(value)) return false;
   }
   return at == checks.size();
 }

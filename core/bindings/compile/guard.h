@@ -36,13 +36,14 @@ class Guard {
   struct Check {
     explicit Check(nb::handle observation);
     bool holds(PyObject* object) const {
-      return object == address && (kept || has_same_contents(object));
+      return object == address && (is_constant || has_same_contents(object));
     }
     bool has_same_contents(PyObject* object) const;
     bool has_same_items(PyObject* object) const;
 
     PyObject* address;
-    nb::object kept;  // The object, if it never changes.
+    bool is_constant;
+    nb::object kept;  // A constant, so that its address stays its own.
     PyTypeObject* type;
     unsigned version = 0;                     // Of a class that can change.
     std::optional<std::vector<Check>> items;  // A dict's keys and values take turns.
