@@ -161,8 +161,8 @@ def main():
             random_operations.run(job, transport, 100 if options.short else 1000, options.seed)
             failovers.run(mode, len(shards), transport, failures, chance)
     if options.only in (None, "suites"):
-        for _ in range(1 if options.short else 5):
-            print(f"Four copies of the suite at once: {run_suites(4):.0f} s", flush=True)
+        for copies in [2] if options.short else [4] * 5:
+            print(f"{copies} copies of the suite at once: {run_suites(copies):.0f} s", flush=True)
         if not options.short:
             print(f"One copy in series: {run_suites(1):.0f} s")
             print(f"One copy in parallel: {run_suites(1, '-n', 'auto'):.0f} s")
