@@ -198,6 +198,21 @@ def test_a_deep_copy_has_closures_of_its_own():
     assert target.apply([0.0, 0.0]).tolist() == [1, 1]
 
 
+def test_a_deep_copy_finds_closures_wherever_they_are_kept():
+    class Net(nn.Module):
+        def __init__(self):
+            layer = self.layer = nn.Linear(2, 2)
+            self.nested = {"steps": [(lambda x: layer(x),)]}
+            self.options = types.SimpleNamespace(step=functools.partial(lambda x: layer(x)))
+            self.options.itself = self.options
+
+    target = copy.deepcopy(Net())
+    target.layer.bias.assign([1, 1])
+    assert target.options.itself is target.options
+    for step in target.nested["steps"][0][0], target.options.step:
+        assert step([0.0, 0.0]).tolist() == [1, 1]
+
+
 def test_a_class_may_list_its_instances():
     class Net(nn.Module):
         instances = []  # noqa: RUF012

@@ -21,10 +21,10 @@ from plait.engine._compile.purity import hides_state, is_atom, is_layer, is_pure
 # Every call checks all of it, so more would cost what a trace saves.
 _MOST_OBJECTS, _MOST_ARRAY_BYTES = 4096, 16384
 _PLAIN_BASES = (object, SimpleNamespace, tuple)
-# Python calls these when an object is made, changed, copied or printed, and not when it is used.
+# Python calls these when an object is made, changed, copied or described, not when it is used.
 _NOT_OPERATORS = (
     "init new post_init del setattr delattr repr str reduce reduce_ex getstate setstate getnewargs "
-    "copy deepcopy replace init_subclass class_getitem subclasshook"
+    "copy deepcopy replace init_subclass class_getitem subclasshook annotate annotate_func"
 )
 _ABSENT: Any = object()
 

@@ -5,10 +5,12 @@ import types
 from typing import Any, TypeVar
 
 from plait.engine import Parameter
-from plait.nn._members.holders import contents_of
+from plait.nn._members.holders import contents_of, may_hold_objects
 from plait.nn._members.walk import walk
 
 _Model = TypeVar("_Model")
+_ROUTINES = (types.FunctionType, types.MethodType, types.BuiltinFunctionType)
+_CONTAINERS = {kind: getattr(copy, f"_deepcopy_{kind.__name__}") for kind in (list, tuple, dict)}
 
 
 def deep_copy(model: _Model, memo: dict[int, Any]) -> _Model:
@@ -25,12 +27,13 @@ def deep_copy(model: _Model, memo: dict[int, Any]) -> _Model:
     for one in functions:
         closure = tuple(cells[id(cell)] for cell in one.__closure__ or ())
         memo[id(one)] = types.FunctionType(one.__code__, one.__globals__, closure=closure)
-    memo[id(deep_copy)] = None
+    # The model's layers find here how to copy their own parts.
+    memo[id(deep_copy)] = _copy_with_functions if functions else copy.deepcopy
     copied = _reconstruct(model, memo)
     del memo[id(deep_copy)]
     for one in functions:
         for name in "__defaults__", "__kwdefaults__", "__dict__":
-            setattr(memo[id(one)], name, copy.deepcopy(getattr(one, name), memo))
+            setattr(memo[id(one)], name, _copy_with_functions(getattr(one, name), memo))
         for cell in one.__closure__ or ():
             cells[id(cell)].cell_contents = _copied(contents_of(cell), memo)
     return copied
@@ -38,8 +41,30 @@ def deep_copy(model: _Model, memo: dict[int, Any]) -> _Model:
 
 def _reconstruct(model: _Model, memo: dict[int, Any]) -> _Model:
     """What `copy.deepcopy` does with an object that has no `__deepcopy__`."""
-    copied: _Model = copy._reconstruct(model, memo, *model.__reduce_ex__(4))  # type: ignore[attr-defined]
+    copy_part = memo.get(id(deep_copy), _copy_with_functions)
+    copied: _Model = copy._reconstruct(model, memo, *model.__reduce_ex__(4), deepcopy=copy_part)  # type: ignore[attr-defined]
     return copied
+
+
+def _copy_with_functions(value: object, memo: dict[int, Any]) -> object:
+    """As `copy.deepcopy`, which from Python 3.14 does not look for a function in the memo."""
+    if id(value) in memo:
+        return memo[id(value)]
+    if type(value) in _CONTAINERS:
+        copied = _CONTAINERS[type(value)](value, memo, _copy_with_functions)
+    elif _is_plain_holder(value):
+        copied = _reconstruct(value, memo)
+    else:
+        return copy.deepcopy(value, memo)
+    memo[id(value)] = copied
+    memo.setdefault(id(memo), []).append(value)  # So that no other object gets its id.
+    return copied
+
+
+def _is_plain_holder(value: object) -> bool:
+    if not may_hold_objects(value) or isinstance(value, _ROUTINES):
+        return False
+    return not hasattr(value, "__deepcopy__") and _leads_to_weights(value)
 
 
 def _functions_with_weights(model: object) -> list[types.FunctionType]:
@@ -56,4 +81,6 @@ def _leads_to_weights(value: object) -> bool:
 
 def _copied(value: object, memo: dict[int, Any]) -> object:
     """A closure's other variables, such as a lock or a file, stay shared."""
-    return copy.deepcopy(value, memo) if _leads_to_weights(value) else memo.get(id(value), value)
+    if _leads_to_weights(value):
+        return _copy_with_functions(value, memo)
+    return memo.get(id(value), value)
