@@ -93,6 +93,8 @@ def flattened(value):
     ids=short_name,
 )
 def test_stored_data_gives_the_same_results(release, case):
+    if "encoder" in case:
+        pytest.importorskip("tokenizers")
     expected = flattened(read_json(release / "expected.json")[case])
     # Kernels differ in rounding between processors, and a few steps of training magnify that.
     assert flattened(cases_of(release)[case]()) == pytest.approx(expected, abs=2e-5)
