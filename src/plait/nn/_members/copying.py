@@ -10,7 +10,9 @@ from plait.nn._members.walk import walk
 
 _Model = TypeVar("_Model")
 _ROUTINES = (types.FunctionType, types.MethodType, types.BuiltinFunctionType)
-_CONTAINERS = {kind: getattr(copy, f"_deepcopy_{kind.__name__}") for kind in (list, tuple, dict)}
+_CONTAINERS: dict[type, Any] = {
+    kind: getattr(copy, f"_deepcopy_{kind.__name__}") for kind in (list, tuple, dict)
+}
 
 
 def deep_copy(model: _Model, memo: dict[int, Any]) -> _Model:
