@@ -136,7 +136,7 @@ def run_suites(copies, *options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--short", action="store_true", help="a tenth as much, roughly")
+    parser.add_argument("--short", action="store_true", help="a tenth as much, and no suites")
     parser.add_argument("--only", choices=["operations", "kills", "replicas", "suites"])
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--trainer", nargs=4, help=argparse.SUPPRESS)
@@ -160,9 +160,9 @@ def main():
             failures, chance = 3 if options.short else 30, random.Random(options.seed)
             random_operations.run(job, transport, 100 if options.short else 1000, options.seed)
             failovers.run(mode, len(shards), transport, failures, chance)
-    if options.only in (None, "suites"):
-        for copies in [2] if options.short else [4] * 5:
-            print(f"{copies} copies of the suite at once: {run_suites(copies):.0f} s", flush=True)
+    if options.only == "suites" or not (options.only or options.short):
+        for _ in range(1 if options.short else 5):
+            print(f"Four copies of the suite at once: {run_suites(4):.0f} s", flush=True)
         if not options.short:
             print(f"One copy in series: {run_suites(1):.0f} s")
             print(f"One copy in parallel: {run_suites(1, '-n', 'auto'):.0f} s")
