@@ -26,23 +26,24 @@ struct RuleSettings {
   Average first, second;
 };
 
-// Changes the state `s`, and gives the new weight. `Math` has the back end's `square_root` and
-// `larger`, and its `Number`, which is a float or a vector of them.
+// Changes the state `s`, and gives the new weight. `Math` has the back end's functions, and its
+// `Number`, which is a float or a vector of them. Each `multiply_add` is spelt out, since a
+// compiler would fuse different ones in different callers, which must give the same bits.
 template <class Math, class Number = typename Math::Number>
 Number updated_weight(Rule rule, const RuleSettings& c, Number weight, Number gradient, Number* s) {
   const auto root = [&](Number x) { return Math::square_root(x + c.eps_inside) + c.eps_outside; };
   const auto average = [](RuleSettings::Average shares, Number& mean, Number x) {
-    return mean = shares.old_share * mean + shares.new_share * x;
+    return mean = Math::multiply_add(shares.old_share, mean, shares.new_share * x);
   };
-  const Number g = gradient * c.scale + c.l2 * weight;
-  const auto less = [&](Number step) { return c.keep * weight - step; };
+  const Number g = Math::multiply_add(c.l2, weight, gradient * c.scale);
+  const auto less = [&](Number step) { return Math::multiply_add(c.keep, weight, -step); };
   switch (rule) {
     case Rule::sgd:
       break;
     case Rule::momentum:
       return less(c.rate * average({c.first.old_share, c.gain}, s[0], g));
     case Rule::adagrad:
-      return less(c.rate * g / root(s[0] += g * g));
+      return less(c.rate * g / root(s[0] = Math::multiply_add(g, g, s[0])));
     case Rule::rmsprop:
       return less(c.rate * g / root(average(c.second, s[0], g * g)));
     case Rule::adam:

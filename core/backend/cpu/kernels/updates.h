@@ -10,6 +10,18 @@ struct VectorMath {
   using Number = Vec;
   static Vec square_root(Vec x) { return plait::square_root(x); }
   static Vec larger(Vec a, Vec b) { return plait::larger(a, b); }
+  static Vec multiply_add(float a, Vec b, Vec c) { return multiply_add(splat(a), b, c); }
+  static Vec multiply_add(Vec a, Vec b, Vec c) {
+#if defined(__AVX512F__)
+    return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__) && PLAIT_LANES == 8
+    return _mm256_fmadd_ps(a, b, c);
+#elif defined(__aarch64__) && PLAIT_LANES == 4
+    return vfmaq_f32(c, a, b);
+#else
+    return a * b + c;
+#endif
+  }
 };
 
 // Changes one vector of the state, and gives the new weights.

@@ -35,6 +35,7 @@ struct FloatMath {
   using Number = float;
   static float square_root(float x) { return sqrtf(x); }
   static float larger(float a, float b) { return fmaxf(a, b); }
+  static float multiply_add(float a, float b, float c) { return a * b + c; }
 };
 
 PLAIT_KERNEL(update, Updates) {
