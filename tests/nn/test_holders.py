@@ -223,3 +223,18 @@ def test_a_class_may_list_its_instances():
 
     first, _ = Net(), Net()
     assert list(first.state_dict()) == ["layer.weight", "layer.bias"]
+
+
+def test_a_wrapped_model_that_a_module_holds_is_saved(tmp_path):
+    torch = pytest.importorskip("torch")
+
+    class Net(nn.Module):
+        def __init__(self):
+            self.head = nn.Linear(2, 2)
+            self.wrapped = plait.torch.wrap(nn.Linear(2, 3))
+
+    saved, loaded, x = Net(), Net(), torch.ones(2)
+    assert not torch.equal(loaded.wrapped(x), saved.wrapped(x))
+    plait.save(saved, tmp_path / "net.safetensors")
+    plait.load(loaded, tmp_path / "net.safetensors")
+    assert torch.equal(loaded.wrapped(x), saved.wrapped(x))

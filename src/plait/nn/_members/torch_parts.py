@@ -16,6 +16,12 @@ def torch_classes() -> tuple[type, ...]:
     return (layers.Module, layers.Parameter) if layers else ()
 
 
+def is_wrapper(value: object) -> bool:
+    """Whether `plait.torch.wrap` made it."""
+    is_ours = f"{type(value).__module__}.".startswith("plait.torch.")
+    return is_ours and isinstance(value, torch_classes()) and "_model" in vars(value)
+
+
 def torch_parts(held: Mapping[str, Any]) -> dict[str, KeptElsewhere]:
     """Of all that a module holds, by path, the outermost of those that are PyTorch's."""
     kinds, ours = torch_classes(), set(map(id, held.values()))
@@ -30,8 +36,7 @@ def torch_parts(held: Mapping[str, Any]) -> dict[str, KeptElsewhere]:
 
 def _wrapped_by(module: Any) -> set[int]:
     """The ids of the models that `plait.torch.wrap` has put into it."""
-    wrappers = [one for one in module.modules() if type(one).__module__.startswith("plait.torch")]
-    return {id(one._model) for one in wrappers if "_model" in vars(one)}
+    return {id(one._model) for one in module.modules() if is_wrapper(one)}
 
 
 class _TorchPart(KeptElsewhere):

@@ -10,7 +10,7 @@ from plait import _core
 from plait.engine import Parameter, Tensor
 from plait.engine.internal import Compiled
 from plait.nn._members import holders
-from plait.nn._members.torch_parts import torch_classes
+from plait.nn._members.torch_parts import is_wrapper, torch_classes
 from plait.saving.internal import KeptElsewhere
 
 
@@ -95,7 +95,7 @@ class _Search:
 
     def _is_searched(self, value: Any) -> bool:
         kind = type(value)
-        if issubclass(kind, _ALWAYS_SEARCHED):
+        if issubclass(kind, _ALWAYS_SEARCHED) or is_wrapper(value):
             return True
         if issubclass(kind, _CONTAINERS):
             return len(value) < _MANY or not self._sieve.clears(value)
@@ -180,7 +180,7 @@ def _plain_contents(value: object) -> Iterable[tuple[object, object]]:
 
 
 def _other_contents(value: object) -> Iterable[tuple[object, object]]:
-    if type(value) in (list, tuple, dict):
+    if type(value) in (list, tuple, dict) or is_wrapper(value):
         return ()
     if not isinstance(value, Walked):
         return holders.named_contents(value)
@@ -188,6 +188,6 @@ def _other_contents(value: object) -> Iterable[tuple[object, object]]:
 
 
 def _all_contents(value: object) -> Iterable[object]:
-    if isinstance(value, _LEAVES):
+    if isinstance(value, _LEAVES) or is_wrapper(value):
         return ()
     return [*holders.all_contents(value), *(one for _, one in _other_contents(value))]
