@@ -23,6 +23,7 @@ NB_MODULE(_core, module) {
   bind_random(module);
   bind_memory(module);
   bind_handle(module);
+  bind_containers(module);
   bind_devices(module);
   bind_graph(module);
   bind_operations(module);

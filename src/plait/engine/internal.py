@@ -15,7 +15,7 @@ from plait.engine._graph import (
     graph_for,
 )
 from plait.engine._indexing import positions
-from plait.engine._isolation import Isolation, current_example
+from plait.engine._isolation import Changes, Company, Isolation, current_example
 from plait.engine._layout import as_shape, strides_of
 from plait.engine._native import shortcut
 from plait.engine._numpy_calls import equivalents as numpy_equivalents
@@ -35,6 +35,8 @@ from plait.engine._tensor import TensorLike, as_indices, as_tensor, frontend, op
 
 __all__ = [
     "Axes",
+    "Changes",
+    "Company",
     "Compiled",
     "CompiledCell",
     "Entry",
