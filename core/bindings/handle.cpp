@@ -222,6 +222,10 @@ void bind_handle(nb::module_& module) {
   module.def("constant", [](nb::handle type, nb::handle array) {
     return Handle::make(Handle::checked_class(type), from_numpy(array));
   });
+  module.def("cut_constant", [](nb::handle type, nb::handle array, std::string how) {
+    return Handle::make(Handle::checked_class(type),
+                        Handle::Constant(from_numpy(array), History::lost(std::move(how))));
+  });
   module.def("integers", [](nb::handle type, nb::handle sequence) -> nb::object {
     std::shared_ptr<Array> array = from_integers(sequence);
     return array ? Handle::make(Handle::checked_class(type), std::move(array)) : nb::none();

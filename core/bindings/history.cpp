@@ -30,6 +30,7 @@ std::shared_ptr<History> History::of(const std::shared_ptr<const Primitive>& pri
   made->is_view_ = primitive->name == "reshape" || primitive->name == "strided" ||
                    (primitive->name == "take" && attributes[0] == 0 && PyLong_Check(operands[1]));
   size_t bytes = sizeof(History) + operands.size() * sizeof(Input);
+  made->inputs_.reserve(operands.size());
   for (PyObject* operand : operands) {
     Input& input = made->inputs_.emplace_back(Input{nullptr, nb::borrow(operand)});
     const Handle* handle = Handle::or_null(operand);
@@ -44,6 +45,7 @@ std::shared_ptr<History> History::of(const std::shared_ptr<const Primitive>& pri
       made->is_view_ &= before->is_view_;
       made->is_of_parameters_alone_ &= before->is_of_parameters_alone_;
       made->depth_ = std::max(made->depth_, before->depth_ + 1);
+      if (before->how_lost_) made->how_lost_ = before->how_lost_;
     } else {
       made->is_view_ = made->is_of_parameters_alone_ = false;
       bytes += (*constant)->type.bytes();
@@ -56,6 +58,14 @@ std::shared_ptr<History> History::of(const std::shared_ptr<const Primitive>& pri
   made->part_ = part, made->steps_ = steps, made->number_ = ++histories_made;
   bytes_held += made->bytes_ = bytes;
   made->limit_size();
+  return made;
+}
+
+std::shared_ptr<History> History::lost(std::string how) {
+  std::shared_ptr<History> made(new History);
+  made->how_lost_ = std::make_shared<const std::string>(std::move(how));
+  made->trains_ = true;
+  made->is_view_ = made->is_of_parameters_alone_ = false;
   return made;
 }
 
@@ -114,8 +124,8 @@ Ref History::operand_in(Graph& graph, const std::shared_ptr<Array>& value) const
   if (holds) return with_value(graph, value);
   const size_t size_before = tape.size();
   const Ref leaf = tape.constant(value, true);
-  if (leaf.node >= size_before)
-    graph.note_lost_gradient(leaf.node, primitive_ ? changed : too_long);
+  const char* how = how_lost_ ? how_lost_->c_str() : primitive_ ? changed : too_long;
+  if (leaf.node >= size_before) graph.note_lost_gradient(leaf.node, how);
   return leaf;
 }
 

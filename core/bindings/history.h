@@ -16,6 +16,8 @@ class History {
                                      std::span<const int64_t> attributes,
                                      std::span<PyObject* const> operands, size_t part,
                                      uint64_t steps);
+  // For a constant whose gradient cannot go on to the parameters. `how` says what computed it.
+  static std::shared_ptr<History> lost(std::string how);
   ~History();
 
   // The constant, whose elements are `value`, as an operand on the graph's tape. It needs a Use.
@@ -50,7 +52,8 @@ class History {
   Ref with_value(Graph& graph, const std::shared_ptr<Array>& value) const;
   Ref replay(Graph& graph, bool follows) const;
 
-  std::shared_ptr<const Primitive> primitive_;  // Null if the history was too large to keep.
+  std::shared_ptr<const Primitive> primitive_;   // Null if the history is lost.
+  std::shared_ptr<const std::string> how_lost_;  // Null unless it is, and not for its size.
   std::vector<int64_t> attributes_;
   std::vector<Input> inputs_;
   size_t part_ = 0;

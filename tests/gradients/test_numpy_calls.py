@@ -1,5 +1,6 @@
 import copy
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -80,11 +81,23 @@ def test_any_other_read_makes_grad_raise_with_its_line(term, train):
         assert_close(plait.grad(before / 2)[w], START / 2)
 
 
+def test_storing_a_tensor_in_an_array_is_a_read_and_converting_it_is_not():
+    w, array = plait.Parameter(2.0), np.zeros(1)
+    with plait.Graph():
+        converted = np.float64(w * 1) + np.fromiter([w * 1], float)
+        assert plait.grad((w * converted).sum())[w].item() == 4
+        array[0] = w * 1
+        with pytest.raises(RuntimeError, match=r"array\[0\] = w"):
+            plait.grad((w * array).sum())
+
+
 def test_a_penalty_in_numpy_is_not_lost_after_map():
     w = plait.Parameter(START)
     losses = plait.map(lambda x: (w * x).sum(), [1.0, 2.0], grad=True)
-    with pytest.raises(RuntimeError, match="through NumPy"):
+    with pytest.raises(RuntimeError, match="by NumPy"):
         plait.grad(plait.add_n(losses) + np.square(w).sum())
+    with pytest.raises(RuntimeError, match="through NumPy"):
+        plait.grad(plait.add_n(losses) + np.asarray(w).sum())
 
 
 @pytest.mark.parametrize(
@@ -113,7 +126,9 @@ def test_numpy_gives_its_own_types_where_nothing_is_trained(function):
         expected = function(np.asarray(array))
         with plait.Graph(train=False):
             results = [function(plait.Parameter(array) * 1)]
-        for got in [*results, function(plait.tensor(array)), function(plait.Parameter(array))]:
+        frozen = plait.Parameter(array)
+        frozen.requires_grad = False
+        for got in [*results, function(plait.tensor(array)), function(frozen)]:
             assert type(got) is type(expected) and np.array_equal(got, expected)
 
 
@@ -131,3 +146,47 @@ def test_map_keeps_the_gradient_though_it_has_no_dropout():
     w = plait.Parameter([0.0])
     losses = plait.map(lambda x: np.exp(w * x).sum(), [1, 2], grad=True)
     assert plait.grad(plait.add_n(losses))[w].item() == 3
+
+
+@pytest.mark.parametrize(
+    "term",
+    [
+        lambda w: np.square(w).sum(),
+        lambda w: np.sqrt(2) * np.sqrt(sum(np.linalg.norm(x) ** 2 for x in [w, w])),
+        lambda w: np.add.reduce(w[0] * 2),
+        lambda w: np.concatenate([np.tanh(w), START]).T[0, 1],
+        lambda w: np.exp(w)[0].dot(START[0]),
+        lambda w: (plait.ones(2) @ np.linalg.inv(w)).sum() * 2,
+        lambda w: np.sum([plait.square(x).sum() for x in [w, w]]) / 2,
+        lambda w: np.mean([np.square(x).sum() for x in [w, w]]),
+    ],
+)
+def test_numpys_work_on_weights_before_a_graph_makes_grad_raise(term):
+    def check():
+        w = plait.Parameter(START)
+        penalty = term(w)
+        with plait.Graph():
+            line = rf"NumPy at .*test_numpy_calls.py:{term.__code__.co_firstlineno}\b"
+            with pytest.raises(RuntimeError, match=line):
+                plait.grad(w.sum() + penalty)
+            for constant in plait.tensor(penalty), plait.stop_gradient(penalty), float(penalty):
+                assert_close(plait.grad((w * START).sum() + constant)[w], START)
+
+    with ThreadPoolExecutor(1) as fresh:  # A thread remembers its latest list of tensors.
+        fresh.submit(check).result()
+
+
+def test_numpys_results_from_weights_serve_as_its_own_do():
+    w = plait.Parameter(START)
+    norm, plain = np.linalg.norm(w), np.linalg.norm(START)
+    shown = [(repr(x), f"{x} {x:.2f}", round(x, 1), hash(x), x > 1) for x in (norm, plain)]
+    assert shown[0] == shown[1] and repr(np.abs(w)) == repr(START)
+    assert type(pickle.loads(pickle.dumps(norm))) is np.float32
+    total = norm
+    total += 1
+    assert norm == plain and type(np.argsort(np.exp(w))) is np.ndarray
+    w.assign(np.clip(w, 0, 1))
+    old, zeros = np.copy(w), np.zeros_like(np.exp(w))
+    with plait.Graph():
+        gradients = plait.grad((w * old * np.float32(2) + zeros).sum())
+    assert_close(gradients.clip(norm * 100)[w], 2 * START.clip(0, 1))

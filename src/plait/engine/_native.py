@@ -7,6 +7,7 @@ import numpy as np
 
 from plait import _core
 from plait._base import as_array, describe
+from plait.engine._numpy_results import how_computed
 
 # A `Tensor`. That class is built on the files that use this, so they take it for a plain handle.
 T = TypeVar("T", bound=_core.Handle)
@@ -17,7 +18,7 @@ _LISTS = (list, tuple, range)
 def _coerce(operation: str, value: Any) -> object:
     if type(value) in (float, int, bool):
         return value
-    if isinstance(value, np.floating):
+    if isinstance(value, np.floating) and not how_computed(value):
         return np.float64(value)  # The core takes it as a float, and can tell that it is NumPy's.
     if isinstance(value, np.integer | np.bool_):
         return value.item()
@@ -42,6 +43,8 @@ def as_tensor(owner: str, value: Any) -> Any:
     if isinstance(value, list | tuple) and any(isinstance(v, _core.Handle) for v in value):
         # Reading them into a constant would silently cut their gradients off.
         raise TypeError(f"[{owner}] expected a tensor, got a list of them; join them with stack")
+    if how := how_computed(value):
+        return _core.cut_constant(frontend.tensor_class, as_array(owner, value), how)
     return _core.constant(frontend.tensor_class, as_array(owner, value))
 
 

@@ -2,11 +2,14 @@
 
 Where plait has the same function, it runs that, and the gradient flows. Otherwise NumPy reads the
 tensor, and the graph notes it: a float that enters the graph later may have come from that read, so
-a loss that depends on one has no gradient that can be trusted.
+a loss that depends on one has no gradient that can be trusted. With no graph open, the result is
+marked instead.
 """
 
+import dis
 import inspect
 import itertools
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -18,13 +21,14 @@ from plait import _core
 from plait._base import FLOAT32, Array, calling_frames, describe_line
 from plait.engine._graph import Graph, graph_for
 from plait.engine._isolation import current_example
+from plait.engine._numpy_results import KEEP_NO_MARK, USE_ONLY_THE_SHAPE, marked, note_if_listed
 
 # By NumPy's function: one with its signature, written in plait's operations. `plait.ops` fills it.
 equivalents: dict[Callable[..., Any], Callable[..., Any]] = {}
 
 # NumPy would call the tensor's method of the same name, and so return a tensor.
 _READ_FIRST = {np.all, np.any, np.cumsum, np.squeeze, np.std, np.var}
-_USE_ONLY_THE_SHAPE = {np.empty_like, np.full_like, np.ones_like, np.zeros_like}
+_STORE_ITEM = dis.opmap["STORE_SUBSCR"]
 _clock = itertools.count()
 
 
@@ -56,6 +60,15 @@ def note_read(tensor: _core.Handle) -> None:
         vars(graph).setdefault("_numpy_reads", []).append(read)
 
 
+def note_float(tensor: _core.Handle) -> None:
+    """`float(x)` asks for the value alone. `array[i] = x` and `np.mean([x, y])` call it unasked."""
+    caller = sys._getframe(2)
+    if caller.f_code.co_code[caller.f_lasti] == _STORE_ITEM:
+        note_read(tensor)
+    elif tensor._graph is None and _trains_outside_graphs(tensor):
+        note_if_listed(calling_frames()[1:])
+
+
 def refuse_if_cut(
     owner: str, graph: Graph, outputs: Sequence[_core.Handle], targets: Sequence[_core.Handle]
 ) -> None:
@@ -80,14 +93,17 @@ def call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, 
     if function in _READ_FIRST:
         args, kwargs = tuple(map(_read, args)), {key: _read(x) for key, x in kwargs.items()}
     result = np.empty(0).__array_function__(function, (np.ndarray,), args, kwargs)
-    if function in _USE_ONLY_THE_SHAPE or not _may_hold_floats(result):
-        for tensor in _tensors_in(args[:1]) if function in _USE_ONLY_THE_SHAPE else tensors:
+    if function in USE_ONLY_THE_SHAPE or not _may_hold_floats(result):
+        for tensor in _tensors_in(args[:1]) if function in USE_ONLY_THE_SHAPE else tensors:
             _forget_reads(tensor, since=start)
-    return result
+    return result if function in KEEP_NO_MARK else _mark_if_needed(result, tensors)
 
 
-def finish_ufunc(ufunc: np.ufunc, operands: tuple[Any, ...], result: Array) -> Any:
+def finish_ufunc(tensor: _core.Handle, context: Any, result: Array) -> Any:
     """NumPy has read the operands and computed `result`. Gives what the caller is to get."""
+    if context is None:
+        return _mark_if_needed(result[()] if result.ndim == 0 else result, [tensor])
+    ufunc, operands = context[:2]
     tensors = [x for x in operands if isinstance(x, _core.Handle)]
     try:
         replacement = _in_plait(ufunc, tensors, operands, {})
@@ -96,11 +112,19 @@ def finish_ufunc(ufunc: np.ufunc, operands: tuple[Any, ...], result: Array) -> A
     if replacement is not None and replacement._shape != result.shape:
         replacement = None  # As with that error, the call was one such as `np.add.outer`.
     if replacement is not None or not _may_hold_floats(result):
-        for tensor in tensors:
-            _forget_reads(tensor)
+        for each in tensors:
+            _forget_reads(each)
     if replacement is not None:
         return replacement
-    return result[()] if result.ndim == 0 else result
+    return _mark_if_needed(result[()] if result.ndim == 0 else result, tensors)
+
+
+def _mark_if_needed(result: Any, tensors: list[_core.Handle]) -> Any:
+    return marked(result) if any(map(_trains_outside_graphs, tensors)) else result
+
+
+def _trains_outside_graphs(tensor: _core.Handle) -> bool:
+    return graph_for(tensor) is None and tensor._needs_gradient
 
 
 def _in_plait(

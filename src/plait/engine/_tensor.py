@@ -240,9 +240,7 @@ class Tensor(_core.Handle):
 
     def __array_wrap__(self, array: Array, context: Any = None, return_scalar: bool = False) -> Any:
         """NumPy hands a ufunc's result to this method, with the ufunc and its arguments."""
-        if context is not None:
-            return _numpy_calls.finish_ufunc(context[0], context[1], array)
-        return array[()] if array.ndim == 0 else array
+        return _numpy_calls.finish_ufunc(self, context, array)
 
     def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
         # PyTorch ignores DLPack's read-only flag. A write through a shared buffer would change
@@ -266,6 +264,7 @@ class Tensor(_core.Handle):
         )
 
     def __float__(self) -> float:
+        _numpy_calls.note_float(self)
         return float(self._item())
 
     def __int__(self) -> int:
