@@ -1,7 +1,9 @@
 """One example cannot change another's result, or keep its memory."""
 
 import threading
+import types
 import warnings
+from collections import deque
 
 import numpy as np
 import pytest
@@ -64,7 +66,7 @@ def test_an_update_that_would_be_lost_raises():
         model.total = model.total + (plait.tensor(x) * 1).item()
 
     model.total = 0
-    with pytest.raises(RuntimeError, match=r"two that set Module\.total.*local variable"):
+    with pytest.raises(RuntimeError, match=r"changes Module\.total.*local variable"):
         plait.map(add, [1.0, 2.0])
     model.total = 0
     plait.map(add, [1.0, 2.0], batch=1)
@@ -206,3 +208,101 @@ def test_a_kept_error_leaves_the_inputs_generator_running():
         return record
 
     assert list(plait.imap(check, records(), batch=1, return_exceptions=True))[::2] == [1, 3]
+
+
+def read(x):
+    return (plait.tensor(x) * 1).item()
+
+
+class Halver(nn.Module):
+    """It keeps its state in some container, which `put` and `get` change and read."""
+
+    def __init__(self, memory, put, get):
+        self.memory, self.put, self.get = memory, put, get
+
+    def __call__(self, start):
+        self.put(self.memory, start)
+        steps = 0
+        while read(self.get(self.memory)) > 1:
+            self.put(self.memory, self.get(self.memory) / 2)
+            steps += 1
+        return steps
+
+
+@pytest.mark.filterwarnings("ignore:.*not batched")
+@pytest.mark.parametrize(
+    "memory, put, get",
+    [
+        ([], list.append, lambda stack: stack[-1]),
+        ([0.0] * 1000, list.append, lambda stack: stack[-1]),
+        (deque(maxlen=1), deque.append, lambda stack: stack[-1]),
+        ({}, lambda table, x: table.update(x=x), lambda table: table["x"]),
+        (set(), lambda one, x: one.clear() or one.add(x), max),
+        (np.zeros(1), np.ndarray.fill, max),
+        (({"a": []},), lambda deep, x: deep[0]["a"].append(x), lambda deep: deep[0]["a"][-1]),
+        (types.SimpleNamespace(), lambda one, x: setattr(one, "x", x), lambda one: one.x),
+    ],
+)
+def test_an_example_that_changes_a_container_runs_as_in_a_loop(memory, put, get):
+    model = Halver(memory, put, get)
+    assert plait.map(model, STARTS) == STEPS
+    assert plait.map(lambda x: plait.map(model, [x, x])[1], STARTS) == STEPS
+    with plait.Batcher(model) as batcher:
+        assert plait.map(batcher, STARTS, batch=1, threads=3) == STEPS
+
+
+@pytest.mark.filterwarnings("ignore:.*not batched")
+def test_a_change_to_a_container_is_hidden_from_earlier_examples():
+    model = nn.Module()
+    model.seen = {}
+
+    def count(word):
+        if word:
+            model.seen[word] = True
+        read(1.0)
+        return len(model.seen)
+
+    assert plait.map(count, ["", "", "a", "", "b", "a"]) == [0, 0, 1, 1, 2, 2]
+
+
+@pytest.mark.filterwarnings("ignore:.*not batched")
+def test_changes_that_cannot_be_put_in_order_raise():
+    model = nn.Module()
+    model.log, model.scale = [], 1.0
+
+    def late(reads):
+        model.log.append([read(1.0) for _ in range(reads)])
+
+    def stale(scale):
+        before = model.scale
+        read(1.0)
+        if scale:
+            model.scale = scale
+        return before
+
+    for function, examples in (late, [2, 1]), (stale, [2.0, None]):
+        with pytest.raises(RuntimeError, match=r"changes Module\.(log|scale).*local variable"):
+            plait.map(function, examples)
+
+
+def test_another_threads_change_is_not_taken_for_an_examples():
+    model, unrelated = nn.Module(), Halver([], list.append, lambda stack: stack[-1])
+    model.words, model.losses = {"a": 1.0}, []
+    asked, done = threading.Semaphore(0), threading.Semaphore(0)
+
+    def train():
+        for step in range(4):
+            asked.acquire(timeout=60)
+            model.words[step], _, _ = step, model.losses.append(step), unrelated(2.0)
+            done.release()
+
+    def predict(word):
+        asked.release(), done.acquire(timeout=60)
+        return read(model.words[word])
+
+    trainer = threading.Thread(target=train)
+    trainer.start()
+    with warnings.catch_warnings(action="error"):
+        assert plait.map(predict, "aaaa") == [1] * 4
+    trainer.join()
+    assert model.losses == [0, 1, 2, 3]

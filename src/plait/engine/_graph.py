@@ -105,7 +105,7 @@ class Graph(_core.Graph):
         if not self._is_trace and (example := current_example()):
             if followed := example.graph_to_follow():
                 self._share_weights_of(followed)
-            if example.is_batched:
+            if example.company.is_batched:
                 _warn_of_own_graph()
 
     @property

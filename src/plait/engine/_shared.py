@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from plait import _core
-from plait.engine._isolation import current_example
+from plait.engine._isolation import current_example, is_holder, note_containers
 from plait.engine._parameter import Parameter
 
 _MOST_ITEMS = 256  # A longer list holds data, and is looked at only when the weights are listed.
@@ -17,7 +17,9 @@ class Shared:
                 raise TypeError(f"{cls.__name__}() takes no arguments")
             module = super().__new__(cls)
             if example := current_example():
-                example._made.add(id(module))
+                example.note_made(module)
+            else:
+                note_containers(module)
             return module
 
         def __setattr__(self, name, value):
@@ -25,6 +27,8 @@ class Shared:
                 example.before_setting(self, name, value)
             _adopt(value)
             super().__setattr__(name, value)
+            if is_holder(value) and not (example and example.has_made(self)):
+                note_containers(self)
 
         def __delattr__(self, name):
             if example := current_example():

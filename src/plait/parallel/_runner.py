@@ -21,6 +21,8 @@ from plait import _core, memory
 from plait._base import calling_frames, describe, device_name, device_number, whole_number
 from plait.engine import Graph
 from plait.engine.internal import (
+    Changes,
+    Company,
     Isolation,
     KeyStream,
     Precision,
@@ -59,7 +61,7 @@ class Work(NamedTuple):
 class Example(Isolation):
     """One call of the function, from its argument to its result or its error."""
 
-    __slots__ = ("argument", "cancelled", "context", "done", "error", "number", "result")
+    __slots__ = ("cancelled", "context", "done", "error", "number", "result")
 
     def __init__(self, number: int, argument: Any, context: Context) -> None:
         self.number, self.argument, self.context = number, argument, context
@@ -68,10 +70,14 @@ class Example(Isolation):
         self.done = False
         self.cancelled = False  # Any thread may set it. The example then stops at its next read.
 
-    def _pause(self, until_first: bool) -> None:
+    def _let_earlier_ones_end(self) -> None:
         fiber = greenlet.getcurrent()
-        if _may_pause(fiber):
-            fiber.parent.switch(until_first)
+        if type(fiber) is _Fiber and fiber.may_wait and current_modes() == fiber.torch_modes:
+            fiber.parent.switch(True)
+
+    def _is_first(self) -> bool:
+        fiber = greenlet.getcurrent()
+        return type(fiber) is not _Fiber or not fiber.runner.has_paused_before(self.number)
 
     def _keep_weights(self) -> Graph:
         keeper = Context().run(Graph, grad=False, seed=0)
@@ -99,7 +105,7 @@ class _Cohort:
 class _Fiber(greenlet.greenlet):  # type: ignore[misc]
     """Runs one example after another, since a new greenlet costs more than a small example."""
 
-    __slots__ = ("cohort", "example", "may_wait", "torch_modes")
+    __slots__ = ("cohort", "example", "may_wait", "runner", "torch_modes")
 
 
 def _run_calls() -> None:
@@ -107,17 +113,21 @@ def _run_calls() -> None:
         greenlet.getcurrent().parent.switch()()
 
 
-def _may_pause(fiber: Any) -> bool:
-    return type(fiber) is _Fiber and fiber.may_wait and current_modes() == fiber.torch_modes
-
-
 def _wait_for_the_round() -> None:
     """Pause, unless the other examples would see something that this one has changed."""
-    if (example := getattr(greenlet.getcurrent(), "example", None)) is None:
+    # This runs at every read, so it calls as little as it can.
+    if type(fiber := greenlet.getcurrent()) is not _Fiber or not fiber.may_wait:
         return
+    example = fiber.example
+    if example.company.watch.pairs:
+        example.end_turn()
     if example.changed is None:
-        example.pause()
-    elif example.is_batched:
+        if current_modes() == fiber.torch_modes:
+            own_step, latest = _core.last_own_step(), Changes.latest
+            fiber.parent.switch(False)
+            if own_step != _core.last_own_step() or latest != Changes.latest:
+                example.resumed(own_step, latest)
+    elif example.company.is_batched:
         warnings.warn(
             f"[map] an example that has changed {example.changed} is not batched with the others, "
             "which would see it; keep state in local variables, or ask for a batch of 1",
@@ -139,6 +149,7 @@ class Runner(Generic[_Example]):
         self._work, self._size, self._options = work, work.size, work.options
         self._finished, self._stop = finished, stop
         self._thread = _core.thread_number()
+        self._company = Company(work.function, work.size, work.threads, work.outer)
         self._cohorts: list[_Cohort] = []
         self._open: _Cohort | None = None  # The one that new examples join.
         self._outer_graph: Graph | None = None
@@ -166,6 +177,8 @@ class Runner(Generic[_Example]):
     def resume(self, before: float = math.inf) -> None:
         """Run each suspended example with a lower number up to its next read, or to its end."""
         here, stopped = greenlet.getcurrent(), self._stop.is_set
+        if self.running:
+            self._company.watch.refresh()
         if self._fibers and self._fibers[0].parent is not here:
             for fiber in self._fibers:
                 fiber.parent = here
@@ -179,8 +192,10 @@ class Runner(Generic[_Example]):
                 elif fiber.example.cancelled:
                     self._interrupt(fiber)
                     self._settle(fiber, False)
+                elif (must_be_first := fiber.switch()) is False:  # The usual pause, at a read.
+                    cohort.fibers.append(fiber)
                 else:
-                    self._settle(fiber, fiber.switch())
+                    self._settle(fiber, must_be_first)
 
     def start(self, examples: Iterable[_Example]) -> None:
         """Run each up to its first read, or to its end. There must be room for them."""
@@ -188,7 +203,9 @@ class Runner(Generic[_Example]):
         for example in examples:
             if self._stop.is_set():
                 raise Stopped
-            cohort = cohort or self._cohort_to_join()
+            if cohort is None:
+                cohort = self._cohort_to_join()
+                self._company.watch.refresh()
             cohort.admitted += 1
             fiber = self._free_fibers.pop() if self._free_fibers else self._new_fiber()
             fiber.example, fiber.cohort, fiber.may_wait = example, cohort, True
@@ -198,11 +215,14 @@ class Runner(Generic[_Example]):
             if example.changed and _core.steps_taken() != cohort.steps:
                 cohort = None  # As in a loop, the next example sees this one's step.
 
+    def has_paused_before(self, number: int) -> bool:
+        """Whether an example with a lower number is suspended."""
+        return any(one.example.number < number for each in self._cohorts for one in each.fibers)
+
     def _settle(self, fiber: _Fiber, must_be_first: object) -> None:
         """After an example has paused or ended."""
-        number = fiber.example.number
         while must_be_first is True:
-            while any(one.example.number < number for each in self._cohorts for one in each.fibers):
+            while self.has_paused_before(number := fiber.example.number):
                 self.resume(before=number)
             must_be_first = fiber.switch()
         if fiber.example.done:
@@ -221,6 +241,7 @@ class Runner(Generic[_Example]):
     def retire_graph(self) -> None:
         """Give later examples a new graph. This one lets go of its weights once it is unused."""
         self._open = None
+        self._company.watch.forget()
         self._cohorts = [cohort for cohort in self._cohorts if cohort.fibers]
 
     def close(self) -> None:
@@ -232,18 +253,23 @@ class Runner(Generic[_Example]):
                 if fiber.example is not None and not fiber.example.done:
                     self._interrupt(fiber)
                     fiber.example.take_error()
-                fiber.example = fiber.cohort = None
+                fiber.example = fiber.cohort = fiber.runner = None
                 fiber.throw()
         self._fibers, self._free_fibers, self._cohorts, self._open = [], [], [], None
+        self._company.watch.forget()
 
     def _run_example(self) -> None:
         fiber = greenlet.getcurrent()
         example, work = fiber.example, self._work
-        example.begin(fiber.cohort.graph, work.size > 1, work.threads, work.outer)
+        example.begin(fiber.cohort.graph, self._company)
         try:
             example_stream.set((work.stream.child(example.number), self._thread, example))
             with fiber.cohort.graph:
-                example.result = work.function(example.argument)
+                try:
+                    example.result = work.function(example.argument)
+                finally:
+                    if self._company.watch.pairs and fiber.may_wait:
+                        example.end_turn()
         except greenlet.GreenletExit:
             if fiber.may_wait:
                 example.error = RuntimeError(f"example {example.number} raised GreenletExit")
@@ -254,7 +280,7 @@ class Runner(Generic[_Example]):
 
     def _new_fiber(self) -> _Fiber:
         fiber = _Fiber(_run_calls)
-        fiber.example, fiber.may_wait = None, False
+        fiber.example, fiber.may_wait, fiber.runner = None, False, self
         self._fibers.append(fiber)
         fiber.switch()
         return fiber

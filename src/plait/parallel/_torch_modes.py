@@ -21,7 +21,9 @@ _DEFAULT = Modes()
 def current_modes() -> tuple[Any, ...]:
     """The fields of `Modes`. This runs at every read, so it spares itself the class."""
     torch: Any = sys.modules.get("torch")
-    if not hasattr(torch, "autocast"):  # It has not been imported, or not yet in full.
+    if torch is None or not hasattr(
+        torch, "autocast"
+    ):  # It has not been imported, or not yet in full.
         return _DEFAULT
     autocast: tuple[tuple[str, Any], ...] = ()
     if torch._C._is_any_autocast_enabled():
