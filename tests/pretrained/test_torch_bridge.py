@@ -279,9 +279,36 @@ def test_a_square_weight_straight_from_pytorch_is_refused(tmp_path):
     layer, state = nn.Linear(3, 3), torch.nn.Linear(3, 3).state_dict()
     with pytest.raises(ValueError, match=r"plait\.torch\.load_state"):
         layer.load_state_dict(state)
-    pytest.importorskip("safetensors.torch").save_file(state, tmp_path / "file", {"format": "pt"})
+    for metadata in {"format": "pt"}, None:
+        pytest.importorskip("safetensors.torch").save_file(state, tmp_path / "file", metadata)
+        for target in layer, plait.torch.wrap(layer):
+            with pytest.raises(ValueError, match=r"plait\.torch\.load_state"):
+                plait.load(target, tmp_path / "file")
     with pytest.raises(ValueError, match=r"plait\.torch\.load_state"):
-        plait.load(layer, tmp_path / "file")
+        plait.torch.wrap(layer).load_state_dict(state)
+
+
+def test_a_square_weight_loads_where_its_layout_is_known(tmp_path):
+    def made(*outputs):
+        model = nn.Module()
+        model.layers = [nn.Linear(3, count) for count in outputs]
+        return model, plait.torch.wrap(model, lambda model: None)
+
+    (saved, wrapper), (loaded, target) = made(3), made(3)
+    holder, other_holder = nn.Module(), nn.Module()
+    holder.part, other_holder.part = torch.nn.Sequential(wrapper), torch.nn.Sequential(target)
+    for source, into in (wrapper, target), (holder, other_holder):
+        saved.layers[0].weight.assign(saved.layers[0].weight.numpy() + 1)
+        plait.save(source, tmp_path / "ours")
+        plait.load(into, tmp_path / "ours")
+        assert_close(loaded.layers[0].weight, saved.layers[0].weight)
+    # The shape of an oblong matrix shows the layout of the square ones beside it.
+    (saved, wrapper), (first, _), (second, target) = made(3, 2), made(3, 2), made(3, 2)
+    pytest.importorskip("safetensors.numpy").save_file(saved.state_dict(), tmp_path / "theirs")
+    plait.load(first, tmp_path / "theirs")
+    target.load_state_dict(dict(wrapper.state_dict()))
+    for model in first, second:
+        assert_close(model.layers[0].weight, saved.layers[0].weight)
 
 
 @pytest.mark.parametrize("load", [nn.Module.load_state_dict, plait.torch.load_state])

@@ -82,6 +82,7 @@ class ArrayFile:
 
     Attributes:
         arrays: The shape and dtype of each array, by name.
+        is_plaits: Whether plait wrote it.
     """
 
     def __init__(self, file: BinaryIO) -> None:
@@ -90,6 +91,7 @@ class ArrayFile:
             self.arrays, self.metadata = read_header(file)
         except ValueError as error:
             raise self._not_whole(str(error)) from None
+        self.is_plaits = _VERSION_KEY in self.metadata
         self._checksums: dict[str, str] = {}
         version, checksums = self.metadata.get(_VERSION_KEY, "1"), self.metadata.get(_CHECKSUMS_KEY)
         if version == FORMAT_VERSION:

@@ -19,13 +19,14 @@ from plait.saving._parts import (
 )
 from plait.saving._plain_values import decode_value
 from plait.saving._plan import LoadPlan
-from plait.saving._sources import Source
+from plait.saving._sources import Source, with_layout_of
 
 # The attribute that marks a parameter which an optimizer's stored state may leave out.
 MAY_BE_UNLISTED = "_may_be_unlisted"
 # An optimizer's state has had entries with this prefix since format 2.
 OPTIONAL_PREFIX = "plait."
 _COMPARED_AT_ONCE = 1 << 20
+_Shape = tuple[int, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,6 +75,7 @@ def load_parts(
         asked.check(shapes, advice="; strict=False loads only what fits")
     report.unused.extend(unused)
     report.missing.extend(name for name in shapes if name not in source.arrays)
+    _check_layout(inventory, stored_as, source)
     for name, stored in stored_as.items():
         needed = [part for one in stored for part in [one, *scale_shapes(source, one)]]
         if not all(one in source.arrays and source.fits(one, shapes[one]) for one in needed):
@@ -165,8 +167,6 @@ def _plan_weights(
     plan: LoadPlan, inventory: Inventory, name: str, stored: list[str], source: Source
 ) -> None:
     weights = inventory.parameters[name]
-    if not inventory.transposed.isdisjoint([name, *stored]):
-        _check_layout(weights, source, stored[0])
     value = read_for(weights, source, stored[0])
     for other in stored[1:]:
         if not _same_bits(value._read(), read_for(weights, source, other)._read()):
@@ -178,15 +178,38 @@ def _plan_weights(
     plan.parameters |= dict.fromkeys(stored, weights)
 
 
-def _check_layout(weights: Parameter, source: Source, name: str) -> None:
-    """A square matrix fits either way round. PyTorch's tensors may hold either layout."""
-    if name in source.from_pytorch and weights.shape == weights.shape[::-1] and weights.size > 1:
+def _check_layout(inventory: Inventory, stored_as: Mapping[str, list[str]], source: Source) -> None:
+    shapes = {
+        stored[0]: (inventory.parameters[name].shape, source.arrays[stored[0]].shape)
+        for name, stored in stored_as.items()
+        if stored and not inventory.transposed.isdisjoint([name, *stored])
+    }
+    of_pytorch = {name: pair for name, pair in shapes.items() if name in source.from_pytorch}
+    doubtful = [name for name, (own, given) in of_pytorch.items() if _fits_both_ways(own, given)]
+    if doubtful or (source.is_foreign and (doubtful := doubtful_matrices(shapes))):
         raise ValueError(
-            f"[load] expected {name} as (inputs, outputs), got a square matrix from PyTorch, whose "
-            f"Linear has the transpose, in {source.origin}; use plait.torch.load_state(model, "
-            "state), where a file's state is plait.io.read_arrays(path)[0]. If the layout is "
-            "plait's already, give load_state_dict NumPy's arrays"
+            f"[load] expected {doubtful[0]} as (inputs, outputs), got a square matrix that may be "
+            f"from PyTorch, whose Linear has the transpose, in {source.origin}; use "
+            "plait.torch.load_state(model, state), where a file's state is "
+            "plait.io.read_arrays(path)[0]. If the layout is plait's already, give "
+            "load_state_dict NumPy's arrays"
         )
+
+
+def doubtful_matrices(shapes: Mapping[str, tuple[_Shape, _Shape]]) -> list[str]:
+    """The square ones, unless the others show that the layout is plait's.
+
+    Args:
+        shapes: Of each matrix that PyTorch would transpose: the model's, and the one that is given.
+    """
+    oblong = [(own, given) for own, given in shapes.values() if own != own[::-1]]
+    if any(own == given for own, given in oblong) and all(a != b[::-1] for a, b in oblong):
+        return []
+    return [name for name, (own, given) in shapes.items() if _fits_both_ways(own, given)]
+
+
+def _fits_both_ways(own: _Shape, given: _Shape) -> bool:
+    return own == given == given[::-1] and max(own) > 1
 
 
 def _same_bits(first: Array, second: Array) -> bool:
@@ -215,7 +238,7 @@ def _read_other(
         if not fits:
             (report.mismatched if name in state.arrays else report.missing).append(prefix + name)
     report.unused.extend(prefix + name for name in state.arrays if name not in after)
-    return before, after
+    return before, after if state.is_foreign else with_layout_of(before, after)
 
 
 def _load_others(

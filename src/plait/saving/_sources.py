@@ -2,8 +2,9 @@
 
 import dataclasses
 import json
+from collections import OrderedDict
 from collections.abc import Callable, Container, Iterable, Mapping
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 
@@ -55,6 +56,7 @@ class Source:
         arrays: By name, something with the array's `shape` and `dtype`.
         key: The entry of a saved dict that these arrays belong to, or "".
         from_pytorch: The names of the arrays that PyTorch's layers may have laid out.
+        is_foreign: Whether they come from a file that plait did not write.
     """
 
     origin: str
@@ -63,11 +65,13 @@ class Source:
     notes: Notes = dataclasses.field(default_factory=Notes)
     key: str = ""
     from_pytorch: Container[str] = ()
+    is_foreign: bool = False
 
     @classmethod
     def of_file(cls, file: ArrayFile) -> Self:
         theirs = file.arrays if file.metadata.get("format") == "pt" else ()
-        return cls(file.path, file.arrays, file.read_into, Notes.of(file), from_pytorch=theirs)
+        notes, is_foreign = Notes.of(file), not file.is_plaits
+        return cls(file.path, file.arrays, file.read_into, notes, "", theirs, is_foreign)
 
     @classmethod
     def of_state(cls, state: object) -> Self:
@@ -95,7 +99,8 @@ class Source:
         def read_into(name: str, target: Array) -> None:
             self.read_into(f"{key}.{name}", target)
 
-        return Source(f"{key!r} in {self.origin}", arrays, read_into, self.notes, key)
+        origin = f"{key!r} in {self.origin}"
+        return Source(origin, arrays, read_into, self.notes, key, is_foreign=self.is_foreign)
 
     def read(self, name: str) -> Array:
         array = np.empty(self.arrays[name].shape, self.arrays[name].dtype)
@@ -131,6 +136,15 @@ class Source:
 
     def fits(self, name: str, shape: tuple[int, ...]) -> bool:
         return self.arrays[name].shape == shape and self.arrays[name].dtype.kind in "biuf"
+
+
+def with_layout_of(own: object, state: dict[str, Any]) -> dict[str, Any]:
+    """`state`, with the marks that PyTorch's state_dict `own` has on its wrapped modules."""
+    if not hasattr(own, "_metadata"):
+        return state
+    marked: Any = OrderedDict(state)
+    marked._metadata = own._metadata
+    return cast(dict[str, Any], marked)
 
 
 def prefixes_in_plait_layout(state: object) -> tuple[str, ...]:

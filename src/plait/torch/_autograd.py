@@ -11,7 +11,7 @@ import torch
 from plait import nn
 from plait._base import Array, describe
 from plait.engine import Graph, Parameter, Tensor, tensor, vjp
-from plait.saving.internal import PLAIT_LAYOUT
+from plait.saving.internal import PLAIT_LAYOUT, doubtful_matrices
 from plait.torch._sharing import Holder, _Link, borrowing, is_plain_memory, to_numpy
 
 
@@ -100,6 +100,8 @@ class Wrapped(Holder):
     ) -> None:
         self._reconnect()
         own, (missing, _, _) = self._model.state_dict(), faults
+        if PLAIT_LAYOUT not in notes:
+            self._check_layout(own, state, prefix)
         names = self._unlinked(own)
         missing += [prefix + name for name in names if prefix + name not in state]
         # PyTorch gives each module a dict of its own, and finds fault with what is left in it.
@@ -108,6 +110,18 @@ class Wrapped(Holder):
             self._model.load_state_dict(own | {name: to_numpy(one) for name, one in given.items()})
             self._reconnect()
         super()._load_from_state_dict(state, prefix, notes, strict, *faults)
+
+    def _check_layout(self, own: dict[str, Array], state: dict[str, Any], prefix: str) -> None:
+        names = [name for name in self._model._inventory().transposed if prefix + name in state]
+        shapes = {name: (own[name].shape, tuple(state[prefix + name].shape)) for name in names}
+        given = {name: state[prefix + name] for name in doubtful_matrices(shapes)}
+        if doubtful := [name for name, matrix in given.items() if not matrix.equal(matrix.T)]:
+            raise ValueError(
+                f"[load] expected {prefix}{min(doubtful)} as (inputs, outputs), got a square "
+                "matrix that may be from PyTorch's own Linear, which has the transpose; use "
+                "plait.torch.load_state(model, state) for that. If it is from a wrapper, keep the "
+                "dict that state_dict gave, or give the model's load_state_dict NumPy's arrays"
+            )
 
     def _unlinked(self, state: dict[str, Array]) -> dict[str, Array]:
         """The part of the model's state that PyTorch has no parameter for, such as int8 weights."""

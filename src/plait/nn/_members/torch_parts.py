@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from plait._base import Array
-from plait.saving.internal import KeptElsewhere
+from plait.saving.internal import KeptElsewhere, with_layout_of
 
 
 def torch_classes() -> tuple[type, ...]:
@@ -75,4 +75,4 @@ class _TorchPart(KeptElsewhere):
         state = {suffix[1:]: torch.from_numpy(np.array(array)) for suffix, array in arrays.items()}
         if "" in state:
             return lambda: tensors[""].copy_(state[""])
-        return lambda: self._part.load_state_dict(state)
+        return lambda: self._part.load_state_dict(with_layout_of(self._part.state_dict(), state))
