@@ -106,8 +106,7 @@ class Module(Walked, Checkpointed, Shared):
                 (Module.unfreeze if value else Module.freeze)(self)
             super().__setattr__(name, value)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return deep_copy(self, memo)
+    __deepcopy__ = deep_copy
 
     def __repr__(self) -> str:
         count = sum(parameter.size for _, parameter in self._named(walk(self)))
