@@ -41,7 +41,7 @@ from plait.dynet._expressions.expression import Expression
 from plait.dynet._expressions.graph import cg_version
 from plait.dynet._expressions.tensor import Tensor
 from plait.dynet._install import install
-from plait.dynet._install import is_launching as _is_launching
+from plait.dynet._install import is_imported_directly as _is_imported_directly
 from plait.dynet._model.collection import Model, ParameterCollection
 from plait.dynet._model.initializers import (
     ConstInitializer,
@@ -246,6 +246,7 @@ from plait.dynet._settings import (
     init,
     init_from_params,
 )
+from plait.dynet._settings import init_provisionally as _init_provisionally
 
 # The version of the API, as DyNet reports it.
 __version__ = "2.1"
@@ -466,5 +467,5 @@ __all__ = [
 _base.publish(globals())
 # DyNet's `import *` brings these modules too, and programs come to rely on that.
 __all__ += ["dynet_config", "np", "os", "pickle", "sys"]
-if not _is_launching():
-    init()
+if _is_imported_directly():
+    _init_provisionally()

@@ -2,6 +2,6 @@
 
 from plait.dynet._conversion import safetensors_to_text, text_to_safetensors
 from plait.dynet._expressions.graph import release_weights
-from plait.dynet._settings import read_settings_again
+from plait.dynet._settings import init_on_import
 
-__all__ = ["read_settings_again", "release_weights", "safetensors_to_text", "text_to_safetensors"]
+__all__ = ["init_on_import", "release_weights", "safetensors_to_text", "text_to_safetensors"]
