@@ -116,7 +116,7 @@ class Call {
     const auto first = NodeId(graph.tape().size());
     const Tape::Recorded recorded =
         graph.tape().record(operation_.primitive, attributes_, std::span<Ref, count>(operands));
-    const bool notes_views = (recorded.is_view || has_view_) && operation_.frontend->is_native();
+    const bool notes_views = recorded.is_view || has_view_;
     return {graph.add_handle(recorded.first, recorded.parts), recorded.parts, graph.after_recording,
             notes_views ? note_views(graph, recorded.is_view, first, swapped) : 0};
   }

@@ -46,6 +46,16 @@ class ViewArguments {
         graph_.views.note({view, Views::any_slot, ref, {first, NodeId(graph_.tape().size())}});
     }
   }
+  // One of plait's own functions, such as DyNet's `pick_range`, may give a part of an argument.
+  void note_if_view(Handle& output, NodeId first) const {
+    auto& place = std::get<Handle::InGraph>(output.target);
+    if (place.ref.node >= first || !graph_.tape().with_gradients) return;
+    const auto is_source = [&](const Views::Tensor& one) {
+      return Views::overlap(one.ref, place.ref);
+    };
+    const auto source = std::ranges::find_if(tensors_, is_source);
+    place.view = graph_.views.add(source == tensors_.end() ? 0 : source->view);
+  }
 
  private:
   Graph& graph_;
@@ -105,6 +115,7 @@ class Traced {
             passed_on_[at]
                 ? arguments.tensors.at(*passed_on_[at])
                 : wrap(owner, graph, program_->output(graph.tape(), values.data(), at), at);
+        if (!guard_) views.note_if_view(Handle::of(output), first);
         if (!outputs) return output;
         PyTuple_SET_ITEM(outputs.ptr(), at, output.release().ptr());
       }
