@@ -132,7 +132,7 @@ def test_forked_workers_update_shared_parameters():
         (["--dynet-gpus", "-1"], ValueError),
         (["--dynet-devices", "CPU,TPU:0"], ValueError),
         (["--dynet-seed"], ValueError),
-        (["--dynet-mem", "lots"], ValueError),
+        (["--dynet-seed", "lots"], ValueError),
         (["--dynet-weight-decay=2"], ValueError),
     ],
 )
@@ -142,6 +142,39 @@ def test_a_bad_flag_is_named(monkeypatch, flags, error):
     monkeypatch.setattr(sys, "argv", ["program", *flags])
     with pytest.raises(error, match=flags[0].partition("=")[0]):
         dy.DynetParams().from_args()
+
+
+@pytest.mark.parametrize(
+    "flag",
+    ["--dynet-mem 1G", "--dynet-autobatch True", "--dynet-seed None", "--dynet-weight_decay 9"],
+)
+def test_a_flag_that_dynet_lets_pass_is_let_pass(monkeypatch, flag):
+    import plait.dynet as dy
+
+    monkeypatch.setattr(sys, "argv", ["program", *flag.split()])
+    (params := dy.DynetParams()).from_args()
+    assert vars(params) == vars(dy.DynetParams())
+
+
+DECAY = "; print(dy.ParameterCollection().get_weight_decay())"
+PARAMS = "; p = dy.DynetParams(); p.set_weight_decay(0.5); p.init()"
+
+
+@pytest.mark.parametrize(
+    ("program", "flags", "decay"),
+    [
+        ("import _dynet as dy" + PARAMS, "--dynet-gpus 1 --dynet-seed mine", 0.5),
+        (
+            "import _dynet as dy, sys; sys.argv[2] = '0.25'; dy.init()",
+            "--dynet-weight-decay x",
+            0.25,
+        ),
+        ("import dynet as dy" + PARAMS, "--dynet-weight-decay 0.25", 0.25),
+        ("import dynet_config as c; c.set(); import dynet as dy", "--dynet-seed mine", 0),
+    ],
+)
+def test_flags_are_read_only_when_dynet_reads_them(program, flags, decay):
+    assert float(output("-m", "plait.dynet", "-c", program + DECAY, *flags.split())) == decay
 
 
 def test_without_a_gpu_a_flag_is_refused_and_a_call_only_warns(monkeypatch):

@@ -20,6 +20,11 @@ def install() -> None:
         sys.path.insert(0, STAND_INS)
 
 
-def is_launching() -> bool:
-    """Whether this is `python -m plait.dynet`, whose arguments are the program's to read."""
-    return sys.argv[:1] == ["-m"] and sys.orig_argv[-len(sys.argv)].endswith("plait.dynet")
+def is_imported_directly() -> bool:
+    """Whether a program imports `plait.dynet` by that name, and so means its flags to be read.
+
+    The launcher's arguments are not its own, and a stand-in reads them if DyNet's module does.
+    """
+    if sys.argv[:1] == ["-m"] and sys.orig_argv[-len(sys.argv)].endswith("plait.dynet"):
+        return False
+    return not any(hasattr(sys.modules.get(name), "IS_STAND_IN") for name in _ALIASES)

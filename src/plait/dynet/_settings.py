@@ -1,14 +1,16 @@
 """The `--dynet-*` flags and `dynet_config`. Those for memory and batching have no effect."""
 
+import contextlib
+import itertools
 import re
 import sys
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from plait import dynet_config
-from plait._base import CPU, cuda_ordinal
+from plait._base import CPU, calling_frames, cuda_ordinal
 from plait.dynet._expressions import devices
 from plait.dynet._expressions.arguments import as_number, as_whole
 from plait.dynet._operations.random import reset_random_seed
@@ -22,8 +24,10 @@ class _Process:
 
     weight_decay: float = 0.0
     shared_parameters: bool = False
+    # What `import plait.dynet` has put into effect. It stands for `import _dynet` too, after which
+    # a program initialises DyNet itself, so this may yet be replaced.
+    provisional: "DynetParams | None" = None
     initialised: bool = False
-    given_params: bool = False
 
 
 process = _Process()
@@ -44,11 +48,11 @@ class DynetParams:
         self._needs_cards = False  # A flag is an order. Programs make the calls just in case.
 
     def init(self) -> None:
-        if process.given_params:
-            warnings.warn("[init] DyNet is initialised already; nothing changes", stacklevel=2)
-            return
-        process.given_params = True
+        if process.initialised:
+            message = "[init] DyNet is initialised already; nothing changes"
+            return warnings.warn(message, stacklevel=len(calling_frames()))
         self._apply()
+        process.initialised = True
 
     def _apply(self) -> None:
         try:
@@ -56,8 +60,8 @@ class DynetParams:
         except RuntimeError as error:
             if self._needs_cards:
                 raise
-            warnings.warn(f"{error}; the program runs on the CPU", stacklevel=3)
-        process.weight_decay, process.initialised = self._weight_decay, True
+            warnings.warn(f"{error}; the program runs on the CPU", stacklevel=len(calling_frames()))
+        process.weight_decay = self._weight_decay
         process.shared_parameters = self._shared_parameters
         if self._seed:
             reset_random_seed(self._seed)
@@ -66,24 +70,19 @@ class DynetParams:
         """Read `sys.argv`, and leave it as it is."""
         if shared_parameters is not None:
             self.set_shared_parameters(shared_parameters)
-        for at, word in enumerate(sys.argv):
-            if match := re.fullmatch(r"--dynet[-_]([-\w]+)(?:=(.*))?", word):
-                following = sys.argv[at + 1] if at + 1 < len(sys.argv) else ""
-                value = following if match[2] is None else match[2]
-                self._take_flag(match[1].replace("_", "-"), value)
+        for flag in _flags():
+            self._take_flag(*flag)
 
-    def _take_flag(self, name: str, value: str) -> None:
-        self._needs_cards |= name in ("gpu", "gpus", "devices")
+    def _take_flag(self, word: str, name: str, value: str) -> None:
         readers: dict[str, Callable[[str], object]] = {
-            "seed": lambda text: self.set_random_seed(int(text)),
+            "seed": lambda text: self.set_random_seed(_seed_in(text)),
             "weight-decay": lambda text: self.set_weight_decay(float(text)),
             "gpu": lambda _: self.set_requested_gpus(1),
             "gpus": lambda text: self.set_requested_gpus(int(text)),
             "devices": self._set_devices,
-            "mem": lambda text: [int(part) for part in text.split(",")],
-            "autobatch": int,
-            "profiling": int,
         }
+        # With no GPU, DyNet refuses these spellings, and runs on the CPU after any other.
+        self._needs_cards |= word in ("--dynet-gpu", "--dynet-gpus", "--dynet-devices")
         try:
             readers.get(name, str)(value)
         except ValueError as error:
@@ -138,26 +137,58 @@ class DynetParams:
         self._cards = [f"cuda:{card}" for card, used in enumerate(gpu_mask) if used] or self._cards
 
 
-def init(shared_parameters: bool | None = None) -> None:
-    """Put the flags and `dynet_config` into effect. Importing the module does this."""
-    if process.initialised and shared_parameters and not process.given_params:
-        process.shared_parameters = True  # A program that imports `_dynet` calls this itself.
-        return
-    if process.initialised:
-        warnings.warn("[init] DyNet is initialised already; nothing changes", stacklevel=2)
-        return
+def _flags() -> Iterator[tuple[str, str, str]]:
+    """Each as it was written, with its name and value. DyNet takes dashes, or else underscores."""
+    for word, following in itertools.pairwise([*sys.argv, ""]):
+        if match := re.fullmatch(r"--dynet([-_])([a-z]+(?:\1[a-z]+)*)(?:=(.*))?", word):
+            yield word, match[2].replace("_", "-"), following if match[3] is None else match[3]
+
+
+def _seed_in(text: str) -> int:
+    """Scripts pass None for no seed. DyNet's seed is unsigned, so a negative one wraps around."""
+    seed = 0 if text == "None" else int(re.sub(r"\.\d*$", "", text))
+    return seed if seed >= 0 else seed % 2**32
+
+
+def _settings_of_import() -> DynetParams:
     params = DynetParams()
-    params.from_args(shared_parameters)
-    if (config := dynet_config.get()) is not None:
-        params.from_config(config)
-    params._apply()
+    if (config := dynet_config.get()) is None:
+        params.from_args()
+        return params
+    for flag in _flags():
+        with contextlib.suppress(ValueError):  # DyNet reads no flag then, so the program may.
+            params._take_flag(*flag)
+    params.from_config(config)
+    return params
 
 
-def read_settings_again() -> None:
-    """For `import dynet`: a program may have called `dynet_config.set` since plait was imported."""
-    if not process.given_params:
-        process.initialised = False
-        init()
+def init_provisionally() -> None:
+    """For `import plait.dynet`."""
+    (params := _settings_of_import())._apply()
+    process.provisional = params
+
+
+def init_on_import() -> None:
+    """For `import dynet`. The flags or `dynet_config` may have changed since plait's import."""
+    if not process.initialised:
+        _init_again(_settings_of_import())
+
+
+def init(shared_parameters: bool | None = None) -> None:
+    """Put the flags into effect. `import dynet` does this, and `import _dynet` does not."""
+    if process.provisional is None:
+        (params := DynetParams()).from_args()
+    else:
+        params = _settings_of_import()
+    if shared_parameters is not None:
+        params.set_shared_parameters(shared_parameters)
+    _init_again(params)
+
+
+def _init_again(params: DynetParams) -> None:
+    if process.provisional and process.provisional._seed == params._seed:
+        params.set_random_seed(0)  # The draws go on from where they are.
+    params.init()
 
 
 def init_from_params(params: DynetParams) -> None:

@@ -2,8 +2,10 @@
 
 import sys
 
-import plait.dynet
-from plait.dynet.internal import read_settings_again
+IS_STAND_IN = True  # `plait.dynet` looks for this while it is being imported.
 
-read_settings_again()
+import plait.dynet  # noqa: E402
+from plait.dynet.internal import init_on_import  # noqa: E402
+
+init_on_import()
 sys.modules[__name__] = plait.dynet
