@@ -19,6 +19,7 @@ from plait.dynet._files.text_files import (
     read_records,
     write_records,
 )
+from plait.dynet._model.hidden_state import HidesState
 from plait.dynet._model.initializers import initializer_for
 from plait.dynet._model.parameters import LookupParameters, ParameterBase, Parameters, fill
 from plait.dynet._settings import as_weight_decay, process
@@ -45,7 +46,7 @@ def _shape_for(owner: str, dim: Dim, init: object) -> Shape:
     return as_dim(owner, init.shape if isinstance(init, np.ndarray) else dim)
 
 
-class ParameterCollection:
+class ParameterCollection(HidesState):
     """Owns parameters, and holds those of its subcollections too."""
 
     _name: str
@@ -121,12 +122,12 @@ class ParameterCollection:
         return self._add(LookupParameters, values, name, number)
 
     def parameters_from_numpy(self, array: Array, name: str = "", device: str = "") -> Parameters:
-        return self.add_parameters((), np.asarray(array), name, device)
+        return self.add_parameters((), np.asanyarray(array), name, device)
 
     def lookup_parameters_from_numpy(
         self, array: Array, name: str = "", device: str = ""
     ) -> LookupParameters:
-        return self.add_lookup_parameters((), np.asarray(array), name, device)
+        return self.add_lookup_parameters((), np.asanyarray(array), name, device)
 
     def parameters_list(self) -> list[Parameters]:
         return list(self._parameters)

@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from plait._base import Array, as_array, describe
-from plait.dynet._expressions.arguments import Shape, as_number
+from plait._base import Array, describe
+from plait.dynet._expressions.arguments import Shape, as_floats, as_number
 from plait.dynet._expressions.errors import ModelError
+from plait.dynet._model.hidden_state import HidesState
 from plait.engine.internal import weight_generator
 
 
-class PyInitializer:
+class PyInitializer(HidesState):
     def _values(self, dim: Shape, is_table: bool) -> Array:
         """For a table, the last axis of `dim` counts the rows."""
         raise NotImplementedError("[PyInitializer] expected one of its subclasses")
@@ -105,7 +106,7 @@ class FromFileInitializer(PyInitializer):
 
 class NumpyInitializer(PyInitializer):
     def __init__(self, array: Array) -> None:
-        self._array = as_array("NumpyInitializer", array, np.float32)
+        self._array = as_floats("NumpyInitializer", array)
 
     def _values(self, dim: Shape, is_table: bool) -> Array:
         wanted = (dim[-1], *dim[:-1]) if is_table else dim

@@ -6,10 +6,12 @@ import inspect
 from collections.abc import Callable
 from typing import Any, ClassVar
 
+from plait.dynet._model.hidden_state import HidesState
+
 _Init = Callable[..., None]
 
 
-class Subclassable:
+class Subclassable(HidesState):
     """DyNet sets an object up from its constructor's arguments before any `__init__` runs.
 
     So a subclass's `__init__` may call `super().__init__()` with no arguments, or not call it.
