@@ -1,4 +1,4 @@
-"""The real DyNet, in a child process that runs the functions of `dynet_programs` on request."""
+"""The real DyNet, in a child process that runs functions such as `dynet_programs` has."""
 
 import os
 import pickle
@@ -6,7 +6,6 @@ import subprocess
 import sys
 import traceback
 
-import dynet_programs
 import numpy as np
 
 
@@ -20,7 +19,7 @@ class Oracle:
         if self._child is None:
             command = [sys.executable, __file__, "--dynet-mem", "64"]
             self._child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-        pickle.dump((program.__name__, arguments), self._child.stdin)
+        pickle.dump((program, arguments), self._child.stdin)
         self._child.stdin.flush()
         try:
             succeeded, result = pickle.load(self._child.stdout)
@@ -64,10 +63,10 @@ def serve():
     import dynet
 
     while sys.stdin.buffer.peek(1):
-        name, arguments = pickle.load(sys.stdin.buffer)
+        program, arguments = pickle.load(sys.stdin.buffer)
         try:
             dynet.renew_cg()
-            reply = True, getattr(dynet_programs, name)(dynet, *arguments)
+            reply = True, program(dynet, *arguments)
         except Exception:
             reply = False, traceback.format_exc()
         pickle.dump(reply, replies)

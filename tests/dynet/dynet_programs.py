@@ -3,6 +3,7 @@
 import inspect
 import math
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -294,3 +295,103 @@ def read_files(dy, folder):
     kinds = [type(thing).__name__ for thing in dy.load(f"{folder}/objects", fresh)]
     gradients = [member.grad_as_array() for member in members(whole)]
     return weights(pc), weights(whole), gradients, weights(fresh), kinds
+
+
+def changes_within_a_graph(dy):
+    pc = dy.ParameterCollection()
+    read, unused, unread = (pc.add_parameters(1, 1) for _ in range(3))
+    table = pc.add_lookup_parameters((2, 1), 1)
+    before, row = read * 1 + table[0], table[0]
+    seen, late = [row.value(), before.value()], unread * 1
+    for p in read, unused, unread:
+        p.set_value([2])
+    table.init_row(0, [2])
+    seen += [x.value() for x in (before, row, late, read * 1, unused * 1, table[0])]
+    return [*seen, before.value(recalculate=True)]
+
+
+def subclasses_with_private_names(dy):
+    class Model(dy.ParameterCollection):
+        _name = "mine"
+
+        def __init__(self):
+            self.had = hasattr(self, "_parameters")
+            self._parameters = self._add(1)
+            self.b = self._add(2)
+
+        def _add(self, value):
+            return self.add_parameters(1, value)
+
+    class Counting(dy.SimpleSGDTrainer):
+        def _step(self):
+            self._learning_rate, self._updates = 0.5, "one"
+            self.update()
+
+        @property
+        def _rate(self):
+            return self._learning_rate
+
+    class Deeper(Counting):
+        def _step(self):
+            super()._step()
+
+    class Recurrent(dy.GRUBuilder):
+        def __init__(self, *arguments):
+            self._layers, self._hidden = 7, 8
+
+    pc = Model()
+    pc._tables = "set from outside"
+    trainer, rnn = Deeper(pc), Recurrent(1, 1, 2, pc)
+    output = rnn.initial_state().add_input(dy.zeros(1)).output()
+    (pc.b + pc._parameters).backward()
+    trainer._step()
+    own = pc.had, pc._name, pc._tables, trainer._rate, trainer._updates, rnn._layers
+    return own, pc.name(), pc.b.as_array(), pc._parameters.as_array(), output.dim()
+
+
+def arrays_and_slices(dy):
+    pc, masked = dy.ParameterCollection(), np.ma.array([1.0, 2, 3], mask=[0, 1, 0])
+    inputs = dy.inputVector(masked), dy.inputTensor(masked), pc.parameters_from_numpy(masked)
+    resized = dy.ones(4).npvalue()
+    resized.resize((2, 2))
+    x = pc.add_parameters(4, 1) * 2
+    parts = [x[1], x[1], x[0:2], dy.pick_range(x, 1, 3), dy.pick(x, 2), x]
+    dy.esum([dy.sum_elems(part) * 3**at for at, part in enumerate(parts)]).backward()
+    return [each.npvalue() for each in inputs], resized, [part.gradient() for part in parts]
+
+
+def continued_in_workers(dy):
+    pc = dy.ParameterCollection()
+    table, lstm = pc.add_lookup_parameters((2, 2), 1), dy.LSTMBuilder(1, 2, 2, pc)
+    for p in pc.parameters_list():
+        p.set_value(np.full(p.shape(), 0.5))
+    trainer, seen = dy.SimpleSGDTrainer(pc), []
+
+    def go_on(state, version):
+        state = state.add_input(table[1] + dy.inputVector([1, -2]))
+        dy.sum_elems(state.output()).backward()
+        trainer.update()
+        seen.extend([dy.cg_version() - version, table[1].value()])
+        return state
+
+    with ThreadPoolExecutor(1) as pool:
+        for _ in range(3):
+            dy.renew_cg()
+            state = pool.submit(go_on, lstm.initial_state().add_input(table[0]), dy.cg_version())
+            seen.append(state.result(60).add_input(dy.ones(2)).output().value())
+    return seen
+
+
+def rows_that_the_loss_does_not_use(dy):
+    pc = dy.ParameterCollection()
+    table, other = (pc.add_lookup_parameters((5, 2), 0) for _ in range(2))
+    trainer = dy.MomentumSGDTrainer(pc)
+    dy.sum_batches(dy.sum_elems(table.batch([0, 1, 2, 3, 4]) + other[0])).backward()
+    trainer.update()
+    dy.renew_cg()
+    table[0], table.batch([4, 0]), other[0]
+    loss = dy.sum_elems(table[1])
+    table[2]
+    loss.backward()
+    trainer.update()
+    return weights(pc)

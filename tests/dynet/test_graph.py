@@ -263,3 +263,20 @@ def test_validity_allows_the_infinities_of_a_restricted_softmax():
     assert dy.log_softmax(dy.zeros(3), [1]).value() == [-np.inf, 0, -np.inf]
     with pytest.raises(RuntimeError, match="check_validity"):
         dy.log(dy.zeros(3))
+
+
+def test_a_worker_goes_on_with_the_programs_graph(oracle):
+    oracle.compare(programs.continued_in_workers)
+
+
+def test_a_tasks_worker_goes_on_with_that_tasks_graph():
+    async def serve(number):
+        dy.renew_cg()
+        begun = dy.scalarInput(number)
+        await asyncio.sleep(0)
+        return await asyncio.to_thread(lambda: (begun + dy.scalarInput(1)).value())
+
+    async def both():
+        return await asyncio.gather(serve(1), serve(2))
+
+    assert asyncio.run(both()) == [2, 3]

@@ -1,3 +1,5 @@
+import pickle
+
 import dynet_programs as programs
 import numpy as np
 import pytest
@@ -82,11 +84,34 @@ def test_a_row_of_nan_can_be_replaced(pc):
     assert table[1].value() == [1, 2]
 
 
-def test_new_expressions_see_assigned_weights(pc):
+def test_a_graph_keeps_the_parameters_that_it_has_read(oracle):
+    oracle.compare(programs.changes_within_a_graph)
+
+
+def test_a_parameters_own_value_is_never_stale(pc):
     p = pc.add_parameters(1, 1)
-    before = p * 2
+    assert (p * 2).value() == 2
     p.set_value([5])
-    assert (before.value(), (p * 2).value()) == (2, 10)
+    assert p.value() == 5
+
+
+def test_a_subclass_may_use_any_name(oracle):
+    oracle.compare(programs.subclasses_with_private_names)
+
+
+class Regularised(dy.ParameterCollection):
+    def __init__(self):
+        self.w, self.b = self.add_parameters(1, 1), self.add_parameters(1, 2)
+        self._parameters = [self.w]
+
+
+def test_a_subclass_keeps_its_own_names_in_a_pickle():
+    twin = pickle.loads(pickle.dumps(Regularised()))
+    assert twin._parameters == [twin.w] and twin.parameters_list() == [twin.w, twin.b]
+
+
+def test_masks_resizing_and_gradients_of_slices(oracle):
+    oracle.compare(programs.arrays_and_slices)
 
 
 def test_expr_is_frozen_and_warns_once(pc):

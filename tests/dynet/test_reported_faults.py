@@ -204,6 +204,7 @@ def test_a_copied_model_trains_alike_and_apart(pc, clone):
 
 
 def use_a_model():
+    dy.renew_cg()
     pc = dy.ParameterCollection()
     builder = dy.LSTMBuilder(1, 2, 3, pc)
     builder.set_dropout(0.5)
@@ -244,7 +245,7 @@ def test_threads_have_their_own_graphs_and_versions(pc):
     thread = threading.Thread(target=other)
     thread.start()
     thread.join()
-    assert (mine.value(), dy.cg_version(), seen) == (6, version, [1, 20])
+    assert (mine.value(), dy.cg_version(), seen) == (6, version, [version + 1, 20])
 
 
 def test_every_reader_sees_decayed_weights(pc, tmp_path):

@@ -5,6 +5,7 @@ import threading
 import dynet_programs as programs
 import numpy as np
 import pytest
+from dynet_sequences import random_calls
 
 import plait
 import plait.dynet as dy
@@ -54,13 +55,14 @@ def test_nan_gradient_changes_nothing(pc, threshold):
     assert p.value() == -2
 
 
-def test_update_keeps_old_values_and_shows_new_weights(pc):
+def test_inside_a_plait_graph_new_expressions_see_the_new_weights(pc):
     p = pc.add_parameters(1, 1)
-    before = p * 2
-    before.backward()
-    dy.SimpleSGDTrainer(pc, 1).update()
-    assert (before.value(), (p * 2).value()) == (2, -2)
-    assert before.value(recalculate=True) == -2
+    with plait.Graph():
+        before = p * 2
+        before.backward()
+        dy.SimpleSGDTrainer(pc, 1).update()
+        assert (before.value(), (p * 2).value()) == (2, -2)
+        assert before.value(recalculate=True) == -2
 
 
 @pytest.mark.parametrize("kind", ["SimpleSGDTrainer", "AdamTrainer"])
@@ -69,30 +71,41 @@ def test_backward_after_a_change_uses_the_weights_of_the_forward_pass(oracle, ki
     oracle.compare(programs.two_losses, kind, change)
 
 
-def test_one_loss_may_use_two_versions_of_a_parameter(pc):
+def test_one_loss_in_a_plait_graph_may_use_two_versions_of_a_parameter(pc):
     p = pc.add_parameters(1, 2)
-    old = dy.square(p)
-    p.set_value([5])
-    (old + dy.square(p)).backward()
-    assert p.grad_as_array() == p.gradient() == 2 * 2 + 2 * 5
-    (loss := old + dy.square(p)).forward(recalculate=True)
-    loss.backward()
-    assert p.gradient() == 2 * 5 + 2 * 5
+    with plait.Graph():
+        old = dy.square(p)
+        p.set_value([5])
+        (old + dy.square(p)).backward()
+        assert p.grad_as_array() == p.gradient() == 2 * 2 + 2 * 5
+        (loss := old + dy.square(p)).forward(recalculate=True)
+        loss.backward()
+        assert p.gradient() == 2 * 5 + 2 * 5
 
 
-def test_a_graph_that_is_never_renewed_keeps_only_so_many_old_weights(pc):
-    w, trainer = pc.add_parameters((2048, 2048), 0), dy.SimpleSGDTrainer(pc)
+def test_a_graph_that_is_never_renewed_keeps_one_old_version(pc):
+    w, trainer = pc.add_parameters((512, 512), 0), dy.SimpleSGDTrainer(pc)
     before = plait.memory.default_pool().stats().used
     losses = []
     for _ in range(32):
-        losses.append((w * dy.ones(2048))[0])
+        losses.append((w * dy.ones(512))[0])
         losses[-1].backward()
         trainer.update()
-    losses[2].backward()
-    with pytest.raises(RuntimeError, match="call renew_cg"):
-        losses[-2].backward()
-    assert plait.memory.default_pool().stats().used - before < 300 << 20
-    assert w.as_array()[0, 0] == pytest.approx(-32 * 0.1 * 5 / 2048**0.5, rel=1e-4)
+    losses[-2].backward()
+    assert plait.memory.default_pool().stats().used - before < 5 << 20
+    assert w.as_array()[0, 0] == pytest.approx(-32 * 0.1 * 5 / 512**0.5, rel=1e-4)
+
+
+def test_a_plait_graph_keeps_only_so_many_old_weights(pc):
+    w, trainer, losses = pc.add_parameters((2048, 2048), 0), dy.SimpleSGDTrainer(pc), []
+    with plait.Graph():
+        for _ in range(20):
+            losses.append((w * dy.ones(2048))[0])
+            losses[-1].backward()
+            trainer.update()
+        losses[2].backward()
+        with pytest.raises(RuntimeError, match="changed so often"):
+            losses[-2].backward()
 
 
 def test_a_gradient_that_was_read_survives_the_update(pc):
@@ -177,3 +190,12 @@ def test_gradients_that_pile_up_are_all_added(pc):
     np.testing.assert_array_equal(table.rows_grad_as_array(range(300))[:, 0], counts)
     dy.sum_elems(table).backward()
     np.testing.assert_array_equal(copy.deepcopy(table).grad_as_array()[:, 7], counts + 1)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_random_sequence_of_calls_gives_what_dynet_gives(oracle, seed):
+    oracle.compare(random_calls, seed, tolerance=1e-3)
+
+
+def test_momentum_moves_each_row_that_was_looked_up_before_the_loss(oracle):
+    oracle.compare(programs.rows_that_the_loss_does_not_use)

@@ -25,6 +25,7 @@ struct GraphNotes {
 
   uint64_t version = 0;      // How many calls of `renew_cg` came before this graph.
   std::vector<Loss> losses;  // Of the latest calls of `backward`. They need a Use of the graph.
+  NodeId end_of_losses = 0;  // Of those since the last update.
   nb::object state = nb::none();  // Python's `GraphState`, once there is one.
 };
 
@@ -75,6 +76,28 @@ bool was_made_in_this_context(nb::handle own_graph) {
   return call_python(held[2], {}).is(current_context());
 }
 
+// Its one item is None, or a weak reference to the graph that any thread has renewed last.
+nb::handle latest_renewed() {
+  static const nb::handle slot = nb::list(nb::make_tuple(nb::none())).release();
+  return slot;
+}
+
+std::atomic<uint64_t> renewals{0};  // By all threads, so that no two graphs have one version.
+
+void note_start(nb::handle graph, bool is_renewal) {
+  notes_of(graph).version = is_renewal ? ++renewals : renewals.load();
+  PyList_SetItem(latest_renewed().ptr(), 0, nb::weakref(graph).release().ptr());
+}
+
+// For a thread that has no graph of its own: that of the task which handed it its work, or else
+// the latest. None if there is neither.
+nb::object followed_graph(const Frontend& frontend) {
+  const nb::object inherited = frontend.own_graph.attr("get")();
+  if (!inherited.is_none() && !nb::cast<Graph&>(inherited[0]).closed()) return inherited[0];
+  const nb::object reference = latest_renewed()[0];
+  return reference.is_none() ? reference : call_python(reference, {});
+}
+
 // Empties the thread's own graph for the next step, if it can be reused as it is. It then draws as
 // the next new graph would, from `streams`.
 bool reuse_graph(const Frontend& frontend, nb::handle streams, bool bfloat16) {
@@ -85,38 +108,53 @@ bool reuse_graph(const Frontend& frontend, nb::handle streams, bool bfloat16) {
   const Precision precision = bfloat16 ? Precision::bfloat16 : Precision::float32;
   if (graph.tape().precision != precision || !graph.restart()) return false;
   restart_stream(owner, streams);
+  note_start(owner, true);
   GraphNotes& notes = notes_of(owner);
-  ++notes.version;
   notes.state = nb::none();
   const Graph::Use use(graph);
   notes.losses.clear();
+  notes.end_of_losses = 0;
   return true;
 }
 
 }  // namespace
 
-void remember_loss(Graph& graph, const Handle::InGraph& place, bool full) {
+NodeRange remember_loss(Graph& graph, const Handle::InGraph& place, bool full) {
   // This handle is never dropped, so no pass removes the loss if the graph is computed afresh.
   const Graph::Place kept = graph.add_handle(graph.find(place));
   const GraphNotes::Loss loss{thread_number(), example_key(), kept, full};
   GraphNotes& notes = notes_of(place.owner);
   const auto known = notes.own_loss(loss.example);
   known == notes.losses.end() ? notes.losses.push_back(loss) : void(*known = loss);
+  if (this_threads(current_graph_variable())) return {};
+  const NodeId end = kept.ref.node + 1, first = notes.end_of_losses;
+  notes.end_of_losses = std::max(first, end);
+  return {std::min(first, end), end};
 }
 
 void release_weights(const Frontend& frontend) {
-  const nb::object owner = frontend.existing_graph();
-  if (owner) nb::cast<Graph&>(owner).release_weights(true);
+  if (const nb::object entered = this_threads(current_graph_variable())) {
+    return nb::cast<Graph&>(entered).release_weights(true);
+  }
+  const nb::object own = this_threads(frontend.own_graph);
+  const nb::object owner = own ? own : followed_graph(frontend);
+  if (owner.is_none()) return;
+  Graph& graph = nb::cast<Graph&>(owner);
+  const Graph::Use use(graph, true);
+  graph.tape().share_snapshot(nullptr);
+  notes_of(owner).end_of_losses = 0;
 }
 
 void bind_dynet_graphs(nb::module_& module) {
   nb::class_<GraphNotes>(module, "GraphNotes")
-      .def_rw("version", &GraphNotes::version)
+      .def_ro("version", &GraphNotes::version)
       .def_rw("state", &GraphNotes::state, nb::arg().none());
   module.def("notes_of", notes_of, nb::rv_policy::reference);
   module.def("latest_loss", latest_loss);
   module.def("forget_loss", forget_loss);
   module.def("current_context", current_context);
+  module.def("note_start", note_start);
+  module.def("followed_graph", followed_graph);
   module.def("reuse_graph", reuse_graph);
   module.def("release_weights", release_weights);
 }

@@ -69,7 +69,9 @@ std::shared_ptr<Array> read_numbers(nb::handle given) {
   std::shared_ptr<Array> array;
   if (PyList_CheckExact(given.ptr()) || PyTuple_CheckExact(given.ptr())) {
     array = from_items<T>(nb::tuple(given));
-  } else if (PyObject_CheckBuffer(given.ptr())) {
+  } else if (PyObject_CheckBuffer(given.ptr()) &&
+             !PyType_HasFeature(Py_TYPE(given.ptr()), Py_TPFLAGS_HEAPTYPE)) {
+    // The buffer of a subclass, such as a masked array, may not be all of its value.
     array = from_buffer<T>(given);
   }
   if (!array) PyErr_Clear();

@@ -3,6 +3,8 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string_view.h>
 
+#include <map>
+
 #include "base/error.h"
 #include "base/process.h"
 #include "bindings/arrays.h"
@@ -27,6 +29,7 @@ std::mutex& pending_mutex() {
 struct ParameterNotes {
   GradientSum pending;  // The gradient since the last update.
   bool updated = true;  // Whether trainers apply it.
+  bool has_had_gradient = false;
 };
 
 // They are made at first use, and need the `pending_mutex`.
@@ -37,6 +40,56 @@ ParameterNotes& notes_of(Weights& weights) {
 
 Weights& weights_in(nb::handle parameter) { return *Handle::of(parameter).parameter(); }
 
+const Array* rows_in(const GradientResult& result, uint32_t source) {
+  const auto found = std::ranges::find(result.parameters, source, &Gradient::source);
+  return found == result.parameters.end() ? nullptr : found->rows.get();
+}
+
+// Spares most steps a pass over the tape. With no list of indices each lookup is of one row, so a
+// table that has as many rows with a gradient as lookups has none that is idle.
+bool may_have_idle_rows(const Tape& tape, const GradientResult& result) {
+  return std::ranges::any_of(tape.sources(), [&](const Tape::Source& source) {
+    const Node& leaf = tape[source.leaf.node];
+    if (leaf.kind != Node::Kind::table) return source.leaf.type->dtype == DType::int64;
+    const Array* rows = rows_in(result, leaf.source);
+    return !rows || rows->type.size != leaf.uses;
+  });
+}
+
+// By a table's source, the rows that some nodes look up and that have no gradient in `result`.
+std::map<uint32_t, std::vector<int64_t>> idle_rows(const Tape& tape, NodeRange nodes,
+                                                   const GradientResult& result) {
+  std::map<uint32_t, std::vector<int64_t>> idle;
+  if (!may_have_idle_rows(tape, result)) return idle;
+  for (NodeId id = nodes.first; id < nodes.end; ++id) {
+    const Node& node = tape[id];
+    if (!node.signature || !node.signature->indices || node.state != Node::State::ready) continue;
+    const Node& table = tape[node.operands[0].node];
+    if (table.kind != Node::Kind::table) continue;
+    const Array* rows = rows_in(result, table.source);
+    const Ref indices{node.operands[1], node.signature->operands[1]};
+    const auto* first = reinterpret_cast<const int64_t*>(tape.read(indices));
+    for (const int64_t row : std::span(first, indices.type->size)) {
+      if (!rows ||
+          !std::ranges::binary_search(std::span(rows->data<int64_t>(), rows->type.size), row)) {
+        idle[table.source].push_back(row);
+      }
+    }
+  }
+  return idle;
+}
+
+// DyNet steps every row that was looked up before the loss, whether or not the loss uses it. That
+// matters to a rule with momentum, once the table has been trained.
+void add_zeros(Weights& table, std::vector<int64_t>& rows) {
+  if (!notes_of(table).has_had_gradient || table.type.shape.rank() < 2) return;
+  std::ranges::sort(rows);
+  rows.erase(std::unique(rows.begin(), rows.end()), rows.end());
+  const auto count = int64_t(rows.size()), width = int64_t(table.type.size) / table.type.shape[1];
+  notes_of(table).pending.add({Array::from_host(Type({count}, DType::int64), rows.data()),
+                               Array::zeros(Type({count, width}), table.device())});
+}
+
 // Gives NotImplemented unless the loss is one number of a graph.
 nb::object accumulate(nb::handle loss, bool full) try {
   const Handle::InGraph* place = Handle::of(loss).in_graph();
@@ -44,14 +97,16 @@ nb::object accumulate(nb::handle loss, bool full) try {
   Graph& graph = *place->graph;
   const Graph::Use use(graph);
   GradientResult result = graph.backward({.seeds = {{graph.find(*place), nullptr}}});
-  remember_loss(graph, *place, full);
+  auto idle = idle_rows(graph.tape(), remember_loss(graph, *place, full), result);
   {
     const WithoutPython outside(graph.tape().work() >= work_worth_leaving);
     const std::lock_guard lock(pending_mutex());
     for (auto& [source, rows, values, sum_squares] : result.parameters) {
       Weights& weights = *graph.tape().sources()[source].weights;
       notes_of(weights).pending.add({std::move(rows), std::move(values), sum_squares});
+      notes_of(weights).has_had_gradient = true;
     }
+    for (auto& [source, rows] : idle) add_zeros(*graph.tape().sources()[source].weights, rows);
   }
   return nb::none();
 } catch (const Error& error) {

@@ -10,12 +10,17 @@
 namespace plait {
 namespace {
 
-nb::object as_bytes(nb::handle expression) {
+void read_into(nb::handle expression, nb::handle array) {
   const Handle& handle = Handle::of(expression);
-  const auto length = Py_ssize_t(handle.type().size * sizeof(double));
-  nb::object bytes = checked(PyByteArray_FromStringAndSize(nullptr, length));
-  handle.read_into(reinterpret_cast<double*>(PyByteArray_AS_STRING(bytes.ptr())));
-  return bytes;
+  Py_buffer buffer;
+  if (PyObject_GetBuffer(array.ptr(), &buffer, PyBUF_F_CONTIGUOUS | PyBUF_WRITABLE) < 0) {
+    throw nb::python_error();
+  }
+  const std::unique_ptr<Py_buffer, decltype(&PyBuffer_Release)> held(&buffer, PyBuffer_Release);
+  if (size_t(buffer.len) != handle.type().size * sizeof(double)) {
+    fail(Fault::value, "expected room for ", handle.type().size, " doubles");
+  }
+  handle.read_into(static_cast<double*>(buffer.buf));
 }
 
 nb::object as_list(nb::handle expression) {
@@ -83,7 +88,7 @@ nb::bytes as_text(nb::ndarray<const float, nb::ndim<1>, nb::c_contig> numbers) {
 }  // namespace
 
 void bind_dynet_values(nb::module_& module) {
-  module.def("read_doubles", as_bytes);
+  module.def("read_doubles", read_into);
   module.def("read_list", as_list);
   module.def("read_number", as_number);
   module.def("read_number_or_list", as_number_or_list);

@@ -1,7 +1,7 @@
 """What all recurrent builders share, and the states that they give."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, ClassVar, NoReturn, Self
+from typing import Any, ClassVar, NoReturn, Self, cast
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from plait.dynet._expressions.arguments import as_rate, as_whole
 from plait.dynet._expressions.expression import Expression, operation
 from plait.dynet._expressions.graph import current_graph, graph_state
 from plait.dynet._expressions.layout import expect_axes
-from plait.dynet._expressions.native import shape_of
+from plait.dynet._expressions.native import shape_of, view
 from plait.dynet._model.collection import ParameterCollection, expect_collection
 from plait.dynet._model.parameters import Parameters
 from plait.dynet._model.subclasses import Subclassable
@@ -35,6 +35,7 @@ class RNNBuilder(Subclassable):
 
     _collection_name: ClassVar[str]
     _has_cell: ClassVar[bool] = False
+    _layer_norms: Sequence[Sequence[Parameters]] = ()
 
     def __init__(
         self, layers: int, input_dim: int, hidden_dim: int, model: ParameterCollection
@@ -68,6 +69,10 @@ class RNNBuilder(Subclassable):
     def _is_deterministic(self) -> bool:
         """Whether a step depends on nothing but its input, its state and the weights."""
         return not (self._input_rate or self._state_rate)
+
+    def _gives_column(self, x: bool, old: Sequence[bool]) -> bool:
+        """Whether DyNet's step gives (n, 1), given which of its operands have that shape."""
+        return x or any(old) if self._layer_norms else any(old[-1:])
 
     def _transduce(
         self, run: "Run", xs: list[Expression], states: Sequence[LayerState]
@@ -123,7 +128,8 @@ class RNNBuilder(Subclassable):
         graph = current_graph()
         states: dict[int, RNNState] = graph_state(graph).initial_states
         if (state := states.get(id(self))) is None:
-            state = states[id(self)] = RNNState(Run(self, graph, True), (None,) * len(self._layers))
+            kind = _ColumnState if self._layer_norms else RNNState
+            state = states[id(self)] = kind(Run(self, graph, True), (None,) * len(self._layers))
         return state
 
     def initial_state_from_raw_vectors(
@@ -135,6 +141,9 @@ class RNNBuilder(Subclassable):
 
 class MaskedRNNBuilder(RNNBuilder):
     """A builder whose dropout masks last for a whole graph."""
+
+    def _gives_column(self, x: bool, old: Sequence[bool]) -> bool:
+        return self._has_cell and super()._gives_column(x, old)
 
     def set_dropouts(self, d: float, d_r: float) -> None:
         """The rates for the input and for the recurrent state."""
@@ -247,11 +256,11 @@ class RNNState:
 
     def h(self) -> tuple[Expression, ...]:
         """Each layer's output, lowest first."""
-        return tuple([state[0] for state in self._layers if state])
+        return tuple([state[0] for state in self._shown() if state])
 
     def s(self) -> tuple[Expression, ...]:
         """For an LSTM every cell and then `h()`; for the others `h()`."""
-        return (*[cell for state in self._layers if state for cell in state[1:]], *self.h())
+        return (*[cell for state in self._shown() if state for cell in state[1:]], *self.h())
 
     def prev(self) -> "RNNState | None":
         return self._previous
@@ -272,11 +281,19 @@ class RNNState:
         given = self._checked("set_s", es, {count, 2 * count})
         return self._with(given[count:] or self._part(0), given[:count])
 
+    def _shown(self) -> Sequence[LayerState]:
+        """The layers' vectors, in the shapes that the program sees."""
+        return self._layers
+
     def _part(self, at: int) -> list[Expression]:
-        return [state[at] if state else zeros(self.b()._hidden) for state in self._layers]
+        return [state[at] if state else zeros(self.b()._hidden) for state in self._shown()]
 
     def _with(self, *parts: list[Expression]) -> "RNNState":
-        return RNNState(self._run, list(zip(*parts, strict=True)), self, parts[0][-1])
+        shown = list(zip(*parts, strict=True))
+        if not self.b()._layer_norms and not any(_is_column(x) for part in parts for x in part):
+            return RNNState(self._run, shown, self, parts[0][-1])
+        layers = [tuple(expect_axes("set_s", x, 1) for x in layer) for layer in shown]
+        return _ColumnState(self._run, layers, self, parts[0][-1], shown)
 
     def _checked(
         self, owner: str, given: Sequence[Expression] | None, counts: set[int]
@@ -288,11 +305,51 @@ class RNNState:
             raise ValueError(f"[{owner}] expected {wanted} vectors, got {len(given)}")
         for vector in given:
             self._run.check(owner, vector)
-            if vector.dim()[0][0] != self.b()._hidden:  # `dim` raises if the vector is stale.
+            rows, *others = vector.dim()[0]  # `dim` raises if the vector is stale.
+            if rows != self.b()._hidden or set(others) - {1}:
                 raise ValueError(
                     f"[{owner}] expected vectors of length {self.b()._hidden}, got {vector.dim()}"
                 )
-        return [expect_axes(owner, vector, 1) for vector in given]
+        return given
+
+
+class _ColumnState(RNNState):
+    """One that may show its vectors with the shape (n, 1), which DyNet's steps pass on."""
+
+    __slots__ = ("_columns",)
+
+    def __init__(
+        self,
+        run: Run,
+        layers: Sequence[LayerState],
+        previous: RNNState | None = None,
+        output: Expression | None = None,
+        shown: Sequence[LayerState] | None = None,
+    ) -> None:
+        super().__init__(run, layers, previous, output)
+        self._columns = shown or layers
+
+    def _shown(self) -> Sequence[LayerState]:
+        return self._columns
+
+    def add_input(self, x: Expression) -> RNNState:
+        new, shown, is_column = super().add_input(x), [], _is_column(x)
+        for old, layer in zip(self._columns, new._layers, strict=True):
+            is_column = self.b()._gives_column(is_column, [*map(_is_column, old or ())])
+            shown.append(tuple(_shaped(part, is_column) for part in layer or ()))
+        output = _shaped(cast(Expression, new._output), is_column)
+        return _ColumnState(self._run, new._layers, self, output, shown)
+
+    def transduce(self, xs: Iterable[Expression]) -> list[Expression]:
+        return [cast(Expression, state._output) for state in self.add_inputs(xs)]
+
+
+def _is_column(x: Expression) -> bool:
+    return len(x._shape) > 2
+
+
+def _shaped(vector: Expression, as_column: bool) -> Expression:
+    return view(vector, vector._shape[0], 1, vector._shape[-1]) if as_column else vector
 
 
 class StackedRNNState:

@@ -131,6 +131,8 @@ def listed(given: Any) -> Any:
 def as_floats(owner: str, given: Any) -> Array:
     """From a number, or any iterable of numbers, or lists of those."""
     given = listed(given)
+    if isinstance(given, np.ndarray) and hasattr(given, "filled"):  # What is masked becomes NaN.
+        given = np.ma.filled(given.astype(np.float32), np.nan)
     try:
         return as_array(owner, given, np.float32)
     except TypeError:  # NumPy holds some numbers as objects, such as fractions and huge integers.

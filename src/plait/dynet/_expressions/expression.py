@@ -179,7 +179,8 @@ class Expression(_core.Handle):
             self.forward(True)
         shape = self._shape
         dim = shape[:0:-1] if shape[0] == 1 else shape[::-1]
-        return np.ndarray(dim, _FLOAT64, _core.read_doubles(self), 0, None, "F")
+        _core.read_doubles(self, values := np.empty(dim, _FLOAT64, "F"))
+        return values
 
     @shortcut(_core.read_number)
     def scalar_value(self, recalculate: bool = False) -> float:

@@ -1,6 +1,7 @@
-"""Each thread's implicit graph, which DyNet's programs use without naming it.
+"""The implicit graph, which DyNet's programs use without naming it.
 
-A current `plait.Graph`, such as that of `plait.map`, takes precedence over it.
+A thread that has called `renew_cg` has its own, and any other goes on with the latest. A current
+`plait.Graph`, such as that of `plait.map`, takes precedence over both.
 """
 
 import weakref
@@ -40,13 +41,22 @@ class GraphState:
         self.examples: weakref.WeakKeyDictionary[KeyStream, GraphState] | None = None
 
 
-def start_graph(version: int = 0, precision: Precision = "float32") -> Graph:
+def start_graph(is_renewal: bool = False, precision: Precision = "float32") -> Graph:
     graph = Graph(device=device_name(default_device()), precision=precision)
-    _core.notes_of(graph).version = version
+    graph._advice_on_mixing = (
+        "a thread that has called renew_cg() has a graph of its own, so call it only in the thread "
+        "that begins the work"
+    )
     # Every lookup reads this variable, and Python caches only the values that have been set.
     entered_graph.set(entered_graph.get())
     own_graph.set((graph, _core.thread_number(), weakref.ref(_core.current_context())))
+    _core.note_start(graph, is_renewal)
     return graph
+
+
+def _graph_to_go_on_with() -> Graph:
+    followed: Graph | None = _core.followed_graph(frontend)
+    return start_graph() if followed is None or followed._closed() else followed
 
 
 def _coerce(owner: str, value: object) -> object:
@@ -57,14 +67,14 @@ def _coerce(owner: str, value: object) -> object:
     raise not_an_expression(owner, value)
 
 
-frontend: "_core.Frontend[Any]" = _core.Frontend(_coerce, own_graph, start_graph)
+frontend: "_core.Frontend[Any]" = _core.Frontend(_coerce, own_graph, _graph_to_go_on_with)
 existing_graph: Callable[[], Graph | None] = frontend.existing_graph
 current_graph: Callable[[], Graph] = frontend.current_graph
 
 
 def cg_version() -> int:
-    """How many times this thread has renewed its graph."""
-    graph = graph_in(own_graph)
+    """How many calls of `renew_cg`, on any thread, came before this thread's graph."""
+    graph = graph_in(own_graph) or _core.followed_graph(frontend)
     return _core.notes_of(graph).version if graph else 0
 
 
@@ -76,7 +86,7 @@ def renew_graph(precision: Precision | None = None) -> Graph | None:
     old: Graph | None = graph_in(own_graph)
     if old is not None:
         old._close("the expression is stale: it was made before the last renew_cg()")
-    return start_graph(cg_version() + 1, precision or "float32")
+    return start_graph(True, precision or "float32")
 
 
 def _reset_state(graph: Graph, precision: Precision | None) -> None:
@@ -104,5 +114,5 @@ def graph_state(graph: Graph) -> GraphState:
 
 
 def release_weights() -> None:
-    """Call it before weights change, so that only later expressions see the new ones."""
+    """Call it before weights change, so that the graph sees those that it has not read yet."""
     _core.release_weights(frontend)
