@@ -78,7 +78,7 @@ def test_no_line_is_lost(tmp_path, how):
 
 def test_conllu_plus_is_read_by_its_declared_columns(read):
     first = "# global.columns = ID UPOS FORM PARSEME:MWE\n1-2\t_\tdu\t*\n1\tADP\tde\t*\n\n"
-    second = "# global.columns = FORM UPOS\n# A note\n#\tSYM\nb\tX\n\nc\tX\n"
+    second = "# global.columns = FORM UPOS\n# A note\n# text = b\tc\n#\tSYM\nb\tX\n\nc\tX\n"
     words = [word for words, _ in read((first + second).encode()) for word in words]
     assert words[0] == (3, "1", "de", "_", "ADP", *"______")
     assert [word.id + word.form + word.upos for word in words[1:]] == ["1#SYM", "2bX", "1cX"]
@@ -105,6 +105,7 @@ FAULTS = {
     "cut gzip": (gzip.compress(TEXT.encode())[:-9], r"line \d+: expected a whole gzip file"),
     "cut xz": (lzma.compress(TEXT.encode())[:-9], r"line \d+: expected a whole xz file"),
     "no FORM": (b"# global.columns = ID UPOS\n", "line 1: expected global.columns .* FORM"),
+    "comment or word": (b"# global.columns = FORM UPOS\n# a\tb\n", "line 2: .* may be either"),
     "a column twice": (b"# global.columns = FORM FORM\n", "line 1: expected .* distinct columns"),
     "other columns": (b"# global.columns = ID FORM\n1\ta\tX\n", "line 2: expected 2 columns"),
     "endless line": (gzip.compress(b"a" * 2_000_000), "line 1: expected at most 1,000,000"),

@@ -40,6 +40,8 @@ FILES = {
     "word2vec.bin.bz2": bz2.compress(word2vec()),
     "word2vec.bin.xz": lzma.compress(word2vec()),
     "windows.txt": FASTTEXT.replace("\n", "\r\n").encode("utf-8-sig"),
+    "old mac.txt": f"{FASTTEXT}\n".replace("\n", "\r").encode(),
+    "indented.txt": f"\n{GLOVE}".replace("\n", "\n  ").encode(),
     "tabs.tsv": GLOVE.replace(" ", "\t").rstrip("\n").encode(),
     "loose.txt": f"\n{GLOVE}\n\nthe 9 9 9\n".replace(" ", "  ").encode(),
     "word2vec.bin": word2vec(),
@@ -99,6 +101,17 @@ def test_phrases_and_blank_words_keep_the_width(first, header):
         found = nn.read_vectors(io.BytesIO(data), wanted, width=None if header else 2)
         assert {word: vector.tolist() for word, vector in found.items()} == {
             word: [words.index(word) + 0.125, -0.5] for word in wanted or words
+        }
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n"])
+def test_words_that_differ_only_in_white_space_stay_apart(end):
+    words = ["a  b", "a\tb", "a b", "\rc", " c", "c\r", "\r", "c"]
+    data = "".join(f"{word} {n}.5 1{end}" for n, word in enumerate(words)).encode()
+    for wanted in [None, *([word] for word in words)]:
+        found = nn.read_vectors(io.BytesIO(data), wanted)
+        assert {word: int(row[0]) for word, row in found.items()} == {
+            word: words.index(word) for word in wanted or words
         }
 
 

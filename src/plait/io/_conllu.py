@@ -14,6 +14,7 @@ from plait.io._lines import fault, read_lines
 
 _LONGEST = 5_000_000  # Characters in a sentence.
 _NOT_A_WORD = re.compile("[0-9]+[-.][0-9]+")  # The ID of a multiword token or an empty node.
+_NAMED_COMMENT = re.compile(r"# *\w[\w.:\[\] -]*=")  # Such as "# text = ...".
 _DECLARATION = re.compile(r"#\s*global\.columns\s*=(.*)", re.IGNORECASE)
 
 
@@ -116,10 +117,17 @@ def _is_comment(line: str, columns: list[str]) -> bool:
     """Where the first column is not ID, a word's line may begin with "#" as well."""
     if not line.startswith("#"):
         return False
-    if columns[0] == "ID" or _DECLARATION.match(line):
+    if columns[0] == "ID" or _DECLARATION.match(line) or _NAMED_COMMENT.match(line):
         return True
     cells = line.rstrip().split("\t")
-    return len(cells) != len(columns) or (len(cells) == 1 and " " in cells[0])
+    if len(cells) != len(columns) or (len(cells) == 1 and " " in cells[0]):
+        return True
+    if cells[0].startswith("# "):
+        raise ValueError(
+            f"expected a comment or a word, got {reprlib.repr(line.rstrip())}, which may be "
+            "either; take the tabs out of a comment, or make ID the first column"
+        )
+    return False
 
 
 def _word(number: int, line: str, columns: list[str], position: int) -> Word | None:

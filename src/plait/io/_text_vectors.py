@@ -47,11 +47,13 @@ def text_entries(
             f"line {source[0]}: expected a word and its numbers with spaces between, or a header "
             f"of a count and a width, got {source[1][:60].strip()!r}"
         )
+    is_indented = len(first) > 1 and all(line[0] in " \t" for _, line in first)
     starts = None if wanted is None else {_first_field(word) for word in wanted}
 
     def entry(number: int, line: str) -> Entry:
         try:
             word, values = _split(line, width)
+            word = word.lstrip(" \t") or word if is_indented else word
             if not is_given and _may_have_more_numbers(word, values, has_header=bool(header)):
                 raise ValueError(
                     f"expected a word and {width} numbers, as line {source[0]} shows, got more "
@@ -78,19 +80,28 @@ def count_numbers(line: str) -> int:
 
 
 def _lines(text: io.TextIOBase) -> Iterator[tuple[int, str]]:
-    """The lines that are not blank, with their numbers."""
-    for number, line in enumerate(iter(lambda: text.readline(_LONGEST_LINE + 1), ""), start=1):
-        if len(line) > _LONGEST_LINE:
+    """The lines that are not blank, with their numbers. `text` must keep their ends as written.
+
+    A carriage return alone ends a line only after its numbers, since it may be a part of a word.
+    """
+    number, line, returns_end_lines = 1, "", False
+    while piece := text.readline(_LONGEST_LINE + 1):
+        if len(line := line + piece) > _LONGEST_LINE:
             raise ValueError(f"line {number}: expected at most {_LONGEST_LINE:,} characters")
-        if _FIELD.search(line):
-            yield number, line
+        if line[-1] == "\r" and not returns_end_lines and not count_numbers(line[-100:-1]):
+            continue
+        if _FIELD.search(bare := line.rstrip("\r\n")):
+            yield number, bare
+        number, line, returns_end_lines = number + 1, "", line[-1] == "\r"
+    if line.strip():
+        yield number, line.rstrip("\r")
 
 
 def _split(line: str, width: int) -> tuple[str, list[str]]:
     """A line's word, and its last `width` fields."""
     fields = _fields(line)
     if len(fields) > width:
-        return " ".join(fields[:-width]), fields[-width:]
+        return _word(line, fields, len(fields) - width), fields[-width:]
     if len(fields) == width and line[0] in " \t" and _NUMBER.fullmatch(fields[0]):
         return line[: line.index(fields[0]) - 1], fields  # The word is empty, or is white space.
     raise ValueError(
@@ -99,9 +110,17 @@ def _split(line: str, width: int) -> tuple[str, list[str]]:
     )
 
 
+def _word(line: str, fields: list[str], count: int) -> str:
+    """The first `count` fields as they were written, with any white space before and between."""
+    end = 0
+    for field in fields[:count]:
+        end = line.index(field, end) + len(field)
+    return line[:end]
+
+
 def _may_have_more_numbers(word: str, values: list[str], has_header: bool) -> bool:
     """Whether a number in a phrase could belong to a vector, as one in "cat 0.25" could."""
-    parts = word.split(" ")[1:]
+    parts = _fields(word)[1:]
     for position, part in enumerate(parts, start=1):
         if part.isalpha() or not _NUMBER.fullmatch(part):  # "nan" is a word too.
             continue
@@ -125,7 +144,7 @@ def _vector(values: list[str]) -> Array:
 
 def _fields(line: str) -> list[str]:
     """The same as `_FIELD.findall`, and quicker."""
-    return list(filter(None, line.rstrip("\n").replace("\t", " ").split(" ")))
+    return list(filter(None, line.replace("\t", " ").split(" ")))
 
 
 def _first_field(line: str) -> str:

@@ -65,7 +65,7 @@ def read_vectors(
                 if binary:
                     entries = _binary_entries(stream, wanted, width, encoding, errors)
                     return _collect(*entries, limit)
-                text = io.TextIOWrapper(stream, encoding, errors)
+                text = io.TextIOWrapper(stream, encoding, errors, newline="")
                 try:
                     return _collect(*text_entries(text, wanted, width, limit), limit)
                 finally:
@@ -141,8 +141,8 @@ def _binary_entries(
 
     def entries() -> Iterator[Entry]:
         for number in itertools.count(1):
-            spelling = _through_space(file).lstrip(b"\n")
-            if not spelling:
+            spelling = _through_space(file).removeprefix(b"\n")
+            if not spelling.strip(b"\n"):
                 return
             if not spelling.endswith(b" ") or len(data := file.read(size)) < size:
                 raise ValueError(
