@@ -18,6 +18,7 @@ def example(token):
 
 TREEBANK = ["Mr.", "l'", "học sinh", "no.", "didn't=did+n't", "Ann's=Ann+'s", "dell'=di+l'"]
 TREEBANK += ["du=de+le", "al=a+el", "Al", "its", "its", "its=it+s", "des", *["des=de+les"] * 2]
+TREEBANK += ["no", "U.S.A.", "a-b-c-d-e-f", "nfr(.t)"]
 EXAMPLES = list(map(example, TREEBANK))
 TOKENIZER = Tokenizer(Vocabulary.of(EXAMPLES), MultiwordTokens.of(EXAMPLES))
 
@@ -28,6 +29,7 @@ TOKENIZER = Tokenizer(Vocabulary.of(EXAMPLES), MultiwordTokens.of(EXAMPLES))
         ("I know, Mr. O'Neil...", "I|know|,|Mr.|O'Neil|..."),
         ("(1,000.50 at https://example.org/a?b=1)", "(|1,000.50|at|https://example.org/a?b=1|)"),
         ("l'eau l\u2019eau học sinh हिन्दी no.", "l'|eau|l\u2019|eau|học sinh|हिन्दी|no|."),
+        ("A-b-c-d-e-f a-b-c nfr(.t), U.S.A.", "A-b-c-d-e-f|a|-|b|-|c|nfr(.t)|,|U.S.A."),
         ("du Du DU des its Its al Al", "de+le|De+le|DE+LE|de+les|its|Its|a+el|Al"),
         ("didn't DIDN'T didn\u2019t", "did+n't|DID+N'T|did+n\u2019t"),
         ("don't Bob's dell'acqua", "do+n't|Bob+'s|di+l'|acqua"),
@@ -76,3 +78,9 @@ def test_a_rare_spelling_does_not_outvote_the_common_one():
     slip, plain = example("Its=It+s"), example("its")
     assert MultiwordTokens.of([slip]).expansions == {"Its": ["It", "s"]}
     assert MultiwordTokens.of([slip, plain, plain]).expansions == {}
+
+
+def test_a_word_that_only_held_out_sentences_have_stays_whole():
+    multiword = MultiwordTokens.of([*EXAMPLES, example("e-mail")], TOKENIZER.vocabulary)
+    tokens = Tokenizer(TOKENIZER.vocabulary, multiword)("E-mail, e-mail")
+    assert [token.words for token in tokens] == [["E-mail"], [","], ["e-mail"]]

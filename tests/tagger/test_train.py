@@ -98,12 +98,12 @@ def test_resuming_after_a_kill_gives_the_same_bytes(tagger, toy, tmp_path):
     kill_after_an_epoch([*PLAIT, "tagger", *train, "--out", resumed])
     assert not resumed.exists()
 
-    refusal = tagger(*train, "--out", resumed, "--resume", "--seed", 5, status=1)
+    refusal = tagger(*train, "--out", resumed, "--seed", 5, status=1)
     assert "expected --seed 0, as before, got 5" in refusal.stderr
     refusal = tagger(*train, "--out", resumed, "--resume", "--dev", toy / "dev.conllu", status=1)
     assert "expected the TRAIN and DEV that it was made from" in refusal.stderr
 
-    assert "Resuming after epoch" in tagger(*train, "--out", resumed, "--resume").stdout
+    assert "Resuming after epoch" in tagger(*train, "--out", resumed).stdout
     assert resumed.read_bytes() == whole.read_bytes()
 
 

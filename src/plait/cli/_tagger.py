@@ -58,11 +58,9 @@ def train(
     plot: Annotated[
         Path | None, typer.Option(help="Draw the learning curve in a .png, .svg or .pdf file.")
     ] = None,
-    resume: Annotated[
-        bool, typer.Option("--resume", help="Go on from MODEL.checkpoint, if there is one.")
-    ] = False,
+    resume: Annotated[bool, typer.Option("--resume", hidden=True)] = False,
 ) -> None:
-    """Learn to tag from a treebank."""
+    """Learn to tag from a treebank. It goes on from MODEL.checkpoint, if there is one."""
     from plait.cli._tagger_display import Display
     from plait.recipes.internal import MultiwordTokens, corpus, files, training
 
@@ -86,17 +84,17 @@ def train(
         run = training.Training(examples, held_out, settings)
 
         if is_main_rank and checkpoint.exists():
-            if resume:
+            try:
                 files.load_checkpoint(run, checkpoint)
-            else:
-                display.say(f"Starting afresh. With --resume, this would go on from {checkpoint}.")
+            except ValueError as error:
+                raise ValueError(f"{error}; to start afresh, delete it or change --out") from None
         display.begin(run)
         for _ in run.run(threads, display.advance):
             if is_main_rank:
                 files.save_checkpoint(run, checkpoint)
             display.end_epoch(run)
         if is_main_rank:
-            files.save_model(run.model, MultiwordTokens.of(sentences), out)
+            files.save_model(run.model, MultiwordTokens.of(sentences, run.model.vocabulary), out)
             display.end(run, out)
             if plot:
                 from plait.cli._learning_curve import draw

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Self
 
 from plait.recipes._tagger.corpus import Example
-from plait.recipes._tagger.vocabulary import normal
+from plait.recipes._tagger.vocabulary import Vocabulary, normal
 
 APOSTROPHE = re.compile("['\u2019]")
 
@@ -33,7 +33,8 @@ class MultiwordTokens:
         self._by_folded = {folded(token): words for token, words in in_order}
 
     @classmethod
-    def of(cls, examples: Iterable[Example]) -> Self:
+    def of(cls, examples: Iterable[Example], vocabulary: Vocabulary | None = None) -> Self:
+        """A word such as "e-mail" that `vocabulary` lacks gets itself as its expansion."""
         readings: defaultdict[str, Counter[tuple[str, ...]]] = defaultdict(Counter)
         alone: Counter[str] = Counter()
         attached: Counter[str] = Counter()
@@ -55,6 +56,10 @@ class MultiwordTokens:
             for token, counts in readings.items()
             if counts.total() > alone[token] and (token.islower() or lead[folded(token)] > 0)
         }
+        lacking = [word for word in +alone if vocabulary is not None and word not in vocabulary]
+        for word in lacking:
+            if not word.isalnum() and lead[folded(word)] < 0:
+                expansions.setdefault(word, [word])
         return cls(expansions, {folded(word) for word in attached if attached[word] > alone[word]})
 
     def __contains__(self, token: str) -> bool:

@@ -1,5 +1,6 @@
 """Turns plain text into words and into CoNLL-U, in any language, by what the treebank had."""
 
+import bisect
 import itertools
 import re
 import unicodedata
@@ -12,7 +13,6 @@ from plait.recipes._tagger.corpus import check_limits
 from plait.recipes._tagger.multiword import APOSTROPHE, MultiwordTokens, folded
 from plait.recipes._tagger.vocabulary import Vocabulary, normal
 
-_MOST_PIECES = 4  # The most pieces that join into one known word, such as "U.S.".
 # A grapheme is what a reader sees as one character: a letter with its accents, a flag, an emoji.
 _GRAPHEME = regex.compile(r"\X")
 # This is matched against an outline of the text, which has one character for each grapheme: "a" for
@@ -39,20 +39,30 @@ class Tokenizer:
 
     def __init__(self, vocabulary: Vocabulary, multiword: MultiwordTokens) -> None:
         self.vocabulary, self.multiword = vocabulary, multiword
+        known = [*vocabulary.words(), *multiword.expansions]
+        # Those that may be several pieces, sorted so that a prefix can be looked up.
+        self._compounds = sorted(folded(word).casefold() for word in known if not word.isalpha())
 
     def __call__(self, text: str) -> Iterator[Token]:
         """Split punctuation off words, and then join the longest runs that make a known token."""
         text = " ".join(text.removeprefix("\ufeff").split())
         pieces = _pieces(text)
-        # A full stop at the very end is the sentence's, even after "no" or "in".
-        joinable = len(pieces) - text.endswith(".")
         first = 0
         while first < len(pieces):
-            start = pieces[first][0]
-            ends = range(min(first + _MOST_PIECES, joinable) - 1, first, -1)
-            last = next((end for end in ends if self._knows(text[start : pieces[end][1]])), first)
+            start, last = pieces[first][0], first
+            for end in range(first + 1, len(pieces)):
+                if not self._begins_a_word(form := text[start : pieces[end][1]]):
+                    break
+                # A full stop at the very end is the sentence's, after a word such as "no" or "in".
+                is_final = end == len(pieces) - 1 and form.endswith(".")
+                if self._knows(form) and not (is_final and self._knows(form[:-1])):
+                    last = end
             yield from self._split_at_apostrophe(text[start : pieces[last][1]])
             first = last + 1
+
+    def _begins_a_word(self, form: str) -> bool:
+        at = bisect.bisect_left(self._compounds, prefix := folded(form).casefold())
+        return at < len(self._compounds) and self._compounds[at].startswith(prefix)
 
     def _knows(self, form: str) -> bool:
         return form in self.vocabulary or folded(form) in self.vocabulary or form in self.multiword

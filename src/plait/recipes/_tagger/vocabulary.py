@@ -60,6 +60,10 @@ class Vocabulary:
     def __contains__(self, word: object) -> bool:
         return f"word:{normal(str(word)).lower()}" in self.counts
 
+    def words(self) -> list[str]:
+        """Those of the training text, in small letters."""
+        return [key.removeprefix("word:") for key in self.counts if key.startswith("word:")]
+
     def has_form(self, word: str) -> bool:
         """Whether the training text had this word with exactly these capitals."""
         return f"form:{normal(word)}" in self.counts
