@@ -190,3 +190,30 @@ def test_numpys_results_from_weights_serve_as_its_own_do():
     with plait.Graph():
         gradients = plait.grad((w * old * np.float32(2) + zeros).sum())
     assert_close(gradients.clip(norm * 100)[w], 2 * START.clip(0, 1))
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        "sum",
+        "mean",
+        "std",
+        "var",
+        "max",
+        "prod",
+        "trace",
+        "cumsum",
+        "round",
+        "copy",
+        "ravel",
+        "argmax",
+        "tolist",
+    ],
+)
+def test_the_methods_of_a_marked_array_give_numpys_values_and_keep_the_mark(method):
+    w = plait.Parameter(START)
+    got, expected = getattr(np.abs(w), method)(), getattr(START, method)()
+    assert repr(got) == repr(expected)
+    if method not in ("argmax", "tolist"):
+        with plait.Graph(), pytest.raises(RuntimeError, match="by NumPy"):
+            plait.grad(sum(np.ravel(got)) * w.sum())

@@ -3,7 +3,7 @@
 import threading
 import types
 import warnings
-from collections import deque
+from collections import OrderedDict, deque
 
 import numpy as np
 import pytest
@@ -306,3 +306,11 @@ def test_another_threads_change_is_not_taken_for_an_examples():
         assert plait.map(predict, "aaaa") == [1] * 4
     trainer.join()
     assert model.losses == [0, 1, 2, 3]
+
+
+def test_containers_that_no_example_changes_cost_no_batching():
+    model = nn.Module()
+    model.recent, model.weights = OrderedDict(a=1.0, b=2.0), [plait.ones(2), np.ones(2)]
+    model.recent.move_to_end("a")
+    with warnings.catch_warnings(action="error"):
+        assert plait.map(lambda key: read(model.recent[key]), "abab") == [1, 2, 1, 2]

@@ -6,7 +6,7 @@ work on it passes on, and `grad` raises if a loss depends on a marked array.
 
 import numbers
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -27,7 +27,13 @@ class FromWeights(np.ndarray[Any, Any]):
         self.line = getattr(source, "line", ("", 0))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
-        result = getattr(ufunc, method)(*_plain(args), **_plain(kwargs))
+        outputs = kwargs.pop("out", ())
+        given = {"out": tuple(one if one is None else np.asarray(one) for one in outputs)}
+        result = getattr(ufunc, method)(
+            *_plain(args), **_plain(kwargs), **(given if outputs else {})
+        )
+        if len(outputs) == 1 and isinstance(outputs[0], FromWeights):
+            return outputs[0]
         return marked(result, self.line)
 
     def __array_function__(
@@ -39,8 +45,15 @@ class FromWeights(np.ndarray[Any, Any]):
     def __getitem__(self, key: Any) -> Any:
         return marked(_plain(self)[key], self.line)
 
+    def __iter__(self) -> Iterator[Any]:
+        return (marked(item, self.line) for item in _plain(self))
+
+    # NumPy's own versions of these two give a plain scalar.
     def dot(self, other: Any, out: Any = None) -> Any:
         return np.dot(self, other, out)
+
+    def trace(self, *args: Any, **kwargs: Any) -> Any:
+        return np.trace(self, *args, **kwargs)
 
     def __repr__(self) -> str:
         return repr(_plain(self))

@@ -4,11 +4,14 @@ Nothing reports such a change, so the containers of the user's modules are compa
 copies whenever an example's turn ends. Most models have a few short lists, or none.
 """
 
+import dataclasses
+import functools
 import itertools
+import sys
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from types import FunctionType, ModuleType
+from types import SimpleNamespace
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -20,13 +23,12 @@ from plait._base import Lock
 # its length, and a larger array not at all.
 _MOST_ITEMS, _MOST_BYTES, _MOST_IN_ONE_ATTRIBUTE = 256, 16384, 16
 _CONTAINERS = (list, dict, set, deque)
-_LIBRARIES = ("plait", "torch", "logging", "threading")  # Their objects hold no state of a model.
 # After a change, examples run one at a time until so many in a row have made none.
 _QUIET_EXAMPLES = 1024
 
 
 class _Modules:
-    alive: "ClassVar[weakref.WeakValueDictionary[int, Any]]" = weakref.WeakValueDictionary()
+    alive: ClassVar[weakref.WeakValueDictionary[int, Any]] = weakref.WeakValueDictionary()
     # The attributes that hold containers. None once that has to be found out again.
     holders: "list[tuple[weakref.ref[Any], str]] | None" = None
     lock = Lock()
@@ -47,12 +49,23 @@ def _holders_among(modules: Iterable[object]) -> "list[tuple[weakref.ref[Any], s
 
 def is_holder(value: object) -> bool:
     """Whether it is a container, or a plain object such as a dataclass."""
-    kind = type(value)
-    if issubclass(kind, (*_CONTAINERS, tuple, np.ndarray)):
+    kind: Any = type(value)
+    return _holds_state(kind)
+
+
+@functools.lru_cache(256)
+def _holds_state(kind: type) -> bool:
+    """A library's objects, such as tokenizers and loggers, keep caches that change no result."""
+    if issubclass(kind, (*_CONTAINERS, tuple, np.ndarray, SimpleNamespace)):
         return True
-    if not kind.__dictoffset__ or issubclass(kind, (type, ModuleType, FunctionType)):
+    if not kind.__dictoffset__ or issubclass(kind, type):
         return False
-    return not any(base.__module__.partition(".")[0] in _LIBRARIES for base in kind.__mro__)
+    if any(base.__module__.startswith(("plait.", "torch.")) for base in kind.__mro__):
+        return False
+    if kind.__module__.partition(".")[0] in (*sys.stdlib_module_names, "plait"):
+        return False
+    path = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
+    return dataclasses.is_dataclass(kind) or "site-packages" not in path
 
 
 def _containers_in(value: Any) -> Iterator[Any]:
@@ -60,7 +73,8 @@ def _containers_in(value: Any) -> Iterator[Any]:
     waiting = [value]
     for value in itertools.islice(waiting, _MOST_IN_ONE_ATTRIBUTE):
         if isinstance(value, np.ndarray):
-            yield from [value] * (value.nbytes <= _MOST_BYTES and value.flags.writeable)
+            if value.nbytes <= _MOST_BYTES and value.flags.writeable and not value.dtype.hasobject:
+                yield value
             continue
         container = value if isinstance(value, (*_CONTAINERS, tuple)) else vars(value)
         if not isinstance(container, tuple):
@@ -77,7 +91,7 @@ def _contents(container: Any) -> Any:
         return container.tobytes()
     if len(container) > _MOST_ITEMS:
         return len(container)
-    return dict.copy(container) if isinstance(container, dict) else tuple(container)
+    return dict(dict.items(container)) if isinstance(container, dict) else tuple(container)
 
 
 class Watched(NamedTuple):
