@@ -133,6 +133,7 @@ struct Gather {
     bool wraps;  // Whether a negative index counts from the end.
     // If int8, `whole` is a matrix whose rows are picked, and null `indices` pick them all.
     Storage storage = Storage::plain;
+    bool by_element = false;  // Whether each element of `picked` has an index of its own.
   };
 
   void clear() { dtype = DType::float32, scatter = false, items.clear(); }
@@ -161,12 +162,13 @@ struct Sum {
 
 // Reduces one axis. The first of equal elements wins, and NaN beats any number.
 struct Reduce {
-  enum class Kind { sum, max, min, argmax, argmin };
+  // The norm is the Euclidean one, of float32. It is computed in doubles, and so cannot overflow.
+  enum class Kind { sum, max, min, argmax, argmin, norm };
   struct Item {
     const std::byte* x;
     std::byte* result;
     AxisExtents extents;
-    // If given, `result` has the shape of `x`, and the winners' places have these added to them.
+    // If given, `result` has the shape of `x`, and what flows back from these is added to it.
     const float* gradient = nullptr;
     // Only for argmax. If `segment_count` is set, `segments` gives each entry's segment
     // along the axis, and `result` holds one winner for each segment. An empty segment's winner is
@@ -222,10 +224,11 @@ struct Normalize {
     log_softmax,
     logsumexp,      // One number a row.
     cross_entropy,  // One number a row. It throws if a label is out of range.
-    standardize,    // To zero mean and unit variance.
+    layer_norm,     // To zero mean and unit variance, and then a gain and a bias.
+    rms_norm,       // The same, but no mean is taken away.
     hinge,          // How far the other scores come within a margin of the label's, summed.
   };
-  static constexpr size_t saved_per_row = 2;
+  static constexpr size_t saved_per_row = 3, rows_per_gain_term = 16;
   struct Item {
     size_t rows, width;
     const float* x;
@@ -237,6 +240,10 @@ struct Normalize {
     const float* margin;
     const float* dy;
     Destination dx;
+    const float *gain = nullptr, *bias = nullptr;  // One row each. A norm needs no bias.
+    // If given, backward writes a row for each `rows_per_gain_term`. Their sum is the gain's
+    // gradient.
+    float* gain_terms = nullptr;
   };
 
   bool has_labels() const { return kind == Kind::cross_entropy || kind == Kind::hinge; }

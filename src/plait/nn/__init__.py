@@ -6,7 +6,7 @@ from plait.nn._attention import AttentionMemory, MultiHeadAttention
 from plait.nn._convolution import Conv1d, Conv2d, MaxPool2d
 from plait.nn._crf import CRF
 from plait.nn._embedding import Embedding
-from plait.nn._layers import Bilinear, Dropout, LayerNorm, Linear, SequenceDropout
+from plait.nn._layers import Bilinear, Dropout, LayerNorm, Linear, RMSNorm, SequenceDropout
 from plait.nn._module import Module
 from plait.nn._recurrent import GRU, LSTM, GRUCell, LSTMCell
 from plait.nn._transformer import TransformerEncoderLayer
@@ -29,6 +29,7 @@ __all__ = [
     "MaxPool2d",
     "Module",
     "MultiHeadAttention",
+    "RMSNorm",
     "SequenceDropout",
     "TransformerEncoderLayer",
     "TreeLSTM",

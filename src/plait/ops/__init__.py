@@ -38,7 +38,7 @@ from plait.ops._arithmetic import (
 )
 from plait.ops._custom import custom_op
 from plait.ops._einsum import einsum
-from plait.ops._linear_algebra import norm, slogdet
+from plait.ops._linear_algebra import norm, rms_norm, slogdet
 from plait.ops._ordering import argsort, cumsum, sort, topk
 from plait.ops._random import categorical, dropout, normal, uniform
 from plait.ops._reductions import all, any, argmax, argmin, max, mean, min, std, sum, var
@@ -111,6 +111,7 @@ __all__ = [
     "relu",
     "repeat",
     "reshape",
+    "rms_norm",
     "scatter_add",
     "segment_max",
     "segment_mean",

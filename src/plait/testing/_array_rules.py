@@ -235,15 +235,24 @@ def _lstm_cell() -> Rule:
     return Rule(forward, backward)
 
 
-def _standardize() -> Rule:
+def _layer_norm(centres: bool) -> Callable[[], Rule]:
+    def centred(x: Array) -> Any:
+        return x - x.mean(-1, keepdims=True) if centres else x
+
     def deviation(x: Array, eps: Array) -> Any:
-        return np.sqrt(x.var(-1, keepdims=True) + _padded(eps.ravel(), x.ndim))
+        return np.sqrt((centred(x) ** 2).mean(-1, keepdims=True) + _padded(eps.ravel(), x.ndim))
 
-    def backward(g: Array, y: Array, x: Array, eps: Array) -> list[Array | None]:
-        centred = g - g.mean(-1, keepdims=True) - y * (g * y).mean(-1, keepdims=True)
-        return [centred / deviation(x, eps), None]
+    def forward(x: Array, gain: Array, eps: Array, *bias: Array) -> Any:
+        scaled = centred(x) / deviation(x, eps) * _padded(gain, x.ndim)
+        return scaled + _padded(bias[0], x.ndim) if bias else scaled
 
-    return Rule(lambda x, eps: (x - x.mean(-1, keepdims=True)) / deviation(x, eps), backward)
+    def backward(g: Array, y: Array, x: Array, gain: Array, eps: Array, *bias: Array) -> list[Any]:
+        unit, flow = centred(x) / deviation(x, eps), g * _padded(gain, x.ndim)
+        flow = centred(flow) - unit * (flow * unit).mean(-1, keepdims=True)
+        rows = tuple(range(1, x.ndim - 1))
+        return [flow / deviation(x, eps), (g * unit).sum(rows), None, *[g.sum(rows)] * len(bias)]
+
+    return lambda: Rule(forward, backward)
 
 
 def _segment_sum(count: int) -> Rule:
@@ -347,6 +356,10 @@ def _normal_distribution(x: Array) -> Any:
     return np.vectorize(math.erfc, [float])(-x / math.sqrt(2)) / 2
 
 
+def _gelu_gate(x: Array) -> Any:
+    return _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))
+
+
 def _cast(dtype: int) -> Rule:
     return Rule(lambda x: x if dtype == FLOAT32 else x.astype(DTYPES[dtype]), lambda g, y, x: [g])
 
@@ -365,6 +378,12 @@ RULES: dict[str, Callable[..., Rule]] = {
     "gelu": _unary(
         lambda x: x * _normal_distribution(x),
         lambda x, y: _normal_distribution(x) + x * np.exp(-(x**2) / 2) / math.sqrt(math.tau),
+    ),
+    "gelu_tanh": _unary(
+        lambda x: x * _gelu_gate(x),
+        lambda x, y: (
+            _gelu_gate(x) + y * _gelu_gate(-x) * math.sqrt(8 / math.pi) * (1 + 0.134145 * x**2)
+        ),
     ),
     "leaky_relu": _elementwise(
         lambda x, slope: np.where(x > 0, x, x * slope),
@@ -458,7 +477,8 @@ RULES: dict[str, Callable[..., Rule]] = {
     "column_affine": _column_affine,
     "attention": _attention,
     "lstm_cell": _lstm_cell,
-    "standardize": _standardize,
+    "layer_norm": _layer_norm(centres=True),
+    "rms_norm": _layer_norm(centres=False),
     "segment_sum": _segment_sum,
     "segment_argmax": _segment_argmax,
     "argsort": _argsort,
