@@ -72,6 +72,18 @@ S error_function(S x) {
 S normal_distribution(S x) { return 0.5 * erfc(-std::numbers::sqrt2 / 2 * x); }
 S normal_density(S x) { return std::numbers::inv_sqrtpi / std::numbers::sqrt2 * exp(-0.5 * x * x); }
 
+// The tanh form of GELU is x * sigmoid(x * (linear + cubic * x * x)), which keeps its tail's
+// digits.
+constexpr double gelu_linear = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
+constexpr double gelu_cubic = 0.044715 * gelu_linear;
+S gelu_logit(S x) { return x * (gelu_linear + gelu_cubic * (x * x)); }
+
+// Far out the sigmoid is flat, and the limit keeps an infinite square from making that NaN.
+S gelu_tanh_slope(S x) {
+  const S gate = sigmoid(gelu_logit(x)), rest = sigmoid(-gelu_logit(x));
+  return gate + gate * rest * x * (gelu_linear + 3 * gelu_cubic * minimum(x * x, 1e4));
+}
+
 S with_sign_of(S x, S size) { return select(x < 0, -size, size); }
 
 // Each factor is half as large, in its exponent, so that neither overflows before the result does.
@@ -195,6 +207,8 @@ constexpr Function functions[] = {
           [](S x, S y, S dy) { return (sigmoid(x) + y * (1 - sigmoid(x))) * dy; }),
     unary("gelu", [](S x) { return x * normal_distribution(x); },
           [](S x, S, S dy) { return (normal_distribution(x) + x * normal_density(x)) * dy; }),
+    unary("gelu_tanh", [](S x) { return x * sigmoid(gelu_logit(x)); },
+          [](S x, S, S dy) { return gelu_tanh_slope(x) * dy; }),
     binary("leaky_relu", real, [](S x, S slope) { return select(x > 0, x, x * slope); },
            [](S x, S slope, S, S dy) { return select(x > 0, dy, dy * slope); },
            [](S x, S, S, S dy) { return minimum(x, 0) * dy; }),

@@ -1,4 +1,4 @@
-// Softmax and its relatives, the hinge loss, and standardizing, all along the last axis.
+// Softmax and its relatives, the hinge loss, and the layer norms, all along the last axis.
 #include "base/error.h"
 #include "graph/batch.h"
 #include "ops/registry.h"
@@ -15,8 +15,7 @@ class RowWise : public Primitive {
 
   // The result has the operand's shape, unless a subclass says otherwise.
   Type infer(Signature& signature) const override {
-    const bool has_extra = kind_ == Kind::cross_entropy || kind_ == Kind::standardize;
-    const size_t operands = kind_ == Kind::hinge ? 3 : 1 + has_extra;
+    const size_t operands = kind_ == Kind::hinge ? 3 : kind_ == Kind::cross_entropy ? 2 : 1;
     signature.expect_operands(operands, operands);
     const Shape& shape = signature.shape(0);
     if (shape.rank() == 0) fail(Fault::value, "expected scores along a last axis, got shape ()");
@@ -129,16 +128,91 @@ class Hinge final : public Labelled {
   }
 };
 
-// Takes a tensor, and the number that is added to each row's variance.
-class Standardize final : public RowWise {
+// A layer norm or an RMS norm. `eps` is added to each row's variance, and the bias is optional.
+class LayerNorm final : public Primitive {
  public:
-  Standardize() : RowWise("standardize", Kind::standardize) {}
+  enum Slot { x, gain, eps, bias };
+
+  LayerNorm(std::string name, Kind kind) : Primitive(std::move(name)), kind_(kind) {}
 
   Type infer(Signature& signature) const override {
-    const Type result = RowWise::infer(signature);
-    if (signature.size(1) != 1) fail(Fault::value, "expected one eps, got ", signature.shape(1));
-    return result;
+    signature.expect_operands(3, 4);
+    const Shape &shape = signature.shape(x), &row = signature.shape(gain);
+    if (row.rank() != 1) fail(Fault::value, "expected a vector of weights, got shape ", row);
+    if (shape.rank() == 0 || shape.back() != row[0]) {
+      fail(Fault::value, "expected a last axis of ", row[0], ", got shape ", shape);
+    }
+    if (signature.size(eps) != 1)
+      fail(Fault::value, "expected one eps, got ", signature.shape(eps));
+    if (has_bias(signature) && signature.shape(bias) != row) {
+      fail(Fault::value, "expected a bias of shape ", row, ", got ", signature.shape(bias));
+    }
+    const size_t rows = shape.first(shape.rank() - 1).size();
+    signature.set_plan(rows);
+    signature.saved = Normalize::saved_per_row * rows;
+    signature.work = 1 + 32 * signature.size(x);
+    return shape;
   }
+
+  void forward(Batch& batch) const override {
+    Normalize& command = new_command<Normalize>();
+    command.kind = kind_, command.backward = false;
+    for (const Member member : batch) command.items.push_back(item_of(member));
+    batch.device().submit(command);
+  }
+
+  void backward(Batch& batch) const override {
+    Normalize& command = new_command<Normalize>();
+    command.kind = kind_, command.backward = true;
+    for (const Member member : batch) {
+      Normalize::Item& item = command.items.emplace_back(item_of(member));
+      item.dy = member.gradient(), item.dx = member.destination(x);
+      if (member.needs_gradient(gain))
+        item.gain_terms = batch.temporary(terms_of(item) * item.width);
+    }
+    batch.device().submit(command);
+    for (Slot slot : {gain, bias}) {
+      Sum& sum = new_command<Sum>();
+      const Normalize::Item* item = command.items.data();
+      for (const Member member : batch) add_terms(sum, member, slot, *item++);
+      if (!sum.items.empty()) batch.device().submit(sum);
+    }
+  }
+
+ private:
+  static bool has_bias(const Signature& signature) { return signature.operands.size() > bias; }
+  static size_t terms_of(const Normalize::Item& item) {
+    return (item.rows + Normalize::rows_per_gain_term - 1) / Normalize::rows_per_gain_term;
+  }
+
+  static Normalize::Item item_of(const Member& member) {
+    const Signature& signature = member.signature;
+    return {.rows = signature.plan<size_t>(),
+            .width = signature.size(gain),
+            .x = member.input(x),
+            .y = member.output(),
+            .saved = member.output() + signature.result->size,
+            .extra = member.input<std::byte>(eps),
+            .gain = member.input(gain),
+            .bias = has_bias(signature) ? member.input(bias) : nullptr};
+  }
+
+  // Neighbours that share their weights make one sum.
+  static void add_terms(Sum& sum, const Member& member, Slot slot, const Normalize::Item& item) {
+    const Destination to =
+        slot == gain || has_bias(member.signature) ? member.destination(slot) : Destination{};
+    if (!to.data) return;
+    if (sum.items.empty() || sum.items.back().total.data != to.data ||
+        sum.items.back().width != item.width) {
+      sum.items.push_back({to, item.width, 0});
+    }
+    const size_t count = slot == gain ? terms_of(item) : item.rows;
+    const float* first = slot == gain ? item.gain_terms : item.dy;
+    for (size_t at = 0; at < count; ++at) sum.terms.push_back(first + at * item.width);
+    sum.items.back().count += count;
+  }
+
+  Kind kind_;
 };
 
 }  // namespace
@@ -149,7 +223,8 @@ Primitives normalization_primitives() {
           std::make_shared<LogSumExp>(),
           std::make_shared<CrossEntropy>(),
           std::make_shared<Hinge>(),
-          std::make_shared<Standardize>()};
+          std::make_shared<LayerNorm>("layer_norm", Kind::layer_norm),
+          std::make_shared<LayerNorm>("rms_norm", Kind::rms_norm)};
 }
 
 }  // namespace plait

@@ -9,7 +9,7 @@ import plait
 from plait.engine._native import operation
 
 affine, column_affine = operation("affine"), operation("column_affine")
-lstm_cell, standardize = operation("lstm_cell"), operation("standardize")
+lstm_cell, layer_norm = operation("lstm_cell"), operation("layer_norm")
 
 # On both sides of each vector width.
 LENGTHS = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 33]
@@ -216,7 +216,7 @@ def any_lengths(g):
         [
             lambda x: plait.tanh(affine(x, weight, bias)) * bias,
             lambda x: plait.softmax(x @ x.T) @ x,
-            lambda x: standardize(x, 0.5),
+            lambda x: layer_norm(x, bias, 0.5, weight[0]) + plait.rms_norm(x, weight[-1], 0.5),
             lambda x: plait.concat([x, x * x], 1).mean(0),
             lambda x: plait.segment_sum(x, g.numbers.integers(3, size=len(x)), 3),
             lambda x: x[g.numbers.integers(len(x), size=len(x) + 1)],

@@ -39,6 +39,17 @@ def test_functions_of_one_number(name, size):
     assert_accurate(getattr(plait, name), UNARY[name], [x], EXACT.get(name), by_row=True)
 
 
+@pytest.mark.parametrize("size", SIZES)
+def test_the_tanh_form_of_gelu(size):
+    assert_accurate(
+        lambda x: plait.gelu(x, approximate="tanh"),
+        lambda x: F.gelu(x, approximate="tanh"),
+        [SIZES[size]],
+        lambda x: x * torch.sigmoid((8 / np.pi) ** 0.5 * (x + 0.044715 * x**3)),
+        by_row=True,
+    )
+
+
 @pytest.mark.parametrize("name", ["add", "sub", "mul", "truediv", "pow", "mod"])
 @pytest.mark.parametrize(
     ("left", "right"), [(1, 1), (1e-30, 1e-30), (1e30, 1e30), (1e-20, 1e10), (1e9, 1), (1e-30, 1)]

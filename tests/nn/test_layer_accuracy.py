@@ -27,15 +27,21 @@ def with_weights(layer, **weights):
         pytest.param(np.full((8, 300), 1234.567), id="constant"),
         pytest.param(np.full((8, 300), 1.234567e12), id="huge and constant"),
         pytest.param(normal(1, 500_000) + 10, id="wide"),
+        pytest.param(normal(20_000, 5), id="very many rows"),
         pytest.param(normal(0, 300), id="no rows"),
     ],
 )
-def test_layer_norm(x):
+def test_layer_norms(x):
     width = x.shape[-1]
     assert_accurate(
         lambda x, w, b: with_weights(nn.LayerNorm(width), weight=w, bias=b)(x),
         lambda x, w, b: F.layer_norm(x, [width], w, b),
         [x, normal(width), normal(width, seed=1)],
+    )
+    assert_accurate(
+        lambda x, w: with_weights(nn.RMSNorm(width), weight=w)(x),
+        lambda x, w: F.rms_norm(x, [width], w, 1e-6),
+        [x, normal(width)],
     )
 
 

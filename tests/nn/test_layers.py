@@ -76,6 +76,24 @@ def test_layer_norm():
     check_gradients(layer, XS)
 
 
+def test_rms_norm():
+    layer = randomised(nn.RMSNorm(INPUTS, eps=0.1))
+    assert_close(
+        layer(XS), XS / np.sqrt((XS**2).mean(1, keepdims=True) + 0.1) * layer.weight.numpy()
+    )
+    check_gradients(layer, XS)
+
+
+@pytest.mark.parametrize("kind", [nn.LayerNorm, nn.RMSNorm])
+def test_a_norm_is_one_node_and_gives_a_row_the_same_bits_in_any_batch(kind):
+    layer, rows = randomised(kind(77)), np.random.default_rng(0).normal(size=(21, 77))
+    alone = [layer(row).tolist() for row in rows]
+    with plait.Graph() as graph:
+        parts = [layer(part) for part in (rows[:1], rows[1:12], rows[12:])]
+        assert [row for part in parts for row in part.tolist()] == alone
+    assert graph.stats().nodes == 3
+
+
 @pytest.mark.parametrize(("kind", "step"), [(nn.LSTMCell, lstm_step), (nn.GRUCell, gru_step)])
 @pytest.mark.parametrize("x", [XS[0], XS])
 def test_cells(kind, step, x):

@@ -41,6 +41,14 @@ def log_softmax(x, axis=-1):
     return x - logsumexp(x, axis, keepdims=True)
 
 
+def gelu_tanh(x, approximate):
+    return x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+
+
+def rms_norm(x, weight=1, eps=1e-6):
+    return x / np.sqrt((x * x).mean(-1, keepdims=True) + eps) * weight
+
+
 def by_segment(reduce):
     def reference(x, ids, count):
         return np.array([reduce(x[ids == n], 0) if n in ids else 0 * x[0] for n in range(count)])
@@ -117,6 +125,10 @@ CASES = [
     case("leaky_relu", lambda x, slope: np.maximum(x, slope * x), M, slope=0.2),
     case("elu", lambda x, alpha: np.where(x > 0, x, alpha * np.expm1(x)), M, alpha=2.0),
     case("gelu", lambda x: x * (1 + erf(x / math.sqrt(2))) / 2, M),
+    case("gelu", gelu_tanh, 2 * M, approximate="tanh"),
+    case("rms_norm", rms_norm, T, V, eps=0.1),
+    case("rms_norm", rms_norm, normal(37, 5), normal(5)),
+    case("rms_norm", rms_norm, V),
     case("silu", lambda x: x * sigmoid(x), M),
     case("maximum", np.maximum, M, V),
     case("maximum", np.maximum, INTS, DIVISORS),

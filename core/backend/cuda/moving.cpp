@@ -30,7 +30,8 @@ void CudaDevice::submit(const Gather& command) {
                              u32(item.count),
                              narrowed(item.extents),
                              stored_as(command.dtype),
-                             item.wraps};
+                             item.wraps,
+                             item.by_element};
     if (command.scatter) {
       launches.add(lowered, {outer * inner, threads},
                    {item.whole,

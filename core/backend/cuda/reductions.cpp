@@ -8,13 +8,16 @@ namespace {
 static_assert(ReduceItem::max == int(Reduce::Kind::max) &&
               ReduceItem::min == int(Reduce::Kind::min) &&
               ReduceItem::argmax == int(Reduce::Kind::argmax) &&
-              ReduceItem::argmin == int(Reduce::Kind::argmin));
+              ReduceItem::argmin == int(Reduce::Kind::argmin) &&
+              ReduceItem::norm == int(Reduce::Kind::norm));
 static_assert(RowItem::log_softmax == int(Normalize::Kind::log_softmax) &&
               RowItem::logsumexp == int(Normalize::Kind::logsumexp) &&
               RowItem::cross_entropy == int(Normalize::Kind::cross_entropy) &&
-              RowItem::standardize == int(Normalize::Kind::standardize) &&
+              RowItem::layer_norm == int(Normalize::Kind::layer_norm) &&
+              RowItem::rms_norm == int(Normalize::Kind::rms_norm) &&
               RowItem::hinge == int(Normalize::Kind::hinge) &&
-              RowItem::saved_per_row == Normalize::saved_per_row);
+              RowItem::saved_per_row == Normalize::saved_per_row &&
+              RowItem::rows_per_gain_term == Normalize::rows_per_gain_term);
 
 Write write_of(const void* array, AxisExtents extents, DType dtype, bool adds) {
   const auto [outer, length, inner] = extents;
@@ -95,12 +98,14 @@ void CudaDevice::submit(const Sort& command) {
 void CudaDevice::submit(const Normalize& command) {
   Launches<RowItem> launches;
   for (const Normalize::Item& item : command.items) {
-    launches.add(
-        {item.x, item.margin, item.dy, item.y, item.saved, item.dx.data, item.extra,
-         u32(item.width), RowItem::Kind(command.kind), item.extra_repeated, item.dx.overwrite},
-        {item.rows, 1},
-        write_of(item.dx.data, {item.rows, item.width, 1}, DType::float32,
-                 command.backward && !item.dx.overwrite));
+    // An item that has no `dx` must not pass for one that writes where another does.
+    const void* written = item.dx.data ? item.dx.data : item.gain_terms;
+    launches.add({item.x, item.margin, item.gain, item.bias, item.dy, item.y, item.saved,
+                  item.dx.data, item.gain_terms, item.extra, u32(item.rows), u32(item.width),
+                  RowItem::Kind(command.kind), item.extra_repeated, item.dx.overwrite},
+                 {item.rows, 1},
+                 write_of(written, {item.dx.data ? item.rows : 1, item.width, 1}, DType::float32,
+                          item.dx.data && !item.dx.overwrite));
   }
   launches.submit(Turn(*this).stream, command.backward ? context_.kernels.normalize_backward
                                                        : context_.kernels.normalize);

@@ -13,7 +13,8 @@ from plait.nn._module import Module
 from plait.nn._sequences import graph_of
 
 _affine = operation("affine", name="Linear")
-_standardize = operation("standardize", name="LayerNorm")
+_layer_norm = operation("layer_norm", name="LayerNorm")
+_rms_norm = operation("rms_norm", name="RMSNorm")
 
 
 class Linear(Module):
@@ -68,12 +69,24 @@ class LayerNorm(Module):
         self.weight = _initial.constant(width, 1)
         self.bias = _initial.constant(width)
 
+    @shortcut(_layer_norm, 2, picks=(1, "weight", "eps", "bias"))
     def __call__(self, x: TensorLike) -> Tensor:
         """`x` normalised, with the same shape."""
-        x, width = as_tensor("LayerNorm", x), self.weight.size
-        if x.shape[-1:] != (width,):
-            raise ValueError(f"[LayerNorm] expected a last axis of {width}, got shape {x.shape}")
-        return _standardize(x, self.eps) * self.weight + self.bias
+        return _layer_norm(x, self.weight, self.eps, self.bias)
+
+
+class RMSNorm(Module):
+    """Divides the last axis by its root mean square, and then gives it a learned scale."""
+
+    def __init__(self, width: int, eps: float = 1e-6) -> None:
+        (width,) = _initial.sizes(self, width=width)
+        self.eps = real_number("RMSNorm", "eps", eps)
+        self.weight = _initial.constant(width, 1)
+
+    @shortcut(_rms_norm, 2, picks=(1, "weight", "eps"))
+    def __call__(self, x: TensorLike) -> Tensor:
+        """`x` normalised, with the same shape."""
+        return _rms_norm(x, self.weight, self.eps)
 
 
 class Dropout(Module):

@@ -1,11 +1,15 @@
 """Activation functions, element by element."""
 
+from typing import Literal
+
+from plait._base import describe
 from plait.engine import Tensor
 from plait.engine.internal import TensorLike, operation, shortcut
 
 _tanh, _sigmoid = operation("tanh"), operation("sigmoid")
 _relu, _softplus = operation("relu"), operation("softplus")
 _log_sigmoid, _gelu, _silu = operation("log_sigmoid"), operation("gelu"), operation("silu")
+_gelu_tanh = operation("gelu_tanh", name="gelu")
 _leaky_relu, _elu = operation("leaky_relu"), operation("elu")
 
 
@@ -50,9 +54,17 @@ def elu(x: TensorLike, alpha: float = 1.0) -> Tensor:
 
 
 @shortcut(_gelu)
-def gelu(x: TensorLike) -> Tensor:
-    """`x` times the normal distribution function at `x`."""
-    return _gelu(x)
+def gelu(x: TensorLike, approximate: Literal["none", "tanh"] = "none") -> Tensor:
+    """`x` times the normal distribution function at `x`.
+
+    With `approximate="tanh"` it is `x / 2 * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x**3)))`, the
+    form that GPT-2 and Gemma were trained with.
+    """
+    if not isinstance(approximate, str) or approximate not in ("none", "tanh"):
+        raise ValueError(
+            f'[gelu] expected approximate to be "none" or "tanh", got {describe(approximate)}'
+        )
+    return _gelu(x) if approximate == "none" else _gelu_tanh(x)
 
 
 @shortcut(_silu)

@@ -1,4 +1,4 @@
-"""Norms and determinants, as in `np.linalg`."""
+"""Norms and determinants."""
 
 import math
 from typing import Literal
@@ -7,8 +7,11 @@ import numpy as np
 
 from plait._base import Array, real_number
 from plait.engine import Tensor
-from plait.engine.internal import Axes, TensorLike, as_tensor, axis_numbers, power_norm
+from plait.engine.internal import Axes, TensorLike, as_tensor, axis_numbers, operation, power_norm
 from plait.ops._custom import custom_op
+from plait.ops._shapes import ones
+
+_rms_norm = operation("rms_norm")
 
 
 def norm(
@@ -49,6 +52,19 @@ def _vector_norm(x: Tensor, ord: float | str, axis: int, keepdims: bool) -> Tens
     if ord in (math.inf, -math.inf):
         return sizes.max(axis, keepdims) if ord == math.inf else sizes.min(axis, keepdims)
     return power_norm(x, real_number("norm", "an ord", ord, -math.inf), (axis,), keepdims)
+
+
+def rms_norm(x: TensorLike, weight: TensorLike | None = None, eps: float = 1e-6) -> Tensor:
+    """`x / sqrt(mean(x * x) + eps) * weight`, with the mean taken along the last axis.
+
+    `weight` is a vector as long as that axis.
+    """
+    if weight is None:
+        x = as_tensor("rms_norm", x)
+        if not x.shape:
+            raise ValueError("[rms_norm] expected a last axis, got shape ()")
+        weight = ones(x.shape[-1])
+    return _rms_norm(x, weight, real_number("rms_norm", "eps", eps))
 
 
 def slogdet(x: TensorLike) -> tuple[Tensor, Tensor]:

@@ -1,5 +1,4 @@
-// Softmax and its relatives, the hinge loss, and the standardizing half of a layer norm, along
-// rows.
+// Softmax and its relatives, the hinge loss, and the layer norms, along rows.
 #pragma once
 
 #include "backend/cpu/kernels/sums.h"
@@ -38,7 +37,7 @@ struct LogSumExp {
   }
 };
 
-// A short row is one long chain of steps that each wait for the last. So the next two functions do
+// A short row is one long chain of steps that each wait for the last. So softmax and the norms do
 // each step for several rows, which the processor then overlaps.
 constexpr size_t most_rows_together = 8;
 
@@ -59,32 +58,84 @@ void softmax(const float* x, float* y, size_t rows, size_t width) {
   }
 }
 
-// Saves the factor that each centred row was multiplied by.
-void standardize(const float* x, float* y, float* saved, float epsilon, size_t rows, size_t width) {
+// One row of a layer norm, before its gain and bias.
+struct Standardized {
   // The mean is taken twice, because a large common offset would swallow the digits of the first.
-  float rough[most_rows_together], rest[most_rows_together];
-  const auto centred = [&](size_t i, float second_mean) {
-    return [x = x + i * width, first_mean = rough[i], second_mean](auto vector) {
-      return (vector.load(x) - first_mean) - second_mean;
-    };
+  struct Statistics {
+    float scale, rough_mean, rest_of_mean;
   };
-  for (size_t i = 0; i < rows; ++i) rough[i] = float(sum(x + i * width, width) / double(width));
-  for (size_t i = 0; i < rows; ++i) rest[i] = float(sum_of(width, centred(i, 0)) / double(width));
-  for (size_t i = 0; i < rows; ++i) {
-    const auto term = centred(i, rest[i]);
-    double squares = sum_of(width, [=](auto vector) { return term(vector) * term(vector); });
+  static_assert(sizeof(Statistics) == Normalize::saved_per_row * sizeof(float));
+
+  static Statistics* saved(const Normalize::Item& item) {
+    return reinterpret_cast<Statistics*>(item.saved);
+  }
+  PLAIT_INLINE Standardized(const Normalize::Item& item, size_t row)
+      : x(item.x + row * item.width), of_row(saved(item)[row]) {}
+
+  PLAIT_INLINE Vec centred(auto vector) const {
+    return (vector.load(x) - of_row.rough_mean) - of_row.rest_of_mean;
+  }
+  PLAIT_INLINE Vec operator()(auto vector) const { return centred(vector) * of_row.scale; }
+
+  const float* x;
+  Statistics of_row;
+};
+
+void layer_norm(const Normalize::Item& item, bool centres, size_t first, size_t end) {
+  const size_t width = item.width;
+  Standardized::Statistics* saved = Standardized::saved(item);
+  for (size_t row = first; row < end; ++row) {
+    saved[row] = {1, centres ? float(sum(item.x + row * width, width) / double(width)) : 0, 0};
+  }
+  for (size_t row = first; centres && row < end; ++row) {
+    saved[row].rest_of_mean = float(sum_of(width, Standardized(item, row)) / double(width));
+  }
+  for (size_t row = first; row < end; ++row) {
+    const Standardized x(item, row);
+    double squares =
+        sum_of(width, [=](auto vector) { return x.centred(vector) * x.centred(vector); });
     if (squares == infinity) {  // `sum_squares` is slower, but cannot overflow.
-      for_each_vector(width, [&](auto vector) { vector.store(y + i * width, term(vector)); });
-      squares = sum_squares(y + i * width, width);
+      float* y = item.y + row * width;
+      for_each_vector(width, [=](auto vector) { vector.store(y, x.centred(vector)); });
+      squares = sum_squares(y, width);
     }
-    saved[i * Normalize::saved_per_row] =
-        float(1 / __builtin_sqrt(squares / double(width) + epsilon));
+    const float epsilon = *reinterpret_cast<const float*>(item.extra);
+    saved[row].scale = float(1 / __builtin_sqrt(squares / double(width) + epsilon));
   }
-  for (size_t i = 0; i < rows; ++i, y += width) {
-    const auto term = centred(i, rest[i]);
-    const float scale = saved[i * Normalize::saved_per_row];
-    for_each_vector(width, [=](auto vector) { vector.store(y, term(vector) * scale); });
+  const float *gain = item.gain, *bias = item.bias;
+  for (size_t row = first; row < end; ++row) {
+    for_each_vector(width, [=, x = Standardized(item, row), y = item.y + row * width](auto vector) {
+      vector.store(y, x(vector) * vector.load(gain) + (bias ? vector.load(bias) : Vec{}));
+    });
   }
+}
+
+void write_gain_term(const Normalize::Item& item, size_t first) {
+  const size_t width = item.width, end = min(item.rows, first + Normalize::rows_per_gain_term);
+  float* term = item.gain_terms + first / Normalize::rows_per_gain_term * width;
+  for (size_t row = first; row < end; ++row) {
+    for_each_vector(width,
+                    [=, x = Standardized(item, row), dy = item.dy + row * width](auto vector) {
+                      store_or_add({term, row == first}, vector, vector.load(dy) * x(vector));
+                    });
+  }
+}
+
+void layer_norm_backward(const Normalize::Item& item, bool centres, size_t row) {
+  if (item.gain_terms && row % Normalize::rows_per_gain_term == 0) write_gain_term(item, row);
+  if (!item.dx.data) return;
+  const size_t width = item.width;
+  const Standardized x(item, row);
+  const auto flow = [dy = item.dy + row * width, gain = item.gain](auto vector) {
+    return vector.load(dy) * vector.load(gain);
+  };
+  const float mean = centres ? float(sum_of(width, flow) / double(width)) : 0;
+  const auto slope =
+      float(sum_of(width, [=](auto vector) { return flow(vector) * x(vector); }) / double(width));
+  const Destination dx{item.dx.data + row * width, item.dx.overwrite};
+  for_each_vector(width, [=](auto vector) {
+    store_or_add(dx, vector, x.of_row.scale * ((flow(vector) - mean) - x(vector) * slope));
+  });
 }
 
 PLAIT_INLINE double dot(const float* a, const float* b, size_t width) {
@@ -129,16 +180,10 @@ void normalize_backward(Normalize::Kind kind, const Normalize::Item& item, size_
   if (kind == log_softmax) {
     copy_or_add(dy, dx, width);
     LogSumExp{saved[0], saved[1]}.scaled_softmax(x, -float(sum(dy, width)), {dx.data}, width);
-  } else if (kind == softmax) {
+  } else {
     const float mean = float(dot(y, dy, width));
     for_each_vector(width, [=](auto vector) {
       store_or_add(dx, vector, vector.load(y) * (vector.load(dy) - mean));
-    });
-  } else {
-    const float mean = float(sum(dy, width) / double(width)), scale = saved[0];
-    const float along_y = float(dot(y, dy, width) / double(width));
-    for_each_vector(width, [=](auto vector) {
-      store_or_add(dx, vector, scale * ((vector.load(dy) - mean) - vector.load(y) * along_y));
     });
   }
 }
@@ -171,9 +216,12 @@ void normalize(Normalize::Kind kind, bool backward, const Normalize::Item& item,
     for (size_t row = first_row; row < end_row; ++row) plait::hinge(item, row, backward);
     return;
   }
-  if (backward || (kind != softmax && kind != standardize)) {
+  const bool is_norm = kind == layer_norm || kind == rms_norm;
+  if (backward || (kind != softmax && !is_norm)) {
     for (size_t row = first_row; row < end_row; ++row) {
-      backward ? normalize_backward(kind, item, row) : normalize_forward(kind, item, row);
+      is_norm    ? layer_norm_backward(item, kind == layer_norm, row)
+      : backward ? normalize_backward(kind, item, row)
+                 : normalize_forward(kind, item, row);
     }
     return;
   }
@@ -181,14 +229,8 @@ void normalize(Normalize::Kind kind, bool backward, const Normalize::Item& item,
   const size_t width = item.width, together = width <= 512 ? most_rows_together : 1;
   for (size_t row = first_row; row < end_row; row += together) {
     const size_t rows = min(together, end_row - row);
-    const float* x = item.x + row * width;
-    float* y = item.y + row * width;
-    if (kind == softmax) {
-      plait::softmax(x, y, rows, width);
-    } else {
-      plait::standardize(x, y, item.saved + row * Normalize::saved_per_row,
-                         *reinterpret_cast<const float*>(item.extra), rows, width);
-    }
+    is_norm ? plait::layer_norm(item, kind == layer_norm, row, row + rows)
+            : plait::softmax(item.x + row * width, item.y + row * width, rows, width);
   }
 }
 

@@ -77,6 +77,33 @@ void find_largest_by_segment(const ReduceItem& item, u32 first, Complaint* compl
   });
 }
 
+inline void find_norms(const ReduceItem& item, u32 first) {
+  __shared__ double parts[threads];
+  const Extents extents = item.extents;
+  const u32 lines = extents.outer * extents.inner, apart = threads / item.lanes;
+  each_lane(first, lines, item.lanes, [&](u32 line, u32 lane, u32 thread) {
+    const Line<float> x(item.x, extents, line);
+    double squares = 0;
+    for (u64 at = lane; at < extents.length; at += item.lanes) squares += double(x[at]) * x[at];
+    parts[thread] = squares;
+  });
+  each_lane(first, lines, item.lanes, [&](u32 line, u32 lane, u32 thread) {
+    double squares = 0;
+    for (u32 at = thread % apart; at < threads; at += apart) squares += parts[at];
+    float* result = static_cast<float*>(item.result);
+    if (!item.gradient) {
+      if (lane == 0) result[line] = float(sqrt(squares));
+    } else if (squares != 0 && item.gradient[line] != 0) {
+      const Line<float> x(item.x, extents, line);
+      const double slope = item.gradient[line] / sqrt(squares);
+      result += line_start(extents, line, extents.length);
+      for (u64 at = lane; at < extents.length; at += item.lanes) {
+        result[at * extents.inner] += float(x[at] * slope);
+      }
+    }
+  });
+}
+
 // Each lane sums one stretch of a line. Calls use(line, lane, start, end, the sum before `start`).
 template <class T, class Total, class Use>
 void sum_stretches(const void* array, const Extents& extents, u32 first, u32 lanes, bool reverse,
@@ -108,6 +135,8 @@ PLAIT_KERNEL(reduce, Work<ReduceItem>) {
       with_type(item.stored, [&](auto sample) {
         find_largest_by_segment<decltype(sample)>(item, task.first, given.complaint);
       });
+    } else if (item.kind == ReduceItem::norm) {
+      find_norms(item, task.first);
     } else if (item.kind == ReduceItem::sum) {
       sum_stretches<u64, u64>(item.x, item.extents, task.first, item.lanes, false,
                               [&](u32 line, u32 lane, u64 at, u64 end, u64 total) {

@@ -83,8 +83,8 @@ PLAIT_KERNEL(gather, Work<GatherItem>) {
   const Extents extents = item.extents;
   each_element(task.first, extents.outer * item.count * extents.inner, [&](u32 element) {
     const u32 entry = element / extents.inner;
-    const i64 place = checked_index(item.indices, entry % item.count, extents.length, item.wraps,
-                                    given.complaint);
+    const i64 place = checked_index(item.indices, item.by_element ? element : entry % item.count,
+                                    extents.length, item.wraps, given.complaint);
     if (place < 0) return;
     const u64 from = (u64(entry / item.count) * extents.length + place) * extents.inner +
                      element % extents.inner;
@@ -102,10 +102,11 @@ void scatter_lines(const GatherItem& item, u32 first, Complaint* complaint) {
   each_lane(first, extents.outer * extents.inner, 1, [&](u32 line, u32, u32) {
     const u64 group = line / extents.inner, column = line % extents.inner;
     T* whole = static_cast<T*>(item.whole) + group * extents.length * extents.inner + column;
-    const T* picked = static_cast<T*>(item.picked) + group * item.count * extents.inner + column;
     for (u32 at = 0; at < item.count; ++at) {
-      const i64 place = checked_index(item.indices, at, extents.length, item.wraps, complaint);
-      if (place >= 0) whole[place * extents.inner] += picked[u64(at) * extents.inner];
+      const u32 element = u32((group * item.count + at) * extents.inner + column);
+      const i64 place = checked_index(item.indices, item.by_element ? element : at, extents.length,
+                                      item.wraps, complaint);
+      if (place >= 0) whole[place * extents.inner] += static_cast<const T*>(item.picked)[element];
     }
   });
 }

@@ -1,4 +1,4 @@
-// Softmax and its relatives, and standardizing, with a block for each row.
+// Softmax and its relatives, and the layer norms, with a block for each row.
 #pragma once
 
 #include "backend/cuda/kernels/block.h"
@@ -12,15 +12,55 @@ void each_column(u32 width, Visit visit) {
   });
 }
 
-inline void standardize_row(const RowItem& item, u64 row) {
+inline bool is_norm(const RowItem& item) {
+  return item.kind == RowItem::layer_norm || item.kind == RowItem::rms_norm;
+}
+
+// A row saves its scale, and its mean as the sum of two floats.
+inline float standardized(const RowItem& item, u64 row, u32 at) {
+  const float* saved = item.saved + row * RowItem::saved_per_row;
+  return ((item.x[row * item.width + at] - saved[1]) - saved[2]) * saved[0];
+}
+
+inline void norm_row(const RowItem& item, u64 row) {
   const u32 width = item.width;
   const float* x = item.x + row * width;
-  const double mean = sum_of(width, [&](u32 at) { return x[at]; }) / width;
+  const double mean =
+      item.kind == RowItem::rms_norm ? 0 : sum_of(width, [&](u32 at) { return x[at]; }) / width;
   const double squares = sum_of(width, [&](u32 at) { return (x[at] - mean) * (x[at] - mean); });
-  const float scale = float(1 / sqrt(squares / width + *static_cast<const float*>(item.extra)));
+  each_column(1, [&](u32) {
+    float* saved = item.saved + row * RowItem::saved_per_row;
+    saved[0] = float(1 / sqrt(squares / width + *static_cast<const float*>(item.extra)));
+    saved[1] = float(mean), saved[2] = float(mean - float(mean));
+  });
   each_column(width, [&](u32 at) {
-    item.y[row * width + at] = float(x[at] - mean) * scale;
-    if (at == 0) item.saved[row * RowItem::saved_per_row] = scale;
+    const float scaled = standardized(item, row, at) * item.gain[at];
+    item.y[row * width + at] = item.bias ? scaled + item.bias[at] : scaled;
+  });
+}
+
+inline void norm_gradient(const RowItem& item, u64 row) {
+  constexpr u32 together = RowItem::rows_per_gain_term;
+  const u32 width = item.width;
+  if (item.gain_terms && row % together == 0) {
+    each_column(width, [&](u32 at) {
+      float term = 0;
+      for (u64 other = row; other < smaller<u64>(row + together, item.rows); ++other) {
+        term += item.dy[other * width + at] * standardized(item, other, at);
+      }
+      item.gain_terms[row / together * width + at] = term;
+    });
+  }
+  if (!item.dx) return;
+  const auto flow = [&](u32 at) { return item.dy[row * width + at] * item.gain[at]; };
+  const float mean = item.kind == RowItem::rms_norm ? 0 : float(sum_of(width, flow) / width);
+  const float slope =
+      float(sum_of(width, [&](u32 at) { return flow(at) * standardized(item, row, at); }) / width);
+  each_column(width, [&](u32 at) {
+    const float gradient = item.saved[row * RowItem::saved_per_row] *
+                           ((flow(at) - mean) - standardized(item, row, at) * slope);
+    float& to = item.dx[row * width + at];
+    to = item.overwrite ? gradient : to + gradient;
   });
 }
 
@@ -46,7 +86,7 @@ PLAIT_KERNEL(normalize, Work<RowItem>) {
   const Task task = given.tasks[block_number()];
   const RowItem item = given.items[task.item];
   const u64 row = task.first;
-  if (item.kind == RowItem::standardize) return standardize_row(item, row);
+  if (is_norm(item)) return norm_row(item, row);
   if (item.kind == RowItem::hinge) return hinge_row(item, row, given.complaint);
   const u32 width = item.width;
   const float* x = item.x + row * width;
@@ -79,6 +119,7 @@ PLAIT_KERNEL(normalize, Work<RowItem>) {
 }
 
 inline void row_gradient(const RowItem& item, u64 row, Complaint* complaint) {
+  if (is_norm(item)) return norm_gradient(item, row);
   const u32 width = item.width;
   const float *x = item.x + row * width, *saved = item.saved + row * RowItem::saved_per_row;
   const auto store = [&](auto gradient) {
@@ -102,16 +143,12 @@ inline void row_gradient(const RowItem& item, u64 row, Complaint* complaint) {
     return store([&](u32 at) { return item.dy[row] * (softmax(at) - float(at == label)); });
   }
   const float *y = item.y + row * width, *dy = item.dy + row * width;
-  const double total = sum_of(width, [&](u32 at) { return dy[at]; });
   if (item.kind == RowItem::log_softmax) {
+    const double total = sum_of(width, [&](u32 at) { return dy[at]; });
     return store([&](u32 at) { return dy[at] - float(total) * softmax(at); });
   }
   const double along_y = sum_of(width, [&](u32 at) { return y[at] * dy[at]; });
-  if (item.kind == RowItem::softmax) {
-    return store([&](u32 at) { return y[at] * (dy[at] - float(along_y)); });
-  }
-  const float mean = float(total / width), slope = float(along_y / width);
-  store([&](u32 at) { return saved[0] * ((dy[at] - mean) - y[at] * slope); });
+  store([&](u32 at) { return y[at] * (dy[at] - float(along_y)); });
 }
 
 PLAIT_KERNEL(normalize_backward, Work<RowItem>) {

@@ -75,11 +75,11 @@ struct GatherItem {
   u32 count;
   Extents extents;
   Stored stored;
-  bool wraps;
+  bool wraps, by_element;
 };
 
 struct ReduceItem {
-  enum Kind : unsigned char { sum, max, min, argmax, argmin };
+  enum Kind : unsigned char { sum, max, min, argmax, argmin, norm };
   const void* x;
   void* result;
   const float* gradient;
@@ -114,12 +114,20 @@ struct SortItem {
 };
 
 struct RowItem {
-  enum Kind : unsigned char { softmax, log_softmax, logsumexp, cross_entropy, standardize, hinge };
-  static constexpr u32 saved_per_row = 2;
-  const float *x, *margin, *dy;
-  float *y, *saved, *dx;
+  enum Kind : unsigned char {
+    softmax,
+    log_softmax,
+    logsumexp,
+    cross_entropy,
+    layer_norm,
+    rms_norm,
+    hinge
+  };
+  static constexpr u32 saved_per_row = 3, rows_per_gain_term = 16;
+  const float *x, *margin, *gain, *bias, *dy;
+  float *y, *saved, *dx, *gain_terms;
   const void* extra;
-  u32 width;
+  u32 rows, width;
   Kind kind;
   bool extra_repeated, overwrite;
 };
