@@ -10,6 +10,8 @@
 
 namespace plait {
 
+struct Attention;
+
 // Any thread may use a device. Calls take effect in the order in which they are made, though
 // perhaps not before the next wait. Only an Evaluation's calls may overlap with other threads'.
 //
@@ -49,6 +51,8 @@ class Device {
   virtual void submit(const Scan&) = 0;
   virtual void submit(const Normalize&) = 0;
   virtual void submit(const Product&) = 0;
+  // Only the host has this command. Elsewhere attention is made of the others.
+  virtual void submit(const Attention&) {}
   // As `submit`, for sums of outer products, but the device may go on to later commands meanwhile.
   // It comes after `earlier`. Until its own ticket ends, nothing else may write its operands or use
   // its results.

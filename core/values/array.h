@@ -1,5 +1,7 @@
 #pragma once
 
+#include <any>
+
 #include "backend/device.h"
 #include "values/type.h"
 
@@ -51,6 +53,8 @@ class Array {
   // A table's values are its elements times this, so that weight decay need not pass over them.
   // Only Weights hold an array whose scale is not 1, and only their readers of rows ever see one.
   double scale = 1;
+  // For a constant that stands for something that no tensor can hold, such as a CacheUse.
+  std::any attachment;
 
  private:
   void form() const;

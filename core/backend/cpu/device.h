@@ -27,6 +27,7 @@ class CpuDevice final : public Device {
   void submit(const Normalize&) override;
   void submit(const Product&) override;
   Ticket start(const Product&, Ticket earlier) override;
+  void submit(const Attention&) override;
   void submit(const Update&) override;
   void measure(const SumSquares&) override;
 

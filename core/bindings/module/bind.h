@@ -17,6 +17,7 @@ GradientTerm gradient_term(nb::handle entry);
 
 // Each adds one file's names to the module. `_core.pyi` describes them.
 void bind_memory(nb::module_& module);
+void bind_cache(nb::module_& module);
 void bind_devices(nb::module_& module);
 void bind_dynet_graphs(nb::module_& module);
 void bind_dynet_inputs(nb::module_& module);

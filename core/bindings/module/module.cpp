@@ -34,4 +34,5 @@ NB_MODULE(_core, module) {
   bind_trace(module);
   bind_weights(module);
   bind_tables(module);
+  bind_cache(module);
 }

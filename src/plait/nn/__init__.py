@@ -2,7 +2,8 @@
 
 from plait import _base
 from plait.io import read_vectors
-from plait.nn._attention import AttentionMemory, MultiHeadAttention
+from plait.nn._attention import MultiHeadAttention
+from plait.nn._cache import AttentionMemory
 from plait.nn._convolution import Conv1d, Conv2d, MaxPool2d
 from plait.nn._crf import CRF
 from plait.nn._embedding import Embedding

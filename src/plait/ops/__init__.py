@@ -36,6 +36,7 @@ from plait.ops._arithmetic import (
     stop_gradient,
     where,
 )
+from plait.ops._attention import attention, rotary
 from plait.ops._custom import custom_op
 from plait.ops._einsum import einsum
 from plait.ops._linear_algebra import norm, rms_norm, slogdet
@@ -70,6 +71,7 @@ __all__ = [
     "argmax",
     "argmin",
     "argsort",
+    "attention",
     "binary_cross_entropy",
     "broadcast_to",
     "categorical",
@@ -112,6 +114,7 @@ __all__ = [
     "repeat",
     "reshape",
     "rms_norm",
+    "rotary",
     "scatter_add",
     "segment_max",
     "segment_mean",

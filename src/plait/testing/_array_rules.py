@@ -316,40 +316,53 @@ def _dropout(batch_first: int) -> Rule:
     return Rule(masked, lambda g, y, x, rate, keys: [masked(g, rate, keys), None, None])
 
 
-def _attention(heads: int) -> Rule:
-    def split(x: Array) -> Array:
-        return x.reshape(*x.shape[:2], heads, x.shape[2] // heads).swapaxes(1, 2)
+def _attention(causal: int, window: int, biased: int, drops: int) -> Rule:
+    def by_head(pieces: Sequence[Array], heads: int) -> Array:
+        x = np.concatenate(pieces, 1).swapaxes(1, 2)
+        return x.repeat(heads // x.shape[1], 1)
 
-    def joined(x: Array) -> Array:
-        return np.concatenate(list(x.swapaxes(0, 1)), -1)
+    def by_piece(flow: Array, pieces: Sequence[Array]) -> list[Array]:
+        grouped = flow.reshape(len(flow), pieces[0].shape[2], -1, *flow.shape[2:]).sum(2)
+        return np.split(grouped.swapaxes(1, 2), np.cumsum([x.shape[1] for x in pieces])[:-1], 1)
 
-    def weigh(queries: Array, keys: Array, *dropping: Array) -> tuple[Array, Any]:
-        """The softmax, and what the mask and the dropout multiply it by."""
-        scores = split(queries) @ split(keys).swapaxes(2, 3)
-        if not dropping:
-            return _softmax(scores), 1
-        visible, rate = _padded(dropping[0], 4), _padded(dropping[1], 4)
-        kept = visible & (_draw(dropping[2], scores.shape[1:]) >= rate)
-        weights = _softmax(np.where(visible, scores, np.finfo(np.float32).min))
-        return weights, np.where(kept, 1 / (1 - rate), 0)
+    def weigh(*inputs: Array) -> tuple[Array, Array, Array, Array, Any]:
+        """The scaled queries, the keys, the values, the softmax, and what multiplies that."""
+        queries, keys, values, scale, bias, rate, key, *more = inputs
+        heads, bias, rate = queries.shape[2], _padded(bias, 4), _padded(rate, 4)
+        queries = queries.swapaxes(1, 2) * _padded(scale, 4)
+        keys, values = by_head([keys, *more[::2]], heads), by_head([values, *more[1::2]], heads)
+        scores = queries @ keys.swapaxes(2, 3) + bias
+        behind = np.arange(-queries.shape[2], 0)[:, None] - np.arange(-keys.shape[2], 0)
+        near = ((behind >= 0) | (not causal)) & ((abs(behind) < window) | (not window))
+        scores = np.where(bias == -np.inf, np.finfo(np.float32).min, scores)
+        kept = (bias != -np.inf) & (_draw(key, scores.shape[1:]) >= rate)
+        weights = _softmax(np.where(near, scores, -np.inf))
+        return queries, keys, values, weights, np.where(kept, 1 / (1 - rate), 0)
 
-    def forward(queries: Array, keys: Array, values: Array, *dropping: Array) -> Array:
-        weights, factor = weigh(queries, keys, *dropping)
-        return joined((weights * factor) @ split(values))
+    def forward(*inputs: Array) -> Array:
+        _, _, values, weights, factor = weigh(*inputs)
+        return np.swapaxes((weights * factor) @ values, 1, 2)
 
     def backward(g: Array, y: Array, *inputs: Array) -> list[Array | None]:
-        queries, keys, values, *dropping = inputs
-        weights, factor = weigh(queries, keys, *dropping)
-        flow = (split(g) @ split(values).swapaxes(2, 3)) * factor
+        queries, keys, values, weights, factor = weigh(*inputs)
+        g, (_, first_keys, first_values, scale, bias, _, _, *more) = g.swapaxes(1, 2), inputs
+        flow = (g @ values.swapaxes(2, 3)) * factor
         flow = weights * (flow - (flow * weights).sum(-1, keepdims=True))
-        return [
-            joined(flow @ split(keys)),
-            joined(flow.swapaxes(2, 3) @ split(queries)),
-            joined((weights * factor).swapaxes(2, 3) @ split(g)),
-            *[None] * len(dropping),
-        ]
+        of_keys = by_piece(flow.swapaxes(2, 3) @ queries, [first_keys, *more[::2]])
+        of_values = by_piece((weights * factor).swapaxes(2, 3) @ g, [first_values, *more[1::2]])
+        of_pieces = [each for pair in zip(of_keys, of_values, strict=True) for each in pair]
+        of_queries = (flow @ keys * _padded(scale, 4)).swapaxes(1, 2)
+        of_bias = _unbroadcast(flow, _padded(bias, 4), bias)
+        return [of_queries, *of_pieces[:2], None, of_bias, None, None, *of_pieces[2:]]
 
     return Rule(forward, backward)
+
+
+def _cached_attention(*attributes: int) -> Rule:
+    raise ValueError(
+        "[ArrayExecutor] expected keys and values that are tensors of the graph, got a frozen "
+        "decoder's cache; unfreeze the decoder, or pass plait.tensor of its scores"
+    )
 
 
 def _normal_distribution(x: Array) -> Any:
@@ -476,6 +489,7 @@ RULES: dict[str, Callable[..., Rule]] = {
     "affine": _product(_numpy_matrices),
     "column_affine": _column_affine,
     "attention": _attention,
+    "cached_attention": _cached_attention,
     "lstm_cell": _lstm_cell,
     "layer_norm": _layer_norm(centres=True),
     "rms_norm": _layer_norm(centres=False),
