@@ -82,12 +82,17 @@ bool Graph::prepare_to_compute() {
 }
 
 void Graph::evaluate() {
-  std::unique_ptr<Compaction> compaction;
-  Use use(*this);
-  if (!evaluator_->has_pending()) return;
-  WithoutPython outside(prepare_to_compute());
-  evaluator_->evaluate();
-  reclaim(compaction);
+  nb::object hook;
+  {
+    std::unique_ptr<Compaction> compaction;
+    Use use(*this);
+    if (!evaluator_->has_pending()) return;
+    hook = after_computing;
+    WithoutPython outside(prepare_to_compute());
+    evaluator_->evaluate();
+    reclaim(compaction);
+  }
+  if (hook) call_python_with(hook);
 }
 
 // Call it after an evaluation. The compaction may hold custom operations, which are Python's
@@ -124,17 +129,21 @@ void Graph::with_value(const Place& place, auto use_value) {
     if (tape_[find(place).node].state == Node::State::pending) hook = before_computing;
   }
   if (hook) call_python_with(hook);
-  std::unique_ptr<Compaction> compaction;
-  Use use(*this);
-  const bool computes = tape_[find(place).node].state != Node::State::ready;
-  WithoutPython outside(prepare_to_compute() && computes);
-  if (computes) {
-    evaluator_->evaluate();
-    reclaim(compaction);  // Before the node can throw, so that failing reads free memory too.
+  {
+    std::unique_ptr<Compaction> compaction;
+    Use use(*this);
+    const bool computes = tape_[find(place).node].state != Node::State::ready;
+    hook = computes ? after_computing : nb::object();
+    WithoutPython outside(prepare_to_compute() && computes);
+    if (computes) {
+      evaluator_->evaluate();
+      reclaim(compaction);  // Before the node can throw, so that failing reads free memory too.
+    }
+    const Ref ref = find(place);
+    evaluator_->compute(ref.node);
+    use_value(ref);
   }
-  const Ref ref = find(place);
-  evaluator_->compute(ref.node);
-  use_value(ref);
+  if (hook) call_python_with(hook);
 }
 
 std::shared_ptr<Array> Graph::read(const Place& place, bool to_host) {

@@ -102,9 +102,10 @@ class Graph {
   // What to do instead of combining its tensors with another graph's, if not the usual advice.
   std::string advice_on_mixing;
 
-  // Hooks, which need a Use. One is called before a read that would have to compute, and the
-  // other with each operation's result.
+  // Hooks, which need a Use. They are called before a read that would have to compute, after all
+  // that was pending has been computed, and with each operation's result.
   nb::object before_computing;
+  nb::object after_computing;
   nb::object after_recording;
 
   // These need a Use. The nodes of constants that were computed outside a graph, by their

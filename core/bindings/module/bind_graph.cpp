@@ -203,6 +203,7 @@ void bind_graph(nb::module_& module) {
              return nb::make_tuple(counts.nodes, counts.kernel_calls);
            })
       .def("_before_computing", set_hook<&Graph::before_computing>, "hook"_a.none())
+      .def("_after_computing", set_hook<&Graph::after_computing>, "hook"_a.none())
       .def("_after_recording", set_hook<&Graph::after_recording>, "hook"_a.none())
       .def_ro("_serial", &Graph::serial)
       .def_rw("_advice_on_mixing", &Graph::advice_on_mixing)

@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple, NoReturn, Protocol, get_args
 from plait import _core, memory
 from plait._base import CPU, device_number, entered_safely, to_dot, to_svg, whole_number
 from plait.engine import _debugging, _random
+from plait.engine._dependants import Dependant, Dependants
 from plait.engine._isolation import current_example
 from plait.memory.internal import pool_of
 
@@ -70,6 +71,7 @@ class Graph(_core.Graph):
     _numpy_reads: Sequence[Any] = ()  # Of tensors that are being trained.
     # Its constants that another library has computed: `tensors`, and `backward(their gradients)`.
     _imported: Any = None
+    _dependants: Dependants | None = None
 
     def __init__(
         self,
@@ -115,7 +117,13 @@ class Graph(_core.Graph):
 
     def close(self) -> None:
         """Free the graph now. Its tensors can no longer be read or used."""
+        if self._dependants and not self._closed():
+            self._dependants.before_closing(self)
         self._close("the graph has been closed; read the values that you need before close()")
+
+    def _add_dependant(self, dependant: Dependant, until_computed: bool) -> None:
+        dependants = self._dependants or vars(self).setdefault("_dependants", Dependants())
+        dependants.add(self, dependant, until_computed)
 
     def stats(self) -> GraphStats:
         """How many `nodes` it has computed so far, and in how many `kernel_calls`."""
