@@ -383,6 +383,7 @@ GRADIENT_ONLY = {
     "decode": lambda x: x[0, plait.nn.CRF(x.shape[1]).freeze().decode(x)],
     "stop_gradient": lambda x: x * plait.stop_gradient(V),
     "attention": lambda x: plait.stack(attention(x, causal=True)),
+    "rotary": lambda x: plait.rotary(x, 3, frequencies=[1, 0.1]),
     "layer norm": nn.LayerNorm(37),
     "lstm": lambda x: plait.concat(lstm(x, lstm(x))),
     "gru": lambda x: gru(x, gru(x)),
@@ -412,5 +413,6 @@ def test_every_primitive_has_a_case():
         for function in GRADIENT_ONLY.values():
             function(as_leaf(M))
     used = {primitive for primitive, *_ in graph._export()[1]}
-    # A reshape is a view, which never runs, and tests/gpu has the copies between devices.
-    assert set(_core.primitive_names()) - used - {"to_device"} == {"reshape"}
+    # A reshape is a view, which never runs. tests/gpu has the copies between devices, and
+    # tests/nn/test_cache.py has the pages of a cache, which no graph with gradients uses.
+    assert set(_core.primitive_names()) - used - {"to_device", "cached_attention"} == {"reshape"}

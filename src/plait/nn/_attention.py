@@ -1,35 +1,24 @@
 """Attention. It works on one matrix for each sequence, and sequences of any lengths batch."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 import numpy as np
 
 from plait import ops
 from plait._base import BOOL, real_number
-from plait.engine import Tensor, tensor
-from plait.engine.internal import TensorLike, as_tensor, draw_key, graph_for, operation
+from plait.engine import Graph, Tensor, tensor
+from plait.engine.internal import TensorLike, as_tensor, graph_for
 from plait.nn import _initial
+from plait.nn._cache import AttentionMemory, Form, Pass, Piece, attend_in, joined
+from plait.nn._cache_sources import sources_of
 from plait.nn._layers import Linear
 from plait.nn._module import Module
 from plait.nn._sequences import as_matrix, graph_of
+from plait.ops.internal import as_bias, attend
 
 _NAME = "MultiHeadAttention"
 # The score of a masked key. It is finite, so that a query with no visible key does not give NaN.
 _MASKED_SCORE = float(np.finfo(np.float32).min)
-_attention = operation("attention", name=_NAME)
-
-
-@dataclass(frozen=True, eq=False)
-class AttentionMemory:
-    """The keys and values of a sequence, from `MultiHeadAttention.remember`."""
-
-    _layer: "MultiHeadAttention"
-    _keys: Tensor  # (length, width), as are the values.
-    _values: Tensor
-
-    def __len__(self) -> int:
-        return len(self._keys)
 
 
 class MultiHeadAttention(Module):
@@ -89,9 +78,18 @@ class MultiHeadAttention(Module):
         """The weights that a call would use, before dropout, of shape (heads, queries, keys)."""
         rows = _not_empty(as_matrix(_NAME, inputs, self._width))
         with graph_of([rows]):
-            queries, memory = self._project(rows, memory)
-            visible = self._visible(len(rows), len(memory), mask, causal)
-            scores = self._by_head(queries) @ self._by_head(memory._keys).transpose(0, 2, 1)
+            queries, step = self._by_head(self.query(rows)), None
+            if isinstance(memory, AttentionMemory):
+                step = self._pass(queries, memory, 0, in_pieces=True)
+                keys = joined(step.store[0])[0]  # type: ignore[arg-type]
+            else:
+                keys = self._project(rows if memory is None else memory)[0]
+            visible = self._mask(len(rows), len(keys), mask, causal)
+            if causal:
+                past = tensor(np.tri(len(rows), len(keys), len(keys) - len(rows), bool))
+                visible = past if visible is None else visible & past
+            queries = (step.checked(queries) if step else queries) * queries.shape[-1] ** -0.5
+            scores = queries.transpose(1, 0, 2) @ keys.transpose(1, 2, 0)
             if visible is None:
                 return ops.softmax(scores)
             return ops.where(visible, ops.softmax(ops.where(visible, scores, _MASKED_SCORE)), 0.0)
@@ -100,12 +98,14 @@ class MultiHeadAttention(Module):
         self, inputs: Iterable[TensorLike], earlier: AttentionMemory | None = None
     ) -> AttentionMemory:
         """Project keys and values once, for many calls. They are appended to `earlier`'s."""
-        rows = _not_empty(as_matrix(_NAME, inputs, self._memory_width))
-        keys, values = self.key(rows), self.value(rows)
-        if earlier is not None:
-            earlier = self._memory(earlier)
-            keys, values = ops.concat([earlier._keys, keys]), ops.concat([earlier._values, values])
-        return AttentionMemory(self, keys, values)
+        if earlier is not None and not isinstance(earlier, AttentionMemory):
+            earlier = self.remember(earlier)
+        rows = ops.concat(self._project(inputs), 1)
+        step = self._pass(rows, earlier, len(rows))
+        with graph_of([rows]):
+            return step.finish(
+                attend_in(step.store, 0, rows.reshape(len(rows), -1), 0, self._heads)
+            )
 
     def _attend(
         self,
@@ -115,49 +115,53 @@ class MultiHeadAttention(Module):
         causal: bool,
     ) -> Tensor:
         """A call's outputs, as the rows of one matrix."""
+        scale = (self._width // self._heads) ** -0.5
         with graph_of([rows]):
-            queries, memory = self._project(rows, memory)
-            visible = self._visible(len(rows), len(memory), mask, causal)
-            operands: tuple[TensorLike, ...] = (queries, memory._keys, memory._values)
-            graph = graph_for(queries) or graph_for(memory._keys)
-            if self.dropout and graph is not None and graph.train:
-                operands += (True if visible is None else visible, self.dropout, draw_key(graph))
-            elif visible is not None:
-                operands += (visible, 0.0, 0)
-            return self.output(_attention.apply(operands, heads=self._heads))
+            queries = self.query(rows)
+            if not isinstance(memory, AttentionMemory):
+                piece = self._project(rows if memory is None else memory)
+                bias = as_bias(self._mask(len(rows), len(piece[0]), mask, causal))
+                queries = self._by_head(queries)
+                mixed = attend(queries, [piece], bool(causal), 0, bias, scale, self.dropout)
+                return self.output(mixed.reshape(len(rows), -1))
+            bias = as_bias(self._mask(len(rows), len(memory), mask, causal))
+            graph = graph_for(queries)
+            drops = bool(self.dropout and graph and graph.train)
+            step = self._pass(queries, memory, 0, in_pieces=drops)
+            mixed = attend_in(
+                *(step.store, 0, queries, self._heads, 0, scale),
+                causal=bool(causal),
+                bias=bias,
+                dropout=self.dropout,
+            )
+            return self.output(step.checked(mixed))
 
-    def _project(
-        self, rows: Tensor, memory: Iterable[TensorLike] | AttentionMemory | None
-    ) -> tuple[Tensor, AttentionMemory]:
-        """The scaled queries, and what they attend to."""
-        # The scaling comes last, since the engine merges only neighbouring products of one input.
-        queries, memory = self.query(rows), self._memory(rows if memory is None else memory)
-        return queries * (self._width // self._heads) ** -0.5, memory
+    def _pass(
+        self, rows: Tensor, memory: AttentionMemory | None, count: int, in_pieces: bool = False
+    ) -> Pass:
+        graph: Graph | None = graph_for(rows) or (memory and memory._graph) or None
+        sources = sources_of(self, (self.key, self.value))
+        form = Form(1, self._heads, self._width // self._heads)
+        in_pieces = in_pieces or rows.device != "cpu"
+        return Pass(
+            _NAME, graph, sources, form, memory, count, in_pieces=in_pieces, inputs_train=True
+        )
 
-    def _memory(self, given: Iterable[TensorLike] | AttentionMemory) -> AttentionMemory:
-        if not isinstance(given, AttentionMemory):
-            return self.remember(given)
-        if given._layer is not self:
-            raise ValueError(f"[{_NAME}] expected what this layer remembered, got another's")
-        return given
+    def _project(self, inputs: Iterable[TensorLike]) -> Piece:
+        rows = _not_empty(as_matrix(_NAME, inputs, self._memory_width))
+        return self._by_head(self.key(rows)), self._by_head(self.value(rows))
 
     def _by_head(self, rows: Tensor) -> Tensor:
-        """The rows in the shape (heads, length, width of a head)."""
-        return rows.reshape(len(rows), self._heads, -1).transpose(1, 0, 2)
+        return rows.reshape(len(rows), self._heads, -1)
 
-    def _visible(
+    def _mask(
         self, queries: int, keys: int, mask: TensorLike | None, causal: bool
     ) -> Tensor | None:
-        """Which keys each query may see, or None if all may see all."""
         if causal and keys < queries:
             raise ValueError(
                 f"[{_NAME}] expected a key for each of {queries} causal queries, got {keys}"
             )
-        visible = None if mask is None else _checked_mask(mask, (self._heads, queries, keys))
-        if causal and queries > 1:
-            past = tensor(np.tri(queries, keys, keys - queries, bool))
-            return past if visible is None else visible & past
-        return visible
+        return None if mask is None else _checked_mask(mask, (self._heads, queries, keys))
 
 
 def _not_empty(rows: Tensor) -> Tensor:

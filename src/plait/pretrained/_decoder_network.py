@@ -2,13 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
-
-import numpy as np
+from typing import Literal
 
 from plait import nn, ops
-from plait.engine import Tensor, tensor
-from plait.engine.internal import TensorLike, as_indices
+from plait._base import describe
+from plait.engine import Graph, Tensor, compile, tensor
+from plait.engine.internal import TensorLike, as_indices, graph_for
+from plait.nn.internal import Form, Pass, Store, attend_in, refusing_gradients, sources_of
+from plait.ops.internal import turns_at
+
+_Turns = tuple[Tensor, Tensor] | tuple[()]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,20 +42,16 @@ class Architecture:
     tied: bool = False
 
 
-class _RMSNorm(nn.LayerNorm):
-    def __init__(self, width: int, eps: float) -> None:
-        super().__init__(width, eps)
-        del self.bias
-
-    def __call__(self, x: Any) -> Tensor:
-        return x / ops.sqrt((x * x).mean(-1, keepdims=True) + self.eps) * self.weight
-
-
-def _norm(form: Architecture, width: int) -> nn.LayerNorm:
-    return (nn.LayerNorm if form.norm == "layer" else _RMSNorm)(width, form.eps)
+def _norm(form: Architecture, width: int) -> nn.LayerNorm | nn.RMSNorm:
+    return (nn.LayerNorm if form.norm == "layer" else nn.RMSNorm)(width, form.eps)
 
 
 class DecoderLayer(nn.Module):
+    """Causal attention and then a feed-forward network, each after a norm and with a residual.
+
+    The columns of `qkv` are the queries, the keys and then the values.
+    """
+
     def __init__(self, form: Architecture) -> None:
         self.attention_norm = _norm(form, form.width)
         columns = (form.heads + 2 * form.key_heads) * form.head_width
@@ -67,18 +66,35 @@ class DecoderLayer(nn.Module):
         self.expand = nn.Linear(form.width, form.hidden, form.feedforward_bias)
         self.contract = nn.Linear(form.hidden, form.width, form.feedforward_bias)
 
+    def _attend(
+        self, form: Architecture, number: int, x: Tensor, turns: _Turns, store: Store
+    ) -> Tensor:
+        rows, heads, key_heads = self.qkv(self.attention_norm(x)), form.heads, form.key_heads
+        if self.query_norm is not None and self.key_norm is not None:
+            rows = rows.reshape(len(x), -1, form.head_width)
+            normed = self.query_norm(rows[:, :heads]), self.key_norm(rows[:, heads:-key_heads])
+            rows = ops.concat([*normed, rows[:, -key_heads:]], 1).reshape(len(x), -1)
+        scale = form.scales[number] if form.scales else form.head_width**-0.5
+        window = (form.windows[number] if form.windows else None) or 0
+        return attend_in(store, number, rows, heads, key_heads, scale, window=window, turns=turns)
 
-@dataclass(frozen=True)
-class Cache:
-    layers: list[tuple[Tensor, Tensor]]
-
-    def __len__(self) -> int:
-        return len(self.layers[0][0])
+    def _finish(self, form: Architecture, x: Tensor, mixed: Tensor) -> Tensor:
+        """The rest of the layer, in which no row depends on another."""
+        x = x + self.output(mixed)
+        normed = self.feedforward_norm(x)
+        if self.gate is None:
+            return x + self.contract(form.activation(self.expand(normed)))
+        gate, hidden = self.gate(normed), self.expand(normed)  # As neighbours, they are merged.
+        return x + self.contract(form.activation(gate) * hidden)
 
 
 class DecoderNetwork(nn.Module):
+    """A causal transformer, from the ids of one sequence to scores for each next token."""
+
     def __init__(self, architecture: Architecture) -> None:
         self._architecture = form = architecture
+        self._frequencies = tensor(form.frequencies)
+        self._cache_form = Form(form.layers, form.key_heads, form.head_width)
         self.tokens = nn.Embedding(form.vocabulary, form.width)
         self.positions = None if form.frequencies else nn.Embedding(form.context, form.width)
         self.layers = [DecoderLayer(form) for _ in range(form.layers)]
@@ -86,58 +102,87 @@ class DecoderNetwork(nn.Module):
         self.head = None if form.tied else nn.Linear(form.width, form.vocabulary, bias=False)
 
     def __call__(self, ids: TensorLike) -> Tensor:
-        return self._scores(self._states("Decoder", ids, None)[0])
+        """For each token, the scores of the one after it, in the shape (tokens, vocabulary)."""
+        return self._scores(self._states("Decoder", ids, None, every=True)[0])
 
     def step(
-        self, ids: TensorLike, cache: Cache | None = None, *, every: bool = False
-    ) -> tuple[Tensor, Cache]:
-        states, cache = self._states("step", ids, cache)
-        return self._scores(states if every else states[-1]), cache
+        self, ids: TensorLike, cache: nn.AttentionMemory | None = None, *, every: bool = False
+    ) -> tuple[Tensor, nn.AttentionMemory]:
+        """The scores of the token after `ids`, and a cache that ends with them.
+
+        Args:
+            ids: One token or more, which follow those of `cache`.
+            cache: From an earlier step. It does not change, so any number of steps may continue it.
+            every: Gives the scores after each of `ids`, in the shape (len(ids), vocabulary).
+        """
+        states, cache = self._states("step", ids, cache, bool(every))
+        return self._scores(states), cache
 
     def _scores(self, states: Tensor) -> Tensor:
         if self.head is not None:
             return self.head(states)
         table = self.tokens.weight
-        return table @ states if states.ndim == 1 else ops.stack([table @ x for x in states])
+        return table @ states if states.ndim == 1 else states @ table.T
 
-    def _states(self, owner: str, ids: Any, cache: Cache | None) -> tuple[Tensor, Cache]:
-        form, ids = self._architecture, as_indices(owner, ids)
-        if ids.ndim != 1 or not ids.size:
-            raise ValueError(f"[{owner}] expected a list of at least one id, got shape {ids.shape}")
-        n, start = len(ids), 0 if cache is None else len(cache)
-        if start + n > form.context:
-            raise ValueError(f"[{owner}] expected at most {form.context} tokens, got {start + n}")
-        x, places = self.tokens(ids), np.arange(start, start + n)
-        if self.positions is not None:
-            x = x + self.positions(places)
-        angles = np.float32(places)[:, None, None] * np.float32(form.frequencies)
-        cos, sin = (tensor(f(angles) * form.rotary_scale) for f in (np.cos, np.sin))
+    def _states(
+        self, name: str, ids: TensorLike, cache: nn.AttentionMemory | None, every: bool
+    ) -> tuple[Tensor, nn.AttentionMemory]:
+        """The last layer's normalised states, of every token or of the last, and the new cache."""
+        ids, positions = self._checked(name, ids, cache)
+        sources = sources_of(self, (self.tokens, self.positions, self.layers))
+        if (graph := graph_for(ids)) is None:
+            # Outside a graph, each operation would run alone, and keep its history.
+            with Graph(grad=False, seed=0):
+                states, cache = self._states(name, ids, cache, every)
+                states = tensor(states)
+            trains = sources.any_trains() or any(p.requires_grad for p in self.norm.parameters())
+            return refusing_gradients(states) if trains else states, cache
+        x = self.tokens(ids)
+        step = Pass(name, graph, sources, self._cache_form, cache, len(ids))
+        # A prompt's work dwarfs its Python, and each new length would be traced.
+        run = _run_compiled if len(ids) == 1 and type(step.store) is tuple else _run
+        states = step.checked(run(self, x, positions, step.store, every))
+        return states, step.finish(states[-1] if every else states)
 
-        def turned(x: Tensor) -> Tensor:
-            a, b = x[..., : form.head_width // 2], x[..., form.head_width // 2 :]
-            return ops.concat([a * cos - b * sin, b * cos + a * sin], -1) if angles.size else x
+    def _checked(
+        self, name: str, ids: TensorLike, cache: nn.AttentionMemory | None
+    ) -> tuple[Tensor, Tensor]:
+        """The ids, and their positions."""
+        if isinstance(ids, str):
+            raise TypeError(f"[{name}] expected ids, got text; pass model.tokenize(text)")
+        if cache is not None and not isinstance(cache, nn.AttentionMemory):
+            raise TypeError(f"[{name}] expected a cache from step, or None, got {describe(cache)}")
+        found: Tensor = as_indices(name, ids)
+        if found.ndim != 1 or not found.size:
+            raise ValueError(
+                f"[{name}] expected a list of one token's id or more, got shape {found.shape}"
+            )
+        start, context = 0 if cache is None else len(cache), self._architecture.context
+        if (end := start + len(found)) > context:
+            raise ValueError(
+                f"[{name}] expected at most {context:,} tokens, which is the model's context, "
+                f"got {end:,}"
+            )
+        return found, as_indices(name, range(start, end))
 
-        kept, behind = [], places[:, None] - np.arange(start + n)
-        of_head = np.arange(form.heads) // (form.heads // form.key_heads)
-        for number, layer in enumerate(self.layers):
-            rows = layer.qkv(layer.attention_norm(x)).reshape(n, -1, form.head_width)
-            q, k = rows[:, : form.heads], rows[:, form.heads : -form.key_heads]
-            v = rows[:, -form.key_heads :]
-            if layer.query_norm and layer.key_norm:
-                q, k = layer.query_norm(q), layer.key_norm(k)
-            q, k = turned(q), turned(k)
-            if cache is not None:
-                k, v = (ops.concat([a, b]) for a, b in zip(cache.layers[number], (k, v)))
-            kept.append((k, v))
-            window = form.windows and form.windows[number] or form.context
-            scores = q.transpose(1, 0, 2) @ k.transpose(1, 2, 0)[of_head]
-            scores = scores * (form.scales[number] if form.scales else form.head_width**-0.5)
-            weights = ops.softmax(ops.where((behind >= 0) & (behind < window), scores, -np.inf))
-            mixed = (weights @ v.transpose(1, 0, 2)[of_head]).transpose(1, 0, 2)
-            x = x + layer.output(mixed.reshape(n, -1))
-            h = layer.feedforward_norm(x)
-            if layer.gate is None:
-                x = x + layer.contract(form.activation(layer.expand(h)))
-            else:
-                x = x + layer.contract(form.activation(layer.gate(h)) * layer.expand(h))
-        return self.norm(x), Cache(kept)
+
+def _run(
+    network: DecoderNetwork, x: Tensor, positions: Tensor, store: Store, every: bool
+) -> Tensor:
+    form = network._architecture
+    turns: _Turns = ()
+    if network.positions is not None:
+        x = x + network.positions(positions)
+    else:
+        cosines, sines = turns = turns_at(positions, network._frequencies)
+        if form.rotary_scale != 1:
+            turns = cosines * form.rotary_scale, sines * form.rotary_scale
+    for number, layer in enumerate(network.layers):
+        mixed = layer._attend(form, number, x, turns, store)
+        if number == form.layers - 1 and not every:
+            x, mixed = x[-1], mixed[-1]
+        x = layer._finish(form, x, mixed)
+    return network.norm(x)
+
+
+_run_compiled = compile(_run)

@@ -1,0 +1,358 @@
+// Attention by tiles, with a running softmax (Dao and others, 2022).
+//
+// A tile is a few rows. It takes its scores against a chunk of keys, turns them into weights, and
+// adds the weighted values to its sums. Keys lie across the lanes of the scores, and every sum runs
+// in one order, so a row has the same bits in whatever tile it lies.
+#include "backend/cpu/attention/pages.h"
+#include "backend/cpu/kernels/transcendental.h"
+
+namespace plait {
+namespace {
+
+#if defined(__AVX512BF16__)
+constexpr bool has_pair_products = true;
+#else
+constexpr bool has_pair_products = false;
+#endif
+#if defined(__AVX512F__) || defined(__aarch64__)
+constexpr size_t most_vectors = 4;  // There are 32 registers.
+#else
+constexpr size_t most_vectors = 2;
+#endif
+constexpr size_t tile_rows = 6, panel_rows = AttentionKernels::panel_rows;
+constexpr size_t chunk_keys = AttentionKernels::chunk_keys, score_stride = chunk_keys + 16;
+constexpr size_t line_floats = 16;
+
+struct Span {
+  size_t begin, end;
+};
+
+PLAIT_INLINE Span visible_keys(const Head& head, size_t query) {
+  const size_t length = head.held + head.appended;
+  // With more queries than keys the reach is unlimited, and the place does not matter.
+  const size_t place = max(length, head.query_count) - head.query_count + query;
+  return {place - min(place, head.reach.before), min(length, place + head.reach.after + 1)};
+}
+
+// Fetches pages a little at a time, since they lie too far apart for the processor to foresee.
+class Ahead {
+ public:
+  void aim(const Head& head, size_t first_key, size_t end_key) {
+    page_ = head.pages + first_key / page_tokens;
+    end_ = head.pages + (end_key + page_tokens - 1) / page_tokens;
+    offset_ = head.offset, words_ = head.layout->words, at_ = 0;
+  }
+  PLAIT_INLINE void fetch(size_t words) {
+    for (; page_ != end_; ++page_, at_ = 0) {
+      const size_t count = min(words, words_ - at_);
+      const float* from = *page_ + offset_ + at_;
+#pragma GCC unroll 4
+      for (size_t at = 0; at < count; at += line_floats) __builtin_prefetch(from + at, 0, 2);
+      words -= count, at_ += count;
+      if (at_ < words_) return;
+    }
+  }
+
+ private:
+  float* const* page_ = nullptr;
+  float* const* end_ = nullptr;
+  size_t offset_ = 0, words_ = 0, at_ = 0;
+};
+
+// One tile against one chunk. Keys are counted from the start of the chunk.
+struct Tile {
+  const Head& head;
+  Ahead& ahead;
+  size_t chunk;
+  const float* queries;
+  float *scores, *sums;
+  Span visible[tile_rows];
+  Span any, all;           // The keys that some row sees, and that every row does.
+  float decay[tile_rows];  // Of the sums so far, as the greatest score rises.
+};
+
+template <bool narrow>
+struct Products {
+  static constexpr size_t per_word = narrow ? 2 : 1;
+  // Whether the left side is in bfloat16 too. If not, each half of a word takes its own turn.
+  static constexpr bool paired = narrow && has_pair_products;
+  static constexpr size_t turns = paired ? 1 : per_word;
+
+  // sums[i][v] += the word at `left` in row i * right(v), with only the bits of mask(i) in that.
+  template <size_t rows, size_t vectors>
+  PLAIT_INLINE static void step(Vec (&sums)[rows][vectors], const float* left, size_t stride,
+                                auto right, auto mask) {
+#pragma GCC unroll 2
+    for (size_t turn = 0; turn < turns; ++turn) {
+      Bits words[vectors];
+#pragma GCC unroll 4
+      for (size_t v = 0; v < vectors; ++v) {
+        words[v] = Bits(FullVector{0}.load(right(v)));
+        if (turns == 2) words[v] = turn ? words[v] & high_half : words[v] << 16;
+      }
+#pragma GCC unroll 6
+      for (size_t i = 0; i < rows; ++i) {
+        uint32_t bits, kept = mask(i);
+        __builtin_memcpy(&bits, left + i * stride + turn, sizeof bits);
+        if (turns == 2) kept = (turn ? kept >> 16 : kept & 1) ? ~0u : 0;
+#pragma GCC unroll 4
+        for (size_t v = 0; v < vectors; ++v) add(sums[i][v], bits + Bits{}, words[v] & kept);
+      }
+    }
+  }
+
+  PLAIT_INLINE static void add(Vec& sum, Bits a, Bits b) {
+#if defined(__AVX512BF16__)
+    if (narrow) return void(sum = _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b)));
+#endif
+    sum += Vec(a) * Vec(b);
+  }
+
+  // The scores of some vectors of keys, from key `first` on.
+  template <size_t rows, size_t vectors>
+  [[gnu::noinline]] static void score(const Tile& tile, size_t first) {
+    const PageLayout& layout = *tile.head.layout;
+    tile.ahead.fetch(layout.key_words * vectors * lanes);
+    const float* keys[vectors];
+    Vec sums[rows][vectors] = {};
+#pragma GCC unroll 4
+    for (size_t v = 0; v < vectors; ++v) {
+      const size_t key = tile.chunk + first + v * lanes;
+      keys[v] = page_of(tile.head, key) + key % page_tokens;
+    }
+    const size_t stride = staged_width(layout);
+    const float* left = tile.queries;
+    for (size_t at = 0, end = layout.values_offset; at != end; at += page_tokens, left += turns) {
+      step(sums, left, stride, [&](size_t v) { return keys[v] + at; }, [](size_t) { return ~0u; });
+    }
+    float* scores = tile.scores + first;
+#pragma GCC unroll 6
+    for (size_t i = 0; i < rows; ++i) {
+#pragma GCC unroll 4
+      for (size_t v = 0; v < vectors; ++v) {
+        FullVector{v * lanes}.store(scores + i * score_stride, sums[i][v]);
+      }
+    }
+  }
+
+  // Adds the weighted values to some vectors of the sums, from column `first` on.
+  template <size_t rows, size_t vectors>
+  [[gnu::noinline]] static void mix(const Tile& tile, size_t first) {
+    constexpr size_t page_rows = page_tokens / per_word;
+    const size_t stride = tile.head.layout->value_stride;
+    const size_t offset = tile.head.layout->values_offset + first;
+    const Span shared{(tile.all.begin + per_word - 1) / per_word, tile.all.end / per_word};
+    const float* weights = tile.scores;
+    Vec sums[rows][vectors] = {};
+    for (size_t row = tile.any.begin / per_word; row * per_word < tile.any.end;) {
+      const float* values =
+          page_of(tile.head, tile.chunk + row * per_word) + offset + row % page_rows * stride;
+      const auto right = [&](size_t v) { return values + v * lanes; };
+      if (row >= shared.begin && row < shared.end) {
+        const size_t end = min(shared.end, (row / page_rows + 1) * page_rows);
+        tile.ahead.fetch(page_rows * vectors * lanes);
+        for (; row != end; ++row, values += stride) {
+          step(sums, weights + row * turns, score_stride, right, [](size_t) { return ~0u; });
+        }
+        continue;
+      }
+      // A weight of zero is not enough to hide a value, which may be garbage or infinite.
+      step(sums, weights + row * turns, score_stride, right, [&](size_t i) {
+        const auto sees = [&](size_t key) {
+          return key >= tile.visible[i].begin && key < tile.visible[i].end;
+        };
+        return (sees(row * per_word) ? ~high_half : 0) |
+               (sees(row * per_word + per_word - 1) ? high_half : 0);
+      });
+      ++row;
+    }
+#pragma GCC unroll 6
+    for (size_t i = 0; i < rows; ++i) {
+      float* to = tile.sums + i * stride + first;
+#pragma GCC unroll 4
+      for (size_t v = 0; v < vectors; ++v) {
+        const FullVector vector{v * lanes};
+        vector.store(to, vector.load(to) * tile.decay[i] + sums[i][v]);
+      }
+    }
+  }
+};
+
+// Calls run<vectors>(first) on runs of vectors that cover the span.
+PLAIT_INLINE void for_each_run(Span span, auto run) {
+  size_t at = span.begin / lanes * lanes;
+  for (; at + (most_vectors - 1) * lanes < span.end; at += most_vectors * lanes) {
+    run.template operator()<most_vectors>(at);
+  }
+  if (most_vectors > 2 && at + lanes < span.end) run.template operator()<2>(at), at += 2 * lanes;
+  if (at < span.end) run.template operator()<1>(at);
+}
+
+// Calls run<rows>() with room for `count` rows. Any spare ones work on garbage.
+PLAIT_INLINE void with_rows(size_t count, auto run) {
+  if (count == 1) return run.template operator()<1>();
+  count <= 3 ? run.template operator()<3>() : run.template operator()<tile_rows>();
+}
+
+// What the softmax of a row has seen so far.
+struct Running {
+  Vec total;
+  float greatest;
+};
+
+void add_bias(float* scores, const float* bias, bool repeated, size_t count) {
+  for_each_vector(count, [&](auto vector) {
+    const Vec term = repeated ? splat(*bias) : vector.load(bias);
+    vector.store(scores, term == -infinity ? term : vector.load(scores) + term);
+  });
+}
+
+// Turns a row of scores into weights in their place, and gives the decay of the earlier ones.
+template <bool paired>
+PLAIT_INLINE float weigh(float* scores, Span any, Span visible, Running& running) {
+  const size_t first = any.begin / lanes * lanes;
+  Vec greatest = splat(running.greatest);
+  for (size_t at = first; at < any.end; at += lanes) {
+    Vec score = FullVector{at}.load(scores);
+    if (at < visible.begin || at + lanes > visible.end) {
+      const Ints key = lane_numbers() + int32_t(at);
+      const Ints seen = (key >= int32_t(visible.begin)) & (key < int32_t(visible.end));
+      FullVector{at}.store(scores, score = seen ? score : splat(-infinity));
+    }
+    greatest = larger(score, greatest);
+  }
+  greatest = splat(largest_lane(greatest));
+  Vec total{};
+  for (size_t at = first; at < any.end; at += lanes) {
+    const Vec weight = exp_bounded(FullVector{at}.load(scores) - greatest);
+    total += weight;
+    paired ? store_narrow(scores, at, weight) : FullVector{at}.store(scores, weight);
+  }
+  const Vec decay = exp_bounded(running.greatest - greatest);
+  running = {running.total * decay + total, greatest[0]};
+  return decay[0];
+}
+
+template <bool narrow>
+class Panel {
+  using Kernel = Products<narrow>;
+
+ public:
+  Panel(const Head& head, size_t first_row, float* scratch)
+      : head_(head),
+        layout_(*head.layout),
+        count_(min(panel_rows, head.query_count * head.group - first_row)),
+        scores_(scratch),
+        queries_(scores_ + tile_rows * score_stride),
+        sums_(queries_ + panel_rows * staged_width(layout_)) {
+    size_t query = first_row / head.group, member = first_row % head.group;
+    for (size_t i = 0; i < count_; ++i) {
+      places_[i] = {query, member, visible_keys(head, query)};
+      running_[i] = {Vec{}, -__FLT_MAX__};
+      const float* x = head.queries.data + query * head.queries.stride + member * layout_.key_width;
+      stage<Kernel::paired>(head, x, query, head.scale, queries_ + i * staged_width(layout_));
+      if (++member == head.group) member = 0, ++query;
+    }
+    __builtin_memset(sums_, 0, count_ * layout_.value_stride * sizeof(float));
+  }
+
+  // With `fetches`, the pages are taken to be out of the cache.
+  void run(bool fetches, const Head* next) {
+    const size_t begin = places_[0].visible.begin, end = places_[count_ - 1].visible.end;
+    for (size_t chunk = begin / chunk_keys * chunk_keys; chunk < end; chunk += chunk_keys) {
+      Ahead ahead;
+      if (fetches && chunk + chunk_keys < end) {
+        ahead.aim(head_, chunk + chunk_keys, min(end, chunk + 2 * chunk_keys));
+      } else if (fetches && next && next->held > 0) {
+        const size_t from = min(visible_keys(*next, 0).begin, next->held);
+        ahead.aim(*next, from, min(next->held, from + chunk_keys));
+      }
+      for (size_t top = 0; top < count_; top += tile_rows) run_tile(top, chunk, ahead);
+      ahead.fetch(SIZE_MAX);
+    }
+    for (size_t i = 0; i < count_; ++i) finish(i);
+  }
+
+ private:
+  struct Place {
+    size_t query, member;  // The second is among the heads of the group.
+    Span visible;
+  };
+
+  void run_tile(size_t top, size_t chunk, Ahead& ahead) {
+    const size_t rows = min(tile_rows, count_ - top);
+    Tile tile{head_,   ahead,
+              chunk,   queries_ + top * staged_width(layout_),
+              scores_, sums_ + top * layout_.value_stride};
+    const auto in_chunk = [&](size_t key) { return min(max(key, chunk) - chunk, chunk_keys); };
+    for (size_t i = 0; i < tile_rows; ++i) {
+      const Span visible = places_[top + min(i, rows - 1)].visible;
+      tile.visible[i] = {in_chunk(visible.begin), in_chunk(visible.end)};
+    }
+    const Span first = tile.visible[0], last = tile.visible[rows - 1];
+    tile.any = {first.begin, last.end}, tile.all = {last.begin, first.end};
+    if (first.begin >= last.end) return;
+
+    with_rows(rows, [&]<size_t room>() {
+      for_each_run(tile.any, [&]<size_t vectors>(size_t at) {
+        Kernel::template score<room, vectors>(tile, at);
+      });
+    });
+    for (size_t i = 0; i < rows; ++i) {
+      float* scores = scores_ + i * score_stride;
+      const Span visible = tile.visible[i];
+      if (const BiasStrides& strides = head_.bias_strides; head_.bias) {
+        const Place& place = places_[top + i];
+        add_bias(scores + visible.begin,
+                 head_.bias + place.member * strides.head + place.query * strides.query +
+                     (chunk + visible.begin) * strides.key,
+                 strides.key == 0, visible.end - visible.begin);
+      }
+      tile.decay[i] = weigh<Kernel::paired>(scores, tile.any, visible, running_[top + i]);
+    }
+    with_rows(rows, [&]<size_t room>() {
+      for_each_run({0, layout_.value_width}, [&]<size_t vectors>(size_t at) {
+        Kernel::template mix<room, vectors>(tile, at);
+      });
+    });
+  }
+
+  void finish(size_t i) const {
+    const float sum = total(running_[i].total), factor = sum == 0 ? 0 : 1 / sum;
+    const float* from = sums_ + i * layout_.value_stride;
+    float* to = head_.results.data + places_[i].query * head_.results.stride +
+                places_[i].member * layout_.value_width;
+    for_each_vector(layout_.value_width,
+                    [&](auto vector) { vector.store(to, vector.load(from) * factor); });
+  }
+
+  const Head& head_;
+  const PageLayout& layout_;
+  size_t count_;
+  float *scores_, *queries_, *sums_;
+  Place places_[panel_rows];
+  Running running_[panel_rows];
+};
+
+template <bool narrow>
+void attend(const Head& head, size_t first, size_t step, const Head* next, float* scratch) {
+  const size_t rows = head.query_count * head.group;
+  for (size_t row = first * panel_rows; row < rows; row += step * panel_rows) {
+    Panel<narrow>(head, row, scratch).run(rows <= panel_rows, next);
+  }
+}
+
+size_t scratch_needed(const PageLayout& layout) {
+  return tile_rows * score_stride + panel_rows * (staged_width(layout) + layout.value_stride);
+}
+
+template <bool narrow>
+constexpr AttentionKernels kernels_for{append<narrow>, attend<narrow>, scratch_needed};
+
+}  // namespace
+
+// By precision. The table with products of pairs serves for bfloat16 alone.
+extern constinit const AttentionKernels PLAIT_TABLE[] = {kernels_for<has_pair_products>,
+                                                         kernels_for<true>};
+
+}  // namespace plait

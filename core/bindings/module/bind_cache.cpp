@@ -1,0 +1,108 @@
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings/handle.h"
+#include "bindings/module/bind.h"
+#include "values/cache.h"
+
+namespace plait {
+namespace {
+
+// Gives the longer cache, and the constant that stands for its use in a graph.
+nb::tuple extend_cache(const Cache& earlier, nb::handle tensor_class, size_t count,
+                       const std::shared_ptr<Pool>& pool) {
+  const auto use = std::make_shared<CacheUse>(earlier, count, *pool);
+  const std::shared_ptr<Array> constant = Array::zeros(Type(Shape{}));
+  constant->attachment = use;
+  return nb::make_tuple(Cache(use->cache()),
+                        Handle::make(Handle::checked_class(tensor_class), constant));
+}
+
+nb::tuple read_cache(const Cache& cache, nb::handle tensor_class, size_t layer) {
+  if (layer >= cache.layers || !cache.is_complete()) {
+    fail(Fault::state, "expected a layer of a cache that has been computed");
+  }
+  const Type type(
+      Shape{int64_t(cache.length()), int64_t(cache.heads), int64_t(cache.layout.key_width)});
+  const auto keys = std::make_shared<Array>(type), values = std::make_shared<Array>(type);
+  cache.read(layer, keys->data(), values->data());
+  PyTypeObject* kind = Handle::checked_class(tensor_class);
+  return nb::make_tuple(Handle::make(kind, keys), Handle::make(kind, values));
+}
+
+// The parameters that a cache is computed from, and the lists and dicts that lead to them. Each
+// step asks about all of these.
+class CacheSources {
+ public:
+  CacheSources(const std::vector<nb::object>& parameters, const std::vector<nb::object>& holders) {
+    for (nb::handle parameter : parameters) weights_.push_back(Handle::of(parameter).parameter());
+    for (const nb::object& holder : holders) {
+      const bool is_dict = PyDict_Check(holder.ptr());
+      if (!is_dict && !PyList_Check(holder.ptr())) fail(Fault::type, "expected lists and dicts");
+      holders_.emplace_back(holder, is_dict ? checked(PyDict_Values(holder.ptr()))
+                                            : checked(PySequence_List(holder.ptr())));
+    }
+  }
+
+  // Whether nothing has been put in the place of any of them.
+  bool are_in_place() const {
+    return std::ranges::all_of(holders_, [](const auto& pair) {
+      return has_items(pair.first.ptr(), PySequence_Fast_ITEMS(pair.second.ptr()),
+                       PyList_GET_SIZE(pair.second.ptr()));
+    });
+  }
+  bool any(auto test) const {
+    return std::ranges::any_of(weights_, [&](const auto& weights) { return test(*weights); });
+  }
+
+ private:
+  static bool has_items(PyObject* holder, PyObject* const* items, Py_ssize_t count) {
+    const nb::ft_object_guard lock(holder);
+    if (!PyDict_Check(holder)) {
+      return PyList_GET_SIZE(holder) == count &&
+             std::equal(items, items + count, PySequence_Fast_ITEMS(holder));
+    }
+    if (PyDict_GET_SIZE(holder) != count) return false;
+    Py_ssize_t position = 0;
+    for (PyObject* value; count-- > 0 && PyDict_Next(holder, &position, nullptr, &value);) {
+      if (value != *items++) return false;
+    }
+    return true;
+  }
+
+  std::vector<std::shared_ptr<Weights>> weights_;
+  std::vector<std::pair<nb::object, nb::object>> holders_;  // Each with a list of its items.
+};
+
+}  // namespace
+
+void bind_cache(nb::module_& module) {
+  nb::class_<Cache>(module, "Cache")
+      .def("__init__",
+           [](Cache* self, size_t layers, size_t heads, size_t width, bool narrow) {
+             const Precision precision = narrow ? Precision::bfloat16 : Precision::float32;
+             std::construct_at(self, layers, heads, PageLayout(width, width, precision));
+           })
+      .def_prop_ro("is_complete", &Cache::is_complete)
+      .def_ro("layers", &Cache::layers)
+      .def("first", &Cache::first)
+      .def("extend", extend_cache)
+      .def("read", read_cache);
+  using Objects = const std::vector<nb::object>&;
+  nb::class_<CacheSources>(module, "CacheSources")
+      .def(nb::init<Objects, Objects>())
+      .def("are_in_place", &CacheSources::are_in_place)
+      .def("changed_after",
+           [](const CacheSources& self, uint64_t steps) {
+             return self.any([&](const Weights& one) { return one.changed_after(steps); });
+           })
+      .def("any_trains",
+           [](const CacheSources& self) {
+             return self.any([](const Weights& one) { return one.requires_grad.load(); });
+           })
+      .def("any_on_a_gpu", [](const CacheSources& self) {
+        return self.any([](const Weights& one) { return !one.device().is_host(); });
+      });
+}
+
+}  // namespace plait
