@@ -17,6 +17,7 @@ from plait.engine._graph import (
 from plait.engine._indexing import positions
 from plait.engine._isolation import Isolation, current_example
 from plait.engine._layout import as_shape, strides_of
+from plait.engine._narrow import WEIGHT_FORMATS, encoded_parameter
 from plait.engine._native import shortcut
 from plait.engine._numpy_calls import equivalents as numpy_equivalents
 from plait.engine._numpy_calls import unfinished
@@ -34,6 +35,7 @@ from plait.engine._shared import Shared
 from plait.engine._tensor import TensorLike, as_indices, as_tensor, frontend, operation, power_norm
 
 __all__ = [
+    "WEIGHT_FORMATS",
     "Axes",
     "Compiled",
     "CompiledCell",
@@ -57,6 +59,7 @@ __all__ = [
     "dense",
     "draw_key",
     "eager_stream",
+    "encoded_parameter",
     "example_stream",
     "from_entries",
     "frontend",
