@@ -1,8 +1,11 @@
 """Hugging Face's tokenizers, through the few calls that its versions 0.x and 1.x share."""
 
 import json
+import re
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+from plait._base import describe, whole_number
 from plait.pretrained._extra import require
 
 
@@ -11,25 +14,25 @@ class Tokenizer:
 
     Attributes:
         before, after: The ids of the special tokens that go around a text.
+        added: Each token that is matched whole, as tokenizer.json describes it.
     """
 
     def __init__(self, definition: str) -> None:
         library = require("tokenizers")
-        self._definition = definition
+        self.definition = definition
         try:
             parts = json.loads(definition) | {"padding": None, "truncation": None}
             native = library.Tokenizer.from_str(json.dumps(parts))
             self._native = native.compile() if hasattr(native, "compile") else native
-            bare, whole = self.ids("a"), self._native.encode("a").ids
-            start = whole.index(bare[0])
+            single, self._pair = _templates(parts.get("post_processor"))
         except Exception as error:  # Version 0.x raises no narrower class.
             raise ValueError(f"[pretrained] expected a valid tokenizer.json: {error}") from None
-        self.before: list[int] = whole[:start]
-        self.after: list[int] = whole[start + len(bare) :]
+        ids: list[Any] = [item for item, _ in single]
+        self.before: list[int] = ids[: ids.index("A")]
+        self.after: list[int] = ids[ids.index("A") + 1 :]
+        self.added: list[dict[str, Any]] = parts.get("added_tokens") or []
         model = parts["model"]
-        self._unknown = model.get("unk_id") or self._native.token_to_id(
-            model.get("unk_token") or ""
-        )
+        self._unknown = model.get("unk_id") or self.id_of(model.get("unk_token") or "")
 
     def ids(self, text: str) -> list[int]:
         """Without the special tokens."""
@@ -41,52 +44,105 @@ class Tokenizer:
         # RoBERTa's pieces mark the start of a word by the space before it.
         return self.ids(" " + word) or [self._unknown or 0]
 
+    def pair(self, first: list[int], second: list[int]) -> tuple[list[int], list[int]]:
+        """The ids of two texts among their special tokens, and the type of each."""
+        texts: dict[int | str, list[int]] = {"A": first, "B": second}
+        tokens = [(one, kind) for item, kind in self._pair for one in texts.get(item, [item])]
+        return [int(one) for one, _ in tokens], [kind for _, kind in tokens]
+
+    def offsets(self, text: str) -> list[tuple[int, int]]:
+        """Where each of `ids(text)` starts and ends in the text.
+
+        Version 1.x does not say. But a text that is cut after a token gives the tokens up to it,
+        so it is cut at each character, a word at a time.
+        """
+        offsets: list[tuple[int, int]] = []
+        context = 0  # The word before is read too, since a text's first word may be special.
+        for word in re.finditer(r"\s*\S+|\s+", text):
+            known = len(self.ids(text[context : word.start()]))
+            ids = self.ids(text[context : word.end()])[known:]
+            ends = {len(ids): word.end()}
+            for end in range(word.start() + 1, word.end()) if len(ids) > 1 else ():
+                cut = self.ids(text[context:end])[known:]
+                if len(cut) < len(ids) and cut == ids[: len(cut)]:
+                    ends[len(cut)] = end
+            offsets += _spans(text, word.start(), ends, len(ids))
+            context = word.start()
+        if len(offsets) != len(self.ids(text)):
+            raise ValueError("[offsets] expected a text in which no token spans several words")
+        return offsets
+
+    def text(self, ids: list[int], special: bool = True) -> str:
+        text: str = self._native.decode(ids, skip_special_tokens=not special)
+        return text
+
+    def id_of(self, piece: str) -> int | None:
+        number: int | None = self._native.token_to_id(piece)
+        return number
+
     def piece(self, number: int) -> str | None:
         piece: str | None = self._native.id_to_token(number) if 0 <= number < 2**32 else None
         return piece
 
+    def pieces(self, ids: Iterable[int]) -> list[str]:
+        pieces = []
+        for number in ids:
+            if (piece := self.piece(whole_number("pieces", "an id", number))) is None:
+                raise IndexError(f"[pieces] expected an id of the vocabulary, got {number}")
+            pieces.append(piece)
+        return pieces
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._definition,)
+        return type(self), (self.definition,)
 
     def __deepcopy__(self, memo: object) -> "Tokenizer":
         return self  # It never changes.
 
 
-def word_piece_definition(pieces: list[str], options: dict[str, Any]) -> str:
-    """A tokenizer.json for an older BERT, from its vocab.txt and its tokenizer_config.json."""
-    ids = {piece: number for number, piece in enumerate(pieces)}
-    special = {}
-    for role in ("cls", "sep", "unk", "pad", "mask"):
-        given = options.get(f"{role}_token") or f"[{role.upper()}]"
-        special[role] = given["content"] if isinstance(given, dict) else given
-        if special[role] not in ids:
-            raise ValueError(f"[pretrained] expected the token {special[role]} in vocab.txt")
-    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
-    definition = {
-        "version": "1.0",
-        "added_tokens": [
-            {"id": ids[token], "content": token, "special": True, **flags}
-            for token in sorted(special.values(), key=ids.__getitem__)
-        ],
-        "normalizer": {
-            "type": "BertNormalizer",
-            "clean_text": True,
-            "handle_chinese_chars": options.get("tokenize_chinese_chars", True),
-            "strip_accents": options.get("strip_accents"),
-            "lowercase": options.get("do_lower_case", True),
-        },
-        "pre_tokenizer": {"type": "BertPreTokenizer"},
-        "post_processor": {
-            "type": "BertProcessing",
-            **{role: [special[role], ids[special[role]]] for role in ("cls", "sep")},
-        },
-        "decoder": None,
-        "model": {
-            "type": "WordPiece",
-            "unk_token": special["unk"],
-            "continuing_subword_prefix": "##",
-            "max_input_chars_per_word": 100,
-            "vocab": ids,
-        },
-    }
-    return json.dumps(definition)
+def checked_text(owner: str, text: object) -> str:
+    if not isinstance(text, str):
+        raise TypeError(f"[{owner}] expected one string, got {describe(text)}")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(
+            f"[{owner}] expected whole characters, got the lone surrogate {text[error.start]!r} at "
+            f'{error.start}; text.encode(errors="replace").decode() replaces it'
+        ) from None
+    return text
+
+
+def _spans(text: str, start: int, ends: dict[int, int], count: int) -> Iterator[tuple[int, int]]:
+    """`ends` has the end of the first so many tokens. The others end inside a character."""
+    start = ends.get(0, start)
+    for number in range(1, count + 1):
+        end = ends[min(known for known in ends if known >= number)]
+        yield end - len(text[start:end].lstrip()), end
+        start = ends.get(number, start)
+
+
+_Template = list[tuple[int | str, int]]  # Each is an id, or "A" or "B" for a text, with its type.
+
+
+def _templates(processor: Any) -> tuple[_Template, _Template]:
+    """What a post-processor makes of one text, and of a pair."""
+    processor = processor or {"processors": []}
+    for step in processor.get("processors", [processor]):
+        if step["type"] == "TemplateProcessing":
+            return _items(step, "single"), _items(step, "pair")
+        if step["type"] in ("BertProcessing", "RobertaProcessing"):
+            cls, sep = step["cls"][1], step["sep"][1]
+            single: _Template = [(cls, 0), ("A", 0), (sep, 0)]
+            if step["type"] == "BertProcessing":
+                return single, [*single, ("B", 1), (sep, 1)]
+            return single, [*single, (sep, 0), ("B", 0), (sep, 0)]
+    return [("A", 0)], [("A", 0), ("B", 1)]
+
+
+def _items(step: Any, name: str) -> _Template:
+    return [
+        (one, item["type_id"])
+        for entry in step[name]
+        for kind, item in entry.items()
+        for one in ([item["id"]] if kind == "Sequence" else step["special_tokens"][item["id"]]["ids"])
+    ]
