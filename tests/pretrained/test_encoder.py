@@ -154,13 +154,16 @@ def test_older_names_half_precision_and_windows_files_load(folder, encoder):
 @pytest.mark.parametrize(
     ("changes", "complaint"),
     [
-        ({"model_type": "mpnet"}, "bert, distilbert, roberta, xlm-roberta, got 'mpnet'"),
+        ({"model_type": "t5"}, "model_type to be one of bert, .*, qwen3, got 't5'"),
         ({"auto_map": {"AutoModel": "own.Model"}}, "got auto_map"),
         ({"position_embedding_type": "relative_key"}, "'relative_key'"),
         ({"is_decoder": True}, "got is_decoder"),
         ({"hidden_act": "mish"}, "hidden_act to be one of"),
         ({"hidden_size": "8"}, "hidden_size to be a whole number"),
-        ({"num_hidden_layers": 10**9}, "expected the weights encoder.layer.999999999"),
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers to be a whole number from 1 to"),
+        ({"num_hidden_layers": 2}, "expected the weights encoder.layer.1"),
+        ({"vocab_size": 2 * 10**9}, r"floats of shape \(2000000000, 8\)"),
+        ({"num_attention_heads": 3}, "num_attention_heads to be a divisor of 8"),
         ({"intermediate_size": 16}, r"floats of shape \(16, 8\)"),
     ],
 )

@@ -1,12 +1,35 @@
 """Initial weights."""
 
+import contextlib
 import math
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import NamedTuple, cast
 
 import numpy as np
 
-from plait._base import check_size, whole_number
+from plait._base import Array, check_size, whole_number
 from plait.engine import Parameter
 from plait.engine.internal import weight_generator
+
+_wants_shapes = ContextVar("wants_shapes", default=False)
+
+
+class Unfilled(NamedTuple):
+    """What a layer that is made under `shapes_only` has in the place of a parameter."""
+
+    shape: tuple[int, ...]
+    initial_values: Callable[[], Array]
+
+
+@contextlib.contextmanager
+def shapes_only() -> Iterator[None]:
+    """Layers that are made inside it take no memory. The caller must give them their weights."""
+    token = _wants_shapes.set(True)
+    try:
+        yield
+    finally:
+        _wants_shapes.reset(token)
 
 
 def sizes(layer: object, **given: int) -> list[int]:
@@ -14,11 +37,13 @@ def sizes(layer: object, **given: int) -> list[int]:
 
 
 def uniform(shape: tuple[int, ...], bound: float) -> Parameter:
-    check_size("Parameter", shape)
-    values = weight_generator().random(shape, np.float32)
-    values -= 0.5
-    values *= 2 * bound
-    return Parameter(values)
+    def draw() -> Array:
+        values = weight_generator().random(shape, np.float32)
+        values -= 0.5
+        values *= 2 * bound
+        return values
+
+    return _parameter(shape, draw)
 
 
 def glorot(inputs: int, outputs: int, gates: int = 1) -> Parameter:
@@ -27,5 +52,11 @@ def glorot(inputs: int, outputs: int, gates: int = 1) -> Parameter:
 
 
 def constant(size: int, value: float = 0) -> Parameter:
-    check_size("Parameter", (size,))
-    return Parameter(np.full(size, value, np.float32))
+    return _parameter((size,), lambda: np.full(size, value, np.float32))
+
+
+def _parameter(shape: tuple[int, ...], values: Callable[[], Array]) -> Parameter:
+    if _wants_shapes.get():
+        return cast(Parameter, Unfilled(shape, values))
+    check_size("Parameter", shape)
+    return Parameter(values())

@@ -4,6 +4,7 @@ import functools
 import json
 import re
 import secrets
+import weakref
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
@@ -13,6 +14,7 @@ from plait.pretrained._extra import require
 from plait.pretrained._tokenizer import Tokenizer, checked_text
 
 _NAME = "tokenize_chat"
+_chats: "weakref.WeakKeyDictionary[Tokenizer, Chat]" = weakref.WeakKeyDictionary()
 
 
 class Chat:
@@ -42,6 +44,13 @@ class Chat:
         self._tokenizer = Tokenizer(json.dumps(parts))
         self._real_ids = {self._tokenizer.id_of(token["content"]): token["id"] for token in added}
 
+    @staticmethod
+    def of(tokenizer: Tokenizer) -> "Chat":
+        """It is made at a model's first chat, and freed with its tokenizer."""
+        if tokenizer not in _chats:
+            _chats[tokenizer] = Chat(tokenizer)
+        return _chats[tokenizer]
+
     def ids(self, template: str, trusted: Mapping[str, Any], given: Mapping[str, Any]) -> list[int]:
         """Both mappings hold variables for the template. The strings in `given` stay text."""
         text = _render(template, {**trusted, **self._hidden(given)})
@@ -63,7 +72,9 @@ class Chat:
             )
         # A spelling that is begun at the end could be finished by the next string.
         end = len(value.rstrip())
-        places = {at for at in range(max(0, end - self._longest), end) if value[at:end] in self._starts}
+        places = {
+            at for at in range(max(0, end - self._longest), end) if value[at:end] in self._starts
+        }
         at = 0
         while found := self._spelling.search(value, at):
             places.add(found.start())

@@ -1,101 +1,195 @@
-import contextlib
+import json
 import os
-import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any, Literal
 
-from plait.engine import Parameter
-from plait.io.internal import ArrayFile, open_arrays
+from plait._base import Array, describe
+from plait.nn.internal import Unfilled
+from plait.pretrained._decoder import Decoder
 from plait.pretrained._encoder import Encoder
-from plait.pretrained._families import read_config, stored_name
-from plait.pretrained._folder import DATA_FILES, SETTINGS_FILES, fetch, read_json, read_text
-from plait.pretrained._pooling import read_pipeline
-from plait.pretrained._tokenizer import word_piece_definition
+from plait.pretrained._filling import check_format
+from plait.pretrained._hub import decoders, encoders
+from plait.pretrained._hub.folder import (
+    SETTINGS_FILES,
+    TOKENIZER_FILES,
+    WEIGHT_FILES,
+    Config,
+    fetch,
+    read_config,
+    read_text,
+)
+from plait.pretrained._hub.generation import read_chat_templates, read_generation
+from plait.pretrained._hub.pooling import (
+    INPUT_FILES,
+    MODEL_FILE,
+    Pipeline,
+    read_embedding,
+    read_pipeline,
+    token_limit,
+)
+from plait.pretrained._hub.tokenizers import TokenizerFiles, read_tokenizer
+from plait.pretrained._hub.weights import Checkpoint, Stored, open_checkpoint
+from plait.pretrained._settings import DecoderSettings, Settings
 
 
-def load(name: str | os.PathLike[str], *, revision: str | None = None) -> Encoder:
-    """Read a BERT, DistilBERT, RoBERTa or XLM-R encoder. No code that comes with it runs.
+def load(
+    name: str | os.PathLike[str],
+    *,
+    revision: str | None = None,
+    weights: Literal["float32", "bfloat16", "int8", "int4"] = "float32",
+    head: bool | Literal["text", "tokens", "masked"] = False,
+    labels: Sequence[str] | None = None,
+) -> Any:
+    """Read a model, as an `Encoder` or a `Decoder`. No code that comes with it runs.
 
-    A head for some task, such as a classifier, is left out. Other architectures raise `ValueError`.
+    The encoders are BERT, DistilBERT, RoBERTa, XLM-R, MPNet and ModernBERT. The decoders are GPT-2,
+    Llama, Mistral, Qwen2 and Qwen3. Anything else raises `ValueError`, as does a setting that plait
+    cannot follow, before the weights are downloaded.
 
     Args:
         name: A folder that `transformers` or `sentence-transformers` saved, or else the name of a
             model on Hugging Face's hub, which is downloaded into the hub's usual cache.
         revision: A branch, a tag or a commit on the hub.
+        weights: The format of its matrices. In any but float32, they are frozen.
+        head: `True` gives an encoder the checkpoint's own head. A name says which kind is wanted.
+        labels: Gives an encoder a new head for these labels, to be trained. Unless `head` names a
+            kind, it is for tokens if the checkpoint's is, and otherwise for a text or a pair.
     """
-    # The small files come first, so that a model is refused before its weights are downloaded.
-    read_config(read_pipeline(fetch(name, revision, SETTINGS_FILES)).transformer)
-    pipeline = read_pipeline(fetch(name, revision, SETTINGS_FILES + DATA_FILES))
-    family, config = read_config(pipeline.transformer)
-    settings = {"tokenizer": _read_tokenizer(pipeline.transformer), **config, **pipeline.settings}
-    with _open_weights(pipeline.transformer) as weights:
-        # A wrong number of layers must fail before they are all made.
-        weights.find(stored_name(family, f"layers.{config['layers'] - 1}.expand.weight"))
-        encoder = Encoder(settings)
-        for ours, parameter in encoder.named_parameters():
-            if not ours.startswith("dense."):
-                weights.fill(parameter, stored_name(family, ours), ours.startswith("layers."))
-    for layer, folder in zip(encoder.dense, pipeline.dense, strict=True):
-        with _open_weights(folder) as weights:
-            for ours, parameter in layer.named_parameters():
-                weights.fill(parameter, f"linear.{ours}", transposed=True)
-    return encoder
-
-
-def _read_tokenizer(folder: Path) -> str:
-    if (folder / "tokenizer.json").is_file():
-        return read_text(folder / "tokenizer.json")
-    options = read_json(folder / "tokenizer_config.json")
-    plain = re.fullmatch("(Distil)?BertTokenizer(Fast)?", options.get("tokenizer_class") or "")
-    if (folder / "vocab.txt").is_file() and (plain or not options.get("tokenizer_class")):
-        lines = read_text(folder / "vocab.txt").removesuffix("\n").split("\n")
-        return word_piece_definition([line.rstrip(" \t") for line in lines], options)
-    raise FileNotFoundError(
-        f"[pretrained] expected a tokenizer.json in {folder}; "
-        "in transformers, a tokenizer's save_pretrained writes one"
+    check_format("pretrained", weights)
+    # The small files come first, so that a model is refused before more is downloaded.
+    pipeline = read_pipeline(fetch(name, revision, SETTINGS_FILES))
+    config = read_config(
+        pipeline.transformer,
+        [*encoders.FAMILIES, *decoders.FAMILIES],
+        pipeline.arguments("config_args", "config_kwargs"),
     )
+    is_decoder = config.text("model_type") in decoders.FAMILIES
+    if is_decoder and (labels is not None or not isinstance(head, bool)):
+        raise ValueError("[pretrained] expected an encoder for head= or labels=, got a decoder")
+    if is_decoder:
+        found = {"network": decoders.read_network(config), "generation": read_generation(config)}
+    else:
+        found = {**encoders.read_network(config), "head": _chosen_head(config, head, labels)}
 
+    # On the hub, a snapshot's folder is named after its commit. All files must be of that one.
+    commit = None if pipeline.root == Path(name).expanduser() else pipeline.root.name
+    fetch(name, commit, TOKENIZER_FILES)
+    changes = pipeline.arguments("tokenizer_args", "processor_kwargs")
+    tokenizer = read_tokenizer(pipeline.transformer, config, changes)
+    found |= (_for_decoder if is_decoder else _for_encoder)(pipeline, config, tokenizer)
+    found |= {"tokenizer": tokenizer.definition, "files": _small_files(pipeline, config, tokenizer)}
 
-class _Weights:
-    """The arrays of a folder's safetensors files, under the names that a bare encoder has."""
-
-    def __init__(self, folder: Path, files: list[ArrayFile]) -> None:
-        self._folder = folder
-        self._places = {_plain_name(name): (file, name) for file in files for name in file.arrays}
-
-    def find(self, name: str) -> tuple[ArrayFile, str]:
-        if name not in self._places:
-            raise ValueError(
-                f"[pretrained] expected the weights {name}, as config.json implies, "
-                f"in {self._folder}"
-            )
-        return self._places[name]
-
-    def fill(self, parameter: Parameter, name: str, transposed: bool) -> None:
-        file, name = self.find(name)
-        stored, shape = file.arrays[name], parameter.shape[::-1] if transposed else parameter.shape
-        if stored.shape != shape or stored.dtype.kind != "f":
-            raise ValueError(
-                f"[pretrained] expected {name} to be floats of shape {shape}, as config.json "
-                f"implies, got {stored.dtype_name} of shape {stored.shape} in {file.path}"
-            )
-        parameter.assign(file.read(name).T if transposed else file.read(name))
-
-
-def _plain_name(name: str) -> str:
-    """A model with a head has a prefix on its encoder, and the first BERTs had other names."""
-    name = re.sub(r"^(bert|distilbert|roberta)\.", "", name)
-    return name.replace("LayerNorm.gamma", "LayerNorm.weight").replace(".beta", ".bias")
-
-
-@contextlib.contextmanager
-def _open_weights(folder: Path) -> Iterator[_Weights]:
-    whole = folder / "model.safetensors"
-    paths = [whole] if whole.is_file() else sorted(folder.glob("model-*-of-*.safetensors"))
-    if not paths:
-        raise FileNotFoundError(
-            f"[pretrained] expected a model.safetensors in {folder}; plait reads no other "
-            "weights, since a pickle such as pytorch_model.bin can run code"
+    fetch(name, commit, WEIGHT_FILES)
+    with open_checkpoint(pipeline.transformer) as checkpoint:
+        if is_decoder:
+            return _decoder(DecoderSettings(**found), config, checkpoint, weights)
+        return _encoder(
+            Settings(**found), config, checkpoint, pipeline, weights, labels is not None
         )
-    with contextlib.ExitStack() as stack:
-        yield _Weights(folder, [stack.enter_context(open_arrays(path)) for path in paths])
+
+
+def _chosen_head(config: Config, head: object, labels: object) -> dict[str, Any] | None:
+    if not isinstance(head, bool) and head not in list(encoders.HEADS):
+        raise ValueError(
+            f'[pretrained] expected head=True, "text", "tokens" or "masked", got {head!r}'
+        )
+    own = encoders.own_head(config)
+    if labels is not None:
+        if head == "masked":
+            raise ValueError("[pretrained] expected no labels for a head for masked words")
+        kind = head if isinstance(head, str) else "tokens" if own == "tokens" else "text"
+        return encoders.read_head(config, kind, _checked_labels(labels))
+    if not head:
+        return None
+    if own is None or head not in (True, own):
+        wanted = " or ".join(encoders.HEADS.values()) if head is True else encoders.HEADS[str(head)]
+        raise ValueError(
+            f"[pretrained] expected a checkpoint with a head {wanted}, got architectures = "
+            f"{config.values.get('architectures')} in {config.path}; labels=[...] makes a new head"
+        )
+    return encoders.read_head(config, own, [] if own == "masked" else encoders.read_labels(config))
+
+
+def _checked_labels(labels: object) -> list[str]:
+    if isinstance(labels, str | set | frozenset) or not isinstance(labels, Iterable):
+        raise TypeError(f"[pretrained] expected a list of labels, got {describe(labels)}")
+    names = list(labels)
+    if not (names and all(isinstance(one, str) for one in names) and len(set(names)) == len(names)):
+        raise ValueError(f"[pretrained] expected labels that are distinct strings, got {names}")
+    return list(map(str, names))
+
+
+def _for_decoder(pipeline: Pipeline, config: Config, tokenizer: TokenizerFiles) -> dict[str, Any]:
+    templates = read_chat_templates(pipeline.transformer, tokenizer.options)
+    return {"chat_templates": templates, "special_tokens": tokenizer.special}
+
+
+def _for_encoder(pipeline: Pipeline, config: Config, tokenizer: TokenizerFiles) -> dict[str, Any]:
+    options = tokenizer.options
+    return read_embedding(pipeline, config, options) | {
+        "truncation_tokens": token_limit(options),
+        "truncation_side": options.choice("truncation_side", "right", ["left", "right"]),
+        "pair_types": "token_type_ids" in options.list("model_input_names", str),
+        "mask_token": tokenizer.special.get("mask_token", ""),
+    }
+
+
+def _small_files(pipeline: Pipeline, config: Config, tokenizer: TokenizerFiles) -> dict[str, str]:
+    """All that `save` must write again, but for tokenizer.json."""
+    folder, root = pipeline.transformer, pipeline.root
+    paths = [root / "modules.json", root / MODEL_FILE, config.path]
+    paths += [module / "config.json" for _, module in pipeline.modules]
+    paths += [folder / name for name in ("generation_config.json", *INPUT_FILES)]
+    paths += [path for name in TOKENIZER_FILES[2:] for path in folder.glob(name)]
+    files = {path: read_text(path) for path in paths if path.is_file()}
+    options = Config(tokenizer.options.path)
+    if (side := tokenizer.options.values["truncation_side"]) != "right":
+        options |= {"truncation_side": side}  # It may have come from tokenizer.json.
+    files[options.path] = json.dumps(options.values, indent=2)
+    return {path.relative_to(root).as_posix(): text for path, text in files.items()}
+
+
+def _decoder(
+    settings: DecoderSettings, config: Config, checkpoint: Checkpoint, weights: str
+) -> Decoder:
+    def stored(name: str) -> Stored:
+        return decoders.stored_as(config.text("model_type"), settings.network, name)
+
+    def source(name: str, unfilled: Unfilled) -> Array:
+        return checkpoint.read(stored(name), unfilled.shape)
+
+    if settings.network["tied"]:
+        tied = checkpoint.tie(stored("tokens.weight"), stored("head.weight"))
+        settings = settings._replace(network={**settings.network, "tied": tied})
+    return Decoder.__new__(Decoder)._build(settings, source, weights)
+
+
+def _encoder(
+    settings: Settings,
+    config: Config,
+    checkpoint: Checkpoint,
+    pipeline: Pipeline,
+    weights: str,
+    has_new_head: bool,
+) -> Encoder:
+    head = settings.head or {}
+
+    def stored(name: str) -> Stored:
+        return encoders.stored_as(config.text("model_type"), head.get("kind"), name)
+
+    def source(name: str, unfilled: Unfilled) -> Array:
+        match name.split("."):
+            case ["dense", number, end]:
+                with open_checkpoint(pipeline.dense[int(number)]) as own:
+                    return own.read(Stored([f"linear.{end}"], transposed=True), unfilled.shape)
+            case ["head", part, *_] if has_new_head:
+                # The layers before the last are kept, if the checkpoint has them.
+                if part in ("output", "bias") or stored(name).names[0] not in checkpoint:
+                    return unfilled.initial_values()
+        return checkpoint.read(stored(name), unfilled.shape)
+
+    if head.get("tied"):
+        tied = checkpoint.tie(stored("tokens.weight"), stored("head.output.weight"))
+        settings = settings._replace(head={**head, "tied": tied})
+    return Encoder.__new__(Encoder)._build(settings, source, weights)

@@ -1,15 +1,15 @@
-"""All that describes an encoder but its weights, as plain values that JSON can hold."""
+"""All that describes a model but its weights, as plain values that JSON can hold."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from plait import ops
 from plait.engine import Tensor
 
 
 class Settings(NamedTuple):
-    """Users and the tagger store these in files, so a new field needs a default."""
+    """An encoder's. Users and the tagger store these in files, so a new field needs a default."""
 
     tokenizer: str  # The text of a tokenizer.json.
     vocabulary: int
@@ -25,7 +25,7 @@ class Settings(NamedTuple):
     dropout: float
     attention_dropout: float
 
-    # The rest is for `embed`.
+    # These are for `embed`.
     pooling: Sequence[str] = ("mean",)  # Their results are joined.
     # The steps after pooling: ["normalize"], or ["dense", inputs, outputs, has bias, activation].
     steps: Sequence[Sequence[str | int]] = ()
@@ -34,6 +34,41 @@ class Settings(NamedTuple):
     prompt: str = ""
     lowercase: bool = False
     unsupported: str = ""  # What the model's files ask of `embed` that plait cannot do.
+    prompts: Mapping[str, str] = {}  # By name. The default is `prompt`.
+    pools_prompt: bool = True
+
+    truncation_tokens: int | None = None
+    truncation_side: str = "right"
+    pair_types: bool = True  # Whether the second text of a pair gets types of its own.
+    mask_token: str = ""
+    distance_buckets: int = 0  # MPNet's, for the bias of its attention.
+    rotary: Mapping[str, Any] | None = None  # ModernBERT's layers: see `RotaryLayer`.
+    head: Mapping[str, Any] | None = None  # The fields of a `HeadSettings`.
+    files: Mapping[str, str] = {}  # The text of its folder's small files, for `save`.
+
+
+class DecoderSettings(NamedTuple):
+    """Users store these in files, so a new field needs a default."""
+
+    tokenizer: str
+    network: Mapping[str, Any]  # The fields of an `Architecture`, with the activation by name.
+    generation: Mapping[str, Any]
+    chat_templates: Mapping[str, str]
+    special_tokens: Mapping[str, str]  # Such as bos_token, for those templates.
+    files: Mapping[str, str]
+
+
+_Settings = TypeVar("_Settings", Settings, DecoderSettings)
+
+
+def checked_settings(owner: str, kind: type[_Settings], given: Mapping[str, Any]) -> _Settings:
+    try:
+        return kind(**given)
+    except TypeError as error:
+        raise TypeError(
+            f"[{owner}] expected another {owner.lower()}'s settings ({error}); "
+            "plait.pretrained.load reads a model"
+        ) from None
 
 
 def gelu_by_tanh(x: Tensor) -> Tensor:

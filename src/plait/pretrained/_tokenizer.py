@@ -72,6 +72,11 @@ class Tokenizer:
             raise ValueError("[offsets] expected a text in which no token spans several words")
         return offsets
 
+    def lowered(self, text: str) -> str:
+        """In lower case, letter by letter, but for the tokens that are matched as written."""
+        kept = [re.escape(token["content"]) for token in self.added if not token["normalized"]]
+        return re.sub(f"({'|'.join(kept) or '(?!)'})|.", lambda one: one[1] or one[0].lower(), text)
+
     def text(self, ids: list[int], special: bool = True) -> str:
         text: str = self._native.decode(ids, skip_special_tokens=not special)
         return text
@@ -144,5 +149,7 @@ def _items(step: Any, name: str) -> _Template:
         (one, item["type_id"])
         for entry in step[name]
         for kind, item in entry.items()
-        for one in ([item["id"]] if kind == "Sequence" else step["special_tokens"][item["id"]]["ids"])
+        for one in (
+            [item["id"]] if kind == "Sequence" else step["special_tokens"][item["id"]]["ids"]
+        )
     ]

@@ -3,7 +3,7 @@
 import json
 import os
 import reprlib
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any, NoReturn
 
@@ -21,7 +21,8 @@ TOKENIZER_FILES = [
     "additional_chat_templates/*.jinja",
 ]
 WEIGHT_FILES = ["model.safetensors*", "model-*.safetensors"]
-_LARGEST_SIZE = 2**31 - 1
+# Settings are worked out for each layer and each element of a head before any weights are read.
+MOST_LAYERS, WIDEST_HEAD = 10_000, 65_536
 
 
 def fetch(name: str | os.PathLike[str], revision: str | None, files: list[str]) -> Path:
@@ -89,11 +90,9 @@ class Config:
             return default
         return value if fits(value) else self.refuse(key, wanted)
 
-    def count(self, key: str, default: Any = None, least: int = 1) -> Any:
-        wanted = f"a whole number of at least {least}"
-        return self.get(
-            key, default, wanted, lambda n: type(n) is int and least <= n <= _LARGEST_SIZE
-        )
+    def count(self, key: str, default: Any = None, least: int = 1, most: int = 2**31 - 1) -> Any:
+        wanted = f"a whole number from {least} to {most:,}"
+        return self.get(key, default, wanted, lambda n: type(n) is int and least <= n <= most)
 
     def number(self, key: str, default: Any = None, least: float = 0, most: float = 1) -> Any:
         wanted = f"a number from {least:g} to {most:g}"
@@ -123,6 +122,28 @@ class Config:
     def section(self, key: str) -> "Config":
         return Config(self.path, self.get(key, {}, "a dict", lambda value: type(value) is dict))
 
+    def table(self, rows: Mapping[str, tuple[str | None, Any]], names: Collection[str]) -> Any:
+        """Each row has a key, or None for a constant, and a default of the kind that it takes.
+
+        A string must be one of `names`.
+        """
+
+        def read(key: str, default: Any) -> Any:
+            if isinstance(default, str):
+                return self.choice(key, default, names)
+            readers: dict[type, Any] = {bool: self.flag, float: self.number}
+            return readers.get(type(default), self.count)(key, default)
+
+        return {name: read(key, usual) if key else usual for name, (key, usual) in rows.items()}
+
+    def sliding_layers(self, usual: Sequence[bool]) -> Sequence[bool]:
+        """Whether each layer attends within a window."""
+        if not (kinds := self.list("layer_types", str)):
+            return usual
+        if len(kinds) != len(usual) or set(kinds) - {"full_attention", "sliding_attention"}:
+            self.refuse("layer_types", "full_attention or sliding_attention for each layer")
+        return [kind == "sliding_attention" for kind in kinds]
+
     def refuse(self, key: str, wanted: str) -> NoReturn:
         got = reprlib.repr(self.values.get(key))
         raise ValueError(f"[pretrained] expected {key} to be {wanted}, got {got} in {self.path}")
@@ -138,11 +159,11 @@ class Config:
                 )
 
 
-def read_config(folder: Path, families: Collection[str]) -> Config:
-    """The config.json, if it is of one of the families, and changes nothing that all share."""
+def read_config(folder: Path, families: Collection[str], changes: Mapping[str, Any]) -> Config:
+    """The config.json with some changes, if it is of one of the families."""
     if not (path := folder / "config.json").is_file():
         raise FileNotFoundError(f"[pretrained] expected a config.json in {folder}")
-    config = Config(path)
+    config = Config(path) | changes
     config.choice("model_type", ..., families)
     config.require_usual(
         {

@@ -168,7 +168,9 @@ def _assembled(folder: Path, name: str, options: Config) -> TokenizerFiles:
     is_byte_level = (file.get("decoder") or {}).get("type") == "ByteLevel"
     if kind and (_model_type(model) != kind.model or (name == "Llama" and is_byte_level)):
         kind = None  # The class does not fit the vocabulary.
-    defaults: _Json = {f"{role}_token": token for role, token in (kind.special if kind else {}).items()}
+    defaults: _Json = {
+        f"{role}_token": token for role, token in (kind.special if kind else {}).items()
+    }
     defaults["truncation_side"] = (file.get("truncation") or {}).get("direction", "right").lower()
     defaults["model_input_names"] = ["token_type_ids"] * (name == "Bert")
     options = Config(options.path, defaults | options.values)
@@ -271,8 +273,15 @@ def _added_tokens(folder: Path, file: _Json, options: Config, keeps_file: bool) 
 def _template(pair: str, special: dict[str, str], ids: dict[str, int]) -> _Json:
     words, items, tokens = pair.split(), [], {}
     for at, word in enumerate(words):
-        kind, name = ("Sequence", word) if word in "AB" else ("SpecialToken", special[f"{word}_token"])
+        kind, name = (
+            ("Sequence", word) if word in "AB" else ("SpecialToken", special[f"{word}_token"])
+        )
         items.append({kind: {"id": name, "type_id": int(at >= words.index("B"))}})
         if kind == "SpecialToken":
             tokens[name] = {"id": name, "ids": [ids[name]], "tokens": [name]}
-    return {"type": "TemplateProcessing", "single": items[:3], "pair": items, "special_tokens": tokens}
+    return {
+        "type": "TemplateProcessing",
+        "single": items[:3],
+        "pair": items,
+        "special_tokens": tokens,
+    }

@@ -2,17 +2,14 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from plait import nn
 from plait._base import Array
-from plait.engine.internal import encoded_parameter
 from plait.io.internal import ArrayFile, open_arrays
-from plait.nn.internal import Unfilled, modules_of
 from plait.pretrained._hub.folder import Config, is_inside
 
 WHOLE, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -40,7 +37,7 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return _plain_name(name) in self._places
 
-    def find(self, name: str) -> tuple[ArrayFile, str]:
+    def _find(self, name: str) -> tuple[ArrayFile, str]:
         if name not in self:
             raise ValueError(
                 f"[pretrained] expected the weights {_plain_name(name)}, as config.json implies, "
@@ -48,11 +45,13 @@ class Checkpoint:
             )
         return self._places[_plain_name(name)]
 
-    def are_equal(self, *names: str) -> bool:
-        """Whether the two arrays are. It holds only a piece of each at a time."""
-        places = list(map(self.find, names))
-        if len({file.arrays[name].shape for file, name in places}) > 1:
-            return False
+    def tie(self, table: Stored, head: Stored) -> bool:
+        """Make one array serve as both, unless the files hold two that differ."""
+        names = [_plain_name(stored.names[0]) for stored in (table, head)]
+        places = [self._places[name] for name in names if name in self._places]
+        if len(places) < 2:
+            self._places |= {name: place for name in names for place in places}
+            return True
         pieces = (file.read_in_pieces(name, 2**18) for file, name in places)
         return all(map(np.array_equal, *pieces))
 
@@ -60,8 +59,11 @@ class Checkpoint:
         """The parameter's values, which must have that shape."""
         parts = []
         for name, width in zip(stored.names, stored.widths or shape[-1:], strict=True):
-            file, name = self.find(name)
-            found, wanted = file.arrays[name], (*shape[:-1], width)[:: -1 if stored.transposed else 1]
+            file, name = self._find(name)
+            found, wanted = (
+                file.arrays[name],
+                (*shape[:-1], width)[:: -1 if stored.transposed else 1],
+            )
             if found.shape != wanted or found.dtype.kind != "f":
                 raise ValueError(
                     f"[pretrained] expected {name} to be floats of shape {wanted}, as config.json "
@@ -71,15 +73,6 @@ class Checkpoint:
             parts.append(part)
         values = np.concatenate(parts, 0 if stored.transposed else -1) if parts[1:] else parts[0]
         return values.T if stored.transposed else values
-
-    def fill(self, model: nn.Module, place_of: Callable[[str], Stored], weights: str) -> None:
-        """Give a model that was made under `shapes_only` its parameters, one at a time."""
-        for path, module in modules_of(model):
-            for key, unfilled in list(vars(module).items()):
-                if isinstance(unfilled, Unfilled):
-                    name, is_table = f"{path}.{key}".lstrip("."), isinstance(module, nn.Embedding)
-                    values = self.read(place_of(name), unfilled.shape)
-                    setattr(module, key, encoded_parameter(values, weights, name, is_table))
 
 
 def _plain_name(name: str) -> str:
