@@ -1,6 +1,8 @@
 """Complete names over HTTP with FastAPI. A `plait.Batcher` batches the requests as they arrive.
 
     curl http://127.0.0.1:8000/get                     a name that starts with "get"
+    curl -N http://127.0.0.1:8000/get?stream=true      the same, a letter at a time
+    curl -N http://127.0.0.1:8000/chat -d "Hello"      the answer of --model, as it is written
     curl http://127.0.0.1:8000/admin/stats             the queue, batch sizes and latencies
     curl -X POST http://127.0.0.1:8000/admin/reload    read the --weights file again
 
@@ -9,34 +11,42 @@ Without --weights, another thread trains the model meanwhile. It needs `fastapi`
 
 import argparse
 import contextlib
+import operator
 import queue
 import socket
 import threading
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from functools import partial
 from pathlib import Path
 
 import uvicorn
-from fastapi import FastAPI, HTTPException
+from fastapi import FastAPI, HTTPException, Request
 from fastapi.concurrency import run_in_threadpool
-from fastapi.responses import PlainTextResponse
+from fastapi.responses import PlainTextResponse, Response, StreamingResponse
 from speller import ALPHABET, END, Speller, library_names
 
 import plait
 
 LONGEST = 40
-TIMEOUT = 30  # Seconds.
+LONGEST_MESSAGE, LONGEST_ANSWER = 100_000, 512  # In bytes, and in tokens.
+TIMEOUT = 30  # Seconds, for an answer or for each piece of one.
 
 
-def complete(model: Speller, prefix: str) -> str:
+def spell(model: Speller, prefix: str) -> Iterator[str]:
     """Written for one request. It sees one version of the weights, through steps and reloads."""
     scores, state = model.step(END, None)
     for letter in prefix:
         scores, state = model.step(letter, state)
-    while len(prefix) < LONGEST and (letter := ALPHABET[scores.argmax().item()]) != END:
-        prefix += letter
+    yield prefix
+    for _ in range(LONGEST - len(prefix)):
+        if (letter := ALPHABET[scores.argmax().item()]) == END:
+            break
+        yield letter
         scores, state = model.step(letter, state)
-    return prefix
+
+
+def complete(model: Speller, prefix: str) -> str:
+    return "".join(spell(model, prefix))
 
 
 def complete_alone(model: Speller, prefix: str) -> str:
@@ -44,8 +54,15 @@ def complete_alone(model: Speller, prefix: str) -> str:
         return complete(model, prefix)
 
 
-def make_app(model: Speller, weights: Path | None, max_queue: int, batched: bool) -> FastAPI:
-    batcher = plait.Batcher(partial(complete, model), max_queue=max_queue)
+def make_app(
+    model: Speller,
+    weights: Path | None,
+    lm: "plait.pretrained.Decoder | None",
+    max_queue: int,
+    batched: bool,
+) -> FastAPI:
+    # Each request is a function to call, so all kinds of them share one batcher.
+    batcher = plait.Batcher(operator.call, max_queue=max_queue)
 
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -53,6 +70,19 @@ def make_app(model: Speller, weights: Path | None, max_queue: int, batched: bool
             yield
 
     app = FastAPI(lifespan=lifespan, openapi_url=None)
+
+    @app.exception_handler(queue.Full)
+    async def refused(*_: object) -> Response:
+        return PlainTextResponse("too many requests\n", 503, {"Retry-After": "1"})
+
+    @app.exception_handler(TimeoutError)
+    async def late(*_: object) -> Response:
+        return PlainTextResponse(f"no answer within {TIMEOUT} seconds\n", 504)
+
+    def streamed(pieces: Iterator[str]) -> Response:
+        """If the client leaves, the task that reads is cancelled, and that ends the request."""
+        arriving = batcher.astream(lambda: pieces, timeout=TIMEOUT)
+        return StreamingResponse(arriving, media_type="text/plain")
 
     @app.get("/admin/stats")
     async def stats() -> dict[str, int | float]:
@@ -69,18 +99,33 @@ def make_app(model: Speller, weights: Path | None, max_queue: int, batched: bool
             raise HTTPException(500, f"the old weights are still in use: {error}") from error
         return {"reloaded": True}
 
+    @app.post("/chat")
+    async def chat(request: Request) -> Response:
+        if lm is None:
+            raise HTTPException(409, "expected a server that was started with --model")
+        body = b""
+        async for chunk in request.stream():
+            if len(body := body + chunk) > LONGEST_MESSAGE:
+                raise HTTPException(413, f"expected at most {LONGEST_MESSAGE:,} bytes")
+        try:
+            messages = [{"role": "user", "content": body.decode()}]
+            ids = await run_in_threadpool(lm.tokenize_chat, messages)
+            # This checks the prompt, and computes nothing until the batcher takes a piece.
+            pieces = lm.stream(ids, max_new_tokens=LONGEST_ANSWER)
+        except ValueError as error:
+            raise HTTPException(400, str(error)) from None
+        return streamed(pieces)
+
     @app.get("/{prefix:path}")
-    async def completion(prefix: str) -> PlainTextResponse:
+    async def completion(prefix: str, stream: bool = False) -> Response:
         if len(prefix) > LONGEST or not set(prefix) <= set(ALPHABET[1:]):
             raise HTTPException(400, f"expected up to {LONGEST} of a to z and _")
+        if stream:
+            return streamed(spell(model, prefix))
         if not batched:
             return PlainTextResponse(await run_in_threadpool(complete_alone, model, prefix) + "\n")
-        try:
-            return PlainTextResponse(await batcher.acall(prefix, timeout=TIMEOUT) + "\n")
-        except queue.Full:
-            raise HTTPException(503, "too many requests", {"Retry-After": "1"}) from None
-        except TimeoutError:
-            raise HTTPException(504, f"no answer within {TIMEOUT} seconds") from None
+        name = await batcher.acall(partial(complete, model, prefix), timeout=TIMEOUT)
+        return PlainTextResponse(name + "\n")
 
     return app
 
@@ -93,6 +138,7 @@ def main() -> None:
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--steps", type=int, default=1000, help="how long to train")
     source.add_argument("--weights", type=Path, help="a file from plait.save(Speller(), ...)")
+    parser.add_argument("--model", help="for /chat, such as HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--max-queue", type=int, default=1024, help="beyond it, the answer is 503")
     parser.add_argument("--unbatched", action="store_true", help="a graph for each request")
     args = parser.parse_args()
@@ -101,7 +147,8 @@ def main() -> None:
     try:
         if args.weights:
             plait.load(model, args.weights)
-        app = make_app(model, args.weights, args.max_queue, batched=not args.unbatched)
+        lm = plait.pretrained.load(args.model, weights="int8") if args.model else None
+        app = make_app(model, args.weights, lm, args.max_queue, batched=not args.unbatched)
     except (OSError, ValueError) as error:
         parser.error(str(error))
     try:

@@ -95,7 +95,9 @@ def checked_messages(messages: Any) -> Sequence[Mapping[str, Any]]:
     for number, message in enumerate(messages):
         if not isinstance(message, Mapping):
             raise TypeError(f"[{_NAME}] expected {wanted}, got {describe(message)} in it")
-        if "role" not in message or not message.keys() & {"content", "tool_calls"}:
+        if not message.get("role") or (
+            message.get("content") is None and not message.get("tool_calls")
+        ):
             raise ValueError(
                 f"[{_NAME}] expected a role and a content, got {list(message)} in message {number}"
             )

@@ -32,6 +32,7 @@ class Decoder(DecoderNetwork):
 
     Attributes:
         max_tokens: The most tokens in one sequence, new ones included.
+        vocabulary_size: How many scores it gives for each token.
         end_tokens: The ids with which it ends a text.
     """
 
@@ -47,6 +48,7 @@ class Decoder(DecoderNetwork):
             super().__init__(Architecture(**form))  # type: ignore[arg-type]
         fill(self, source, weights)
         self.max_tokens: int = settings.network["context"]
+        self.vocabulary_size: int = settings.network["vocabulary"]
         self.end_tokens: tuple[int, ...] = tuple(settings.generation["end_tokens"])
         return self
 
@@ -180,7 +182,7 @@ class Decoder(DecoderNetwork):
     ) -> Iterator[int]:
         # The graph is left before each `yield`, so that the reader's own work does not join it.
         graph = contextlib.nullcontext() if graph_for() else Graph(grad=False)
-        cache, occurred = None, np.zeros(self._architecture.vocabulary, bool)
+        cache, occurred = None, np.zeros(self.vocabulary_size, bool)
         for _ in range(count):
             with graph:
                 scores, cache = self.step(ids, cache)
@@ -215,7 +217,7 @@ class Decoder(DecoderNetwork):
         ids = ids.tolist() if isinstance(ids, Tensor | np.ndarray) else ids
         if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
             raise TypeError(f"[{owner}] expected a list of ids, got {describe(ids)}")
-        count = self._architecture.vocabulary
+        count = self.vocabulary_size
         for given in ids:
             if not 0 <= (number := whole_number(owner, "an id", given)) < count:
                 raise IndexError(f"[{owner}] expected an id from 0 to {count - 1}, got {number}")
