@@ -34,6 +34,8 @@ def accepts_old_calls(old, new):
     if old is None or new is None:
         return True
     order, new_order = old.get("order", []), new.get("order", [])
+    if order and all(name.startswith("_") for name in order):
+        return True  # Only plait itself makes such objects.
     return (
         new_order[: len(order)] == order
         and {*old.get("keywords", [])} <= {*new_order, *new.get("keywords", [])}
