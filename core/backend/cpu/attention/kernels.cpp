@@ -21,7 +21,6 @@ constexpr size_t most_vectors = 2;
 #endif
 constexpr size_t tile_rows = 6, panel_rows = AttentionKernels::panel_rows;
 constexpr size_t chunk_keys = AttentionKernels::chunk_keys, score_stride = chunk_keys + 16;
-constexpr size_t line_floats = 16;
 
 struct Span {
   size_t begin, end;
@@ -34,35 +33,41 @@ PLAIT_INLINE Span visible_keys(const Head& head, size_t query) {
   return {place - min(place, head.reach.before), min(length, place + head.reach.after + 1)};
 }
 
-// Fetches pages a little at a time, since they lie too far apart for the processor to foresee.
-class Ahead {
+// The parts of pages in the order that a chunk reads them: keys, values, and then the start of what
+// follows. They lie too far apart for the processor to foresee, so each read fetches a later one.
+class Route {
  public:
-  void aim(const Head& head, size_t first_key, size_t end_key) {
-    page_ = head.pages + first_key / page_tokens;
-    end_ = head.pages + (end_key + page_tokens - 1) / page_tokens;
-    offset_ = head.offset, words_ = head.layout->words, at_ = 0;
+  static constexpr size_t lead = 4;
+
+  Route(const Head& head, Span keys, const Head& next, Span next_keys)
+      : first_page_(keys.begin / page_tokens), pages_(add(head, keys, SIZE_MAX) / 2) {
+    for (size_t added = 0; added < lead;) added += add(next, next_keys, lead - added);
   }
-  PLAIT_INLINE void fetch(size_t words) {
-    for (; page_ != end_; ++page_, at_ = 0) {
-      const size_t count = min(words, words_ - at_);
-      const float* from = *page_ + offset_ + at_;
-#pragma GCC unroll 4
-      for (size_t at = 0; at < count; at += line_floats) __builtin_prefetch(from + at, 0, 2);
-      words -= count, at_ += count;
-      if (at_ < words_) return;
-    }
+  PLAIT_INLINE const float* const* keys_at(size_t key) const {
+    return parts_ + (key / page_tokens - first_page_);
   }
+  PLAIT_INLINE const float* const* values_at(size_t key) const { return keys_at(key) + pages_; }
 
  private:
-  float* const* page_ = nullptr;
-  float* const* end_ = nullptr;
-  size_t offset_ = 0, words_ = 0, at_ = 0;
+  size_t add(const Head& head, Span keys, size_t most) {
+    const size_t first = keys.begin / page_tokens, end = (keys.end - 1) / page_tokens + 1;
+    const size_t count = min(most, 2 * (end - first));
+    for (size_t i = 0; i < count; ++i) {
+      const bool values = first + i >= end;
+      parts_[size_++] = head.pages[values ? 2 * first + i - end : first + i] + head.offset +
+                        (values ? head.layout->values_offset : 0);
+    }
+    return count;
+  }
+
+  const float* parts_[2 * chunk_keys / page_tokens + lead];
+  size_t size_ = 0, first_page_, pages_;
 };
 
 // One tile against one chunk. Keys are counted from the start of the chunk.
 struct Tile {
   const Head& head;
-  Ahead& ahead;
+  const Route& route;
   size_t chunk;
   const float* queries;
   float *scores, *sums;
@@ -112,17 +117,19 @@ struct Products {
   template <size_t rows, size_t vectors>
   [[gnu::noinline]] static void score(const Tile& tile, size_t first) {
     const PageLayout& layout = *tile.head.layout;
-    tile.ahead.fetch(layout.key_words * vectors * lanes);
-    const float* keys[vectors];
+    const float *keys[vectors], *later[vectors];
     Vec sums[rows][vectors] = {};
 #pragma GCC unroll 4
     for (size_t v = 0; v < vectors; ++v) {
       const size_t key = tile.chunk + first + v * lanes;
-      keys[v] = page_of(tile.head, key) + key % page_tokens;
+      const float* const* part = tile.route.keys_at(key);
+      keys[v] = *part + key % page_tokens, later[v] = part[Route::lead];
     }
     const size_t stride = staged_width(layout);
     const float* left = tile.queries;
     for (size_t at = 0, end = layout.values_offset; at != end; at += page_tokens, left += turns) {
+#pragma GCC unroll 4
+      for (size_t v = 0; v < vectors; v += line_floats / lanes) __builtin_prefetch(later[v] + at);
       step(sums, left, stride, [&](size_t v) { return keys[v] + at; }, [](size_t) { return ~0u; });
     }
     float* scores = tile.scores + first;
@@ -140,18 +147,21 @@ struct Products {
   [[gnu::noinline]] static void mix(const Tile& tile, size_t first) {
     constexpr size_t page_rows = page_tokens / per_word;
     const size_t stride = tile.head.layout->value_stride;
-    const size_t offset = tile.head.layout->values_offset + first;
     const Span shared{(tile.all.begin + per_word - 1) / per_word, tile.all.end / per_word};
     const float* weights = tile.scores;
     Vec sums[rows][vectors] = {};
     for (size_t row = tile.any.begin / per_word; row * per_word < tile.any.end;) {
-      const float* values =
-          page_of(tile.head, tile.chunk + row * per_word) + offset + row % page_rows * stride;
+      const float* const* part = tile.route.values_at(tile.chunk + row * per_word);
+      const float* values = *part + row % page_rows * stride + first;
+      const uintptr_t to_later = uintptr_t(part[Route::lead]) - uintptr_t(*part);
       const auto right = [&](size_t v) { return values + v * lanes; };
       if (row >= shared.begin && row < shared.end) {
         const size_t end = min(shared.end, (row / page_rows + 1) * page_rows);
-        tile.ahead.fetch(page_rows * vectors * lanes);
         for (; row != end; ++row, values += stride) {
+#pragma GCC unroll 4
+          for (size_t v = 0; v < vectors; v += line_floats / lanes) {
+            __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(right(v)) + to_later));
+          }
           step(sums, weights + row * turns, score_stride, right, [](size_t) { return ~0u; });
         }
         continue;
@@ -179,13 +189,13 @@ struct Products {
 };
 
 // Calls run<vectors>(first) on runs of vectors that cover the span.
+template <size_t vectors = most_vectors>
 PLAIT_INLINE void for_each_run(Span span, auto run) {
   size_t at = span.begin / lanes * lanes;
-  for (; at + (most_vectors - 1) * lanes < span.end; at += most_vectors * lanes) {
-    run.template operator()<most_vectors>(at);
+  for (; at + (vectors - 1) * lanes < span.end; at += vectors * lanes) {
+    run.template operator()<vectors>(at);
   }
-  if (most_vectors > 2 && at + lanes < span.end) run.template operator()<2>(at), at += 2 * lanes;
-  if (at < span.end) run.template operator()<1>(at);
+  if constexpr (vectors > 1) for_each_run<vectors - 1>({at, span.end}, run);
 }
 
 // Calls run<rows>() with room for `count` rows. Any spare ones work on garbage.
@@ -207,24 +217,37 @@ void add_bias(float* scores, const float* bias, bool repeated, size_t count) {
   });
 }
 
+// e^x, for x up to zero. A weight that is about to be rounded to bfloat16 needs only four digits.
+PLAIT_INLINE Vec weight_of(Vec x) {
+#if defined(__AVX512BF16__)
+  const Vec power = x * 1.44269504f, part = _mm512_maskz_reduce_ps(0xffff, power, _MM_FROUND_FLOOR);
+  const Vec of_part = 1 + part * (0.695116786f + part * (0.227644991f + part * 0.0770670429f));
+  return _mm512_maskz_scalef_ps(0xffff, of_part, power);
+#else
+  return exp_bounded(x);
+#endif
+}
+
 // Turns a row of scores into weights in their place, and gives the decay of the earlier ones.
 template <bool paired>
 PLAIT_INLINE float weigh(float* scores, Span any, Span visible, Running& running) {
   const size_t first = any.begin / lanes * lanes;
-  Vec greatest = splat(running.greatest);
+  const auto hide = [&](size_t at) {
+    const Ints key = lane_numbers() + int32_t(at);
+    const Ints seen = (key >= int32_t(visible.begin)) & (key < int32_t(visible.end));
+    FullVector{at}.store(scores, seen ? FullVector{at}.load(scores) : splat(-infinity));
+  };
+  for (size_t at = first; at < visible.begin; at += lanes) hide(at);
+  for (size_t at = visible.end / lanes * lanes; at < any.end; at += lanes) hide(at);
+  Vec greatest = splat(running.greatest), total{};
+#pragma GCC unroll 2
   for (size_t at = first; at < any.end; at += lanes) {
-    Vec score = FullVector{at}.load(scores);
-    if (at < visible.begin || at + lanes > visible.end) {
-      const Ints key = lane_numbers() + int32_t(at);
-      const Ints seen = (key >= int32_t(visible.begin)) & (key < int32_t(visible.end));
-      FullVector{at}.store(scores, score = seen ? score : splat(-infinity));
-    }
-    greatest = larger(score, greatest);
+    greatest = larger(FullVector{at}.load(scores), greatest);
   }
   greatest = splat(largest_lane(greatest));
-  Vec total{};
+#pragma GCC unroll 2
   for (size_t at = first; at < any.end; at += lanes) {
-    const Vec weight = exp_bounded(FullVector{at}.load(scores) - greatest);
+    const Vec weight = weight_of(FullVector{at}.load(scores) - greatest);
     total += weight;
     paired ? store_narrow(scores, at, weight) : FullVector{at}.store(scores, weight);
   }
@@ -245,30 +268,36 @@ class Panel {
         scores_(scratch),
         queries_(scores_ + tile_rows * score_stride),
         sums_(queries_ + panel_rows * staged_width(layout_)) {
+    const size_t queries_ahead = panel_rows / head.group + 1;
     size_t query = first_row / head.group, member = first_row % head.group;
     for (size_t i = 0; i < count_; ++i) {
       places_[i] = {query, member, visible_keys(head, query)};
       running_[i] = {Vec{}, -__FLT_MAX__};
       const float* x = head.queries.data + query * head.queries.stride + member * layout_.key_width;
       stage<Kernel::paired>(head, x, query, head.scale, queries_ + i * staged_width(layout_));
+      if (query + queries_ahead < head.query_count) {
+        prefetch(x + queries_ahead * head.queries.stride, layout_.key_width);
+      }
+      prefetch(result_of(i), layout_.value_width);
       if (++member == head.group) member = 0, ++query;
     }
     __builtin_memset(sums_, 0, count_ * layout_.value_stride * sizeof(float));
   }
 
-  // With `fetches`, the pages are taken to be out of the cache.
-  void run(bool fetches, const Head* next) {
-    const size_t begin = places_[0].visible.begin, end = places_[count_ - 1].visible.end;
-    for (size_t chunk = begin / chunk_keys * chunk_keys; chunk < end; chunk += chunk_keys) {
-      Ahead ahead;
-      if (fetches && chunk + chunk_keys < end) {
-        ahead.aim(head_, chunk + chunk_keys, min(end, chunk + 2 * chunk_keys));
-      } else if (fetches && next && next->held > 0) {
-        const size_t from = min(visible_keys(*next, 0).begin, next->held);
-        ahead.aim(*next, from, min(next->held, from + chunk_keys));
+  // `next` is the head whose first query will be at work after this panel.
+  void run(const Head& next) {
+    const size_t end = places_[count_ - 1].visible.end;
+    const auto chunk_from = [&](size_t key) {
+      return Span{key, min(end, (key / chunk_keys + 1) * chunk_keys)};
+    };
+    for (Span keys = chunk_from(places_[0].visible.begin); keys.begin < end;) {
+      const Span later = chunk_from(keys.end);
+      const Route route = keys.end < end ? Route(head_, keys, head_, later)
+                                         : Route(head_, keys, next, visible_keys(next, 0));
+      for (size_t top = 0; top < count_; top += tile_rows) {
+        run_tile(top, keys.begin / chunk_keys * chunk_keys, route);
       }
-      for (size_t top = 0; top < count_; top += tile_rows) run_tile(top, chunk, ahead);
-      ahead.fetch(SIZE_MAX);
+      keys = later;
     }
     for (size_t i = 0; i < count_; ++i) finish(i);
   }
@@ -279,9 +308,9 @@ class Panel {
     Span visible;
   };
 
-  void run_tile(size_t top, size_t chunk, Ahead& ahead) {
+  void run_tile(size_t top, size_t chunk, const Route& route) {
     const size_t rows = min(tile_rows, count_ - top);
-    Tile tile{head_,   ahead,
+    Tile tile{head_,   route,
               chunk,   queries_ + top * staged_width(layout_),
               scores_, sums_ + top * layout_.value_stride};
     const auto in_chunk = [&](size_t key) { return min(max(key, chunk) - chunk, chunk_keys); };
@@ -317,11 +346,15 @@ class Panel {
     });
   }
 
+  float* result_of(size_t i) const {
+    return head_.results.data + places_[i].query * head_.results.stride +
+           places_[i].member * layout_.value_width;
+  }
+
   void finish(size_t i) const {
     const float sum = total(running_[i].total), factor = sum == 0 ? 0 : 1 / sum;
     const float* from = sums_ + i * layout_.value_stride;
-    float* to = head_.results.data + places_[i].query * head_.results.stride +
-                places_[i].member * layout_.value_width;
+    float* to = result_of(i);
     for_each_vector(layout_.value_width,
                     [&](auto vector) { vector.store(to, vector.load(from) * factor); });
   }
@@ -337,8 +370,10 @@ class Panel {
 template <bool narrow>
 void attend(const Head& head, size_t first, size_t step, const Head* next, float* scratch) {
   const size_t rows = head.query_count * head.group;
+  // The next head's new key will be written across all of these lines.
+  if (next && next->held > 0) prefetch(page_of(*next, next->held - 1), next->layout->values_offset);
   for (size_t row = first * panel_rows; row < rows; row += step * panel_rows) {
-    Panel<narrow>(head, row, scratch).run(rows <= panel_rows, next);
+    Panel<narrow>(head, row, scratch).run(next && next->query_count ? *next : head);
   }
 }
 

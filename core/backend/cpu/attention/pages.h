@@ -8,12 +8,15 @@ namespace plait {
 namespace {
 
 using Head = Attention::Head;
-constexpr size_t page_tokens = PageLayout::tokens;
+constexpr size_t page_tokens = PageLayout::tokens, line_floats = 16;
 constexpr uint32_t high_half = 0xffff0000;
 
 PLAIT_INLINE size_t max(size_t a, size_t b) { return a > b ? a : b; }
 PLAIT_INLINE float* page_of(const Head& head, size_t token) {
   return head.pages[token / page_tokens] + head.offset;
+}
+PLAIT_INLINE void prefetch(const float* from, size_t count) {
+  for (size_t at = 0; at < count; at += line_floats) __builtin_prefetch(from + at);
 }
 // The room for a query or a key while it is prepared. It ends in zeros.
 PLAIT_INLINE size_t staged_width(const PageLayout& layout) {
@@ -39,7 +42,11 @@ PLAIT_INLINE void store_narrow(float* to, size_t at, Vec x) {
 
 // A product that is not fused with an addition, so that a rotation has the bits of `plait.rotary`.
 PLAIT_INLINE Vec unfused(Vec product) {
+#if defined(__AVX2__)
+  asm("" : "+v"(product));
+#else
   asm("" : "+m"(product));
+#endif
   return product;
 }
 
@@ -114,9 +121,9 @@ void append_keys(const Head& head, size_t row, size_t count, float* staged) {
 }
 
 template <bool narrow>
-void append_values(const Head& head) {
+void append_values(const Head& head, size_t first, size_t count) {
   const PageLayout& layout = *head.layout;
-  for (size_t row = 0; row < head.appended; ++row) {
+  for (size_t row = first; row < first + count; ++row) {
     const size_t slot = (head.held + row) % page_tokens;
     const float* from = head.values.data + row * head.values.stride;
     float* to = page_of(head, head.held + row) + layout.values_offset +
@@ -141,9 +148,13 @@ void append(const Head& head, float* scratch) {
   if (head.inherited) inherit<narrow>(head);
   for (size_t row = 0, count; row < head.appended; row += count) {
     count = min(head.appended - row, page_tokens - (head.held + row) % page_tokens);
+    for (size_t next = row + count; next < min(head.appended, row + count + page_tokens); ++next) {
+      prefetch(head.keys.data + next * head.keys.stride, head.layout->key_width);
+      prefetch(head.values.data + next * head.values.stride, head.layout->value_width);
+    }
     append_keys<narrow>(head, row, count, scratch);
+    append_values<narrow>(head, row, count);
   }
-  append_values<narrow>(head);
 }
 
 }  // namespace
