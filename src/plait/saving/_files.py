@@ -1,7 +1,9 @@
 """`save` and `load`."""
 
 import os
+import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -27,6 +29,7 @@ def save(what: Saveable, path: str | os.PathLike[str]) -> None:
     The write is atomic: whatever goes wrong, `path` is the old file or the whole new one.
     """
     parts, path = _parts("save", what), _checked_path("save", path)
+    _refuse_pretrained_folder(Path(path))
     modules = {
         key: inventory_of({key: part}, {key: part})
         for key, part in plannable(parts).items()
@@ -70,6 +73,17 @@ def _checked_path(owner: str, path: object) -> str:
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"[{owner}] expected a path, got {describe(path)}")
     return os.fsdecode(path)
+
+
+def _refuse_pretrained_folder(path: Path) -> None:
+    """`transformers` would find none of its names in the file, and go on with random weights."""
+    config = path.parent / "config.json"
+    is_its_name = re.fullmatch(r"model(-\d+-of-\d+)?\.safetensors", path.name)
+    if is_its_name and config.is_file() and b'"model_type"' in config.read_bytes():
+        raise ValueError(
+            f"[save] expected another name than {path}, where transformers reads its own weights; "
+            "plait.pretrained.save(model, folder) writes those"
+        )
 
 
 def _parts(owner: str, what: object) -> dict[str, Any]:
