@@ -32,7 +32,7 @@ def write_json(path, value):
     path.write_text(json.dumps(value))
 
 
-def write_bert(folder, **changes):
+def write_bert(folder, positions=POSITIONS, **changes):
     """It needs no `transformers`. `changes` go into its config.json."""
     config = {
         "model_type": "bert",
@@ -41,11 +41,11 @@ def write_bert(folder, **changes):
         "num_hidden_layers": 1,
         "num_attention_heads": 2,
         "intermediate_size": 12,
-        "max_position_embeddings": POSITIONS,
+        "max_position_embeddings": positions,
     }
     write_json(folder / "config.json", config | changes)
     (folder / "vocab.txt").write_text("\n".join(PIECES) + "\n")
-    tables = {"word": len(PIECES), "position": POSITIONS, "token_type": 2}
+    tables = {"word": len(PIECES), "position": positions, "token_type": 2}
     shapes = {f"embeddings.{name}_embeddings.weight": (n, WIDTH) for name, n in tables.items()}
     square = ["self.query", "self.key", "self.value", "output.dense"]
     parts = {f"attention.{name}": (WIDTH, WIDTH) for name in square}

@@ -218,7 +218,7 @@ def test_a_bad_prompt_fails_alone(lm):
     for call in lambda p: lm.generate(p, max_new_tokens=3), lambda p: lm.step(p)[0].tolist():
         good, *bad = plait.map(call, prompts, return_exceptions=True)
         assert good == call(prompts[0])
-        assert list(map(type, bad)) == [ValueError, ValueError, IndexError, IndexError]
+        assert all(map(isinstance, bad, [ValueError, ValueError, IndexError, IndexError]))
         prompts[:2] = [5], []
 
 

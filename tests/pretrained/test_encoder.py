@@ -110,6 +110,107 @@ def test_embed_follows_the_prompt_the_limit_and_the_later_modules(folder, encode
     assert_close(pooled.embed("cat sat", truncate=True), expected / np.linalg.norm(expected))
 
 
+def test_embed_takes_a_prompt_by_its_name(folder, encoder):
+    write_json(folder / "config_sentence_transformers.json", {"prompts": {"query": "a cat "}})
+    pooled = with_modules(folder, {"pooling_mode": "mean"})
+    assert_close(pooled.embed("sat", prompt="query"), encoder.embed("a cat sat"))
+    assert_close(pooled.embed("sat"), encoder.embed("sat"))
+    with pytest.raises(ValueError, match=r"prompts, \['query'\], got 'passage'"):
+        pooled.embed("sat", prompt="passage")
+    pooled = with_modules(folder, {"pooling_mode": "mean", "include_prompt": False})
+    states = encoder(encoder.tokenize("a cat sat"))
+    assert_close(pooled.embed("sat", prompt="query"), states[3:].mean(0))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "kept"),
+    [
+        ("tokenizer_config.json", {"max_len": 4, "truncation_side": "left"}, "sat a"),
+        ("tokenizer_config.json", {"model_max_length": float("inf")}, "the cat sat a"),
+        (
+            "sentence_bert_config.json",
+            {"processing_kwargs": {"text": {"max_length": 4}}},
+            "the cat",
+        ),
+        ("sentence_bert_config.json", {"tokenizer_args": {"model_max_length": 3}}, "the"),
+        ("sentence_distilbert_config.json", {"max_seq_length": 4}, "the cat"),
+    ],
+)
+def test_embed_keeps_the_tokens_that_the_folder_says(folder, encoder, name, content, kept):
+    write_json(folder / name, content)
+    pooled = with_modules(folder, {"pooling_mode": "mean"})
+    assert_close(pooled.embed("the cat sat a", truncate=True), encoder.embed(kept))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "complaint"),
+    [
+        ("config_sentence_transformers.json", {"truncate_dim": 0}, "truncate_dim to be"),
+        ("config_sentence_transformers.json", {"prompts": ["a"]}, "prompts to be a dict"),
+        ("config_sentence_transformers.json", {"default_prompt_name": "a"}, "default_prompt_name"),
+        ("config_sentence_transformers.json", {"model_type": "CrossEncoder"}, "a CrossEncoder"),
+        ("sentence_bert_config.json", {"query_length": 8}, "query_length = 8"),
+        ("sentence_bert_config.json", {"model_args": {"variant": "a"}}, "model_kwargs variant"),
+        ("sentence_bert_config.json", {"config_args": {"is_decoder": True}}, "is_decoder"),
+        ("tokenizer_config.json", {"tokenizer_class": "BertJapaneseTokenizer"}, "tokenizer_class"),
+        ("tokenizer_config.json", {"split_special_tokens": True}, "split_special_tokens"),
+        ("tokenizer_config.json", {"truncation_side": "both"}, "truncation_side"),
+        ("tokenizer_config.json", {"cls_token": 2}, "cls_token to be a token"),
+        ("added_tokens.json", {"zebra": "9"}, "zebra to be a whole number"),
+        ("adapter_config.json", {}, "an adapter"),
+    ],
+)
+def test_a_key_that_cannot_be_followed_is_named(folder, name, content, complaint):
+    write_json(folder / name, content)
+    with pytest.raises(ValueError, match=complaint):
+        with_modules(folder, {"pooling_mode": "mean"}).embed("cat")
+
+
+def test_a_classifier_is_no_embedder(tmp_path):
+    write_bert(tmp_path, architectures=["BertForSequenceClassification"])
+    with pytest.raises(ValueError, match=r"BertForSequenceClassification.*head=True"):
+        plait.pretrained.load(tmp_path).embed("cat")
+
+
+def test_only_the_shards_of_the_index_are_read(folder, encoder):
+    arrays, _ = read_arrays(folder / "model.safetensors")
+    (folder / "model.safetensors").rename(folder / "model-00001-of-00001.safetensors")
+    write_arrays(folder / "model-00002-of-00002.safetensors", {n: -a for n, a in arrays.items()})
+    index = folder / "model.safetensors.index.json"
+    write_json(index, {"weight_map": dict.fromkeys(arrays, "model-00001-of-00001.safetensors")})
+    assert_close(plait.pretrained.load(folder).embed("cat"), encoder.embed("cat"))
+    write_json(index, {"weight_map": dict.fromkeys(arrays, "../model.safetensors")})
+    with pytest.raises(ValueError, match="a file in the model's folder"):
+        plait.pretrained.load(folder)
+
+
+def test_a_new_head_trains_over_narrow_weights(folder):
+    model = plait.pretrained.load(folder, weights="int8", labels=["no", "yes"])
+    optimizer = plait.optim.Adam(model.head.parameters(), lr=0.1)
+    for _ in range(10):
+        with plait.Graph(train=False):
+            optimizer.step(plait.grad(plait.cross_entropy(model.classify("cat", "sat"), 1)))
+    assert plait.softmax(model.classify("cat", "sat"))[1].item() > 0.9
+    assert not model.tokens.weight.requires_grad
+    twin = pickle.loads(pickle.dumps(model))
+    assert np.array_equal(twin.classify("cat"), model.classify("cat"))
+
+
+def test_entities_are_whole_words_at_their_characters(folder, monkeypatch):
+    labels = ["O", "B-PER", "I-PER", "S-LOC"]
+    model = plait.pretrained.load(folder, head="tokens", labels=labels)
+    text = " Cats  Sat, the cat. a a"  # [CLS] cat ##s sat , the cat . a a [SEP]
+    chosen = np.eye(4)[[1, 1, 0, 2, 0, 2, 1, 0, 3, 3, 2]]
+    monkeypatch.setattr(type(model), "classify", lambda *_: plait.tensor(50 * chosen))
+    assert model.entities(text) == [
+        ("PER", "Cats  Sat", 1, 10, 1),
+        ("PER", "the", 12, 15, 1),
+        ("PER", "cat", 16, 19, 1),
+        ("LOC", "a", 21, 22, 1),
+        ("LOC", "a", 23, 24, 1),
+    ]
+
+
 def test_an_unknown_module_refuses_only_embed(folder):
     encoder = with_modules(folder, {"pooling_mode": "mean"}, "LSTM")
     assert encoder(encoder.tokenize("cat")).shape == (3, WIDTH)
@@ -191,11 +292,29 @@ def test_missing_and_damaged_files(folder, name, content, complaint):
 
 
 @pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        ({"head": True}, r"a checkpoint with a head .* labels=\[...\] makes a new head"),
+        ({"head": "words"}, "got 'words'"),
+        ({"labels": "ab"}, "a list of labels"),
+        ({"labels": ["a", "a"]}, "distinct strings"),
+    ],
+)
+def test_a_head_that_cannot_be_had(folder, options, complaint):
+    with pytest.raises((TypeError, ValueError), match=complaint):
+        plait.pretrained.load(folder, **options)
+
+
+@pytest.mark.parametrize(
     ("call", "complaint"),
     [
         (lambda encoder: encoder("cat"), "expected ids, got text"),
         (lambda encoder: encoder([[2, 3], [2, 3]]), "the ids of one text"),
         (lambda encoder: encoder([2] * 25), "at most 24 tokens"),
+        (lambda encoder: encoder([2, 5, 3], [1]), "a type for each of 3 ids"),
+        (lambda encoder: encoder.embed("cut \ud83d"), "lone surrogate"),
+        (lambda encoder: encoder.classify("cat"), "head=True"),
+        (lambda encoder: encoder.tokenize_pair("cat " * 11, "cat " * 11), "at most 24 tokens"),
         (lambda encoder: encoder.embed(TEXTS), "one string"),
         (lambda encoder: encoder.encode_words("the cat"), "a list of words"),
         (lambda encoder: encoder.encode_words(["cat"], pool="last"), "got 'last'"),

@@ -9,7 +9,7 @@ import numpy as np
 from plait import ops
 from plait._base import describe, real_number, whole_number
 from plait.engine import Graph, Tensor
-from plait.engine.internal import TensorLike, as_indices, graph_for
+from plait.engine.internal import TensorLike, as_indices, current_example, draw_key, graph_for
 from plait.nn.internal import shapes_only
 from plait.pretrained._chat import Chat, checked_messages
 from plait.pretrained._decoder_network import Architecture, DecoderNetwork
@@ -181,7 +181,7 @@ class Decoder(DecoderNetwork):
         self, ids: list[int], count: int, penalty: float, sampling: dict[str, Any]
     ) -> Iterator[int]:
         # The graph is left before each `yield`, so that the reader's own work does not join it.
-        graph = contextlib.nullcontext() if graph_for() else Graph(grad=False)
+        graph = _graph_for_decoding()
         cache, occurred = None, np.zeros(self.vocabulary_size, bool)
         for _ in range(count):
             with graph:
@@ -237,6 +237,15 @@ class _Options(TypedDict, total=False):
     min_p: float | None
     repetition_penalty: float | None
     seed: int | None
+
+
+def _graph_for_decoding() -> contextlib.AbstractContextManager[Any]:
+    """Text has no gradient, so a graph that keeps values for one is left out, unless it batches."""
+    if (outer := graph_for()) is None:
+        return Graph(grad=False)
+    if current_example() or not outer._allows_gradients:
+        return contextlib.nullcontext()
+    return Graph(grad=False, seed=draw_key(outer), pool=outer._pool, precision=outer.precision)
 
 
 def _stop_strings(stop: object) -> list[str]:

@@ -36,8 +36,8 @@ class Head(nn.Module):
         self.dense = nn.Linear(width, width, own.dense_bias) if own.activation else None
         self.norm = make_norm(encoder) if own.norm else None
         self.dropout = nn.Dropout(own.dropout)
-        self.output = tokens if own.tied else nn.Linear(width, outputs, bias=False)
-        self.bias = constant(outputs) if own.bias else None
+        self.output = tokens if own.tied else nn.Linear(width, outputs, own.bias)
+        self.bias = constant(outputs) if own.tied and own.bias else None
 
     def __call__(self, states: Tensor) -> Tensor:
         own = self.settings

@@ -185,10 +185,12 @@ def _encoder(
                     return own.read(Stored([f"linear.{end}"], transposed=True), unfilled.shape)
             case ["head", part, *_] if has_new_head:
                 # The layers before the last are kept, if the checkpoint has them.
-                if part in ("output", "bias") or stored(name).names[0] not in checkpoint:
+                if part == "output" or stored(name).names[0] not in checkpoint:
                     return unfilled.initial_values()
         return checkpoint.read(stored(name), unfilled.shape)
 
+    if head.get("kind") == "masked":  # Files may have its bias under either name.
+        checkpoint.tie(stored("head.bias"), stored("head.output.bias"))
     if head.get("tied"):
         tied = checkpoint.tie(stored("tokens.weight"), stored("head.output.weight"))
         settings = settings._replace(head={**head, "tied": tied})

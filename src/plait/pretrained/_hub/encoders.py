@@ -23,7 +23,7 @@ class Head(NamedTuple):
     dense: str = ""
     activation: str = ""  # After `dense`. By default it is that of the layers.
     norm: str = ""
-    bias: str = ""  # The output's, if it has a name of its own.
+    bias: str = ""  # That of a tied output, if it has a name of its own.
     dropout: tuple[str, float | None] = ("classifier_dropout", None)  # By default, the layers'.
 
 

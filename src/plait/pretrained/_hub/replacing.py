@@ -37,8 +37,11 @@ def replacing_model(target: Path) -> Iterator[Path]:
             draft.rename(target.resolve())
         else:
             _rename_all(_moves(draft, files, target, scratch / "old"))
+        shutil.rmtree(scratch / "old", ignore_errors=True)
     finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+        # If the old files could not be put back, they are the only copies.
+        if not any(path.is_file() for path in scratch.glob("old/**/*")):
+            shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _check_replaceable(target: Path) -> None:
@@ -65,11 +68,13 @@ def _moves(draft: Path, files: list[Path], target: Path, old: Path) -> list[tupl
     if len(changed := set(files) - same) <= 1 and not stale:
         return [(draft / name, target / name) for name in changed]
     changed |= {name for name in files if name.name in _ENTRIES}
-    order = sorted(
-        changed | stale, key=lambda name: (name.name in _ENTRIES, name.name == "config.json")
-    )
+    order = sorted(changed | stale, key=_rank)
     leaving = [(target / name, old / name) for name in order[::-1] if (target / name).is_file()]
     return leaving + [(draft / name, target / name) for name in order if name in changed]
+
+
+def _rank(name: Path) -> tuple[bool, int, bool]:
+    return name.name in _ENTRIES, -len(name.parts), name.name == "config.json"
 
 
 def _rename_all(moves: list[tuple[Path, Path]]) -> None:
