@@ -76,6 +76,7 @@ size_t Evaluator::run(std::span<NodeId> batch) {
     // A graph without gradients may serve many requests. So after running out of memory it retries
     // each node alone, and only the one that is too large fails.
     if (error.fault == Fault::memory && tape_.with_gradients) throw;
+    ran_out_of_memory_ |= error.fault == Fault::memory && batch.size() == 1;
   }
   size_t work = 0;
   if (batch.size() > 1) {

@@ -65,6 +65,8 @@ class Evaluator {
   bool has_pending() const { return first_pending_ < tape_.size(); }
   size_t pending_work() const { return tape_.work() - work_done_; }
   Counts counts() const { return {counts_.nodes + rewrites_.removed_count, counts_.kernel_calls}; }
+  // Whether a node has failed for lack of memory since this was last asked.
+  bool take_memory_shortage() { return std::exchange(ran_out_of_memory_, false); }
 
  private:
   Schedule plan_pending(NodeId end);
@@ -95,6 +97,7 @@ class Evaluator {
   NodeId first_pending_ = 0;
   NodeId first_unrewritten_ = 0;
   bool any_failed_ = false;
+  bool ran_out_of_memory_ = false;
   size_t work_done_ = 0;
   Counts counts_;
 };

@@ -191,6 +191,16 @@ void bind_graph(nb::module_& module) {
              const Graph::Use use(self);
              return self.tape().size();
            })
+      .def("_work",
+           [](Graph& self) {
+             const Graph::Use use(self, true);
+             return self.tape().work();
+           })
+      .def("_take_memory_shortage",
+           [](Graph& self) {
+             const Graph::Use use(self);
+             return self.evaluator().take_memory_shortage();
+           })
       .def("_checkpoint", &Graph::checkpoint)
       .def("_truncate", &Graph::truncate, "length"_a)
       .def("_draw_key", draw_key_in)
