@@ -1,9 +1,7 @@
-import contextlib
 import inspect
-import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Generic, Self, TypeVar, cast
 
@@ -11,9 +9,9 @@ from plait import memory
 from plait._base import real_number, whole_number
 from plait.engine.internal import Precision
 from plait.parallel._daemons import daemon
-from plait.parallel._requests import Request, RequestQueue
+from plait.parallel._readers import AsyncReader, Reader
+from plait.parallel._requests import Request, RequestQueue, StreamRequest
 from plait.parallel._runner import (
-    Runner,
     Work,
     check_function,
     graph_options,
@@ -21,10 +19,12 @@ from plait.parallel._runner import (
     stream_for,
     thread_count,
 )
+from plait.parallel._serving import serve
 from plait.parallel._stats import BatcherStats
 
 _Example = TypeVar("_Example")
-_Result = TypeVar("_Result")
+_Result = TypeVar("_Result", covariant=True)
+_Piece = TypeVar("_Piece")
 
 
 class Batcher(Generic[_Example, _Result]):
@@ -33,6 +33,7 @@ class Batcher(Generic[_Example, _Result]):
     `function` handles one example, as for `map`, and runs without gradients on the batcher's own
     threads. A request starts as soon as there is room, and never waits for company. It sees one
     version of the weights, no older than the request. Its errors reach only its own caller.
+    A function that yields is served by `stream` and `astream`.
 
     Use it in a `with` or `async with` block, or call `close`.
 
@@ -58,8 +59,9 @@ class Batcher(Generic[_Example, _Result]):
         precision: Precision = "float32",
     ) -> None:
         check_function("Batcher", function)
-        if inspect.iscoroutinefunction(function):
+        if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
             raise TypeError("[Batcher] expected a plain function, got an async one")
+        self._yields = inspect.isgeneratorfunction(function)
         size = whole_number("Batcher", "a batch size", max_batch, least=1)
         self._queue = RequestQueue(whole_number("Batcher", "a queue size", max_queue, least=1))
         options = graph_options("Batcher", train, False, device, pool, precision)
@@ -67,13 +69,12 @@ class Batcher(Generic[_Example, _Result]):
         threads = thread_count("Batcher", threads)
         work = Work(function, size, threads, options, stream_for("Batcher", seed))
         # The threads do not refer to the batcher, so one that is dropped is closed too.
-        self._threads = [
-            daemon(f"plait.Batcher-{n}", partial(_serve, self._queue, work), self._queue.close)
+        self._queue.threads = [
+            daemon(f"plait.Batcher-{n}", partial(serve, self._queue, work), self._queue.abandon)
             for n in range(threads)
         ]
         weakref.finalize(self, self._queue.close).atexit = False
-        self._process = os.getpid()
-        for thread in self._threads:
+        for thread in self._queue.threads:
             thread.start()
 
     def __call__(self, example: _Example, *, timeout: float | None = None) -> _Result:
@@ -82,51 +83,59 @@ class Batcher(Generic[_Example, _Result]):
         Args:
             timeout: After this many seconds, cancel the request and raise `TimeoutError`.
         """
-        seconds = -1.0 if timeout is None else _seconds(timeout)
-        self._check_caller()
-        request = self._queue.put(example, None)
-        try:
-            if not request.lock.acquire(timeout=seconds):
-                raise _timed_out(seconds)
-        except BaseException:
-            self._queue.cancel(request)
-            raise
+        seconds, request = _seconds(timeout), self._request(example)
+        self._queue.receive(request, seconds)
         return cast(_Result, request.outcome())
 
     async def acall(self, example: _Example, *, timeout: float | None = None) -> _Result:
         """The same call, for asyncio. Cancelling the task cancels the request."""
-        import asyncio  # It is slow to import, and `plait.map` has no need of it.
-
-        seconds = None if timeout is None else _seconds(timeout)
-        self._check_caller()
-        answered = asyncio.get_running_loop().create_future()
-        request = self._queue.put(example, answered)
-        try:
-            if seconds is None:
-                await answered
-            elif not (await asyncio.wait([answered], timeout=seconds))[0]:
-                raise _timed_out(seconds)
-        except BaseException:
-            self._queue.cancel(request)
-            raise
+        seconds, request = _seconds(timeout), self._request(example)
+        await self._queue.areceive(request, seconds)
         return cast(_Result, request.outcome())
+
+    def stream(
+        self: "Batcher[_Example, Iterator[_Piece]]",
+        example: _Example,
+        *,
+        timeout: float | None = None,
+    ) -> Reader[_Piece]:
+        """An iterator over what `function(example)` yields. In a coroutine, use `astream`.
+
+        The request is made at once. It runs at most 64 pieces ahead of its reader, and then gives
+        up its place in the batch until the reader has caught up. Closing or dropping the iterator
+        cancels it. An error is raised after the pieces that came before it.
+
+        Args:
+            timeout: If a piece is this many seconds late, cancel and raise `TimeoutError`.
+        """
+        seconds = _seconds(timeout)
+        return Reader(self._queue, self._queue.put(StreamRequest(example)), seconds)
+
+    def astream(
+        self: "Batcher[_Example, Iterator[_Piece]]",
+        example: _Example,
+        *,
+        timeout: float | None = None,
+    ) -> AsyncReader[_Piece]:
+        """The same stream, for `async for`. Cancelling the task that waits cancels the request."""
+        seconds = _seconds(timeout)
+        return AsyncReader(self._queue, self._queue.put(StreamRequest(example)), seconds)
 
     def stats(self) -> BatcherStats:
         """The length of the queue, counts of requests, batch sizes and latencies."""
         return self._queue.stats()
 
     def close(self) -> None:
-        """Refuse new requests, and wait until those that were accepted have their answers."""
-        if os.getpid() != self._process:
-            return
+        """Refuse new requests, and wait until those that were accepted have their answers.
+
+        It does not wait for a stream that waits for its reader. That can still be read to its end.
+        """
         self._queue.close()
-        if threading.current_thread() not in self._threads:
-            for thread in self._threads:
-                thread.join()
+        self._queue.join()
 
     async def aclose(self) -> None:
         """As `close`, without blocking the event loop."""
-        import asyncio
+        import asyncio  # It is slow to import, and `plait.map` has no need of it.
 
         self._queue.close()
         await asyncio.to_thread(self.close)
@@ -143,42 +152,16 @@ class Batcher(Generic[_Example, _Result]):
     async def __aexit__(self, *exception: object) -> None:
         await self.aclose()
 
-    def _check_caller(self) -> None:
-        """Refuse the calls that would wait for ever."""
-        if os.getpid() != self._process:
-            raise RuntimeError(
-                "[Batcher] expected a call from the process that made it, got one from a fork, "
-                "which has none of its threads; make the batcher after forking"
+    def _request(self, example: _Example) -> Request:
+        if self._yields:
+            raise TypeError(
+                "[Batcher] expected a function that returns its answer, got one that yields; use "
+                "batcher.stream(example) or astream"
             )
-        if threading.current_thread() in self._threads:
-            raise RuntimeError(
-                "[Batcher] expected a call from outside, got one from its own function; call the "
-                "function directly, or use plait.map"
-            )
+        return self._queue.put(Request(example))
 
 
-def _seconds(timeout: float) -> float:
+def _seconds(timeout: float | None) -> float | None:
+    if timeout is None:
+        return None
     return min(real_number("Batcher", "a timeout", timeout), threading.TIMEOUT_MAX)
-
-
-def _timed_out(seconds: float) -> TimeoutError:
-    return TimeoutError(f"[Batcher] expected an answer within {seconds:g} seconds, got none")
-
-
-def _serve(requests: RequestQueue, work: Work) -> None:
-    """One thread's work."""
-    ended: list[Request] = []
-    runner = Runner(work, ended.append, threading.Event())
-    with contextlib.closing(runner):
-        while runner.running or requests.wait():
-            runner.resume()
-            requests.answer(ended)
-            runner.start(requests.take(runner.room, runner.running))
-            try:
-                runner.compute()
-            except BaseException:
-                # Each request that needs the failed work meets the error again when it reads.
-                runner.retire_graph()
-            if not runner.running:
-                runner.retire_graph()  # An idle batcher must not hold on to old weights.
-            requests.answer(ended)

@@ -6,8 +6,7 @@ places of those that ended, and computes what all of them recorded.
 """
 
 import contextlib
-import inspect
-import math
+import gc
 import threading
 import traceback
 import warnings
@@ -30,13 +29,15 @@ from plait.engine.internal import (
     graph_stream,
     unfinished,
 )
+from plait.parallel._holdings import bytes_held_by
 from plait.parallel._torch_modes import current_modes
 
 _MOST_THREADS = 1024
 # A graph takes this many batches' worth of examples, and then another takes over. That limits
 # what only the end of a graph frees, such as the rows that it has fetched from a server.
 _BATCHES_PER_GRAPH = 64
-_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+# When memory runs out, the example that holds the most takes up to this many turns alone.
+_TURNS_ALONE = 64
 
 
 class Stopped(BaseException):
@@ -68,6 +69,12 @@ class Example(Isolation):
         self.done = False
         self.cancelled = False  # Any thread may set it. The example then stops at its next read.
 
+    def run(self, function: Callable[[Any], Any]) -> None:
+        self.result = function(self.argument)
+
+    def can_pause(self) -> bool:
+        return self.changed is None and _may_pause(greenlet.getcurrent())
+
     def _pause(self, until_first: bool) -> None:
         fiber = greenlet.getcurrent()
         if _may_pause(fiber):
@@ -92,8 +99,7 @@ class _Cohort:
 
     def __init__(self, graph: Graph, options: Mapping[str, Any], steps: int) -> None:
         self.graph, self.options, self.steps = graph, options, steps
-        self.fibers: list[_Fiber] = []
-        self.admitted = 0
+        self.admitted = self.unfinished = 0
 
 
 class _Fiber(greenlet.greenlet):  # type: ignore[misc]
@@ -144,13 +150,20 @@ class Runner(Generic[_Example]):
         self._outer_graph: Graph | None = None
         self._fibers: list[_Fiber] = []
         self._free_fibers: list[_Fiber] = []
-        self.running = 0
+        self._active: dict[_Example, _Fiber] = {}  # Those that take turns.
+        self._largest: _Example | None = None  # It goes alone, since memory has run out.
+        self._turns_alone = 0
+
+    @property
+    def running(self) -> int:
+        return len(self._active)
 
     @property
     def room(self) -> int:
         """How many examples can start in this round."""
         # A graph with gradients keeps all its values, so it takes one batch and no more.
-        return 0 if self._options["grad"] and self.running else self._size - self.running
+        is_full = self._active and (self._options["grad"] or self._largest)
+        return 0 if is_full else max(self._size - len(self._active), 0)
 
     @contextlib.contextmanager
     def own_mode(self) -> Iterator[None]:
@@ -163,24 +176,14 @@ class Runner(Generic[_Example]):
         finally:
             graph.train = before
 
-    def resume(self, before: float = math.inf) -> None:
-        """Run each suspended example with a lower number up to its next read, or to its end."""
-        here, stopped = greenlet.getcurrent(), self._stop.is_set
+    def resume(self) -> None:
+        """Run each suspended example up to its next read, or to its end."""
+        here = greenlet.getcurrent()
         if self._fibers and self._fibers[0].parent is not here:
             for fiber in self._fibers:
                 fiber.parent = here
-        for cohort in self._cohorts:
-            fibers, cohort.fibers = cohort.fibers, []
-            for fiber in fibers:
-                if stopped():
-                    raise Stopped
-                if fiber.example.number >= before:
-                    cohort.fibers.append(fiber)
-                elif fiber.example.cancelled:
-                    self._interrupt(fiber)
-                    self._settle(fiber, False)
-                else:
-                    self._settle(fiber, fiber.switch())
+        if self._largest is None or self._give_way_to_largest(self._largest):
+            self._take_turns(self._due())
 
     def start(self, examples: Iterable[_Example]) -> None:
         """Run each up to its first read, or to its end. There must be room for them."""
@@ -190,38 +193,30 @@ class Runner(Generic[_Example]):
                 raise Stopped
             cohort = cohort or self._cohort_to_join()
             cohort.admitted += 1
+            cohort.unfinished += 1
             fiber = self._free_fibers.pop() if self._free_fibers else self._new_fiber()
             fiber.example, fiber.cohort, fiber.may_wait = example, cohort, True
             fiber.gr_context, fiber.torch_modes = example.context, torch_modes
-            self.running += 1
+            self._active[example] = fiber
             self._settle(fiber, fiber.switch(self._run_example))
             if example.changed and _core.steps_taken() != cohort.steps:
                 cohort = None  # As in a loop, the next example sees this one's step.
-
-    def _settle(self, fiber: _Fiber, must_be_first: object) -> None:
-        """After an example has paused or ended."""
-        number = fiber.example.number
-        while must_be_first is True:
-            while any(one.example.number < number for each in self._cohorts for one in each.fibers):
-                self.resume(before=number)
-            must_be_first = fiber.switch()
-        if fiber.example.done:
-            self._vacate(fiber)
-        else:
-            fiber.cohort.fibers.append(fiber)
 
     def compute(self) -> None:
         for cohort in self._cohorts:
             if cohort.graph is self._outer_graph:
                 _wait_for_the_round()
-            else:
-                cohort.graph._evaluate()
-        self._cohorts = [each for each in self._cohorts if each.fibers or each is self._open]
+                continue
+            cohort.graph._evaluate()
+            if cohort.graph._take_memory_shortage() and self._largest is None and self.running > 1:
+                held = {each: bytes_held_by(fiber.gr_frame) for each, fiber in self._active.items()}
+                self._largest, self._turns_alone = max(held, key=held.__getitem__), 0
+        self._cohorts = [each for each in self._cohorts if each.unfinished or each is self._open]
 
     def retire_graph(self) -> None:
         """Give later examples a new graph. This one lets go of its weights once it is unused."""
         self._open = None
-        self._cohorts = [cohort for cohort in self._cohorts if cohort.fibers]
+        self._cohorts = [cohort for cohort in self._cohorts if cohort.unfinished]
 
     def close(self) -> None:
         """Stop the suspended examples, whose `finally` blocks run. What they raise is dropped."""
@@ -234,7 +229,47 @@ class Runner(Generic[_Example]):
                     fiber.example.take_error()
                 fiber.example = fiber.cohort = None
                 fiber.throw()
-        self._fibers, self._free_fibers, self._cohorts, self._open = [], [], [], None
+        self._fibers, self._free_fibers, self._cohorts, self._active = [], [], [], {}
+        self._open = self._largest = None
+
+    def _due(self) -> Iterable[_Example]:
+        """The examples whose turn it is in this round."""
+        return list(self._active)
+
+    def _take_turns(self, examples: Iterable[_Example]) -> None:
+        active, stopped = self._active, self._stop.is_set
+        for example in examples:
+            if stopped():
+                raise Stopped
+            if (fiber := active.get(example)) is None:  # A later one has waited for its end.
+                continue
+            must_be_first = self._interrupt(fiber) if example.cancelled else fiber.switch()
+            if must_be_first or example.done:
+                self._settle(fiber, must_be_first)
+
+    def _settle(self, fiber: _Fiber, must_be_first: object) -> None:
+        """After an example has paused or ended."""
+        number = fiber.example.number
+        while must_be_first is True:
+            while earlier := self._earlier_than(number):
+                self._take_turns(earlier)
+            must_be_first = fiber.switch()
+        if fiber.example.done:
+            self._vacate(fiber)
+
+    def _earlier_than(self, number: int) -> list[_Example]:
+        return [example for example in self._active if example.number < number]
+
+    def _give_way_to_largest(self, largest: _Example) -> bool:
+        """Gives whether the others may go on, and so try the work that failed once more.
+
+        Whose work meets the pool's limit is chance. The one that has filled the pool should fail.
+        """
+        self._take_turns([largest])
+        self._turns_alone += 1
+        if largest not in self._active or self._turns_alone == _TURNS_ALONE:
+            self._largest = None
+        return self._largest is None
 
     def _run_example(self) -> None:
         fiber = greenlet.getcurrent()
@@ -243,7 +278,7 @@ class Runner(Generic[_Example]):
         try:
             example_stream.set((work.stream.child(example.number), self._thread, example))
             with fiber.cohort.graph:
-                example.result = work.function(example.argument)
+                example.run(work.function)
         except greenlet.GreenletExit:
             if fiber.may_wait:
                 example.error = RuntimeError(f"example {example.number} raised GreenletExit")
@@ -261,14 +296,15 @@ class Runner(Generic[_Example]):
 
     def _vacate(self, fiber: _Fiber) -> None:
         example = fiber.example
+        fiber.cohort.unfinished -= 1
         fiber.example = fiber.cohort = fiber.gr_context = None
         self._free_fibers.append(fiber)
-        self.running -= 1
+        del self._active[example]
         self._finished(example)
 
-    def _interrupt(self, fiber: _Fiber) -> None:
+    def _interrupt(self, fiber: _Fiber) -> object:
         fiber.may_wait = False
-        fiber.throw()
+        return fiber.throw()
 
     def _cohort_to_join(self) -> _Cohort:
         steps, cohort = _core.steps_taken(), self._open
@@ -341,10 +377,10 @@ def release_values(error: BaseException) -> None:
     seen: list[BaseException | None] = [None]
     while error not in seen:
         for frame, _ in traceback.walk_tb(error.__traceback__):
-            # Clearing would close a generator that is only suspended, such as the input's.
-            if not frame.f_code.co_flags & _RESUMABLE:
-                with contextlib.suppress(RuntimeError):  # It is still running.
-                    frame.clear()
+            # The collector tracks a frame once it has ended. Clearing any other would close a
+            # generator that is only suspended, such as the input's.
+            if gc.is_tracked(frame):
+                frame.clear()
         seen.append(error)
         error = error.__cause__ or error.__context__ or error
 
