@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -116,6 +117,46 @@ def large_values(rounds):
     compare(rounds, "Grids of 400 cells, which outgrow the cache: a loop, `map`", 256, *sides)
 
 
+def streams(rounds, count=32, tokens=100):
+    """Each turn records 400 small nodes, so nearly all its time is spent around the kernels."""
+    layers = [nn.Linear(16, 16) for _ in range(100)]
+
+    def step(state):
+        for layer in layers:
+            state = plait.softmax(plait.tanh(layer(state)) + state)
+        return state
+
+    def decode(_):
+        state = plait.ones(16)
+        for _ in range(tokens):
+            state = step(state)
+            yield state.argmax().item()
+
+    def by_hand():
+        with plait.Graph(grad=False):
+            states = [plait.ones(16) for _ in range(count)]
+            for _ in range(tokens):
+                states = list(map(step, states))
+                for best in [state.argmax() for state in states]:
+                    best.item()
+
+    async def read(number):
+        return [piece async for piece in batcher.astream(number)]
+
+    async def tasks():
+        await asyncio.gather(*map(read, range(count)))
+
+    with plait.Batcher(decode) as batcher, ThreadPoolExecutor(count) as readers:
+        sides = {
+            "`map`": lambda: plait.map(lambda n: list(decode(n)), range(count)),
+            "`astream`": lambda: asyncio.run(tasks()),
+            "`stream`": lambda: list(readers.map(list, map(batcher.stream, range(count)))),
+        }
+        for name, side in sides.items():
+            label = f"Turns of {count} streams: batched by hand, {name}"
+            compare(rounds, label, count * tokens, by_hand, side)
+
+
 @contextlib.contextmanager
 def example_server(*arguments):
     command = [sys.executable, ROOT / "examples/serve.py", "--port", "0", *arguments]
@@ -174,7 +215,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("treebank", type=Path, help="a CoNLL-U file of 1,024 sentences or more")
     parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--only", choices=["batching", "http"])
+    parser.add_argument("--only", choices=["batching", "streams", "http"])
     args = parser.parse_args()
     sentences = example.read_or_exit(args.treebank)
     if len(sentences) < 1024:
@@ -186,12 +227,15 @@ def main():
 
     if args.only != "http":
         print("| For each second of CPU time | First | Second | Ratio |\n|---|---:|---:|---:|")
+    if args.only in (None, "streams"):
+        streams(args.rounds)
+    if args.only in (None, "batching"):
         lone_client = tagger(sentences, args.rounds)
         uneven_episodes(args.rounds)
         parsing(sentences, args.rounds)
         large_values(args.rounds)
         print(f"\n{lone_client}\n")
-    if args.only != "batching":
+    if args.only in (None, "http"):
         over_http(args.rounds)
 
 
