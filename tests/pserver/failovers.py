@@ -44,7 +44,7 @@ def copies_of(addresses, wanted):
             ]
             pulls = reader._prepare(None, tables).pulls
             connection.call(requests_for({}, (), pulls, [Share(each, each) for each in parts]))
-            found.append([pull.result() for pull in pulls])
+            found.append([pull.result for pull in pulls])
         return list(zip(*found, strict=True))
 
 

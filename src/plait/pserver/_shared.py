@@ -16,7 +16,7 @@ from typing import Self
 import numpy as np
 
 from plait._base import Array
-from plait.pserver._wire import Message
+from plait.pserver._wire import Carried, Message, Picked
 
 AVAILABLE = hasattr(os, "memfd_create")
 
@@ -70,18 +70,25 @@ class SharedMemory:
         self.inbox, self._spare = self._spare, self.inbox
 
 
-def pack(region: Array, arrays: Sequence[Array]) -> int:
+def pack(region: Array, arrays: Sequence[Carried]) -> int:
     """Lay the arrays out as in a frame's payload, and give its size."""
     at = 0
     for array in arrays:
-        # NumPy copies nothing if the array was made in this very place.
-        np.ndarray(array.shape, array.dtype, region, at)[...] = array
+        place: Array = np.ndarray(array.shape, array.dtype, region, at)
+        if isinstance(array, Picked):
+            array.copy(place)
+        else:
+            place[...] = array  # NumPy copies nothing if the array was made in this very place.
         at += (array.nbytes + 7) & ~7
     return at
 
 
-def unpack(region: Array, arrays: Sequence[Array]) -> None:
+def unpack(region: Array, arrays: Sequence[Carried]) -> None:
     at = 0
     for array in arrays:
-        array[...] = np.ndarray(array.shape, array.dtype, region, at)
+        place: Array = np.ndarray(array.shape, array.dtype, region, at)
+        if isinstance(array, Picked):
+            array.fill(place)
+        else:
+            array[...] = place
         at += (array.nbytes + 7) & ~7

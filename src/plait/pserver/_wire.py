@@ -55,7 +55,28 @@ class Readable(Protocol):
     def readinto(self, target: memoryview, /) -> int: ...
 
 
-def payload_size(arrays: Sequence[Array]) -> int:
+class Picked:
+    """Some rows of a matrix, which are copied only once: to or from a frame's own memory."""
+
+    __slots__ = ("_matrix", "_places", "dtype", "nbytes", "shape")
+
+    def __init__(self, matrix: Array, places: Array) -> None:
+        self._matrix, self._places, self.dtype = matrix, places, matrix.dtype
+        self.shape = len(places), matrix.shape[1]
+        self.nbytes = len(places) * matrix.shape[1] * matrix.itemsize
+
+    def copy(self, out: Array | None = None) -> Array:
+        return self._matrix.take(self._places, 0, out, "clip")  # The default mode copies twice.
+
+    def fill(self, rows: Array) -> None:
+        whole_row = f"V{rows.shape[1] * rows.itemsize}"  # It is quicker than a float at a time.
+        self._matrix.view(whole_row).put(self._places, rows.view(whole_row))
+
+
+Carried: TypeAlias = Array | Picked
+
+
+def payload_size(arrays: Sequence[Carried]) -> int:
     size = 0
     for array in arrays:
         size += (array.nbytes + 7) & ~7
@@ -63,12 +84,14 @@ def payload_size(arrays: Sequence[Array]) -> int:
 
 
 def write_frame(
-    send: Callable[[Any], object], message: Message, arrays: Sequence[Array] = ()
+    send: Callable[[Any], object], message: Message, arrays: Sequence[Carried] = ()
 ) -> int:
     """Send a frame, and return its length."""
     text, size = _encode(message).encode(), payload_size(arrays)
     small: list[Any] = [HEADER.pack(MAGIC, VERSION, len(text), size), text]
     for array in arrays:
+        if isinstance(array, Picked):
+            array = array.copy()
         if array.nbytes < BUFFER_BYTES:
             small.append(array)
         else:
@@ -112,8 +135,12 @@ def read_message(stream: Readable, limit: int) -> tuple[Message, int]:
     return message, size
 
 
-def read_arrays(stream: Readable, arrays: Sequence[Array]) -> None:
+def read_arrays(stream: Readable, arrays: Sequence[Carried]) -> None:
     for array in arrays:
+        if isinstance(array, Picked):
+            read_arrays(stream, [rows := np.empty(array.shape, array.dtype)])
+            array.fill(rows)
+            continue
         size = array.nbytes
         if size and (got := stream.readinto(array.data.cast("B"))) != size:
             raise _cut_off("payload", size, got)
@@ -171,6 +198,8 @@ class Channel:
         self._send: Callable[[Any], int] = connection.send
         self._recv: Callable[[int], bytes] = connection.recv
         self._recv_into: Callable[[memoryview], int] = connection.recv_into
+        # With a time-out, each of the socket's own calls is two system calls, since it polls first.
+        self._is_plain = type(connection) is socket.socket
         self._poller = select.poll()
         self._poller.register(connection, select.POLLIN)
         self._pause = 1  # In frames. It doubles each time that polling finds nothing.
@@ -195,8 +224,13 @@ class Channel:
 
     def send(self, data: bytes | memoryview) -> None:
         """Unlike `sendall`, it times out only if the other side stops reading."""
-        while (count := self._send(data[:_SEND_BYTES])) < len(data):
+        try:
+            count = os.write(self.socket.fileno(), data) if self._is_plain else 0
+        except BlockingIOError:
+            count = 0
+        while count < len(data):
             data = memoryview(data)[count:]
+            count = self._send(data[:_SEND_BYTES])
 
     def wait(self) -> bool:
         """Wait until there is something to read. Gives False if the stream has ended."""
@@ -232,6 +266,8 @@ class Channel:
         while time.perf_counter() < deadline:
             if self._poller.poll(0):
                 self._pause = 1
+                if self._is_plain:
+                    self._unread = os.read(self.socket.fileno(), BUFFER_BYTES)
                 return True
             os.sched_yield()
         self._frames_to_skip = self._pause = min(2 * self._pause, 256)

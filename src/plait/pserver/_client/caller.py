@@ -112,7 +112,7 @@ class Caller:
             self._note_rates(push.rates)
         if checkpoint_due:
             self._checkpoint_or_warn()
-        return {pull.table: pull.result() for pull in pulls}
+        return {pull.table: pull.result for pull in pulls}
 
     def _perform(self, action: Callable[[Connection], _T]) -> _T:
         with self._lock:

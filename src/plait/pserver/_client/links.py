@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from plait._base import Array, describe, real_number
+from plait._base import describe, real_number
 from plait.pserver import _shared, _wire
 from plait.pserver._errors import DisconnectedError, NobodyListensError, ProtocolError, from_reply
 from plait.pserver._keys import PathLike, tls_context
 from plait.pserver._settings import LONGEST_WAIT
-from plait.pserver._wire import Message
+from plait.pserver._wire import Carried, Message
 
 _ADDRESS = re.compile(r"([^\s:/]+):([0-9]{1,5})")
 # A client waits this much longer than a shard does, since the shard can name the missing trainer.
@@ -28,8 +28,8 @@ _QUIET, GREETING_WAIT = 0.5, 1.5
 
 class Request(NamedTuple):
     message: Message
-    arrays: Sequence[Array] = ()
-    targets: Sequence[Array] = ()  # Filled from the reply.
+    arrays: Sequence[Carried] = ()
+    targets: Sequence[Carried] = ()  # Filled from the reply.
 
 
 class Link:
@@ -131,7 +131,7 @@ class Link:
         except OSError as error:
             raise self._explained(error) from None
 
-    def receive(self, targets: Sequence[Array]) -> Message:
+    def receive(self, targets: Sequence[Carried]) -> Message:
         assert self._channel is not None
         expected, shared = _wire.payload_size(targets), self._shared
         try:

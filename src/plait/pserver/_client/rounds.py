@@ -1,15 +1,15 @@
 """A push and its pulls, checked and cut into the parts of their tables."""
 
 import dataclasses
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from plait import _core
+import numpy as np
+
 from plait._base import Array
 from plait.pserver._client.links import Request
 from plait.pserver._spec import Spec
-from plait.pserver._wire import Action, Message
+from plait.pserver._wire import Action, Carried, Message
 
 
 class Share(NamedTuple):
@@ -34,7 +34,7 @@ class Part(NamedTuple):
     """What a push or a pull has for one part: a number of rows, and the arrays to send."""
 
     rows: int
-    arrays: list[Array]
+    arrays: list[Carried]
 
 
 class Change(NamedTuple):
@@ -49,8 +49,8 @@ class Change(NamedTuple):
 class Pull(NamedTuple):
     table: Handle
     parts: list[Part]
-    targets: list[Array]  # Each part is read into one.
-    result: Callable[[], Array]
+    targets: list[Carried]  # Each part is read into one. Together they are the result.
+    result: Array
 
 
 @dataclasses.dataclass(eq=False)
@@ -70,8 +70,8 @@ class Push:
             change.parts[:] = copied(change.parts)
 
     def is_finite(self) -> bool:
-        arrays = [a for change in self.changes for part in change.parts for a in part.arrays]
-        return all(math.isfinite(_core.euclidean_norm(a)) for a in arrays if a.dtype.kind == "f")
+        arrays = (a for change in self.changes for part in change.parts for a in part.arrays)
+        return all(np.isfinite(array.copy()).all() for array in arrays)
 
 
 def copied(parts: list[Part]) -> list[Part]:

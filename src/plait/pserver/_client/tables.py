@@ -1,12 +1,10 @@
 """A client's view of a table: it checks arrays, and cuts them into its parts."""
 
-import math
 from collections.abc import Callable, Mapping, Set
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from plait import _core
 from plait._base import Array, as_array, describe, real_number
 from plait.io.internal import ArrayFile, open_arrays
 from plait.nn.internal import KeptElsewhere
@@ -21,10 +19,10 @@ from plait.pserver._client.importing import (
 )
 from plait.pserver._client.rounds import Change, Handle, Part, Pull
 from plait.pserver._client.snapshots import Snapshot, rows_per_piece, with_snapshot
-from plait.pserver._errors import dropped, non_finite, non_finite_weights
+from plait.pserver._errors import dropped, non_finite_weights
 from plait.pserver._keys import PathLike
 from plait.pserver._spec import Spec, owners
-from plait.pserver._wire import ASSIGN, DELETE, DROP, WHOLE
+from plait.pserver._wire import ASSIGN, DELETE, DROP, WHOLE, Picked
 
 _FLOAT32 = np.dtype(np.float32)
 
@@ -154,9 +152,6 @@ class Table(Handle, KeptElsewhere):
                 f"[{owner}] expected {what} of shape {shape} for table {self.name!r}, "
                 f"got {values.shape}"
             )
-        # A lone shard checks the whole push itself, so the client need not read it too.
-        if self._shards > 1 and not math.isfinite(_core.euclidean_norm(values)):
-            raise non_finite(self.name) if owner == "push" else non_finite_weights(owner, self.name)
         return values
 
     def _rows(self, owner: str, pair: Any, row_shape: tuple[int, ...]) -> tuple[Array, Array]:
@@ -237,7 +232,7 @@ class DenseTable(Table):
         if wanted is not None:
             raise TypeError(f"[pull] expected None for a dense table, got {describe(wanted)}")
         weights = np.empty(self._spec.shape, _FLOAT32)
-        return Pull(self, self._whole.copy(), self._cut(weights), lambda: weights)
+        return Pull(self, self._whole.copy(), [*self._cut(weights)], weights)
 
 
 class SparseTable(Table):
@@ -304,7 +299,7 @@ class SparseTable(Table):
 
     def _shares(self, ids: Array) -> list[Array]:
         owner = owners(ids, self._shards)
-        return [np.flatnonzero(owner == shard) for shard in range(self._shards)]
+        return [(owner == shard).nonzero()[0] for shard in range(self._shards)]
 
     def _split(self, gradient: Any, owner: str = "push") -> list[Part]:
         ids, values = self._rows(owner, gradient, self._spec.shape)
@@ -317,20 +312,14 @@ class SparseTable(Table):
         ids, result = shaped.reshape(-1), np.empty((*shaped.shape, self.width), np.float32)
         rows = result.reshape(-1, self.width)
         if self._shards == 1:
-            return Pull(self, [Part(len(ids), [ids])], [rows], lambda: result)
+            return Pull(self, [Part(len(ids), [ids])], [rows], result)
         shares = self._shares(ids)
-        targets = np.split(rows, np.cumsum([len(share) for share in shares[:-1]]))
-
-        def gathered() -> Array:
-            places = np.empty(len(ids), np.intp)
-            places[np.concatenate(shares)] = np.arange(len(ids))
-            return rows.take(places, axis=0).reshape(result.shape)
-
-        return Pull(self, [Part(len(share), [ids[share]]) for share in shares], targets, gathered)
+        parts = [Part(len(share), [ids[share]]) for share in shares]
+        return Pull(self, parts, [Picked(rows, share) for share in shares], result)
 
 
 def _part(share: Array, ids: Array, values: Array) -> Part:
-    return Part(len(share), [ids[share], values.take(share, axis=0)])
+    return Part(len(share), [ids[share], Picked(values, share)])
 
 
 def as_ids(owner: str, given: Any) -> Array:
