@@ -14,7 +14,7 @@ from collections.abc import Callable, Collection, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from plait._base import describe
-from plait.parallel._runner import Example
+from plait.parallel._runner import Example, wait_for_the_round
 from plait.parallel._stats import BatcherStats, Tally
 from plait.parallel._waking import wake
 
@@ -31,19 +31,20 @@ class Request(Example):
 
     Attributes:
         last_work: What it recorded in its last turn, in multiply-adds.
+        work_before: That of its whole graph when the turn began.
     """
 
-    __slots__ = ("_work_before", "accepted", "future", "has_yielded", "inbox", "last_work")
+    __slots__ = ("accepted", "future", "has_yielded", "inbox", "last_work", "turns", "work_before")
 
     def __init__(self, argument: Any) -> None:
         super().__init__(0, argument, contextvars.copy_context())
         self.accepted = time.perf_counter()
         self.inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self.future: Future[None] | None = None
-        self.last_work, self.has_yielded = 0, False
+        self.last_work, self.turns, self.has_yielded = 0, 0, False
 
     def run(self, function: Callable[[Any], Any]) -> None:
-        self._work_before = self.graph._work()
+        self.work_before = self.graph._work()
         super().run(function)
 
     def outcome(self) -> Any:
@@ -54,11 +55,6 @@ class Request(Example):
         finally:
             del error
 
-    def _pause(self, until_first: bool) -> None:
-        self.last_work = self.graph._work() - self._work_before
-        super()._pause(until_first)
-        self._work_before = self.graph._work()
-
 
 class StreamRequest(Request):
     """Its function gives an iterator, whose pieces go to the inbox as they come.
@@ -67,19 +63,18 @@ class StreamRequest(Request):
         is_aside: It has paused because its reader is far behind, and gets no turns.
     """
 
-    __slots__ = ("_pieces_in_turn", "is_aside")
+    __slots__ = ("_pieces_in_turn", "_turn", "is_aside")
 
     def __init__(self, argument: Any) -> None:
         super().__init__(argument)
         self.is_aside = False
-        self._pieces_in_turn = 0
+        self._pieces_in_turn = self._turn = 0
 
     @property
     def can_go_on(self) -> bool:
         return self.cancelled or self.inbox.qsize() <= _MOST_AHEAD // 2
 
     def run(self, function: Callable[[Any], Any]) -> None:
-        self.has_company = True  # Even in a batch of one, others run while it stands aside.
         super().run(function)
         pieces, self.result = self.result, None
         if not isinstance(pieces, Iterator):
@@ -105,24 +100,21 @@ class StreamRequest(Request):
 
     def _let_others_run(self) -> None:
         """The next read ends the turn. This does, if there may be none, or the reader is behind."""
-        self._pieces_in_turn += 1
-        unread = self.inbox.qsize()
+        self._pieces_in_turn = self._pieces_in_turn + 1 if self._turn == self.turns else 1
+        self._turn, unread = self.turns, self.inbox.qsize()
         if unread < _MOST_AHEAD and self._pieces_in_turn < _MOST_AHEAD:
             return
-        if self.can_pause():
-            self.is_aside = unread >= _MOST_AHEAD
-            self.pause()
-        elif unread > _MOST_UNREAD:
+        self.end_turn()  # This may wait for others, and must not be set aside meanwhile.
+        self.is_aside = unread >= _MOST_AHEAD
+        wait_for_the_round()
+        has_paused, self.is_aside = not self.is_aside, False
+        if not has_paused and unread > _MOST_UNREAD:
             cause = self.changed or "a mode of PyTorch"
             raise RuntimeError(
                 f"[stream] expected a reader that keeps up, got one that is {unread:,} pieces "
                 f"behind. The function cannot wait for it, since it has changed {cause}; keep "
                 "state in local variables, and yield outside such modes"
             )
-
-    def _pause(self, until_first: bool) -> None:
-        self._pieces_in_turn = 0
-        super()._pause(until_first)
 
 
 _Request = TypeVar("_Request", bound=Request)

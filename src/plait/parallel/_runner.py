@@ -20,6 +20,8 @@ from plait import _core, memory
 from plait._base import calling_frames, describe, device_name, device_number, whole_number
 from plait.engine import Graph
 from plait.engine.internal import (
+    Changes,
+    Company,
     Isolation,
     KeyStream,
     Precision,
@@ -60,7 +62,7 @@ class Work(NamedTuple):
 class Example(Isolation):
     """One call of the function, from its argument to its result or its error."""
 
-    __slots__ = ("argument", "cancelled", "context", "done", "error", "number", "result")
+    __slots__ = ("cancelled", "context", "done", "error", "number", "result")
 
     def __init__(self, number: int, argument: Any, context: Context) -> None:
         self.number, self.argument, self.context = number, argument, context
@@ -72,13 +74,14 @@ class Example(Isolation):
     def run(self, function: Callable[[Any], Any]) -> None:
         self.result = function(self.argument)
 
-    def can_pause(self) -> bool:
-        return self.changed is None and _may_pause(greenlet.getcurrent())
-
-    def _pause(self, until_first: bool) -> None:
+    def _let_earlier_ones_end(self) -> None:
         fiber = greenlet.getcurrent()
-        if _may_pause(fiber):
-            fiber.parent.switch(until_first)
+        if type(fiber) is _Fiber and fiber.may_wait and current_modes() == fiber.torch_modes:
+            fiber.parent.switch(True)
+
+    def _is_first(self) -> bool:
+        fiber = greenlet.getcurrent()
+        return type(fiber) is not _Fiber or not fiber.runner.earlier_than(self.number)
 
     def _keep_weights(self) -> Graph:
         keeper = Context().run(Graph, grad=False, seed=0)
@@ -105,7 +108,7 @@ class _Cohort:
 class _Fiber(greenlet.greenlet):  # type: ignore[misc]
     """Runs one example after another, since a new greenlet costs more than a small example."""
 
-    __slots__ = ("cohort", "example", "may_wait", "torch_modes")
+    __slots__ = ("cohort", "example", "may_wait", "runner", "torch_modes")
 
 
 def _run_calls() -> None:
@@ -113,17 +116,21 @@ def _run_calls() -> None:
         greenlet.getcurrent().parent.switch()()
 
 
-def _may_pause(fiber: Any) -> bool:
-    return type(fiber) is _Fiber and fiber.may_wait and current_modes() == fiber.torch_modes
-
-
-def _wait_for_the_round() -> None:
+def wait_for_the_round() -> None:
     """Pause, unless the other examples would see something that this one has changed."""
-    if (example := getattr(greenlet.getcurrent(), "example", None)) is None:
+    # This runs at every read, so it calls as little as it can.
+    if type(fiber := greenlet.getcurrent()) is not _Fiber or not fiber.may_wait:
         return
+    example = fiber.example
+    if example.company.watch.pairs:
+        example.end_turn()
     if example.changed is None:
-        example.pause()
-    elif example.is_batched:
+        if current_modes() == fiber.torch_modes:
+            own_step, latest = _core.last_own_step(), Changes.latest
+            fiber.parent.switch(False)
+            if own_step != _core.last_own_step() or latest != Changes.latest:
+                example.resumed(own_step, latest)
+    elif example.company.is_batched:
         warnings.warn(
             f"[map] an example that has changed {example.changed} is not batched with the others, "
             "which would see it; keep state in local variables, or ask for a batch of 1",
@@ -145,6 +152,7 @@ class Runner(Generic[_Example]):
         self._work, self._size, self._options = work, work.size, work.options
         self._finished, self._stop = finished, stop
         self._thread = _core.thread_number()
+        self._company = Company(work.function, work.size, work.threads, work.outer)
         self._cohorts: list[_Cohort] = []
         self._open: _Cohort | None = None  # The one that new examples join.
         self._outer_graph: Graph | None = None
@@ -179,6 +187,8 @@ class Runner(Generic[_Example]):
     def resume(self) -> None:
         """Run each suspended example up to its next read, or to its end."""
         here = greenlet.getcurrent()
+        if self._active:
+            self._company.watch.refresh()
         if self._fibers and self._fibers[0].parent is not here:
             for fiber in self._fibers:
                 fiber.parent = here
@@ -191,7 +201,9 @@ class Runner(Generic[_Example]):
         for example in examples:
             if self._stop.is_set():
                 raise Stopped
-            cohort = cohort or self._cohort_to_join()
+            if cohort is None:
+                cohort = self._cohort_to_join()
+                self._company.watch.refresh()
             cohort.admitted += 1
             cohort.unfinished += 1
             fiber = self._free_fibers.pop() if self._free_fibers else self._new_fiber()
@@ -202,10 +214,14 @@ class Runner(Generic[_Example]):
             if example.changed and _core.steps_taken() != cohort.steps:
                 cohort = None  # As in a loop, the next example sees this one's step.
 
+    def earlier_than(self, number: int) -> list[_Example]:
+        """The suspended examples that have lower numbers."""
+        return [example for example in self._active if example.number < number]
+
     def compute(self) -> None:
         for cohort in self._cohorts:
             if cohort.graph is self._outer_graph:
-                _wait_for_the_round()
+                wait_for_the_round()
                 continue
             cohort.graph._evaluate()
             if cohort.graph._take_memory_shortage() and self._largest is None and self.running > 1:
@@ -216,6 +232,7 @@ class Runner(Generic[_Example]):
     def retire_graph(self) -> None:
         """Give later examples a new graph. This one lets go of its weights once it is unused."""
         self._open = None
+        self._company.watch.forget()
         self._cohorts = [cohort for cohort in self._cohorts if cohort.unfinished]
 
     def close(self) -> None:
@@ -227,10 +244,11 @@ class Runner(Generic[_Example]):
                 if fiber.example is not None and not fiber.example.done:
                     self._interrupt(fiber)
                     fiber.example.take_error()
-                fiber.example = fiber.cohort = None
+                fiber.example = fiber.cohort = fiber.runner = None
                 fiber.throw()
         self._fibers, self._free_fibers, self._cohorts, self._active = [], [], [], {}
         self._open = self._largest = None
+        self._company.watch.forget()
 
     def _due(self) -> Iterable[_Example]:
         """The examples whose turn it is in this round."""
@@ -251,14 +269,11 @@ class Runner(Generic[_Example]):
         """After an example has paused or ended."""
         number = fiber.example.number
         while must_be_first is True:
-            while earlier := self._earlier_than(number):
+            while earlier := self.earlier_than(number):
                 self._take_turns(earlier)
             must_be_first = fiber.switch()
         if fiber.example.done:
             self._vacate(fiber)
-
-    def _earlier_than(self, number: int) -> list[_Example]:
-        return [example for example in self._active if example.number < number]
 
     def _give_way_to_largest(self, largest: _Example) -> bool:
         """Gives whether the others may go on, and so try the work that failed once more.
@@ -274,11 +289,15 @@ class Runner(Generic[_Example]):
     def _run_example(self) -> None:
         fiber = greenlet.getcurrent()
         example, work = fiber.example, self._work
-        example.begin(fiber.cohort.graph, work.size > 1, work.threads, work.outer)
+        example.begin(fiber.cohort.graph, self._company)
         try:
             example_stream.set((work.stream.child(example.number), self._thread, example))
             with fiber.cohort.graph:
-                example.run(work.function)
+                try:
+                    example.run(work.function)
+                finally:
+                    if self._company.watch.pairs and fiber.may_wait:
+                        example.end_turn()
         except greenlet.GreenletExit:
             if fiber.may_wait:
                 example.error = RuntimeError(f"example {example.number} raised GreenletExit")
@@ -289,7 +308,7 @@ class Runner(Generic[_Example]):
 
     def _new_fiber(self) -> _Fiber:
         fiber = _Fiber(_run_calls)
-        fiber.example, fiber.may_wait = None, False
+        fiber.example, fiber.may_wait, fiber.runner = None, False, self
         self._fibers.append(fiber)
         fiber.switch()
         return fiber
@@ -326,7 +345,7 @@ class Runner(Generic[_Example]):
             self._outer_graph = cohort.graph
             return cohort.graph
         graph = new_graph(self._options)
-        graph._before_computing(_wait_for_the_round)
+        graph._before_computing(wait_for_the_round)
         if work.followed:
             graph._share_weights_of(work.followed)
         if self._options["grad"]:
@@ -368,7 +387,7 @@ def graph_to_join(options: Mapping[str, Any]) -> Graph | None:
     defaults, own = (None, None, "float32"), (graph._pool.device, graph._pool, graph.precision)
     if any(one not in (a, b) for one, a, b in zip(wanted, defaults, own, strict=True)):
         return None
-    graph._before_computing(_wait_for_the_round)
+    graph._before_computing(wait_for_the_round)
     return graph
 
 

@@ -13,7 +13,7 @@ import threading
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from plait.engine.internal import current_example
+from plait.engine.internal import Company, current_example
 from plait.parallel._requests import Request, RequestQueue, StreamRequest
 from plait.parallel._runner import Runner, Work, release_values
 
@@ -71,20 +71,33 @@ class _ServingRunner(Runner[Request]):
         for request in list(self._active):
             if limits and request.last_work > limits[0] and not request.cancelled:
                 long.append(request)
-            else:
+            elif request in self._active:
+                request.work_before = request.graph._work()
                 yield request
-                self._turns += request in self._active
+                self._count_turn(request)
         for request in _within(limits[1], long) if limits else ():
-            yield request
             if request in self._active:
                 self._active[request] = self._active.pop(request)  # It goes to the back.
-                self._turns += 1
+                request.work_before = request.graph._work()
+                yield request
+                self._count_turn(request)
 
     def _admitted(self) -> Iterator[Request]:
         arrivals = self._requests.take(self.room)
         limits = self._limits() if self._requests.has_waiting else None
         for request in _within(limits[1], arrivals) if limits else arrivals:
+            if self._company.is_alone and type(request) is StreamRequest:
+                # Even in a batch of one, others run while a stream stands aside.
+                self._company = Company(self._work.function, 2, 1, None)
+                self._company.is_batched = False
             yield request
+            self._count_turn(request)
+            self._turns += request.done
+
+    def _count_turn(self, request: Request) -> None:
+        if not request.done:
+            request.last_work = request.graph._work() - request.work_before
+            request.turns += 1
             self._turns += 1
 
     def _set_aside(self) -> None:
@@ -99,9 +112,9 @@ class _ServingRunner(Runner[Request]):
                 self._active[request], request.is_aside = self._aside.pop(request), False
                 self._requests.note_aside(request)
 
-    def _earlier_than(self, number: int) -> list[Request]:
+    def earlier_than(self, number: int) -> list[Request]:
         self._set_aside()
-        return super()._earlier_than(number)
+        return super().earlier_than(number)
 
 
 def _within(budget: int, requests: Iterable[Request]) -> Iterator[Request]:
