@@ -6,8 +6,7 @@ places of those that ended, and computes what all of them recorded.
 """
 
 import contextlib
-import inspect
-import math
+import gc
 import threading
 import traceback
 import warnings
@@ -21,6 +20,8 @@ from plait import _core, memory
 from plait._base import calling_frames, describe, device_name, device_number, whole_number
 from plait.engine import Graph
 from plait.engine.internal import (
+    Changes,
+    Company,
     Isolation,
     KeyStream,
     Precision,
@@ -30,13 +31,15 @@ from plait.engine.internal import (
     graph_stream,
     unfinished,
 )
+from plait.parallel._holdings import bytes_held_by
 from plait.parallel._torch_modes import current_modes
 
 _MOST_THREADS = 1024
 # A graph takes this many batches' worth of examples, and then another takes over. That limits
 # what only the end of a graph frees, such as the rows that it has fetched from a server.
 _BATCHES_PER_GRAPH = 64
-_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+# When memory runs out, the example that holds the most takes up to this many turns alone.
+_TURNS_ALONE = 64
 
 
 class Stopped(BaseException):
@@ -59,7 +62,7 @@ class Work(NamedTuple):
 class Example(Isolation):
     """One call of the function, from its argument to its result or its error."""
 
-    __slots__ = ("argument", "cancelled", "context", "done", "error", "number", "result")
+    __slots__ = ("cancelled", "context", "done", "error", "number", "result")
 
     def __init__(self, number: int, argument: Any, context: Context) -> None:
         self.number, self.argument, self.context = number, argument, context
@@ -68,10 +71,17 @@ class Example(Isolation):
         self.done = False
         self.cancelled = False  # Any thread may set it. The example then stops at its next read.
 
-    def _pause(self, until_first: bool) -> None:
+    def run(self, function: Callable[[Any], Any]) -> None:
+        self.result = function(self.argument)
+
+    def _let_earlier_ones_end(self) -> None:
         fiber = greenlet.getcurrent()
-        if _may_pause(fiber):
-            fiber.parent.switch(until_first)
+        if type(fiber) is _Fiber and fiber.may_wait and current_modes() == fiber.torch_modes:
+            fiber.parent.switch(True)
+
+    def _is_first(self) -> bool:
+        fiber = greenlet.getcurrent()
+        return type(fiber) is not _Fiber or not fiber.runner.earlier_than(self.number)
 
     def _keep_weights(self) -> Graph:
         keeper = Context().run(Graph, grad=False, seed=0)
@@ -92,14 +102,13 @@ class _Cohort:
 
     def __init__(self, graph: Graph, options: Mapping[str, Any], steps: int) -> None:
         self.graph, self.options, self.steps = graph, options, steps
-        self.fibers: list[_Fiber] = []
-        self.admitted = 0
+        self.admitted = self.unfinished = 0
 
 
 class _Fiber(greenlet.greenlet):  # type: ignore[misc]
     """Runs one example after another, since a new greenlet costs more than a small example."""
 
-    __slots__ = ("cohort", "example", "may_wait", "torch_modes")
+    __slots__ = ("cohort", "example", "may_wait", "runner", "torch_modes")
 
 
 def _run_calls() -> None:
@@ -107,17 +116,21 @@ def _run_calls() -> None:
         greenlet.getcurrent().parent.switch()()
 
 
-def _may_pause(fiber: Any) -> bool:
-    return type(fiber) is _Fiber and fiber.may_wait and current_modes() == fiber.torch_modes
-
-
-def _wait_for_the_round() -> None:
+def wait_for_the_round() -> None:
     """Pause, unless the other examples would see something that this one has changed."""
-    if (example := getattr(greenlet.getcurrent(), "example", None)) is None:
+    # This runs at every read, so it calls as little as it can.
+    if type(fiber := greenlet.getcurrent()) is not _Fiber or not fiber.may_wait:
         return
+    example = fiber.example
+    if example.company.watch.pairs:
+        example.end_turn()
     if example.changed is None:
-        example.pause()
-    elif example.is_batched:
+        if current_modes() == fiber.torch_modes:
+            own_step, latest = _core.last_own_step(), Changes.latest
+            fiber.parent.switch(False)
+            if own_step != _core.last_own_step() or latest != Changes.latest:
+                example.resumed(own_step, latest)
+    elif example.company.is_batched:
         warnings.warn(
             f"[map] an example that has changed {example.changed} is not batched with the others, "
             "which would see it; keep state in local variables, or ask for a batch of 1",
@@ -139,18 +152,26 @@ class Runner(Generic[_Example]):
         self._work, self._size, self._options = work, work.size, work.options
         self._finished, self._stop = finished, stop
         self._thread = _core.thread_number()
+        self._company = Company(work.function, work.size, work.threads, work.outer)
         self._cohorts: list[_Cohort] = []
         self._open: _Cohort | None = None  # The one that new examples join.
         self._outer_graph: Graph | None = None
         self._fibers: list[_Fiber] = []
         self._free_fibers: list[_Fiber] = []
-        self.running = 0
+        self._active: dict[_Example, _Fiber] = {}  # Those that take turns.
+        self._largest: _Example | None = None  # It goes alone, since memory has run out.
+        self._turns_alone = 0
+
+    @property
+    def running(self) -> int:
+        return len(self._active)
 
     @property
     def room(self) -> int:
         """How many examples can start in this round."""
         # A graph with gradients keeps all its values, so it takes one batch and no more.
-        return 0 if self._options["grad"] and self.running else self._size - self.running
+        is_full = self._active and (self._options["grad"] or self._largest)
+        return 0 if is_full else max(self._size - len(self._active), 0)
 
     @contextlib.contextmanager
     def own_mode(self) -> Iterator[None]:
@@ -163,24 +184,16 @@ class Runner(Generic[_Example]):
         finally:
             graph.train = before
 
-    def resume(self, before: float = math.inf) -> None:
-        """Run each suspended example with a lower number up to its next read, or to its end."""
-        here, stopped = greenlet.getcurrent(), self._stop.is_set
+    def resume(self) -> None:
+        """Run each suspended example up to its next read, or to its end."""
+        here = greenlet.getcurrent()
+        if self._active:
+            self._company.watch.refresh()
         if self._fibers and self._fibers[0].parent is not here:
             for fiber in self._fibers:
                 fiber.parent = here
-        for cohort in self._cohorts:
-            fibers, cohort.fibers = cohort.fibers, []
-            for fiber in fibers:
-                if stopped():
-                    raise Stopped
-                if fiber.example.number >= before:
-                    cohort.fibers.append(fiber)
-                elif fiber.example.cancelled:
-                    self._interrupt(fiber)
-                    self._settle(fiber, False)
-                else:
-                    self._settle(fiber, fiber.switch())
+        if self._largest is None or self._give_way_to_largest(self._largest):
+            self._take_turns(self._due())
 
     def start(self, examples: Iterable[_Example]) -> None:
         """Run each up to its first read, or to its end. There must be room for them."""
@@ -188,40 +201,39 @@ class Runner(Generic[_Example]):
         for example in examples:
             if self._stop.is_set():
                 raise Stopped
-            cohort = cohort or self._cohort_to_join()
+            if cohort is None:
+                cohort = self._cohort_to_join()
+                self._company.watch.refresh()
             cohort.admitted += 1
+            cohort.unfinished += 1
             fiber = self._free_fibers.pop() if self._free_fibers else self._new_fiber()
             fiber.example, fiber.cohort, fiber.may_wait = example, cohort, True
             fiber.gr_context, fiber.torch_modes = example.context, torch_modes
-            self.running += 1
+            self._active[example] = fiber
             self._settle(fiber, fiber.switch(self._run_example))
             if example.changed and _core.steps_taken() != cohort.steps:
                 cohort = None  # As in a loop, the next example sees this one's step.
 
-    def _settle(self, fiber: _Fiber, must_be_first: object) -> None:
-        """After an example has paused or ended."""
-        number = fiber.example.number
-        while must_be_first is True:
-            while any(one.example.number < number for each in self._cohorts for one in each.fibers):
-                self.resume(before=number)
-            must_be_first = fiber.switch()
-        if fiber.example.done:
-            self._vacate(fiber)
-        else:
-            fiber.cohort.fibers.append(fiber)
+    def earlier_than(self, number: int) -> list[_Example]:
+        """The suspended examples that have lower numbers."""
+        return [example for example in self._active if example.number < number]
 
     def compute(self) -> None:
         for cohort in self._cohorts:
             if cohort.graph is self._outer_graph:
-                _wait_for_the_round()
-            else:
-                cohort.graph._evaluate()
-        self._cohorts = [each for each in self._cohorts if each.fibers or each is self._open]
+                wait_for_the_round()
+                continue
+            cohort.graph._evaluate()
+            if cohort.graph._take_memory_shortage() and self._largest is None and self.running > 1:
+                held = {each: bytes_held_by(fiber.gr_frame) for each, fiber in self._active.items()}
+                self._largest, self._turns_alone = max(held, key=held.__getitem__), 0
+        self._cohorts = [each for each in self._cohorts if each.unfinished or each is self._open]
 
     def retire_graph(self) -> None:
         """Give later examples a new graph. This one lets go of its weights once it is unused."""
         self._open = None
-        self._cohorts = [cohort for cohort in self._cohorts if cohort.fibers]
+        self._company.watch.forget()
+        self._cohorts = [cohort for cohort in self._cohorts if cohort.unfinished]
 
     def close(self) -> None:
         """Stop the suspended examples, whose `finally` blocks run. What they raise is dropped."""
@@ -232,18 +244,60 @@ class Runner(Generic[_Example]):
                 if fiber.example is not None and not fiber.example.done:
                     self._interrupt(fiber)
                     fiber.example.take_error()
-                fiber.example = fiber.cohort = None
+                fiber.example = fiber.cohort = fiber.runner = None
                 fiber.throw()
-        self._fibers, self._free_fibers, self._cohorts, self._open = [], [], [], None
+        self._fibers, self._free_fibers, self._cohorts, self._active = [], [], [], {}
+        self._open = self._largest = None
+        self._company.watch.forget()
+
+    def _due(self) -> Iterable[_Example]:
+        """The examples whose turn it is in this round."""
+        return list(self._active)
+
+    def _take_turns(self, examples: Iterable[_Example]) -> None:
+        active, stopped = self._active, self._stop.is_set
+        for example in examples:
+            if stopped():
+                raise Stopped
+            if (fiber := active.get(example)) is None:  # A later one has waited for its end.
+                continue
+            must_be_first = self._interrupt(fiber) if example.cancelled else fiber.switch()
+            if must_be_first or example.done:
+                self._settle(fiber, must_be_first)
+
+    def _settle(self, fiber: _Fiber, must_be_first: object) -> None:
+        """After an example has paused or ended."""
+        number = fiber.example.number
+        while must_be_first is True:
+            while earlier := self.earlier_than(number):
+                self._take_turns(earlier)
+            must_be_first = fiber.switch()
+        if fiber.example.done:
+            self._vacate(fiber)
+
+    def _give_way_to_largest(self, largest: _Example) -> bool:
+        """Gives whether the others may go on, and so try the work that failed once more.
+
+        Whose work meets the pool's limit is chance. The one that has filled the pool should fail.
+        """
+        self._take_turns([largest])
+        self._turns_alone += 1
+        if largest not in self._active or self._turns_alone == _TURNS_ALONE:
+            self._largest = None
+        return self._largest is None
 
     def _run_example(self) -> None:
         fiber = greenlet.getcurrent()
         example, work = fiber.example, self._work
-        example.begin(fiber.cohort.graph, work.size > 1, work.threads, work.outer)
+        example.begin(fiber.cohort.graph, self._company)
         try:
             example_stream.set((work.stream.child(example.number), self._thread, example))
             with fiber.cohort.graph:
-                example.result = work.function(example.argument)
+                try:
+                    example.run(work.function)
+                finally:
+                    if self._company.watch.pairs and fiber.may_wait:
+                        example.end_turn()
         except greenlet.GreenletExit:
             if fiber.may_wait:
                 example.error = RuntimeError(f"example {example.number} raised GreenletExit")
@@ -254,21 +308,22 @@ class Runner(Generic[_Example]):
 
     def _new_fiber(self) -> _Fiber:
         fiber = _Fiber(_run_calls)
-        fiber.example, fiber.may_wait = None, False
+        fiber.example, fiber.may_wait, fiber.runner = None, False, self
         self._fibers.append(fiber)
         fiber.switch()
         return fiber
 
     def _vacate(self, fiber: _Fiber) -> None:
         example = fiber.example
+        fiber.cohort.unfinished -= 1
         fiber.example = fiber.cohort = fiber.gr_context = None
         self._free_fibers.append(fiber)
-        self.running -= 1
+        del self._active[example]
         self._finished(example)
 
-    def _interrupt(self, fiber: _Fiber) -> None:
+    def _interrupt(self, fiber: _Fiber) -> object:
         fiber.may_wait = False
-        fiber.throw()
+        return fiber.throw()
 
     def _cohort_to_join(self) -> _Cohort:
         steps, cohort = _core.steps_taken(), self._open
@@ -290,7 +345,7 @@ class Runner(Generic[_Example]):
             self._outer_graph = cohort.graph
             return cohort.graph
         graph = new_graph(self._options)
-        graph._before_computing(_wait_for_the_round)
+        graph._before_computing(wait_for_the_round)
         if work.followed:
             graph._share_weights_of(work.followed)
         if self._options["grad"]:
@@ -332,7 +387,7 @@ def graph_to_join(options: Mapping[str, Any]) -> Graph | None:
     defaults, own = (None, None, "float32"), (graph._pool.device, graph._pool, graph.precision)
     if any(one not in (a, b) for one, a, b in zip(wanted, defaults, own, strict=True)):
         return None
-    graph._before_computing(_wait_for_the_round)
+    graph._before_computing(wait_for_the_round)
     return graph
 
 
@@ -341,10 +396,10 @@ def release_values(error: BaseException) -> None:
     seen: list[BaseException | None] = [None]
     while error not in seen:
         for frame, _ in traceback.walk_tb(error.__traceback__):
-            # Clearing would close a generator that is only suspended, such as the input's.
-            if not frame.f_code.co_flags & _RESUMABLE:
-                with contextlib.suppress(RuntimeError):  # It is still running.
-                    frame.clear()
+            # The collector tracks a frame once it has ended. Clearing any other would close a
+            # generator that is only suspended, such as the input's.
+            if gc.is_tracked(frame):
+                frame.clear()
         seen.append(error)
         error = error.__cause__ or error.__context__ or error
 
