@@ -97,6 +97,27 @@ def _take(axis: int, negative_allowed: int) -> Rule:
     return _gathering(positions)
 
 
+def _take_along_axis(axis: int, distinct: int) -> Rule:
+    def positions(x: Array, indices: Array) -> Array:
+        every = np.arange(x[0].size).reshape(x.shape[1:])
+        return np.stack([np.take_along_axis(every, member, axis) for member in indices])
+
+    return _gathering(positions)
+
+
+def _pad(*widths: int) -> Rule:
+    margins = [(0, 0), *zip(widths[::2], widths[1::2], strict=True)]
+
+    def forward(x: Array, fill: Array) -> Any:
+        is_inside = np.pad(np.ones(x.shape, bool), margins)
+        return np.where(is_inside, np.pad(x, margins), _padded(fill.ravel(), x.ndim))
+
+    def backward(g: Array, y: Array, x: Array, fill: Array) -> list[Array | None]:
+        return [g[np.pad(np.ones(x.shape, bool), margins)].reshape(x.shape), None]
+
+    return Rule(forward, backward)
+
+
 def _concat(axis: int) -> Rule:
     axis = _past_batch(axis)
     return Rule(
@@ -126,6 +147,10 @@ def _choice(x: Array, axis: int, keepdims: bool) -> Any:
     if not np.isfinite(x.max(axis)).all():
         raise ValueError("[ArrayExecutor] expected a finite score to choose, got none")
     return np.argmax(x, axis, keepdims=keepdims)
+
+
+def _norm(x: Array, axis: int, keepdims: bool = True) -> Any:
+    return np.sqrt((x * x).sum(axis, keepdims=keepdims))
 
 
 def _one_hot(choose: Function) -> Function:
@@ -455,12 +480,15 @@ RULES: dict[str, Callable[..., Rule]] = {
     "take": _take,
     "column_lookup": _take,
     "column_pick": _take,
+    "take_along_axis": _take_along_axis,
+    "pad": _pad,
     "concat": _concat,
     "stack": _stack,
     "add_n": lambda: Rule(lambda *inputs: sum(inputs), lambda g, y, *inputs: [g] * len(inputs)),
     "sum": _reduction(np.sum, lambda x, axis: np.ones_like(x)),
     "max": _reduction(np.max, _one_hot(np.argmax)),
     "min": _reduction(np.min, _one_hot(np.argmin)),
+    "norm": _reduction(_norm, lambda x, axis: np.where(x == 0, 0, x / _norm(x, axis))),
     "argmax": _reduction(np.argmax),
     "argmin": _reduction(np.argmin),
     "categorical": _reduction(_choice),

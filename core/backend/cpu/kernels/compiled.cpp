@@ -1,4 +1,6 @@
 // Built once for each instruction set, with PLAIT_TABLE, PLAIT_NAME and PLAIT_LANES defined.
+#include "backend/cpu/kernels/integers.h"
+#include "backend/cpu/kernels/lines.h"
 #include "backend/cpu/kernels/lstm.h"
 #include "backend/cpu/kernels/map.h"
 #include "backend/cpu/kernels/normalize.h"
@@ -10,12 +12,17 @@ namespace plait {
 extern constinit const Kernels PLAIT_TABLE = {
     .instruction_set = PLAIT_NAME,
     .map = map,
+    .map_integers = map_integers,
     .lstm_cells = lstm_cells,
     .copy_or_add = copy_or_add,
     .transpose = transpose_matrix,
     .sum = sum,
     .sum_squares = sum_squares,
     .sum_rows = sum_rows,
+    .copy = copy_block,
+    .reduce = reduce,
+    .scan = scan,
+    .first_beyond = first_beyond,
     .panel_width = panel_width,
     .pack = pack,
     .multiply = multiply,

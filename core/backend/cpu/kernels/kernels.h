@@ -9,7 +9,7 @@
 
 namespace plait {
 
-// The float32 part of a Map command, for some of its blocks.
+// Some of the blocks of a Map command.
 struct MapTask {
   const Instruction* code;
   size_t code_length;
@@ -21,6 +21,8 @@ struct MapTask {
   size_t block_count;
   const Map::Argument* arguments;
 };
+
+[[noreturn]] void refuse_integer_operands();
 
 // One group of a Product command.
 struct Gemm {
@@ -76,6 +78,8 @@ struct Kernels {
   // Gives false if a float did not fit the int64 that it was stored in.
   bool (*map)(const MapTask& task, float* scratch);
 
+  void (*map_integers)(const MapTask& task, float* scratch);
+
   void (*lstm_cells)(const LstmCells::Row* rows, size_t count, bool backward);
 
   void (*copy_or_add)(const float* x, Destination to, size_t count);
@@ -85,6 +89,13 @@ struct Kernels {
   double (*sum)(const float* x, size_t count);
   double (*sum_squares)(const float* x, size_t count);
   void (*sum_rows)(Rows rows, size_t width, Destination total);
+
+  // These two take float32 alone, and `reduce` no segments.
+  void (*copy)(const Copy::Block& block);
+  void (*reduce)(Reduce::Kind kind, const Reduce::Item& item);
+  void (*scan)(DType dtype, bool reverse, const Scan::Item& item);
+  // Where the first element is that is NaN, or larger (or else smaller) than `bound`, or `count`.
+  size_t (*first_beyond)(const float* x, size_t count, float bound, bool larger);
 
   size_t panel_width;
   void (*pack)(const Matrix& matrix, float* packed);
