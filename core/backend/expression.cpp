@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <numeric>
 
 #include "base/error.h"
 
@@ -46,7 +47,11 @@ Expression ExpressionBuilder::finish(std::span<const Scalar> outputs) const {
   Expression expression;
   std::vector<uint16_t> register_of(count);
   std::vector<size_t> busy_until;  // By register.
-  for (size_t at = 0; at < count; ++at) {
+  std::vector<size_t> order(count);
+  std::iota(order.begin(), order.end(), 0);
+  const auto is_constant = [&](size_t at) { return code_[at].opcode == Opcode::constant; };
+  std::ranges::stable_partition(order, is_constant);
+  for (size_t at : order) {
     if (!needed_by[at]) continue;
     Instruction& instruction = expression.code.emplace_back(code_[at]);
     instruction.needed_by = needed_by[at];
@@ -59,7 +64,7 @@ Expression ExpressionBuilder::finish(std::span<const Scalar> outputs) const {
         std::ranges::find_if(busy_until, [&](size_t until) { return until <= at; }) -
         busy_until.begin();
     if (vacant == busy_until.size()) busy_until.emplace_back();
-    busy_until[vacant] = last_use[at];
+    busy_until[vacant] = is_constant(at) ? count : last_use[at];
     instruction.result = register_of[at] = uint16_t(vacant);
   }
   if (busy_until.size() > Expression::most_registers) {

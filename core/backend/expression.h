@@ -20,7 +20,8 @@ struct Instruction {
   uint32_t needed_by;  // A bit for each output that depends on it.
 };
 
-// Straight-line code from some inputs to some outputs.
+// Straight-line code from some inputs to some outputs. Its constants come first, and no other
+// instruction writes to their registers.
 struct Expression {
   static constexpr size_t most_outputs = 32;
   static constexpr size_t most_registers = 256;

@@ -29,26 +29,34 @@ void add_item(Gather& command, const Member& member, const void* whole, const vo
 }
 
 // Rounding builds up when floats are added to one place one after another, as a scatter adds them.
-// Whether the member may have an index that comes too often for that.
-bool repeats_an_index_often(const Member& member) {
+// Whether some line of the member's indices, which have these extents, may repeat one too often.
+bool repeats_an_index_often(const Member& member, AxisExtents of_indices) {
   constexpr size_t most_repeats = 256;
-  const size_t count = member.signature.size(1), length = member.signature.indices->length;
+  const auto [outer, count, inner] = of_indices;
   if (count <= most_repeats) return false;
-  const std::span<const int64_t> indices = member.read_indices();
-  check_indices(indices, length, member.signature.indices->wraps);
+  const int64_t* index = member.read_indices().data();
   // In a long axis, several entries share a counter.
-  std::vector<uint32_t> counters(std::bit_ceil(std::min(count, length)));
-  return std::ranges::any_of(indices, [&](int64_t index) {
-    return ++counters[size_t(index) & (counters.size() - 1)] > most_repeats;
-  });
+  const size_t mask = std::bit_ceil(std::min(count, member.signature.indices->length)) - 1;
+  std::vector<uint16_t> counters;
+  for (size_t group = 0; group < outer; ++group) {
+    counters.assign((mask + 1) * inner, 0);
+    for (size_t at = 0, column = 0; at < count * inner;
+         ++at, column = column + 1 < inner ? column + 1 : 0) {
+      if (++counters[(size_t(*index++) & mask) * inner + column] > most_repeats) return true;
+    }
+  }
+  return false;
+}
+
+bool repeats_an_index_often(const Member& member) {
+  return repeats_an_index_often(member, {1, member.signature.size(1), 1});
 }
 
 // A scatter as one Sum for each entry, which stays accurate however many terms it has.
 // destination_of(entry) takes the entry's number among those of all the outer groups.
-void scatter_by_sums(const Batch& batch, const Member& member, const float* picked,
-                     auto destination_of) {
-  const auto [outer, length, inner] = member.signature.plan<AxisExtents>();
-  const std::span<const int64_t> indices = member.read_indices();
+void scatter_by_sums(const Batch& batch, AxisExtents extents, std::span<const int64_t> indices,
+                     const float* picked, auto destination_of) {
+  const auto [outer, length, inner] = extents;
   std::vector<uint32_t> order(indices.size());
   std::iota(order.begin(), order.end(), 0);
   const auto index_at = [&](uint32_t position) { return indices[position]; };
@@ -73,9 +81,11 @@ void scatter(const Batch& batch, Gather& command, const Member& member, float* w
   if (command.dtype != DType::float32 || !repeats_an_index_often(member)) {
     return add_item(command, member, whole, picked);
   }
-  const size_t width = member.signature.plan<AxisExtents>().inner;
-  scatter_by_sums(batch, member, picked,
-                  [&](size_t entry) { return Destination{whole + entry * width}; });
+  const AxisExtents extents = member.signature.plan<AxisExtents>();
+  const std::span<const int64_t> indices = member.read_indices();
+  check_indices(indices, extents.length, member.signature.indices->wraps);
+  scatter_by_sums(batch, extents, indices, picked,
+                  [&](size_t entry) { return Destination{whole + entry * extents.inner}; });
 }
 
 // A table's rows lie along `row_axis`. DyNet's come after a batch axis.
@@ -169,10 +179,10 @@ class Take : public Primitive {
       if (repeats_an_index_often(member)) {
         batch.device().submit(copy);  // It may overwrite rows that the sums add to.
         copy.clear();
-        scatter_by_sums(batch, member, member.gradient(),
-                        [&, width = member.signature.plan<AxisExtents>().inner](size_t row) {
-                          return member.row_destination(int64_t(row), width);
-                        });
+        const AxisExtents extents = member.signature.plan<AxisExtents>();
+        scatter_by_sums(batch, extents, member.read_indices(), member.gradient(), [&](size_t row) {
+          return member.row_destination(int64_t(row), extents.inner);
+        });
         continue;
       }
       for_each_row(member, [&](int64_t row, size_t offset, size_t width) {
@@ -193,6 +203,75 @@ class ColumnPick final : public Take {
   Type infer(Signature& signature) const override {
     const Type taken = Take::infer(signature);
     return {taken.shape.rank() == 1 ? taken.shape + Shape{1} : taken.shape, taken.dtype};
+  }
+};
+
+// From each line along an axis, the elements that the same line of the indices names. With
+// `distinct`, the caller knows that no line names one twice.
+class TakeAlongAxis final : public Primitive {
+ public:
+  enum Attribute { axis, distinct };
+
+  TakeAlongAxis() : Primitive("take_along_axis", {"axis", "distinct"}) {}
+
+  DType operand_dtype(size_t, DType given, DType) const override { return given; }
+
+  Type infer(Signature& signature) const override {
+    expect_integer_indices(signature);
+    const Shape &shape = signature.shape(0), &indices = signature.shape(1);
+    const size_t at = shape.axis(signature.attributes[axis]);
+    if (indices.rank() != shape.rank() || indices.first(at) != shape.first(at) ||
+        indices.from(at + 1) != shape.from(at + 1)) {
+      fail(Fault::value, "expected indices that match shape ", shape, " except along axis ", at,
+           ", got ", indices);
+    }
+    signature.set_plan(extents_around(shape, at));
+    signature.indices = {size_t(shape[at]), true};
+    signature.work = 8 * signature.size(1);
+    return {indices, signature.operands[0]->dtype};
+  }
+
+  void forward(Batch& batch) const override {
+    Gather& command = new_command<Gather>();
+    command.dtype = batch[0].signature.result->dtype;
+    for (const Member member : batch) add(command, member, member.input(0), member.output());
+    batch.device().submit(command);
+  }
+
+  void backward(Batch& batch) const override {
+    Gather& command = new_command<Gather>();
+    command.scatter = true;
+    for (const Member member : batch) {
+      float* whole = member.accumulator(0);
+      const bool may_repeat = !member.signature.attributes[distinct];
+      may_repeat&& repeats_an_index_often(member, extents_of_indices(member.signature))
+          ? add_up(batch, member, whole)
+          : add(command, member, whole, member.gradient());
+    }
+    batch.device().submit(command);
+  }
+
+ private:
+  static AxisExtents extents_of_indices(const Signature& signature) {
+    return extents_around(signature.shape(1), signature.shape(1).axis(signature.attributes[axis]));
+  }
+
+  static void add(Gather& command, const Member& member, const void* whole, const void* picked) {
+    add_item(command, member, whole, picked);
+    command.items.back().count = extents_of_indices(member.signature).length;
+    command.items.back().by_element = true;
+  }
+
+  static void add_up(const Batch& batch, const Member& member, float* whole) {
+    const auto [outer, length, inner] = member.signature.plan<AxisExtents>();
+    const size_t per_group = member.signature.size(1) / outer;
+    std::vector<int64_t> places;
+    for (int64_t index : member.read_indices()) {
+      const size_t group = places.size() / per_group, column = places.size() % inner;
+      places.push_back(int64_t(((group + (index < 0)) * length + index) * inner + column));
+    }
+    scatter_by_sums(batch, {1, member.signature.size(0), 1}, places, member.gradient(),
+                    [&](size_t place) { return Destination{whole + place}; });
   }
 };
 
@@ -276,8 +355,8 @@ class SegmentArgmax final : public BySegment {
 
 Primitives indexing_primitives() {
   return {std::make_shared<Take>("take", 0), std::make_shared<Take>("column_lookup", 1),
-          std::make_shared<ColumnPick>(), std::make_shared<SegmentSum>(),
-          std::make_shared<SegmentArgmax>()};
+          std::make_shared<ColumnPick>(),    std::make_shared<TakeAlongAxis>(),
+          std::make_shared<SegmentSum>(),    std::make_shared<SegmentArgmax>()};
 }
 
 }  // namespace plait

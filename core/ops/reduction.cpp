@@ -18,6 +18,7 @@ class Reduction : public Primitive {
       : Primitive(std::move(name), {"axis", "keep_axis"}), kind_(kind) {}
 
   DType operand_dtype(size_t, DType given, DType) const override {
+    if (kind_ == Kind::norm) return DType::float32;
     return kind_ == Kind::sum ? std::max(given, DType::int64) : given;
   }
 
@@ -25,7 +26,7 @@ class Reduction : public Primitive {
     signature.expect_operands(1, 1);
     const Shape& shape = signature.shape(0);
     const size_t at = shape.axis(signature.attributes[axis]);
-    if (shape[at] == 0 && kind_ != Kind::sum) {
+    if (shape[at] == 0 && kind_ != Kind::sum && kind_ != Kind::norm) {
       fail(Fault::value, "expected an axis with elements, got shape ", shape);
     }
     signature.set_plan(extents_around(shape, at));
@@ -121,6 +122,7 @@ Primitives reduction_primitives() {
       std::make_shared<Reduction>("min", min),
       std::make_shared<Reduction>("argmax", argmax),
       std::make_shared<Reduction>("argmin", argmin),
+      std::make_shared<Reduction>("norm", norm),
       std::make_shared<Choice>("categorical",
                                "expected a class that can be drawn, got a row of scores that "
                                "has NaN or plus infinity, or is all minus infinity"),

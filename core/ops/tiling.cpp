@@ -60,6 +60,16 @@ Tiling::Tiling(const Shape& shape, std::span<const Strides> arrays) {
   for (Axis& axis : outer_) {
     if (axis.length > rows.length) std::swap(axis, rows);
   }
+  // But if an array's neighbours lie along some other axis, that one makes a block a transpose.
+  constexpr int64_t smallest_transpose = 64;
+  for (Axis& axis : outer_) {
+    for (size_t k = 0; k < arrays.size(); ++k) {
+      if (columns.strides[k] > 1 && axis.strides[k] == 1 &&
+          axis.length * columns.length >= smallest_transpose) {
+        std::swap(axis, rows);
+      }
+    }
+  }
 }
 
 std::vector<Tiling::Offsets> Tiling::all_starts() const {

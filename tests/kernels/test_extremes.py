@@ -164,3 +164,43 @@ def test_empty_tensors(function, shape):
         y = function(x)
         assert plait.grad(y.sum())[x].shape == (0, 3)
     assert np.array_equal(y, np.zeros(shape))
+
+
+def test_powers_are_the_c_librarys_at_special_values():
+    bases = np.float32([*SPECIAL, -0.0, -2, -0.5, 0.5, 10])
+    exponents = np.float32([*SPECIAL, *np.arange(-9, 10) / 2, 0.3, -0.3, 5, -5, 2**24 + 2])
+    expected = np.float32(
+        [[np.power([a, a], [b, b], dtype=float)[0] for b in exponents] for a in bases]
+    )
+    got = (plait.tensor(bases[:, None]) ** exponents).numpy()
+    np.testing.assert_allclose(got, expected, rtol=3e-7, atol=2e-38)
+    assert np.array_equal(np.signbit(got[expected == 0]), np.signbit(expected[expected == 0]))
+
+
+def test_a_power_that_a_float_can_hold_is_exact():
+    bases, exponents = np.arange(-15.0, 16)[:, None], np.arange(7.0)
+    assert np.array_equal(plait.tensor(bases) ** exponents, bases**exponents)
+    assert (plait.tensor([16.0, 81.0, 625.0]) ** 0.75).tolist() == [8, 27, 125]
+
+
+@pytest.mark.parametrize("name", ["sin", "cos"])
+def test_sines_keep_their_digits_beside_their_zeros(name):
+    x = np.float32(np.round(np.geomspace(1, 1e8, 5000)) * np.pi / 2)
+    np.testing.assert_allclose(getattr(plait, name)(x), getattr(np, name)(x.astype(float)), 2e-7)
+
+
+def test_remainders_are_exact():
+    numbers = np.random.default_rng(0)
+    a, b = np.float32(numbers.normal(size=(2, 5000)) * 10 ** numbers.uniform(-3, 3, (2, 5000)))
+    a[::2] = np.round(a[::2] / b[::2] * 2) / 2 * b[::2]  # On or beside a multiple, or halfway.
+    assert np.array_equal(plait.tensor(a) % b, a % b)
+    assert np.array_equal(plait.tensor(a) // b, np.float32(a.astype(float) // b))
+
+
+@pytest.mark.parametrize(
+    "function", [plait.sin, lambda x: x**x, lambda x: 100 % x, lambda x: 1e7 // x]
+)
+def test_an_element_does_not_depend_on_its_neighbours(function):
+    x = np.float32([*SPECIAL, *np.arange(-20, 20) / 4, 1e7])
+    alone = [function(plait.tensor(value)).item() for value in x]
+    np.testing.assert_array_equal(function(plait.tensor(x)), alone)

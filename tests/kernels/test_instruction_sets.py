@@ -14,6 +14,7 @@ KERNEL_TESTS = [
     "tests/kernels/test_products.py",
     "tests/engine/test_random_graphs.py",
     "tests/kernels/test_extremes.py",
+    "tests/kernels/test_lines.py",
     "tests/optim/test_rules.py",
     "tests/optim/test_large_matrices.py::test_a_step_gives_the_same_bits_whether_or_not_it_was_read",
     "tests/ops/test_operations.py::test_value",

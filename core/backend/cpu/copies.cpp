@@ -1,4 +1,5 @@
 // Commands that move elements: Copy and Gather.
+#include <algorithm>
 #include <cstring>
 
 #include "backend/cpu/device.h"
@@ -6,51 +7,66 @@
 namespace plait {
 namespace {
 
+// Integers and bools are only ever copied, and never added.
 template <class T>
 void copy_elements(const Copy::Block& block) {
-  for (int64_t row = 0; row < block.rows; ++row) {
+  const int64_t from_step = block.from_strides.element, to_step = block.to_strides.element;
+  for (int64_t row = 0, width = block.width; row < block.rows; ++row) {
     const T* from = reinterpret_cast<const T*>(block.from) + row * block.from_strides.row;
     T* to = reinterpret_cast<T*>(block.to) + row * block.to_strides.row;
-    const int64_t from_step = block.from_strides.element, to_step = block.to_strides.element;
-    for (int64_t k = 0, width = block.width; k < width; ++k) {
-      if constexpr (std::is_same_v<T, float>) {
-        to[k * to_step] = block.add ? to[k * to_step] + from[k * from_step] : from[k * from_step];
-      } else {
-        to[k * to_step] = from[k * from_step];
-      }
+    if (from_step == 1 && to_step == 1) {
+      std::copy_n(from, width, to);
+    } else {
+      for (int64_t k = 0; k < width; ++k) to[k * to_step] = from[k * from_step];
     }
   }
 }
 
-void copy_floats(const Copy::Block& block, const Kernels& kernel) {
-  const auto* from = reinterpret_cast<const float*>(block.from);
-  const Destination to{reinterpret_cast<float*>(block.to), !block.add};
-  const auto [from_stride, from_step] = block.from_strides;
-  const auto [to_stride, to_step] = block.to_strides;
-  if (from_step == 1 && to_step == 1) {
-    if (block.rows == 1) return kernel.copy_or_add(from, to, block.width);
-    if (to_stride == 0) {
-      return kernel.sum_rows({nullptr, from, from_stride, block.rows}, block.width, to);
+// Calls move(an entry's place in `whole`, its place in `picked`) for each index in turn.
+[[gnu::always_inline]] inline void for_each_index(const Gather::Item& item, auto move) {
+  const size_t length = item.extents.length, inner = item.extents.inner, count = item.count;
+  const int64_t* indices = item.indices;
+  const auto place_of = [=, wraps = item.wraps](size_t at) {
+    const size_t place = size_t(indices[at]) + (wraps && indices[at] < 0 ? length : 0);
+    if (place >= length) [[unlikely]]
+      check_indices({indices + at, 1}, length, wraps);
+    return place;
+  };
+  // No entry would check them.
+  if (item.extents.outer == 0 && !item.by_element)
+    check_indices({indices, count}, length, item.wraps);
+  for (size_t group = 0, at = 0; group < item.extents.outer; ++group) {
+    const size_t start = group * length * inner;
+    if (item.by_element && inner != 1) {
+      for (size_t k = 0; k < count; ++k) {
+        for (size_t j = 0; j < inner; ++j, ++at) move(start + place_of(at) * inner + j, at);
+      }
+    } else {
+      const size_t first = item.by_element ? at : 0;
+      for (size_t k = first; k < first + count; ++k, at += inner)
+        move(start + place_of(k) * inner, at);
     }
-    for (int64_t row = 0; row < block.rows; ++row) {
-      kernel.copy_or_add(from + row * from_stride, {to.data + row * to_stride, to.overwrite},
-                         block.width);
-    }
-  } else if (from_step == 1 && to_step == 0) {
-    double total = 0;
-    for (int64_t row = 0; row < block.rows; ++row) {
-      total += kernel.sum(from + row * from_stride, block.width);
-      if (to_stride == 0 && row + 1 < block.rows) continue;
-      to.data[row * to_stride] += float(total);
-      total = 0;
-    }
-  } else if (from_stride == 1 && to_step == 1 && to_stride >= block.width) {
-    kernel.transpose(from, from_step, to, to_stride, block.width, block.rows);
-  } else if (from_step == 1 && to_stride == 1 && to_step >= block.rows) {
-    kernel.transpose(from, from_stride, to, to_step, block.rows, block.width);
-  } else {
-    copy_elements<float>(block);
   }
+}
+
+template <class T>
+void gather(const Gather::Item& item, bool scatter) {
+  T *whole = reinterpret_cast<T*>(item.whole), *picked = reinterpret_cast<T*>(item.picked);
+  const size_t width = item.by_element ? 1 : item.extents.inner;
+  if (width == 1) {
+    return scatter
+               ? for_each_index(item, [=](size_t entry, size_t at) { whole[entry] += picked[at]; })
+               : for_each_index(item, [=](size_t entry, size_t at) { picked[at] = whole[entry]; });
+  }
+  for_each_index(item, [=, &kernel = kernels()](size_t entry, size_t at) {
+    if (!scatter) {
+      std::copy_n(whole + entry, width, picked + at);
+    } else if constexpr (std::is_same_v<T, float>) {
+      kernel.copy_or_add(picked + at, {whole + entry}, width);
+    } else {
+      for (size_t k = 0; k < width; ++k) whole[entry + k] += picked[at + k];
+    }
+  });
 }
 
 }  // namespace
@@ -65,7 +81,7 @@ void CpuDevice::submit(const Copy& command) {
   const Kernels& kernel = kernels();
   for (const Copy::Block& block : command.blocks) {
     if (command.dtype == DType::float32) {
-      copy_floats(block, kernel);
+      kernel.copy(block);
     } else {
       command.dtype == DType::int64 ? copy_elements<int64_t>(block) : copy_elements<bool>(block);
     }
@@ -73,30 +89,14 @@ void CpuDevice::submit(const Copy& command) {
 }
 
 void CpuDevice::submit(const Gather& command) {
-  const Kernels& kernel = kernels();
   for (const Gather::Item& item : command.items) {
-    if (item.storage == Storage::int8) {
+    if (item.storage != Storage::plain) {
       decode_rows(item);
-      continue;
-    }
-    const auto [outer, length, inner] = item.extents;
-    const size_t bytes = inner * item_size(command.dtype);
-    check_indices({item.indices, item.count}, length, item.wraps);
-    std::byte* picked = item.picked;
-    for (size_t group = 0; group < outer; ++group) {
-      for (int64_t index : std::span(item.indices, item.count)) {
-        std::byte* entry = item.whole + ((group + (index < 0)) * length + index) * bytes;
-        if (!command.scatter) {
-          std::memcpy(picked, entry, bytes);
-        } else if (command.dtype == DType::float32) {
-          kernel.copy_or_add(reinterpret_cast<float*>(picked), {reinterpret_cast<float*>(entry)},
-                             inner);
-        } else {
-          auto* sums = reinterpret_cast<uint64_t*>(entry);
-          for (size_t k = 0; k < inner; ++k) sums[k] += reinterpret_cast<uint64_t*>(picked)[k];
-        }
-        picked += bytes;
-      }
+    } else if (command.dtype == DType::float32) {
+      gather<float>(item, command.scatter);
+    } else {
+      // Unsigned integers wrap around, as NumPy's do.
+      (command.dtype == DType::int64 ? gather<uint64_t> : gather<uint8_t>)(item, command.scatter);
     }
   }
 }

@@ -1,56 +1,115 @@
 // Commands that go along an axis in order: Sort and Scan.
 #include <algorithm>
+#include <bit>
 #include <cmath>
+#include <numeric>
 
 #include "backend/cpu/device.h"
 
 namespace plait {
 namespace {
 
-template <class T>
-bool is_less(T a, T b) {
-  return a < b || (std::isnan(b) && !std::isnan(a));
+// Unsigned numbers in the same order as the elements, with NaN the largest.
+uint32_t key_of(bool x) { return x; }
+uint64_t key_of(int64_t x) {
+  return uint64_t(x) ^ uint64_t { 1 } << 63;
 }
+uint32_t key_of(float x) {
+  const auto bits = std::bit_cast<int32_t>(x + 0.0f);  // The sum makes the two zeros one.
+  return std::isnan(x) ? UINT32_MAX : uint32_t(bits) ^ (uint32_t(bits >> 31) | 1u << 31);
+}
+
+// Finds the first few of a line's elements in sorted order. It gathers those that beat the last of
+// its few so far, and sorts again when it has twice too many. So a long line is mostly skimmed.
+template <class T>
+class Sorter {
+ public:
+  explicit Sorter(const Sort::Item& item)
+      : item_(item),
+        most_(std::min(2 * item.count, item.extents.length)),
+        buffer_(2 * most_),
+        entries_(buffer_.data()),
+        spare_(entries_ + most_) {}
+
+  void sort_line(const T* x, int64_t* positions) {
+    const size_t length = item_.extents.length, stride = item_.extents.inner, count = item_.count;
+    const Key flip = item_.descending ? ~Key{} : 0;
+    const auto entry_at = [=](size_t k) {
+      return Entry{key_of(x[k * stride]) ^ flip, uint32_t(k)};
+    };
+    for (size_t k = 0; k < most_; ++k) entries_[k] = entry_at(k);
+    sort(0, most_);
+    for (size_t next = most_; next < length;) {
+      const Entry last = entries_[count - 1];
+      size_t size = count;
+      for (; next < length && size < most_; ++next) {
+        if constexpr (std::is_same_v<T, float>) {
+          if (stride == 1) {
+            next +=
+                kernels().first_beyond(x + next, length - next, x[last.position], item_.descending);
+            if (next == length) break;
+          }
+        }
+        entries_[size] = entry_at(next);
+        size += entries_[size].key < last.key;
+      }
+      sort(count, size);
+    }
+    for (size_t k = 0; k < count; ++k) positions[k * stride] = entries_[k].position;
+  }
+
+ private:
+  using Key = decltype(key_of(T{}));
+  struct Entry {
+    Key key;
+    uint32_t position;
+  };
+
+  // It is stable. The first `sorted` entries are in order already.
+  void sort(size_t sorted, size_t size) {
+    constexpr size_t most_to_insert = 40;
+    if (size > most_to_insert) return sort_by_bytes(size);
+    for (size_t next = sorted; next < size; ++next) {
+      const Entry entry = entries_[next];
+      size_t at = next;
+      for (; at > 0 && entry.key < entries_[at - 1].key; --at) entries_[at] = entries_[at - 1];
+      entries_[at] = entry;
+    }
+  }
+
+  // A radix sort, from the lowest byte up. It skips a byte that is the same in every key.
+  void sort_by_bytes(size_t size) {
+    uint32_t counts[sizeof(Key)][256] = {};
+    for (const Entry& entry : std::span(entries_, size)) {
+#pragma GCC unroll 8
+      for (size_t byte = 0; byte < sizeof(Key); ++byte) ++counts[byte][entry.key >> 8 * byte & 255];
+    }
+    for (size_t byte = 0; byte < sizeof(Key); ++byte) {
+      uint32_t* starts = counts[byte];
+      if (starts[entries_[0].key >> 8 * byte & 255] == size) continue;
+      std::exclusive_scan(starts, starts + 256, starts, 0u);
+      for (const Entry entry : std::span(entries_, size)) {
+        spare_[starts[entry.key >> 8 * byte & 255]++] = entry;
+      }
+      std::swap(entries_, spare_);
+    }
+  }
+
+  const Sort::Item& item_;
+  const size_t most_;
+  std::vector<Entry> buffer_;
+  Entry *entries_, *spare_;
+};
 
 template <class T>
 void sort_lines(const Sort::Item& item) {
-  struct Entry {
-    T value;
-    uint32_t position;
-  };
-  const auto comes_first = [&](Entry a, Entry b) {
-    if (is_less(a.value, b.value)) return !item.descending;
-    return is_less(b.value, a.value) ? item.descending : a.position < b.position;
-  };
+  if (item.count == 0) return;
   const auto [outer, length, inner] = item.extents;
-  std::vector<Entry> line(length);
-  const auto wanted_end = line.begin() + item.count;
+  Sorter<T> sorter(item);
   for (size_t group = 0; group < outer; ++group) {
-    const T* x = reinterpret_cast<const T*>(item.x) + group * length * inner;
-    int64_t* positions = item.positions + group * item.count * inner;
     for (size_t column = 0; column < inner; ++column) {
-      for (uint32_t k = 0; k < length; ++k) line[k] = {x[k * inner + column], k};
-      std::nth_element(line.begin(), wanted_end, line.end(), comes_first);
-      std::sort(line.begin(), wanted_end, comes_first);
-      for (size_t k = 0; k < item.count; ++k) positions[k * inner + column] = line[k].position;
-    }
-  }
-}
-
-template <class T, class Total>
-void scan_lines(const Scan::Item& item, bool reverse) {
-  const auto [outer, length, inner] = item.extents;
-  const auto* x = reinterpret_cast<const T*>(item.x);
-  auto* result = reinterpret_cast<T*>(item.result);
-  std::vector<Total> totals;
-  for (size_t group = 0; group < outer; ++group) {
-    totals.assign(inner, 0);
-    for (size_t k = 0; k < length; ++k) {
-      const size_t start = (group * length + (reverse ? length - 1 - k : k)) * inner;
-      for (size_t column = 0, at = start; column < inner; ++column, ++at) {
-        totals[column] += x[at];
-        result[at] = item.add ? result[at] + T(totals[column]) : T(totals[column]);
-      }
+      sorter.sort_line(reinterpret_cast<const T*>(item.x) + group * length * inner + column,
+                       item.positions + group * item.count * inner + column);
     }
   }
 }
@@ -64,10 +123,7 @@ void CpuDevice::submit(const Sort& command) {
 }
 
 void CpuDevice::submit(const Scan& command) {
-  // Unsigned integers wrap around, as NumPy's do. Floats are summed in double precision.
-  const auto scan =
-      command.dtype == DType::float32 ? scan_lines<float, double> : scan_lines<uint64_t, uint64_t>;
-  for (const Scan::Item& item : command.items) scan(item, command.reverse);
+  for (const Scan::Item& item : command.items) kernels().scan(command.dtype, command.reverse, item);
 }
 
 }  // namespace plait

@@ -12,31 +12,23 @@ namespace {
 // What it costs to add up one element that is not in cache, in multiply-adds.
 constexpr size_t work_per_read = 4;
 
-void sum_floats(const Reduce::Item& item) {
-  const auto [outer, length, inner] = item.extents;
-  const auto* x = reinterpret_cast<const float*>(item.x);
-  auto* y = reinterpret_cast<float*>(item.result);
-  for (size_t group = 0; group < outer; ++group, x += length * inner, y += inner) {
-    if (inner == 1) {
-      *y = float(kernels().sum(x, length));
-    } else {
-      kernels().sum_rows({nullptr, x, int64_t(inner), length}, inner, {y, true});
-    }
-  }
-}
-
 void sum_integers(const Reduce::Item& item) {
   const auto [outer, length, inner] = item.extents;
   const auto* x = reinterpret_cast<const uint64_t*>(item.x);
   auto* y = reinterpret_cast<uint64_t*>(item.result);
   std::fill_n(y, outer * inner, 0);
   for (size_t group = 0; group < outer; ++group, y += inner) {
+    if (inner == 1) {
+      *y = std::reduce(x, x + length), x += length;
+      continue;
+    }
     for (size_t k = 0; k < length; ++k) {
       for (size_t column = 0; column < inner; ++column) y[column] += *x++;
     }
   }
 }
 
+// Of integers or bools.
 template <class T, class Better>
 void find_best(const Reduce::Item& item, bool gives_position) {
   const auto [outer, length, inner] = item.extents;
@@ -46,15 +38,11 @@ void find_best(const Reduce::Item& item, bool gives_position) {
       const size_t start = group * length * inner + column;
       size_t position = 0;
       T best = x[start];
-      for (size_t k = 1; k < length && best == best; ++k) {
+      for (size_t k = 1; k < length; ++k) {
         const T next = x[start + k * inner];
-        if (!Better{}(next, best) && next == next) continue;
-        best = next;
-        position = k;
+        if (Better{}(next, best)) best = next, position = k;
       }
-      if (item.gradient) {
-        reinterpret_cast<float*>(item.result)[start + position * inner] += item.gradient[to];
-      } else if (gives_position) {
+      if (gives_position) {
         reinterpret_cast<int64_t*>(item.result)[to] = int64_t(position);
       } else {
         reinterpret_cast<T*>(item.result)[to] = best;
@@ -105,10 +93,12 @@ void CpuDevice::submit(const Reduce& command) {
   const Reduce::Kind kind = command.kind;
   with_dtype(command.dtype, [&]<class T>(T) {
     for (const Reduce::Item& item : command.items) {
-      if (kind == sum) {
-        std::is_same_v<T, float> ? sum_floats(item) : sum_integers(item);
-      } else if (item.segment_count) {
+      if (item.segment_count) {
         find_largest_by_segment<T>(item);
+      } else if constexpr (std::is_same_v<T, float>) {
+        kernels().reduce(kind, item);
+      } else if (kind == sum) {
+        sum_integers(item);
       } else if (kind == max || kind == argmax) {
         find_best<T, std::greater<>>(item, kind == argmax);
       } else {

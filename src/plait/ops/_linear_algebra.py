@@ -11,7 +11,7 @@ from plait.engine.internal import Axes, TensorLike, as_tensor, axis_numbers, ope
 from plait.ops._custom import custom_op
 from plait.ops._shapes import ones
 
-_rms_norm = operation("rms_norm")
+_norm, _rms_norm = operation("norm"), operation("rms_norm")
 
 
 def norm(
@@ -27,8 +27,8 @@ def norm(
     """
     x = as_tensor("norm", x)
     axes = axis_numbers("norm", axis, x.shape)
-    if ord is None or (ord == "fro" and len(axes) == 2):
-        return power_norm(x, 2, tuple(axes), keepdims)
+    if ord is None or (ord == "fro" and len(axes) == 2) or (ord == 2 and len(axes) == 1):
+        return _euclidean_norm(x, axes, keepdims)
     if len(axes) == 1:
         return _vector_norm(x, ord, axes[0], keepdims)
     if len(axes) != 2 or ord not in (1, -1, math.inf, -math.inf):
@@ -41,6 +41,15 @@ def norm(
     sums = _vector_norm(x, 1, summed, True)
     result = _vector_norm(sums, math.copysign(math.inf, ord), compared, True)
     return result if keepdims else result.squeeze(tuple(axes))
+
+
+def _euclidean_norm(x: Tensor, axes: list[int], keepdims: bool) -> Tensor:
+    if len(axes) == x.ndim != 1:
+        whole = _norm(x.reshape(-1))
+        return whole.reshape((1,) * x.ndim) if keepdims else whole
+    for axis in reversed(axes):
+        x = _norm.apply((x,), axis=axis, keep_axis=bool(keepdims))
+    return x if axes else abs(x * 1.0)
 
 
 def _vector_norm(x: Tensor, ord: float | str, axis: int, keepdims: bool) -> Tensor:

@@ -1,6 +1,8 @@
 """Making tensors, joining them and rearranging them."""
 
+import itertools
 import math
+import operator
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
@@ -9,7 +11,6 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from plait._base import (
     DTYPES,
-    Array,
     as_array,
     axis_number,
     check_size,
@@ -30,15 +31,14 @@ from plait.engine.internal import (
 )
 from plait.engine.internal import layout as _layout
 
-_take_rows = operation("take", wrap_negative=True, name="index")
 _concat, _stack, _take = (
     operation("concat", axis=0),
     operation("stack", axis=0),
     operation("take", wrap_negative=True),
 )
-# Picking from a range checks the indices, and counts the negative ones from the start.
-_checked_class = operation("take", name="one_hot")
-_checked_position = operation("take", wrap_negative=True, name="take_along_axis")
+_checked_class = operation("take", name="one_hot")  # Picking from a range checks the indices.
+_take_elements = operation("take", wrap_negative=True, name="take_along_axis")
+_take_along_axis, _pad = operation("take_along_axis"), operation("pad")
 
 
 def zeros(shape: int | Sequence[int], dtype: DTypeLike = float) -> Tensor:
@@ -108,7 +108,14 @@ def take_along_axis(x: TensorLike, indices: TensorLike, axis: int = -1) -> Tenso
             f"[take_along_axis] expected indices that match shape {x.shape} except along axis "
             f"{axis}, got {indices.shape}"
         )
-    return pick_along_axis(x, _checked_position(positions(x.shape[axis]), indices), axis)
+    before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    if (before, after) == (indices.shape[:axis], indices.shape[axis + 1 :]):
+        return pick_along_axis(x, indices, axis, distinct=False)
+    # Stretching `x` would copy it, so each element is picked by its place in the whole.
+    inner = math.prod(after)
+    starts = np.arange(math.prod(before))[:, None] * (length * inner) + np.arange(inner)
+    checked = _take_elements(positions(length), indices)
+    return _take_elements(x.reshape(-1), checked * inner + starts.reshape(*before, 1, *after))
 
 
 def reshape(x: TensorLike, shape: int | Sequence[int]) -> Tensor:
@@ -177,43 +184,46 @@ def pad(
     if mode not in (modes := ("constant", "edge", "reflect", "symmetric", "wrap")):
         raise ValueError(f"[pad] expected a mode among {', '.join(modes)}, got {describe(mode)}")
     fills = _pairs("constant_values", constant_values, x.ndim)
-    if mode != "constant" and fills.any():
+    widths = [
+        whole_number("pad", "a width", n, least=0) for n in _pairs("pad_width", pad_width, x.ndim)
+    ]
+    if mode != "constant" and any(fills):
         raise ValueError(f'[pad] expected constant_values only with "constant", got {mode!r}')
-    for axis, pair in enumerate(_pairs("pad_width", pad_width, x.ndim).tolist()):
-        widths = [whole_number("pad", "a width", width, least=0) for width in pair]
-        if not any(widths):
-            continue
-        before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
-        check_size("pad", (*before, length + sum(widths), *after))
-        if mode == "constant":
-            first, last = (
-                np.full((*before, width, *after), fill, x.dtype)
-                for width, fill in zip(widths, fills[axis], strict=True)
-            )
-            x = concat([first, x, last], axis)
-        elif length:
-            x = take(x, np.pad(np.arange(length), widths, mode), axis)
-        else:
-            raise ValueError(f"[pad] expected elements to repeat, got shape {x.shape}")
+    ends = zip(widths[::2], x.shape, widths[1::2], strict=True)
+    check_size("pad", tuple(map(sum, ends)))
+    if mode == "constant":
+        # One node adds a run of margins that have the same value.
+        margins = [(at, fill) for at, fill in enumerate(fills) if widths[at]]
+        for fill, run in itertools.groupby(margins, operator.itemgetter(1)):
+            places = dict(run)
+            added = [width if at in places else 0 for at, width in enumerate(widths)]
+            x = _pad.apply((x, np.array(fill).astype(x.dtype).item()), *added)
+        return x
+    for axis, length in enumerate(x.shape):
+        if any(pair := widths[2 * axis : 2 * axis + 2]):
+            if not length:
+                raise ValueError(f"[pad] expected elements to repeat, got shape {x.shape}")
+            x = take(x, np.pad(np.arange(length), pair, mode), axis)
     return x
 
 
-def _pairs(name: str, given: Any, rank: int) -> Array:
+def _pairs(name: str, given: Any, rank: int) -> list[Any]:
+    """What goes before and after each axis, as one flat list."""
+    if type(given) in (int, float):
+        return [given] * (2 * rank)
     array = as_array("pad", given)
     try:
-        return np.broadcast_to(array, (rank, 2))
+        pairs = array if array.shape == (rank, 2) else np.broadcast_to(array, (rank, 2))
     except ValueError:
         raise ValueError(
             f"[pad] expected {name} to be a number, a pair, or a pair for each of {rank} axes, "
             f"got {describe(given)}"
         ) from None
+    return list(pairs.ravel().tolist())
 
 
-def pick_along_axis(x: Tensor, indices: Tensor, axis: int) -> Tensor:
-    """`np.take_along_axis`, for indices that are known to be in range and not negative."""
+def pick_along_axis(x: Tensor, indices: Tensor, axis: int, distinct: bool = True) -> Tensor:
+    """`take_along_axis` with no broadcasting. If `distinct`, no line repeats an index."""
     if x.ndim == 1:
-        return _take_rows(x, indices)
-    outer, length, inner = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
-    starts = np.arange(outer)[:, None] * (length * inner) + np.arange(inner)
-    starts = starts.reshape(*x.shape[:axis], 1, *x.shape[axis + 1 :])
-    return _take_rows(x.reshape(-1), (indices if inner == 1 else indices * inner) + starts)
+        return _take_elements(x, indices)  # Of a parameter, only these get a gradient.
+    return _take_along_axis.apply((x, indices), axis=axis, distinct=distinct)

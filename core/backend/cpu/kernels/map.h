@@ -31,23 +31,37 @@ float float_log_gamma(float x) {
   return lgammaf_r(x, &sign);
 }
 
-PLAIT_INLINE Vec by_lane(Vec a, Vec b, auto function) {
-  for (size_t lane = 0; lane < lanes; ++lane) a[lane] = function(a[lane], b[lane]);
-  return a;
+// Either of those two. While the quotient is small, what it leaves is exact in doubles.
+template <bool gives_remainder>
+PLAIT_INLINE Vec divide_evenly(Vec a, Vec b) {
+  const Vec nearest = (a / b + float_rounder) - float_rounder;
+  const Vec rest = in_doubles([](auto a, auto b, auto q) { return a - q * b; }, a, b, nearest);
+  const Ints overshoots = Vec(Bits(rest) ^ sign_bit(b)) < 0;
+  const Vec result = gives_remainder
+                         ? Vec(Bits(absolute(overshoots ? rest + b : rest)) | sign_bit(b))
+                     : overshoots ? nearest - 1
+                                  : nearest;
+  // An infinite divisor makes the rest NaN.
+  return where_valid((rest == rest ? absolute(nearest) : splat(infinity)) < 0x1p21f, result, a, b,
+                     gives_remainder ? float_remainder : float_floor_divide);
 }
 
 PLAIT_INLINE Vec truth(Ints mask) { return Vec(mask & Ints(splat(1))); }
 
-// The others call the C library for each element.
-constexpr bool is_vectorized(Opcode opcode) {
+// The others have branches, and so gain nothing from working on several vectors at once.
+constexpr bool is_straight(Opcode opcode) {
   using enum Opcode;
-  return opcode != log_gamma && opcode != sin && opcode != cos && opcode != floor &&
-         opcode != power && opcode != floor_divide && opcode != remainder;
+  return opcode != log_gamma && opcode != sin && opcode != cos && opcode != power &&
+         opcode != floor_divide && opcode != remainder;
 }
 
 class TileInterpreter {
  public:
-  TileInterpreter(const MapTask& task, float* scratch) : task_(task), scratch_(scratch) {}
+  TileInterpreter(const MapTask& task, float* scratch)
+      : task_(task), scratch_(scratch), end_(task.code_length) {
+    while (end_ > 0 && !(task.code[end_ - 1].needed_by & task.wanted)) --end_;
+    while (constants_ < end_ && task.code[constants_].opcode == Opcode::constant) ++constants_;
+  }
 
   bool run() {
     const Map::Argument* arguments = task_.arguments;
@@ -123,9 +137,14 @@ class TileInterpreter {
   }
 
   PLAIT_INTERLEAVED void run_tile() {
-    for (size_t at = 0; at < task_.code_length; ++at) {
-      if (task_.code[at].needed_by & task_.wanted) execute(task_.code[at]);
+    // Constants keep their registers, and are filled again only for a longer tile.
+    for (size_t at = filled_ > longest_ ? 0 : constants_; at < end_; ++at) {
+      const Instruction& instruction = task_.code[at];
+      if (!(instruction.needed_by & task_.wanted)) continue;
+      float* result = at + 1 == end_ ? final_place(instruction) : nullptr;
+      execute(instruction, result ? result : scratch_ + instruction.result * register_floats);
     }
+    if (filled_ > longest_) longest_ = filled_;
     size_t start = 0;
     for (size_t at = 0; at < segment_count_; start += segments_[at++].count) {
       for (size_t output = 0; output < task_.outputs; ++output) {
@@ -135,6 +154,17 @@ class TileInterpreter {
       }
     }
     segment_count_ = filled_ = 0;
+  }
+
+  // Where the last instruction can write its output directly, or null.
+  PLAIT_INLINE float* final_place(const Instruction& last) const {
+    if (segment_count_ > 1 || filled_ % lanes != 0 || last.opcode <= Opcode::random) return nullptr;
+    const size_t number = task_.inputs + __builtin_ctz(last.needed_by & task_.wanted);
+    const Segment& segment = segments_[0];
+    const Map::Argument& argument = segment.arguments[number];
+    const bool is_plain = argument.data && !argument.add && !argument.repeated &&
+                          task_.dtypes[number] == DType::float32 && segment.is_one_run(argument);
+    return is_plain ? reinterpret_cast<float*>(argument.data) + segment.offset(argument) : nullptr;
   }
 
   template <size_t arity, size_t together>
@@ -165,12 +195,11 @@ class TileInterpreter {
     for (; together > 1 && at < end; at += lanes) step.template operator()<1>(at);
   }
 
-  PLAIT_INLINE void execute(const Instruction& instruction) {
-    float* result = scratch_ + instruction.result * register_floats;
+  PLAIT_INLINE void execute(const Instruction& instruction, float* result) {
     const float* place = result;
 #define PLAIT_CASE(opcode, arity, parameters, value)                                           \
   case Opcode::opcode:                                                                         \
-    loop<arity, is_vectorized(Opcode::opcode) ? 4 : 1>(                                        \
+    loop<arity, is_straight(Opcode::opcode) ? 4 : 1>(                                          \
         instruction, result, [&] parameters __attribute__((always_inline)) { return value; }); \
     break;
 #define PLAIT_UNARY(opcode, value) PLAIT_CASE(opcode, 1, (Vec x), value)
@@ -193,16 +222,16 @@ class TileInterpreter {
         PLAIT_UNARY(sigmoid, sigmoid(x))
         PLAIT_UNARY(erfc, erfc(x))
         PLAIT_UNARY(log_gamma, by_lane(x, float_log_gamma))
-        PLAIT_UNARY(sin, by_lane(x, [](float v) { return __builtin_sinf(v); }))
-        PLAIT_UNARY(cos, by_lane(x, [](float v) { return __builtin_cosf(v); }))
-        PLAIT_UNARY(floor, by_lane(x, [](float v) { return __builtin_floorf(v); }))
+        PLAIT_UNARY(sin, sine<false>(x))
+        PLAIT_UNARY(cos, sine<true>(x))
+        PLAIT_UNARY(floor, floor(x))
         PLAIT_BINARY(add, a + b)
         PLAIT_BINARY(subtract, a - b)
         PLAIT_BINARY(multiply, a * b)
         PLAIT_BINARY(divide, a / b)
-        PLAIT_BINARY(power, by_lane(a, b, float_power))
-        PLAIT_BINARY(floor_divide, by_lane(a, b, float_floor_divide))
-        PLAIT_BINARY(remainder, by_lane(a, b, float_remainder))
+        PLAIT_BINARY(power, power(a, b))
+        PLAIT_BINARY(floor_divide, divide_evenly<false>(a, b))
+        PLAIT_BINARY(remainder, divide_evenly<true>(a, b))
         PLAIT_BINARY(maximum, a != a ? a : larger(a, b))
         PLAIT_BINARY(minimum, a != a ? a : smaller(a, b))
         PLAIT_BINARY(less, truth(a < b))
@@ -218,10 +247,6 @@ class TileInterpreter {
     registers_[instruction.result] = place;
   }
 
-  static float float_power(float a, float b) {
-    return b == 2 ? a * a : b == 1 ? a : __builtin_powf(a, b);
-  }
-
   // Gives where the input's elements are: in `tile`, or where they lay already.
   PLAIT_INLINE const float* load(size_t number, float* tile) const {
     const DType dtype = task_.dtypes[number];
@@ -231,7 +256,7 @@ class TileInterpreter {
       const Map::Argument& argument = segment.arguments[number];
       if (dtype != DType::float32) {
         dtype == DType::int64 ? convert<int64_t>(segment, argument, to)
-                              : convert<bool>(segment, argument, to);
+                              : convert<uint8_t>(segment, argument, to);
         continue;
       }
       const auto* data = reinterpret_cast<const float*>(argument.data);
@@ -296,19 +321,19 @@ class TileInterpreter {
       float* to = reinterpret_cast<float*>(argument.data) + offset;
       if (argument.repeated) {
         *to += float(sum(from, count));
-      } else {
+      } else if (from != to || argument.add) {
         copy_or_add(from, {to, !argument.add}, count);
       }
     } else if (dtype == DType::boolean) {
-      bool* to = reinterpret_cast<bool*>(argument.data) + offset;
+      uint8_t* to = reinterpret_cast<uint8_t*>(argument.data) + offset;
       for (size_t k = 0; k < count; ++k) to[k] = from[k] != 0;
     } else {
       int64_t* to = reinterpret_cast<int64_t*>(argument.data) + offset;
-      for (size_t k = 0; k < count; ++k) {
-        const bool fits = from[k] >= -0x1p63f && from[k] < 0x1p63f;
-        to[k] = fits ? int64_t(from[k]) : 0;
-        fits_ &= fits;
-      }
+      for_each_vector(count, [&](auto vector) {
+        const Vec v = vector.load(from);
+        fits_ &= !lane_bits(~((v == -0x1p63f ? Vec{} : absolute(v)) < 0x1p63f));
+      });
+      for (size_t k = 0; fits_ && k < count; ++k) to[k] = int64_t(from[k]);
     }
   }
 
@@ -316,7 +341,8 @@ class TileInterpreter {
   float* const scratch_;
   const float* registers_[Expression::most_registers];
   Segment segments_[tile_size];
-  size_t segment_count_ = 0, filled_ = 0;
+  size_t segment_count_ = 0, filled_ = 0, longest_ = 0;
+  size_t constants_ = 0, end_;  // How many instructions are constants, and where those wanted end.
   bool fits_ = true;
 };
 

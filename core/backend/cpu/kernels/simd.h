@@ -17,7 +17,10 @@
 // GCC interleaves independent chains of instructions only if it is asked to.
 #if defined(__clang__)
 #define PLAIT_INTERLEAVED
+#define PLAIT_INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
 #else
+// Before a loop whose turns do not depend on each other, whatever its pointers are.
+#define PLAIT_INDEPENDENT _Pragma("GCC ivdep")
 #define PLAIT_INTERLEAVED \
   [[gnu::optimize("schedule-insns", "sched-pressure", "fp-contract=fast"), gnu::noinline]]
 #endif
@@ -37,6 +40,7 @@ constexpr float infinity = __builtin_inff();
 PLAIT_INLINE size_t min(size_t a, size_t b) { return a < b ? a : b; }
 PLAIT_INLINE Vec splat(float x) { return x - Vec{}; }
 PLAIT_INLINE Vec absolute(Vec x) { return Vec(Bits(x) & 0x7fffffff); }
+PLAIT_INLINE Bits sign_bit(Vec x) { return Bits(x) & 0x80000000; }
 
 PLAIT_INLINE Ints lane_numbers() {
   Ints numbers;
@@ -139,10 +143,26 @@ PLAIT_INLINE void finish_streaming() {
 #endif
 }
 
-template <class Function>
-PLAIT_INLINE Vec by_lane(Vec x, Function function) {
+PLAIT_INLINE Vec by_lane(Vec x, auto function) {
   for (size_t lane = 0; lane < lanes; ++lane) x[lane] = function(x[lane]);
   return x;
+}
+
+// A bit for each lane of a mask, the first lane's lowest.
+PLAIT_INLINE uint32_t lane_bits(Ints mask) {
+#if defined(__AVX512F__)
+  return _mm512_test_epi32_mask(__m512i(mask), __m512i(mask));
+#elif defined(__AVX2__) && PLAIT_LANES == 8
+  return uint32_t(_mm256_movemask_ps(__m256(mask)));
+#elif defined(__x86_64__) && PLAIT_LANES == 4
+  return uint32_t(_mm_movemask_ps(__m128(mask)));
+#elif defined(__aarch64__) && PLAIT_LANES == 4
+  return vaddvq_u32(uint32x4_t(mask & Ints{1, 2, 4, 8}));
+#else
+  uint32_t bits = 0;
+  for (size_t lane = 0; lane < lanes; ++lane) bits |= mask[lane] & 1u << lane;
+  return bits;
+#endif
 }
 
 // Both give `b` if either is NaN, as the x86 instructions do.
@@ -205,7 +225,7 @@ PLAIT_INLINE void transpose(Quad (&rows)[4]) {
 
 // Lane i of the result is lane pick(i) of `a` and `b` laid end to end.
 template <auto pick, class V, size_t... lane>
-PLAIT_INLINE V shuffle(V a, V b, std::index_sequence<lane...>) {
+PLAIT_INLINE auto shuffle(V a, V b, std::index_sequence<lane...>) {
   return __builtin_shufflevector(a, b, pick(lane)...);
 }
 constexpr std::make_index_sequence<lanes> each_lane;
@@ -236,6 +256,36 @@ PLAIT_INLINE float largest_lane(Vec v) {
   return across(v, [](Vec a, Vec b) { return larger(a, b); });
 }
 
+using HalfInDoubles = double __attribute__((vector_size(4 * lanes)));
+
+// A vector in double precision, as two halves that each fill a register.
+struct InDoubles {
+  using Whole = double __attribute__((vector_size(8 * lanes)));
+  using Half = float __attribute__((vector_size(2 * lanes)));
+  static constexpr std::make_index_sequence<lanes / 2> each_of_half{};
+  template <size_t start>
+  static constexpr size_t from(size_t lane) {
+    return start + lane;
+  }
+
+  PLAIT_INLINE explicit InDoubles(Vec v) {
+    const Whole whole = __builtin_convertvector(v, Whole);
+    first = shuffle<from<0>>(whole, whole, each_of_half);
+    second = shuffle<from<lanes / 2>>(whole, whole, each_of_half);
+  }
+  PLAIT_INLINE static Vec rounded(HalfInDoubles first, HalfInDoubles second) {
+    return shuffle<from<0>>(__builtin_convertvector(first, Half),
+                            __builtin_convertvector(second, Half), each_lane);
+  }
+
+  HalfInDoubles first, second;
+};
+
+// function(x...), computed in double precision and then rounded.
+PLAIT_INLINE Vec in_doubles(auto function, auto... x) {
+  return InDoubles::rounded(function(InDoubles(x).first...), function(InDoubles(x).second...));
+}
+
 // Transposes a square of vectors, by swapping ever smaller blocks across the diagonal.
 template <size_t distance = lanes / 2, class V>
 PLAIT_INLINE void transpose_square(V (&rows)[lanes]) {
@@ -263,6 +313,10 @@ PLAIT_INLINE void transpose_part(size_t rows, size_t columns, auto load, auto st
   }
 }
 
+using FourDoubles = double __attribute__((vector_size(32)));
+PLAIT_INLINE FourDoubles widened(Quad v) { return __builtin_convertvector(v, FourDoubles); }
+PLAIT_INLINE double total_in_doubles(FourDoubles v) { return (v[0] + v[2]) + (v[1] + v[3]); }
+
 // Sums term(vector) over `count` elements: in floats within a block, and in doubles across them.
 template <class Term>
 PLAIT_INLINE double sum_of(size_t count, Term term) {
@@ -279,12 +333,11 @@ PLAIT_INLINE double sum_of(size_t count, Term term) {
     if (const PartialVector rest{at, end - at}; at < end) partial[1] += rest.or_else(term(rest), 0);
     return (partial[0] + partial[1]) + (partial[2] + partial[3]);
   };
-  using FourDoubles = double __attribute__((vector_size(32)));
   FourDoubles sums{};
   for (size_t at = 0; at < count; at += block) {
-    sums += __builtin_convertvector(fold(block_sum(at, min(count, at + block))), FourDoubles);
+    sums += widened(fold(block_sum(at, min(count, at + block))));
   }
-  return (sums[0] + sums[2]) + (sums[1] + sums[3]);
+  return total_in_doubles(sums);
 }
 
 }  // namespace

@@ -10,38 +10,42 @@ void copy_or_add(const float* x, Destination to, size_t count) {
   for_each_vector(count, [=](auto vector) { store_or_add(to, vector, vector.load(x)); });
 }
 
+// Up to a whole vector's worth of elements.
+struct AnyVector {
+  PLAIT_INLINE Vec load(const float* from) const {
+    return count == lanes ? FullVector{0}.load(from) : PartialVector{0, count}.load(from);
+  }
+  PLAIT_INLINE void store(float* to, Vec v) const {
+    count == lanes ? FullVector{0}.store(to, v) : PartialVector{0, count}.store(to, v);
+  }
+
+  size_t count;
+};
+
 void transpose_matrix(const float* from, int64_t from_stride, Destination to, int64_t to_stride,
                       size_t rows, size_t columns) {
-  // A band of this many rows fills whole cache lines of the result.
-  constexpr size_t band = 16;
-  const auto source = [=](size_t i, size_t j) { return from + int64_t(i) * from_stride + j; };
-  const auto target = [=](size_t i, size_t j) { return to.data + int64_t(j) * to_stride + i; };
-  const auto one_by_one = [=](size_t top, size_t bottom, size_t left) {
-    for (size_t i = top; i < bottom; ++i) {
-      for (size_t j = left; j < columns; ++j) {
-        *target(i, j) = to.overwrite ? *source(i, j) : *target(i, j) + *source(i, j);
-      }
-    }
-  };
-  const size_t bottom = rows - rows % 4, right = columns - columns % 4;
-  for (size_t top = 0; top < bottom; top += band) {
-    for (size_t j = 0; j < right; j += 4) {
-      for (size_t i = top; i < min(bottom, top + band); i += 4) {
-        Quad square[4], before;
-        for (size_t k = 0; k < 4; ++k) __builtin_memcpy(&square[k], source(i + k, j), sizeof(Quad));
-        transpose(square);
-        for (size_t k = 0; k < 4; ++k) {
-          if (!to.overwrite) {
-            __builtin_memcpy(&before, target(i, j + k), sizeof(Quad));
-            square[k] += before;
-          }
-          __builtin_memcpy(target(i, j + k), &square[k], sizeof(Quad));
-        }
+  // A band of this many rows fills several cache lines of each row of the result.
+  constexpr size_t band = 64;
+  for (size_t top = 0; top < rows; top += band) {
+    for (size_t j = 0; j < columns; j += lanes) {
+      for (size_t i = top; i < min(rows, top + band); i += lanes) {
+        const float* source = from + int64_t(i) * from_stride + j;
+        const Destination target{to.data + int64_t(j) * to_stride + i, to.overwrite};
+        const auto square = [=](size_t height, size_t width, auto across,
+                                auto down) __attribute__((always_inline)) {
+          transpose_part(
+              height, width, [=](int64_t k) { return across.load(source + k * from_stride); },
+              [=](int64_t k, Vec v) {
+                store_or_add({target.data + k * to_stride, target.overwrite}, down, v);
+              });
+        };
+        const size_t height = min(lanes, rows - i), width = min(lanes, columns - j);
+        height == lanes&& width == lanes
+            ? square(lanes, lanes, FullVector{0}, FullVector{0})
+            : square(height, width, AnyVector{width}, AnyVector{height});
       }
     }
   }
-  one_by_one(0, bottom, right);
-  one_by_one(bottom, rows, 0);
 }
 
 double sum(const float* x, size_t count) {
@@ -100,6 +104,55 @@ void sum_rows(Rows rows, size_t width, Destination total) {
       store_or_add({total.data + left, total.overwrite}, vector,
                    __builtin_convertvector(totals[vector.at / lanes], Vec));
     });
+  }
+}
+
+void copy_block(const Copy::Block& block) {
+  const auto* from = reinterpret_cast<const float*>(block.from);
+  const Destination to{reinterpret_cast<float*>(block.to), !block.add};
+  const int64_t from_stride = block.from_strides.row, from_step = block.from_strides.element;
+  const int64_t to_stride = block.to_strides.row, to_step = block.to_strides.element;
+  const int64_t rows = block.rows, width = block.width;
+  const auto by_rows = [=](auto copy_row) __attribute__((always_inline)) {
+    for (int64_t row = 0; row < rows; ++row) {
+      copy_row(from + row * from_stride, Destination{to.data + row * to_stride, to.overwrite});
+    }
+  };
+  // Where the steps are constants, the compiler uses vectors.
+  const auto by_elements = [=](int64_t from_step, int64_t to_step) __attribute__((always_inline)) {
+    by_rows([=](const float* x, Destination y) __attribute__((always_inline)) {
+      for (int64_t k = 0; k < width; ++k) {
+        float& element = y.data[k * to_step];
+        element = y.overwrite ? x[k * from_step] : element + x[k * from_step];
+      }
+    });
+  };
+  if (from_step == 1 && to_step == 1) {
+    if (rows == 1) return copy_or_add(from, to, width);
+    if (to_stride == 0) return sum_rows({nullptr, from, from_stride, block.rows}, width, to);
+    by_rows([=](const float* x, Destination y) { copy_or_add(x, y, width); });
+  } else if (from_step == 1 && to_step == 0) {
+    double total = 0;
+    for (int64_t row = 0; row < rows; ++row) {
+      total += sum(from + row * from_stride, width);
+      if (to_stride == 0 && row + 1 < rows) continue;
+      to.data[row * to_stride] += float(total);
+      total = 0;
+    }
+  } else if (from_step == 0 && to_step == 1 && width > 0) {
+    by_rows([=](const float* x, Destination y) {
+      for_each_vector(width, [y, v = splat(*x)](auto vector) { store_or_add(y, vector, v); });
+    });
+  } else if (from_stride == 1 && to_step == 1 && to_stride >= width) {
+    transpose_matrix(from, from_step, to, to_stride, width, rows);
+  } else if (from_step == 1 && to_stride == 1 && to_step >= rows) {
+    transpose_matrix(from, from_stride, to, to_step, rows, width);
+  } else if (from_step == -1 && to_step == 1) {
+    by_elements(-1, 1);
+  } else if (from_step == 1 && to_step == -1) {
+    by_elements(1, -1);
+  } else {
+    by_elements(from_step, to_step);
   }
 }
 

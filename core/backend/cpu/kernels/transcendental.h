@@ -1,4 +1,4 @@
-// exp, log and their relatives on vectors, to within a few units in the last place.
+// exp, log, sin and their relatives on vectors, to within a few units in the last place.
 #pragma once
 
 #include "backend/cpu/kernels/simd.h"
@@ -61,7 +61,7 @@ PLAIT_INLINE Vec tanh(Vec x) {
   // Near 1 it is the distance from 1 that must be accurate, since the derivative depends on it.
   const Ints near_one = size > 0.55f;
   const Vec ratio = (near_one ? splat(2) : less_one) / (less_one + 2);
-  return Vec(Bits(near_one ? 1 - ratio : ratio) | (Bits(x) & 0x80000000));
+  return Vec(Bits(near_one ? 1 - ratio : ratio) | sign_bit(x));
 }
 
 // x is 2^power * (1 + f) with f near zero, and log(1 + f) is the series of 2 atanh(f / (2 + f)).
@@ -92,6 +92,98 @@ PLAIT_INLINE Vec erfc(Vec x) {
   for (float coefficient : fit) polynomial = polynomial * centred + coefficient;
   const Vec tail = t * polynomial * exp_bounded(-x * x);
   return x < 0 ? 2 - tail : tail;
+}
+
+// Puts function(a, b) in the lanes that a vector's method does not cover. A lane's result depends
+// on that lane alone.
+[[gnu::noinline, gnu::cold]] Vec mend_lanes(Vec result, uint32_t wrong, Vec a, Vec b,
+                                            float (*function)(float, float)) {
+  for (size_t lane = 0; lane < lanes; ++lane) {
+    if (wrong >> lane & 1) result[lane] = function(a[lane], b[lane]);
+  }
+  return result;
+}
+PLAIT_INLINE Vec where_valid(Ints valid, Vec result, Vec a, Vec b, float (*other)(float, float)) {
+  const uint32_t wrong = lane_bits(~valid);
+  return wrong ? mend_lanes(result, wrong, a, b, other) : result;
+}
+
+// Adding one of these to a small number leaves the nearest integer in the low bits.
+constexpr float float_rounder = 0x1.8p23f;
+constexpr double double_rounder = 0x1.8p52;
+
+PLAIT_INLINE Vec floor(Vec x) {
+  const Vec size = absolute(x), nearest = Vec(Bits((size + 0x1p23f) - 0x1p23f) | sign_bit(x));
+  return size < 0x1p23f ? (nearest > x ? nearest - 1 : nearest) : x;
+}
+
+// The sine, or the cosine, which is a quarter turn ahead. The angle is measured from the nearest
+// quarter turn, in doubles, and Taylor's series does the rest.
+template <bool cosine>
+PLAIT_INLINE Vec sine(Vec x) {
+  const auto nearest = [](auto x) {
+    return (x * 0.6366197723675814 + double_rounder) - double_rounder;
+  };
+  const auto beyond = [=](auto x) {
+    return (x - nearest(x) * 0x1.921fb54p0) - nearest(x) * 9.920935796805404e-10;
+  };
+  const Bits quarter = Bits(in_doubles(nearest, x) + float_rounder) + uint32_t(cosine);
+  const Vec r = in_doubles(beyond, x), z = r * r;
+  const Vec odd =
+      r * (1 + z * (-1.0f / 6 + z * (1.0f / 120 + z * (-1.0f / 5040 + z * (1.0f / 362880)))));
+  const Vec even =
+      1 +
+      z * (-0.5f + z * (1.0f / 24 + z * (-1.0f / 720 + z * (1.0f / 40320 - z * (1.0f / 3628800)))));
+  const Vec result = Vec(Bits((quarter & 1) == 0 ? odd : even) ^ (quarter & 2) << 30);
+  return where_valid(absolute(x) < 6e6f, result, x, x,
+                     [](float v, float) { return cosine ? __builtin_cosf(v) : __builtin_sinf(v); });
+}
+
+// 2^(b log2(size)), in doubles, so that a result that a float can hold comes out exactly.
+PLAIT_INLINE Vec power_by_logarithm(Vec size, Vec b) {
+  constexpr int32_t root_of_half = 0x3f3504f3;
+  const Bits shifted = Bits(size) - root_of_half;
+  const Vec whole =
+      size == 0 ? splat(-infinity) : __builtin_convertvector(Ints(shifted) >> 23, Vec);
+  const auto raise = [](auto near_one, auto whole, auto b) __attribute__((always_inline)) {
+    using Words = uint64_t __attribute__((vector_size(sizeof(Vec))));
+    constexpr double ln2 = 0.6931471805599453;
+    const HalfInDoubles zero{}, s = (near_one - 1) / (near_one + 1), z = s * s;
+    HalfInDoubles series = zero + 1.0 / 13, exponential = zero + 1.0 / 362880;
+#pragma GCC unroll 6
+    for (int divisor = 11; divisor > 0; divisor -= 2) series = series * z + 1.0 / divisor;
+    HalfInDoubles y = b * (whole + s * series * (2 / ln2));
+    y = y < -200 ? zero - 200 : y, y = y > 200 ? zero + 200 : y;
+    const HalfInDoubles rounded = y + double_rounder, r = (y - (rounded - double_rounder)) * ln2;
+    constexpr double factorials[] = {40320, 5040, 720, 120, 24, 6, 2, 1, 1};
+#pragma GCC unroll 9
+    for (double factorial : factorials) exponential = exponential * r + 1 / factorial;
+    return HalfInDoubles(Words(exponential) + (Words(rounded) << 52));
+  };
+  return in_doubles(raise, Vec((shifted & 0x7fffff) + root_of_half), whole, b);
+}
+
+// The usual exponents, which are multiples of a half below 4, take a few products and a root.
+PLAIT_INLINE Vec power(Vec a, Vec b) {
+  const Vec doubled = absolute(b + b), rounded = smaller(doubled, splat(8)) + float_rounder;
+  const Bits halves = Bits(rounded);
+  const Vec size = absolute(a);
+  Vec result = ((halves & 2) == 0 ? splat(1) : a) * ((halves & 4) == 0 ? splat(1) : a * a);
+  // The root of minus zero would be negative, and that of minus infinity NaN.
+  if (const Ints has_root = (halves & 1) != 0; lane_bits(has_root)) {
+    result = has_root ? absolute(result) * square_root(a == -infinity ? size : a + 0.0f) : result;
+  }
+  if (lane_bits(b < 0)) result = b < 0 ? 1 / result : result;
+  const Ints is_usual = smaller(rounded - float_rounder, splat(7)) == doubled;
+  if (!lane_bits(~is_usual)) return result;
+  Vec other = power_by_logarithm(size, b);
+  other = floor(b * 0.5f) == b * 0.5f ? other
+          : floor(b) == b             ? Vec(Bits(other) | sign_bit(a))
+          : a < 0                     ? splat(__builtin_nanf(""))
+                                      : other;
+  other = where_valid((size + absolute(b) < infinity), other, a, b,
+                      [](float a, float b) { return __builtin_powf(a, b); });
+  return is_usual ? result : other;
 }
 
 }  // namespace
