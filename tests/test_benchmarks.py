@@ -1,13 +1,20 @@
 """The race runs from a clone alone. These check its plumbing, and never a speed."""
 
+import importlib
+import inspect
 import json
+import re
 import runpy
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from concurrency import on_linux
 from shared_folder import ROOT, public_data
+
+import plait
+from plait import nn, optim
 
 SPEED = ROOT / "benchmarks/speed"
 
@@ -55,3 +62,35 @@ def test_the_random_text_is_the_size_of_the_public_data(corpus):
     real, made = read(public_data("sst").parent), read(None)
     assert len(made.examples) == len(real.examples)
     assert made.words == pytest.approx(real.words, rel=0.05)
+
+
+@pytest.fixture
+def sweep(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks/sweep")
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    return importlib.import_module("rows").ROWS, importlib.import_module("sides")
+
+
+def test_the_sweep_has_a_row_for_every_operation_layer_and_optimizer(sweep):
+    def kinds_of(base, module):
+        named = ((name, getattr(module, name)) for name in module.__all__)
+        return {name for name, kind in named if inspect.isclass(kind) and base in kind.__mro__[1:]}
+
+    public = {*plait.ops.__all__, *kinds_of(nn.Module, nn), *kinds_of(optim.Optimizer, optim)}
+    called = re.findall(r"(\w+)\(", " ".join(row.name for row in sweep[0]))
+    assert public - set(called) == set(), "add them to benchmarks/sweep/rows.py"
+
+
+def test_the_two_sides_of_the_sweep_compute_the_same(sweep):
+    pytest.importorskip("torch")
+    rows, sides = sweep
+    for row in rows:
+        if row.our_layer.startswith("optim."):
+            continue
+        given = list(sides.examples_of(row, [6], 9)), 9, "infer"
+        ours, theirs = sides.Plait(row, *given), sides.Torch(row, *given)
+        with theirs.context():
+            got, expected = ours(), theirs()
+        assert got.size == expected.size, row.name
+        if row.comparable:
+            np.testing.assert_allclose(got, expected, 1e-4, 1e-5, err_msg=row.name)
