@@ -131,14 +131,18 @@ def _stack(axis: int) -> Rule:
     return Rule(lambda *inputs: np.stack(inputs, axis), lambda g, *_: list(np.moveaxis(g, axis, 0)))
 
 
-def _reduction(value: Function, weights: Function | None = None) -> Callable[[int, int], Rule]:
-    def rule(axis: int, keep: int) -> Rule:
+def _reduction(value: Function, weights: Function | None = None) -> Callable[..., Rule]:
+    def rule(axis: int, keep: int, flatten: int = 0) -> Rule:
         axis = _past_batch(axis)
 
-        def backward(g: Array, y: Array, x: Array) -> list[Array | None]:
-            return [weights and (g if keep else np.expand_dims(g, axis)) * weights(x, axis)]
+        def seen(x: Array) -> Array:
+            return x.reshape(len(x), x[0].size) if flatten else x
 
-        return Rule(lambda x: value(x, axis, keepdims=bool(keep)), backward)
+        def backward(g: Array, y: Array, x: Array) -> list[Array | None]:
+            g = g if keep else np.expand_dims(g, axis)
+            return [weights and (g * weights(seen(x), axis)).reshape(x.shape)]
+
+        return Rule(lambda x: value(seen(x), axis, keepdims=bool(keep)), backward)
 
     return rule
 
@@ -381,6 +385,10 @@ def _normal_distribution(x: Array) -> Any:
     return np.vectorize(math.erfc, [float])(-x / math.sqrt(2)) / 2
 
 
+def _unless_masked(log_p: Array, target: Array) -> Any:
+    return np.where((target == 0) & (log_p == -np.inf), 0, log_p)
+
+
 def _gelu_gate(x: Array) -> Any:
     return _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))
 
@@ -448,6 +456,14 @@ RULES: dict[str, Callable[..., Rule]] = {
             np.where(p < 1, (1 - t) / (1 - p), 0) - np.where(p > 0, t / p, 0),
             _finite_log(1 - p) - _finite_log(p),
         ),
+    ),
+    "binary_cross_entropy": _elementwise(
+        lambda s, t: np.where(t == (s > 0), 0, ((s > 0) - t) * s) + np.logaddexp(-abs(s), 0),
+        lambda s, t: (_sigmoid(s) - t, -s),
+    ),
+    "weighted_surprise": _elementwise(
+        lambda log_p, t: -t * _unless_masked(log_p, t),
+        lambda log_p, t: (-t, -_unless_masked(log_p, t)),
     ),
     "scale_gradient": _elementwise(lambda x, factor: x, lambda x, factor: (factor, None)),
     "straight_through": _elementwise(lambda steps, x: steps, lambda steps, x: (None, 1)),

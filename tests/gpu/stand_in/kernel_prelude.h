@@ -7,9 +7,9 @@ unsigned stand_in_barrier();  // Gives a random number.
 void stand_in_next_thread();
 
 unsigned atomicCAS(unsigned*, unsigned, unsigned);
-float fabsf(float), sqrtf(float), expf(float), logf(float), tanhf(float), erfcf(float),
-    lgammaf(float), sinf(float), cosf(float), floorf(float), powf(float, float),
-    fmodf(float, float), fmaxf(float, float), copysignf(float, float);
+float fabsf(float), sqrtf(float), expf(float), logf(float), tanhf(float), erfcf(float), erff(float),
+    expm1f(float), log1pf(float), lgammaf(float), sinf(float), cosf(float), floorf(float),
+    powf(float, float), fmodf(float, float), fmaxf(float, float), copysignf(float, float);
 double sqrt(double), log(double), round(double);
 }
 

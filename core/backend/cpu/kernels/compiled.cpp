@@ -21,6 +21,7 @@ extern constinit const Kernels PLAIT_TABLE = {
     .sum_rows = sum_rows,
     .copy = copy_block,
     .reduce = reduce,
+    .best_by_segment = best_by_segment,
     .scan = scan,
     .first_beyond = first_beyond,
     .panel_width = panel_width,

@@ -90,9 +90,11 @@ struct Kernels {
   double (*sum_squares)(const float* x, size_t count);
   void (*sum_rows)(Rows rows, size_t width, Destination total);
 
-  // These two take float32 alone, and `reduce` no segments.
+  // These three take float32 alone.
   void (*copy)(const Copy::Block& block);
   void (*reduce)(Reduce::Kind kind, const Reduce::Item& item);
+  // It needs `room` for two floats for each result of an outer group.
+  void (*best_by_segment)(const Reduce::Item& item, size_t segments, float* room);
   void (*scan)(DType dtype, bool reverse, const Scan::Item& item);
   // Where the first element is that is NaN, or larger (or else smaller) than `bound`, or `count`.
   size_t (*first_beyond)(const float* x, size_t count, float bound, bool larger);
