@@ -87,10 +87,8 @@ def test_the_two_sides_of_the_sweep_compute_the_same(sweep):
     for row in rows:
         if row.our_layer.startswith("optim."):
             continue
-        given = list(sides.examples_of(row, [6], 9)), 9, "infer"
-        ours, theirs = sides.Plait(row, *given), sides.Torch(row, *given)
-        with theirs.context():
-            got, expected = ours(), theirs()
+        given = list(sides.examples_of(row, [6], 9)), 9, "eager"
+        got, expected = (side(row, *given)().numpy() for side in (sides.Plait, sides.Torch))
         assert got.size == expected.size, row.name
         if row.comparable:
             np.testing.assert_allclose(got, expected, 1e-4, 1e-5, err_msg=row.name)

@@ -49,8 +49,7 @@ def times(row, mode, n):
     theirs = Torch(row, *given)
     if (theirs.steps and mode != "train") or (theirs.trains and not theirs.has_gradient()):
         return None
-    with theirs.context():
-        return least_times(Plait(row, *given), theirs)
+    return least_times(Plait(row, *given), theirs)
 
 
 def compare(rows, mode, sizes, options):

@@ -1,7 +1,5 @@
 """One row, made ready to run in one library."""
 
-import contextlib
-
 import numpy as np
 from rows import operand_makers
 
@@ -26,7 +24,7 @@ def examples_of(row, lengths, n):
 
 
 class Side:
-    """Calling it does the row's work once. Without gradients, that gives the result as an array."""
+    """Calling it does the row's work once. Outside a graph, that gives the result."""
 
     def __init__(self, source, layer, names, examples, n, mode):
         self.mode, self.trains = mode, mode in ("train", "batch")
@@ -45,18 +43,19 @@ class Plait(Side):
     def __init__(self, row, *given, pool=None):
         names = {name: getattr(plait, name) for name in [*plait.ops.__all__, "nn", "optim"]}
         super().__init__(row.ours, row.our_layer, names, *given)
-        self.pool = pool
+        self.pool, self.number = pool, plait.tensor(0.0)
 
     def operand(self, array):
         return (plait.Parameter if self.trains and array.dtype == "f4" else plait.tensor)(array)
 
     def __call__(self):
         if self.mode == "eager":
-            return np.asarray(self.calls[0](), copy=False)
+            return self.calls[0]()
         with plait.Graph(grad=self.trains, train=self.trains, pool=self.pool):
             results = [call() for call in self.calls]
             if not self.trains:
-                return results[0].numpy()
+                # Any read computes the result. Reading the result itself would also copy it.
+                return (self.number + 1).item()
             losses = [(y * y).sum() for y in results]
             gradients = plait.grad(losses[0] if len(losses) == 1 else plait.add_n(losses))
             return self.layer.step(gradients) if self.steps else None
@@ -72,21 +71,21 @@ class Torch(Side):
         super().__init__(row.theirs, row.their_layer, names, *given)
         self.leaves = [x for x in self.leaves if getattr(x, "requires_grad", False)]
         if isinstance(self.layer, torch.nn.Module):
-            self.leaves += self.layer.train(self.trains).parameters()
+            self.leaves += self.layer.train(self.trains).requires_grad_(self.trains).parameters()
 
     def operand(self, array):
         return self.torch.tensor(array, requires_grad=self.trains and array.dtype == "f4")
-
-    def context(self):
-        return contextlib.nullcontext() if self.trains else self.torch.no_grad()
 
     def has_gradient(self):
         return self.calls[0]().requires_grad
 
     def __call__(self):
+        if self.mode == "eager":
+            return self.calls[0]()
+        if self.mode == "infer":
+            with self.torch.no_grad():
+                return self.calls[0]()
         results = [call() for call in self.calls]
-        if not self.trains:
-            return results[0].numpy()
         losses = [(y * y).sum() for y in results]
         (losses[0] if len(losses) == 1 else self.torch.stack(losses).sum()).backward()
         if self.steps:

@@ -6,6 +6,15 @@ namespace plait {
 
 void check_indices(std::span<const int64_t> indices, size_t length, bool wraps) {
   const auto high = int64_t(length), low = wraps ? -high : 0;
+  // One of these differences is negative if an index is out of range. Whole groups become vectors.
+  constexpr size_t group = 16;
+  for (; indices.size() >= group; indices = indices.subspan(group)) {
+    uint64_t signs = 0;
+    for (size_t k = 0; k < group; ++k) {
+      signs |= (uint64_t(indices[k]) - low) | (high - 1 - uint64_t(indices[k]));
+    }
+    if (signs >> 63) break;
+  }
   for (int64_t index : indices) {
     if (index >= low && index < high) continue;
     if (high == 0) fail(Fault::index, "expected an axis with elements, got an empty one");

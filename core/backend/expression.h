@@ -76,9 +76,10 @@ inline Scalar abs(Scalar x) { return apply(Opcode::absolute, {x}); }
 inline Scalar sqrt(Scalar x) { return apply(Opcode::square_root, {x}); }
 inline Scalar exp(Scalar x) { return apply(Opcode::exp, {x}); }
 inline Scalar log(Scalar x) { return apply(Opcode::log, {x}); }
+inline Scalar expm1(Scalar x) { return apply(Opcode::expm1, {x}); }
+inline Scalar log1p(Scalar x) { return apply(Opcode::log1p, {x}); }
 inline Scalar tanh(Scalar x) { return apply(Opcode::tanh, {x}); }
 inline Scalar sigmoid(Scalar x) { return apply(Opcode::sigmoid, {x}); }
-inline Scalar erfc(Scalar x) { return apply(Opcode::erfc, {x}); }
 inline Scalar sin(Scalar x) { return apply(Opcode::sin, {x}); }
 inline Scalar cos(Scalar x) { return apply(Opcode::cos, {x}); }
 inline Scalar floor(Scalar x) { return apply(Opcode::floor, {x}); }

@@ -12,10 +12,13 @@ enum class Opcode : unsigned char {
   absolute,
   square_root,
   exp,
+  expm1,
   log,
+  log1p,
   tanh,
   sigmoid,
-  erfc,
+  erf,
+  gelu,
   log_gamma,
   sin,
   cos,
@@ -34,6 +37,7 @@ enum class Opcode : unsigned char {
   equal,
   tanh_gradient,  // This and the next take the function's result, and that result's gradient.
   sigmoid_gradient,
+  gelu_gradient,  // It takes the function's operand, and its result's gradient.
   select,
 };
 

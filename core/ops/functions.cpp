@@ -45,32 +45,10 @@ constexpr Function binary(const char* name, Function::Typing typing, Value, Grad
 // Where nothing flows, as in the unused branch of a `where`, an infinite slope must not make NaN.
 S unless_unused(S dy, S gradient) { return select(dy, gradient, dy); }
 
-// tanh(x / 2) is (e^x - 1) / (e^x + 1), and keeps its digits near zero.
-S exp_minus_one(S x) { return tanh(0.5 * x) * (exp(x) + 1); }
-
-// The second term puts back what was rounded away when 1 was added.
-S log_of_one_plus(S x) {
-  const S sum = x + 1, rounded_away = (x - (sum - 1)) / sum;
-  return log(sum) + select(equal(rounded_away, rounded_away), rounded_away, 0);
-}
-
-S soft_plus(S x) { return maximum(x, 0) + log_of_one_plus(exp(-abs(x))); }
+S soft_plus(S x) { return maximum(x, 0) + log1p(exp(-abs(x))); }
 
 // a - b, except that equal infinities are no distance apart.
 S gap(S a, S b) { return select(equal(a, b), 0, a - b); }
-
-// Near zero, 1 - erfc(x) would lose digits, so a least-squares polynomial takes over.
-S error_function(S x) {
-  const S square = x * x;
-  S near_zero = 8.00598272e-5 * square - 8.05351641e-4;
-  for (double term : {5.192935e-3, -0.0268560595, 0.112836344, -0.376126298, 1.12837917}) {
-    near_zero = near_zero * square + term;
-  }
-  return select(square < 1, near_zero * x, 1 - erfc(x));
-}
-
-S normal_distribution(S x) { return 0.5 * erfc(-std::numbers::sqrt2 / 2 * x); }
-S normal_density(S x) { return std::numbers::inv_sqrtpi / std::numbers::sqrt2 * exp(-0.5 * x * x); }
 
 // The tanh form of GELU is x * sigmoid(x * (linear + cubic * x * x)), which keeps its tail's
 // digits.
@@ -111,16 +89,16 @@ constexpr double far_from_one = 1e4;
 S hypotenuse_with_one(S x) { return select(abs(x) > far_from_one, abs(x), sqrt(x * x + 1)); }
 
 S area_sine(S x) {
-  const S a = abs(x), near = log_of_one_plus(a + a * a / (1 + sqrt(a * a + 1)));
+  const S a = abs(x), near = log1p(a + a * a / (1 + sqrt(a * a + 1)));
   return with_sign_of(x, select(a > far_from_one, log(a) + std::numbers::ln2, near));
 }
 
 S area_cosine(S x) {
-  const S near = log_of_one_plus((x - 1) + sqrt(x - 1) * sqrt(x + 1));
+  const S near = log1p((x - 1) + sqrt(x - 1) * sqrt(x + 1));
   return select(x > far_from_one, log(x) + std::numbers::ln2, near);
 }
 
-S area_tangent(S x) { return with_sign_of(x, 0.5 * log_of_one_plus(2 * abs(x) / (1 - abs(x)))); }
+S area_tangent(S x) { return with_sign_of(x, 0.5 * log1p(2 * abs(x) / (1 - abs(x)))); }
 
 // It reflects to the right of 1/2, steps up by 4, and there uses the asymptotic series.
 S digamma(S x) {
@@ -142,7 +120,18 @@ S rounded(S x) {
 // Probabilities of 0 and 1 give finite losses.
 constexpr double least_probability = std::numeric_limits<float>::min();
 S log_of_yes(S p) { return log(maximum(p, least_probability)); }
-S log_of_no(S p) { return select(p < 1, log_of_one_plus(-p), std::log(least_probability)); }
+S log_of_no(S p) { return select(p < 1, log1p(-p), std::log(least_probability)); }
+
+// The score counts with the weight of the answer that it speaks against.
+S binary_cross_entropy(S score, S target) {
+  const S weight = select(score > 0, 1 - target, -target);
+  return log1p(exp(-abs(score))) + select(weight, weight * score, 0);
+}
+
+// A class that is masked, and has no probability either, adds nothing.
+S unless_masked(S log_p, S target) {
+  return select(target, log_p, select(equal(log_p, -INFINITY), 0, log_p));
+}
 
 S clamped(S x, S bound) { return minimum(maximum(x, -bound), bound); }
 
@@ -159,10 +148,10 @@ constexpr Function functions[] = {
     unary("sqrt", [](S x) { return sqrt(x); },
           [](S, S y, S dy) { return unless_unused(dy, dy / (y + y)); }),
     unary("exp", [](S x) { return exp(x); }, [](S, S y, S dy) { return y * dy; }),
-    unary("expm1", [](S x) { return exp_minus_one(x); }, [](S x, S, S dy) { return exp(x) * dy; }),
+    unary("expm1", [](S x) { return expm1(x); }, [](S x, S, S dy) { return exp(x) * dy; }),
     unary("log", [](S x) { return log(x); },
           [](S x, S, S dy) { return unless_unused(dy, dy / x); }),
-    unary("log1p", [](S x) { return log_of_one_plus(x); },
+    unary("log1p", [](S x) { return log1p(x); },
           [](S x, S, S dy) { return unless_unused(dy, dy / (x + 1)); }),
     unary("sin", [](S x) { return sin(x); }, [](S x, S, S dy) { return cos(x) * dy; }),
     unary("cos", [](S x) { return cos(x); }, [](S x, S, S dy) { return -sin(x) * dy; }),
@@ -185,7 +174,7 @@ constexpr Function functions[] = {
     unary("atanh", [](S x) { return area_tangent(x); },
           [](S x, S, S dy) { return unless_unused(dy, dy / ((1 - x) * (1 + x))); }),
     unary("round", [](S x) { return rounded(x); }),
-    unary("erf", [](S x) { return error_function(x); },
+    unary("erf", [](S x) { return apply(Opcode::erf, {x}); },
           [](S x, S, S dy) { return 2 * std::numbers::inv_sqrtpi * exp(-(x * x)) * dy; }),
     unary("lgamma", [](S x) { return apply(Opcode::log_gamma, {x}); },
           [](S x, S, S dy) { return unless_unused(dy, digamma(x) * dy); }),
@@ -205,16 +194,16 @@ constexpr Function functions[] = {
           [](S x, S, S dy) { return sigmoid(-x) * dy; }),
     unary("silu", [](S x) { return x * sigmoid(x); },
           [](S x, S y, S dy) { return (sigmoid(x) + y * (1 - sigmoid(x))) * dy; }),
-    unary("gelu", [](S x) { return x * normal_distribution(x); },
-          [](S x, S, S dy) { return (normal_distribution(x) + x * normal_density(x)) * dy; }),
+    unary("gelu", [](S x) { return apply(Opcode::gelu, {x}); },
+          [](S x, S, S dy) { return apply(Opcode::gelu_gradient, {x, dy}); }),
     unary("gelu_tanh", [](S x) { return x * sigmoid(gelu_logit(x)); },
           [](S x, S, S dy) { return gelu_tanh_slope(x) * dy; }),
     binary("leaky_relu", real, [](S x, S slope) { return select(x > 0, x, x * slope); },
            [](S x, S slope, S, S dy) { return select(x > 0, dy, dy * slope); },
            [](S x, S, S, S dy) { return minimum(x, 0) * dy; }),
-    binary("elu", real, [](S x, S alpha) { return select(x > 0, x, alpha * exp_minus_one(x)); },
+    binary("elu", real, [](S x, S alpha) { return select(x > 0, x, alpha * expm1(x)); },
            [](S x, S alpha, S, S dy) { return select(x > 0, dy, alpha * exp(x) * dy); },
-           [](S x, S, S, S dy) { return exp_minus_one(minimum(x, 0)) * dy; }),
+           [](S x, S, S, S dy) { return expm1(minimum(x, 0)) * dy; }),
 
     binary("add", arithmetic, [](S a, S b) { return a + b; },
            [](S, S, S, S dy) { return dy; }, [](S, S, S, S dy) { return dy; }),
@@ -233,7 +222,7 @@ constexpr Function functions[] = {
            [](S a, S b, S, S dy) { return unless_unused(dy, select(b, dy * b * power(a, b - 1), 0)); },
            [](S a, S, S y, S dy) { return unless_unused(dy, select(a, dy * y * log(a), 0)); }),
     binary("logaddexp", real,
-           [](S a, S b) { return maximum(a, b) + log_of_one_plus(exp(-abs(gap(a, b)))); },
+           [](S a, S b) { return maximum(a, b) + log1p(exp(-abs(gap(a, b)))); },
            [](S a, S b, S, S dy) { return sigmoid(gap(a, b)) * dy; },
            [](S a, S b, S, S dy) { return sigmoid(-gap(a, b)) * dy; }),
     binary("maximum", arithmetic, [](S a, S b) { return maximum(a, b); },
@@ -252,6 +241,13 @@ constexpr Function functions[] = {
              return (select(p < 1, (1 - t) / (1 - p), 0) - select(p >= least_probability, t / p, 0)) * dy;
            },
            [](S p, S, S, S dy) { return (log_of_no(p) - log_of_yes(p)) * dy; }),
+
+    binary("binary_cross_entropy", real, [](S s, S t) { return binary_cross_entropy(s, t); },
+           [](S s, S t, S, S dy) { return ((1 - t) * sigmoid(s) - t * sigmoid(-s)) * dy; },
+           [](S s, S, S, S dy) { return -s * dy; }),
+    binary("weighted_surprise", real, [](S log_p, S t) { return -t * unless_masked(log_p, t); },
+           [](S, S t, S, S dy) { return -t * dy; },
+           [](S log_p, S t, S, S dy) { return -unless_masked(log_p, t) * dy; }),
 
     binary("less", comparison, [](S a, S b) { return a < b; }),
     binary("less_equal", comparison, [](S a, S b) { return a <= b; }),

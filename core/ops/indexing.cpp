@@ -52,15 +52,28 @@ bool repeats_an_index_often(const Member& member) {
   return repeats_an_index_often(member, {1, member.signature.size(1), 1});
 }
 
+// The order that brings equal indices together, by counting unless the axis is far longer.
+std::vector<uint32_t> sorted_positions(std::span<const int64_t> indices, size_t length) {
+  std::vector<uint32_t> order(indices.size());
+  if (length > 8 * indices.size()) {
+    std::iota(order.begin(), order.end(), 0);
+    std::ranges::stable_sort(order, {}, [&](uint32_t position) { return indices[position]; });
+    return order;
+  }
+  std::vector<uint32_t> starts(2 * length);  // Negative indices come first.
+  for (int64_t index : indices) ++starts[index + length];
+  std::exclusive_scan(starts.begin(), starts.end(), starts.begin(), 0u);
+  for (uint32_t at = 0; at < indices.size(); ++at) order[starts[indices[at] + length]++] = at;
+  return order;
+}
+
 // A scatter as one Sum for each entry, which stays accurate however many terms it has.
 // destination_of(entry) takes the entry's number among those of all the outer groups.
 void scatter_by_sums(const Batch& batch, AxisExtents extents, std::span<const int64_t> indices,
                      const float* picked, auto destination_of) {
   const auto [outer, length, inner] = extents;
-  std::vector<uint32_t> order(indices.size());
-  std::iota(order.begin(), order.end(), 0);
+  const std::vector<uint32_t> order = sorted_positions(indices, length);
   const auto index_at = [&](uint32_t position) { return indices[position]; };
-  if (!std::ranges::is_sorted(indices)) std::ranges::stable_sort(order, {}, index_at);
   Sum& sum = new_command<Sum>();
   for (size_t group = 0; group < outer; ++group, picked += indices.size() * inner) {
     for (size_t at = 0; at < order.size(); ++at) {
@@ -176,7 +189,9 @@ class Take : public Primitive {
   static void backward_into_table(Batch& batch) {
     Copy& copy = new_command<Copy>();
     for (const Member member : batch) {
-      if (repeats_an_index_often(member)) {
+      // If most rows are read several times, sums find each row's gradient only once.
+      const size_t count = member.signature.size(1);
+      if (count > 256 + 2 * member.signature.indices->length || repeats_an_index_often(member)) {
         batch.device().submit(copy);  // It may overwrite rows that the sums add to.
         copy.clear();
         const AxisExtents extents = member.signature.plan<AxisExtents>();

@@ -12,10 +12,12 @@ namespace {
 class Reduction : public Primitive {
  public:
   using Kind = Reduce::Kind;
-  enum Attribute { axis, keep_axis };
+  // With `flatten`, it takes the operand for a vector, and spares a parameter the copy that a
+  // reshape would make.
+  enum Attribute { axis, keep_axis, flatten };
 
   Reduction(std::string name, Kind kind)
-      : Primitive(std::move(name), {"axis", "keep_axis"}), kind_(kind) {}
+      : Primitive(std::move(name), {"axis", "keep_axis", "flatten"}), kind_(kind) {}
 
   DType operand_dtype(size_t, DType given, DType) const override {
     if (kind_ == Kind::norm) return DType::float32;
@@ -24,7 +26,8 @@ class Reduction : public Primitive {
 
   Type infer(Signature& signature) const override {
     signature.expect_operands(1, 1);
-    const Shape& shape = signature.shape(0);
+    const Shape shape =
+        signature.attributes[flatten] ? Shape{int64_t(signature.size(0))} : signature.shape(0);
     const size_t at = shape.axis(signature.attributes[axis]);
     if (shape[at] == 0 && kind_ != Kind::sum && kind_ != Kind::norm) {
       fail(Fault::value, "expected an axis with elements, got shape ", shape);

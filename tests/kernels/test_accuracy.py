@@ -18,10 +18,15 @@ UNARY = {
         for name in ["abs", "cos", "erf", "exp", "log", "relu", "sigmoid", "sin", "sqrt", "square"]
     },
     **{name: getattr(F, name) for name in ["elu", "gelu", "leaky_relu", "silu", "softplus"]},
+    "expm1": torch.expm1,
+    "log1p": torch.log1p,
     "log_sigmoid": F.logsigmoid,
     "tanh": torch.tanh,
 }
-EXACT = {"gelu": lambda x: x * torch.special.erfc(-x * 0.5**0.5) / 2}
+EXACT = {
+    "gelu": lambda x: x * torch.special.erfc(-x * 0.5**0.5) / 2,
+    "expm1": lambda x: torch.where(x < -1, x.clamp(max=0).exp() - 1, x.expm1()),
+}
 SIZES = {
     "tiny": bands(1e-36, 1e-3),
     "ordinary": bands(1e-3, 120),

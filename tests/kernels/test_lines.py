@@ -54,6 +54,17 @@ def test_the_first_extreme_wins_and_nan_beats_all(name, shape):
 
 
 @each_shape
+def test_each_segment_has_its_first_extreme(shape):
+    for x in awkward(shape):
+        rows = x.reshape(-1, shape[2])
+        ids = np.arange(len(rows)) % 3 * 2
+        expected = [rows[ids == k].max(0) if k % 2 == 0 else np.zeros(shape[2]) for k in range(5)]
+        np.testing.assert_array_equal(plait.segment_max(rows, ids, 5), expected)
+    gradient, _ = gradient_of(lambda x: plait.segment_max(x, ids, 5), np.ones_like(rows))
+    assert gradient[:3].all() and not gradient[3:].any()
+
+
+@each_shape
 @pytest.mark.parametrize("largest", [True, False])
 def test_the_top_few_are_the_first_of_a_stable_sort(shape, largest):
     wide = np.int64(normal(*shape) * 2**60)
@@ -105,6 +116,18 @@ def test_transposes_and_reversals(shape, order):
     assert np.array_equal(plait.transpose(x, order), x.transpose(order))
     gradient, weights = gradient_of(lambda x: x.transpose(order)[..., ::-1], x)
     assert np.array_equal(gradient, weights[..., ::-1].transpose(np.argsort(order)))
+
+
+@pytest.mark.parametrize("width", [129, 201, 512, 1030])
+def test_broadcasting_along_long_rows(width):
+    x, row, column = normal(3, width), normal(width), normal(3, 1)
+    assert np.array_equal(plait.tensor(x) * row + column, x * row + column)
+    gradient, weights = gradient_of(lambda column: column * x, column)
+    assert_close(gradient, (weights * x).sum(1, keepdims=True))
+    with plait.Graph(seed=0):
+        kept = plait.dropout(np.ones(x.shape), 0.5).numpy()
+    with plait.Graph(seed=0):
+        assert np.array_equal(plait.dropout(plait.tensor(x) * row, 0.5), kept * (x * row))
 
 
 def test_integers_and_bools_in_long_rows():

@@ -66,7 +66,7 @@ def test_images_of_any_size_batch():
         images = [pool(layer(np.ones((size, 20 - size, 2)))) for size in range(4, 12)]
         assert images[-1].numpy().shape == (5, 4, 3)
     # Padding each axis, the windows, the product, and the pool's windows and maxima.
-    assert graph.stats().kernel_calls == 6
+    assert graph.stats().kernel_calls == 5
 
 
 @pytest.mark.parametrize(
@@ -81,3 +81,17 @@ def test_images_of_any_size_batch():
 def test_mistakes_with_images(call, complaint):
     with pytest.raises(ValueError, match=rf"2d\] expected .*{complaint}"):
         call()
+
+
+@pytest.mark.parametrize("settings", [{}, {"stride": 2, "dilation": 3, "padding": "causal"}])
+def test_a_long_matrix_gives_what_a_list_of_its_rows_does(settings):
+    layer = nn.Conv1d(3, 2, 4, **settings)
+    rows = plait.Parameter(np.random.default_rng(0).normal(size=(41, 3)))
+    found = []
+    for form in (lambda x: x, list):
+        with plait.Graph():
+            outputs = plait.stack(layer(form(rows * 1)))
+            gradients = plait.grad((outputs * outputs).sum())
+            found.append([outputs.numpy(), gradients[rows], gradients[layer.weight]])
+    for from_matrix, from_list in zip(*found, strict=True):
+        np.testing.assert_allclose(from_matrix, from_list, 1e-5, 1e-5)

@@ -76,6 +76,13 @@ def test_layer_norm():
     check_gradients(layer, XS)
 
 
+def test_layer_norm_without_a_bias():
+    layer = randomised(nn.LayerNorm(INPUTS, eps=0, bias=False))
+    assert len(layer.parameters()) == 1
+    assert_close(layer(XS), (XS.T - XS.mean(1)).T / XS.std(1)[:, None] * layer.weight.numpy())
+    check_gradients(layer, XS)
+
+
 def test_rms_norm():
     layer = randomised(nn.RMSNorm(INPUTS, eps=0.1))
     assert_close(

@@ -129,6 +129,7 @@ CASES = [
     case("rms_norm", rms_norm, T, V, eps=0.1),
     case("rms_norm", rms_norm, normal(37, 5), normal(5)),
     case("rms_norm", rms_norm, V),
+    case("cross_entropy", lambda x, p: -(p * log_softmax(x)).sum(-1), M, POSITIVE),
     case("silu", lambda x: x * sigmoid(x), M),
     case("maximum", np.maximum, M, V),
     case("maximum", np.maximum, INTS, DIVISORS),

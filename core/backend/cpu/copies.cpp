@@ -27,24 +27,27 @@ void copy_elements(const Copy::Block& block) {
   const size_t length = item.extents.length, inner = item.extents.inner, count = item.count;
   const int64_t* indices = item.indices;
   const auto place_of = [=, wraps = item.wraps](size_t at) {
-    const size_t place = size_t(indices[at]) + (wraps && indices[at] < 0 ? length : 0);
-    if (place >= length) [[unlikely]]
-      check_indices({indices + at, 1}, length, wraps);
-    return place;
+    const auto place = size_t(indices[at]);
+    if (place < length) [[likely]]
+      return place;
+    if (!wraps || place + length >= length) check_indices({indices + at, 1}, length, wraps);
+    return place + length;
   };
   // No entry would check them.
   if (item.extents.outer == 0 && !item.by_element)
     check_indices({indices, count}, length, item.wraps);
   for (size_t group = 0, at = 0; group < item.extents.outer; ++group) {
     const size_t start = group * length * inner;
-    if (item.by_element && inner != 1) {
+    if (inner == 1) {
+      const size_t first = item.by_element ? at : 0;
+      for (size_t k = 0; k < count; ++k) move(start + place_of(first + k), at + k);
+      at += count;
+    } else if (item.by_element) {
       for (size_t k = 0; k < count; ++k) {
         for (size_t j = 0; j < inner; ++j, ++at) move(start + place_of(at) * inner + j, at);
       }
     } else {
-      const size_t first = item.by_element ? at : 0;
-      for (size_t k = first; k < first + count; ++k, at += inner)
-        move(start + place_of(k) * inner, at);
+      for (size_t k = 0; k < count; ++k, at += inner) move(start + place_of(k) * inner, at);
     }
   }
 }

@@ -38,7 +38,7 @@ class Sorter {
       return Entry{key_of(x[k * stride]) ^ flip, uint32_t(k)};
     };
     for (size_t k = 0; k < most_; ++k) entries_[k] = entry_at(k);
-    sort(0, most_);
+    sort(most_);
     for (size_t next = most_; next < length;) {
       const Entry last = entries_[count - 1];
       size_t size = count;
@@ -50,10 +50,9 @@ class Sorter {
             if (next == length) break;
           }
         }
-        entries_[size] = entry_at(next);
-        size += entries_[size].key < last.key;
+        if (const Entry entry = entry_at(next); entry.key < last.key) entries_[size++] = entry;
       }
-      sort(count, size);
+      sort(size);
     }
     for (size_t k = 0; k < count; ++k) positions[k * stride] = entries_[k].position;
   }
@@ -65,16 +64,18 @@ class Sorter {
     uint32_t position;
   };
 
-  // It is stable. The first `sorted` entries are in order already.
-  void sort(size_t sorted, size_t size) {
-    constexpr size_t most_to_insert = 40;
-    if (size > most_to_insert) return sort_by_bytes(size);
-    for (size_t next = sorted; next < size; ++next) {
-      const Entry entry = entries_[next];
-      size_t at = next;
-      for (; at > 0 && entry.key < entries_[at - 1].key; --at) entries_[at] = entries_[at - 1];
-      entries_[at] = entry;
+  // It is stable. Among a few entries, each counts those that come before it, with no branch.
+  void sort(size_t size) {
+    constexpr size_t few = 32;
+    if (size > few) return sort_by_bytes(size);
+    for (size_t at = 0; at < size; ++at) {
+      const Entry entry = entries_[at];
+      size_t rank = 0;
+      for (size_t k = 0; k < size; ++k)
+        rank += (entries_[k].key < entry.key) | ((entries_[k].key == entry.key) & (k < at));
+      spare_[rank] = entry;
     }
+    std::swap(entries_, spare_);
   }
 
   // A radix sort, from the lowest byte up. It skips a byte that is the same in every key.

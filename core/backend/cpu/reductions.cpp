@@ -56,6 +56,10 @@ void find_largest_by_segment(const Reduce::Item& item) {
   const auto [outer, length, inner] = item.extents;
   const size_t count = *item.segment_count;
   check_indices({item.segments, length}, count, false);
+  if constexpr (std::is_same_v<T, float>) {
+    const auto room = std::make_unique_for_overwrite<float[]>(2 * count * inner);
+    return kernels().best_by_segment(item, count, room.get());
+  }
   const auto* x = reinterpret_cast<const T*>(item.x);
   auto* result = reinterpret_cast<int64_t*>(item.result);
   const auto none = int64_t(length);
@@ -65,9 +69,8 @@ void find_largest_by_segment(const Reduce::Item& item) {
       int64_t* winners = result + (group * count + item.segments[k]) * inner;
       for (size_t column = 0; column < inner; ++column) {
         int64_t& winner = winners[column];
-        const T next = x[k * inner + column];
-        const T best = winner == none ? next : x[winner * inner + column];
-        if (winner == none || (best == best && !(next <= best))) winner = int64_t(k);
+        if (winner == none || x[k * inner + column] > x[winner * inner + column])
+          winner = int64_t(k);
       }
     }
   }

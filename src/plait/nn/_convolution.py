@@ -11,6 +11,8 @@ from plait.nn._module import Module
 from plait.nn._sequences import as_vectors, graph_of
 
 _affine = operation("affine", name="Conv1d")
+# Below this many positions, a node for each window costs less than laying them all out at once.
+_FEW_ROWS = 32
 
 
 class Conv1d(Module):
@@ -50,7 +52,22 @@ class Conv1d(Module):
 
     def __call__(self, inputs: Iterable[TensorLike]) -> list[Tensor]:
         """A vector for each window over a list of vectors, or over the rows of a matrix."""
-        vectors = as_vectors("Conv1d", inputs, self._zero.size)
+        width, weights = (
+            self._zero.size,
+            [self.weight] if self.bias is None else [self.weight, self.bias],
+        )
+        if (
+            type(inputs) is Tensor
+            and inputs._shape[1:] == (width,)
+            and len(inputs) >= max(self._span, _FEW_ROWS)
+        ):
+            rows = ops.pad(inputs, [(self._before, self._after), (0, 0)])
+            shape = [(len(rows) - self._span) // self._stride + 1, len(self.weight) // width, width]
+            windows = layout.strided(
+                rows, 0, shape, [self._stride * width, self._dilation * width, 1]
+            )
+            return list(_affine(windows.reshape(shape[0], -1), *weights))
+        vectors = as_vectors("Conv1d", inputs, width)
         if not vectors:
             return []
         padded = [self._zero] * self._before + vectors + [self._zero] * self._after
@@ -59,7 +76,6 @@ class Conv1d(Module):
                 f"[Conv1d] expected at least {self._span - self._before - self._after} positions, "
                 f'got {len(vectors)}; padding="same" takes any number'
             )
-        weights = [self.weight] if self.bias is None else [self.weight, self.bias]
         with graph_of(vectors):
             return [
                 _affine(ops.concat(padded[start : start + self._span : self._dilation]), *weights)

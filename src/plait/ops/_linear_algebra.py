@@ -45,7 +45,7 @@ def norm(
 
 def _euclidean_norm(x: Tensor, axes: list[int], keepdims: bool) -> Tensor:
     if len(axes) == x.ndim != 1:
-        whole = _norm(x.reshape(-1))
+        whole = _norm.apply((x,), flatten=True)
         return whole.reshape((1,) * x.ndim) if keepdims else whole
     for axis in reversed(axes):
         x = _norm.apply((x,), axis=axis, keep_axis=bool(keepdims))

@@ -69,6 +69,8 @@ def scatter_add(x: TensorLike, indices: TensorLike, values: TensorLike, axis: in
         raise ValueError(
             f"[scatter_add] expected values that broadcast to {picked}, got shape {values.shape}"
         ) from None
+    if axis == 0 and indices.ndim == 1:
+        return x + _sum("scatter_add", values, indices, len(x))
     order = [axis, *range(axis), *range(axis + 1, x.ndim)]
     rows = values.reshape(*before, indices.size, *after).transpose(order)
     sums = _sum("scatter_add", rows, indices.reshape(-1), x.shape[axis])

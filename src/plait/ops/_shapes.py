@@ -1,5 +1,6 @@
 """Making tensors, joining them and rearranging them."""
 
+import functools
 import itertools
 import math
 import operator
@@ -154,9 +155,15 @@ def repeat(x: TensorLike, repeats: ArrayLike, axis: int | None = None) -> Tensor
 
     `repeats` is one count, or a count for each entry. PyTorch calls this `repeat_interleave`.
     """
-    x, counts = as_tensor("repeat", x), as_indices("repeat", repeats).numpy()
+    x = as_tensor("repeat", x)
     x, axis = (x.reshape(-1), 0) if axis is None else (x, axis_number("repeat", axis, x.shape))
-    length = x.shape[axis]
+    before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    # A few copies need no indices. The gradient of many is summed more accurately by `take`.
+    if type(repeats) is int and 0 <= repeats <= 128:
+        entries, width = math.prod(before) * length, math.prod(after)
+        check_size("repeat", shape := (*before, length * repeats, *after))
+        return _layout.strided(x, 0, (entries, repeats, width), (width, 0, 1)).reshape(shape)
+    counts = as_indices("repeat", repeats).numpy()
     if counts.dtype != np.int64 or counts.shape not in ((), (1,), (length,)) or (counts < 0).any():
         raise ValueError(
             f"[repeat] expected one count of 0 or more, or {length} such, got {describe(repeats)}"
@@ -203,8 +210,13 @@ def pad(
         if any(pair := widths[2 * axis : 2 * axis + 2]):
             if not length:
                 raise ValueError(f"[pad] expected elements to repeat, got shape {x.shape}")
-            x = take(x, np.pad(np.arange(length), pair, mode), axis)
+            x = take(x, _padded_positions(length, tuple(pair), mode), axis)
     return x
+
+
+@functools.lru_cache(64)
+def _padded_positions(length: int, widths: tuple[int, int], mode: Any) -> Tensor:
+    return tensor(np.pad(np.arange(length), widths, mode))
 
 
 def _pairs(name: str, given: Any, rank: int) -> list[Any]:
@@ -224,6 +236,7 @@ def _pairs(name: str, given: Any, rank: int) -> list[Any]:
 
 def pick_along_axis(x: Tensor, indices: Tensor, axis: int, distinct: bool = True) -> Tensor:
     """`take_along_axis` with no broadcasting. If `distinct`, no line repeats an index."""
-    if x.ndim == 1:
-        return _take_elements(x, indices)  # Of a parameter, only these get a gradient.
+    # A parameter that is read by elements gets a gradient only for those.
+    if x.ndim == 1 and not (distinct and indices.size == x.size):
+        return _take_elements(x, indices)
     return _take_along_axis.apply((x, indices), axis=axis, distinct=distinct)

@@ -1,18 +1,20 @@
 """Softmax and its relatives. A score of minus infinity masks its class."""
 
+import functools
 import math
 
 from plait import _core
 from plait._base import FLOAT32, axis_number, real_number, whole_number
 from plait.engine import Tensor
-from plait.engine.internal import TensorLike, as_indices, as_tensor, operation, shortcut
-from plait.ops._activations import softplus
+from plait.engine.internal import TensorLike, as_indices, as_tensor, layout, operation, shortcut
 from plait.ops._arithmetic import where
 
 _softmax, _log_softmax = operation("softmax"), operation("log_softmax")
 _logsumexp = operation("logsumexp", keep_axis=True)
 _logsumexp_of_rows = operation("logsumexp")
 _cross_entropy = operation("cross_entropy")
+_weighted_surprise = operation("weighted_surprise", name="cross_entropy")
+_binary_cross_entropy = operation("binary_cross_entropy")
 
 
 @shortcut(_softmax)
@@ -74,7 +76,7 @@ def cross_entropy(
     if not smoothing:
         return loss
     allowed = scores != -math.inf
-    evenly = -where(allowed, _log_softmax(scores), 0.0).sum(-1) / allowed.sum(-1)
+    evenly = -where(allowed, _log_softmax(scores), 0.0).sum(-1) / allowed.astype(float).sum(-1)
     return (1 - smoothing) * loss + smoothing * evenly
 
 
@@ -85,9 +87,7 @@ def _soft_cross_entropy(scores: Tensor, targets: TensorLike) -> Tensor:
             f"[cross_entropy] expected integer labels, got float32 of shape {targets.shape}; "
             f"soft targets need the scores' shape, {scores.shape}"
         )
-    # A masked class with no probability adds nothing, where the product would be NaN.
-    counted = (targets != 0) | (scores != -math.inf)
-    return -(targets * where(counted, _log_softmax(scores), 0.0)).sum(-1)
+    return _weighted_surprise(_log_softmax(scores), targets).sum(-1)
 
 
 def binary_cross_entropy(scores: TensorLike, targets: TensorLike) -> Tensor:
@@ -103,15 +103,24 @@ def binary_cross_entropy(scores: TensorLike, targets: TensorLike) -> Tensor:
         raise ValueError(
             f"[binary_cross_entropy] expected targets of shape {scores.shape}, got {targets.shape}"
         )
-    return targets * softplus(-scores) + (1.0 - targets) * softplus(scores)
+    return _binary_cross_entropy(scores, targets)
 
 
 def _along(name: str, on_last_axis: "_core.Operation[Tensor]", x: TensorLike, axis: int) -> Tensor:
     if axis == -1:
         return on_last_axis(x)
     x = as_tensor(name, x)
-    axis, order = axis_number(name, axis, x.shape), list(range(x.ndim))
+    axis = axis_number(name, axis, x.shape)
     if axis == x.ndim - 1:
         return on_last_axis(x)
-    order[axis], order[-1] = order[-1], order[axis]
-    return on_last_axis(x.transpose(order)).transpose(order)
+    turned = on_last_axis(layout.strided(x, 0, *_swapped_with_last(x.shape, axis)))
+    return layout.strided(turned, 0, *_swapped_with_last(turned.shape, axis))
+
+
+@functools.lru_cache(256)
+def _swapped_with_last(shape: tuple[int, ...], axis: int) -> tuple[list[int], list[int]]:
+    """The lengths and the strides of that transpose."""
+    both = list(shape), layout.strides_of(shape)
+    for numbers in both:
+        numbers[axis], numbers[-1] = numbers[-1], numbers[axis]
+    return both

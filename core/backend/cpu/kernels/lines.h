@@ -195,6 +195,31 @@ void best_of_lines(Reduce::Kind kind, const Reduce::Item& item) {
   }
 }
 
+void best_by_segment(const Reduce::Item& item, size_t count, float* best) {
+  const size_t length = item.extents.length, inner = item.extents.inner;
+  const auto* x = reinterpret_cast<const float*>(item.x);
+  auto* result = reinterpret_cast<int64_t*>(item.result);
+  float* winners = best + count * inner;  // They hold the bits of integers.
+  for (size_t group = 0; group < item.extents.outer;
+       ++group, x += length * inner, result += count * inner) {
+    for (size_t at = 0; at < count * inner; ++at)
+      best[at] = -infinity, winners[at] = __builtin_bit_cast(float, uint32_t(length));
+    // From the last row up, so that of equal elements the first wins.
+    for (size_t k = length; k-- > 0;) {
+      const size_t start = size_t(item.segments[k]) * inner;
+      for_each_vector(inner, [=, places = winners + start](auto vector) {
+        const Vec next = vector.load(x + k * inner), before = vector.load(best + start);
+        const Ints wins = before <= next;
+        vector.store(best + start, next != next ? next : wins ? next : before);
+        const Vec row = Vec(Bits{} + uint32_t(k));
+        vector.store(places, next != next ? row : wins ? row : vector.load(places));
+      });
+    }
+    for (size_t at = 0; at < count * inner; ++at)
+      result[at] = __builtin_bit_cast(uint32_t, winners[at]);
+  }
+}
+
 void reduce(Reduce::Kind kind, const Reduce::Item& item) {
   const auto* x = reinterpret_cast<const float*>(item.x);
   auto* y = reinterpret_cast<float*>(item.result);
@@ -213,12 +238,14 @@ void scan_lines(const Scan::Item& item, bool reverse) {
     total += x[at];
     y[at] = add ? y[at] + T(total) : T(total);
   };
-  for_each_strip(item.extents, [=](size_t start, size_t, size_t count) {
-    if (count == 1) {  // One total stays in a register.
+  if (inner == 1) {
+    for (size_t row = 0, rows = item.extents.outer; row < rows; ++row) {
       Total total = 0;
-      for (size_t k = 0, at = start + first; k < length; ++k, at += step) advance(total, at);
-      return;
+      for (size_t k = 0, at = row * length + first; k < length; ++k, at += step) advance(total, at);
     }
+    return;
+  }
+  for_each_strip(item.extents, [=](size_t start, size_t, size_t count) {
     Total totals[strip_width];
     for (size_t j = 0; j < count; ++j) totals[j] = 0;
     for (size_t k = 0, at = start + first; k < length; ++k, at += step) {

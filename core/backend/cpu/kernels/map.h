@@ -80,9 +80,10 @@ class TileInterpreter {
   }
 
  private:
-  static constexpr size_t tile_size = 256;
+  // Short segments share a tile, and a piece of a long row has a longer one to itself.
+  static constexpr size_t tile_size = 256, longest_piece = 512;
   // A segment's last vector may be stored past the end of the tile.
-  static constexpr size_t register_floats = tile_size + 16;
+  static constexpr size_t register_floats = longest_piece + 16;
   static_assert(Expression::most_registers * register_floats <= scratch_floats);
 
   // Some whole rows of a block, or consecutive elements of one row.
@@ -110,11 +111,19 @@ class TileInterpreter {
     if (width == 0) return;
     if (block.rows == 1 && width <= tile_size)
       return add({&block, arguments, 0, 1, 0, width, width});
-    const uint32_t together = block.rows == 1 || width > tile_size / 2 ? 1 : tile_size / width;
+    // Only whole vectors can be read in place, so the odd columns of long rows come separately.
+    const uint32_t odd = block.rows > 1 && width > tile_size / 2 ? width % lanes : 0;
+    add_columns(block, arguments, 0, width - odd);
+    if (odd > 0) add_columns(block, arguments, width - odd, width);
+  }
+
+  void add_columns(const Map::Block& block, const Map::Argument* arguments, uint32_t left,
+                   uint32_t right) {
+    const uint32_t together = right - left >= tile_size / 2 ? 1 : tile_size / (right - left);
     for (uint32_t row = 0, rows; row < block.rows; row += rows) {
       rows = uint32_t(min(together, block.rows - row));
-      for (uint32_t column = 0, count; column < width; column += count) {
-        count = uint32_t(min(tile_size, width - column));
+      for (uint32_t column = left, count; column < right; column += count) {
+        count = uint32_t(min(longest_piece, right - column));
         add({&block, arguments, row, rows, column, count, rows * count});
       }
     }
@@ -129,7 +138,7 @@ class TileInterpreter {
   }
 
   PLAIT_INLINE void add(Segment segment) {
-    if (filled_ + segment.count > tile_size) run_tile();
+    if (filled_ > 0 && filled_ + segment.count > tile_size) run_tile();
     segments_[segment_count_++] = segment;
     filled_ += segment.count;
     // A long segment runs alone, since its inputs can then be read where they lie.
@@ -217,10 +226,13 @@ class TileInterpreter {
         PLAIT_UNARY(absolute, absolute(x))
         PLAIT_UNARY(square_root, square_root(x))
         PLAIT_UNARY(exp, exp(x))
+        PLAIT_UNARY(expm1, expm1(x))
         PLAIT_UNARY(log, log(x))
+        PLAIT_UNARY(log1p, log1p(x))
         PLAIT_UNARY(tanh, tanh(x))
         PLAIT_UNARY(sigmoid, sigmoid(x))
-        PLAIT_UNARY(erfc, erfc(x))
+        PLAIT_UNARY(erf, erf(x))
+        PLAIT_UNARY(gelu, gelu(x))
         PLAIT_UNARY(log_gamma, by_lane(x, float_log_gamma))
         PLAIT_UNARY(sin, sine<false>(x))
         PLAIT_UNARY(cos, sine<true>(x))
@@ -239,6 +251,7 @@ class TileInterpreter {
         PLAIT_BINARY(equal, truth(a == b))
         PLAIT_BINARY(tanh_gradient, (1 - a * a) * b)
         PLAIT_BINARY(sigmoid_gradient, a * (1 - a) * b)
+        PLAIT_BINARY(gelu_gradient, gelu_slope(a) * b)
         PLAIT_CASE(select, 3, (Vec condition, Vec a, Vec b), condition != 0 ? a : b)
     }
 #undef PLAIT_CASE

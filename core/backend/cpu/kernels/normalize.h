@@ -7,13 +7,17 @@
 namespace plait {
 namespace {
 
-// The largest element, or zero if every element is masked with minus infinity.
+// The largest lane, or zero if every lane is masked with minus infinity.
+PLAIT_INLINE float shift_for(Vec most) {
+  const float largest = largest_lane(most);
+  return largest == -infinity ? 0 : largest;
+}
+
 float softmax_shift(const float* x, size_t width) {
   Vec most = splat(-infinity);
   for_each_vector(
       width, [&](auto vector) { most = larger(vector.or_else(vector.load(x), -infinity), most); });
-  const float largest = largest_lane(most);
-  return largest == -infinity ? 0 : largest;
+  return shift_for(most);
 }
 
 // A row's logsumexp, in two parts. Adding them would round the second away if scores are large.
@@ -28,12 +32,10 @@ struct LogSumExp {
 
   float total() const { return shift == infinity ? shift : shift + log_sum; }
 
-  // Writes scale * softmax(x). A wholly masked row gives zeros, and not NaN.
-  void scaled_softmax(const float* x, float scale, Destination to, size_t width) const {
+  // Gives the vectors of scale * softmax(x). A wholly masked row has zeros, and not NaN.
+  PLAIT_INLINE auto scaled_softmax(const float* x, float scale) const {
     const float by = shift, weight = log_sum == -infinity ? 0 : scale * __builtin_expf(-log_sum);
-    for_each_vector(width, [=](auto vector) {
-      store_or_add(to, vector, weight * exp_bounded(vector.load(x) - by));
-    });
+    return [=](auto vector) { return weight * exp_bounded(vector.load(x) - by); };
   }
 };
 
@@ -147,12 +149,12 @@ PLAIT_INLINE int64_t label_of(const Normalize::Item& item, size_t row) {
 }
 
 // For the kinds that come from a logsumexp.
-void normalize_forward(Normalize::Kind kind, const Normalize::Item& item, size_t row) {
+PLAIT_INLINE void store_result(Normalize::Kind kind, const Normalize::Item& item, size_t row,
+                               LogSumExp all) {
   using enum Normalize::Kind;
   const size_t width = item.width;
   const float* x = item.x + row * width;
   float* saved = item.saved + row * Normalize::saved_per_row;
-  const LogSumExp all = LogSumExp::of(x, width);
   saved[0] = all.shift, saved[1] = all.log_sum;
   if (kind == logsumexp) {
     item.y[row] = all.total();
@@ -166,20 +168,45 @@ void normalize_forward(Normalize::Kind kind, const Normalize::Item& item, size_t
   }
 }
 
+// Softmax or a relative, for a few rows that each fit one vector and so need no loops.
+void normalize_short_rows(Normalize::Kind kind, const Normalize::Item& item, size_t first,
+                          size_t rows) {
+  const AnyVector vector{item.width};
+  const float* x = item.x + first * item.width;
+  float shifts[most_rows_together];
+  Vec powers[most_rows_together];
+  double totals[most_rows_together];
+  for (size_t i = 0; i < rows; ++i) {
+    powers[i] = vector.or_else(vector.load(x + i * item.width), -infinity);
+    shifts[i] = shift_for(larger(powers[i], splat(-infinity)));
+  }
+  for (size_t i = 0; i < rows; ++i) powers[i] = exp_bounded(powers[i] - shifts[i]);
+  for (size_t i = 0; i < rows; ++i) totals[i] = total_in_doubles(widened(fold(powers[i])));
+  for (size_t i = 0; i < rows; ++i) {
+    if (kind == Normalize::Kind::softmax) {
+      vector.store(item.y + (first + i) * item.width, powers[i] * float(1 / totals[i]));
+    } else {
+      store_result(kind, item, first + i, {shifts[i], float(__builtin_log(totals[i]))});
+    }
+  }
+}
+
 void normalize_backward(Normalize::Kind kind, const Normalize::Item& item, size_t row) {
   using enum Normalize::Kind;
   const size_t width = item.width;
   const float *x = item.x + row * width, *saved = item.saved + row * Normalize::saved_per_row;
   const Destination dx{item.dx.data + row * width, item.dx.overwrite};
   if (kind == logsumexp || kind == cross_entropy) {
-    LogSumExp{saved[0], saved[1]}.scaled_softmax(x, item.dy[row], dx, width);
+    const auto flow = LogSumExp{saved[0], saved[1]}.scaled_softmax(x, item.dy[row]);
+    for_each_vector(width, [=](auto vector) { store_or_add(dx, vector, flow(vector)); });
     if (kind == cross_entropy) dx.data[label_of(item, row)] -= item.dy[row];
     return;
   }
   const float *y = item.y + row * width, *dy = item.dy + row * width;
   if (kind == log_softmax) {
-    copy_or_add(dy, dx, width);
-    LogSumExp{saved[0], saved[1]}.scaled_softmax(x, -float(sum(dy, width)), {dx.data}, width);
+    const auto spread = LogSumExp{saved[0], saved[1]}.scaled_softmax(x, float(sum(dy, width)));
+    for_each_vector(
+        width, [=](auto vector) { store_or_add(dx, vector, vector.load(dy) - spread(vector)); });
   } else {
     const float mean = float(dot(y, dy, width));
     for_each_vector(width, [=](auto vector) {
@@ -217,20 +244,28 @@ void normalize(Normalize::Kind kind, bool backward, const Normalize::Item& item,
     return;
   }
   const bool is_norm = kind == layer_norm || kind == rms_norm;
-  if (backward || (kind != softmax && !is_norm)) {
+  if (backward) {
     for (size_t row = first_row; row < end_row; ++row) {
-      is_norm    ? layer_norm_backward(item, kind == layer_norm, row)
-      : backward ? normalize_backward(kind, item, row)
-                 : normalize_forward(kind, item, row);
+      is_norm ? layer_norm_backward(item, kind == layer_norm, row)
+              : normalize_backward(kind, item, row);
     }
     return;
   }
   // Long rows would push one another out of the first-level cache.
   const size_t width = item.width, together = width <= 512 ? most_rows_together : 1;
-  for (size_t row = first_row; row < end_row; row += together) {
-    const size_t rows = min(together, end_row - row);
-    is_norm ? plait::layer_norm(item, kind == layer_norm, row, row + rows)
-            : plait::softmax(item.x + row * width, item.y + row * width, rows, width);
+  for (size_t first = first_row; first < end_row; first += together) {
+    const size_t rows = min(together, end_row - first);
+    if (is_norm) {
+      plait::layer_norm(item, kind == layer_norm, first, first + rows);
+    } else if (width <= lanes) {
+      normalize_short_rows(kind, item, first, rows);
+    } else if (kind == softmax) {
+      plait::softmax(item.x + first * width, item.y + first * width, rows, width);
+    } else {
+      for (size_t row = first; row < first + rows; ++row) {
+        store_result(kind, item, row, LogSumExp::of(item.x + row * width, width));
+      }
+    }
   }
 }
 

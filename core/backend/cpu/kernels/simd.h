@@ -106,6 +106,21 @@ struct PartialVector {
 #endif
 };
 
+// Up to a whole vector's worth of elements.
+struct AnyVector {
+  size_t count;
+
+  PLAIT_INLINE Vec load(const float* from) const {
+    return count == lanes ? FullVector{0}.load(from) : PartialVector{0, count}.load(from);
+  }
+  PLAIT_INLINE void store(float* to, Vec v) const {
+    count == lanes ? FullVector{0}.store(to, v) : PartialVector{0, count}.store(to, v);
+  }
+  PLAIT_INLINE Vec or_else(Vec v, float filler) const {
+    return PartialVector{0, count}.or_else(v, filler);
+  }
+};
+
 // Calls body(FullVector) over `count` elements, and body(PartialVector) for what is left.
 template <class Body>
 PLAIT_INLINE void for_each_vector(size_t count, Body body) {

@@ -10,18 +10,6 @@ void copy_or_add(const float* x, Destination to, size_t count) {
   for_each_vector(count, [=](auto vector) { store_or_add(to, vector, vector.load(x)); });
 }
 
-// Up to a whole vector's worth of elements.
-struct AnyVector {
-  PLAIT_INLINE Vec load(const float* from) const {
-    return count == lanes ? FullVector{0}.load(from) : PartialVector{0, count}.load(from);
-  }
-  PLAIT_INLINE void store(float* to, Vec v) const {
-    count == lanes ? FullVector{0}.store(to, v) : PartialVector{0, count}.store(to, v);
-  }
-
-  size_t count;
-};
-
 void transpose_matrix(const float* from, int64_t from_stride, Destination to, int64_t to_stride,
                       size_t rows, size_t columns) {
   // A band of this many rows fills several cache lines of each row of the result.
@@ -107,6 +95,15 @@ void sum_rows(Rows rows, size_t width, Destination total) {
   }
 }
 
+// Where the steps are constants, the compiler uses vectors.
+PLAIT_INLINE void copy_elements(const float* x, int64_t from_step, Destination to, int64_t to_step,
+                                int64_t count) {
+  for (int64_t k = 0; k < count; ++k) {
+    float& element = to.data[k * to_step];
+    element = to.overwrite ? x[k * from_step] : element + x[k * from_step];
+  }
+}
+
 void copy_block(const Copy::Block& block) {
   const auto* from = reinterpret_cast<const float*>(block.from);
   const Destination to{reinterpret_cast<float*>(block.to), !block.add};
@@ -118,16 +115,20 @@ void copy_block(const Copy::Block& block) {
       copy_row(from + row * from_stride, Destination{to.data + row * to_stride, to.overwrite});
     }
   };
-  // Where the steps are constants, the compiler uses vectors.
   const auto by_elements = [=](int64_t from_step, int64_t to_step) __attribute__((always_inline)) {
-    by_rows([=](const float* x, Destination y) __attribute__((always_inline)) {
-      for (int64_t k = 0; k < width; ++k) {
-        float& element = y.data[k * to_step];
-        element = y.overwrite ? x[k * from_step] : element + x[k * from_step];
-      }
-    });
+    by_rows([=](const float* x, Destination y)
+                __attribute__((always_inline)) { copy_elements(x, from_step, y, to_step, width); });
   };
-  if (from_step == 1 && to_step == 1) {
+  // A very narrow block goes a column at a time, in bands that stay in cache.
+  if (constexpr int64_t band = 1024; width < 4 && rows >= 8 && to_stride != 0) {
+    for (int64_t top = 0; top < rows; top += band) {
+      for (int64_t column = 0; column < width; ++column) {
+        copy_elements(from + top * from_stride + column * from_step, from_stride,
+                      {to.data + top * to_stride + column * to_step, to.overwrite}, to_stride,
+                      int64_t(min(band, rows - top)));
+      }
+    }
+  } else if (from_step == 1 && to_step == 1) {
     if (rows == 1) return copy_or_add(from, to, width);
     if (to_stride == 0) return sum_rows({nullptr, from, from_stride, block.rows}, width, to);
     by_rows([=](const float* x, Destination y) { copy_or_add(x, y, width); });

@@ -47,6 +47,13 @@ PLAIT_INLINE Vec exp(Vec x) {
   return (e.excess + 1) * Vec(half << 23) * Vec((twice_biased - half) << 23);
 }
 
+// Half of the scale is used, since the whole would overflow before the result does.
+PLAIT_INLINE Vec expm1(Vec x) {
+  const Exponential e(clamp(x, -20, 89));
+  const Vec half = Vec((e.exponent - 1) << 23);
+  return 2 * (half * e.excess + (half - 0.5f));
+}
+
 // Far below zero the exponential becomes infinite, and the result zero.
 PLAIT_INLINE Vec sigmoid(Vec x) {
   const Exponential e(clamp(-x, -87, 89));
@@ -65,13 +72,16 @@ PLAIT_INLINE Vec tanh(Vec x) {
 }
 
 // x is 2^power * (1 + f) with f near zero, and log(1 + f) is the series of 2 atanh(f / (2 + f)).
-PLAIT_INLINE Vec log(Vec x) {
+// If `rest` is given, it is what x lost when it was rounded.
+PLAIT_INLINE Vec log(Vec x, auto... rest) {
   constexpr int32_t root_of_half = 0x3f3504f3, smallest_normal = 0x800000;
   const Ints given = Ints(x), denormal = given < smallest_normal;
   // Arithmetic would flush a denormal to zero, but its bits are the number times 2^149.
   const Bits shifted = Bits(denormal ? __builtin_convertvector(given, Vec) : x) - root_of_half;
   const Vec power = __builtin_convertvector((Ints(shifted) >> 23) - (denormal & 149), Vec);
-  const Vec f = Vec((shifted & 0x7fffff) + root_of_half) - 1;
+  [[maybe_unused]] const Vec unscale = Vec(Bits(splat(1)) - (shifted & 0xff800000));
+  const Vec f =
+      ((Vec((shifted & 0x7fffff) + root_of_half) - 1) + ... + (rest * larger(unscale, Vec{})));
   const Vec s = f / (2 + f), z = s * s;
   const Vec series = z * (2.0f / 3 + z * (2.0f / 5 + z * (2.0f / 7 + z * (2.0f / 9))));
   const Vec result = power * 0x1.62ep-1f + (f - (s * (f - series) - power * 3.19461849e-5f));
@@ -81,17 +91,47 @@ PLAIT_INLINE Vec log(Vec x) {
   return ((given > 0) & (x < infinity)) ? result : edge;
 }
 
-// For positive x it is t exp(-x^2) times a least-squares polynomial in t = 1 / (1 + x / 2).
-PLAIT_INLINE Vec erfc(Vec x) {
+PLAIT_INLINE Vec log1p(Vec x) { return log(x + 1, x - ((x + 1) - 1)); }
+
+// erfc(x) exp(x^2), for positive x. It is t times a least-squares polynomial in t = 1 / (1 + x /
+// 2).
+PLAIT_INLINE Vec scaled_erfc(Vec x) {
   constexpr float fit[] = {1.97709434e-5f,  -2.6364322e-4f, 3.69537747e-4f, 1.52032261e-3f,
                            -3.22117951e-3f, -0.0107511082f, 0.0182186936f,  0.139735755f,
                            0.343580419f,    0.510791357f};
-  const Vec t = 2 / (2 + absolute(x)), centred = 2 * t - 1;
-  Vec polynomial{};
-#pragma GCC unroll 10
-  for (float coefficient : fit) polynomial = polynomial * centred + coefficient;
-  const Vec tail = t * polynomial * exp_bounded(-x * x);
-  return x < 0 ? 2 - tail : tail;
+  const Vec t = 2 / (2 + x), centred = 2 * t - 1;
+  Vec polynomial = splat(fit[0]);
+#pragma GCC unroll 9
+  for (size_t k = 1; k < 10; ++k) polynomial = polynomial * centred + fit[k];
+  return t * polynomial;
+}
+
+// Near zero, 1 - erfc(x) would lose digits, so a least-squares polynomial takes over.
+PLAIT_INLINE Vec erf(Vec x) {
+  constexpr float fit[] = {-8.05351641e-4f, 5.192935e-3f,  -0.0268560595f,
+                           0.112836344f,    -0.376126298f, 1.12837917f};
+  const Vec square = x * x, far = 1 - scaled_erfc(absolute(x)) * exp_bounded(-square);
+  Vec near = splat(8.00598272e-5f);
+#pragma GCC unroll 6
+  for (float coefficient : fit) near = near * square + coefficient;
+  return square < 1 ? near * x : Vec(Bits(far) | sign_bit(x));
+}
+
+// The standard normal distribution, of which GELU and its slope are made.
+struct Normal {
+  PLAIT_INLINE explicit Normal(Vec x) {
+    const Vec bell = exp_bounded(-0.5f * x * x);
+    const Vec tail = 0.5f * scaled_erfc(0.707106781f * absolute(x)) * bell;
+    distribution = x < 0 ? tail : 1 - tail, density = 0.398942280f * bell;
+  }
+
+  Vec distribution, density;
+};
+
+PLAIT_INLINE Vec gelu(Vec x) { return x * Normal(x).distribution; }
+PLAIT_INLINE Vec gelu_slope(Vec x) {
+  const Normal normal(x);
+  return normal.distribution + x * normal.density;
 }
 
 // Puts function(a, b) in the lanes that a vector's method does not cover. A lane's result depends
@@ -165,6 +205,7 @@ PLAIT_INLINE Vec power_by_logarithm(Vec size, Vec b) {
 
 // The usual exponents, which are multiples of a half below 4, take a few products and a root.
 PLAIT_INLINE Vec power(Vec a, Vec b) {
+  if (!lane_bits(b != 2)) return a * a;
   const Vec doubled = absolute(b + b), rounded = smaller(doubled, splat(8)) + float_rounder;
   const Bits halves = Bits(rounded);
   const Vec size = absolute(a);

@@ -23,6 +23,9 @@ inline float float_floor_divide(float a, float b) {
   return float(round((double(a) - rest) / b) - (rest != 0 && (rest < 0) != (b < 0)));
 }
 
+inline float normal_distribution(float x) { return 0.5f * erfcf(-0.707106781f * x); }
+inline float normal_density(float x) { return 0.398942280f * expf(-0.5f * x * x); }
+
 // One element of all the arguments of a Map's block.
 struct Element {
   u64 offset(const MapArgument& argument) const {
@@ -72,10 +75,13 @@ struct Element {
       case Opcode::absolute: return fabsf(a);
       case Opcode::square_root: return sqrtf(a);
       case Opcode::exp: return expf(a);
+      case Opcode::expm1: return expm1f(a);
       case Opcode::log: return logf(a);
+      case Opcode::log1p: return log1pf(a);
       case Opcode::tanh: return tanhf(a);
       case Opcode::sigmoid: return 1 / (1 + expf(-a));
-      case Opcode::erfc: return erfcf(a);
+      case Opcode::erf: return erff(a);
+      case Opcode::gelu: return a * normal_distribution(a);
       case Opcode::log_gamma: return lgammaf(a);
       case Opcode::sin: return sinf(a);
       case Opcode::cos: return cosf(a);
@@ -94,6 +100,7 @@ struct Element {
       case Opcode::equal: return a == b;
       case Opcode::tanh_gradient: return (1 - a * a) * b;
       case Opcode::sigmoid_gradient: return a * (1 - a) * b;
+      case Opcode::gelu_gradient: return (normal_distribution(a) + a * normal_density(a)) * b;
       case Opcode::select: return a != 0 ? b : c;
       case Opcode::input: case Opcode::constant: case Opcode::random: break;
     }
