@@ -18,10 +18,15 @@ UNARY = {
         for name in ["abs", "cos", "erf", "exp", "log", "relu", "sigmoid", "sin", "sqrt", "square"]
     },
     **{name: getattr(F, name) for name in ["elu", "gelu", "leaky_relu", "silu", "softplus"]},
+    "expm1": torch.expm1,
+    "log1p": torch.log1p,
     "log_sigmoid": F.logsigmoid,
     "tanh": torch.tanh,
 }
-EXACT = {"gelu": lambda x: x * torch.special.erfc(-x * 0.5**0.5) / 2}
+EXACT = {
+    "gelu": lambda x: x * torch.special.erfc(-x * 0.5**0.5) / 2,
+    "expm1": lambda x: torch.where(x < -1, x.clamp(max=0).exp() - 1, x.expm1()),
+}
 SIZES = {
     "tiny": bands(1e-36, 1e-3),
     "ordinary": bands(1e-3, 120),
@@ -37,6 +42,17 @@ def test_functions_of_one_number(name, size):
     if name == "silu":  # Just here its sigmoid is a denormal, and kernels flush those to zero.
         x = np.where((x > -93) & (x < -87), -86, x)
     assert_accurate(getattr(plait, name), UNARY[name], [x], EXACT.get(name), by_row=True)
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_the_tanh_form_of_gelu(size):
+    assert_accurate(
+        lambda x: plait.gelu(x, approximate="tanh"),
+        lambda x: F.gelu(x, approximate="tanh"),
+        [SIZES[size]],
+        lambda x: x * torch.sigmoid((8 / np.pi) ** 0.5 * (x + 0.044715 * x**3)),
+        by_row=True,
+    )
 
 
 @pytest.mark.parametrize("name", ["add", "sub", "mul", "truediv", "pow", "mod"])

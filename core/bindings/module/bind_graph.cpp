@@ -191,6 +191,16 @@ void bind_graph(nb::module_& module) {
              const Graph::Use use(self);
              return self.tape().size();
            })
+      .def("_work",
+           [](Graph& self) {
+             const Graph::Use use(self, true);
+             return self.tape().work();
+           })
+      .def("_take_memory_shortage",
+           [](Graph& self) {
+             const Graph::Use use(self);
+             return self.evaluator().take_memory_shortage();
+           })
       .def("_checkpoint", &Graph::checkpoint)
       .def("_truncate", &Graph::truncate, "length"_a)
       .def("_draw_key", draw_key_in)
@@ -203,6 +213,7 @@ void bind_graph(nb::module_& module) {
              return nb::make_tuple(counts.nodes, counts.kernel_calls);
            })
       .def("_before_computing", set_hook<&Graph::before_computing>, "hook"_a.none())
+      .def("_after_computing", set_hook<&Graph::after_computing>, "hook"_a.none())
       .def("_after_recording", set_hook<&Graph::after_recording>, "hook"_a.none())
       .def_ro("_serial", &Graph::serial)
       .def_rw("_advice_on_mixing", &Graph::advice_on_mixing)

@@ -1,0 +1,188 @@
+"""The stack of layers that every family of decoders shares."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from plait import nn, ops
+from plait._base import describe
+from plait.engine import Graph, Tensor, compile, tensor
+from plait.engine.internal import TensorLike, as_indices, graph_for
+from plait.nn.internal import Form, Pass, Store, attend_in, refusing_gradients, sources_of
+from plait.ops.internal import turns_at
+
+_Turns = tuple[Tensor, Tensor] | tuple[()]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture:
+    """What tells one decoder's network from another's."""
+
+    vocabulary: int
+    context: int  # The most tokens in one sequence.
+    width: int
+    layers: int
+    heads: int
+    key_heads: int
+    head_width: int
+    hidden: int  # The width inside the feed-forward network.
+    norm: Literal["layer", "rms"]
+    eps: float
+    activation: Callable[[Tensor], Tensor]
+    gated: bool
+    # Radians a position, for each rotary pair of a head. With none, positions are learned.
+    frequencies: tuple[float, ...] = ()
+    rotary_scale: float = 1.0  # Of the cosines and the sines.
+    qkv_bias: bool = False
+    output_bias: bool = False
+    feedforward_bias: bool = False
+    query_key_norm: bool = False
+    windows: tuple[int | None, ...] = ()  # For each layer, if any layer has one.
+    scales: tuple[float, ...] = ()  # Of each layer's scores, if not 1 / sqrt(head_width).
+    tied: bool = False
+
+
+def _norm(form: Architecture, width: int) -> nn.LayerNorm | nn.RMSNorm:
+    return (nn.LayerNorm if form.norm == "layer" else nn.RMSNorm)(width, form.eps)
+
+
+class DecoderLayer(nn.Module):
+    """Causal attention and then a feed-forward network, each after a norm and with a residual.
+
+    The columns of `qkv` are the queries, the keys and then the values.
+    """
+
+    def __init__(self, form: Architecture) -> None:
+        self.attention_norm = _norm(form, form.width)
+        columns = (form.heads + 2 * form.key_heads) * form.head_width
+        self.qkv = nn.Linear(form.width, columns, form.qkv_bias)
+        self.query_norm = _norm(form, form.head_width) if form.query_key_norm else None
+        self.key_norm = _norm(form, form.head_width) if form.query_key_norm else None
+        self.output = nn.Linear(form.heads * form.head_width, form.width, form.output_bias)
+        self.feedforward_norm = _norm(form, form.width)
+        self.gate = (
+            nn.Linear(form.width, form.hidden, form.feedforward_bias) if form.gated else None
+        )
+        self.expand = nn.Linear(form.width, form.hidden, form.feedforward_bias)
+        self.contract = nn.Linear(form.hidden, form.width, form.feedforward_bias)
+
+    def _attend(
+        self, form: Architecture, number: int, x: Tensor, turns: _Turns, store: Store
+    ) -> Tensor:
+        rows, heads, key_heads = self.qkv(self.attention_norm(x)), form.heads, form.key_heads
+        if self.query_norm is not None and self.key_norm is not None:
+            rows = rows.reshape(len(x), -1, form.head_width)
+            normed = self.query_norm(rows[:, :heads]), self.key_norm(rows[:, heads:-key_heads])
+            rows = ops.concat([*normed, rows[:, -key_heads:]], 1).reshape(len(x), -1)
+        scale = form.scales[number] if form.scales else form.head_width**-0.5
+        window = (form.windows[number] if form.windows else None) or 0
+        return attend_in(store, number, rows, heads, key_heads, scale, window=window, turns=turns)
+
+    def _finish(self, form: Architecture, x: Tensor, mixed: Tensor) -> Tensor:
+        """The rest of the layer, in which no row depends on another."""
+        x = x + self.output(mixed)
+        normed = self.feedforward_norm(x)
+        if self.gate is None:
+            return x + self.contract(form.activation(self.expand(normed)))
+        gate, hidden = self.gate(normed), self.expand(normed)  # As neighbours, they are merged.
+        return x + self.contract(form.activation(gate) * hidden)
+
+
+class DecoderNetwork(nn.Module):
+    """A causal transformer, from the ids of one sequence to scores for each next token."""
+
+    def __init__(self, architecture: Architecture) -> None:
+        self._architecture = form = architecture
+        self._frequencies = tensor(form.frequencies)
+        self._cache_form = Form(form.layers, form.key_heads, form.head_width)
+        self.tokens = nn.Embedding(form.vocabulary, form.width)
+        self.positions = None if form.frequencies else nn.Embedding(form.context, form.width)
+        self.layers = [DecoderLayer(form) for _ in range(form.layers)]
+        self.norm = _norm(form, form.width)
+        self.head = None if form.tied else nn.Linear(form.width, form.vocabulary, bias=False)
+
+    def __call__(self, ids: TensorLike) -> Tensor:
+        """For each token, the scores of the one after it, in the shape (tokens, vocabulary)."""
+        return self._scores(self._states("Decoder", ids, None, every=True)[0])
+
+    def step(
+        self, ids: TensorLike, cache: nn.AttentionMemory | None = None, *, every: bool = False
+    ) -> tuple[Tensor, nn.AttentionMemory]:
+        """The scores of the token after `ids`, and a cache that ends with them.
+
+        Args:
+            ids: One token or more, which follow those of `cache`.
+            cache: From an earlier step. It does not change, so any number of steps may continue it.
+            every: Gives the scores after each of `ids`, in the shape (len(ids), vocabulary).
+        """
+        states, cache = self._states("step", ids, cache, bool(every))
+        return self._scores(states), cache
+
+    def _scores(self, states: Tensor) -> Tensor:
+        if self.head is not None:
+            return self.head(states)
+        table = self.tokens.weight
+        return table @ states if states.ndim == 1 else states @ table.T
+
+    def _states(
+        self, name: str, ids: TensorLike, cache: nn.AttentionMemory | None, every: bool
+    ) -> tuple[Tensor, nn.AttentionMemory]:
+        """The last layer's normalised states, of every token or of the last, and the new cache."""
+        ids, positions = self._checked(name, ids, cache)
+        sources = sources_of(self, (self.tokens, self.positions, self.layers))
+        if (graph := graph_for(ids)) is None:
+            # Outside a graph, each operation would run alone, and keep its history.
+            with Graph(grad=False, seed=0):
+                states, cache = self._states(name, ids, cache, every)
+                states = tensor(states)
+            trains = sources.any_trains() or any(p.requires_grad for p in self.norm.parameters())
+            return refusing_gradients(states) if trains else states, cache
+        x = self.tokens(ids)
+        step = Pass(name, graph, sources, self._cache_form, cache, len(ids))
+        # A prompt's work dwarfs its Python, and each new length would be traced.
+        run = _run_compiled if len(ids) == 1 and type(step.store) is tuple else _run
+        states = step.checked(run(self, x, positions, step.store, every))
+        return states, step.finish(states[-1] if every else states)
+
+    def _checked(
+        self, name: str, ids: TensorLike, cache: nn.AttentionMemory | None
+    ) -> tuple[Tensor, Tensor]:
+        """The ids, and their positions."""
+        if isinstance(ids, str):
+            raise TypeError(f"[{name}] expected ids, got text; pass model.tokenize(text)")
+        if cache is not None and not isinstance(cache, nn.AttentionMemory):
+            raise TypeError(f"[{name}] expected a cache from step, or None, got {describe(cache)}")
+        found: Tensor = as_indices(name, ids)
+        if found.ndim != 1 or not found.size:
+            raise ValueError(
+                f"[{name}] expected a list of one token's id or more, got shape {found.shape}"
+            )
+        start, context = 0 if cache is None else len(cache), self._architecture.context
+        if (end := start + len(found)) > context:
+            raise ValueError(
+                f"[{name}] expected at most {context:,} tokens, which is the model's context, "
+                f"got {end:,}"
+            )
+        return found, as_indices(name, range(start, end))
+
+
+def _run(
+    network: DecoderNetwork, x: Tensor, positions: Tensor, store: Store, every: bool
+) -> Tensor:
+    form = network._architecture
+    turns: _Turns = ()
+    if network.positions is not None:
+        x = x + network.positions(positions)
+    else:
+        cosines, sines = turns = turns_at(positions, network._frequencies)
+        if form.rotary_scale != 1:
+            turns = cosines * form.rotary_scale, sines * form.rotary_scale
+    for number, layer in enumerate(network.layers):
+        mixed = layer._attend(form, number, x, turns, store)
+        if number == form.layers - 1 and not every:
+            x, mixed = x[-1], mixed[-1]
+        x = layer._finish(form, x, mixed)
+    return network.norm(x)
+
+
+_run_compiled = compile(_run)
