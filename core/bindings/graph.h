@@ -123,6 +123,8 @@ class Graph {
   std::atomic<bool> takes_programs;
   const bool runs_passes;
   bool is_trace = false;  // Of a function that is being compiled.
+  // For a trace: whether the function may have acted on the length of some axis.
+  bool has_shown_lengths = false;
 
  private:
   struct LostGradient {

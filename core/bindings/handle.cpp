@@ -54,7 +54,7 @@ PyObject* method(PyObject* self, PyObject*) {
 
 nb::object shape(const Handle& handle) { return shape_tuple(handle.type().shape); }
 nb::object size(const Handle& handle) { return nb::int_(handle.type().size); }
-nb::object dtype(const Handle& handle) { return nb::int_(int(handle.type().dtype)); }
+nb::object dtype(const Handle& handle) { return nb::int_(int(handle.type_but_lengths().dtype)); }
 nb::object device(const Handle& handle) { return nb::int_(handle.device().number); }
 
 nb::object is_parameter(const Handle& handle) {
@@ -152,13 +152,19 @@ const Handle::Parameter& Handle::parameter() const {
 }
 
 const Type& Handle::type() const {
+  const InGraph* place = in_graph();
+  if (place && place->graph->is_trace) place->graph->has_shown_lengths = true;
+  return type_but_lengths();
+}
+
+const Type& Handle::type_but_lengths() const {
   if (const InGraph* place = in_graph()) return *place->ref.type;
   return std::holds_alternative<Constant>(target) ? constant()->type : parameter()->type;
 }
 
 Device& Handle::device() const {
   const auto* weights = std::get_if<Parameter>(&target);
-  return weights ? (*weights)->device() : *type().device;
+  return weights ? (*weights)->device() : *type_but_lengths().device;
 }
 
 std::shared_ptr<Array> Handle::value() const {

@@ -41,6 +41,8 @@ struct Handle {
   const Constant& constant() const;
   const Parameter& parameter() const;
   const Type& type() const;
+  // The same, for a caller whose result does not depend on the lengths of the axes.
+  const Type& type_but_lengths() const;
   // The tensor as an operand on the graph's tape. It needs a Use.
   Ref operand_in(Graph& graph, bool by_rows) const {
     if (const InGraph* place = in_graph()) return graph.find(*place);

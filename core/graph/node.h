@@ -41,7 +41,7 @@ struct Node {
     removed,  // A pass has moved its work into another node.
   };
 
-  std::span<Operand> inputs() const { return {operands, signature->operands.size()}; }
+  std::span<Operand> inputs() const { return {operands, signature->arity}; }
   bool is_input() const { return kind == Kind::literal || kind == Kind::constant; }
   bool is_computed() const { return signature || kind == Kind::result; }
   // Whether it is made from parameters alone, and so is the same for every example.
@@ -65,7 +65,7 @@ struct Node {
   uint32_t size = 0;  // In elements.
   union {
     uint32_t uses = 0;  // By other nodes. Without gradients, only by those that have yet to run.
-    // While merged products have a gradient: a bit for each. Only the passes need `uses` there.
+    // While it has a gradient: a bit for each of its pieces. Only the passes need `uses` there.
     uint32_t reached_parts;
   };
   uint32_t handles = 0;  // Tensors that the user holds.

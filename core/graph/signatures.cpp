@@ -23,6 +23,7 @@ Signature& Signatures::add(const std::shared_ptr<const Primitive>& primitive, co
   auto entry = std::make_unique<Entry>();
   entry->operands.assign(key.operands.begin(), key.operands.end());
   Signature& signature = entry->signature;
+  signature.table = this, signature.arity = uint32_t(key.operands.size());
   signature.primitive = primitive;
   signature.attributes.assign(key.attributes.begin(), key.attributes.end());
   signature.operands.reserve(key.operands.size());
@@ -40,6 +41,9 @@ Signature& Signatures::add(const std::shared_ptr<const Primitive>& primitive, co
   const Type& result = *signature.result;
   signature.bytes = signature.parts * result.bytes() + signature.saved * sizeof(float);
   signature.differentiable = signature.differentiable && result.dtype == DType::float32;
+  if (signature.is_product && signature.parts > 1) {
+    signature.period = uint32_t(result.size), signature.pieces = {{0, signature.period}};
+  }
   size_t elements = result.size;
   for (const Type* operand : signature.operands) elements = std::max(elements, operand->size);
   if (signature.work == 0) signature.work = 8 * elements;

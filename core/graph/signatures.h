@@ -8,6 +8,14 @@
 
 namespace plait {
 
+// A type that many tapes will look up, with a number of its own by which each finds it quickly.
+struct KnownType : Type {
+  explicit KnownType(const Type& type) : Type(type) {}
+
+  static inline std::atomic<uint64_t> count{0};
+  uint64_t number = ++count;
+};
+
 // One tape's types, signatures and batch classes, each kept once. They are its own, so it needs no
 // lock for them.
 class Signatures {
@@ -33,6 +41,13 @@ class Signatures {
   };
 
   const Type* intern(const Type& type);
+  const Type* intern(const KnownType& type, Device& device) {
+    auto& [number, found] = known_types_[type.number % known_types_.size()];
+    if (number != type.number || found->device != &device) {
+      found = intern(type.on(device)), number = type.number;
+    }
+    return found;
+  }
 
   Signature* find(const Key& key) {
     const uint32_t id = signature_index_.find(key.hash(), [&](uint32_t candidate) {
@@ -120,6 +135,7 @@ class Signatures {
   };
 
   std::array<Recent, 128> recent_;
+  std::array<std::pair<uint64_t, const Type*>, 32> known_types_;
   std::deque<Type> types_;
   HashIndex type_index_;
   std::vector<std::unique_ptr<Entry>> entries_;

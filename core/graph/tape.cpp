@@ -185,6 +185,7 @@ std::optional<Ref> Tape::view(const Signature& signature, std::span<Ref> operand
   if (nodes_[whole.node].kind == Node::Kind::table) return std::nullopt;
   // A tensor must stay readable after a step, so it views a copy of a parameter, made once.
   if (nodes_[whole.node].kind == Node::Kind::weights) whole = convert(whole, DType::float32);
+  has_views |= !nodes_[whole.node].is_shared();
   const Type* type = signature.result;
   if (type->device != whole.type->device) type = signatures.intern(type->on(*whole.type->device));
   return Ref{{whole.node, uint32_t(whole.offset + offset)}, type};

@@ -141,6 +141,7 @@ class Tape {
   Signatures signatures;
   // Off for a trace, whose operations are placed each time that they are recorded in a graph.
   bool places_operations = true;
+  bool has_views = false;  // Of anything that is not shared.
 
  private:
   friend class Compaction;

@@ -9,6 +9,27 @@ namespace {
 // operand that is repeated more often than this is written out whole, and then summed accurately.
 constexpr size_t most_sums_in_place = 128;
 
+// How many elements of a row are summed accurately, for an array that is repeated along the rows.
+size_t summed_at_once(const Tiling& tiling, size_t array) {
+  constexpr int64_t longest_run = 128;
+  return tiling.columns.strides[array] == 0 ? std::min(tiling.columns.length, longest_run) : 1;
+}
+
+// Whether each element of an operand's gradient is written once, before any other operand adds to
+// it. Outputs are stored in order, so in `x * x` the second may add to what the first has written.
+[[gnu::always_inline]] inline bool is_written_first(const Member& member, size_t slot) {
+  const Signature& signature = member.signature;
+  const size_t size = signature.size(slot);
+  const Operand own = member.operand(slot);
+  bool first = size >= signature.result->size && signature.result->size > 0;
+  for (size_t later = slot + 1; later < signature.arity; ++later) {
+    const Operand other = member.operand(later);
+    if (other.node != own.node || other.offset - own.offset >= size) continue;
+    first &= size == signature.result->size && signature.size(later) == size;
+  }
+  return first;
+}
+
 }  // namespace
 
 // Builds one Map command, a member at a time.
@@ -138,16 +159,11 @@ void Mapped::backward(Batch& batch) const {
     const Signature& signature = member.signature;
     const Tiling& tiling = signature.plan<Tiling>();
     const size_t size = signature.result->size;
-    // An operand's gradient can overwrite only if each element is written once, and by it alone.
     const auto destination = [&](size_t slot) __attribute__((always_inline)) {
       const Destination to = member.destination(slot);
-      if (!to.overwrite) return to;
-      bool once = signature.size(slot) >= size && size > 0;
-      for (size_t later = slot + 1; later < signature.operands.size(); ++later) {
-        once &= member.operand(later).node != member.operand(slot).node;
-      }
-      if (!once) batch.device().zero(to.data, signature.size(slot) * sizeof(float));
-      return Destination{to.data, once};
+      if (!to.overwrite || is_written_first(member, slot)) return to;
+      batch.device().zero(to.data, signature.size(slot) * sizeof(float));
+      return Destination{to.data};
     };
     lowering.add_inputs(member, tiling);
     Destination to;
@@ -155,7 +171,8 @@ void Mapped::backward(Batch& batch) const {
       const size_t array = 1 + targets[output], slot = slots_[targets[output]];
       if (output == 0 || slot != slots_[targets[output - 1]]) to = destination(slot);
       if (to.data) lowering.command.wanted |= 1u << output;
-      if (to.data && size > most_sums_in_place * signature.size(slot)) {
+      if (to.data && size > most_sums_in_place * signature.size(slot) &&
+          size > most_sums_in_place * signature.size(slot) * summed_at_once(tiling, array)) {
         float* whole = batch.temporary(size);
         lowering.add_argument(tiling, whole, 0);
         tiling.add_copy(sums, whole, 0, to.data, array, true);

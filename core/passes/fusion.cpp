@@ -12,14 +12,14 @@ namespace {
     return nullptr;
   }
   // The fused node has one rule for broadcasting. The rule of a node with one operand is unused.
-  const Signature& decides = outer.operands.size() > 1 ? outer : inner;
-  if (inner.operands.size() > 1 && inner.attributes != decides.attributes) return nullptr;
+  const Signature& decides = outer.arity > 1 ? outer : inner;
+  if (inner.arity > 1 && inner.attributes != decides.attributes) return nullptr;
   const auto primitive = Elementwise::fused(outer.primitive, slot, inner.primitive);
   if (!primitive) return nullptr;
   std::vector<uint64_t> words;
-  for (size_t at = 0; at < outer.operands.size(); ++at) {
+  for (size_t at = 0; at < outer.arity; ++at) {
     if (at != slot) words.push_back(Signatures::Key::word(outer, at));
-    for (size_t k = 0; at == slot && k < inner.operands.size(); ++k) {
+    for (size_t k = 0; at == slot && k < inner.arity; ++k) {
       words.push_back(Signatures::Key::word(inner, k));
     }
   }
@@ -36,9 +36,9 @@ void absorb_operands(Rewrites& rewrites, Node& root, NodeId first) {
   std::array<Operand, Tiling::most_arrays> operands;
   std::array<Node*, Elementwise::most_calls> absorbed;
   size_t absorbed_count = 0;
-  for (size_t slot = 0; slot < signature->operands.size(); ++slot)
+  for (size_t slot = 0; slot < signature->arity; ++slot)
     operands[slot] = root.operands[slot];
-  for (size_t slot = 0; slot < signature->operands.size();) {
+  for (size_t slot = 0; slot < signature->arity;) {
     Node& input = tape[operands[slot].node];
     const Signature* fused = nullptr;
     if (input.uses == 1 && is_removable(input) && is_fusable(input) &&
@@ -52,7 +52,7 @@ void absorb_operands(Rewrites& rewrites, Node& root, NodeId first) {
       continue;
     }
     const std::span<const Operand> inner = input.inputs();
-    for (size_t at = signature->operands.size(); --at > slot;) {
+    for (size_t at = signature->arity; --at > slot;) {
       operands[at + inner.size() - 1] = operands[at];
     }
     for (size_t k = 0; k < inner.size(); ++k) operands[slot + k] = inner[k];
@@ -60,7 +60,7 @@ void absorb_operands(Rewrites& rewrites, Node& root, NodeId first) {
     signature = fused;
   }
   if (absorbed_count == 0) return;
-  rewrites.replace(root, *signature, {operands.data(), signature->operands.size()});
+  rewrites.replace(root, *signature, {operands.data(), signature->arity});
   for (Node* node : std::span(absorbed.data(), absorbed_count)) rewrites.remove(*node);
 }
 
@@ -70,10 +70,7 @@ void absorb_operands(Rewrites& rewrites, Node& root, NodeId first) {
 [[gnu::flatten]] void fuse_elementwise(Rewrites& rewrites, NodeRange range) {
   for (NodeId id = range.end; id-- > range.first;) {
     Node& node = rewrites.tape[id];
-    // A graph with gradients keeps each value of its work on constants alone, as the first release
-    // did. Programs that fill a pool on purpose, like the manual's on spilling, count on that.
-    const bool kept = rewrites.tape.with_gradients && !node.needs_gradient;
-    if (is_fusable(node) && !kept) absorb_operands(rewrites, node, range.first);
+    if (is_fusable(node)) absorb_operands(rewrites, node, range.first);
   }
 }
 

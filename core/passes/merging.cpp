@@ -20,10 +20,10 @@ const Signature* merged_signature(Tape& tape, const Signature& first, const Sign
     return nullptr;
   }
   std::vector<uint64_t> words;
-  for (size_t slot = 0; slot < merged.operands.size(); ++slot) {
+  for (size_t slot = 0; slot < merged.arity; ++slot) {
     words.push_back(Signatures::Key::word(merged, slot));
   }
-  for (size_t slot = 0; slot < next.operands.size(); ++slot) {
+  for (size_t slot = 0; slot < next.arity; ++slot) {
     if (slot != next.only_varying_slot) words.push_back(Signatures::Key::word(next, slot));
   }
   const int64_t attributes[] = {int64_t(merged.parts)};
@@ -59,7 +59,7 @@ const Signature* merged_signature(Tape& tape, const Signature& first, const Sign
   std::array<Operand, 1 + 2 * most_merged> operands;
   size_t count = 0;
   for (size_t part = 0; part < signature->parts; ++part) {
-    for (size_t slot = 0; slot < first.operands.size(); ++slot) {
+    for (size_t slot = 0; slot < first.arity; ++slot) {
       if (part == 0 || slot != input_slot) operands[count++] = merged[part]->operands[slot];
     }
   }

@@ -21,21 +21,20 @@ class RepeatFinder {
   void visit(NodeId id) {
     Node& node = tape_[id];
     visited_count_ = id - first_;
-    uint8_t& depth = depths_[visited_count_];
-    if (node.state != Node::State::pending) {
-      depth = node.state == Node::State::removed ? moved : fixed_depth(node);
-      return;
-    }
-    uint8_t operands_depth = deepest_operand(node);
-    if (operands_depth == moved) operands_depth = follow_operands(node);
-    if (operands_depth >= deepest || !is_removable(node) || !node.signature->pure) {
-      depth = fixed_depth(node);
-    } else {
-      depth = remove_if_repeat(id, node) ? moved : operands_depth + 1;
-    }
+    depths_[visited_count_] = node.state == Node::State::pending   ? visit_pending(id, node)
+                              : node.state == Node::State::removed ? moved
+                                                                   : fixed_depth(node);
   }
 
  private:
+  // Gives its depth.
+  uint8_t visit_pending(NodeId id, Node& node) {
+    uint8_t depth = deepest_operand(node);
+    if (depth == moved) depth = follow_operands(node);
+    if (depth >= deepest || !is_removable(node) || !node.signature->pure) return fixed_depth(node);
+    return remove_if_repeat(id, node) ? moved : depth + 1;
+  }
+
   // Of a node that is not compared with others.
   static uint8_t fixed_depth(const Node& node) {
     return node.is_shared() || node.kind == Node::Kind::literal ? 0 : too_deep;

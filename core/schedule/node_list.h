@@ -34,7 +34,7 @@ class NodeList {
     marks_[id] = first_mark_ + size_;
     ids_[size_++] = id;
     if (const Signature* signature = tape_[id].signature)
-      operand_count_ += signature->operands.size();
+      operand_count_ += signature->arity;
   }
 
   const Tape& tape_;

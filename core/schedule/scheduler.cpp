@@ -52,31 +52,28 @@ class Planner {
 
   // The one pass over the tape itself. It finds each node's queue, depth and dependencies.
   void survey(std::vector<uint32_t>& queue_of) {
-    for (uint32_t at = 0; at < count_; ++at) {
+    Visit* const visits = visits_.data();
+    Use* next_use = uses_.data();
+    const Signature* last = nullptr;
+    uint32_t queue = none;
+    for (uint32_t at = 0, count = count_; at < count; ++at) {
       const Node& node = tape_[nodes_[at]];
       if (!node.signature) {
-        visits_[at] = {none, 0, 0, 0, none};
+        visits[at] = {none, 0, 0, 0, none};
         continue;
       }
-      uint32_t depth = 0, waiting = 0;
+      const Use* first_use = next_use;
+      uint32_t depth = 0;
       for (Operand operand : node.inputs()) {
         const uint32_t input = nodes_.position_of(operand.node);
-        if (input >= at || visits_[input].queue == none) continue;
-        depth = std::max(depth, visits_[input].depth + 1);
-        uses_[use_count_ + waiting++] = {at, {input}};
+        if (input >= at || visits[input].queue == none) continue;
+        depth = std::max(depth, visits[input].depth + 1);
+        *next_use++ = {at, {input}};
       }
-      const Signature& signature = *node.signature;
-      uint32_t& queue = queue_of[signature.batch_class->id];
-      if (queue >= queues_.size() || queues_[queue].batch_class != signature.batch_class) {
-        queue = uint32_t(queues_.size());
-        // Where each batch costs a launch, all kinds gain alike from waiting.
-        const bool waits = signature.device->policy().save_launches;
-        queues_.push_back({signature.batch_class, waits ? Signature::Gain::much : signature.gain});
-      }
-      visits_[at] = {queue, depth, 0, waiting, none};
-      use_count_ += waiting;
-      ++queues_[queue].count;
+      if (node.signature != last) queue = queue_for(*(last = node.signature), queue_of);
+      visits[at] = {queue, depth, 0, uint32_t(next_use - first_use), none};
     }
+    use_count_ = uint32_t(next_use - uses_.data());
   }
 
   Schedule one_by_one() const {
@@ -91,10 +88,10 @@ class Planner {
 
   Schedule in_batches() {
     link_uses();
-    for (uint32_t at = 0; at < count_; ++at) {
-      const Visit& visit = visits_[at];
+    for (const Visit& visit : std::span(visits_.data(), count_)) {
       if (visit.queue == none) continue;
       queues_[visit.queue].lateness += int64_t(visit.depth) - visit.height;
+      ++queues_[visit.queue].count;
     }
     Schedule schedule = empty_schedule();
     NodeId* next = schedule.nodes.data();
@@ -102,8 +99,10 @@ class Planner {
       queue.ready = queue.end = next;
       next += queue.count;
     }
-    for (uint32_t at = 0; at < count_; ++at) {
-      if (visits_[at].queue != none && visits_[at].waiting == 0) make_ready(at);
+    Visit* const visits = visits_.data();
+    const Use* const uses = uses_.data();
+    for (uint32_t at = 0, count = count_; at < count; ++at) {
+      if (visits[at].waiting == 0 && visits[at].queue != none) make_ready(at);
     }
     while (!runnable_.empty()) {
       const uint32_t number = runnable_.top().second;
@@ -114,8 +113,8 @@ class Planner {
       queue.ready = queue.end;
       for (NodeId& entry : batch) {
         const uint32_t at = std::exchange(entry, nodes_[entry]);
-        for (uint32_t use = visits_[at].first_use; use != none; use = uses_[use].next) {
-          if (--visits_[uses_[use].user].waiting == 0) make_ready(uses_[use].user);
+        for (uint32_t use = visits[at].first_use; use != none; use = uses[use].next) {
+          if (--visits[uses[use].user].waiting == 0) make_ready(uses[use].user);
         }
       }
     }
@@ -123,6 +122,17 @@ class Planner {
   }
 
  private:
+  uint32_t queue_for(const Signature& signature, std::vector<uint32_t>& queue_of) {
+    uint32_t& queue = queue_of[signature.batch_class->id];
+    if (queue >= queues_.size() || queues_[queue].batch_class != signature.batch_class) {
+      queue = uint32_t(queues_.size());
+      // Where each batch costs a launch, all kinds gain alike from waiting.
+      const bool waits = signature.device->policy().save_launches;
+      queues_.push_back({signature.batch_class, waits ? Signature::Gain::much : signature.gain});
+    }
+    return queue;
+  }
+
   Schedule empty_schedule() const {
     Schedule schedule{Buffer<NodeId>(count_), queues_.size()};
     schedule.batches.reserve(std::min(count_, 256u));
@@ -131,10 +141,12 @@ class Planner {
 
   // Backwards, which gives the heights, and lists each node's users in the tape's order.
   void link_uses() {
+    Visit* const visits = visits_.data();
+    Use* const uses = uses_.data();
     for (uint32_t use = use_count_; use-- > 0;) {
-      Visit& input = visits_[uses_[use].input];
-      input.height = std::max(input.height, visits_[uses_[use].user].height + 1);
-      uses_[use].next = std::exchange(input.first_use, use);
+      Visit& input = visits[uses[use].input];
+      input.height = std::max(input.height, visits[uses[use].user].height + 1);
+      uses[use].next = std::exchange(input.first_use, use);
     }
   }
 

@@ -237,8 +237,11 @@ class Traced:
         outputs: Sequence[Handle],
         assemble: Callable[[Any], Any] | None,
         guard: Guard | None,
+        late: Sequence[Sequence[Handle]],
         /,
     ) -> None: ...
+    @property
+    def serves_any_lengths(self) -> bool: ...
     @property
     def steps(self) -> int: ...
 

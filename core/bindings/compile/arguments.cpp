@@ -17,9 +17,12 @@ void Arguments::add_tensor(PyObject* object, const Handle& handle) {
   if (std::holds_alternative<Handle::Parameter>(handle.target)) {
     return words_.push_back(reinterpret_cast<uintptr_t>(object));
   }
-  const Type& type = handle.type();
+  const Type& type = handle.type_but_lengths();
   words_.push_back(first << 8 | type.shape.rank() << 2 | size_t(type.dtype));
-  for (int64_t length : type.shape) words_.push_back(uint64_t(length));
+  for (int64_t length : type.shape) {
+    words_.push_back(uint64_t(length < 2 || length > UINT32_MAX ? length : 2));
+    lengths_.push_back(uint32_t(length));
+  }
   if (const Handle::InGraph* own = handle.in_graph()) {
     several_graphs |= place && place->graph != own->graph;
     has_view |= own->view != 0;
@@ -59,18 +62,23 @@ void Arguments::add(PyObject* value, size_t depth) {
   }
 }
 
-nb::object Arguments::key(bool train, RecentKeys& recent) const {
+nb::object Arguments::key(bool train, bool any_lengths, RecentKeys& recent) const {
   if (!usable_) return {};
-  const size_t bytes = words_.size() * sizeof(uint64_t);
-  uint64_t mixed = train;
+  const auto lengths = std::span(lengths_).first(any_lengths ? 0 : lengths_.size());
+  const char mode = char(train | any_lengths << 1);
+  uint64_t mixed = mode;
   for (uint64_t word : words_) mixed = std::rotl(mixed, 7) + word;
+  for (uint32_t length : lengths) mixed = std::rotl(mixed, 7) + length;
+  const size_t middle = words_.size() * sizeof(uint64_t), end = middle + lengths.size_bytes();
   nb::object& known = recent[hash_step(0, mixed) % recent.size()];
   const auto text = [&] { return PyBytes_AS_STRING(known.ptr()); };
-  if (!known || size_t(PyBytes_GET_SIZE(known.ptr())) != bytes + 1 || text()[bytes] != train ||
-      std::memcmp(text(), words_.data(), bytes) != 0) {
-    known = checked(PyBytes_FromStringAndSize(nullptr, Py_ssize_t(bytes + 1)));
-    std::memcpy(text(), words_.data(), bytes);
-    text()[bytes] = train;
+  if (!known || size_t(PyBytes_GET_SIZE(known.ptr())) != end + 1 || text()[end] != mode ||
+      std::memcmp(text(), words_.data(), middle) != 0 ||
+      std::memcmp(text() + middle, lengths.data(), end - middle) != 0) {
+    known = checked(PyBytes_FromStringAndSize(nullptr, Py_ssize_t(end + 1)));
+    std::memcpy(text(), words_.data(), middle);
+    std::memcpy(text() + middle, lengths.data(), end - middle);
+    text()[end] = mode;
   }
   nb::object packed = known;
   if (settings_.empty()) return packed;

@@ -14,7 +14,8 @@ class Arguments {
   Arguments(nb::handle positional, PyObject* keywords);
 
   // Equal for two calls just if one trace serves both. Null if an argument cannot be part of a key.
-  nb::object key(bool train, RecentKeys& recent) const;
+  // With `any_lengths`, the key tells only whether each axis is empty, has one entry, or has more.
+  nb::object key(bool train, bool any_lengths, RecentKeys& recent) const;
 
   // The tensors among the arguments, parameters included, in order. Lists, tuples and dicts are
   // searched too.
@@ -28,6 +29,7 @@ class Arguments {
   void add_tensor(PyObject* object, const Handle& handle);
 
   SmallVector<uint64_t, 64> words_;
+  SmallVector<uint32_t, 32> lengths_;
   std::vector<nb::object> settings_;  // Those that are compared by value.
   bool usable_ = true;
 };

@@ -38,6 +38,7 @@ class ViewArguments {
     }
   }
 
+  bool is_empty() const { return tensors_.empty(); }
   void replace_with(Views::Tensor tensor) { tensors_.assign(1, tensor); }
   // The program has just recorded the nodes from `first` on.
   void note(NodeId first) const {
@@ -58,10 +59,11 @@ class Traced {
   // `arguments` are the tensors that the function was traced with, and `keys` the placeholders of
   // its random draws. `assemble` makes its result from a list of the outputs. If it is None the
   // result is the one output, and if it is `tuple` the call is spared. Only plait's own
-  // functions have no guard.
+  // functions have no guard. `late` has the tensors of each argument that a call may wait for.
   Traced(Graph& graph, const std::vector<nb::object>& arguments,
          const std::vector<nb::object>& keys, const std::vector<nb::object>& outputs,
-         nb::object assemble, std::shared_ptr<const Guard> guard)
+         nb::object assemble, std::shared_ptr<const Guard> guard,
+         const std::vector<std::vector<nb::object>>& late)
       : guard_(std::move(guard)), assemble_(std::move(assemble)), key_count_(keys.size()) {
     const Graph::Use use(graph);
     std::vector<Ref> refs;
@@ -75,7 +77,18 @@ class Traced {
                                : std::optional(same - arguments.begin()));
     }
     if (guard_) refuse_aliases(graph.tape(), outputs, refs);
-    program_.emplace(graph.tape(), refs);
+    LateArguments awaited{.is_state = !guard_};
+    for (const std::vector<nb::object>& tensors : late) {
+      std::vector<NodeId>& leaves = awaited.leaves.emplace_back();
+      for (nb::handle one : tensors) leaves.push_back(graph.find(*Handle::of(one).in_graph()).node);
+    }
+    program_.emplace(graph.tape(), refs, awaited);
+    for (nb::handle argument : arguments) {
+      const auto same = [&](nb::handle other) { return other.is(argument); };
+      repeats_data_ |= Handle::of(argument).in_graph() && std::ranges::count_if(arguments, same) > 1;
+    }
+    serves_any_lengths =
+        !graph.has_shown_lengths && !graph.tape().has_views && !program_->has_fixed_lengths();
     for (NodeId leaf : program_->inputs())
       inputs_.push_back(input_for(graph, leaf, arguments, keys));
   }
@@ -118,7 +131,8 @@ class Traced {
     const bool same_form = PyTuple_CheckExact(state.ptr())
                                ? gives_tuple() && nb::len(state) == state_size
                                : assemble_.is_none();
-    return same_form && key_count_ == 0 && state_size == output_classes_.size() && state_size > 0;
+    return same_form && key_count_ == 0 && !repeats_data_ && state_size == output_classes_.size() &&
+           state_size > 0;
   }
 
   // Steps through `inputs` from `at`, for as long as the types stay as they are, and appends each
@@ -147,22 +161,48 @@ class Traced {
         if (input.kind == Input::argument && input.index >= first)
           moves.emplace_back(k, input.index - first);
       }
-      for (bool steady = true; steady;) {
-        const auto first_node = NodeId(tape.size());
-        program_->record(tape, values);
-        views.note(first_node);
+      const auto place_of = [&](size_t index) {
+        const Handle* handle = index < inputs.size() ? Handle::or_null(inputs[index]) : nullptr;
+        const Handle::InGraph* place = handle ? handle->in_graph() : nullptr;
+        return place && place->graph == &graph && place->ref.type == moving[0].type ? place : nullptr;
+      };
+      const auto load = [&](const Handle::InGraph& place) {
+        moving[0] = graph.find(place);
+        views.replace_with({moving[0], place.view});
+        for (const auto& [to, from] : moves) values[to] = moving[from];
+      };
+      // Views among the first arguments are told apart within one round.
+      size_t most = views.is_empty() ? program_->most_rounds() : 1;
+      for (bool steady = true; steady; most = program_->most_rounds()) {
+        size_t count = 1;
+        const auto record_round = [&](auto record) {
+          const auto first_node = NodeId(tape.size());
+          record();
+          views.note(first_node);
+        };
+        if (most > 1) {
+          Program::Rounds rounds(*program_, tape, values);
+          for (;; ++count) {
+            record_round([&] { rounds.add(); });
+            const Handle::InGraph* next = count < most ? place_of(at + count) : nullptr;
+            if (!next) break;
+            load(*next);
+          }
+          rounds.finish();
+        } else {
+          record_round([&] { program_->record(tape, values); });
+        }
+        for (size_t round = 0; round < count; ++round, ++at) {
+          firsts.append(wrap(owner, graph, program_->output(tape, values, 0, round), 0));
+        }
         for (size_t k = 0; k < state_size; ++k) {
-          const Ref ref = program_->output(tape, values, k);
+          const Ref ref = program_->output(tape, values, k, count - 1);
           steady &= ref.type == moving[1 + k].type;
           moving[1 + k] = ref;
         }
-        firsts.append(wrap(owner, graph, moving[1], 0));
-        const Handle* next = ++at < inputs.size() ? Handle::or_null(inputs[at]) : nullptr;
-        const Handle::InGraph* place = next ? next->in_graph() : nullptr;
-        steady = steady && place && place->graph == &graph && place->ref.type == moving[0].type;
-        if (steady) moving[0] = graph.find(*place);
-        if (steady) views.replace_with({moving[0], place->view});
-        for (const auto& [to, from] : moves) values[to] = moving[from];
+        const Handle::InGraph* next = place_of(at);
+        steady = steady && next;
+        if (steady) load(*next);
       }
       for (size_t k = 0; k < state_size; ++k) {
         PyTuple_SET_ITEM(state.ptr(), k, wrap(owner, graph, moving[1 + k], k).release().ptr());
@@ -171,12 +211,14 @@ class Traced {
     return assembled(std::move(state));
   }
 
-  size_t steps() const { return program_->step_count(); }
+  size_t steps() const { return program_->operation_count(); }
   bool serves(const Arguments& arguments) const {
     if (!guard_) return true;
     const auto is_known = [&](nb::handle tensor) { return guard_->has_tensor(tensor); };
     return guard_->holds() && std::ranges::none_of(arguments.tensors, is_known);
   }
+
+  bool serves_any_lengths;
 
  private:
   // A call's outputs are tensors of their own, so `wrt` could not tell them from their sources.
@@ -270,6 +312,7 @@ class Traced {
   std::shared_ptr<const Guard> guard_;
   nb::object assemble_;
   size_t key_count_;
+  bool repeats_data_ = false;  // One placeholder stood for several arguments.
 };
 
 // The base of Python's `Compiled`.
@@ -279,6 +322,7 @@ struct TraceCache {
   // A frontend's own graph, if it has one: where a call on parameters alone is recorded.
   nb::object own_graph;
   std::atomic<uint64_t> calls{0};
+  std::atomic<bool> any_lengths{false};  // The kind of key that last found a trace.
 };
 
 // Where a call is to be recorded, and its trace if there is one yet.
@@ -292,24 +336,37 @@ struct Lookup {
     if (!graph->takes_programs) return;
     static const nb::handle train = PyUnicode_InternFromString("train");
     const bool trains = nb::bool_(nb::getattr(owner, train)).ptr() == Py_True;
-    {
-      const nb::ft_object_guard guard(self);
-      key = arguments.key(trains, cache.recent_keys);
-    }
-    has_unusual_argument = !key;
-    if (!key) return;
+    const bool usual = cache.any_lengths.load(std::memory_order_relaxed);
     cache.calls.store(cache.calls.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
-    found = nb::steal(PyObject_GetItem(cache.traces.ptr(), key.ptr()));
-    if (!found) PyErr_Clear();
-    if (found.is_none()) key.reset();  // Such calls run as plain Python.
-    if (found && !(key && traced()->serves(arguments))) found.reset();
+    for (const bool any_lengths : {usual, !usual}) {
+      nb::object& key = keys[any_lengths];
+      {
+        const nb::ft_object_guard guard(self);
+        key = arguments.key(trains, any_lengths, cache.recent_keys);
+      }
+      has_unusual_argument = !key;
+      if (!key) return;
+      found = nb::steal(PyObject_GetItem(cache.traces.ptr(), key.ptr()));
+      if (!found) PyErr_Clear();
+      if (found.is_none()) {  // Such calls run as plain Python.
+        found.reset();
+        return;
+      }
+      if (found && traced()->serves(arguments)) {
+        if (any_lengths != usual) cache.any_lengths = any_lengths;
+        return;
+      }
+    }
+    found.reset();
+    is_new = true;
   }
 
   const Traced* traced() const { return found ? nb::inst_ptr<Traced>(found) : nullptr; }
 
-  nb::object owner, key, found;
+  nb::object owner, found;
+  nb::object keys[2];  // For just these lengths, and for any.
   Graph* graph = nullptr;
-  bool has_unusual_argument = false;
+  bool has_unusual_argument = false, is_new = false;
 };
 
 nb::object call(nb::handle self, nb::handle positional, nb::handle keywords,
@@ -321,14 +378,15 @@ nb::object call(nb::handle self, nb::handle positional, nb::handle keywords,
     // The function itself will raise it, from the line at fault.
   }
   const bool converts = lookup.has_unusual_argument && may_convert;
-  if (!keywords && !converts && (traced || !lookup.key)) {
+  if (!keywords && !converts && !lookup.is_new) {
     static const nb::handle wrapped = PyUnicode_InternFromString("__wrapped__");
     return call_python(nb::getattr(self, wrapped),
                        {&PyTuple_GET_ITEM(positional.ptr(), 0), nb::len(positional)});
   }
   const nb::object named = keywords ? nb::borrow(keywords) : nb::dict();
-  if (lookup.key && !traced) {
-    return call_python_with(self.attr("_miss"), lookup.key, lookup.owner, positional, named);
+  if (lookup.is_new) {
+    const nb::tuple keys = nb::make_tuple(lookup.keys[0], lookup.keys[1]);
+    return call_python_with(self.attr("_miss"), keys, lookup.owner, positional, named);
   }
   return call_python_with(self.attr(converts ? "_convert" : "_run_plain"), positional, named);
 }
@@ -406,8 +464,10 @@ void bind_compiled(nb::module_& module) {
       .def(nb::init<nb::iterable, Objects>())
       .def("holds", &Guard::holds);
   nb::class_<Traced>(module, "Traced")
-      .def(nb::init<Graph&, Objects, Objects, Objects, nb::object, std::shared_ptr<const Guard>>(),
-           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none())
+      .def(nb::init<Graph&, Objects, Objects, Objects, nb::object, std::shared_ptr<const Guard>,
+                    const std::vector<std::vector<nb::object>>&>(),
+           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg())
+      .def_ro("serves_any_lengths", &Traced::serves_any_lengths)
       .def_prop_ro("steps", &Traced::steps);
   module.def("count_reads", [] { return reads; });
   static PyType_Slot slots[] = {{Py_tp_call, reinterpret_cast<void*>(call_slot)},

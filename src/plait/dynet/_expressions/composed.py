@@ -22,13 +22,13 @@ class _Composed(CompiledCell):
         return frontend.tensor_class
 
     def _miss(
-        self, key: Hashable, graph: Graph, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, keys: tuple[Hashable, Hashable], graph: Graph, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         """Unusual arguments, such as arrays and iterators, go to the function as they are."""
         plain = _core.Handle | int | float | str | np.generic | None
         leaves = leaves_of((args, kwargs))
         if len(leaves) <= 64 and all(isinstance(leaf, plain) for leaf in leaves):
-            return super()._miss(key, graph, args, kwargs)
+            return super()._miss(keys, graph, args, kwargs)
         return self._run_plain(args, kwargs)
 
 

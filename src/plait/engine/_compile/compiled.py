@@ -23,6 +23,7 @@ from plait.engine._tensor import Tensor
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Args = tuple[Any, ...]
 _Kwargs = dict[str, Any]
+Keys = tuple[Hashable, Hashable]  # Of a call: for just its lengths, and for any.
 
 # Tracing costs some hundreds of calls. After its first traces, a function must earn each new one.
 _CALLS_PER_TRACE = 512
@@ -72,10 +73,10 @@ class Compiled(_core.TraceCache):
                 stand_ins = map_leaves(once_each(ArrayArgument.replace), (args, kwargs))
         return self._call_as(*stand_ins, args, kwargs)
 
-    def _miss(self, key: Hashable, graph: Graph, args: _Args, kwargs: _Kwargs) -> Any:
+    def _miss(self, keys: Keys, graph: Graph, args: _Args, kwargs: _Kwargs) -> Any:
         """The function runs as it is, which also shows whether it reads values or has effects."""
         # A key holds what it compares by value, and a bound method would keep its model alive.
-        by_value = key if isinstance(key, tuple) else ()
+        by_value = keys[0] if isinstance(keys[0], tuple) else ()
         if not (all(is_atom(each) or is_pure(each) for each in by_value) and self._may_trace()):
             return self._run_plain(args, kwargs)
         containers: list[Any] = []
@@ -84,7 +85,7 @@ class Compiled(_core.TraceCache):
             dependencies = _find_dependencies(self.__wrapped__, args, leaves, containers)
             guard = dependencies.guard()
         except Exception as error:
-            self._refuse(key, leaves, error)
+            self._refuse(keys, leaves, error)
             dependencies = None
         if dependencies is None:
             return self._run_plain(args, kwargs)
@@ -100,9 +101,9 @@ class Compiled(_core.TraceCache):
             if len(dependencies) > _FREE_CHECKS + _CHECKS_PER_STEP * traced.steps:
                 raise Untraceable("it can reach so many objects that checking them would be slower")
         except Exception as error:
-            self._refuse(key, leaves, error)
+            self._refuse(keys, leaves, error)
         else:
-            self._keep(key, traced, [*leaves, *dependencies.objects()])
+            self._keep(keys, traced, [*leaves, *dependencies.objects()])
         return result
 
     def _may_trace(self) -> bool:
@@ -111,12 +112,13 @@ class Compiled(_core.TraceCache):
         self._attempts += 1
         return True
 
-    def _refuse(self, key: Hashable, leaves: list[Any], reason: Exception) -> None:
+    def _refuse(self, keys: Keys, leaves: list[Any], reason: Exception) -> None:
         self._why_plain = str(reason)
         self._converts_arrays &= np.ndarray not in map(type, leaves)
-        self._keep(key, None, leaves)
+        self._keep(keys, None, leaves)
 
-    def _keep(self, key: Hashable, traced: _core.Traced | None, used: Iterable[object]) -> None:
+    def _keep(self, keys: Keys, traced: _core.Traced | None, used: Iterable[object]) -> None:
+        key = keys[traced is not None and traced.serves_any_lengths]
         forget = functools.partial(_forget, weakref.ref(self), key)
         lifelines = [
             weakref.ref(each, forget)
@@ -173,7 +175,7 @@ class CompiledCell(Compiled):
     def _convert(self, args: _Args, kwargs: _Kwargs) -> Any:
         return self._run_plain(args, kwargs)
 
-    def _miss(self, key: Hashable, graph: Graph, args: _Args, kwargs: _Kwargs) -> Any:
+    def _miss(self, keys: Keys, graph: Graph, args: _Args, kwargs: _Kwargs) -> Any:
         leaves = leaves_of((args, kwargs))
         # An object that is known by its address must be seen to end.
         is_known = all(is_atom(x) or _is_tensor(x) or type(x).__weakrefoffset__ for x in leaves)
@@ -185,7 +187,7 @@ class CompiledCell(Compiled):
             )
         except Exception:
             traced = None  # If the arguments are bad, the function will now say so.
-        self._keep(key, traced, leaves)
+        self._keep(keys, traced, leaves)
         return self._call_as(args, kwargs, args, kwargs)
 
 
