@@ -2,7 +2,6 @@
 
 #include "bindings/arrays.h"
 #include "bindings/custom.h"
-#include "ops/call.h"
 #include "ops/elementwise.h"
 #include "ops/matrix_product.h"
 
@@ -37,37 +36,10 @@ nb::dict export_leaves(Graph& graph) {
   return leaves;
 }
 
-nb::list attributes_of(const Signature& signature);
-
-// Each is (primitive, attributes, parts, place, operands). A place is (slot, offset, shape), and its
-// slot is -1 if it lies in the call's own result.
-nb::list export_steps(const Signature& signature) {
-  const auto& call = static_cast<const Call&>(*signature.primitive);
-  const auto place = [](Call::Place at, const Type& type) {
-    return nb::make_tuple(int32_t(at.slot), at.offset, shape_tuple(type.shape));
-  };
-  nb::list steps;
-  for (uint32_t round = 0; round < signature.attributes[Call::rounds]; ++round) {
-    for (size_t at = 0; at < call.steps.size(); ++at) {
-      const Signature& step = *Call::signatures_in(signature)[at];
-      nb::list operands;
-      for (const Call::Argument& argument : call.steps[at].arguments) {
-        operands.append(place(call.locate(argument, round), argument.type));
-      }
-      const Call::Place own{Call::Place::own, round * call.frame_size + call.steps[at].offset};
-      steps.append(nb::make_tuple(step.primitive->name, attributes_of(step), step.parts,
-                                  place(own, *step.result), operands));
-    }
-  }
-  return steps;
-}
-
-// A compiled function records nodes that the passes have made, which get a further attribute. A
-// fused node's is its list of (function, arguments), a merged product's is the slot of the input
-// that its parts share, and a call's are its size and its steps.
-nb::list attributes_of(const Signature& signature) {
-  nb::list attributes;
-  for (int64_t value : signature.attributes) attributes.append(value);
+// A compiled function records nodes that the passes have made. A fused one's last attribute is its
+// list of (function, arguments), and a merged product's is the slot of the input that its parts
+// share.
+void describe_passes(const Signature& signature, nb::list& attributes) {
   const auto* elementwise = dynamic_cast<const Elementwise*>(signature.primitive.get());
   if (elementwise && elementwise->is_fused()) {
     nb::list calls;
@@ -77,18 +49,17 @@ nb::list attributes_of(const Signature& signature) {
       calls.append(nb::make_tuple(function->name, given));
     }
     attributes.append(calls);
-  } else if (signature.is_call) {
-    attributes.append(signature.result->size), attributes.append(export_steps(signature));
   } else if (signature.is_product && signature.parts > 1) {
     attributes.append(signature.plan<MatrixProduct::Plan>().rows_slot);
   }
-  return attributes;
 }
 
 // The fields of Python's `RecordedNodes`. The members have one signature.
 nb::tuple export_nodes(const Tape& tape, std::span<const NodeId> members, size_t batch) {
   const Signature& signature = *tape[members[0]].signature;
-  nb::list types, nodes, operands;
+  nb::list attributes, types, nodes, operands;
+  for (int64_t value : signature.attributes) attributes.append(value);
+  describe_passes(signature, attributes);
   for (NodeId id : members) nodes.append(id);
   for (size_t slot = 0; slot < signature.operands.size(); ++slot) {
     nb::list places;
@@ -100,9 +71,9 @@ nb::tuple export_nodes(const Tape& tape, std::span<const NodeId> members, size_t
     operands.append(places);
   }
   const auto* custom = dynamic_cast<const Custom*>(signature.primitive.get());
-  return nb::make_tuple(signature.primitive->name, custom ? custom->rule : nb::none(),
-                        attributes_of(signature), nodes, operands, types,
-                        describe(*signature.result), signature.parts, batch);
+  return nb::make_tuple(signature.primitive->name, custom ? custom->rule : nb::none(), attributes,
+                        nodes, operands, types, describe(*signature.result), signature.parts,
+                        batch);
 }
 
 // Each batch, split by signature.

@@ -41,9 +41,9 @@ Ref literal(Tape& tape, PyObject* number) {
 
 // A call of an operation. With a fixed number of arguments, its loops unroll.
 template <size_t count>
-class Recorder {
+class Call {
  public:
-  Recorder(const Operation& operation, std::span<PyObject* const, count> arguments,
+  Call(const Operation& operation, std::span<PyObject* const, count> arguments,
        std::span<const int64_t> attributes)
       : operation_(operation), arguments_(arguments), attributes_(attributes) {}
 
@@ -202,7 +202,7 @@ nb::object record_operands(const Operation& operation, std::span<PyObject* const
                            std::span<const int64_t> attributes, size_t first_number = 1) {
   if (!operation.numbers) first_number = SIZE_MAX;
   const auto run = [&](auto listed) {
-    return Recorder(operation, listed, attributes).run(first_number);
+    return Call(operation, listed, attributes).run(first_number);
   };
   if (arguments.size() == 1) return run(arguments.first<1>());
   if (arguments.size() == 2) return run(arguments.first<2>());

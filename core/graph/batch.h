@@ -101,13 +101,8 @@ class Member {
 
 class Batch {
  public:
-  Batch(Tape& tape, std::span<Node* const> nodes, Arena& arena, GradientStore* gradients = nullptr,
-        bool is_in_cache = false)
-      : tape_(tape),
-        nodes_(nodes),
-        arena_(arena),
-        gradients_(gradients),
-        cold_end_(is_in_cache ? 0 : nodes.size()) {}
+  Batch(Tape& tape, std::span<Node* const> nodes, Arena& arena, GradientStore* gradients = nullptr)
+      : tape_(tape), nodes_(nodes), arena_(arena), gradients_(gradients) {}
   ~Batch() {
     for (const auto& [buffer, bytes] : temporaries_) arena_.recycle(buffer, bytes);
   }
@@ -115,17 +110,12 @@ class Batch {
 
   size_t size() const { return nodes_.size(); }
   Member operator[](size_t index) const { return {tape_, *nodes_[index], gradients_}; }
-  const Node& node(size_t index) const { return *nodes_[index]; }
-  // For nodes that have just been made.
-  Batch with_members(std::span<Node* const> nodes) const {
-    return {tape_, nodes, arena_, gradients_, true};
-  }
 
   struct Iterator {
     [[gnu::always_inline]] Member operator*() const {
       // The members lie all over the tape, so each one's list of operands is fetched well ahead of
       // its turn, and then the nodes that the list names.
-      if (index + 8 < batch.cold_end_) {
+      if (index + 8 < batch.size()) {
         __builtin_prefetch(batch.nodes_[index + 8]->operands);
         const std::span<const Operand> inputs = batch.nodes_[index + 4]->inputs();
         __builtin_prefetch(&batch.tape_[inputs.front().node].gradient);
@@ -157,14 +147,12 @@ class Batch {
 
   // Whether the user is waiting to hear why forward fails. Otherwise only the fact is kept.
   bool reporting = false;
-  std::span<const NodeId> ids;  // Of the members, if they are calls.
 
  private:
   Tape& tape_;
   std::span<Node* const> nodes_;
   Arena& arena_;
   GradientStore* gradients_;
-  size_t cold_end_;  // The members before this are worth fetching ahead.
   std::vector<std::pair<std::byte*, size_t>> temporaries_;
 };
 

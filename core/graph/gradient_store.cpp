@@ -28,21 +28,6 @@ void measure(std::span<Gradient> gradients) {
   }
 }
 
-struct NumberedPiece : Signature::Piece {
-  uint32_t bit;
-};
-
-[[gnu::always_inline]] inline NumberedPiece piece_at(const Node& node, uint32_t offset) {
-  const Signature& signature = *node.signature;
-  offset = std::min(offset, node.size - 1);  // An empty slice may lie at the very end.
-  const uint32_t round = offset / signature.period, first = round * signature.period;
-  const auto count = uint32_t(signature.pieces.size());
-  uint32_t at = count - 1;
-  while (first + signature.pieces[at].start > offset) --at;
-  const auto [start, size] = signature.pieces[at];
-  return {{first + start, size}, 1u << (round * count + at)};
-}
-
 }  // namespace
 
 GradientStore::~GradientStore() {
@@ -82,30 +67,6 @@ Destination GradientStore::first_destination(Node& node, size_t offset, size_t c
   if (count == node.size) return {node.gradient, true};
   device.zero(node.gradient, node.size * sizeof(float));
   return {node.gradient + offset, false};
-}
-
-// Each piece's gradient begins when something first flows into it, as a whole node's does.
-Destination GradientStore::in_piece(Node& node, uint32_t offset, size_t count) {
-  if (!node.gradient) {
-    if (!node.needs_gradient) return {};
-    computed_.push_back(&node);
-    node.gradient = allocate(*node.signature->device, node.size);
-    node.reached_parts = 0;
-  }
-  const NumberedPiece piece = piece_at(node, offset);
-  const bool is_first = !(node.reached_parts & piece.bit), is_whole = count == piece.size;
-  node.reached_parts |= piece.bit;
-  if (is_first && !is_whole) {
-    node.signature->device->zero(node.gradient + piece.start, piece.size * sizeof(float));
-  }
-  return {node.gradient + offset, is_first && is_whole};
-}
-
-const float* GradientStore::find(const Ref& tensor) const {
-  const Node& node = tape_[tensor.node];
-  const bool is_reached = node.gradient && (!has_pieces(node) ||
-                                            node.reached_parts & piece_at(node, tensor.offset).bit);
-  return is_reached ? node.gradient + tensor.offset : nullptr;
 }
 
 GradientStore::Lent* GradientStore::find_lent(const Node& node) {

@@ -27,7 +27,7 @@ class GradientStore {
   // Where the gradient of `count` elements at `operand` goes; nowhere, if none is needed.
   [[gnu::always_inline]] Destination destination(Operand operand, size_t count) {
     Node& node = tape_[operand.node];
-    if (count != node.size && has_pieces(node)) return in_piece(node, operand.offset, count);
+    if (count != node.size) note_part(node, operand.offset);
     if (node.gradient) return {node.gradient + operand.offset, false};
     return node.needs_gradient ? first_destination(node, operand.offset, count) : Destination{};
   }
@@ -37,9 +37,6 @@ class GradientStore {
   bool is_reached(const Node& node, size_t part) const {
     return node.signature->parts == 1 || node.size == 0 || (node.reached_parts >> part & 1);
   }
-
-  // What has flowed into a tensor, or null.
-  const float* find(const Ref& tensor) const;
 
   // As `destination`, for a parameter whose gradient a worker thread will write. Until that is
   // taken back, asking for its `destination` waits for the worker.
@@ -81,8 +78,11 @@ class GradientStore {
     size_t uses = 1;
   };
 
-  static bool has_pieces(const Node& node) { return node.signature && node.signature->period > 0; }
-  [[gnu::noinline]] Destination in_piece(Node& node, uint32_t offset, size_t count);
+  static void note_part(Node& node, uint32_t offset) {
+    if (!node.signature || node.signature->parts == 1 || !node.signature->is_product) return;
+    if (!node.gradient) node.reached_parts = 0;
+    node.reached_parts |= uint32_t(1 << offset / uint32_t(node.signature->result->size));
+  }
   float* allocate(Device& device, size_t count) {
     return reinterpret_cast<float*>(arenas.on(&device).allocate(count * sizeof(float)));
   }

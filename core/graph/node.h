@@ -65,7 +65,7 @@ struct Node {
   uint32_t size = 0;  // In elements.
   union {
     uint32_t uses = 0;  // By other nodes. Without gradients, only by those that have yet to run.
-    // While it has a gradient: a bit for each of its pieces. Only the passes need `uses` there.
+    // While merged products have a gradient: a bit for each. Only the passes need `uses` there.
     uint32_t reached_parts;
   };
   uint32_t handles = 0;  // Tensors that the user holds.

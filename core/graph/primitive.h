@@ -11,7 +11,6 @@ namespace plait {
 
 class Batch;
 class Primitive;
-class Signatures;
 struct TraceLabel;
 
 using NodeId = uint32_t;
@@ -57,15 +56,8 @@ struct Signature {
     return *static_cast<const Plan*>(stored_plan.get());
   }
 
-  // A result may be several values, each of which gets a gradient or none. These are its pieces.
-  struct Piece {
-    uint32_t start, size;
-  };
-  static constexpr size_t most_pieces = 32;
-
   // Given by the tape.
   uint32_t arity = 0;
-  Signatures* table = nullptr;  // The one that it belongs to.
   std::shared_ptr<const Primitive> primitive;
   std::vector<const Type*> operands;
   std::vector<int64_t> attributes;
@@ -89,9 +81,6 @@ struct Signature {
   size_t work = 0;           // Multiply-adds, if more than a few an element.
   bool is_product = false;   // Then part of its backward is in backward_deferred.
   size_t deferred_rows = 0;  // If not 0, that part waits for more rows than these.
-  bool is_call = false;      // Its own steps read its result, and so add to its gradient.
-  std::vector<Piece> pieces;  // In order. They repeat after every `period` elements.
-  uint32_t period = 0;
   // For a product whose operands are all shared but one: that one.
   std::optional<size_t> only_varying_slot;
   struct Indices {

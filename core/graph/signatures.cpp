@@ -23,7 +23,7 @@ Signature& Signatures::add(const std::shared_ptr<const Primitive>& primitive, co
   auto entry = std::make_unique<Entry>();
   entry->operands.assign(key.operands.begin(), key.operands.end());
   Signature& signature = entry->signature;
-  signature.table = this, signature.arity = uint32_t(key.operands.size());
+  signature.arity = uint32_t(key.operands.size());
   signature.primitive = primitive;
   signature.attributes.assign(key.attributes.begin(), key.attributes.end());
   signature.operands.reserve(key.operands.size());
@@ -41,9 +41,6 @@ Signature& Signatures::add(const std::shared_ptr<const Primitive>& primitive, co
   const Type& result = *signature.result;
   signature.bytes = signature.parts * result.bytes() + signature.saved * sizeof(float);
   signature.differentiable = signature.differentiable && result.dtype == DType::float32;
-  if (signature.is_product && signature.parts > 1) {
-    signature.period = uint32_t(result.size), signature.pieces = {{0, signature.period}};
-  }
   size_t elements = result.size;
   for (const Type* operand : signature.operands) elements = std::max(elements, operand->size);
   if (signature.work == 0) signature.work = 8 * elements;
@@ -78,6 +75,7 @@ const BatchClass* Signatures::batch_class_of(const Signature& signature) {
 
 void Signatures::clear() {
   for (Recent& entry : recent_) entry.signature = nullptr;
+  at_sites_.clear();
   batch_class_index_ = {};
   batch_classes_.clear();
   signature_index_ = {};
@@ -87,6 +85,7 @@ void Signatures::clear() {
 
 void Signatures::swap_entries(Signatures& other) noexcept {
   std::swap(recent_, other.recent_);
+  std::swap(at_sites_, other.at_sites_);
   std::swap(entries_, other.entries_);
   std::swap(operand_count_, other.operand_count_);
   std::swap(signature_index_, other.signature_index_);

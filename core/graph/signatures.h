@@ -8,10 +8,8 @@
 
 namespace plait {
 
-// A type that many tapes will look up, with a number of its own by which each finds it quickly.
-struct KnownType : Type {
-  explicit KnownType(const Type& type) : Type(type) {}
-
+// Numbers one step or view of a program, so that each tape can remember what it last made of it.
+struct Site {
   static inline std::atomic<uint64_t> count{0};
   uint64_t number = ++count;
 };
@@ -41,12 +39,19 @@ class Signatures {
   };
 
   const Type* intern(const Type& type);
-  const Type* intern(const KnownType& type, Device& device) {
-    auto& [number, found] = known_types_[type.number % known_types_.size()];
-    if (number != type.number || found->device != &device) {
-      found = intern(type.on(device)), number = type.number;
-    }
-    return found;
+
+  // What this tape has last found for a site. Both are null at first.
+  struct AtSite {
+    uint64_t site = 0;
+    const Type* type = nullptr;
+    Signature* signature = nullptr;
+  };
+  AtSite& at(Site site) {
+    constexpr size_t remembered = 512;
+    if (at_sites_.empty()) at_sites_.resize(remembered);
+    AtSite& known = at_sites_[site.number % remembered];
+    if (known.site != site.number) known = {site.number};
+    return known;
   }
 
   Signature* find(const Key& key) {
@@ -135,7 +140,7 @@ class Signatures {
   };
 
   std::array<Recent, 128> recent_;
-  std::array<std::pair<uint64_t, const Type*>, 32> known_types_;
+  std::vector<AtSite> at_sites_;
   std::deque<Type> types_;
   HashIndex type_index_;
   std::vector<std::unique_ptr<Entry>> entries_;

@@ -118,8 +118,6 @@ Tape::Recorded Tape::record_new(Signatures::ShortKey key,
     converted |= Signatures::Key::word(signature, slot) != key.operands[slot];
   }
   if (!converted) signatures.add_recent(key, signature);
-  signature.is_ordinary = !signature.indices && !signature.view && !signature.mixed_devices &&
-                          signature.device == &device && !signature.gives_shared();
   return record_with(signature, operands);
 }
 
@@ -134,6 +132,8 @@ Tape::Recorded Tape::record_new(Signatures::ShortKey key,
   }
   if (signature.mixed_devices || signature.device != &device) [[unlikely]] {
     if (places_operations) return record_placed(signature, operands);
+  } else if (!signature.indices && !signature.view) {
+    signature.is_ordinary = !signature.gives_shared();
   }
   return {{Operand::start_of(add_or_share(signature, operands)), signature.result},
           uint32_t(signature.parts)};

@@ -84,6 +84,24 @@ class Tape {
     const NodeId node = add_node(*signature, operands, [&](size_t slot) { return inputs[slot]; });
     return {{Operand::start_of(node), signature->result}, uint32_t(signature->parts)};
   }
+  // The same for a step of a program, which is likely to have the signature that it last had.
+  [[gnu::always_inline]] Ref record_at(Site site, const std::shared_ptr<const Primitive>& primitive,
+                                       std::span<const int64_t> attributes,
+                                       std::span<Ref> operands) {
+    Signature* signature = signatures.at(site).signature;
+    bool is_same = signature && signature->is_ordinary;
+    for (size_t slot = 0; is_same && slot < operands.size(); ++slot) {
+      is_same =
+          operands[slot].type == signature->operands[slot] &&
+          shared_id_of(nodes_[operands[slot].node], operands[slot]) == signature->shared[slot];
+    }
+    if (!is_same) {
+      signature = signatures.at(site).signature = &signature_for(primitive, attributes, operands);
+      return record_with(*signature, operands).first;
+    }
+    const auto input_at = [&](size_t slot) { return &nodes_[operands[slot].node]; };
+    return {Operand::start_of(add_node(*signature, operands, input_at)), signature->result};
+  }
 
   // Gives the parameters' leaves their values, from the one snapshot that this tape reads.
   void bind_weights();
@@ -161,9 +179,12 @@ class Tape {
   void index_source(uint32_t index);
   Ref source_leaf(const void* storage, Node::Kind kind, bool needs_gradient, const Type& type,
                   auto make_source);
-  static uint64_t key_word(const Node& node, const Ref& operand) {
+  static SharedId shared_id_of(const Node& node, const Ref& operand) {
     const bool shared = node.is_shared() && node.size == operand.type->size;
-    return Signatures::Key::word(*operand.type, shared ? node.shared_id(operand.node) : not_shared);
+    return shared ? node.shared_id(operand.node) : not_shared;
+  }
+  static uint64_t key_word(const Node& node, const Ref& operand) {
+    return Signatures::Key::word(*operand.type, shared_id_of(node, operand));
   }
   [[gnu::noinline]] Recorded record_new(Signatures::ShortKey key,
                                         const std::shared_ptr<const Primitive>& primitive,

@@ -45,7 +45,6 @@ int64_t Timed::now() {
 }
 
 void Timed::finish() noexcept {
-  if (!batch_.empty() && batch_[0]->signature->is_call) return;  // Its steps time themselves.
   const int64_t duration = now() - start_;
   RunningTrace& trace = immortal<RunningTrace>();
   std::lock_guard lock(trace.mutex);

@@ -14,7 +14,7 @@ constexpr size_t largest_slab = 256 << 10;
 Arena::Arena(std::shared_ptr<Pool> pool)
     : pool_(std::move(pool)),
       largest_slab_(std::min(largest_slab, pool_->settings().max_chunk / 16)),
-      largest_small_(largest_slab_ / 8) {}
+      largest_small_(largest_slab_ / 16) {}
 
 void Arena::clear() noexcept {
   if (!large_.empty()) large_.clear();

@@ -36,8 +36,7 @@ void absorb_operands(Rewrites& rewrites, Node& root, NodeId first) {
   std::array<Operand, Tiling::most_arrays> operands;
   std::array<Node*, Elementwise::most_calls> absorbed;
   size_t absorbed_count = 0;
-  for (size_t slot = 0; slot < signature->arity; ++slot)
-    operands[slot] = root.operands[slot];
+  for (size_t slot = 0; slot < signature->arity; ++slot) operands[slot] = root.operands[slot];
   for (size_t slot = 0; slot < signature->arity;) {
     Node& input = tape[operands[slot].node];
     const Signature* fused = nullptr;

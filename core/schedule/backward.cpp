@@ -22,9 +22,7 @@ std::unordered_set<const Node*> target_nodes(const Tape& tape, const GradientReq
 class BackwardPass {
  public:
   BackwardPass(Tape& tape, GradientStore& gradients, const GradientRequest& request)
-      : tape_(tape), gradients_(gradients), targets_(target_nodes(tape, request)) {
-    reached_.nodes.reserve(64);
-  }
+      : tape_(tape), gradients_(gradients), targets_(target_nodes(tape, request)) {}
 
   void seed(const GradientRequest::Seed& seed) {
     static constexpr float one = 1;
@@ -64,15 +62,9 @@ class BackwardPass {
   }
 
  private:
-  struct Members {
-    void clear() { nodes.clear(), call_ids.clear(); }
-
-    std::vector<Node*> nodes;
-    std::vector<NodeId> call_ids;
-  };
-
   // The nodes of one batch class whose matrices are still owed a gradient.
-  struct Deferred : Members {
+  struct Deferred {
+    std::vector<Node*> nodes;
     size_t rows = 0;
     size_t batches_left = 0;
   };
@@ -84,34 +76,31 @@ class BackwardPass {
   };
 
   void propagate(std::span<const NodeId> batch, Deferred& deferred) {
-    const Signature& signature = *tape_[batch[0]].signature;
     reached_.clear();
     size_t rows = 0, work = 0;
     for (NodeId id : batch) {
       Node& node = tape_[id];
       if (!node.gradient || is_end_of_path(node)) continue;
-      reached_.nodes.push_back(&node);
-      if (signature.is_call) reached_.call_ids.push_back(id);
+      reached_.push_back(&node);
       rows += node.signature->deferred_rows;
       work += node.signature->work + 256;
     }
+    const Signature& signature = *tape_[batch[0]].signature;
     const bool is_due = signature.is_product && defer(deferred, rows, signature);
-    // A matrix's gradient starts as soon as it can, so that another core can compute it meanwhile.
-    if (signature.is_call) run_step("backward", reached_, &Primitive::backward);
-    if (is_due) run_step("weight gradient", deferred, &Primitive::backward_deferred);
-    if (!signature.is_call) run_step("backward", reached_, &Primitive::backward);
+    // The matrix's gradient starts first, so that another core can compute it meanwhile.
+    if (is_due) run_step("weight gradient", deferred.nodes, &Primitive::backward_deferred);
+    if (!reached_.empty()) run_step("backward", reached_, &Primitive::backward);
     if (is_due) release(deferred);
-    if (!signature.is_product) recycle(reached_.nodes);
+    if (!signature.is_product) recycle(reached_);
     interrupts_.advance(signature.is_product ? 2 * work : work);
   }
 
-  void run_step(const char* phase, const Members& members, void (Primitive::*step)(Batch&) const) {
-    if (members.nodes.empty()) return;
-    const Timed timed(phase, members.nodes);
-    const Signature& signature = *members.nodes[0]->signature;
-    Batch batch(tape_, members.nodes, gradients_.arenas.on(signature.device), &gradients_);
-    batch.ids = members.call_ids;
-    (signature.primitive.get()->*step)(batch);
+  void run_step(const char* phase, std::span<Node* const> nodes,
+                void (Primitive::*step)(Batch&) const) {
+    const Timed timed(phase, nodes);
+    const Signature& signature = *nodes[0]->signature;
+    Batch members(tape_, nodes, gradients_.arenas.on(signature.device), &gradients_);
+    (signature.primitive.get()->*step)(members);
   }
 
   // Adds the nodes that were reached, and says whether their matrices' gradients are due now. A
@@ -119,8 +108,7 @@ class BackwardPass {
   // last batch that uses the matrix comes before that one.
   bool defer(Deferred& deferred, size_t rows, const Signature& signature) const {
     if (deferred.nodes.capacity() == 0) deferred.nodes.reserve(64);
-    deferred.nodes.insert(deferred.nodes.end(), reached_.nodes.begin(), reached_.nodes.end());
-    for (NodeId id : reached_.call_ids) deferred.call_ids.push_back(id);
+    deferred.nodes.insert(deferred.nodes.end(), reached_.begin(), reached_.end());
     deferred.rows += rows;
     if (deferred.nodes.empty()) return false;
     return deferred.batches_left == 0 || deferred.rows == 0 ||
@@ -136,7 +124,7 @@ class BackwardPass {
     } else {
       in_background_.push_back({gradients_.ticket, std::move(deferred.nodes)});
     }
-    deferred.clear();
+    deferred.nodes.clear();
     deferred.rows = 0;
   }
 
@@ -155,14 +143,15 @@ class BackwardPass {
   bool shares_computed_operands(const Signature& first) const {
     if (!first.device->policy().save_launches) return false;
     return std::ranges::any_of(
-        reached_.nodes, [](const Node* node) { return node->signature->shares_computed_operand(); });
+        reached_, [](const Node* node) { return node->signature->shares_computed_operand(); });
   }
 
   // Only a target can have a gradient though none of its operands needs one.
   bool is_end_of_path(const Node& node) const {
-    if (targets_.empty() || node.signature->is_call) return false;
-    const auto needs_gradient = [&](Operand input) { return tape_[input.node].needs_gradient; };
-    return !node.signature->differentiable || std::ranges::none_of(node.inputs(), needs_gradient);
+    return !targets_.empty() && (!node.signature->differentiable ||
+                                 std::ranges::none_of(node.inputs(), [&](Operand input) {
+                                   return tape_[input.node].needs_gradient;
+                                 }));
   }
 
   void recycle(std::span<Node* const> nodes) {
@@ -174,17 +163,18 @@ class BackwardPass {
   Tape& tape_;
   GradientStore& gradients_;
   const std::unordered_set<const Node*> targets_;
-  Members reached_;
+  SmallVector<Node*, 64> reached_;
   std::vector<InBackground> in_background_;
   InterruptPoller interrupts_;
 };
 
-std::shared_ptr<Array> gradient_at(const float* gradient, Ref target) {
+std::shared_ptr<Array> gradient_at(const Tape& tape, Ref target) {
   const Type type(target.type->shape);
+  const float* gradient = tape[target.node].gradient;
   Device& device = *target.type->device;
   if (!gradient) return Array::zeros(type, device);
   auto array = std::make_shared<Array>(type, device);
-  device.copy(array->data(), gradient, type.bytes());
+  device.copy(array->data(), gradient + target.offset, type.bytes());
   return array;
 }
 
@@ -224,11 +214,8 @@ GradientResult run_backward(Tape& tape, const Schedule& schedule, const Gradient
   const Timed timed("collecting gradients");
   GradientResult result{gradients.collect()};
   result.constants = gradients.reached_constants();
-  for (const Ref& target : request.targets) {
-    const float* gradient = gradients.find(target);
-    result.targets.push_back(gradient_at(gradient, target));
-    result.reached.push_back(gradient);
-  }
+  for (const Ref& target : request.targets) result.targets.push_back(gradient_at(tape, target));
+  for (const Ref& target : request.targets) result.reached.push_back(tape[target.node].gradient);
   return result;
 }
 

@@ -107,7 +107,7 @@ size_t Evaluator::attempt(std::span<const NodeId> ids, bool reporting) {
       work += node->signature->work + 256;
     }
     Batch batch(tape_, members_, arena);
-    batch.reporting = reporting, batch.ids = ids;
+    batch.reporting = reporting;
     first.primitive->forward(batch);
     if (first.indices && !first.device->is_host()) check_indices_on(*first.device);
   } catch (...) {

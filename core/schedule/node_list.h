@@ -33,8 +33,7 @@ class NodeList {
   void add(NodeId id) {
     marks_[id] = first_mark_ + size_;
     ids_[size_++] = id;
-    if (const Signature* signature = tape_[id].signature)
-      operand_count_ += signature->arity;
+    if (const Signature* signature = tape_[id].signature) operand_count_ += signature->arity;
   }
 
   const Tape& tape_;

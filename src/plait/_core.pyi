@@ -237,7 +237,6 @@ class Traced:
         outputs: Sequence[Handle],
         assemble: Callable[[Any], Any] | None,
         guard: Guard | None,
-        late: Sequence[Sequence[Handle]],
         /,
     ) -> None: ...
     @property

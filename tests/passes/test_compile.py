@@ -66,7 +66,7 @@ def test_it_is_traced_once_for_each_kind_of_input():
             assert double(integers).dtype == np.int64
             assert double(integers, factor=2.0).dtype == np.float32
             assert double(floats, factor=3).tolist() == [3, 3]
-    assert is_traced(double) and double._attempts == 5
+    assert is_traced(double) and double._attempts == 4
 
 
 def test_it_follows_steps_loads_and_attributes():
@@ -161,10 +161,56 @@ def test_a_table_keeps_its_sparse_gradient_and_its_index_check():
 
 
 def test_new_lengths_stop_being_traced():
-    total = plait.compile(lambda x: x.sum())
+    count = plait.compile(lambda x: x.sum() * 0 + len(x))
     with plait.Graph():
-        assert [total(plait.ones(n)).item() for n in range(300)] == list(range(300))
-    assert len(total._traces) == 128
+        assert [count(plait.ones(n)).item() for n in range(300)] == list(range(300))
+    assert len(count._traces) == 128
+
+
+def test_one_trace_serves_every_length():
+    cell = Cell()
+    block = plait.compile(lambda x: plait.softmax(plait.tanh(cell.gate(x)) * cell.fresh(x)).sum(0))
+    for length in range(2, 200):
+        with plait.Graph():
+            x = plait.tensor(np.tile(X, (length, 1)))
+            assert_close(block(x), block.__wrapped__(x).numpy())
+    assert is_traced(block) and block._attempts == 1
+
+
+ON_MATRICES = [
+    lambda x: x.mean(0),
+    lambda x: x[-1] * 2,
+    lambda x: x[1:] * 2,
+    lambda x: x[::-1] + x,
+    lambda x: x[:, 1] * 2,
+    lambda x: x.reshape(-1) * 2,
+    lambda x: x.T @ x,
+    lambda x: x / x.size,
+    lambda x: x * 2 if len(x) > 4 else x * 3,
+    lambda x: plait.zeros(x.shape) + x.sum(),
+    lambda x: plait.add_n(list(x)),
+    lambda x: plait.concat([x, x * 2]),
+    lambda x: plait.split(x, 2, -1)[1] * 2,
+    lambda x: plait.cumsum(x, 0) - x.max(0),
+    lambda x: plait.dropout(x, 0.5) * x,
+    lambda x: plait.einsum("ij,kj->ik", x, x),
+    lambda x: plait.log_softmax(x * x, 0),
+]
+
+
+@pytest.mark.parametrize("function", ON_MATRICES)
+def test_a_trace_of_one_length_gives_no_wrong_result_at_another(function):
+    compiled = plait.compile(function)
+    for length in 4, 4, 7, 2, 1, 1, 5:
+        results = []
+        for call in compiled, function:
+            with plait.Graph(seed=0):
+                x = plait.tensor(np.random.default_rng(length).normal(size=(length, 4))) * 1
+                y = call(x)
+                results.append((y.numpy(), plait.grad((y * y).sum(), wrt=[x])[x].numpy()))
+        for got, wanted in zip(*results, strict=True):
+            assert got.shape == wanted.shape
+            assert_close(got, wanted)
 
 
 def test_traces_do_not_keep_a_model_alive():
@@ -243,6 +289,16 @@ def test_a_sequence_in_one_call_equals_its_steps(kind):
             results.append([loss, *map(plait.grad(loss).__getitem__, layer.parameters())])
     for got, wanted in zip(*results, strict=True):
         assert_close(got, wanted.numpy())
+
+
+def test_a_sequence_may_start_from_one_tensor_in_several_places():
+    layer, results = nn.LSTM(4, 4), []
+    for passes in True, True, False:
+        with plait.Graph(passes=passes):
+            x = plait.tensor(X) * 1
+            both_states, input_too = layer([x * 2] * 3, [(x, x)]), layer([x] * 3, [(x, x * 2)])
+            results.append(plait.stack(both_states[0] + input_too[0]).numpy())
+    assert_close(*results[1:])
 
 
 def test_it_follows_a_load_into_a_constant_table():

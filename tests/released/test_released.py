@@ -28,6 +28,8 @@ def short_name(value):
 
 # The defaults that have changed on purpose. The changelog gives each one's upgrade step.
 CHANGED_DEFAULTS = {"plait.Graph": "train"}
+# The upgrade steps for the programs that have been broken on purpose, as the changelog gives them.
+UPGRADES = {"memory_page.py": ("Graph(pool=pool", ", passes=False")}
 
 
 def accepts_old_calls(old, new):
@@ -102,5 +104,9 @@ def test_stored_data_gives_the_same_results(release, case):
 
 @pytest.mark.parametrize("program", sorted(HERE.glob("*/manual/*.py")), ids=short_name)
 def test_the_programs_of_the_manual_run(program, tmp_path):
+    if program.name in UPGRADES:
+        place, added = UPGRADES[program.name]
+        upgraded = program.read_text(encoding="utf-8").replace(place, place + added)
+        (program := tmp_path / program.name).write_text(upgraded, encoding="utf-8")
     result = subprocess.run([sys.executable, program], cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

@@ -38,7 +38,6 @@ class ViewArguments {
     }
   }
 
-  bool is_empty() const { return tensors_.empty(); }
   void replace_with(Views::Tensor tensor) { tensors_.assign(1, tensor); }
   // The program has just recorded the nodes from `first` on.
   void note(NodeId first) const {
@@ -59,11 +58,10 @@ class Traced {
   // `arguments` are the tensors that the function was traced with, and `keys` the placeholders of
   // its random draws. `assemble` makes its result from a list of the outputs. If it is None the
   // result is the one output, and if it is `tuple` the call is spared. Only plait's own
-  // functions have no guard. `late` has the tensors of each argument that a call may wait for.
+  // functions have no guard.
   Traced(Graph& graph, const std::vector<nb::object>& arguments,
          const std::vector<nb::object>& keys, const std::vector<nb::object>& outputs,
-         nb::object assemble, std::shared_ptr<const Guard> guard,
-         const std::vector<std::vector<nb::object>>& late)
+         nb::object assemble, std::shared_ptr<const Guard> guard)
       : guard_(std::move(guard)), assemble_(std::move(assemble)), key_count_(keys.size()) {
     const Graph::Use use(graph);
     std::vector<Ref> refs;
@@ -77,15 +75,11 @@ class Traced {
                                : std::optional(same - arguments.begin()));
     }
     if (guard_) refuse_aliases(graph.tape(), outputs, refs);
-    LateArguments awaited{.is_state = !guard_};
-    for (const std::vector<nb::object>& tensors : late) {
-      std::vector<NodeId>& leaves = awaited.leaves.emplace_back();
-      for (nb::handle one : tensors) leaves.push_back(graph.find(*Handle::of(one).in_graph()).node);
-    }
-    program_.emplace(graph.tape(), refs, awaited);
+    program_.emplace(graph.tape(), refs);
     for (nb::handle argument : arguments) {
       const auto same = [&](nb::handle other) { return other.is(argument); };
-      repeats_data_ |= Handle::of(argument).in_graph() && std::ranges::count_if(arguments, same) > 1;
+      repeats_data_ |=
+          Handle::of(argument).in_graph() && std::ranges::count_if(arguments, same) > 1;
     }
     serves_any_lengths =
         !graph.has_shown_lengths && !graph.tape().has_views && !program_->has_fixed_lengths();
@@ -161,48 +155,22 @@ class Traced {
         if (input.kind == Input::argument && input.index >= first)
           moves.emplace_back(k, input.index - first);
       }
-      const auto place_of = [&](size_t index) {
-        const Handle* handle = index < inputs.size() ? Handle::or_null(inputs[index]) : nullptr;
-        const Handle::InGraph* place = handle ? handle->in_graph() : nullptr;
-        return place && place->graph == &graph && place->ref.type == moving[0].type ? place : nullptr;
-      };
-      const auto load = [&](const Handle::InGraph& place) {
-        moving[0] = graph.find(place);
-        views.replace_with({moving[0], place.view});
-        for (const auto& [to, from] : moves) values[to] = moving[from];
-      };
-      // Views among the first arguments are told apart within one round.
-      size_t most = views.is_empty() ? program_->most_rounds() : 1;
-      for (bool steady = true; steady; most = program_->most_rounds()) {
-        size_t count = 1;
-        const auto record_round = [&](auto record) {
-          const auto first_node = NodeId(tape.size());
-          record();
-          views.note(first_node);
-        };
-        if (most > 1) {
-          Program::Rounds rounds(*program_, tape, values);
-          for (;; ++count) {
-            record_round([&] { rounds.add(); });
-            const Handle::InGraph* next = count < most ? place_of(at + count) : nullptr;
-            if (!next) break;
-            load(*next);
-          }
-          rounds.finish();
-        } else {
-          record_round([&] { program_->record(tape, values); });
-        }
-        for (size_t round = 0; round < count; ++round, ++at) {
-          firsts.append(wrap(owner, graph, program_->output(tape, values, 0, round), 0));
-        }
+      for (bool steady = true; steady;) {
+        const auto first_node = NodeId(tape.size());
+        program_->record(tape, values);
+        views.note(first_node);
         for (size_t k = 0; k < state_size; ++k) {
-          const Ref ref = program_->output(tape, values, k, count - 1);
+          const Ref ref = program_->output(tape, values, k);
           steady &= ref.type == moving[1 + k].type;
           moving[1 + k] = ref;
         }
-        const Handle::InGraph* next = place_of(at);
-        steady = steady && next;
-        if (steady) load(*next);
+        firsts.append(wrap(owner, graph, moving[1], 0));
+        const Handle* next = ++at < inputs.size() ? Handle::or_null(inputs[at]) : nullptr;
+        const Handle::InGraph* place = next ? next->in_graph() : nullptr;
+        steady = steady && place && place->graph == &graph && place->ref.type == moving[0].type;
+        if (steady) moving[0] = graph.find(*place);
+        if (steady) views.replace_with({moving[0], place->view});
+        for (const auto& [to, from] : moves) values[to] = moving[from];
       }
       for (size_t k = 0; k < state_size; ++k) {
         PyTuple_SET_ITEM(state.ptr(), k, wrap(owner, graph, moving[1 + k], k).release().ptr());
@@ -211,7 +179,7 @@ class Traced {
     return assembled(std::move(state));
   }
 
-  size_t steps() const { return program_->operation_count(); }
+  size_t steps() const { return program_->step_count(); }
   bool serves(const Arguments& arguments) const {
     if (!guard_) return true;
     const auto is_known = [&](nb::handle tensor) { return guard_->has_tensor(tensor); };
@@ -464,9 +432,8 @@ void bind_compiled(nb::module_& module) {
       .def(nb::init<nb::iterable, Objects>())
       .def("holds", &Guard::holds);
   nb::class_<Traced>(module, "Traced")
-      .def(nb::init<Graph&, Objects, Objects, Objects, nb::object, std::shared_ptr<const Guard>,
-                    const std::vector<std::vector<nb::object>>&>(),
-           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg())
+      .def(nb::init<Graph&, Objects, Objects, Objects, nb::object, std::shared_ptr<const Guard>>(),
+           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none())
       .def_ro("serves_any_lengths", &Traced::serves_any_lengths)
       .def_prop_ro("steps", &Traced::steps);
   module.def("count_reads", [] { return reads; });

@@ -48,8 +48,7 @@ class TreeLSTM(Module):
             self.forget_weights,
             self.arity is None,
             None if x is None else as_tensor("TreeLSTM", x),
-            # Nodes that have any number of children batch best step by step, which a list asks for.
-            list(children) if self.arity is None else tuple(children),
+            children,
         )
         return cast(_State, state)
 

@@ -1,6 +1,5 @@
 """The oracle's rules for the nodes that the passes make, built from the rules of their parts."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,46 +13,11 @@ from plait.testing._array_rules import RULES, Rule
 def rule_for(nodes: RecordedNodes) -> Rule:
     if nodes.custom_rule:
         return Rule(nodes.custom_rule.forward, nodes.custom_rule.backward)
-    return _rule(nodes.primitive, nodes.attributes, nodes.parts)
-
-
-def _rule(primitive: str, attributes: list[Any], parts: int) -> Rule:
-    if primitive.startswith("fused "):
-        return _fused(*attributes)
-    if primitive.startswith("call "):
-        return _call(*attributes)
-    if primitive in ("matmul", "affine", "column_affine") and parts > 1:
-        return _merged(RULES[primitive](0), parts, shared_slot=attributes[-1])
-    return RULES[primitive](*attributes)
-
-
-def _call(rounds: int, size: int, exported: list[tuple[Any, ...]]) -> Rule:
-    """A place is (slot, offset, shape), where the last slot is the call's own result."""
-    steps = [
-        (_rule(name, attributes, parts), (slot, offset, (parts,) * (parts > 1) + shape), operands)
-        for name, attributes, parts, (slot, offset, shape), operands in exported
-    ]
-
-    def at(arrays: Sequence[Array], slot: int, offset: int, shape: tuple[int, ...]) -> Array:
-        rows = arrays[slot].reshape(len(arrays[slot]), -1)
-        return rows[:, offset : offset + math.prod(shape)].reshape(len(rows), *shape)
-
-    def forward(*inputs: Array) -> Array:
-        values = [*inputs, np.zeros((len(inputs[0]), size), inputs[0].dtype)]
-        for rule, own, operands in steps:
-            at(values, *own)[...] = rule.forward(*[at(values, *each) for each in operands])
-        return values[-1]
-
-    def backward(gradient: Array, output: Array, *inputs: Array) -> list[Array]:
-        values, flows = [*inputs, output], [*map(np.zeros_like, inputs), gradient.copy()]
-        for rule, own, operands in reversed(steps):
-            arguments = [at(values, *each) for each in operands]
-            given = rule.backward(at(flows, *own), at(values, *own), *arguments)
-            for place, flow in zip(operands, given, strict=True):
-                at(flows, *place)[...] += 0 if flow is None else flow
-        return flows[:-1]
-
-    return Rule(forward, backward)
+    if nodes.primitive.startswith("fused "):
+        return _fused(*nodes.attributes)
+    if nodes.primitive in ("matmul", "affine", "column_affine") and nodes.parts > 1:
+        return _merged(RULES[nodes.primitive](0), nodes.parts, shared_slot=nodes.attributes[-1])
+    return RULES[nodes.primitive](*nodes.attributes)
 
 
 def _fused(batch_first: int, calls: list[tuple[str, list[int]]]) -> Rule:

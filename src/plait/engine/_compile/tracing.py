@@ -113,7 +113,7 @@ def trace(
     guard: _core.Guard | None,
 ) -> _core.Traced:
     """`tensor_class` is for the keys of random draws, if no argument is a tensor."""
-    data = _data_in(arguments)
+    data = [x for x in leaves_of(arguments) if isinstance(x, _core.Handle) and not x._is_parameter]
     graph = _Trace(train, type(data[0]) if data else tensor_class)
 
     def stand_in(value: Any) -> Any:
@@ -125,31 +125,12 @@ def trace(
     try:
         args, kwargs = stand_ins = map_leaves(once_each(stand_in), arguments)
         tensors = [leaf for leaf in leaves_of(stand_ins) if isinstance(leaf, _core.Handle)]
-        late = _late_arguments([*args, *kwargs.values()], is_cell=guard is None)
         with graph:
             outputs, assemble = _take_apart(function(*args, **kwargs), graph)
-        return _core.Traced(graph, tensors, graph.keys, outputs, assemble, guard, late)
+        return _core.Traced(graph, tensors, graph.keys, outputs, assemble, guard)
     finally:
         graph.keys = []
         graph._close("the tensor was made while a compiled function was being traced")
-
-
-def _data_in(value: Any, containers: list[Any] | None = None) -> list[_core.Handle]:
-    leaves = leaves_of(value, containers)
-    return [x for x in leaves if isinstance(x, _core.Handle) and not x._is_parameter]
-
-
-def _late_arguments(arguments: list[Any], is_cell: bool) -> list[list[_core.Handle]]:
-    """The tensors of each argument that may come late. For one of plait's cells, that is the last.
-
-    A list of tensors is likely to have many lengths, each with a trace of its own. Calls of
-    different traces would not batch together, so such a function has none.
-    """
-    containers: list[Any] = []
-    late = [_data_in(each, containers) for each in (arguments[-1:] if is_cell else arguments)]
-    if any(type(each) is list and _data_in(each) for each in containers):
-        return []
-    return [tensors for tensors in late if tensors]
 
 
 def _take_apart(result: Any, graph: Graph) -> tuple[list[_core.Handle], Any]:
