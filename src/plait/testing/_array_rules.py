@@ -97,6 +97,27 @@ def _take(axis: int, negative_allowed: int) -> Rule:
     return _gathering(positions)
 
 
+def _take_along_axis(axis: int, distinct: int) -> Rule:
+    def positions(x: Array, indices: Array) -> Array:
+        every = np.arange(x[0].size).reshape(x.shape[1:])
+        return np.stack([np.take_along_axis(every, member, axis) for member in indices])
+
+    return _gathering(positions)
+
+
+def _pad(*widths: int) -> Rule:
+    margins = [(0, 0), *zip(widths[::2], widths[1::2], strict=True)]
+
+    def forward(x: Array, fill: Array) -> Any:
+        is_inside = np.pad(np.ones(x.shape, bool), margins)
+        return np.where(is_inside, np.pad(x, margins), _padded(fill.ravel(), x.ndim))
+
+    def backward(g: Array, y: Array, x: Array, fill: Array) -> list[Array | None]:
+        return [g[np.pad(np.ones(x.shape, bool), margins)].reshape(x.shape), None]
+
+    return Rule(forward, backward)
+
+
 def _concat(axis: int) -> Rule:
     axis = _past_batch(axis)
     return Rule(
@@ -110,14 +131,18 @@ def _stack(axis: int) -> Rule:
     return Rule(lambda *inputs: np.stack(inputs, axis), lambda g, *_: list(np.moveaxis(g, axis, 0)))
 
 
-def _reduction(value: Function, weights: Function | None = None) -> Callable[[int, int], Rule]:
-    def rule(axis: int, keep: int) -> Rule:
+def _reduction(value: Function, weights: Function | None = None) -> Callable[..., Rule]:
+    def rule(axis: int, keep: int, flatten: int = 0) -> Rule:
         axis = _past_batch(axis)
 
-        def backward(g: Array, y: Array, x: Array) -> list[Array | None]:
-            return [weights and (g if keep else np.expand_dims(g, axis)) * weights(x, axis)]
+        def seen(x: Array) -> Array:
+            return x.reshape(len(x), x[0].size) if flatten else x
 
-        return Rule(lambda x: value(x, axis, keepdims=bool(keep)), backward)
+        def backward(g: Array, y: Array, x: Array) -> list[Array | None]:
+            g = g if keep else np.expand_dims(g, axis)
+            return [weights and (g * weights(seen(x), axis)).reshape(x.shape)]
+
+        return Rule(lambda x: value(seen(x), axis, keepdims=bool(keep)), backward)
 
     return rule
 
@@ -126,6 +151,10 @@ def _choice(x: Array, axis: int, keepdims: bool) -> Any:
     if not np.isfinite(x.max(axis)).all():
         raise ValueError("[ArrayExecutor] expected a finite score to choose, got none")
     return np.argmax(x, axis, keepdims=keepdims)
+
+
+def _norm(x: Array, axis: int, keepdims: bool = True) -> Any:
+    return np.sqrt((x * x).sum(axis, keepdims=keepdims))
 
 
 def _one_hot(choose: Function) -> Function:
@@ -235,15 +264,24 @@ def _lstm_cell() -> Rule:
     return Rule(forward, backward)
 
 
-def _standardize() -> Rule:
+def _layer_norm(centres: bool) -> Callable[[], Rule]:
+    def centred(x: Array) -> Any:
+        return x - x.mean(-1, keepdims=True) if centres else x
+
     def deviation(x: Array, eps: Array) -> Any:
-        return np.sqrt(x.var(-1, keepdims=True) + _padded(eps.ravel(), x.ndim))
+        return np.sqrt((centred(x) ** 2).mean(-1, keepdims=True) + _padded(eps.ravel(), x.ndim))
 
-    def backward(g: Array, y: Array, x: Array, eps: Array) -> list[Array | None]:
-        centred = g - g.mean(-1, keepdims=True) - y * (g * y).mean(-1, keepdims=True)
-        return [centred / deviation(x, eps), None]
+    def forward(x: Array, gain: Array, eps: Array, *bias: Array) -> Any:
+        scaled = centred(x) / deviation(x, eps) * _padded(gain, x.ndim)
+        return scaled + _padded(bias[0], x.ndim) if bias else scaled
 
-    return Rule(lambda x, eps: (x - x.mean(-1, keepdims=True)) / deviation(x, eps), backward)
+    def backward(g: Array, y: Array, x: Array, gain: Array, eps: Array, *bias: Array) -> list[Any]:
+        unit, flow = centred(x) / deviation(x, eps), g * _padded(gain, x.ndim)
+        flow = centred(flow) - unit * (flow * unit).mean(-1, keepdims=True)
+        rows = tuple(range(1, x.ndim - 1))
+        return [flow / deviation(x, eps), (g * unit).sum(rows), None, *[g.sum(rows)] * len(bias)]
+
+    return lambda: Rule(forward, backward)
 
 
 def _segment_sum(count: int) -> Rule:
@@ -307,44 +345,65 @@ def _dropout(batch_first: int) -> Rule:
     return Rule(masked, lambda g, y, x, rate, keys: [masked(g, rate, keys), None, None])
 
 
-def _attention(heads: int) -> Rule:
-    def split(x: Array) -> Array:
-        return x.reshape(*x.shape[:2], heads, x.shape[2] // heads).swapaxes(1, 2)
+def _attention(causal: int, window: int, biased: int, drops: int) -> Rule:
+    def by_head(pieces: Sequence[Array], heads: int) -> Array:
+        x = np.concatenate(pieces, 1).swapaxes(1, 2)
+        return x.repeat(heads // x.shape[1], 1)
 
-    def joined(x: Array) -> Array:
-        return np.concatenate(list(x.swapaxes(0, 1)), -1)
+    def by_piece(flow: Array, pieces: Sequence[Array]) -> list[Array]:
+        grouped = flow.reshape(len(flow), pieces[0].shape[2], -1, *flow.shape[2:]).sum(2)
+        return np.split(grouped.swapaxes(1, 2), np.cumsum([x.shape[1] for x in pieces])[:-1], 1)
 
-    def weigh(queries: Array, keys: Array, *dropping: Array) -> tuple[Array, Any]:
-        """The softmax, and what the mask and the dropout multiply it by."""
-        scores = split(queries) @ split(keys).swapaxes(2, 3)
-        if not dropping:
-            return _softmax(scores), 1
-        visible, rate = _padded(dropping[0], 4), _padded(dropping[1], 4)
-        kept = visible & (_draw(dropping[2], scores.shape[1:]) >= rate)
-        weights = _softmax(np.where(visible, scores, np.finfo(np.float32).min))
-        return weights, np.where(kept, 1 / (1 - rate), 0)
+    def weigh(*inputs: Array) -> tuple[Array, Array, Array, Array, Any]:
+        """The scaled queries, the keys, the values, the softmax, and what multiplies that."""
+        queries, keys, values, scale, bias, rate, key, *more = inputs
+        heads, bias, rate = queries.shape[2], _padded(bias, 4), _padded(rate, 4)
+        queries = queries.swapaxes(1, 2) * _padded(scale, 4)
+        keys, values = by_head([keys, *more[::2]], heads), by_head([values, *more[1::2]], heads)
+        scores = queries @ keys.swapaxes(2, 3) + bias
+        behind = np.arange(-queries.shape[2], 0)[:, None] - np.arange(-keys.shape[2], 0)
+        near = ((behind >= 0) | (not causal)) & ((abs(behind) < window) | (not window))
+        scores = np.where(bias == -np.inf, np.finfo(np.float32).min, scores)
+        kept = (bias != -np.inf) & (_draw(key, scores.shape[1:]) >= rate)
+        weights = _softmax(np.where(near, scores, -np.inf))
+        return queries, keys, values, weights, np.where(kept, 1 / (1 - rate), 0)
 
-    def forward(queries: Array, keys: Array, values: Array, *dropping: Array) -> Array:
-        weights, factor = weigh(queries, keys, *dropping)
-        return joined((weights * factor) @ split(values))
+    def forward(*inputs: Array) -> Array:
+        _, _, values, weights, factor = weigh(*inputs)
+        return np.swapaxes((weights * factor) @ values, 1, 2)
 
     def backward(g: Array, y: Array, *inputs: Array) -> list[Array | None]:
-        queries, keys, values, *dropping = inputs
-        weights, factor = weigh(queries, keys, *dropping)
-        flow = (split(g) @ split(values).swapaxes(2, 3)) * factor
+        queries, keys, values, weights, factor = weigh(*inputs)
+        g, (_, first_keys, first_values, scale, bias, _, _, *more) = g.swapaxes(1, 2), inputs
+        flow = (g @ values.swapaxes(2, 3)) * factor
         flow = weights * (flow - (flow * weights).sum(-1, keepdims=True))
-        return [
-            joined(flow @ split(keys)),
-            joined(flow.swapaxes(2, 3) @ split(queries)),
-            joined((weights * factor).swapaxes(2, 3) @ split(g)),
-            *[None] * len(dropping),
-        ]
+        of_keys = by_piece(flow.swapaxes(2, 3) @ queries, [first_keys, *more[::2]])
+        of_values = by_piece((weights * factor).swapaxes(2, 3) @ g, [first_values, *more[1::2]])
+        of_pieces = [each for pair in zip(of_keys, of_values, strict=True) for each in pair]
+        of_queries = (flow @ keys * _padded(scale, 4)).swapaxes(1, 2)
+        of_bias = _unbroadcast(flow, _padded(bias, 4), bias)
+        return [of_queries, *of_pieces[:2], None, of_bias, None, None, *of_pieces[2:]]
 
     return Rule(forward, backward)
 
 
+def _cached_attention(*attributes: int) -> Rule:
+    raise ValueError(
+        "[ArrayExecutor] expected keys and values that are tensors of the graph, got a frozen "
+        "decoder's cache; unfreeze the decoder, or pass plait.tensor of its scores"
+    )
+
+
 def _normal_distribution(x: Array) -> Any:
     return np.vectorize(math.erfc, [float])(-x / math.sqrt(2)) / 2
+
+
+def _unless_masked(log_p: Array, target: Array) -> Any:
+    return np.where((target == 0) & (log_p == -np.inf), 0, log_p)
+
+
+def _gelu_gate(x: Array) -> Any:
+    return _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))
 
 
 def _cast(dtype: int) -> Rule:
@@ -365,6 +424,12 @@ RULES: dict[str, Callable[..., Rule]] = {
     "gelu": _unary(
         lambda x: x * _normal_distribution(x),
         lambda x, y: _normal_distribution(x) + x * np.exp(-(x**2) / 2) / math.sqrt(math.tau),
+    ),
+    "gelu_tanh": _unary(
+        lambda x: x * _gelu_gate(x),
+        lambda x, y: (
+            _gelu_gate(x) + y * _gelu_gate(-x) * math.sqrt(8 / math.pi) * (1 + 0.134145 * x**2)
+        ),
     ),
     "leaky_relu": _elementwise(
         lambda x, slope: np.where(x > 0, x, x * slope),
@@ -405,6 +470,14 @@ RULES: dict[str, Callable[..., Rule]] = {
             _finite_log(1 - p) - _finite_log(p),
         ),
     ),
+    "binary_cross_entropy": _elementwise(
+        lambda s, t: np.where(t == (s > 0), 0, ((s > 0) - t) * s) + np.logaddexp(-abs(s), 0),
+        lambda s, t: (_sigmoid(s) - t, -s),
+    ),
+    "weighted_surprise": _elementwise(
+        lambda log_p, t: -t * _unless_masked(log_p, t),
+        lambda log_p, t: (-t, -_unless_masked(log_p, t)),
+    ),
     "scale_gradient": _elementwise(lambda x, factor: x, lambda x, factor: (factor, None)),
     "straight_through": _elementwise(lambda steps, x: steps, lambda steps, x: (None, 1)),
     "round": _elementwise(lambda x: np.trunc(x) + np.trunc(2 * (x - np.trunc(x)))),
@@ -436,12 +509,15 @@ RULES: dict[str, Callable[..., Rule]] = {
     "take": _take,
     "column_lookup": _take,
     "column_pick": _take,
+    "take_along_axis": _take_along_axis,
+    "pad": _pad,
     "concat": _concat,
     "stack": _stack,
     "add_n": lambda: Rule(lambda *inputs: sum(inputs), lambda g, y, *inputs: [g] * len(inputs)),
     "sum": _reduction(np.sum, lambda x, axis: np.ones_like(x)),
     "max": _reduction(np.max, _one_hot(np.argmax)),
     "min": _reduction(np.min, _one_hot(np.argmin)),
+    "norm": _reduction(_norm, lambda x, axis: np.where(x == 0, 0, x / _norm(x, axis))),
     "argmax": _reduction(np.argmax),
     "argmin": _reduction(np.argmin),
     "categorical": _reduction(_choice),
@@ -457,8 +533,10 @@ RULES: dict[str, Callable[..., Rule]] = {
     "affine": _product(_numpy_matrices),
     "column_affine": _column_affine,
     "attention": _attention,
+    "cached_attention": _cached_attention,
     "lstm_cell": _lstm_cell,
-    "standardize": _standardize,
+    "layer_norm": _layer_norm(centres=True),
+    "rms_norm": _layer_norm(centres=False),
     "segment_sum": _segment_sum,
     "segment_argmax": _segment_argmax,
     "argsort": _argsort,
