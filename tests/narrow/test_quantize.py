@@ -21,8 +21,16 @@ def normal(*shape, seed=0):
     return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
 
 
-def in_int8(matrix):
-    return plait.quantize(Holder(weight=plait.Parameter(matrix))).weight
+# How far off each format puts normally distributed weights.
+ERRORS = {"bfloat16": 0.003, "int8": 0.01, "int4": 0.085}
+each_format = pytest.mark.parametrize("weights", ERRORS)
+
+
+def narrowed(matrix, weights="int8", is_table=False):
+    model = (
+        nn.Embedding.from_vectors(matrix) if is_table else Holder(weight=plait.Parameter(matrix))
+    )
+    return plait.quantize(model, weights=weights).weight
 
 
 def error(got, wanted, axis=None):
@@ -39,24 +47,46 @@ def int8_names(model):
     ("rows", "inner", "columns"),
     [(1, 8, 8), (5, 37, 9), (64, 384, 100), (500, 50, 200), (4, 5000, 20)],
 )
-def test_products_are_close_on_either_side(rows, inner, columns):
+@pytest.mark.parametrize("is_table", [False, True])
+@each_format
+def test_products_are_close_on_either_side(rows, inner, columns, is_table, weights):
     w, x, v = normal(inner, columns), normal(rows, inner), normal(columns)
-    weight = in_int8(w)
-    assert error(weight.numpy(), w) < 0.015
-    assert error(x @ weight, x @ w) < 0.03
-    assert error(weight @ v, w @ v) < 0.03
+    weight = narrowed(w, weights, is_table)
+    decoded = weight.numpy()
+    assert 0 < error(decoded, w) < ERRORS[weights]
+    assert error(x @ weight, x @ decoded) < 0.015
+    assert error(weight @ v, decoded @ v) < 0.015
+    np.testing.assert_array_equal(weight[[inner - 1, 1]], decoded[[-1, 1]])
+
+
+def test_an_outlier_among_the_inputs_leaves_the_others_their_share():
+    w, x = normal(256, 100), normal(8, 256)
+    x[:, 7] = 100
+    weight = narrowed(w)
+    others = (x @ weight).numpy() - 100 * weight.numpy()[7]
+    x[:, 7] = 0
+    assert error(others, x @ w) < 0.06
+
+
+@pytest.mark.parametrize("weights", ["int8", "int4"])
+def test_a_direction_that_all_of_a_tables_rows_share_takes_no_codes(weights):
+    common, spread = 20 * normal(128), normal(500, 128)
+    spread -= spread.mean(0)
+    table = narrowed(common + spread, weights, is_table=True)
+    assert error(table.numpy() - common, spread) < ERRORS[weights]
 
 
 def test_rows_and_columns_of_very_different_sizes_keep_their_accuracy():
     rows, columns = np.logspace(-3, 3, 64)[:, None], np.logspace(-3, 3, 48)
     w = normal(64, 48)
-    decoded = in_int8(w * rows * columns).numpy() / rows / columns
+    decoded = narrowed(w * rows * columns).numpy() / rows / columns
     assert max(error(decoded, w, axis=0), error(decoded, w, axis=1)) < 0.02
 
 
-def test_an_example_gets_the_same_bits_in_any_batch():
+@each_format
+def test_an_example_gets_the_same_bits_in_any_batch(weights):
     plait.seed(0)
-    layer = plait.quantize(nn.Linear(70, 300))
+    layer = plait.quantize(nn.Linear(70, 300), weights=weights)
     xs = normal(200, 70) * np.logspace(-20, 20, 200, dtype=np.float32)[:, None]
     alone = [layer(x).numpy() for x in xs]
     np.testing.assert_array_equal(layer(xs).numpy(), alone)
@@ -66,12 +96,12 @@ def test_an_example_gets_the_same_bits_in_any_batch():
 def test_zeros_stay_zero_and_nan_spoils_only_its_own_row():
     w, x = normal(20, 12), normal(4, 20)
     w[3], w[:, 5], x[0], x[1, 7], x[2, 19] = 0, 0, 0, np.nan, np.inf
-    y = (x @ in_int8(w)).numpy()
+    y = (x @ narrowed(w)).numpy()
     assert not y[0].any()
     assert np.isnan(y[1:3]).all()
     assert y[3, 5] == 0
     assert error(y[3], x[3] @ w) < 0.03
-    assert not (x[3] @ in_int8(np.zeros((20, 12)))).numpy().any()
+    assert not (x[3] @ narrowed(np.zeros((20, 12)))).numpy().any()
 
 
 @pytest.mark.parametrize("freeze", [False, True])
@@ -103,7 +133,7 @@ def test_a_table_is_read_by_rows(freeze):
     ],
 )
 def test_other_operations_see_the_decoded_floats(use):
-    weight = in_int8(normal(10, 12))
+    weight = narrowed(normal(10, 12))
     with plait.Graph():
         beside_another_cast = plait.tensor(normal(4)).astype(np.float32)
         np.testing.assert_array_equal(use(weight), use(plait.tensor(weight.numpy())))
@@ -129,7 +159,7 @@ def test_layers_work_as_before(make, run):
 
 @pytest.mark.parametrize("options", [{}, {"passes": False}, {"check_finite": True}])
 def test_merged_and_compiled_products_read_int8_too(options):
-    a, b, x = in_int8(normal(12, 12)), in_int8(normal(12, 12, seed=1)), plait.tensor(normal(12))
+    a, b, x = narrowed(normal(12, 12)), narrowed(normal(12, 12, seed=1)), plait.tensor(normal(12))
 
     def products(x):
         x = x + 0
@@ -141,12 +171,13 @@ def test_merged_and_compiled_products_read_int8_too(options):
         np.testing.assert_array_equal(plait.compile(products)(x), wanted)
 
 
-def test_gradients_pass_through_to_what_comes_before():
+@each_format
+def test_gradients_pass_through_to_what_comes_before(weights):
     w, x, slope = normal(30, 20), plait.Parameter(normal(5, 30)), normal(5, 20)
     with plait.Graph():
-        gradients = plait.grad((x @ in_int8(w) * slope).sum())
+        gradients = plait.grad((x @ narrowed(w, weights) * slope).sum())
     assert list(gradients) == [x]
-    assert error(gradients[x], slope @ w.T) < 0.03
+    assert error(gradients[x], slope @ w.T) < 0.01 + ERRORS[weights]
 
 
 def test_the_copy_keeps_ties_and_is_independent():
@@ -163,16 +194,24 @@ def test_the_copy_keeps_ties_and_is_independent():
     np.testing.assert_equal(model.state_dict(), before)
 
 
-def test_it_holds_a_quarter_of_the_memory_even_after_use():
+@pytest.mark.parametrize(("weights", "bits"), [("bfloat16", 16), ("int8", 8), ("int4", 4.5)])
+def test_a_matrix_is_held_once_however_it_is_used(weights, bits):
     def held():
         gc.collect()
         return plait.memory.default_pool().stats().used
 
     start = held()
-    small = plait.quantize(Holder(layer=nn.Linear(1000, 500), table=nn.Embedding(500, 1000)))
+    small = plait.quantize(
+        Holder(layer=nn.Linear(1000, 500), table=nn.Embedding(500, 1000)), weights=weights
+    )
     for _ in range(5):
-        small.layer(small.table(list(range(50)))).numpy()
-    assert 0.25 < (held() - start) / (2 * 1000 * 500 * 4) < 0.28
+        y = small.layer(small.table(list(range(50))))
+        (
+            y @ small.table.weight
+            + small.table.weight @ (small.layer.weight @ y[0]) @ small.table.weight
+        ).numpy()
+    del y
+    assert 1 < (held() - start) * 8 / (2 * 1000 * 500 * bits) < 1.12
 
 
 def test_skip_takes_parameters_and_modules():
@@ -191,14 +230,14 @@ def test_skip_takes_parameters_and_modules():
 @pytest.mark.parametrize("share", [0.05, 0.5, 0.9])
 def test_a_matrix_with_masks_stays_in_float32(mask, share):
     masked = np.where(np.random.default_rng(0).random((24, 24)) < share, mask, normal(24, 24))
-    once = normal(24, 24)
-    once[3, 5] = min(mask, -10_000)
-    matrices = {"masked": masked, "once": once, "plain": normal(24, 24)}
+    twice = normal(24, 24)
+    twice[[3, 7], [5, 2]] = min(mask, -10_000)
+    matrices = {"masked": masked, "twice": twice, "plain": normal(24, 24)}
     model = Holder(**{name: plait.Parameter(matrix) for name, matrix in matrices.items()})
     model.table = nn.Embedding.from_vectors(masked)
     state = plait.quantize(model).state_dict()
     assert [name for name, array in state.items() if array.dtype == np.int8] == ["plain"]
-    assert np.array_equal(state["once"], once)
+    assert np.array_equal(state["twice"], twice)
 
 
 @pytest.mark.parametrize("length", [8, 24, 100])
@@ -229,7 +268,7 @@ def test_weights_that_int8_cannot_hold_are_named():
         plait.quantize(nn.Linear(20, 20, bias=False)).load_state_dict({"weight": w})
     w[0, 0] = -np.inf
     with pytest.raises(ValueError, match="got NaN or infinity in weight"):
-        in_int8(w)
+        narrowed(w)
     with pytest.warns(UserWarning, match="all float32"):
         plait.quantize(nn.Linear(100, 2))
     with pytest.raises(TypeError, match=r"expected a plait\.nn\.Module"):
@@ -252,8 +291,7 @@ def test_it_cannot_be_trained():
 
 
 def test_assign_quantizes_the_new_weights():
-    weight, new, v = in_int8(normal(10, 12)), normal(10, 12, seed=1), normal(12)
-    (weight @ v).numpy()  # This makes a transposed copy, which must not outlive the weights.
+    weight, new, v = narrowed(normal(10, 12)), normal(10, 12, seed=1), normal(12)
     weight.assign(new)
     assert error(weight @ v, new @ v) < 0.03
     with pytest.raises(ValueError, match=r"expected shape \(10, 12\)"):
@@ -265,7 +303,8 @@ import sys, numpy as np, plait
 plait.seed(0)
 layer, x = plait.nn.Linear(300, 70), np.random.default_rng(0).standard_normal((13, 300))
 with plait.Graph(precision="bfloat16"):
-    np.save(sys.argv[1], [plait.quantize(layer)(x).numpy(), layer(x).numpy()])
+    layers = [plait.quantize(layer, weights=one) for one in ("int8", "int4", "bfloat16")]
+    np.save(sys.argv[1], [one(x).numpy() for one in [*layers, layer]])
 print(plait.instruction_set("int8"), plait.instruction_set("bfloat16"))
 """
 
@@ -278,8 +317,8 @@ def test_a_processor_without_the_instructions_gives_the_same_results(tmp_path):
 
     (names, plain), (_, best) = run("baseline"), run("")
     assert names == ["baseline", "baseline"]
-    np.testing.assert_array_equal(best[0], plain[0])
-    np.testing.assert_allclose(best[1], plain[1], atol=1e-5)
+    np.testing.assert_array_equal(best[:2], plain[:2])
+    np.testing.assert_allclose(best[2:], plain[2:], atol=1e-5)
 
 
 def test_a_compiled_module_gives_a_compiled_copy():
@@ -288,3 +327,19 @@ def test_a_compiled_module_gives_a_compiled_copy():
     with plait.Graph():
         assert small(x).tolist() == plait.quantize(layer)(x).tolist()
     assert repr(small).startswith("<compiled")
+
+
+@each_format
+def test_a_format_is_named_in_errors(weights):
+    small = plait.quantize(nn.Linear(8, 8), weights=weights)
+    with pytest.raises(ValueError, match=f"got {weights} ones, which cannot be trained"):
+        small.unfreeze()
+    with pytest.raises(ValueError, match="one of bfloat16, int8, int4, got 'int2'"):
+        plait.quantize(small, weights="int2")
+
+
+@each_format
+def test_weights_near_the_limit_of_float32_stay_as_they_are(weights):
+    w = np.sign(normal(64, 16)) * np.finfo(np.float32).max
+    model = Holder(huge=plait.Parameter(w), plain=nn.Linear(8, 8))
+    np.testing.assert_array_equal(plait.quantize(model, weights=weights).huge.numpy(), w)

@@ -1,4 +1,4 @@
-// The bfloat16 and int8 kernels against plain double arithmetic. It also runs under qemu.
+// The kernels of the narrow formats against plain double arithmetic. It also runs under qemu.
 #include <cmath>
 #include <cstdio>
 #include <random>
@@ -12,7 +12,7 @@ using namespace plait;
 using Floats = std::vector<float>;
 
 std::mt19937 generator(0);
-Floats scratch(scratch_floats, NAN);
+alignas(64) float scratch[scratch_floats];
 size_t passed = 0, failed = 0;
 
 Floats random_floats(size_t count, float low = -2, float high = 2) {
@@ -20,8 +20,6 @@ Floats random_floats(size_t count, float low = -2, float high = 2) {
   for (float& value : values) value = std::uniform_real_distribution(low, high)(generator);
   return values;
 }
-
-int random_int(int low, int high) { return std::uniform_int_distribution(low, high)(generator); }
 
 double to_bfloat16(float x) {
   const double unit = std::ldexp(1, std::ilogb(x) - 7);
@@ -43,14 +41,14 @@ struct Result {
     if (split < columns) multiply(Window{0, out.size(), split, columns});
   }
 
-  void expect(const char* what, size_t inner, auto term) const {
+  void expect(const char* what, size_t inner, auto term, double tolerance = 1e-6) const {
     for (size_t at = 0; at < values.size(); ++at) {
       double sum = bias[at % columns], size = 1;
       for (size_t k = 0; k < inner; ++k) {
         const double product = term(at / columns, k, at % columns);
         sum += product, size += std::abs(product);
       }
-      if (std::abs(values[at] - sum) <= 1e-6 * size) continue;
+      if (std::abs(values[at] - sum) <= tolerance * size) continue;
       std::printf("%s, %zu x %zu x %zu, element %zu: expected %g, got %g\n", what, out.size(),
                   inner, columns, at, sum, values[at]);
       ++failed;
@@ -71,7 +69,7 @@ std::vector<const float*> rows_of(const Floats& matrix, size_t rows, size_t widt
   return listed;
 }
 
-void test_bfloat16(size_t rows, size_t inner, size_t columns, Matrix::Layout layout, bool packs) {
+void test_rounded_floats(size_t rows, size_t inner, size_t columns, Matrix::Layout layout) {
   const bool outer = layout == Matrix::scattered, flipped = layout == Matrix::transposed;
   const Floats a = random_floats(rows * inner), b = random_floats(inner * columns);
   const auto left = outer ? rows_of(a, inner, rows) : rows_of(a, rows, inner);
@@ -82,13 +80,11 @@ void test_bfloat16(size_t rows, size_t inner, size_t columns, Matrix::Layout lay
                      b.data(),
                      flipped ? inner : columns,
                      outer ? right_rows.data() : nullptr};
-  std::vector<uint32_t> packed((columns + 15) / 16 * bfloat16_panel_words(inner), ~0u);
-  if (packs) bfloat16_kernels().pack(right, packed.data());
   Result result(rows, columns);
   result.fill([&](Window window) {
-    bfloat16_kernels().multiply(
-        {left.data(), outer, rows, right, result.out.data(), result.addend.data()},
-        packs ? packed.data() : nullptr, window, scratch.data());
+    narrow_kernels(Storage::bfloat16)
+        .multiply_floats({left.data(), outer, rows, right, result.out.data(), result.addend.data()},
+                         window, scratch);
   });
   std::vector<double> x, w;
   for (float value : a) x.push_back(to_bfloat16(value));
@@ -98,69 +94,85 @@ void test_bfloat16(size_t rows, size_t inner, size_t columns, Matrix::Layout lay
   });
 }
 
-// The inputs are whole numbers that span 126 steps, so quantizing them loses nothing.
-void test_int8(size_t rows, size_t inner, size_t columns, int lowest_code, int highest_code) {
-  std::vector<int8_t> codes(inner * columns);
-  for (int8_t& code : codes) code = int8_t(random_int(lowest_code, highest_code));
-  const Floats column_scales = random_floats(columns);
-  Floats row_scales(inner), a(rows * inner);
-  for (float& scale : row_scales) scale = float(1 << random_int(0, 3));
-  for (size_t at = 0; at < a.size(); ++at) {
-    const size_t k = at % inner, place = k % Int8Matrix::block_rows;
-    const int low = inner > 1 && at / inner % 2 ? -40 : 0;
-    const int value = place == 0 ? low + 126 : place == 1 ? low : low + random_int(100, 126);
-    a[at] = float(value) / row_scales[k];
-  }
-  Floats storage(Int8Matrix::bytes(inner, columns) / sizeof(float) + 1);
-  Int8Matrix matrix(storage.data(), inner, columns);
-  matrix.fill(codes.data(), row_scales.data(), column_scales.data());
-  const auto weight = [&](size_t k, size_t j) {
-    return double(codes[k * columns + j]) * row_scales[k] * column_scales[j];
-  };
+void expect(bool holds, const char* what, const NarrowMatrix& matrix) {
+  ++(holds ? passed : failed);
+  if (holds) return;
+  std::printf("%s, %zu x %zu: %s\n", format_of(matrix.storage).name, matrix.rows, matrix.columns,
+              what);
+}
 
+// Products are compared with the decoded weights, and each row with what it gives alone.
+void test_product(const NarrowMatrix& matrix, const Floats& weights, size_t rows, bool flipped) {
+  const NarrowKernels& kernels = narrow_kernels(matrix.storage);
+  const auto multiply = flipped ? kernels.multiply_by_transpose : kernels.multiply;
+  const size_t inner = flipped ? matrix.columns : matrix.rows;
+  const size_t columns = flipped ? matrix.rows : matrix.columns;
+  const Floats a = random_floats(rows * inner);
   const auto left = rows_of(a, rows, inner);
   Result result(rows, columns);
-  result.fill([&](Window window) {
-    int8_kernels().multiply({left.data(),
-                             false,
-                             rows,
-                             {Matrix::plain, inner, columns},
-                             result.out.data(),
-                             result.addend.data()},
-                            matrix, window, scratch.data());
-  });
-  result.expect("int8", inner,
-                [&](size_t i, size_t k, size_t j) { return a[i * inner + k] * weight(k, j); });
+  const Gemm product{
+      left.data(),         false, rows, {Matrix::plain, inner, columns}, result.out.data(),
+      result.addend.data()};
+  result.fill([&](Window window) { multiply(product, matrix, window, scratch); });
+  const auto term = [&](size_t i, size_t k, size_t j) {
+    return a[i * inner + k] * weights[flipped ? j * inner + k : k * columns + j];
+  };
+  result.expect(format_of(matrix.storage).name, inner, term, 0.06 / std::sqrt(inner));
+  const Floats together = result.values;
+  multiply(product, matrix, {rows - 1, rows, 0, columns}, scratch);
+  expect(result.values == together, "a row differs when it is alone", matrix);
+}
 
-  Result table(inner, columns);
-  table.bias.assign(columns, 0);
-  for (size_t k = 0; k < inner; ++k) int8_kernels().decode_row(matrix, k, table.out[k]);
-  table.expect("int8 rows", 1, [&](size_t k, size_t, size_t j) { return weight(k, j); });
+void test_format(Storage storage, size_t rows, size_t inner, size_t columns, double tolerance) {
+  struct alignas(64) Line {
+    float floats[16];
+  };
+  const NarrowKernels& kernels = narrow_kernels(storage);
+  const Floats given = random_floats(inner * columns);
+  std::vector<Line> array(NarrowMatrix::bytes(storage, inner, columns) / sizeof(Line));
+  std::vector<Line> room((inner + NarrowMatrix::run_rows) * encoding_floats_per_row / 16);
+  const auto matrix = NarrowMatrix::start(array.data(), storage, inner, columns, {false, true});
+  kernels.encode({Matrix::plain, inner, columns, given.data(), columns}, matrix, room[0].floats);
+
+  Floats weights(inner * columns), column(inner);
+  for (size_t k = 0; k < inner; ++k) kernels.decode_row(matrix, k, &weights[k * columns]);
+  double squares = 0;
+  bool agree = true;
+  for (size_t j = 0; j < columns; ++j) {
+    kernels.decode_column(matrix, j, column.data());
+    for (size_t k = 0; k < inner; ++k) {
+      agree &= column[k] == weights[k * columns + j];
+      squares += std::pow(column[k] - given[k * columns + j], 2);
+    }
+  }
+  expect(agree, "its rows and columns disagree", matrix);
+  expect(std::sqrt(squares / double(given.size())) < tolerance, "it is far off", matrix);
+  for (bool flipped : {false, true}) test_product(matrix, weights, rows, flipped);
 }
 
 void test_all_forms(size_t rows, size_t inner, size_t columns) {
-  test_bfloat16(rows, inner, columns, Matrix::scattered, false);
-  for (Matrix::Layout layout : {Matrix::plain, Matrix::transposed}) {
-    for (bool packs : {false, true}) test_bfloat16(rows, inner, columns, layout, packs);
+  for (Matrix::Layout layout : {Matrix::plain, Matrix::transposed, Matrix::scattered}) {
+    test_rounded_floats(rows, inner, columns, layout);
   }
-  // The codes of one sign lie on both sides of the limit for 16-bit sums.
-  for (auto [low, high] : {std::pair{-128, 127}, {-32, 32}, {32, 32}, {33, 33}, {-128, -128}}) {
-    test_int8(rows, inner, columns, low, high);
-  }
+  test_format(Storage::bfloat16, rows, inner, columns, 0.004);
+  test_format(Storage::int8, rows, inner, columns, 0.012);
+  test_format(Storage::int4, rows, inner, columns, 0.11);
 }
 
 }  // namespace
 
 int main() {
-  for (size_t rows : {1, 2, 3, 4, 5, 6, 19}) {
-    for (size_t inner : {1, 6, 33}) {
+  for (size_t rows : {1, 2, 3, 4, 5, 6, 8, 19}) {
+    for (size_t inner : {1, 6, 33, 133}) {
       for (size_t columns : {1, 7, 16, 25, 44, 70}) test_all_forms(rows, inner, columns);
     }
   }
   test_all_forms(7, 2100, 83);
+  test_all_forms(2, 70, 2100);
   test_all_forms(500, 9, 20);
   test_all_forms(3, 130, 300);
-  std::printf("%s and %s: %zu passed, %zu failed\n", bfloat16_kernels().instruction_set,
-              int8_kernels().instruction_set, passed, failed);
+  std::printf("%s and %s: %zu passed, %zu failed\n",
+              narrow_kernels(Storage::bfloat16).instruction_set,
+              narrow_kernels(Storage::int8).instruction_set, passed, failed);
   return failed != 0;
 }

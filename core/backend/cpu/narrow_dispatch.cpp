@@ -11,8 +11,9 @@
 
 namespace plait {
 
-extern const Int8Kernels int8_baseline, int8_avx2, int8_avx_vnni, int8_avx512_vnni, int8_dotprod;
-extern const Bfloat16Kernels bfloat16_baseline, bfloat16_avx2, bfloat16_avx512_bf16, bfloat16_bfdot;
+extern const NarrowKernels integers_baseline, integers_avx2, integers_avx_vnni,
+    integers_avx512_vnni, integers_dotprod;
+extern const NarrowKernels bfloat16_baseline, bfloat16_avx2, bfloat16_avx512_bf16, bfloat16_bfdot;
 
 namespace {
 
@@ -27,20 +28,20 @@ bool may_use(unsigned long entry, unsigned long feature) {
 }
 #endif
 
-const Int8Kernels& choose_int8() {
+const NarrowKernels& choose_integers() {
 #if defined(__x86_64__)
   if (may_use_avx512() && __builtin_cpu_supports("avx512vnni") &&
       __builtin_cpu_supports("avx512bw")) {
-    return int8_avx512_vnni;
+    return integers_avx512_vnni;
   }
-  if (may_use_avx2()) return __builtin_cpu_supports("avxvnni") ? int8_avx_vnni : int8_avx2;
+  if (may_use_avx2()) return __builtin_cpu_supports("avxvnni") ? integers_avx_vnni : integers_avx2;
 #elif defined(__aarch64__) && defined(__linux__)
-  if (may_use(AT_HWCAP, HWCAP_ASIMDDP)) return int8_dotprod;
+  if (may_use(AT_HWCAP, HWCAP_ASIMDDP)) return integers_dotprod;
 #endif
-  return int8_baseline;
+  return integers_baseline;
 }
 
-const Bfloat16Kernels& choose_bfloat16() {
+const NarrowKernels& choose_bfloat16() {
 #if defined(__x86_64__)
   if (may_use_avx512() && __builtin_cpu_supports("avx512bf16")) return bfloat16_avx512_bf16;
   if (may_use_avx2()) return bfloat16_avx2;
@@ -52,14 +53,9 @@ const Bfloat16Kernels& choose_bfloat16() {
 
 }  // namespace
 
-const Int8Kernels& int8_kernels() {
-  static const Int8Kernels& chosen = choose_int8();
-  return chosen;
-}
-
-const Bfloat16Kernels& bfloat16_kernels() {
-  static const Bfloat16Kernels& chosen = choose_bfloat16();
-  return chosen;
+const NarrowKernels& narrow_kernels(Storage storage) {
+  static const NarrowKernels &for_integers = choose_integers(), &for_bfloat16 = choose_bfloat16();
+  return format_of(storage).is_integer ? for_integers : for_bfloat16;
 }
 
 }  // namespace plait

@@ -2,7 +2,6 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/vector.h>
 
-#include "backend/int8_matrix.h"
 #include "base/error.h"
 #include "bindings/arrays.h"
 #include "bindings/handle.h"
@@ -136,55 +135,6 @@ nb::object field_of(nb::handle entry) {
   return array ? Handle::make(type, array) : nb::none();
 }
 
-template <class T, size_t rank>
-using Dense = nb::ndarray<T, nb::ndim<rank>, nb::c_contig, nb::device::cpu>;
-
-std::shared_ptr<Array> int8_array(const Dense<const int8_t, 2>& codes,
-                                  const Dense<const float, 1>& row_scales,
-                                  const Dense<const float, 1>& column_scales) {
-  const size_t rows = codes.shape(0), columns = codes.shape(1);
-  // Products read a matrix of one column as a row, which this layout does not allow.
-  if (rows < 2 || columns < 2 || row_scales.size() != rows || column_scales.size() != columns) {
-    fail(Fault::value, "expected a matrix of codes, with a scale for each row and each column");
-  }
-  const auto array = std::make_shared<Array>(
-      Type({int64_t(rows), int64_t(columns)}, DType::float32, Storage::int8));
-  WithoutPython outside;
-  Int8Matrix(array->data(), rows, columns)
-      .fill(codes.data(), row_scales.data(), column_scales.data());
-  return array;
-}
-
-// With `as_parameter` false, it gives a constant that is only fit for `adopt`.
-nb::object from_int8(nb::handle tensor_class, Dense<const int8_t, 2> codes,
-                     Dense<const float, 1> row_scales, Dense<const float, 1> column_scales,
-                     bool as_parameter) {
-  PyTypeObject* type = Handle::checked_class(tensor_class);
-  std::shared_ptr<Array> array = int8_array(codes, row_scales, column_scales);
-  if (!as_parameter) return Handle::make(type, std::move(array));
-  const auto weights = std::make_shared<Weights>(std::move(array));
-  weights->requires_grad = false;
-  return Handle::make(type, weights);
-}
-
-void read_int8(nb::handle parameter, Dense<int8_t, 2> codes, Dense<float, 1> row_scales,
-               Dense<float, 1> column_scales) {
-  const std::shared_ptr<Array> array = Handle::of(parameter).parameter()->current();
-  const size_t rows = codes.shape(0), columns = codes.shape(1);
-  if (array->type != Type({int64_t(rows), int64_t(columns)}, DType::float32, Storage::int8) ||
-      row_scales.size() != rows || column_scales.size() != columns) {
-    fail(Fault::value, "expected int8 weights, and room for their codes and scales");
-  }
-  const Int8Matrix matrix(array->device.read(array->data(), array->type.bytes()), rows, columns);
-  for (size_t row = 0; row < rows; ++row) {
-    for (size_t column = 0; column < columns; ++column) {
-      codes(row, column) = matrix.code(row, column);
-    }
-  }
-  std::copy_n(matrix.row_scales, rows, row_scales.data());
-  std::copy_n(matrix.column_scales, columns, column_scales.data());
-}
-
 }  // namespace
 
 GradientTerm gradient_term(nb::handle entry) {
@@ -238,11 +188,10 @@ void bind_weights(nb::module_& module) {
     Weights& weights = *Handle::of(parameter).parameter();
     weights.requires_grad = value && weights.type.storage == Storage::plain;
   });
-  module.def("from_int8", from_int8);
-  module.def("read_int8", read_int8);
   module.def("read_together", read_together);
   module.def("take_activity", take_activity);
   module.def("sum_squares", sum_squares);
+  bind_narrow_weights(module);
 }
 
 }  // namespace plait

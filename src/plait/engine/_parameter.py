@@ -1,13 +1,31 @@
+import contextlib
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any, Self
 
 import numpy as np
 
 from plait import _core
-from plait._base import CPU, Array, Int8Matrix, announced, as_array, commit, describe, device_number
+from plait._base import (
+    CPU,
+    NARROW_FORMATS,
+    SCALES,
+    Array,
+    announced,
+    as_array,
+    commit,
+    describe,
+    device_number,
+    from_version_1,
+    pickle_hook,
+)
+from plait.engine import _narrow
 from plait.engine._isolation import current_example, set_requires_grad
 from plait.engine._tensor import Tensor, TensorLike
+
+WEIGHT_FORMATS = ("float32", *NARROW_FORMATS)
+# In a narrower matrix, the scales and the padding would take most of what the codes save.
+LEAST_NARROW_LENGTH = 8
 
 
 class Parameter(Tensor):
@@ -85,14 +103,18 @@ class Parameter(Tensor):
             warnings.warn(f"{error}; the unpickled weights stay on the CPU", stacklevel=2)
 
 
-class Int8Parameter(Parameter):
-    """Frozen weights that are stored as int8. Reading them gives the floats that they stand for."""
+class NarrowParameter(Parameter):
+    """Frozen weights in a narrow format. Reading them gives the floats that they stand for."""
 
-    # Whether new values are to be encoded as a table's.
+    # Whether new values are to be encoded as a table's: for lookups, and for `table @ vector`.
     is_table = False
 
-    def __new__(cls, codes: Array, row_scales: Array, column_scales: Array) -> Self:
-        return announced(_core.from_int8(cls, codes, row_scales, column_scales, True))
+    def __new__(cls, storage: Tensor) -> Self:
+        return announced(_core.narrow_parameter(cls, storage))
+
+    @property
+    def format(self) -> str:
+        return _core.weight_format(self)
 
     @property
     def requires_grad(self) -> bool:
@@ -102,34 +124,50 @@ class Int8Parameter(Parameter):
     def requires_grad(self, value: bool) -> None:
         if value:
             raise ValueError(
-                "[requires_grad] expected float32 weights, got int8 ones, which cannot be trained; "
-                "train the model that they were made from, and quantize it again"
+                f"[requires_grad] expected float32 weights, got {self.format} ones, which cannot "
+                "be trained; train the model that they were made from, and quantize it again"
             )
 
     def assign(self, data: TensorLike) -> None:
-        """Replace the weights with the nearest that int8 can hold."""
+        """Replace the weights with the nearest that the format can hold."""
         matrix = as_array("assign", data, np.float32)
         if matrix.shape != self.shape:
             raise ValueError(f"[assign] expected shape {self.shape}, got {matrix.shape}")
-        encoded = Int8Matrix.encode("assign", "the new weights", matrix, self.is_table)
-        commit([(_core.adopt, [self], [int8_storage(encoded)])])
+        commit([(_core.adopt, [self], [self.encoded("assign", "the new weights", matrix)])])
 
-    def stored(self) -> Int8Matrix:
-        rows, columns = self.shape
-        scales = np.empty(rows, np.float32), np.empty(columns, np.float32)
-        matrix = Int8Matrix(np.empty(self.shape, np.int8), *scales)
-        _core.read_int8(self, *matrix)
-        for array in matrix:
-            array.flags.writeable = False
-        return matrix
+    def encoded(self, owner: str, name: str, matrix: Array) -> Tensor:
+        """The storage that holds `matrix` in this parameter's format."""
+        return _narrow.encode(owner, name, matrix, self.format, self.is_table)
+
+    def stored(self) -> dict[str, Array]:
+        """The arrays that hold the weights, by the suffixes of their names."""
+        return _narrow.stored_arrays(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), tuple(self.stored()), vars(self) | {"requires_grad": False}
+        return _from_stored, (self.shape, self.stored()), vars(self) | {"requires_grad": False}
 
 
-def int8_storage(matrix: Int8Matrix) -> Tensor:
-    """What `_core.adopt` takes as the new value of an `Int8Parameter`. It has no other use."""
-    return _core.from_int8(Tensor, *matrix, False)
+@pickle_hook
+def _from_stored(shape: tuple[int, ...], arrays: Mapping[str, Array]) -> NarrowParameter:
+    return NarrowParameter(_narrow.from_stored("the pickled weights", shape, arrays))
+
+
+def Int8Parameter(codes: Array, row_scales: Array, column_scales: Array) -> NarrowParameter:
+    """Pickles with version 1 of the narrow formats call this."""
+    arrays = {"": codes, SCALES[0]: row_scales, SCALES[1]: column_scales}
+    return _from_stored(codes.shape, from_version_1(arrays))
+
+
+def encoded_parameter(
+    matrix: Array, weights: str, name: str, is_table: bool = False, owner: str = "load"
+) -> Parameter:
+    """A frozen parameter in the format `weights`, or an ordinary one if that would not suit it."""
+    if weights != "float32" and matrix.ndim == 2 and min(matrix.shape) >= LEAST_NARROW_LENGTH:
+        with contextlib.suppress(_narrow.RuinedError):
+            parameter = NarrowParameter(_narrow.encode(owner, name, matrix, weights, is_table))
+            parameter.is_table = is_table
+            return parameter
+    return Parameter(matrix)
 
 
 def read_weights(parameters: Collection[Parameter]) -> list[Array]:

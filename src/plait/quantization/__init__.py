@@ -1,4 +1,4 @@
-"""Copies of models with int8 weights. `plait` exports these names."""
+"""Copies of models with narrow weights. `plait` exports these names."""
 
 from plait import _base
 from plait.quantization._quantize import quantize

@@ -1,34 +1,41 @@
-import contextlib
 import copy
 import warnings
 from collections.abc import Iterable
 from typing import TypeVar
 
-from plait._base import Array, Int8Matrix, RuinedError, between_commits, describe
+from plait._base import NARROW_FORMATS, Array, between_commits, describe
 from plait.engine import Parameter
-from plait.engine.internal import Int8Parameter, read_weights
+from plait.engine.internal import (
+    LEAST_NARROW_LENGTH,
+    NarrowParameter,
+    encoded_parameter,
+    read_weights,
+)
 from plait.nn import CRF, Embedding, Module
 from plait.nn.internal import unwrapped, walk
 
 _Model = TypeVar("_Model", bound=Module)
 
-# In a narrower matrix, the scales and the padding would take most of what the codes save.
-_LEAST_LENGTH = 8
 
+def quantize(model: _Model, *, weights: str = "int8", skip: Iterable[str] = ()) -> _Model:
+    """A frozen copy of `model` for inference, whose matrices and tables are stored in fewer bits.
 
-def quantize(model: _Model, *, skip: Iterable[str] = ()) -> _Model:
-    """A frozen copy of `model` for inference, whose matrices and tables are stored as int8.
-
-    It takes about a quarter of the memory, and of the space when it is saved or pickled. Vectors,
-    matrices with a side shorter than 8, and a CRF's transitions stay in float32. So does a matrix
-    that int8 would ruin, such as one with masks of -10,000 among its weights.
+    It takes less memory, and less space when it is saved or pickled. Vectors, matrices with a side
+    shorter than 8, and a CRF's transitions stay in float32. So does a matrix that the format would
+    ruin, such as one with masks of -10,000 among its weights. One that is narrow already stays as
+    it is.
 
     Args:
+        weights: "bfloat16", "int8" or "int4": about a half, a quarter or a seventh of the size.
         skip: The names of further parameters, or of whole modules, to leave in float32.
     """
     if not isinstance(unwrapped(model), Module):
         raise TypeError(f"[quantize] expected a plait.nn.Module, got {describe(model)}")
-    weights = model._inventory().parameters
+    if not isinstance(weights, str) or weights not in NARROW_FORMATS:
+        raise ValueError(
+            f"[quantize] expected weights to be one of {', '.join(NARROW_FORMATS)}, got {weights!r}"
+        )
+    parameters = model._inventory().parameters
     kept = _skipped(model, skip)
     modules = [member.value for member in walk(model)]
     kept |= {id(module.transitions) for module in modules if isinstance(module, CRF)}
@@ -36,15 +43,14 @@ def quantize(model: _Model, *, skip: Iterable[str] = ()) -> _Model:
 
     # `deepcopy` takes these as the copies that it has already made, so ties are kept.
     copies: dict[int, object] = {}
-    for name, values in _read_together(weights).items():
-        original = weights[name]
-        if id(original) not in kept and values.ndim == 2 and min(values.shape) >= _LEAST_LENGTH:
-            with contextlib.suppress(RuinedError):
-                copies[id(original)] = _in_int8(name, values, is_table=id(original) in tables)
-        if id(original) not in copies and type(original) is Parameter:
-            copies[id(original)] = Parameter(values)
+    for name, values in _read_together(parameters).items():
+        original = parameters[name]
+        wanted = "float32" if id(original) in kept else weights
+        made = encoded_parameter(values, wanted, name, id(original) in tables, "quantize")
+        if isinstance(made, NarrowParameter) or type(original) is Parameter:
+            copies[id(original)] = made
     small = copy.deepcopy(model, copies)
-    originals = set(weights.values())
+    originals = set(parameters.values())
     for name, parameter in small._inventory().parameters.items():
         if parameter in originals:
             raise ValueError(
@@ -52,10 +58,10 @@ def quantize(model: _Model, *, skip: Iterable[str] = ()) -> _Model:
                 "share with it; keep that layer in an attribute of the instance"
             )
     small.freeze()
-    if not any(isinstance(parameter, Int8Parameter) for parameter in small.parameters()):
+    if not any(isinstance(parameter, NarrowParameter) for parameter in small.parameters()):
         warnings.warn(
             f"[quantize] the copy is all float32: {type(model).__name__} has no matrix of at least "
-            f"{_LEAST_LENGTH} by {_LEAST_LENGTH} that int8 can hold",
+            f"{LEAST_NARROW_LENGTH} by {LEAST_NARROW_LENGTH} that {weights} can hold",
             stacklevel=2,
         )
     return small
@@ -79,12 +85,6 @@ def _skipped(model: Module, names: Iterable[str]) -> set[int]:
 
 
 def _read_together(weights: dict[str, Parameter]) -> dict[str, Array]:
-    """Those that are not yet int8, all from between the same two steps."""
-    floats = {name: one for name, one in weights.items() if not isinstance(one, Int8Parameter)}
+    """Those that are not yet narrow, all from between the same two steps."""
+    floats = {name: one for name, one in weights.items() if not isinstance(one, NarrowParameter)}
     return dict(zip(floats, between_commits(lambda: read_weights(floats.values())), strict=True))
-
-
-def _in_int8(name: str, values: Array, is_table: bool) -> Int8Parameter:
-    parameter = Int8Parameter(*Int8Matrix.encode("quantize", name, values, is_table))
-    parameter.is_table = is_table
-    return parameter

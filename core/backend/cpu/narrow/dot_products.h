@@ -20,49 +20,39 @@ PLAIT_INLINE Vec dot_bfloat16(Vec sums, Bits a, Bits b) {
 #endif
 }
 
-// For each half of a word, a[0] * b[0] + a[1] * b[1]. The bytes of `a` are from 0 to 127, and those
-// of `b` are signed.
-PLAIT_INLINE Shorts pair_products(Bits a, Bits b) {
-#if defined(__AVX2__) && PLAIT_LANES == 8
-  return Shorts(_mm256_maddubs_epi16(__m256i(a), __m256i(b)));
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
+constexpr int32_t excess_of_weights = 128;
 #else
-  return (Shorts(a) & 0xff) * (Shorts(b) << 8 >> 8) + (Shorts(a) >> 8) * (Shorts(b) >> 8);
+constexpr int32_t excess_of_weights = 0;
 #endif
-}
-
-// Keeps the compiler from regrouping a chain of additions, which would overflow the registers.
-PLAIT_INLINE Shorts in_order(Shorts sum) {
-#if defined(__AVX2__) && PLAIT_LANES == 8
-  asm("" : "+x"(sum));
-#endif
-  return sum;
-}
-
-// Adds the two halves of each word.
-PLAIT_INLINE Ints add_halves(Shorts halves) {
-#if defined(__AVX2__) && PLAIT_LANES == 8
-  return Ints(_mm256_madd_epi16(__m256i(halves), _mm256_set1_epi16(1)));
-#else
-  return (Ints(halves) << 16 >> 16) + (Ints(halves) >> 16);
-#endif
-}
-
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__) || defined(__ARM_FEATURE_DOTPROD)
 constexpr bool has_int8_dot = true;
 #else
 constexpr bool has_int8_dot = false;
 #endif
 
-// sums + a[0] * b[0] + ... + a[3] * b[3], for the same bytes as `pair_products` takes.
-PLAIT_INLINE Ints dot_int8(Ints sums, Bits a, Bits b) {
+// sums + x[0] * w[0] + ... + x[3] * w[3]. The bytes of `x` are from -127 to 127, and those of `w`
+// are codes plus 128. Each counts as its code plus `excess_of_weights`.
+PLAIT_INLINE Ints dot_int8(Ints sums, Bits x, Bits w) {
 #if defined(__AVX512VNNI__) && PLAIT_LANES == 16
-  return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(a), __m512i(b)));
+  return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(w), __m512i(x)));
 #elif defined(__AVXVNNI__) && PLAIT_LANES == 8
-  return Ints(_mm256_dpbusd_avx_epi32(__m256i(sums), __m256i(a), __m256i(b)));
-#elif defined(__ARM_FEATURE_DOTPROD) && PLAIT_LANES == 4
-  return vdotq_s32(sums, int8x16_t(a), int8x16_t(b));
+  return Ints(_mm256_dpbusd_avx_epi32(__m256i(sums), __m256i(w), __m256i(x)));
 #else
-  return sums + add_halves(pair_products(a, b));
+  const Bits codes = w ^ 0x80808080;
+#if defined(__ARM_FEATURE_DOTPROD) && PLAIT_LANES == 4
+  return vdotq_s32(sums, int8x16_t(codes), int8x16_t(x));
+#elif defined(__AVX2__) && PLAIT_LANES == 8
+  // One side must be unsigned, so the codes' signs move to `x`. No pair then overflows 16 bits.
+  const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(__m256i(codes)),
+                                             _mm256_sign_epi8(__m256i(x), __m256i(codes)));
+  return sums + Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+#else
+  const auto even = [](Bits bytes) { return Shorts(bytes << 8) >> 8; };
+  const auto odd = [](Bits bytes) { return Shorts(bytes) >> 8; };
+  const auto pairs = Bits(even(x) * even(codes) + odd(x) * odd(codes));
+  return sums + (Ints(pairs << 16) >> 16) + (Ints(pairs) >> 16);
+#endif
 #endif
 }
 

@@ -1,32 +1,29 @@
-// Products in bfloat16 and in int8. Like the float32 kernels, each of `bfloat16.cpp` and `int8.cpp`
-// is built once for each instruction set, and calls no inline function from outside.
+// The kernels of the narrow formats. Like those for float32, each of `bfloat16.cpp` and
+// `integers.cpp` is built once for each instruction set, and calls no inline function from outside.
 #pragma once
 
 #include "backend/cpu/kernels/kernels.h"
-#include "backend/int8_matrix.h"
+#include "backend/narrow_matrix.h"
 
 namespace plait {
 
-// A packed bfloat16 matrix lies in panels as an Int8Matrix does, with two rows in each word.
-static constexpr size_t bfloat16_panel_words(size_t rows) {
-  return (rows + 1) / 2 * Int8Matrix::panel_columns;
-}
+// The floats of working memory that `encode` needs for each row of a matrix.
+inline constexpr size_t encoding_floats_per_row = 3 * NarrowMatrix::cache_line_words;
 
-struct Bfloat16Kernels {
+struct NarrowKernels {
   const char* instruction_set;
-  void (*pack)(const Matrix& matrix, uint32_t* packed);
-  // Rounds both sides, and sums in float32. `packed` is null, or the right side from `pack`.
-  void (*multiply)(const Gemm& product, const uint32_t* packed, Window window, float* scratch);
+  // Fills the matrix, and gives the number of weights that are too small for its codes to show.
+  size_t (*encode)(const Matrix& from, const NarrowMatrix& to, float* room);
+  void (*decode_row)(const NarrowMatrix& matrix, size_t row, float* to);
+  void (*decode_column)(const NarrowMatrix& matrix, size_t column, float* to);
+  // Both round the left side too, each row on its own. The matrix stands in for `product.right`.
+  void (*multiply)(const Gemm& product, const NarrowMatrix& right, Window window, float* scratch);
+  void (*multiply_by_transpose)(const Gemm& product, const NarrowMatrix& transpose, Window window,
+                                float* scratch);
+  // Only for bfloat16: rounds the floats of `product.right` as it goes.
+  void (*multiply_floats)(const Gemm& product, Window window, float* scratch);
 };
 
-struct Int8Kernels {
-  const char* instruction_set;
-  void (*decode_row)(const Int8Matrix& matrix, size_t row, float* to);
-  // Quantizes each row of the left side, and sums in int32. `right` stands in for `product.right`.
-  void (*multiply)(const Gemm& product, const Int8Matrix& right, Window window, float* scratch);
-};
-
-const Bfloat16Kernels& bfloat16_kernels();
-const Int8Kernels& int8_kernels();
+const NarrowKernels& narrow_kernels(Storage storage);
 
 }  // namespace plait

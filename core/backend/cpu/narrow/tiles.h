@@ -1,12 +1,13 @@
-// The loops that both narrow formats share. Each side of a product is made of 32-bit words that
+// The loops that all narrow formats share. Each side of a product is made of 32-bit words that
 // hold two or four neighbours along the inner axis, which is what dot product instructions take.
+// Each result is summed in one order, whatever the tile, so it never depends on the other rows.
 //
-// A format provides:
-//   Sums                                          a vector of running sums
-//   block_words, words_per_step                   the depth of a block, and of one step through it
-//   step<rows, vectors>(sums, left, right)        adds a step's dot products to a tile of sums
-//   encode_left(rows, left), right(columns)       the words of both sides, for the current block
-//   result(sums, row, column)                     the sums as floats
+// A kernel provides:
+//   Sums, tile_rows, tile_vectors             a vector of running sums, and how many fit registers
+//   left_words, right_lines                   what one step takes of a row, and of a panel
+//   start(row)                                a row's first sums
+//   step(sums, left, right, upcoming)         adds a step's dot products to a tile of sums
+//   result(sums, row, column)                 the sums as floats
 #pragma once
 
 #include "backend/cpu/kernels/simd.h"
@@ -15,13 +16,22 @@
 namespace plait {
 namespace {
 
-constexpr size_t panel_columns = Int8Matrix::panel_columns;
-constexpr size_t line_words = 16;
+constexpr size_t panel_columns = NarrowMatrix::panel_columns;
+constexpr size_t line_words = NarrowMatrix::cache_line_words;
+// A product goes through the right side in layers of at most this depth.
+constexpr size_t layer_words = 512;
 // An odd number of cache lines, so that the rows of a tile do not evict one another.
-constexpr size_t left_stride = 512 + line_words;
-constexpr size_t most_left_rows = 480;
-// The left side's share of the second-level cache, and the right side's share of the first.
-constexpr size_t left_block_words = 48 << 10, right_block_words = 4 << 10;
+constexpr size_t left_stride = layer_words + line_words;
+// The left side's share of the second-level cache.
+constexpr size_t most_left_rows = 384, left_block_words = 96 << 10;
+
+// How a product uses its scratch memory.
+struct Room {
+  uint32_t left[most_left_rows * left_stride];
+  uint32_t panel[panel_columns * layer_words];
+  float results[most_left_rows][panel_columns];
+};
+static_assert(sizeof(Room) <= scratch_floats * sizeof(float));
 
 PLAIT_INLINE size_t divide_up(size_t count, size_t unit) { return (count + unit - 1) / unit; }
 
@@ -37,57 +47,148 @@ PLAIT_INLINE void store_words(uint32_t* to, Bits words) {
 
 PLAIT_INLINE Bits splat_word(uint32_t word) { return word - Bits{}; }
 
+// The vector at `at` of an array of `count` floats that is followed by zeros.
+PLAIT_INLINE Vec load_or_zeros(const float* x, size_t at, size_t count) {
+  return at + lanes <= count ? FullVector{at}.load(x)
+         : at < count        ? PartialVector{at, count - at}.load(x)
+                             : Vec{};
+}
+
 struct Range {
   size_t first, count;
 };
 
-// Neighbouring panels of the right side.
-struct Panels {
-  // The vector of words that is `v` vectors across and `k` words down.
-  PLAIT_INLINE Bits load(size_t k, size_t v) const {
-    const size_t column = v * lanes;
-    return load_words(words + column / panel_columns * stride + k * panel_columns +
-                      column % panel_columns);
+// A panel of the right side, or a part of one.
+struct Panel {
+  PLAIT_INLINE uint32_t* address(size_t line, size_t column) const {
+    return words + line * stride + column;
+  }
+  PLAIT_INLINE Panel from(size_t line, size_t column) const {
+    return {address(line, column), stride};
+  }
+  // The vector of words that is `v` vectors across.
+  PLAIT_INLINE Bits load(size_t line, size_t v) const {
+    return load_words(address(line, v * lanes));
   }
 
-  const uint32_t* words;
+  uint32_t* words;
   size_t stride;
 };
 
-// One tile's part of a product.
-struct Tile {
+PLAIT_INLINE Panel panel_at(const NarrowMatrix& matrix, size_t line, size_t column) {
+  const NarrowMatrix::Column start = matrix.column(column);
+  return {start.words + line * start.stride, start.stride};
+}
+
+// Words that will be needed soon. A tile fetches a few with each word of its rows, so that memory
+// stays busy while it multiplies, and is never asked for a burst.
+struct Upcoming {
+  PLAIT_INLINE void fetch() {
+#pragma GCC unroll 4
+    for (size_t at = 0; at < panel_columns; at += line_words) {
+      if (at >= at_once) break;
+      __builtin_prefetch(words + at, 0, 2);
+    }
+    words += at_once;
+  }
+
+  const uint32_t* words;
+  size_t at_once;
+};
+
+struct Words {
+  const uint32_t* first;
+  size_t count;
+};
+
+PLAIT_INLINE void fetch(const auto* first, size_t count) {
+  for (size_t at = 0; at < count; at += line_words) __builtin_prefetch(first + at, 0, 2);
+}
+
+// Some lines of the panel that follows these columns, unless the window ends with them.
+PLAIT_INLINE Words words_after(const NarrowMatrix& matrix, Range lines, Range columns,
+                               Window window) {
+  if (columns.first + columns.count == window.right) return {};
+  const Panel next = panel_at(matrix, lines.first, columns.first + columns.count);
+  return {next.words, lines.count * next.stride};
+}
+
+// Some rows of a product, and a part of its inner axis.
+struct Layer {
+  Range rows, inner;
+  size_t depth;  // In words of the left side.
   const uint32_t* left;
-  Panels right;
-  size_t depth;  // In words.
-  size_t row;    // Within the block of the left side.
-  Range columns;
   float* const* out;
   const float* const* addend;
 };
 
-template <class Format, size_t rows, size_t vectors>
-[[gnu::noinline]] void multiply_tile(const Format& format, const Tile& tile) {
-  typename Format::Sums sums[rows][vectors];
+// Cuts a window into layers that suit the caches. Where the inner axis is cut depends on its length
+// alone.
+PLAIT_INLINE void for_each_layer(const Gemm& product, Window window, size_t elements_per_word,
+                                 const Room& room, auto visit) {
+  constexpr size_t run = NarrowMatrix::run_rows;
+  const size_t inner = product.right.inner, runs = divide_up(inner, run);
+  const size_t layers = inner == 0 ? 1 : divide_up(inner, layer_words * elements_per_word);
+  for (size_t layer = 0, first = 0, end; layer < layers; ++layer, first = end) {
+    end = min(inner, runs * (layer + 1) / layers * run);
+    const size_t depth = divide_up(end - first, elements_per_word);
+    const size_t most_rows = min(most_left_rows, left_block_words / (depth + 1)) / 6 * 6;
+    const size_t blocks = divide_up(window.bottom - window.top, most_rows);
+    const size_t block_rows = divide_up(window.bottom - window.top, 6 * blocks) * 6;
+    for (size_t top = window.top; top < window.bottom; top += block_rows) {
+      visit(Layer{{top, min(block_rows, window.bottom - top)},
+                  {first, end - first},
+                  depth,
+                  room.left,
+                  product.out + top,
+                  (layer == 0 ? product.addend : product.out) + top});
+    }
+  }
+}
+
+PLAIT_INLINE void for_each_panel(Window window, auto visit) {
+  for (size_t left = window.left; left < window.right; left += panel_columns) {
+    visit(Range{left, min(panel_columns, window.right - left)});
+  }
+}
+
+// One tile's part of a product.
+struct Tile {
+  const Layer& layer;
+  size_t row;  // Within the layer.
+  Range columns;
+  Panel right;
+  Upcoming upcoming;
+};
+
+template <class Kernel, size_t rows, size_t vectors>
+[[gnu::noinline]] void multiply_tile(const Kernel& kernel, const Tile& tile) {
+  const size_t first = tile.columns.first, last = tile.columns.count - (vectors - 1) * lanes;
+  float* const* outs = tile.layer.out + tile.row;
+  typename Kernel::Sums sums[rows][vectors];
 #pragma GCC unroll 6
   for (size_t i = 0; i < rows; ++i) {
 #pragma GCC unroll 4
-    for (size_t v = 0; v < vectors; ++v) sums[i][v] = typename Format::Sums{};
-    __builtin_prefetch(tile.out[i] + tile.columns.first, 1);
+    for (size_t v = 0; v < vectors; ++v) {
+      sums[i][v] = kernel.start(tile.row + i);
+      if (v * lanes % line_words == 0) __builtin_prefetch(outs[i] + first + v * lanes, 1);
+    }
   }
-  const uint32_t *left = tile.left, *const end = left + tile.depth;
-  for (Panels right = tile.right; left < end; left += Format::words_per_step) {
-    Format::step(sums, left, right);
-    right.words += Format::words_per_step * panel_columns;
+  const uint32_t* left = tile.layer.left + tile.row * left_stride;
+  const uint32_t* const end = left + tile.layer.depth;
+  Upcoming upcoming = tile.upcoming;
+  for (Panel right = tile.right; left < end; left += Kernel::left_words) {
+    Kernel::step(sums, left, right, upcoming);
+    right = right.from(Kernel::right_lines, 0);
   }
-  const size_t first = tile.columns.first, last = tile.columns.count - (vectors - 1) * lanes;
 #pragma GCC unroll 6
   for (size_t i = 0; i < rows; ++i) {
-    const float* addend = tile.addend[i];
-    float* out = tile.out[i];
+    const float* addend = tile.layer.addend[tile.row + i];
+    float* out = outs[i];
 #pragma GCC unroll 4
     for (size_t v = 0; v < vectors; ++v) {
       const size_t column = first + v * lanes;
-      const Vec result = format.result(sums[i][v], tile.row + i, column);
+      const Vec result = kernel.result(sums[i][v], tile.row + i, column);
       const auto finish = [&](auto vector) __attribute__((always_inline)) {
         vector.store(out, addend ? result + vector.load(addend) : result);
       };
@@ -98,91 +199,98 @@ template <class Format, size_t rows, size_t vectors>
 }
 
 // Picks the smallest tile that covers `height` rows and the tile's columns.
-template <class Format, size_t rows = Format::tile_rows, size_t vectors = Format::tile_vectors>
-PLAIT_INLINE void multiply_any_tile(const Format& format, const Tile& tile, size_t height) {
+template <class Kernel, size_t rows = Kernel::tile_rows, size_t vectors = Kernel::tile_vectors>
+PLAIT_INLINE void multiply_any_tile(const Kernel& kernel, const Tile& tile, size_t height) {
   if constexpr (rows > 1) {
-    if (height < rows) return multiply_any_tile<Format, rows - 1, vectors>(format, tile, height);
+    if (height < rows) return multiply_any_tile<Kernel, rows - 1, vectors>(kernel, tile, height);
   }
   if constexpr (vectors > 1) {
     if (tile.columns.count <= (vectors - 1) * lanes) {
-      return multiply_any_tile<Format, rows, vectors - 1>(format, tile, height);
+      return multiply_any_tile<Kernel, rows, vectors - 1>(kernel, tile, height);
     }
   }
-  multiply_tile<Format, rows, vectors>(format, tile);
+  multiply_tile<Kernel, rows, vectors>(kernel, tile);
 }
 
-// A block of rows against all of the window's columns. A few panels stay in the first-level cache
-// while the rows pass by, and meanwhile the panels after them are fetched.
-template <class Format>
-void multiply_rows(Format& format, Tile tile, size_t height, Window window) {
-  constexpr size_t tile_width = Format::tile_vectors * lanes;
-  static_assert(tile_width % panel_columns == 0);
-  const size_t tiles = right_block_words / tile_width / (tile.depth < 64 ? 64 : tile.depth);
-  const size_t width = tile_width * (tiles > 0 ? tiles : 1);
-  const size_t lines_per_tile = min(32, divide_up(tile.depth * Format::tile_rows, height));
-  const Tile top = tile;
-  for (size_t left = window.left; left < window.right; left += width) {
-    const size_t right = min(window.right, left + width);
-    const Panels panels = format.right({left, right - left});
-    const bool fetches = format.right_is_stored() && right < window.right;
-    for (size_t row = 0, fetched = 0; row < height; row += Format::tile_rows) {
-      tile.row = row;
-      tile.left = top.left + row * left_stride;
-      tile.out = top.out + row;
-      tile.addend = top.addend + row;
-      const size_t fetch_end = fetches ? min(tile.depth, fetched + lines_per_tile) : 0;
-      for (size_t at = 0; left + at < right; at += tile_width) {
-        tile.right = {panels.words + at / panel_columns * panels.stride, panels.stride};
-        tile.columns = {left + at, min(tile_width, right - left - at)};
-        for (size_t next = width; next < width + tile_width; next += panel_columns) {
-          const uint32_t* panel = tile.right.words + next / panel_columns * panels.stride;
-          for (size_t k = fetched; k < fetch_end; ++k) {
-            __builtin_prefetch(panel + k * panel_columns, 0, 2);
-          }
-        }
-        multiply_any_tile(format, tile, height - row);
-      }
-      fetched = fetch_end;
-    }
-  }
-}
-
-// `left` has room for `most_left_rows` rows of words.
-template <class Format>
-void multiply_blocks(Format& format, const Gemm& product, Window window, uint32_t* left) {
-  static_assert(Format::block_words + line_words <= left_stride);
-  constexpr size_t block_inner = Format::block_words * Format::elements_per_word;
-  const size_t inner = product.right.inner;
-  for (size_t first = 0; first == 0 || first < inner; first += block_inner) {
-    format.inner = {first, min(block_inner, inner - first)};
-    const size_t depth = divide_up(format.inner.count, Format::elements_per_word);
-    const size_t most_rows = min(most_left_rows, left_block_words / (depth + 1)) / 6 * 6;
-    const size_t blocks = divide_up(window.bottom - window.top, most_rows);
-    const size_t block_rows = divide_up(window.bottom - window.top, 6 * blocks) * 6;
-    for (size_t top = window.top; top < window.bottom; top += block_rows) {
-      const size_t height = min(block_rows, window.bottom - top);
-      format.encode_left({top, height}, left);
-      const float* const* addend = first == 0 ? product.addend : product.out;
-      multiply_rows(
-          format, {.left = left, .depth = depth, .out = product.out + top, .addend = addend + top},
-          height, window);
+// A layer's rows against one panel, which stays in cache while they pass by. The tiles share out
+// the fetching of the next panel. A lone tile does better to fetch just ahead of itself.
+template <class Kernel>
+void multiply_panel(const Kernel& kernel, const Layer& layer, Range columns, Panel right,
+                    Words next = {}) {
+  constexpr size_t width = Kernel::tile_vectors * lanes, just_ahead = 1024;
+  const size_t height = layer.rows.count, down = divide_up(height, Kernel::tile_rows);
+  const size_t tiles = down * divide_up(columns.count, width), rows = divide_up(height, down);
+  const size_t even = next.count ? divide_up(next.count, tiles * layer.depth) : 0;
+  if (tiles == 1 && next.first == right.words + next.count) next.first = right.words + just_ahead;
+  size_t fetched = 0;
+  for (size_t at = 0; at < columns.count; at += width) {
+    for (size_t row = 0; row < height; row += rows) {
+      const size_t at_once = fetched >= next.count ? 0 : even < line_words ? line_words : even;
+      const Tile tile{layer,
+                      row,
+                      {columns.first + at, min(width, columns.count - at)},
+                      right.from(0, at),
+                      {next.first + fetched, at_once}};
+      multiply_any_tile(kernel, tile, min(rows, height - row));
+      fetched += at_once * layer.depth;
     }
   }
 }
 
 // Adds dot(sum, left word, right words) to each sum of a tile, for one word of depth.
 template <class Sums, size_t rows, size_t vectors>
-PLAIT_INLINE void add_dots(Sums (&sums)[rows][vectors], const uint32_t* left, Panels right,
-                           size_t k, auto dot) {
+PLAIT_INLINE void add_dots(Sums (&sums)[rows][vectors], const uint32_t* left, auto right,
+                           auto dot) {
   Bits words[vectors];
 #pragma GCC unroll 4
-  for (size_t v = 0; v < vectors; ++v) words[v] = right.load(k, v);
+  for (size_t v = 0; v < vectors; ++v) words[v] = right(v);
 #pragma GCC unroll 6
   for (size_t i = 0; i < rows; ++i) {
-    const Bits word = splat_word(left[i * left_stride + k]);
+    const Bits word = splat_word(left[i * left_stride]);
 #pragma GCC unroll 4
     for (size_t v = 0; v < vectors; ++v) sums[i][v] = dot(sums[i][v], word, words[v]);
   }
+}
+
+// Writes the transpose of some lines of a panel. If a word holds `n` elements, then `n`
+// neighbouring words are a square, which moves as a whole.
+template <size_t n>
+PLAIT_INLINE void transpose_lines(Panel from, size_t lines, size_t width, uint32_t* to) {
+  using Bytes = uint8_t __attribute__((vector_size(16)));
+  for (size_t left = 0; left < width; left += line_words) {
+    for (size_t line = 0; line < lines; ++line) {
+#pragma GCC unroll 4
+      for (size_t at = left; at < left + line_words; at += 4) {
+        Bytes b;
+        __builtin_memcpy(&b, from.address(line, at), sizeof b);
+        if constexpr (n == 4) {
+          b = __builtin_shufflevector(b, b, 0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
+        } else {
+          b = __builtin_shufflevector(b, b, 0, 1, 4, 5, 2, 3, 6, 7, 8, 9, 12, 13, 10, 11, 14, 15);
+        }
+        for (size_t square = 0; square < 4 / n; ++square) {
+          __builtin_memcpy(to + (at / n + square) * panel_columns + line * n,
+                           reinterpret_cast<const uint32_t*>(&b) + square * n, n * sizeof *to);
+        }
+      }
+    }
+  }
+}
+
+// Lays out a panel of a matrix's transpose. `stored` are the lines that hold its `width` rows, and
+// read(those lines of a panel) gives them as whole words.
+template <size_t n>
+PLAIT_INLINE Panel transposed_panel(const NarrowMatrix& matrix, Range stored, size_t width,
+                                    Range inner, Room& room, auto read) {
+  const Window across{0, 0, inner.first, inner.first + inner.count};
+  for_each_panel(across, [&](Range columns) {
+    const Words next = words_after(matrix, stored, columns, across);
+    fetch(next.first, next.count);
+    transpose_lines<n>(read(panel_at(matrix, stored.first, columns.first)), divide_up(width, n),
+                       columns.count,
+                       room.panel + (columns.first - inner.first) / n * panel_columns);
+  });
+  return {room.panel, panel_columns};
 }
 
 }  // namespace

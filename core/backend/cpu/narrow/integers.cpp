@@ -1,0 +1,279 @@
+// Products with an int8 or int4 matrix, and its rows as floats. Built once for each instruction
+// set.
+#include "backend/cpu/narrow/dot_products.h"
+#include "backend/cpu/narrow/encoding.h"
+
+namespace plait {
+namespace {
+
+// The line of a panel at which a run of rows starts.
+PLAIT_INLINE size_t line_of(const NarrowMatrix& matrix, size_t row) {
+  return row / run_rows * (matrix.storage == Storage::int4 ? int4_group_lines : run_words);
+}
+
+PLAIT_INLINE bool is_rotated(const NarrowMatrix& matrix, size_t row) {
+  return matrix.header.rotated && (row | (run_rows - 1)) < matrix.rows;
+}
+
+// Some runs of a panel, as the lines that int8 has. Those of int4 are unpacked into `room`.
+Panel as_int8(const NarrowMatrix& matrix, Panel stored, size_t runs, size_t width, uint32_t* room) {
+  if (matrix.storage == Storage::int8) return stored;
+  for (size_t run = 0; run < runs; ++run, stored = stored.from(int4_group_lines, 0)) {
+    const Panel to{room + run * run_words * panel_columns, panel_columns};
+    for (size_t v = 0; v * lanes < width; ++v) {
+      const Nibbles low(stored.load(0, v), 0), high(stored.load(0, v), 1);
+#pragma GCC unroll 8
+      for (size_t line = 0; line < run_words / 2; ++line) {
+        const Bits words = stored.load(1 + line, v);
+        store_words(to.address(line, v * lanes), low.bytes(words));
+        store_words(to.address(line + run_words / 2, v * lanes), high.bytes(words));
+      }
+    }
+  }
+  return {room, panel_columns};
+}
+
+struct alignas(Vec) UnpackedRun {
+  uint32_t words[run_words * panel_columns];
+};
+
+// What a product keeps of a row of its left side, beside the codes.
+struct Input {
+  float step;
+  float along_offsets;  // Its dot product with the offsets, which takes no rounding.
+  int32_t first_sum;    // Cancels the excess of the weights.
+};
+
+// Quantizes x * scales, rotated, to eight bits. A row with NaN or infinity in it gets a step of
+// NaN, so that all of its results are NaN. Meanwhile the row `next` is fetched.
+Input quantize(const float* x, const float* scales, const float* offsets, size_t count,
+               bool rotates, const float* next, uint32_t* words) {
+  alignas(Vec) float values[4 * layer_words];
+  Vec along[run_vectors] = {};
+  Ints largest{};  // As integers, the bits of NaN are larger than those of any number.
+  const auto add_run = [&](size_t at, bool rotated, auto load) __attribute__((always_inline)) {
+    Vec run[run_vectors];
+#pragma GCC unroll 4
+    for (size_t v = 0; v < run_vectors; ++v) {
+      const FullVector vector{at + v * lanes};
+      if (v * lanes % line_words == 0) __builtin_prefetch(next + vector.at);
+      const Vec value = load(vector.at);
+      along[v] += value * vector.load(offsets);
+      run[v] = value * vector.load(scales);
+    }
+    if (rotated) rotate(run);
+#pragma GCC unroll 4
+    for (size_t v = 0; v < run_vectors; ++v) {
+      FullVector{at + v * lanes}.store(values, run[v]);
+      const auto size = Ints(absolute(run[v]));
+      largest = size > largest ? size : largest;
+    }
+  };
+  size_t end = 0;
+  for (; end + run_rows <= count; end += run_rows) {
+    add_run(end, rotates, [&](size_t at) { return FullVector{at}.load(x); });
+  }
+  if (end < count) {
+    add_run(end, false, [&](size_t at) { return load_or_zeros(x, at, count); });
+    end += run_rows;
+  }
+  const float size = across(Vec(largest), [](Vec a, Vec b) { return Ints(a) > Ints(b) ? a : b; });
+  const float step = size < infinity ? size * (1 / largest_code) : __builtin_nanf("");
+  const float inverse = inverse_of(step);
+  auto* __restrict codes = reinterpret_cast<uint8_t*>(words);
+  Ints sums{};
+  for (size_t at = 0; at < end; at += run_rows) {
+    for (size_t k = at; k < at + run_rows; ++k) {
+      codes[k] = uint8_t(__builtin_bit_cast(uint32_t, values[k] * inverse + rounder));
+    }
+    for (size_t word = 0; excess_of_weights && word < run_words; word += lanes) {
+      sums = dot_int8(sums, load_words(words + at / 4 + word), splat_word(0x01010101));
+    }
+  }
+  const float sum = across(__builtin_convertvector(sums, Vec), [](Vec a, Vec b) { return a + b; });
+  return {step, total_by_halves<run_vectors>(along), -excess_of_weights * int32_t(sum)};
+}
+
+void quantize_rows(const Gemm& product, const Layer& layer, const float* scales,
+                   const float* offsets, bool rotates, Room& room, Input* inputs) {
+  const auto [first, count] = layer.inner;
+  const float* const* rows = product.left + layer.rows.first;
+  for (size_t i = 0; i < layer.rows.count; ++i) {
+    inputs[i] =
+        quantize(rows[i] + first, scales + first, offsets + first, count, rotates,
+                 rows[min(i + 2, layer.rows.count - 1)] + first, room.left + i * left_stride);
+  }
+}
+
+struct Int8 {
+  using Sums = Ints;
+  static constexpr size_t left_words = 1, right_lines = 1;
+  static constexpr size_t tile_vectors = lanes == 8 ? 2 : 4;
+  static constexpr size_t tile_rows = has_int8_dot || lanes == 16 ? 6 : lanes == 8 ? 4 : 2;
+
+  PLAIT_INLINE Ints start(size_t row) const { return inputs[row].first_sum - Ints{}; }
+
+  template <size_t rows, size_t vectors>
+  PLAIT_INLINE static void step(Ints (&sums)[rows][vectors], const uint32_t* left, Panel right,
+                                Upcoming& upcoming) {
+    upcoming.fetch();
+    add_dots(
+        sums, left, [&](size_t v) { return right.load(0, v); },
+        [](Ints sum, Bits x, Bits w) { return dot_int8(sum, x, w); });
+  }
+
+  PLAIT_INLINE Vec result(Ints sums, size_t row, size_t column) const {
+    const FullVector vector{column};
+    return __builtin_convertvector(sums, Vec) * inputs[row].step * vector.load(scales) +
+           inputs[row].along_offsets * vector.load(offsets);
+  }
+
+  const Input* inputs;
+  const float *scales, *offsets;
+};
+
+// Unpacks the nibbles in registers, for rows that are too few to share an unpacked panel.
+struct Int4 : Int8 {
+  static constexpr size_t left_words = run_words, right_lines = int4_group_lines;
+  static constexpr size_t tile_rows = lanes == 16 ? 4 : has_int8_dot ? 2 : 1;
+
+  template <size_t rows, size_t vectors>
+  PLAIT_INLINE static void step(Ints (&sums)[rows][vectors], const uint32_t* left, Panel right,
+                                Upcoming& upcoming) {
+#pragma GCC unroll 2
+    for (size_t half = 0; half < 2; ++half) {
+      Nibbles nibbles[vectors];
+#pragma GCC unroll 4
+      for (size_t v = 0; v < vectors; ++v) nibbles[v] = Nibbles(right.load(0, v), half);
+#pragma GCC unroll 1
+      for (size_t line = 1; line < int4_group_lines; ++line, ++left) {
+        upcoming.fetch();
+        add_dots(
+            sums, left, [&](size_t v) { return nibbles[v].bytes(right.load(line, v)); },
+            [](Ints sum, Bits x, Bits w) { return dot_int8(sum, x, w); });
+      }
+    }
+  }
+};
+
+void multiply(const Gemm& product, const NarrowMatrix& matrix, Window window, float* scratch) {
+  Room& room = *reinterpret_cast<Room*>(scratch);
+  Input inputs[most_left_rows];
+  const Int8 kernel{inputs, matrix.column_scales, matrix.column_offsets};
+  fetch(panel_at(matrix, 0, window.left).words, min(matrix.lines, 16) * panel_columns);
+  for_each_layer(product, window, 4, room, [&](const Layer& layer) {
+    quantize_rows(product, layer, matrix.row_scales, matrix.row_offsets, matrix.header.rotated,
+                  room, inputs);
+    const size_t runs = divide_up(layer.inner.count, run_rows);
+    const Range lines{line_of(matrix, layer.inner.first), line_of(matrix, runs * run_rows)};
+    for_each_panel(window, [&](Range columns) {
+      const Panel stored = panel_at(matrix, lines.first, columns.first);
+      const Words next = words_after(matrix, lines, columns, window);
+      fetch(matrix.column_scales + columns.first, panel_columns);
+      fetch(matrix.column_offsets + columns.first, panel_columns);
+      if (matrix.storage == Storage::int4 && layer.rows.count <= 2 * Int4::tile_rows) {
+        return multiply_panel(Int4{kernel}, layer, columns, stored, next);
+      }
+      multiply_panel(kernel, layer, columns,
+                     as_int8(matrix, stored, runs, columns.count, room.panel), next);
+    });
+  });
+}
+
+// Rotates and scales the codes, or sums of codes, for the run of rows that starts at `first`.
+PLAIT_INLINE void finish_run(const NarrowMatrix& matrix, Range rows, const float* codes,
+                             float scale, float offset, const float* addend, float* out) {
+  Vec run[run_vectors];
+  for (size_t v = 0; v < run_vectors; ++v) run[v] = load_or_zeros(codes, v * lanes, rows.count);
+  if (is_rotated(matrix, rows.first)) rotate(run);
+  for_each_vector(rows.count, [&](auto vector) __attribute__((always_inline)) {
+    const FullVector whole{rows.first + vector.at};
+    const Vec result = run[vector.at / lanes] * whole.load(matrix.row_scales) * scale +
+                       whole.load(matrix.row_offsets) * offset;
+    vector.store(out + rows.first, addend ? result + vector.load(addend + rows.first) : result);
+  });
+}
+
+// The rotation now comes after the sums, so a panel's results wait in the scratch memory.
+void multiply_by_transpose(const Gemm& product, const NarrowMatrix& matrix, Window window,
+                           float* scratch) {
+  static_assert(panel_columns == run_rows);
+  Room& room = *reinterpret_cast<Room*>(scratch);
+  Input inputs[most_left_rows];
+  float ones[panel_columns], zeros[panel_columns] = {};
+  for (float& one : ones) one = 1;
+  const Int8 kernel{inputs, ones, zeros};
+  UnpackedRun unpacked;
+  for_each_layer(product, window, 4, room, [&](const Layer& layer) {
+    quantize_rows(product, layer, matrix.column_scales, matrix.column_offsets, false, room, inputs);
+    float* results[most_left_rows];
+    const float* no_addends[most_left_rows];
+    for (size_t i = 0; i < layer.rows.count; ++i) {
+      results[i] = room.results[i], no_addends[i] = nullptr;
+    }
+    const Layer waiting{layer.rows, layer.inner, layer.depth, layer.left, results, no_addends};
+    for_each_panel(window, [&](Range columns) {
+      const Range lines{line_of(matrix, columns.first), line_of(matrix, run_rows)};
+      const auto read = [&](Panel stored) {
+        return as_int8(matrix, stored, 1, stored.stride, unpacked.words);
+      };
+      multiply_panel(kernel, waiting, {0, columns.count},
+                     transposed_panel<4>(matrix, lines, columns.count, layer.inner, room, read));
+      for (size_t i = 0; i < layer.rows.count; ++i) {
+        finish_run(matrix, columns, results[i], 1, inputs[i].along_offsets, layer.addend[i],
+                   layer.out[i]);
+      }
+    });
+  });
+}
+
+void decode_column(const NarrowMatrix& matrix, size_t column, float* to) {
+  UnpackedRun unpacked;
+  for (size_t first = 0; first < matrix.rows; first += run_rows) {
+    const size_t count = min(run_rows, matrix.rows - first), lane = column % lanes;
+    const Panel run = as_int8(matrix, panel_at(matrix, line_of(matrix, first), column - lane), 1,
+                              lanes, unpacked.words);
+    uint8_t bytes[run_rows] = {};
+    for (size_t k = 0; k < count; k += 4) {
+      __builtin_memcpy(bytes + k, run.address(k / 4, lane), sizeof(uint32_t));
+    }
+    float codes[run_rows];
+    for (size_t k = 0; k < run_rows; ++k) codes[k] = float(bytes[k] - 128);
+    finish_run(matrix, {first, count}, codes, matrix.column_scales[column],
+               matrix.column_offsets[column], nullptr, to);
+  }
+}
+
+// It is a product of the row's run with one row of the Hadamard matrix, or else of the identity.
+void decode_row(const NarrowMatrix& matrix, size_t row, float* to) {
+  const size_t place = row % run_rows;
+  const bool rotated = is_rotated(matrix, row);
+  const Range lines = rotated ? Range{0, run_words} : Range{place / 4, 1};
+  uint32_t factors[run_words];
+  int32_t first_sum = 0;
+  for (size_t k = 0; k < run_rows; ++k) {
+    const int factor = rotated ? 1 - 2 * __builtin_parityl(k & place) : k == place;
+    reinterpret_cast<uint8_t*>(factors)[k] = uint8_t(factor);
+    first_sum -= excess_of_weights * factor;
+  }
+  UnpackedRun unpacked;
+  for_each_vector(matrix.columns, [&](auto vector) __attribute__((always_inline)) {
+    const Panel run = as_int8(matrix, panel_at(matrix, line_of(matrix, row), vector.at), 1, lanes,
+                              unpacked.words);
+    Ints sums = first_sum - Ints{};
+    for (size_t line = lines.first; line < lines.first + lines.count; ++line) {
+      sums = dot_int8(sums, splat_word(factors[line]), run.load(line, 0));
+    }
+    const FullVector whole{vector.at};
+    vector.store(to, __builtin_convertvector(sums, Vec) * matrix.row_scales[row] *
+                             whole.load(matrix.column_scales) +
+                         matrix.row_offsets[row] * whole.load(matrix.column_offsets));
+  });
+}
+
+}  // namespace
+
+extern constinit const NarrowKernels PLAIT_TABLE = {
+    PLAIT_NAME, encode, decode_row, decode_column, multiply, multiply_by_transpose, nullptr};
+
+}  // namespace plait
