@@ -76,7 +76,8 @@ struct Piece {
   }
 }
 
-// With `backward`, the group multiplies by the matrix's transpose.
+// With `backward`, the group multiplies by the matrix's transpose. A gradient's terms add up in the
+// order of the schedule anyway, so its product may sum in whichever order is fastest.
 [[gnu::noinline]] Product::Group group_of(const Piece& piece, bool backward) {
   const Plan& plan = piece.plan;
   const Matrix matrix{plan.transposed != backward ? Matrix::transposed : Matrix::plain,
@@ -86,7 +87,8 @@ struct Piece {
   const Array* stored = piece.matrix_is_whole() ? piece.member.array(piece.matrix_slot()) : nullptr;
   return {.right = matrix,
           .packed = stored ? &stored->packed : nullptr,
-          .storage = stored ? stored->type.storage : Storage::plain};
+          .storage = stored ? stored->type.storage : Storage::plain,
+          .sums_in_any_order = backward};
 }
 
 void submit(Product& product, Batch& batch, bool in_background = false) {

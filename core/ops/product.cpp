@@ -56,8 +56,8 @@ class Matmul final : public MatrixProduct {
     for (const Member member : batch) multiply_integers(batch.device(), member);
   }
 
-  bool reads_int8(size_t slot, std::span<const int64_t> attributes,
-                  std::span<const Type* const> operands) const override {
+  bool reads_narrow(size_t slot, std::span<const int64_t> attributes,
+                    std::span<const Type* const> operands) const override {
     if (attributes[merged] > 0) return true;  // Each of the merged products did.
     return operands.size() == 2 && (slot == 1 || operands[1]->shape.rank() == 1);
   }
@@ -106,8 +106,8 @@ class Affine final : public MatrixProduct {
  public:
   Affine() : MatrixProduct("affine") {}
 
-  bool reads_int8(size_t slot, std::span<const int64_t> attributes,
-                  std::span<const Type* const>) const override {
+  bool reads_narrow(size_t slot, std::span<const int64_t> attributes,
+                    std::span<const Type* const>) const override {
     return slot == 1 || attributes[merged] > 0;
   }
 

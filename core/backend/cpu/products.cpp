@@ -102,6 +102,7 @@ void for_each_group(const Product& command, auto run) {
       Gemm product{left,        outer_products,          group.rows,
                    group.right, &command.out[first_row], &command.addend[first_row]};
       if (outer_products) product.right.rows = right_rows;
+      product.sums_in_any_order = group.sums_in_any_order;
       run(product, group);
     }
     left += outer_products ? group.right.inner : group.rows;
@@ -117,7 +118,7 @@ void CpuDevice::submit(const Product& command) {
     if (is_narrow(group)) return multiply_narrow(product, group);
     Matrix& right = product.right;
     std::shared_ptr<const Block> packed;
-    if (group.packed && !scales_a_row(right) && !multiplies_by_dots(right, group.rows)) {
+    if (group.packed && !scales_a_row(right) && !multiplies_by_dots(product)) {
       packed = packed_copy(*group.packed, right, group.rows);
     }
     if (packed) right = {Matrix::packed, right.inner, right.columns, packed->data<float>()};

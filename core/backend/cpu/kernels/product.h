@@ -231,7 +231,7 @@ void multiply(const Gemm& product, Window window, float* scratch) {
   if (product.rows == 1 && product.right.inner > 0 && (product.left_transposed || is_large)) {
     return sum_weighted_rows(product, window);
   }
-  if (multiplies_by_dots(product.right, product.rows)) return multiply_by_dots(product, window);
+  if (multiplies_by_dots(product)) return multiply_by_dots(product, window);
   if (!product.left_transposed) return multiply_by_blocks(product, window, scratch);
   for (size_t top = window.top; top < window.bottom; top += most_gathered_rows) {
     const size_t bottom = min(window.bottom, top + most_gathered_rows);
