@@ -18,8 +18,8 @@
 
 namespace plait {
 
-// How an array holds its elements. An int8 array is an Int8Matrix, and its dtype is float32.
-enum class Storage : uint8_t { plain, int8 };
+// How an array holds its elements. A narrow one is a NarrowMatrix, and its dtype is float32.
+enum class Storage : uint8_t { plain, bfloat16, int8, int4 };
 
 // What a product rounds both of its sides to. Its sums are always float32.
 enum class Precision : uint8_t { float32, bfloat16 };
@@ -131,7 +131,7 @@ struct Gather {
     size_t count;
     AxisExtents extents;
     bool wraps;  // Whether a negative index counts from the end.
-    // If int8, `whole` is a matrix whose rows are picked, and null `indices` pick them all.
+    // If narrow, `whole` is a matrix whose rows are picked, and null `indices` pick them all.
     Storage storage = Storage::plain;
   };
 
@@ -268,7 +268,7 @@ class PackedCopies {
   };
   std::mutex mutex;
   Packed copies[2];         // Plain, transposed.
-  Packed narrow_copies[2];  // The same, in bfloat16 or int8.
+  Packed narrow_copies[2];  // The same, in bfloat16.
   size_t version = 0;
   std::atomic<size_t> views = 0;
 };
@@ -296,8 +296,10 @@ struct Product {
     Matrix right;
     PackedCopies* packed = nullptr;  // Given if the matrix is the whole of a stored array.
     Overlap overlap = Overlap::none;
-    Storage storage = Storage::plain;  // If int8, the matrix is the whole of a stored array.
+    Storage storage = Storage::plain;  // If narrow, the matrix is the whole of a stored array.
     Precision precision = Precision::float32;
+    // Otherwise a row's bits must not depend on the number of rows.
+    bool sums_in_any_order = false;
   };
 
   void add_row(const float* row, float* result, const float* term) {

@@ -43,7 +43,7 @@ class CpuDevice final : public Device {
 // The calling thread's `scratch_floats` of working memory.
 float* scratch();
 
-// The parts of Product and Gather commands that are in bfloat16 or int8.
+// The parts of Product and Gather commands that are in a narrow format.
 void multiply_narrow(const Gemm& product, const Product::Group& group);
 void decode_rows(const Gather::Item& item);
 

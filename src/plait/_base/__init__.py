@@ -15,27 +15,29 @@ from plait._base._checks import axis_number, real_number, whole_number
 from plait._base._devices import CPU, cuda_ordinal, device_number
 from plait._base._drawing import to_dot, to_svg
 from plait._base._frames import calling_frames, calling_line, describe_line
-from plait._base._int8 import Int8Matrix, RuinedError
 from plait._base._locks import Call, Lock, between_commits, commit, entered_safely
 from plait._base._machine import get_num_threads, instruction_set, set_num_threads
 from plait._base._pickles import pickle_hook
 from plait._base._public import publish
 from plait._base._rank import RANK_VARIABLE, SIZE_VARIABLE, announced, rank, size, weight_watchers
+from plait._base._weight_formats import ENCODING, NARROW_FORMATS, SCALES, Encoding, from_version_1
 from plait._core import device_name
 
 __all__ = [
     "BOOL",
     "CPU",
     "DTYPES",
+    "ENCODING",
     "FLOAT32",
     "INT64",
+    "NARROW_FORMATS",
     "RANK_VARIABLE",
+    "SCALES",
     "SIZE_VARIABLE",
     "Array",
     "Call",
-    "Int8Matrix",
+    "Encoding",
     "Lock",
-    "RuinedError",
     "announced",
     "as_array",
     "axis_number",
@@ -51,6 +53,7 @@ __all__ = [
     "device_number",
     "dtype_number",
     "entered_safely",
+    "from_version_1",
     "get_num_threads",
     "instruction_set",
     "pickle_hook",

@@ -17,11 +17,17 @@ from plait.engine._graph import (
 from plait.engine._indexing import positions
 from plait.engine._isolation import Isolation, current_example
 from plait.engine._layout import as_shape, strides_of
-from plait.engine._narrow import WEIGHT_FORMATS, encoded_parameter
+from plait.engine._narrow import from_stored
 from plait.engine._native import shortcut
 from plait.engine._numpy_calls import equivalents as numpy_equivalents
 from plait.engine._numpy_calls import unfinished
-from plait.engine._parameter import Int8Parameter, int8_storage, read_weights
+from plait.engine._parameter import (
+    LEAST_NARROW_LENGTH,
+    WEIGHT_FORMATS,
+    NarrowParameter,
+    encoded_parameter,
+    read_weights,
+)
 from plait.engine._random import (
     KeyStream,
     eager_stream,
@@ -35,15 +41,16 @@ from plait.engine._shared import Shared
 from plait.engine._tensor import TensorLike, as_indices, as_tensor, frontend, operation, power_norm
 
 __all__ = [
+    "LEAST_NARROW_LENGTH",
     "WEIGHT_FORMATS",
     "Axes",
     "Compiled",
     "CompiledCell",
     "Entry",
-    "Int8Parameter",
     "Isolation",
     "KeyStream",
     "Model",
+    "NarrowParameter",
     "Place",
     "Precision",
     "RecordedNodes",
@@ -62,12 +69,12 @@ __all__ = [
     "encoded_parameter",
     "example_stream",
     "from_entries",
+    "from_stored",
     "frontend",
     "gradients_of",
     "graph_for",
     "graph_stream",
     "graph_streams",
-    "int8_storage",
     "layout",
     "leaves_of",
     "numpy_equivalents",

@@ -30,6 +30,7 @@ struct Gemm {
   Matrix right;
   float* const* out;
   const float* const* addend;
+  bool sums_in_any_order = false;
 };
 
 // The part of a product's result that one thread computes. `left` is a multiple of the panel.
@@ -42,8 +43,11 @@ static constexpr bool scales_a_row(const Matrix& right) {
   return right.inner == 1 && right.layout != Matrix::packed &&
          (right.layout != Matrix::transposed || right.stride == 1);
 }
-static constexpr bool multiplies_by_dots(const Matrix& right, size_t rows) {
-  return right.layout == Matrix::transposed && (rows <= 12 || right.columns < 4);
+// Dot products sum in an order of their own, so only the matrix's shape may choose them.
+static constexpr bool multiplies_by_dots(const Gemm& product) {
+  const Matrix& right = product.right;
+  const bool suits = product.sums_in_any_order ? product.rows <= 12 : right.inner >= 48;
+  return right.layout == Matrix::transposed && (suits || right.columns < 4);
 }
 static constexpr bool multiplies_in_place(const Matrix& right, size_t rows) {
   // Rows that lie a multiple of a kilobyte apart would compete for a few places in the cache.
