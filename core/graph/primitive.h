@@ -125,9 +125,9 @@ class Primitive {
   }
   // Whether a parameter in slot 0 is read by rows alone, and so gets a sparse gradient.
   virtual bool reads_rows(std::span<const int64_t> /*attributes*/) const { return false; }
-  // Whether it reads this int8 operand as it is stored. Otherwise it gets a float32 copy.
-  virtual bool reads_int8(size_t /*slot*/, std::span<const int64_t> /*attributes*/,
-                          std::span<const Type* const> /*operands*/) const {
+  // Whether it reads this narrow operand as it is stored. Otherwise it gets a float32 copy.
+  virtual bool reads_narrow(size_t /*slot*/, std::span<const int64_t> /*attributes*/,
+                            std::span<const Type* const> /*operands*/) const {
     return false;
   }
 

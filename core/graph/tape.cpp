@@ -28,7 +28,7 @@ bool needs_decoding(const Primitive& primitive, std::span<const int64_t> attribu
   if (operands[slot].type->storage == Storage::plain) return false;
   std::vector<const Type*> types;
   for (const Ref& operand : operands) types.push_back(operand.type);
-  return !primitive.reads_int8(slot, attributes, types);
+  return !primitive.reads_narrow(slot, attributes, types);
 }
 
 }  // namespace

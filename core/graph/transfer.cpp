@@ -97,9 +97,9 @@ const std::shared_ptr<const Primitive>& transfer_primitive() {
   return immortal<Holder>().primitive;
 }
 
-// A lookup runs where its table is, and int8 weights are read only on the host. Other operations go
-// to the first of these that they have: a parameter on a GPU, another tensor on a GPU, a result on
-// the host, and the graph's own device.
+// A lookup runs where its table is, and narrow weights are read only on the host. Other operations
+// go to the first of these that they have: a parameter on a GPU, another tensor on a GPU, a result
+// on the host, and the graph's own device.
 Device& Tape::choose_device(std::span<const Ref> operands) const {
   if (nodes_[operands[0].node].kind == Node::Kind::table) return *operands[0].type->device;
   Device* chosen = &device;

@@ -39,14 +39,14 @@ struct FusedCache {
   std::map<std::tuple<Pointer, size_t, Pointer>, Pointer> entries;
 };
 
-// To its own dtype, a cast is a copy. That is also how int8 weights become floats.
+// To its own dtype, a cast is a copy. That is also how narrow weights become floats.
 class Cast final : public Mapped {
  public:
   Cast() : Mapped("cast", {"dtype"}, Formula::of(function_named("identity")), {0}) {}
 
   DType operand_dtype(size_t, DType given, DType) const override { return given; }
-  bool reads_int8(size_t, std::span<const int64_t> attributes,
-                  std::span<const Type* const>) const override {
+  bool reads_narrow(size_t, std::span<const int64_t> attributes,
+                    std::span<const Type* const>) const override {
     return attributes[0] == int64_t(DType::float32);
   }
 

@@ -90,8 +90,8 @@ class Take : public Primitive {
   bool reads_rows(std::span<const int64_t> attributes) const override {
     return attributes[axis] == row_axis_;
   }
-  bool reads_int8(size_t slot, std::span<const int64_t> attributes,
-                  std::span<const Type* const>) const override {
+  bool reads_narrow(size_t slot, std::span<const int64_t> attributes,
+                    std::span<const Type* const>) const override {
     return slot == 0 && attributes[axis] == 0 && reads_rows(attributes);
   }
 

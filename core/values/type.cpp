@@ -1,6 +1,6 @@
 #include "values/type.h"
 
-#include "backend/int8_matrix.h"
+#include "backend/narrow_matrix.h"
 #include "base/error.h"
 
 namespace plait {
@@ -49,7 +49,7 @@ size_t Shape::axis(int64_t given, size_t extra) const {
   return size_t(given < 0 ? given + count : given);
 }
 
-size_t Type::int8_bytes() const { return Int8Matrix::bytes(shape[0], shape[1]); }
+size_t Type::narrow_bytes() const { return NarrowMatrix::bytes(storage, shape[0], shape[1]); }
 
 std::ostream& operator<<(std::ostream& out, const Shape& shape) {
   out << '(';

@@ -55,7 +55,7 @@ struct Type {
     return moved;
   }
   size_t bytes() const {
-    return storage == Storage::plain ? size * item_size(dtype) : int8_bytes();
+    return storage == Storage::plain ? size * item_size(dtype) : narrow_bytes();
   }
   bool operator==(const Type& other) const {
     return dtype == other.dtype && storage == other.storage && shape == other.shape;
@@ -70,7 +70,7 @@ struct Type {
   Device* device = nullptr;
 
  private:
-  size_t int8_bytes() const;
+  size_t narrow_bytes() const;
 };
 
 }  // namespace plait

@@ -1,5 +1,6 @@
 #include "values/update.h"
 
+#include "backend/narrow_matrix.h"
 #include "base/error.h"
 #include "base/float_mode.h"
 #include "base/workers.h"
@@ -8,16 +9,15 @@
 namespace plait {
 namespace {
 
-void refuse_int8(const Type& type) {
+void refuse_narrow(const Type& type) {
   if (type.storage == Storage::plain) return;
-  fail(Fault::type,
-       "expected float32 weights, got int8 ones; change the model that they were "
-       "made from, and quantize it again");
+  fail(Fault::type, "expected float32 weights, got ", format_of(type.storage).name,
+       " ones; change the model that they were made from, and quantize it again");
 }
 
 void check(const UpdateRule& rule, const ParameterUpdate& update) {
   const Type& type = update.weights->type;
-  refuse_int8(type);
+  refuse_narrow(type);
   const auto fits = [&](const auto& array) {
     return array && array->type.dtype == DType::float32 && array->type.size == type.size;
   };
@@ -112,8 +112,8 @@ void move_weights(const std::vector<std::shared_ptr<Weights>>& weights, Device& 
   for (const auto& each : weights) {
     if (&each->device() == &device) continue;
     if (each->type.storage != Storage::plain) {
-      fail(Fault::value,
-           "expected float32 weights, got int8 ones, which run only on the CPU; move the model "
+      fail(Fault::value, "expected float32 weights, got ", format_of(each->type.storage).name,
+           " ones, which run only on the CPU; move the model "
            "that they were made from, and use precision=\"bfloat16\"");
     }
     targets.push_back({each.get(), Step::Extent::replaced, on_device(each->current(), device)});
@@ -126,7 +126,7 @@ void assign_weights(const std::vector<std::shared_ptr<Weights>>& weights,
   std::vector<Step::Target> targets;
   for (size_t i = 0; i < weights.size(); ++i) {
     const Type &wanted = weights[i]->type, &given = values.at(i)->type;
-    if (given.storage != wanted.storage) refuse_int8(wanted);
+    if (given.storage != wanted.storage) refuse_narrow(wanted);
     if (given != wanted) {
       fail(Fault::value, "expected float32 of shape ", wanted.shape, ", got ",
            dtype_name(given.dtype), " of shape ", given.shape);

@@ -75,7 +75,7 @@ void CpuDevice::submit(const Copy& command) {
 void CpuDevice::submit(const Gather& command) {
   const Kernels& kernel = kernels();
   for (const Gather::Item& item : command.items) {
-    if (item.storage == Storage::int8) {
+    if (item.storage != Storage::plain) {
       decode_rows(item);
       continue;
     }

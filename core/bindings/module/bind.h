@@ -25,6 +25,7 @@ void bind_dynet_values(nb::module_& module);
 void bind_graph(nb::module_& module);
 void bind_operations(nb::module_& module);
 void bind_trace(nb::module_& module);
+void bind_narrow_weights(nb::module_& module);
 void bind_weights(nb::module_& module);
 void bind_tables(nb::module_& module);
 

@@ -14,8 +14,8 @@ NB_MODULE(_core, module) {
   nb::set_leak_warnings(false);  // Daemon threads rightly hold objects at exit.
   bind_interpreter(module);
   module.attr("instruction_set") = kernels().instruction_set;
-  module.attr("bfloat16_instruction_set") = bfloat16_kernels().instruction_set;
-  module.attr("int8_instruction_set") = int8_kernels().instruction_set;
+  module.attr("bfloat16_instruction_set") = narrow_kernels(Storage::bfloat16).instruction_set;
+  module.attr("int8_instruction_set") = narrow_kernels(Storage::int8).instruction_set;
   module.def("instruction_sets", instruction_sets);
   module.def("thread_number", thread_number);
   module.def("thread_limit", thread_limit);

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 from plait import _core
 from plait._base import Array, between_commits, commit, device_number
 from plait.engine import Parameter
-from plait.engine.internal import Int8Parameter, Shared
+from plait.engine.internal import NarrowParameter, Shared
 from plait.nn._members.copying import deep_copy
 from plait.nn._members.torch_parts import torch_parts
 from plait.nn._members.walk import Member, Walked, join, walk
@@ -52,10 +52,10 @@ class Module(Walked, Checkpointed, Shared):
     def unfreeze(self) -> Self:
         """Set `requires_grad = True` on all of its parameters, and return the module."""
         inventory = self._inventory()
-        if any(isinstance(one, Int8Parameter) for one in inventory.parameters.values()):
+        if narrow := [p for p in inventory.parameters.values() if isinstance(p, NarrowParameter)]:
             raise ValueError(
-                "[unfreeze] expected float32 weights, got int8 ones, which cannot be trained; "
-                "train the model that they were made from, and quantize it again"
+                f"[unfreeze] expected float32 weights, got {narrow[0].format} ones, which cannot "
+                "be trained; train the model that they were made from, and quantize it again"
             )
         for parameter in inventory.parameters.values():
             parameter.requires_grad = True

@@ -8,7 +8,7 @@ import numpy as np
 from plait import _core
 from plait._base import Array, between_commits, describe, real_number
 from plait.engine import Gradients, Parameter
-from plait.engine.internal import Int8Parameter
+from plait.engine.internal import NarrowParameter
 from plait.optim._groups import GroupSettings, ParameterGroup, Parameters, distinct, read_groups
 from plait.optim._state import (
     Description,
@@ -268,7 +268,7 @@ class Optimizer(Checkpointed):
 
 def _plan_freezing(state: Source, plan: LoadPlan, parameters: Sequence[Parameter]) -> None:
     """A run that is resumed trains what it trained before, whatever its script froze at first."""
-    own = {parameter for parameter in parameters if not isinstance(parameter, Int8Parameter)}
+    own = {parameter for parameter in parameters if not isinstance(parameter, NarrowParameter)}
     listed, frozen = set(state.notes.trained.get(state.key, ())), set(state.notes.frozen)
     for name, parameter in plan.parameters.items():
         if parameter in own and name in listed:

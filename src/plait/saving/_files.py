@@ -10,8 +10,8 @@ from plait._base import Array, between_commits, describe
 from plait.engine import Parameter
 from plait.io import write_arrays
 from plait.io.internal import open_arrays
-from plait.saving._int8 import check_version, stored_arrays, version_metadata
 from plait.saving._loading import LoadReport, load_parts
+from plait.saving._narrow import check_version, stored_arrays, version_metadata
 from plait.saving._parts import Checkpointed, Stateful, inventory_of, plannable, prefix_of
 from plait.saving._plain_values import encode_value
 from plait.saving._sources import Notes, Source

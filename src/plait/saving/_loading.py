@@ -8,7 +8,7 @@ import numpy as np
 
 from plait._base import Array
 from plait.engine import Parameter
-from plait.saving._int8 import read_for, scale_shapes
+from plait.saving._narrow import read_for, stored_shapes
 from plait.saving._parts import (
     Checkpointed,
     Inventory,
@@ -61,9 +61,8 @@ def load_parts(
     values = [key for key, part in parts.items() if not isinstance(part, Stateful | Parameter)]
     shapes: dict[str, Any] = dict.fromkeys(values)
     for name, stored in stored_as.items():
-        shapes |= dict.fromkeys(stored or [name], inventory.parameters[name].shape)
-        for one in stored:
-            shapes |= scale_shapes(source, one)
+        for one in stored or [name]:
+            shapes |= stored_shapes(source, one, inventory.parameters[name].shape)
     tables = _stored_tables(inventory, source, report)
     shapes |= {name: None for names in tables.values() for name in names.values()}
     states, unused = _divide(parts, planned, source, taken=set(shapes))
@@ -75,7 +74,8 @@ def load_parts(
     report.unused.extend(unused)
     report.missing.extend(name for name in shapes if name not in source.arrays)
     for name, stored in stored_as.items():
-        needed = [part for one in stored for part in [one, *scale_shapes(source, one)]]
+        shape = inventory.parameters[name].shape
+        needed = [part for one in stored for part in stored_shapes(source, one, shape)]
         if not all(one in source.arrays and source.fits(one, shapes[one]) for one in needed):
             report.mismatched.append(name)
         elif stored:

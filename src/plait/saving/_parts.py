@@ -6,7 +6,7 @@ from typing import Any, Protocol, runtime_checkable
 
 from plait._base import Array
 from plait.engine import Parameter
-from plait.saving._int8 import stored_arrays
+from plait.saving._narrow import stored_arrays
 from plait.saving._plan import LoadPlan
 from plait.saving._sources import Source
 

@@ -69,7 +69,8 @@ def _array(value: Any) -> Array:
     if hasattr(value, "detach"):
         value = value.detach().cpu()
         value = (value.float() if value.is_floating_point() else value).numpy()
-    is_codes = getattr(value, "dtype", None) == np.int8  # Of a wrapped model's int8 weights.
+    # Those of a wrapped model's narrow weights.
+    is_codes = isinstance(value, np.ndarray) and value.dtype in (np.int8, np.uint8, np.uint16)
     return np.asarray(value) if is_codes else as_array("load_state", value, np.float32)
 
 

@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from plait import _core, pserver
-from plait._base import Array, Int8Matrix, commit, weight_watchers
+from plait._base import Array, commit, weight_watchers
 from plait.cluster._training.communicator import Communicator, DisagreementError
 from plait.cluster._training.places import current_place
 from plait.engine import Gradients, Parameter
-from plait.engine.internal import Int8Parameter, int8_storage
+from plait.engine.internal import NarrowParameter, from_stored
 
 _ALWAYS_NEWER = 1 << 40  # As a count of changes, it makes rank 0's values win.
 
@@ -77,12 +77,15 @@ class _Member:
     def read(self) -> Sequence[Array]:
         if (weights := self.reference()) is None:
             return []
-        return weights.stored() if isinstance(weights, Int8Parameter) else [weights._read()]
+        if isinstance(weights, NarrowParameter):
+            return list(weights.stored().values())
+        return [weights._read()]
 
     def write(self, arrays: Sequence[Array]) -> None:
         weights = self.reference()
-        if isinstance(weights, Int8Parameter):
-            commit([(_core.adopt, [weights], [int8_storage(Int8Matrix(*arrays))])])
+        if isinstance(weights, NarrowParameter):
+            stored = dict(zip(weights.stored(), arrays, strict=True))
+            commit([(_core.adopt, [weights], [from_stored("the weights", weights.shape, stored)])])
         elif isinstance(weights, Parameter):
             weights.assign(*arrays)
         elif weights is not None:

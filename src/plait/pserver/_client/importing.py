@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from plait._base import Array, as_array
+from plait._base import ENCODING, Array, as_array
 from plait.io.internal import ArrayFile
 from plait.pserver._client.caller import Caller
 from plait.pserver._client.snapshots import rows_per_piece
@@ -82,9 +82,9 @@ def pieces_of(
         raise ValueError(f"[load] expected {rows_name!r} of shape {expected}, got {shape}")
     if file.arrays[rows_name].dtype.kind not in "fiu":
         raise ValueError(f"[load] expected real numbers in {rows_name!r} in {file.path}")
-    if file.arrays[rows_name].dtype == np.int8:
+    if file.arrays[rows_name].dtype == np.int8 or rows_name + ENCODING in file.arrays:
         raise ValueError(
-            f"[load] expected weights in {rows_name!r} in {file.path}, got int8 codes; "
+            f"[load] expected weights in {rows_name!r} in {file.path}, got narrow codes; "
             "load them into a float32 model, and save that"
         )
     ids: Iterator[Array] = (np.arange(i, min(i + length, count)) for i in range(0, count, length))

@@ -10,7 +10,7 @@ import numpy as np
 from plait import _core
 from plait._base import Array, commit, describe, real_number
 from plait.engine import Gradients, Parameter, Tensor
-from plait.engine.internal import Int8Parameter, from_entries
+from plait.engine.internal import NarrowParameter, from_entries
 from plait.optim.internal import distinct, update_rule
 from plait.pserver._client.client import Client
 from plait.pserver._client.rounds import Push
@@ -67,7 +67,7 @@ class Optimizer:
     Args:
         client: This trainer's.
         model: A module, whose parameters become dense tables of the same names; or a list of them.
-            It needs none if all its weights are in sparse tables. Those in int8 stay as they are.
+            It needs none if all its weights are in sparse tables. Narrow ones stay as they are.
         optimizer: The rule, as for `Client.dense`, with its `settings`.
         clip: If given, this trainer's gradients are scaled down to this norm before they are sent.
         overlap: Let `step` return while its round is under way. The weights are then one step old.
@@ -172,7 +172,7 @@ class Optimizer:
 
     def _add(self, named: list[tuple[str, Parameter]]) -> None:
         client = self._client
-        new = {self._prefix + name: p for name, p in named if not isinstance(p, Int8Parameter)}
+        new = {self._prefix + name: p for name, p in named if not isinstance(p, NarrowParameter)}
         for name, parameter in new.items():
             owner = getattr(client._tables.get(name), "_parameter", None)
             if owner is not None and owner is not parameter and client.rank is not None:
