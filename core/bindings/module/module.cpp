@@ -23,6 +23,7 @@ NB_MODULE(_core, module) {
   bind_random(module);
   bind_memory(module);
   bind_handle(module);
+  bind_containers(module);
   bind_devices(module);
   bind_graph(module);
   bind_operations(module);
@@ -34,4 +35,5 @@ NB_MODULE(_core, module) {
   bind_trace(module);
   bind_weights(module);
   bind_tables(module);
+  bind_cache(module);
 }

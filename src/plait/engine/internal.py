@@ -15,7 +15,7 @@ from plait.engine._graph import (
     graph_for,
 )
 from plait.engine._indexing import positions
-from plait.engine._isolation import Isolation, current_example
+from plait.engine._isolation import Changes, Company, Isolation, current_example
 from plait.engine._layout import as_shape, strides_of
 from plait.engine._narrow import from_stored
 from plait.engine._native import shortcut
@@ -44,6 +44,8 @@ __all__ = [
     "LEAST_NARROW_LENGTH",
     "WEIGHT_FORMATS",
     "Axes",
+    "Changes",
+    "Company",
     "Compiled",
     "CompiledCell",
     "Entry",

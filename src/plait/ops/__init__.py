@@ -36,9 +36,10 @@ from plait.ops._arithmetic import (
     stop_gradient,
     where,
 )
+from plait.ops._attention import attention, rotary
 from plait.ops._custom import custom_op
 from plait.ops._einsum import einsum
-from plait.ops._linear_algebra import norm, slogdet
+from plait.ops._linear_algebra import norm, rms_norm, slogdet
 from plait.ops._ordering import argsort, cumsum, sort, topk
 from plait.ops._random import categorical, dropout, normal, uniform
 from plait.ops._reductions import all, any, argmax, argmin, max, mean, min, std, sum, var
@@ -70,6 +71,7 @@ __all__ = [
     "argmax",
     "argmin",
     "argsort",
+    "attention",
     "binary_cross_entropy",
     "broadcast_to",
     "categorical",
@@ -111,6 +113,8 @@ __all__ = [
     "relu",
     "repeat",
     "reshape",
+    "rms_norm",
+    "rotary",
     "scatter_add",
     "segment_max",
     "segment_mean",
