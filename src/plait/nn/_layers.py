@@ -63,16 +63,17 @@ class Bilinear(Module):
 class LayerNorm(Module):
     """Gives the last axis zero mean and unit variance, and then a learned scale and shift."""
 
-    def __init__(self, width: int, eps: float = 1e-5) -> None:
+    def __init__(self, width: int, eps: float = 1e-5, bias: bool = True) -> None:
         (width,) = _initial.sizes(self, width=width)
         self.eps = real_number("LayerNorm", "eps", eps)
         self.weight = _initial.constant(width, 1)
-        self.bias = _initial.constant(width)
+        self.bias = _initial.constant(width) if bias else None
 
     @shortcut(_layer_norm, 2, picks=(1, "weight", "eps", "bias"))
     def __call__(self, x: TensorLike) -> Tensor:
         """`x` normalised, with the same shape."""
-        return _layer_norm(x, self.weight, self.eps, self.bias)
+        bias = [] if self.bias is None else [self.bias]
+        return _layer_norm(x, self.weight, self.eps, *bias)
 
 
 class RMSNorm(Module):
