@@ -8,6 +8,7 @@ import sys
 import pytest
 from concurrency import on_linux
 from shared_folder import ROOT, public_data
+from tiny_decoders import write_llama
 
 SPEED = ROOT / "benchmarks/speed"
 
@@ -34,6 +35,17 @@ def test_the_race_has_a_column_for_bfloat16():
     done = run("race.py", "--bfloat16", "--models", "tagger", *tiny)
     assert done.returncode == 0, done.stderr
     assert "| plait | plait bfloat16 | plait bfloat16 x float32 |" in done.stdout
+
+
+def test_a_lap_of_decoding(tmp_path):
+    pytest.importorskip("tokenizers")
+    model, treebank = write_llama(tmp_path, max_position_embeddings=512), tmp_path / "a.conllu"
+    treebank.write_text("# text = The cat sat.\n" * 100)
+    options = ["--workloads", "one", "--passes", 1, "--treebank", treebank, "--windows", 1]
+    done = run("../decoders/lap.py", "plait", "int8", "--model", model, *options)
+    assert done.returncode == 0, done.stderr
+    figures = json.loads(done.stdout)
+    assert figures["one"] > 0 and 100 < figures["perplexity"] < 2000  # It guesses among 272.
 
 
 def test_a_lap_reads_a_data_folder(tmp_path):

@@ -6,8 +6,10 @@ import subprocess
 import sys
 from http.client import HTTPConnection
 
+import pytest
 from concurrency import PATIENCE, in_threads
 from shared_folder import ROOT
+from tiny_decoders import write_llama
 
 import plait
 
@@ -23,9 +25,9 @@ def server(*arguments):
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
 
-    def ask(path, method="GET"):
+    def ask(path, method="GET", body=None):
         with contextlib.closing(HTTPConnection("127.0.0.1", port, timeout=PATIENCE)) as connection:
-            connection.request(method, path)
+            connection.request(method, path, body)
             response = connection.getresponse()
             return response.status, response.read().decode()
 
@@ -44,9 +46,19 @@ def test_it_answers_many_clients_while_it_trains():
         for answers in in_threads(4, lambda _: [ask("/get") for _ in range(3)]):
             assert all(code == 200 and re.fullmatch("get[a-z_]*\n", text) for code, text in answers)
         assert ask("/<b>")[0] == ask("/" + "a" * 100)[0] == 400
-        assert ask("/admin/reload", "POST")[0] == 409
+        assert ask("/admin/reload", "POST")[0] == ask("/chat", "POST", b"Hi")[0] == 409
         stats = json.loads(ask("/admin/stats")[1])
         assert (stats["completed"], stats["queued"]) == (12, 0) and stats["median_latency"] > 0
+
+
+def test_it_streams_a_name_and_a_chat(tmp_path):
+    pytest.importorskip("tokenizers")
+    lm = plait.pretrained.load(write_llama(tmp_path), weights="int8")
+    expected = lm.generate(lm.tokenize_chat([{"role": "user", "content": "Hi"}]))
+    with server("--steps", 0, "--model", tmp_path) as ask:
+        assert ask("/get?stream=true") == (200, ask("/get")[1].removesuffix("\n"))
+        assert in_threads(2, lambda _: ask("/chat", "POST", b"Hi")) == [(200, expected)] * 2
+        assert ask("/chat", "POST", b"\xff")[0] == ask("/chat", "POST", b"x" * 999)[0] == 400
 
 
 def test_it_reloads_under_load_and_refuses_what_it_cannot_queue(tmp_path, monkeypatch):

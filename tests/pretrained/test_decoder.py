@@ -45,6 +45,9 @@ def test_log_probs_are_of_each_token_given_those_before(lm):
     expected = [plait.log_softmax(lm.step(ids[:n])[0])[ids[n]].item() for n in range(1, len(ids))]
     assert_close(lm.log_probs(ids), expected, 1e-5)
     assert lm.log_probs(ids[:1]).shape == (0,)
+    ids = list(range(CONTEXT))
+    with plait.Graph(grad=False):
+        assert_close(lm.log_probs(ids), -plait.cross_entropy(lm(ids)[:-1], ids[1:]), 1e-5)
 
 
 def test_generate_is_the_plain_loop_anywhere(lm):

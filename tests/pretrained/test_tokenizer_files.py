@@ -8,6 +8,7 @@ from tiny_encoders import PIECES, write_bert, write_json
 
 import plait
 
+pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
 NEW = len(PIECES)
@@ -80,7 +81,9 @@ def test_sentence_pieces_keep_their_spaces(tmp_path, legacy):
 
 
 def test_the_config_decides_the_casing_and_the_file_the_side(tmp_path):
-    definition = json.loads(plait.pretrained.load(write_bert(tmp_path, positions=99)).settings["tokenizer"])
+    definition = json.loads(
+        plait.pretrained.load(write_bert(tmp_path, positions=99)).settings["tokenizer"]
+    )
     left = {"direction": "Left", "max_length": 9, "strategy": "LongestFirst", "stride": 0}
     definition["added_tokens"].append(added_token(NEW, "[E1]"))
     write_json(tmp_path / "tokenizer.json", definition | {"truncation": left})

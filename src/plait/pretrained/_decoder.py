@@ -19,6 +19,8 @@ from plait.pretrained._settings import ACTIVATIONS, DecoderSettings, checked_set
 from plait.pretrained._streaming import until, whole_characters
 from plait.pretrained._tokenizer import Tokenizer, checked_text
 
+_ROWS = 128  # Of scores at a time. Those of a whole long text would take gigabytes.
+
 
 class Decoder(DecoderNetwork):
     """A language model with its tokenizer, as `load` gives it. It takes one text, with no padding.
@@ -124,8 +126,15 @@ class Decoder(DecoderNetwork):
 
     def log_probs(self, ids: TensorLike) -> Tensor:
         """The log probability of each token but the first, given those before it."""
-        scores = self(ids)
-        return -ops.cross_entropy(scores[:-1], as_indices("log_probs", ids)[1:])
+        states, _ = self._states("log_probs", ids, None, every=True)
+        following = as_indices("log_probs", ids)[1:]
+        pieces: list[Tensor] = []
+        for start in range(0, len(following) or 1, _ROWS):
+            if pieces and (graph := graph_for(states)) and not graph._allows_gradients:
+                pieces[-1][-1].item()  # Its scores are freed before the next are made.
+            rows = slice(start, min(start + _ROWS, len(following)))
+            pieces.append(-ops.cross_entropy(self._scores(states[rows]), following[rows]))
+        return ops.concat(pieces)
 
     def generate(self, prompt: str | TensorLike, **options: Unpack["_Options"]) -> str:
         """The text that continues a prompt. It takes the options of `stream`."""

@@ -29,7 +29,7 @@ def make_layers(settings: Settings) -> "list[nn.TransformerEncoderLayer | Rotary
 
 def make_norm(settings: Settings) -> nn.LayerNorm:
     has_bias = not settings.rotary or settings.rotary["norm_bias"]
-    return nn.LayerNorm(settings.width, settings.eps, **({} if has_bias else {"bias": False}))
+    return nn.LayerNorm(settings.width, settings.eps, bias=has_bias)
 
 
 class BiasedLayer(nn.TransformerEncoderLayer):

@@ -72,7 +72,7 @@ def checked_settings(owner: str, kind: type[_Settings], given: Mapping[str, Any]
 
 
 def gelu_by_tanh(x: Tensor) -> Tensor:
-    return 0.5 * x * (1 + ops.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+    return ops.gelu(x, approximate="tanh")
 
 
 def _mean_weighted_by_position(states: Tensor) -> Tensor:

@@ -59,18 +59,24 @@ class Tokenizer:
         offsets: list[tuple[int, int]] = []
         context = 0  # The word before is read too, since a text's first word may be special.
         for word in re.finditer(r"\s*\S+|\s+", text):
-            known = len(self.ids(text[context : word.start()]))
-            ids = self.ids(text[context : word.end()])[known:]
-            ends = {len(ids): word.end()}
-            for end in range(word.start() + 1, word.end()) if len(ids) > 1 else ():
-                cut = self.ids(text[context:end])[known:]
-                if len(cut) < len(ids) and cut == ids[: len(cut)]:
-                    ends[len(cut)] = end
-            offsets += _spans(text, word.start(), ends, len(ids))
+            offsets += _spans(text, word.start(), self._ends(text, context, word))
             context = word.start()
         if len(offsets) != len(self.ids(text)):
             raise ValueError("[offsets] expected a text in which no token spans several words")
         return offsets
+
+    def _ends(self, text: str, context: int, word: re.Match[str]) -> dict[int, int]:
+        """Where the word's first so many tokens end, unless that is inside a character."""
+        known = len(self.ids(text[context : word.start()]))
+        ids, ends = self.ids(text[context : word.end()])[known:], {}
+        if len(ids) > 1:
+            for end in range(word.start() + 1, word.end()):
+                if (cut := self.ids(text[context:end])[known:]) == ids[: len(cut)]:
+                    ends[len(cut)] = end
+            # Spaces alone make other tokens than they do before a word.
+            if (bare := self.ids(letters := word[0].lstrip())) == ids[-len(bare) :]:
+                ends[len(ids) - len(bare)] = word.end() - len(letters)
+        return ends | {len(ids): word.end()}
 
     def lowered(self, text: str) -> str:
         """In lower case, letter by letter, but for the tokens that are matched as written."""
@@ -117,10 +123,9 @@ def checked_text(owner: str, text: object) -> str:
     return text
 
 
-def _spans(text: str, start: int, ends: dict[int, int], count: int) -> Iterator[tuple[int, int]]:
-    """`ends` has the end of the first so many tokens. The others end inside a character."""
+def _spans(text: str, start: int, ends: dict[int, int]) -> Iterator[tuple[int, int]]:
     start = ends.get(0, start)
-    for number in range(1, count + 1):
+    for number in range(1, max(ends) + 1):
         end = ends[min(known for known in ends if known >= number)]
         yield end - len(text[start:end].lstrip()), end
         start = ends.get(number, start)

@@ -1,0 +1,77 @@
+"""The examples and the manual's page, on a tiny model in the place of the one that they download."""
+
+import json
+import runpy
+import sys
+
+import pytest
+from shared_folder import ROOT
+from test_docs import BLOCK
+from tiny_decoders import write_llama
+
+import plait
+
+pytest.importorskip("tokenizers")
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return write_llama(tmp_path / "llama", max_position_embeddings=512)
+
+
+def example(name):
+    return runpy.run_path(ROOT / "examples" / name)
+
+
+def test_the_search_scores_its_branches_as_whole_texts_are_scored(folder):
+    lm, search = plait.pretrained.load(folder), example("sentence_search.py")["search"]
+    plait.seed(0)
+    drafts = search(lm, prompt := lm.tokenize("the cat"), rounds=2, kept=2, branches=2)
+    assert len({tuple(draft.ids) for draft in drafts}) == 2
+    for draft in drafts:
+        whole = lm.log_probs(prompt + draft.ids)[len(prompt) - 1 :].sum().item()
+        assert draft.log_chance == pytest.approx(whole, rel=1e-4)
+
+
+def test_even_a_random_model_follows_the_schema(folder, monkeypatch, capsys):
+    pytest.importorskip("llguidance")
+    monkeypatch.setattr(sys, "argv", ["follow_schema.py", "--model", str(folder)])
+    example("follow_schema.py")["main"]()
+    people = list(map(json.loads, capsys.readouterr().out.splitlines()))
+    assert [list(person) for person in people] == [["name", "age", "city"]] * 2
+    assert all(0 <= person["age"] <= 120 and len(person["name"]) <= 30 for person in people)
+
+
+def test_the_manual_s_page_runs(folder, tmp_path, monkeypatch):
+    load = plait.pretrained.load
+    monkeypatch.setattr(plait.pretrained, "load", lambda _, **options: load(folder, **options))
+    monkeypatch.chdir(tmp_path)
+    page, names = (ROOT / "docs/language-models.md").read_text(encoding="utf-8"), {}
+    exec("".join(block["code"] for block in BLOCK.finditer(page)), names)
+    assert len(names["answers"]) == 2 and (tmp_path / "tuned/model.safetensors").exists()
+
+
+def test_speculative_decoding_gives_the_greedy_tokens(folder):
+    """It is built only from what that page says."""
+    target, drafter = plait.pretrained.load(folder), plait.pretrained.load(folder, weights="int8")
+
+    def greedy(lm, ids, cache, count):
+        new = []
+        for _ in range(count):
+            scores, cache = lm.step(new[-1:] or ids[len(cache or ()) :], cache)
+            new.append(scores.argmax().item())
+        return new, cache
+
+    def speculate(ids):
+        start, checked, drafted = len(ids), None, None
+        while len(ids) < start + 24:
+            guesses, drafted = greedy(drafter, ids, drafted, 4)
+            scores, checked = target.step(ids[len(checked or ()) :] + guesses, checked, every=True)
+            best = scores[-5:].argmax(-1).tolist()
+            agreed = next((n for n in range(4) if guesses[n] != best[n]), 4)
+            ids = ids + best[: agreed + 1]
+            checked, drafted = checked[: len(ids) - 1], drafted[: len(ids) - 1]
+        return ids[start : start + 24]
+
+    prompts = [target.tokenize(text) for text in ("the cat", "A", "Once upon a time")]
+    assert plait.map(speculate, prompts) == [greedy(target, ids, None, 24)[0] for ids in prompts]
