@@ -1,4 +1,4 @@
-"""The examples and the manual's page, on a tiny model in the place of the one that they download."""
+"""The examples and the manual's page, on a tiny model in the place of the real one."""
 
 import json
 import runpy

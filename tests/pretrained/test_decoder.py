@@ -173,6 +173,13 @@ def test_each_format_saves_loads_and_pickles(folder, lm, weights):
     assert all(np.array_equal(one, widened[name]) for name, one in small.named_parameters())
 
 
+def test_a_matrix_that_stayed_in_float32_is_restored_so(tmp_path, lm):
+    small, path = plait.quantize(lm, skip=["layers.0.output"]), tmp_path / "own.safetensors"
+    plait.save(small, path)
+    plait.load(fresh := Decoder(small.settings, weights="int8"), path)
+    assert np.array_equal(fresh([1, 2]), small([1, 2]))
+
+
 def test_loading_draws_no_weights_and_makes_none_before_it_has_checked_them(folder):
     plait.seed(0)
     load(folder)

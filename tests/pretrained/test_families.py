@@ -127,8 +127,9 @@ def test_a_head_and_the_way_back(tmp_path, family, kind):
 def test_masked_words(tmp_path):
     theirs, model = write(tmp_path, "bert", "masked"), plait.pretrained.load(tmp_path, head=True)
     best = theirs(torch.tensor([[2, 4, 6, 4, 3]])).logits[0, 3].softmax(-1).topk(2)
-    expected = dict(zip(model.pieces(best.indices), best.values.tolist(), strict=True))
-    assert model.fill_mask("[MASK] cat [MASK]", 2)[1] == pytest.approx(expected, abs=1e-5)
+    pieces, probabilities = zip(*model.fill_mask("[MASK] cat [MASK]", 2)[1], strict=True)
+    assert list(pieces) == model.pieces(best.indices)
+    assert_close(probabilities, best.values.tolist(), 1e-5)
 
 
 @pytest.mark.parametrize("name", REAL)

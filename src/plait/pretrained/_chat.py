@@ -42,7 +42,9 @@ class Chat:
         ]
         parts = json.loads(tokenizer.definition) | {"added_tokens": added, "post_processor": None}
         self._tokenizer = Tokenizer(json.dumps(parts))
-        self._real_ids = {self._tokenizer.id_of(token["content"]): token["id"] for token in added}
+        self._real_ids: dict[int | None, int] = {
+            self._tokenizer.id_of(token["content"]): token["id"] for token in added
+        }
 
     @staticmethod
     def of(tokenizer: Tokenizer) -> "Chat":

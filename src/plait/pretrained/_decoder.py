@@ -13,7 +13,7 @@ from plait.engine.internal import TensorLike, as_indices, current_example, draw_
 from plait.nn.internal import shapes_only
 from plait.pretrained._chat import Chat, checked_messages
 from plait.pretrained._decoder_network import Architecture, DecoderNetwork
-from plait.pretrained._filling import Source, at_random, check_format, fill
+from plait.pretrained._filling import Source, at_random, check_format, fill, float_matrices
 from plait.pretrained._sampling import check_sampling, sample
 from plait.pretrained._settings import ACTIVATIONS, DecoderSettings, checked_settings
 from plait.pretrained._streaming import until, whole_characters
@@ -48,7 +48,7 @@ class Decoder(DecoderNetwork):
         form["activation"] = ACTIVATIONS[settings.network["activation"]]
         with shapes_only():
             super().__init__(Architecture(**form))  # type: ignore[arg-type]
-        fill(self, source, weights)
+        fill(self, source, weights, settings.float_matrices)
         self.max_tokens: int = settings.network["context"]
         self.vocabulary_size: int = settings.network["vocabulary"]
         self.end_tokens: tuple[int, ...] = tuple(settings.generation["end_tokens"])
@@ -57,7 +57,7 @@ class Decoder(DecoderNetwork):
     @property
     def settings(self) -> dict[str, Any]:
         """All but its weights, as values that JSON can hold. `"tokenizer"` is a tokenizer.json."""
-        return copy.deepcopy(self._settings._asdict())
+        return copy.deepcopy(self._settings._asdict()) | {"float_matrices": float_matrices(self)}
 
     def tokenize(self, text: str, *, special: bool = True) -> list[int]:
         """The ids of a text. The spelling of a special token gives that token.
@@ -167,7 +167,9 @@ class Decoder(DecoderNetwork):
         """
         ids, own = self._prompt(prompt), self._settings.generation
         given = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
-        sampling = {key: own[key] if value is None else value for key, value in given.items()}
+        sampling: dict[str, Any] = {
+            key: own[key] if value is None else value for key, value in given.items()
+        }
         if not own["samples"] and all(value is None for value in given.values()):
             sampling["temperature"] = 0
         check_sampling("generate", **sampling)
@@ -257,7 +259,7 @@ def _graph_for_decoding() -> contextlib.AbstractContextManager[Any]:
     return Graph(grad=False, seed=draw_key(outer), pool=outer._pool, precision=outer.precision)
 
 
-def _stop_strings(stop: object) -> list[str]:
+def _stop_strings(stop: Any) -> list[str]:
     stops = list(stop) if isinstance(stop, Iterable) and not isinstance(stop, str) else [stop]
     if not all(isinstance(one, str) and one for one in stops):
         raise ValueError(f"[generate] expected stop strings that are not empty, got {stop!r}")

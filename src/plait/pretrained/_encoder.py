@@ -9,7 +9,7 @@ from plait.engine import Tensor
 from plait.engine.internal import TensorLike, as_indices
 from plait.nn.internal import shapes_only
 from plait.pretrained._encoder_layers import distance_bias, make_layers, make_norm
-from plait.pretrained._filling import Source, at_random, check_format, fill
+from plait.pretrained._filling import Source, at_random, check_format, fill, float_matrices
 from plait.pretrained._heads import Entity, Head, find_entities
 from plait.pretrained._settings import ACTIVATIONS, POOLINGS, Settings, checked_settings
 from plait.pretrained._tokenizer import Tokenizer, checked_text
@@ -61,7 +61,7 @@ class Encoder(nn.Module):
                 for step in settings.steps
                 if step[0] == "dense"
             ]
-        fill(self, source, weights)
+        fill(self, source, weights, settings.float_matrices)
         if settings.head:  # It stays in float32, so it can be trained over narrow weights too.
             with shapes_only():
                 self.head = Head(settings, self.tokens)
@@ -71,7 +71,7 @@ class Encoder(nn.Module):
     @property
     def settings(self) -> dict[str, Any]:
         """All but its weights, with the tokenizer, as values that JSON can hold."""
-        return copy.deepcopy(self._settings._asdict())
+        return copy.deepcopy(self._settings._asdict()) | {"float_matrices": float_matrices(self)}
 
     @property
     def labels(self) -> list[str]:
@@ -147,7 +147,7 @@ class Encoder(nn.Module):
         return ids, types if self._settings.pair_types and self._settings.types > 1 else None
 
     def offsets(self, text: str) -> list[tuple[int, int]]:
-        """Where each of `tokenize(text)` starts and ends in the text. Those around it get (0, 0)."""
+        """Where each of `tokenize(text)` starts and ends. Those around the text get (0, 0)."""
         tokenizer = self._tokenizer
         inner = tokenizer.offsets(checked_text("offsets", text))
         return [(0, 0)] * len(tokenizer.before) + inner + [(0, 0)] * len(tokenizer.after)
@@ -255,15 +255,15 @@ class Encoder(nn.Module):
         probabilities = ops.stop_gradient(ops.softmax(self.classify(text))).numpy()
         return find_entities(text, self.offsets(text), probabilities, self.labels)
 
-    def fill_mask(self, text: str, count: int = 5) -> list[dict[str, float]]:
-        """For each mask token in the text, the likeliest pieces with their probabilities."""
+    def fill_mask(self, text: str, count: int = 5) -> list[list[tuple[str, float]]]:
+        """For each mask token, the likeliest pieces as text, with their probabilities."""
         head, mask = self._head("fill_mask", "masked"), self._settings.mask_token
         ids, mask_id = self.tokenize(text), self._tokenizer.id_of(mask)
         if not (places := [at for at, token in enumerate(ids) if token == mask_id]):
             raise ValueError(f"[fill_mask] expected {mask or 'a mask token'} in the text, got none")
         best = ops.topk(ops.stop_gradient(ops.softmax(head(self(ids)[places]))), count)
         return [
-            dict(zip(self.pieces(tokens), values, strict=True))
+            [(self._tokenizer.text([n]), p) for n, p in zip(tokens, values, strict=True)]
             for tokens, values in zip(best.indices.tolist(), best.values.tolist(), strict=True)
         ]
 

@@ -1,9 +1,10 @@
 """Gives a model its weights one at a time, so that it is never whole in float32 first."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from plait import nn
 from plait._base import Array
+from plait.engine import Parameter
 from plait.engine.internal import WEIGHT_FORMATS, encoded_parameter
 from plait.nn.internal import Unfilled, modules_of
 
@@ -15,16 +16,23 @@ def at_random(name: str, unfilled: Unfilled) -> Array:
     return unfilled.initial_values()
 
 
-def fill(model: nn.Module, source: Source, weights: str) -> None:
-    """The model's layers were made under `shapes_only`."""
+def fill(model: nn.Module, source: Source, weights: str, floats: Collection[str] = ()) -> None:
+    """The model's layers were made under `shapes_only`. The named ones stay in float32."""
     for path, module in modules_of(model):
         for key, unfilled in list(vars(module).items()):
             if isinstance(unfilled, Unfilled):
                 name, is_table = f"{path}.{key}".lstrip("."), isinstance(module, nn.Embedding)
-                parameter = encoded_parameter(source(name, unfilled), weights, name, is_table)
-                setattr(module, key, parameter)
+                own = "float32" if name in floats else weights
+                setattr(module, key, encoded_parameter(source(name, unfilled), own, name, is_table))
     if weights != "float32":
         model.freeze()
+
+
+def float_matrices(model: nn.Module) -> list[str]:
+    """Those that a narrow model keeps in float32, as when the format would have ruined them."""
+    matrices = {name: one for name, one in model.named_parameters() if one.ndim == 2}
+    floats = [name for name, one in matrices.items() if type(one) is Parameter]
+    return floats if len(floats) < len(matrices) else []
 
 
 def check_format(owner: str, weights: object) -> None:

@@ -71,7 +71,7 @@ def find_entities(
     groups: list[tuple[str, list[tuple[int, int, float]]]] = []
     open_label = None
     for start, end, row in words:
-        tagged = re.fullmatch("([BIESLU])-(.+)", label := labels[row.argmax()])
+        tagged = re.fullmatch("([BIESLU])-(.+)", label := labels[int(row.argmax())])
         place, label = tagged.groups() if tagged else ("I", label)
         if label != open_label or place in "BSU":
             groups.append((label, []))

@@ -67,6 +67,7 @@ def load(
     is_decoder = config.text("model_type") in decoders.FAMILIES
     if is_decoder and (labels is not None or not isinstance(head, bool)):
         raise ValueError("[pretrained] expected an encoder for head= or labels=, got a decoder")
+    found: dict[str, Any]
     if is_decoder:
         found = {"network": decoders.read_network(config), "generation": read_generation(config)}
     else:

@@ -129,7 +129,8 @@ def _write_weights(
     read: Callable[[str], Array],
 ) -> None:
     """Narrow weights are widened one matrix at a time."""
-    shapes, owners = {}, {}
+    shapes: dict[str, Array] = {}
+    owners: dict[str, str] = {}
     for name, stored in places.items():
         shapes |= stored.split(np.broadcast_to(np.float32(0), parameters[name].shape))
         owners |= dict.fromkeys(stored.names, name)

@@ -45,6 +45,7 @@ class Settings(NamedTuple):
     rotary: Mapping[str, Any] | None = None  # ModernBERT's layers: see `RotaryLayer`.
     head: Mapping[str, Any] | None = None  # The fields of a `HeadSettings`.
     files: Mapping[str, str] = {}  # The text of its folder's small files, for `save`.
+    float_matrices: Sequence[str] = ()  # Those of a narrow model that are not narrow, by name.
 
 
 class DecoderSettings(NamedTuple):
@@ -56,6 +57,7 @@ class DecoderSettings(NamedTuple):
     chat_templates: Mapping[str, str]
     special_tokens: Mapping[str, str]  # Such as bos_token, for those templates.
     files: Mapping[str, str]
+    float_matrices: Sequence[str] = ()
 
 
 _Settings = TypeVar("_Settings", Settings, DecoderSettings)

@@ -200,7 +200,7 @@ def read_network(config: Config) -> dict[str, Any]:
     config.require_usual(
         {"position_embedding_type": "absolute", "is_decoder": False, "is_causal": False}
     )
-    settings: dict[str, Any] = config.table(family.settings, ACTIVATIONS)
+    settings = config.table(family.settings, ACTIVATIONS)
     config.count(family.settings["layers"][0] or "", most=MOST_LAYERS)
     if settings["width"] % settings["heads"] or settings["width"] > WIDEST_HEAD * settings["heads"]:
         config.refuse(family.settings["heads"][0] or "", f"a divisor of {settings['width']}")

@@ -122,7 +122,9 @@ class Config:
     def section(self, key: str) -> "Config":
         return Config(self.path, self.get(key, {}, "a dict", lambda value: type(value) is dict))
 
-    def table(self, rows: Mapping[str, tuple[str | None, Any]], names: Collection[str]) -> Any:
+    def table(
+        self, rows: Mapping[str, tuple[str | None, Any]], names: Collection[str]
+    ) -> dict[str, Any]:
         """Each row has a key, or None for a constant, and a default of the kind that it takes.
 
         A string must be one of `names`.

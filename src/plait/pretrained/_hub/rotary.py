@@ -59,7 +59,7 @@ def _kept_by_yarn(rope: Config, width: int, original: int, base: float) -> Array
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, width - 1)
     pairs = np.arange(width // 2, dtype=np.float32)
-    return 1 - np.clip((pairs - low) / (high - low or 0.001), 0, 1)
+    return np.asarray(1 - np.clip((pairs - low) / (high - low or 0.001), 0, 1))
 
 
 def _yarn_scale(rope: Config, factor: float) -> float:
