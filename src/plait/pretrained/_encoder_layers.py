@@ -29,7 +29,7 @@ def make_layers(settings: Settings) -> "list[nn.TransformerEncoderLayer | Rotary
 
 def make_norm(settings: Settings) -> nn.LayerNorm:
     has_bias = not settings.rotary or settings.rotary["norm_bias"]
-    return nn.LayerNorm(settings.width, settings.eps, **({} if has_bias else {"bias": False}))
+    return nn.LayerNorm(settings.width, settings.eps, bias=has_bias)
 
 
 class BiasedLayer(nn.TransformerEncoderLayer):
@@ -55,7 +55,7 @@ def _buckets(length: int) -> Array:
     distances = np.r_[0:length, 1 - length : 0]
     sizes = np.abs(distances)
     wide = np.minimum(2 + np.log2(np.maximum(sizes, 1) ** 2).astype(int), 15)
-    return np.where(sizes < 8, sizes, wide) + 16 * (distances > 0)
+    return np.where(distances > 0, 16, 0) + np.where(sizes < 8, sizes, wide)
 
 
 class RotaryLayer(nn.Module):

@@ -45,6 +45,7 @@ class Settings(NamedTuple):
     rotary: Mapping[str, Any] | None = None  # ModernBERT's layers: see `RotaryLayer`.
     head: Mapping[str, Any] | None = None  # The fields of a `HeadSettings`.
     files: Mapping[str, str] = {}  # The text of its folder's small files, for `save`.
+    float_matrices: Sequence[str] = ()  # Those of a narrow model that are not narrow, by name.
 
 
 class DecoderSettings(NamedTuple):
@@ -56,6 +57,7 @@ class DecoderSettings(NamedTuple):
     chat_templates: Mapping[str, str]
     special_tokens: Mapping[str, str]  # Such as bos_token, for those templates.
     files: Mapping[str, str]
+    float_matrices: Sequence[str] = ()
 
 
 _Settings = TypeVar("_Settings", Settings, DecoderSettings)
@@ -72,7 +74,7 @@ def checked_settings(owner: str, kind: type[_Settings], given: Mapping[str, Any]
 
 
 def gelu_by_tanh(x: Tensor) -> Tensor:
-    return 0.5 * x * (1 + ops.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+    return ops.gelu(x, approximate="tanh")
 
 
 def _mean_weighted_by_position(states: Tensor) -> Tensor:
