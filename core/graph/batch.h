@@ -15,10 +15,15 @@ class Member {
   template <class T = float>
   [[gnu::always_inline]] T* input(size_t slot) const {
     const Node& node = input_node(slot);
-    const std::byte* address =
-        node.kind == Node::Kind::literal
-            ? signature.operands[slot]->device->stage(&node.literal, sizeof node.literal)
-            : node.value + operand(slot).offset * item_size(signature.operands[slot]->dtype);
+    const std::byte* address = node.value;
+    if (const uint32_t offset = operand(slot).offset) {
+      address += offset * item_size(signature.operands[slot]->dtype);
+    }
+    if (node.kind == Node::Kind::literal) [[unlikely]] {
+      Device& device = *signature.operands[slot]->device;
+      address = device.is_host() ? reinterpret_cast<const std::byte*>(&node.literal)
+                                 : device.stage(&node.literal, sizeof node.literal);
+    }
     return reinterpret_cast<T*>(const_cast<std::byte*>(address));
   }
 

@@ -41,7 +41,7 @@ struct Node {
     removed,  // A pass has moved its work into another node.
   };
 
-  std::span<Operand> inputs() const { return {operands, signature->operands.size()}; }
+  std::span<Operand> inputs() const { return {operands, signature->arity}; }
   bool is_input() const { return kind == Kind::literal || kind == Kind::constant; }
   bool is_computed() const { return signature || kind == Kind::result; }
   // Whether it is made from parameters alone, and so is the same for every example.

@@ -23,6 +23,7 @@ Signature& Signatures::add(const std::shared_ptr<const Primitive>& primitive, co
   auto entry = std::make_unique<Entry>();
   entry->operands.assign(key.operands.begin(), key.operands.end());
   Signature& signature = entry->signature;
+  signature.arity = uint32_t(key.operands.size());
   signature.primitive = primitive;
   signature.attributes.assign(key.attributes.begin(), key.attributes.end());
   signature.operands.reserve(key.operands.size());
@@ -74,6 +75,7 @@ const BatchClass* Signatures::batch_class_of(const Signature& signature) {
 
 void Signatures::clear() {
   for (Recent& entry : recent_) entry.signature = nullptr;
+  at_sites_.clear();
   batch_class_index_ = {};
   batch_classes_.clear();
   signature_index_ = {};
@@ -83,6 +85,7 @@ void Signatures::clear() {
 
 void Signatures::swap_entries(Signatures& other) noexcept {
   std::swap(recent_, other.recent_);
+  std::swap(at_sites_, other.at_sites_);
   std::swap(entries_, other.entries_);
   std::swap(operand_count_, other.operand_count_);
   std::swap(signature_index_, other.signature_index_);

@@ -8,6 +8,12 @@
 
 namespace plait {
 
+// Numbers one step or view of a program, so that each tape can remember what it last made of it.
+struct Site {
+  static inline std::atomic<uint64_t> count{0};
+  uint64_t number = ++count;
+};
+
 // One tape's types, signatures and batch classes, each kept once. They are its own, so it needs no
 // lock for them.
 class Signatures {
@@ -33,6 +39,20 @@ class Signatures {
   };
 
   const Type* intern(const Type& type);
+
+  // What this tape has last found for a site. Both are null at first.
+  struct AtSite {
+    uint64_t site = 0;
+    const Type* type = nullptr;
+    Signature* signature = nullptr;
+  };
+  AtSite& at(Site site) {
+    constexpr size_t remembered = 512;
+    if (at_sites_.empty()) at_sites_.resize(remembered);
+    AtSite& known = at_sites_[site.number % remembered];
+    if (known.site != site.number) known = {site.number};
+    return known;
+  }
 
   Signature* find(const Key& key) {
     const uint32_t id = signature_index_.find(key.hash(), [&](uint32_t candidate) {
@@ -120,6 +140,7 @@ class Signatures {
   };
 
   std::array<Recent, 128> recent_;
+  std::vector<AtSite> at_sites_;
   std::deque<Type> types_;
   HashIndex type_index_;
   std::vector<std::unique_ptr<Entry>> entries_;

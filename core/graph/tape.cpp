@@ -28,7 +28,7 @@ bool needs_decoding(const Primitive& primitive, std::span<const int64_t> attribu
   if (operands[slot].type->storage == Storage::plain) return false;
   std::vector<const Type*> types;
   for (const Ref& operand : operands) types.push_back(operand.type);
-  return !primitive.reads_int8(slot, attributes, types);
+  return !primitive.reads_narrow(slot, attributes, types);
 }
 
 }  // namespace
@@ -118,8 +118,6 @@ Tape::Recorded Tape::record_new(Signatures::ShortKey key,
     converted |= Signatures::Key::word(signature, slot) != key.operands[slot];
   }
   if (!converted) signatures.add_recent(key, signature);
-  signature.is_ordinary = !signature.indices && !signature.view && !signature.mixed_devices &&
-                          signature.device == &device && !signature.gives_shared();
   return record_with(signature, operands);
 }
 
@@ -134,6 +132,8 @@ Tape::Recorded Tape::record_new(Signatures::ShortKey key,
   }
   if (signature.mixed_devices || signature.device != &device) [[unlikely]] {
     if (places_operations) return record_placed(signature, operands);
+  } else if (!signature.indices && !signature.view) {
+    signature.is_ordinary = !signature.gives_shared();
   }
   return {{Operand::start_of(add_or_share(signature, operands)), signature.result},
           uint32_t(signature.parts)};
@@ -185,6 +185,7 @@ std::optional<Ref> Tape::view(const Signature& signature, std::span<Ref> operand
   if (nodes_[whole.node].kind == Node::Kind::table) return std::nullopt;
   // A tensor must stay readable after a step, so it views a copy of a parameter, made once.
   if (nodes_[whole.node].kind == Node::Kind::weights) whole = convert(whole, DType::float32);
+  has_views |= !nodes_[whole.node].is_shared();
   const Type* type = signature.result;
   if (type->device != whole.type->device) type = signatures.intern(type->on(*whole.type->device));
   return Ref{{whole.node, uint32_t(whole.offset + offset)}, type};

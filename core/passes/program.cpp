@@ -31,11 +31,13 @@ Program::Program(Tape& traced, std::span<const Ref> outputs) {
     const uint32_t value = value_of[operand.node];
     if (node.kind == Node::Kind::literal) {
       literals_[value - inputs_.size()].dtype = type->dtype;  // Only its users know that.
-      return {value, 0, type->shape.rank() == 0, *type};
+      return {value, 0, type->shape.rank() == 0 ? nullptr : std::make_shared<View>(*type)};
     }
     const Type* own =
         node.signature ? node.signature->result : traced.sources()[node.source].leaf.type;
-    return {value, operand.offset, type == own, *type};
+    if (type == own && type->size > 0) return {value, uint32_t(operand.offset / type->size)};
+    has_fixed_lengths_ |= !node.is_shared();
+    return {value, operand.offset, std::make_shared<View>(*type)};
   };
   for (NodeId id = 0; id < size; ++id) {
     const Signature* signature = traced[id].signature;
@@ -58,20 +60,10 @@ void Program::add_literals(Tape& tape, Ref* values) const {
 void Program::record(Tape& tape, Ref* values) const {
   Ref* result = values + inputs_.size() + literals_.size();
   for (const Step& step : steps_) {
-    const auto record_with =
-        [&]<size_t count>(std::span<Ref, count> operands) __attribute__((always_inline)) {
-#pragma GCC unroll 3
-          for (size_t slot = 0, end = operands.size(); slot < end; ++slot) {
-            operands[slot] = resolve(tape, values, step.operands[slot]);
-          }
-          *result++ = tape.record(step.primitive, step.attributes, operands).first;
-        };
-    // Recurrent cells are mostly made of steps with three operands.
-    if (std::array<Ref, 3> three; step.operands.size() == three.size()) {
-      record_with(std::span(three));
-    } else {
-      record_with(std::span(LocalBuffer<Ref>(step.operands.size()).data(), step.operands.size()));
-    }
+    const LocalBuffer<Ref> operands(step.operands.size());
+    Ref* next = operands.data();
+    for (const Use& use : step.operands) *next++ = resolve(tape, values, use);
+    *result++ = tape.record_at(step.site, step.primitive, step.attributes, {operands.data(), next});
   }
 }
 

@@ -19,10 +19,12 @@ class Program {
   // How many values `record` needs room for.
   size_t value_count() const { return inputs_.size() + literals_.size() + steps_.size(); }
   size_t step_count() const { return steps_.size(); }
+  // Whether it holds a shape or an offset that would be wrong for inputs of other lengths.
+  bool has_fixed_lengths() const { return has_fixed_lengths_; }
 
   // Adds its numbers to the tape, and to `values`. They serve any number of calls of `record`.
   void add_literals(Tape& tape, Ref* values) const;
-  // `values` starts with a tensor for each input, of the type that it was traced with.
+  // `values` starts with a tensor for each input.
   void record(Tape& tape, Ref* values) const;
   Ref output(Tape& tape, const Ref* values, size_t index) const {
     return resolve(tape, values, outputs_[index]);
@@ -33,23 +35,32 @@ class Program {
     DType dtype;
     int64_t bits;
   };
-  // Part of an input, a literal or a step's result.
+  struct View {
+    Type type;
+    Site site = {};
+  };
+  // An input, a literal or a step's result: one of its parts, or else a view at some offset.
   struct Use {
     uint32_t value;
-    uint32_t offset;
-    bool has_own_type;  // Whether `type` is just that of the value.
-    Type type;
+    uint32_t part_or_offset = 0;
+    std::shared_ptr<const View> view = nullptr;
   };
   struct Step {
     std::shared_ptr<const Primitive> primitive;
     std::vector<int64_t> attributes;
-    std::vector<Use> operands;
+    std::vector<Use> operands = {};
+    Site site = {};
   };
 
   [[gnu::always_inline]] static Ref resolve(Tape& tape, const Ref* values, const Use& use) {
     Ref ref = values[use.value];
-    ref.offset += use.offset;
-    if (!use.has_own_type) ref.type = tape.signatures.intern(use.type.on(*ref.type->device));
+    ref.offset += use.part_or_offset * (use.view ? 1 : uint32_t(ref.type->size));
+    if (!use.view) return ref;
+    const Type*& known = tape.signatures.at(use.view->site).type;
+    Device& device = *ref.type->device;
+    if (!known || known->device != &device)
+      known = tape.signatures.intern(use.view->type.on(device));
+    ref.type = known;
     return ref;
   }
 
@@ -57,6 +68,7 @@ class Program {
   std::vector<Literal> literals_;
   std::vector<Step> steps_;
   std::vector<Use> outputs_;
+  bool has_fixed_lengths_ = false;
 };
 
 }  // namespace plait

@@ -45,6 +45,9 @@ def test_log_probs_are_of_each_token_given_those_before(lm):
     expected = [plait.log_softmax(lm.step(ids[:n])[0])[ids[n]].item() for n in range(1, len(ids))]
     assert_close(lm.log_probs(ids), expected, 1e-5)
     assert lm.log_probs(ids[:1]).shape == (0,)
+    ids = list(range(CONTEXT))
+    with plait.Graph(grad=False):
+        assert_close(lm.log_probs(ids), -plait.cross_entropy(lm(ids)[:-1], ids[1:]), 1e-5)
 
 
 def test_generate_is_the_plain_loop_anywhere(lm):
@@ -168,6 +171,13 @@ def test_each_format_saves_loads_and_pickles(folder, lm, weights):
     plait.pretrained.save(small, folder / "again")
     widened = dict(load(folder / "again").named_parameters())
     assert all(np.array_equal(one, widened[name]) for name, one in small.named_parameters())
+
+
+def test_a_matrix_that_stayed_in_float32_is_restored_so(tmp_path, lm):
+    small, path = plait.quantize(lm, skip=["layers.0.output"]), tmp_path / "own.safetensors"
+    plait.save(small, path)
+    plait.load(fresh := Decoder(small.settings, weights="int8"), path)
+    assert np.array_equal(fresh([1, 2]), small([1, 2]))
 
 
 def test_loading_draws_no_weights_and_makes_none_before_it_has_checked_them(folder):

@@ -86,6 +86,13 @@ class Traced {
     }
     if (guard_) refuse_aliases(graph.tape(), outputs, refs);
     program_.emplace(graph.tape(), refs);
+    for (nb::handle argument : arguments) {
+      const auto same = [&](nb::handle other) { return other.is(argument); };
+      repeats_data_ |=
+          Handle::of(argument).in_graph() && std::ranges::count_if(arguments, same) > 1;
+    }
+    serves_any_lengths =
+        !graph.has_shown_lengths && !graph.tape().has_views && !program_->has_fixed_lengths();
     for (NodeId leaf : program_->inputs())
       inputs_.push_back(input_for(graph, leaf, arguments, keys));
   }
@@ -129,7 +136,8 @@ class Traced {
     const bool same_form = PyTuple_CheckExact(state.ptr())
                                ? gives_tuple() && nb::len(state) == state_size
                                : assemble_.is_none();
-    return same_form && key_count_ == 0 && state_size == output_classes_.size() && state_size > 0;
+    return same_form && key_count_ == 0 && !repeats_data_ && state_size == output_classes_.size() &&
+           state_size > 0;
   }
 
   // Steps through `inputs` from `at`, for as long as the types stay as they are, and appends each
@@ -188,6 +196,8 @@ class Traced {
     const auto is_known = [&](nb::handle tensor) { return guard_->has_tensor(tensor); };
     return guard_->holds() && std::ranges::none_of(arguments.tensors, is_known);
   }
+
+  bool serves_any_lengths;
 
  private:
   // A call's outputs are tensors of their own, so `wrt` could not tell them from their sources.
@@ -281,6 +291,7 @@ class Traced {
   std::shared_ptr<const Guard> guard_;
   nb::object assemble_;
   size_t key_count_;
+  bool repeats_data_ = false;  // One placeholder stood for several arguments.
 };
 
 // The base of Python's `Compiled`.
@@ -290,6 +301,7 @@ struct TraceCache {
   // A frontend's own graph, if it has one: where a call on parameters alone is recorded.
   nb::object own_graph;
   std::atomic<uint64_t> calls{0};
+  std::atomic<bool> any_lengths{false};  // The kind of key that last found a trace.
 };
 
 // Where a call is to be recorded, and its trace if there is one yet.
@@ -303,24 +315,37 @@ struct Lookup {
     if (!graph->takes_programs) return;
     static const nb::handle train = PyUnicode_InternFromString("train");
     const bool trains = nb::bool_(nb::getattr(owner, train)).ptr() == Py_True;
-    {
-      const nb::ft_object_guard guard(self);
-      key = arguments.key(trains, cache.recent_keys);
-    }
-    has_unusual_argument = !key;
-    if (!key) return;
+    const bool usual = cache.any_lengths.load(std::memory_order_relaxed);
     cache.calls.store(cache.calls.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
-    found = nb::steal(PyObject_GetItem(cache.traces.ptr(), key.ptr()));
-    if (!found) PyErr_Clear();
-    if (found.is_none()) key.reset();  // Such calls run as plain Python.
-    if (found && !(key && traced()->serves(arguments))) found.reset();
+    for (const bool any_lengths : {usual, !usual}) {
+      nb::object& key = keys[any_lengths];
+      {
+        const nb::ft_object_guard guard(self);
+        key = arguments.key(trains, any_lengths, cache.recent_keys);
+      }
+      has_unusual_argument = !key;
+      if (!key) return;
+      found = nb::steal(PyObject_GetItem(cache.traces.ptr(), key.ptr()));
+      if (!found) PyErr_Clear();
+      if (found.is_none()) {  // Such calls run as plain Python.
+        found.reset();
+        return;
+      }
+      if (found && traced()->serves(arguments)) {
+        if (any_lengths != usual) cache.any_lengths = any_lengths;
+        return;
+      }
+    }
+    found.reset();
+    is_new = true;
   }
 
   const Traced* traced() const { return found ? nb::inst_ptr<Traced>(found) : nullptr; }
 
-  nb::object owner, key, found;
+  nb::object owner, found;
+  nb::object keys[2];  // For just these lengths, and for any.
   Graph* graph = nullptr;
-  bool has_unusual_argument = false;
+  bool has_unusual_argument = false, is_new = false;
 };
 
 nb::object call(nb::handle self, nb::handle positional, nb::handle keywords,
@@ -332,14 +357,15 @@ nb::object call(nb::handle self, nb::handle positional, nb::handle keywords,
     // The function itself will raise it, from the line at fault.
   }
   const bool converts = lookup.has_unusual_argument && may_convert;
-  if (!keywords && !converts && (traced || !lookup.key)) {
+  if (!keywords && !converts && !lookup.is_new) {
     static const nb::handle wrapped = PyUnicode_InternFromString("__wrapped__");
     return call_python(nb::getattr(self, wrapped),
                        {&PyTuple_GET_ITEM(positional.ptr(), 0), nb::len(positional)});
   }
   const nb::object named = keywords ? nb::borrow(keywords) : nb::dict();
-  if (lookup.key && !traced) {
-    return call_python_with(self.attr("_miss"), lookup.key, lookup.owner, positional, named);
+  if (lookup.is_new) {
+    const nb::tuple keys = nb::make_tuple(lookup.keys[0], lookup.keys[1]);
+    return call_python_with(self.attr("_miss"), keys, lookup.owner, positional, named);
   }
   return call_python_with(self.attr(converts ? "_convert" : "_run_plain"), positional, named);
 }
@@ -419,6 +445,7 @@ void bind_compiled(nb::module_& module) {
   nb::class_<Traced>(module, "Traced")
       .def(nb::init<Graph&, Objects, Objects, Objects, nb::object, std::shared_ptr<const Guard>>(),
            nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none())
+      .def_ro("serves_any_lengths", &Traced::serves_any_lengths)
       .def_prop_ro("steps", &Traced::steps);
   module.def("count_reads", [] { return reads; });
   static PyType_Slot slots[] = {{Py_tp_call, reinterpret_cast<void*>(call_slot)},

@@ -13,11 +13,13 @@ from plait.engine.internal import TensorLike, as_indices, current_example, draw_
 from plait.nn.internal import shapes_only
 from plait.pretrained._chat import Chat, checked_messages
 from plait.pretrained._decoder_network import Architecture, DecoderNetwork
-from plait.pretrained._filling import Source, at_random, check_format, fill
+from plait.pretrained._filling import Source, at_random, check_format, fill, float_matrices
 from plait.pretrained._sampling import check_sampling, sample
 from plait.pretrained._settings import ACTIVATIONS, DecoderSettings, checked_settings
 from plait.pretrained._streaming import until, whole_characters
 from plait.pretrained._tokenizer import Tokenizer, checked_text
+
+_ROWS = 128  # Of scores at a time. Those of a whole long text would take gigabytes.
 
 
 class Decoder(DecoderNetwork):
@@ -46,7 +48,7 @@ class Decoder(DecoderNetwork):
         form["activation"] = ACTIVATIONS[settings.network["activation"]]
         with shapes_only():
             super().__init__(Architecture(**form))  # type: ignore[arg-type]
-        fill(self, source, weights)
+        fill(self, source, weights, settings.float_matrices)
         self.max_tokens: int = settings.network["context"]
         self.vocabulary_size: int = settings.network["vocabulary"]
         self.end_tokens: tuple[int, ...] = tuple(settings.generation["end_tokens"])
@@ -55,7 +57,7 @@ class Decoder(DecoderNetwork):
     @property
     def settings(self) -> dict[str, Any]:
         """All but its weights, as values that JSON can hold. `"tokenizer"` is a tokenizer.json."""
-        return copy.deepcopy(self._settings._asdict())
+        return copy.deepcopy(self._settings._asdict()) | {"float_matrices": float_matrices(self)}
 
     def tokenize(self, text: str, *, special: bool = True) -> list[int]:
         """The ids of a text. The spelling of a special token gives that token.
@@ -124,8 +126,15 @@ class Decoder(DecoderNetwork):
 
     def log_probs(self, ids: TensorLike) -> Tensor:
         """The log probability of each token but the first, given those before it."""
-        scores = self(ids)
-        return -ops.cross_entropy(scores[:-1], as_indices("log_probs", ids)[1:])
+        states, _ = self._states("log_probs", ids, None, every=True)
+        following = as_indices("log_probs", ids)[1:]
+        pieces: list[Tensor] = []
+        for start in range(0, len(following) or 1, _ROWS):
+            if pieces and (graph := graph_for(states)) and not graph._allows_gradients:
+                pieces[-1][-1].item()  # Its scores are freed before the next are made.
+            rows = slice(start, min(start + _ROWS, len(following)))
+            pieces.append(-ops.cross_entropy(self._scores(states[rows]), following[rows]))
+        return ops.concat(pieces)
 
     def generate(self, prompt: str | TensorLike, **options: Unpack["_Options"]) -> str:
         """The text that continues a prompt. It takes the options of `stream`."""
@@ -158,7 +167,9 @@ class Decoder(DecoderNetwork):
         """
         ids, own = self._prompt(prompt), self._settings.generation
         given = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
-        sampling = {key: own[key] if value is None else value for key, value in given.items()}
+        sampling: dict[str, Any] = {
+            key: own[key] if value is None else value for key, value in given.items()
+        }
         if not own["samples"] and all(value is None for value in given.values()):
             sampling["temperature"] = 0
         check_sampling("generate", **sampling)
@@ -248,7 +259,7 @@ def _graph_for_decoding() -> contextlib.AbstractContextManager[Any]:
     return Graph(grad=False, seed=draw_key(outer), pool=outer._pool, precision=outer.precision)
 
 
-def _stop_strings(stop: object) -> list[str]:
+def _stop_strings(stop: Any) -> list[str]:
     stops = list(stop) if isinstance(stop, Iterable) and not isinstance(stop, str) else [stop]
     if not all(isinstance(one, str) and one for one in stops):
         raise ValueError(f"[generate] expected stop strings that are not empty, got {stop!r}")
