@@ -1,5 +1,6 @@
 #include "bindings/export.h"
 
+#include "base/error.h"
 #include "bindings/arrays.h"
 #include "bindings/custom.h"
 #include "ops/elementwise.h"
@@ -54,12 +55,22 @@ void describe_passes(const Signature& signature, nb::list& attributes) {
   }
 }
 
+nb::list attributes_of(const Signature& signature) {
+  nb::list attributes;
+  for (int64_t value : signature.attributes) attributes.append(value);
+  describe_passes(signature, attributes);
+  return attributes;
+}
+
+nb::object custom_rule_of(const Signature& signature) {
+  const auto* custom = dynamic_cast<const Custom*>(signature.primitive.get());
+  return custom ? custom->rule : nb::none();
+}
+
 // The fields of Python's `RecordedNodes`. The members have one signature.
 nb::tuple export_nodes(const Tape& tape, std::span<const NodeId> members, size_t batch) {
   const Signature& signature = *tape[members[0]].signature;
-  nb::list attributes, types, nodes, operands;
-  for (int64_t value : signature.attributes) attributes.append(value);
-  describe_passes(signature, attributes);
+  nb::list types, nodes, operands;
   for (NodeId id : members) nodes.append(id);
   for (size_t slot = 0; slot < signature.operands.size(); ++slot) {
     nb::list places;
@@ -70,10 +81,9 @@ nb::tuple export_nodes(const Tape& tape, std::span<const NodeId> members, size_t
     types.append(describe(*signature.operands[slot]));
     operands.append(places);
   }
-  const auto* custom = dynamic_cast<const Custom*>(signature.primitive.get());
-  return nb::make_tuple(signature.primitive->name, custom ? custom->rule : nb::none(), attributes,
-                        nodes, operands, types, describe(*signature.result), signature.parts,
-                        batch);
+  return nb::make_tuple(signature.primitive->name, custom_rule_of(signature),
+                        attributes_of(signature), nodes, operands, types,
+                        describe(*signature.result), signature.parts, batch);
 }
 
 // Each batch, split by signature.
@@ -113,6 +123,26 @@ nb::tuple export_with(Graph& graph, nb::dict (*leaves)(Graph&)) {
   return exported;
 }
 
+// The name of the primitive that does the same, where there is one.
+const char* name_of(Opcode opcode) {
+  using enum Opcode;
+  // clang-format off
+  static constexpr std::pair<Opcode, const char*> names[] = {
+      {random, "random"}, {negate, "negative"}, {absolute, "abs"}, {square_root, "sqrt"},
+      {exp, "exp"}, {expm1, "expm1"}, {log, "log"}, {log1p, "log1p"}, {tanh, "tanh"},
+      {sigmoid, "sigmoid"}, {erf, "erf"}, {gelu, "gelu"}, {log_gamma, "lgamma"}, {sin, "sin"},
+      {cos, "cos"}, {floor, "floor"}, {add, "add"}, {subtract, "subtract"}, {multiply, "multiply"},
+      {divide, "divide"}, {power, "power"}, {floor_divide, "floor_divide"},
+      {remainder, "remainder"}, {maximum, "maximum"}, {minimum, "minimum"}, {less, "less"},
+      {less_equal, "less_equal"}, {equal, "equal"}, {tanh_gradient, "tanh_gradient"},
+      {sigmoid_gradient, "sigmoid_gradient"}, {gelu_gradient, "gelu_gradient"}, {select, "where"}};
+  // clang-format on
+  for (const auto& [known, name] : names) {
+    if (known == opcode) return name;
+  }
+  fail(Fault::value, "expected an opcode that has a name, got number ", int(opcode));
+}
+
 }  // namespace
 
 nb::tuple export_graph(Graph& graph) { return export_with(graph, export_leaves); }
@@ -129,6 +159,131 @@ std::map<std::string, std::pair<size_t, size_t>> tally(Graph& graph) {
     }
   });
   return counts;
+}
+
+nb::object export_derivative(const std::string& name) {
+  const auto function = std::ranges::find(all_functions(), name, &Function::name);
+  if (function == all_functions().end()) return nb::none();
+  const auto [expression, targets] = Formula::of(*function).backward();
+  std::vector<nb::object> registers(Expression::most_registers);
+  for (const Instruction& instruction : expression.code) {
+    nb::object& result = registers[instruction.result];
+    if (instruction.opcode == Opcode::input) {
+      result = nb::int_(expression.inputs[instruction.input]);
+    } else if (instruction.opcode == Opcode::constant) {
+      result = nb::float_(instruction.constant);
+    } else {
+      nb::list call;
+      call.append(name_of(instruction.opcode));
+      for (size_t k = 0; k < operand_count(instruction.opcode); ++k) {
+        call.append(registers[instruction.operands[k]]);
+      }
+      result = nb::tuple(call);
+    }
+  }
+  nb::list trees;
+  for (size_t slot = 0; slot < function->arity; ++slot) {
+    const size_t output = std::ranges::find(targets, slot) - targets.begin();
+    trees.append(output < targets.size() ? registers[expression.outputs[output]] : nb::none());
+  }
+  return trees;
+}
+
+TapeReader::TapeReader(PyTypeObject* tensor_class, nb::object owner,
+                       std::vector<Views::Tensor> targets)
+    : class_(nb::borrow(reinterpret_cast<PyObject*>(tensor_class))),
+      owner_(std::move(owner)),
+      graph_(nb::cast<Graph&>(owner_)),
+      targets_(std::move(targets)) {
+  if (!targets_.empty()) first_ = no_node;
+  for (const auto& [ref, view] : targets_) {
+    leads_[ref.node] = true;
+    first_ = std::min(first_, ref.node);
+  }
+}
+
+nb::object TapeReader::tensor(Ref ref, Views::Id view) const {
+  return Handle::make(reinterpret_cast<PyTypeObject*>(class_.ptr()),
+                      Handle::InGraph{graph_.add_handle(ref), owner_, &graph_, view});
+}
+
+nb::list TapeReader::targets() const {
+  const Graph::Use use(graph_);
+  nb::list tensors;
+  for (const auto& [ref, view] : targets_) tensors.append(tensor(ref, view));
+  return tensors;
+}
+
+bool TapeReader::leads_on(nb::handle tensor) {
+  const Graph::Use use(graph_);
+  graph_.evaluator().undo_rewrites(first_);
+  return leads_from(Handle::of(tensor).operand_in(graph_, false).node);
+}
+
+bool TapeReader::is_made_from(nb::handle tensor, nb::handle target) const {
+  const Graph::Use use(graph_);
+  return graph_.views.is_made_from(Handle::of(tensor).view(), Handle::of(target).view());
+}
+
+// Depth first, with a stack of its own, since a graph may be a million nodes deep.
+bool TapeReader::leads_from(NodeId root) {
+  const Tape& tape = graph_.tape();
+  if (targets_.empty()) return tape[root].needs_gradient;
+  const auto is_open = [&](NodeId id) {
+    const Signature* signature = tape[id].signature;
+    return id > first_ && signature && signature->differentiable &&
+           signature->result->dtype == DType::float32 && !leads_.contains(id);
+  };
+  const auto is_known_to_lead = [&](NodeId id) {
+    const auto found = leads_.find(id);
+    return found != leads_.end() && found->second;
+  };
+  for (std::vector<NodeId> stack{root}; !stack.empty();) {
+    const NodeId id = stack.back();
+    if (is_open(id)) {
+      const size_t height = stack.size();
+      bool leads = false;
+      for (Operand input : tape[id].inputs()) {
+        if (is_open(input.node)) stack.push_back(input.node);
+        leads |= is_known_to_lead(input.node);
+      }
+      if (stack.size() > height) continue;
+      leads_[id] = leads;
+    }
+    stack.pop_back();
+  }
+  return is_known_to_lead(root);
+}
+
+nb::object TapeReader::node(NodeId id) {
+  const Graph::Use use(graph_);
+  // Each time, since another thread may have read a value meanwhile.
+  graph_.evaluator().undo_rewrites(first_);
+  const Tape& tape = graph_.tape();
+  const Node& node = tape[id];
+  if (!node.signature) {
+    if (!targets_.empty()) return nb::none();
+    graph_.refuse_lost_gradient(id);
+    return node.kind == Node::Kind::constant ? nb::none()
+                                             : nb::borrow(graph_.parameter_at(node.source));
+  }
+  if (tape.has_lost_weights_of(id)) {
+    fail(Fault::state, "expected the weights that gave the loss, but they have changed since");
+  }
+  const Signature& signature = *node.signature;
+  const std::vector<Views::Id> views = graph_.views.of_operands(tape, id);
+  nb::list operands, wanted, results;
+  for (size_t slot = 0; slot < signature.operands.size(); ++slot) {
+    const Ref operand{node.operands[slot], signature.operands[slot]};
+    operands.append(tensor(operand, views[slot]));
+    wanted.append(signature.differentiable && operand.type->dtype == DType::float32 &&
+                  leads_from(operand.node));
+  }
+  for (uint32_t part = 0; part < signature.parts; ++part) {
+    results.append(tensor({{id, part * uint32_t(signature.result->size)}, signature.result}, 0));
+  }
+  return nb::make_tuple(signature.primitive->name, custom_rule_of(signature),
+                        attributes_of(signature), operands, wanted, results);
 }
 
 }  // namespace plait

@@ -179,12 +179,14 @@ GradientResult Graph::backward(GradientRequest request, std::span<const Views::I
                               ? evaluator_->backward(request)
                               : views.backward(tape_, *evaluator_, request, seeds, targets);
   for (NodeId leaf : result.constants) {
-    const auto lost = std::ranges::lower_bound(lost_gradients_, leaf, {}, &LostGradient::leaf);
-    if (request.parameters && lost != lost_gradients_.end() && lost->leaf == leaf) {
-      fail(Fault::state, lost->message);
-    }
+    if (request.parameters) refuse_lost_gradient(leaf);
   }
   return result;
+}
+
+void Graph::refuse_lost_gradient(NodeId leaf) const {
+  const auto lost = std::ranges::lower_bound(lost_gradients_, leaf, {}, &LostGradient::leaf);
+  if (lost != lost_gradients_.end() && lost->leaf == leaf) fail(Fault::state, lost->message);
 }
 
 void Graph::note_lost_gradient(NodeId leaf, const char* how) {

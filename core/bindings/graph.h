@@ -60,6 +60,9 @@ class Graph {
   // This leaf was computed from parameters, in the way that `how` says, but cannot pass a gradient
   // on to them. A backward pass that reaches it throws.
   void note_lost_gradient(NodeId leaf, const char* how);
+  void refuse_lost_gradient(NodeId leaf) const;
+  // Whether it checks each value, and so needs them all.
+  bool checks_finite() const { return finite_check_.has_value(); }
 
   // These take a Use of their own.
   void evaluate();

@@ -18,6 +18,8 @@ class KeyStream {
     return key ^ (key >> 31);
   }
   uint64_t next() { return mixed(std::atomic_ref(taken_)++); }
+  uint64_t taken() { return std::atomic_ref(taken_).load(); }
+  void set_taken(uint64_t count) { std::atomic_ref(taken_).store(count); }
 
  private:
   uint64_t key_, taken_ = 0;
@@ -55,6 +57,7 @@ uint64_t example_key() {
 void bind_random(nb::module_& module) {
   nb::class_<KeyStream>(module, "KeyStream", nb::is_weak_referenceable())
       .def(nb::init<uint64_t>())
+      .def_prop_rw("taken", &KeyStream::taken, &KeyStream::set_taken)
       .def("child", [](KeyStream& self, uint64_t number) { return KeyStream(self.mixed(number)); })
       .def("next_child", [](KeyStream& self) { return KeyStream(self.next()); })
       .def("next_key", [](KeyStream& self) { return int64_t(self.next() >> 1); });

@@ -24,15 +24,50 @@ class Detour {
   NodeId node_, twin_;
 };
 
-// Work on parameters alone is recorded once, however many tensors stand for it.
-void refuse_if_reused(const Signature* signature) {
+// Calls visit(operand) for those that read the view. It may leave out nodes that are not `within`.
+void for_each_reader(const Tape& tape, const Views::Use& use, NodeRange within, auto visit) {
+  if (use.slot != Views::any_slot && use.nodes.end > use.nodes.first) {
+    // The call may have copied the view to another device first.
+    const Node* user = &tape[use.nodes.end - 1];
+    if (use.slot >= user->inputs().size()) return;
+    const Operand* operand = &user->operands[use.slot];
+    while (operand->node >= use.nodes.first && tape[operand->node].signature) {
+      operand = tape[operand->node].operands;
+    }
+    return visit(operand);
+  }
+  for (NodeId id = within.first; id < within.end; ++id) {
+    if (!tape[id].signature) continue;
+    for (const Operand& operand : tape[id].inputs()) {
+      const bool is_inside = operand.offset - use.operand.offset < use.operand.type->size;
+      if (operand.node == use.operand.node && is_inside) visit(&operand);
+    }
+  }
+}
+
+}  // namespace
+
+void Views::refuse_if_reused(const Signature* signature) {
   if (!signature || !signature->is_reused) return;
   fail(Fault::state,
        "expected each tensor in wrt to have a gradient of its own, got one that is made of "
        "parameters alone and was computed more than once; use `x * 1` in its place");
 }
 
-}  // namespace
+std::vector<Views::Id> Views::of_operands(const Tape& tape, NodeId node) const {
+  const std::span<const Operand> operands = tape[node].inputs();
+  std::vector<Id> views(operands.size());
+  auto use =
+      std::ranges::partition_point(uses_, [&](const Use& at) { return at.nodes.end <= node; });
+  for (; use != uses_.end() && use->nodes.first <= node; ++use) {
+    for_each_reader(tape, *use, {node, node + 1}, [&](const Operand* operand) {
+      const std::less<> before;
+      if (before(operand, operands.data()) || before(&operands.back(), operand)) return;
+      views[operand - operands.data()] = use->view;
+    });
+  }
+  return views;
+}
 
 void Views::truncate(NodeId length) {
   while (!uses_.empty() && uses_.back().nodes.end > length) uses_.pop_back();
@@ -49,24 +84,8 @@ void Views::find_readers(const Tape& tape, Readers& readers) const {
   std::unordered_map<const Operand*, Id> view_of;
   for (const Use& use : uses_) {
     if (!readers.contains(use.operand.node)) continue;
-    if (use.slot != any_slot && use.nodes.end > use.nodes.first) {
-      // The call may have copied the view to another device first.
-      const Node* user = &tape[use.nodes.end - 1];
-      if (use.slot >= user->inputs().size()) continue;
-      const Operand* operand = &user->operands[use.slot];
-      while (operand->node >= use.nodes.first && tape[operand->node].signature) {
-        operand = tape[operand->node].operands;
-      }
-      view_of[operand] = use.view;
-      continue;
-    }
-    for (NodeId id = use.nodes.first; id < use.nodes.end; ++id) {
-      if (!tape[id].signature) continue;
-      for (const Operand& operand : tape[id].inputs()) {
-        const bool is_inside = operand.offset - use.operand.offset < use.operand.type->size;
-        if (operand.node == use.operand.node && is_inside) view_of[&operand] = use.view;
-      }
-    }
+    for_each_reader(tape, use, use.nodes,
+                    [&](const Operand* operand) { view_of[operand] = use.view; });
   }
   for (NodeId id = 0; id < tape.size(); ++id) {
     const Signature* signature = tape[id].signature;

@@ -38,6 +38,12 @@ class Views {
   GradientResult backward(Tape& tape, Evaluator& evaluator, const GradientRequest& request,
                           std::span<const Id> seeds, std::span<const Id> targets) const;
 
+  // The view that each of a node's operands was, by slot. The node must be as it was recorded.
+  std::vector<Id> of_operands(const Tape& tape, NodeId node) const;
+  bool is_made_from(Id view, Id source) const;
+  // Work on parameters alone is recorded once, however many tensors stand for it.
+  static void refuse_if_reused(const Signature* signature);
+
   static bool overlap(const Ref& a, const Ref& b) {
     return a.node == b.node && a.offset < b.offset + b.type->size &&
            b.offset < a.offset + a.type->size;
@@ -51,7 +57,6 @@ class Views {
   };
   using Readers = std::unordered_map<NodeId, std::vector<Reader>>;
 
-  bool is_made_from(Id view, Id source) const;
   void find_readers(const Tape& tape, Readers& readers) const;
 
   std::vector<Id> sources_;  // By view, less one.

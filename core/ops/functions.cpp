@@ -263,6 +263,10 @@ constexpr Function functions[] = {
     {"stop_gradient", 1, any, [](Scalars x) { return x[0]; }, nullptr},
     binary("scale_gradient", real, [](S x, S) { return x; },
            [](S, S factor, S, S dy) { return factor * dy; }),
+    // A gradient times a slope, for `create_graph`. Its own derivative holds where `dy` is zero too.
+    binary("chain_rule", real, [](S dy, S slope) { return unless_unused(dy, dy * slope); },
+           [](S, S slope, S, S next) { return unless_unused(next, next * slope); },
+           [](S dy, S, S, S next) { return select(dy, next * dy, 0); }),
     // The value of the first operand, whose gradient goes to the second.
     {"straight_through", 2, real, [](Scalars x) { return x[0]; },
      [](Scalars, S, S dy) { return Scalars{S{}, dy}; }},

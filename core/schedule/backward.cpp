@@ -36,10 +36,12 @@ class BackwardPass {
     device.submit(copy);
   }
 
-  void run(const Schedule& schedule) {
+  void run(const Schedule& schedule, Recomputation* recomputation) {
     SmallVector<Deferred> by_queue(schedule.queue_count);
     for (const Schedule::Entry& batch : schedule.batches) ++by_queue[batch.queue].batches_left;
     for (const Schedule::Entry& batch : schedule.batches | std::views::reverse) {
+      if (recomputation) [[unlikely]]
+        restore(batch, by_queue, *recomputation);
       Deferred& deferred = by_queue[batch.queue];
       --deferred.batches_left;
       propagate(batch, deferred);
@@ -74,6 +76,29 @@ class BackwardPass {
     Ticket ticket;
     std::vector<Node*> nodes;
   };
+
+  // Gives the batch the values that it reads, in the room of those that the pass has done with.
+  [[gnu::noinline]] void restore(std::span<const NodeId> batch, std::span<Deferred> by_queue,
+                                 Recomputation& recomputation) {
+    std::vector<NodeId> reached;
+    for (NodeId id : batch) {
+      if (tape_[id].gradient && !is_end_of_path(tape_[id])) reached.push_back(id);
+    }
+    constexpr size_t worth_freeing = 1 << 20;
+    if (recomputation.new_bytes() >= worth_freeing && recomputation.lacks_values(reached)) {
+      // The matrices' gradients that are still owed read old values too.
+      for (Deferred& deferred : by_queue) {
+        if (deferred.nodes.empty()) continue;
+        run_step("weight gradient", deferred.nodes, &Primitive::backward_deferred);
+        release(deferred);
+      }
+      gradients_.take_back();
+      recycle_ended();
+      recomputation.free_spent();
+    }
+    recomputation.restore(reached);
+    recomputation.advance();
+  }
 
   void propagate(std::span<const NodeId> batch, Deferred& deferred) {
     reached_.clear();
@@ -203,16 +228,18 @@ GradientPaths::~GradientPaths() {
 }
 
 GradientResult run_backward(Tape& tape, const Schedule& schedule, const GradientRequest& request,
-                            Arenas& arenas) {
+                            Arenas& arenas, Recomputation* recomputation) {
   const FlushDenormals flush;
   const Evaluation evaluation;
   GradientStore gradients(tape, arenas);
   gradients.keeps_factors = !request.check && request.targets.empty();
   BackwardPass pass(tape, gradients, request);
   for (const GradientRequest::Seed& seed : request.seeds) pass.seed(seed);
-  request.check ? pass.run_checked(schedule, *request.check) : pass.run(schedule);
+  if (recomputation) recomputation->start(schedule, true);
+  request.check ? pass.run_checked(schedule, *request.check) : pass.run(schedule, recomputation);
   const Timed timed("collecting gradients");
   GradientResult result{gradients.collect()};
+  if (recomputation) recomputation->free_spent();
   result.constants = gradients.reached_constants();
   for (const Ref& target : request.targets) result.targets.push_back(gradient_at(tape, target));
   for (const Ref& target : request.targets) result.reached.push_back(tape[target.node].gradient);

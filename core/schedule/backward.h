@@ -2,7 +2,7 @@
 
 #include "graph/gradient_store.h"
 #include "schedule/finite_check.h"
-#include "schedule/scheduler.h"
+#include "schedule/recomputation.h"
 
 namespace plait {
 
@@ -41,6 +41,6 @@ class GradientPaths {
 
 // Runs the schedule in reverse. The outputs' values must be ready. It leaves the tape as it was.
 GradientResult run_backward(Tape& tape, const Schedule& schedule, const GradientRequest& request,
-                            Arenas& arenas);
+                            Arenas& arenas, Recomputation* recomputation);
 
 }  // namespace plait

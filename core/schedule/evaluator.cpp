@@ -49,7 +49,12 @@ void Evaluator::evaluate() {
     first_pending_ = end;
     schedule.batches.clear();
   }
-  for (std::span<NodeId> batch : schedule.batches) interrupts.advance(run(batch));
+  if (recomputation_) recomputation_->start(schedule, false);
+  for (std::span<NodeId> batch : schedule.batches) {
+    interrupts.advance(run(batch));
+    if (recomputation_) [[unlikely]]
+      recomputation_->advance(), recomputation_->free_spent();
+  }
   first_pending_ = NodeId(tape_.size());
   work_done_ = tape_.work();
   if (whole_tape && tape_.with_gradients) forward_schedule_ = std::move(schedule);
@@ -95,6 +100,8 @@ void Evaluator::mark_failed(Node& node) {
 
 // Either all of the nodes become ready, or none changes.
 size_t Evaluator::attempt(std::span<const NodeId> ids, bool reporting) {
+  // Nodes that are ready already are being restored, after their operands.
+  if (recomputation_ && tape_[ids[0]].state != Node::State::ready) recomputation_->restore(ids);
   members_.resize(ids.size());
   for (size_t i = 0; i < ids.size(); ++i) __builtin_prefetch(members_[i] = &tape_[ids[i]], 1);
   const Timed timed("forward", members_);
@@ -126,6 +133,8 @@ size_t Evaluator::attempt(std::span<const NodeId> ids, bool reporting) {
     }
     recycle_if_unused(*node);
   }
+  if (recomputation_) [[unlikely]]
+    recomputation_->note_computed(ids);
   counts_.nodes += ids.size();
   ++counts_.kernel_calls;
   return work;
@@ -226,13 +235,32 @@ void Evaluator::compute(NodeId id) {
     evaluate();
     if (node.state == Node::State::failed) retry(id);
   }
+  if (recomputation_ && Recomputation::is_freed(node)) {
+    const FlushDenormals flush;
+    const Evaluation evaluation;
+    tape_.bind_weights();
+    recomputation_->restore({&id, 1});
+  }
 }
 
-GradientResult Evaluator::backward(const GradientRequest& request) {
+void Evaluator::recompute(NodeId first, std::span<const NodeId> results) {
+  if (!recomputation_) {
+    recomputation_ = std::make_unique<Recomputation>(
+        tape_, arenas_, settings_.batching,
+        [this](std::span<const NodeId> batch) { attempt(batch, true); });
+  }
+  recomputation_->mark(first, results);
+}
+
+void Evaluator::require_gradients() const {
   if (!tape_.with_gradients) {
     fail(Fault::state, "expected a graph that allows gradients, got one made with grad=False");
   }
   tape_.require_weights();
+}
+
+GradientResult Evaluator::backward(const GradientRequest& request) {
+  require_gradients();
   evaluate();
   SmallVector<NodeId> roots;
   for (const GradientRequest::Seed& seed : request.seeds) {
@@ -251,7 +279,7 @@ GradientResult Evaluator::backward(const GradientRequest& request) {
   if (!request.targets.empty() || !request.parameters) {
     selected_.select_ancestors(roots, [](const Node&) { return true; });
     const GradientPaths paths(tape_, selected_, request);
-    return run_backward(tape_, scheduler_.plan(selected_), request, arenas);
+    return run_backward(tape_, scheduler_.plan(selected_), request, arenas, recomputation_.get());
   }
   // Only once, or many small losses in one graph would each pay for skipping all the others.
   std::optional<Schedule> schedule = std::exchange(forward_schedule_, std::nullopt);
@@ -259,7 +287,7 @@ GradientResult Evaluator::backward(const GradientRequest& request) {
     selected_.select_ancestors(roots, [](const Node& node) { return node.needs_gradient; });
     schedule = scheduler_.plan(selected_);
   }
-  return run_backward(tape_, *schedule, request, arenas);
+  return run_backward(tape_, *schedule, request, arenas, recomputation_.get());
 }
 
 void Evaluator::refuse_lost_weights(std::span<const NodeId> roots) {
@@ -343,6 +371,7 @@ bool Evaluator::worth_reusing() const {
 
 void Evaluator::restart() {
   tape_.restart();
+  recomputation_.reset();
   arenas_.clear();
   rewrites_.drop_log();
   forward_schedule_.reset();
@@ -360,6 +389,7 @@ void Evaluator::truncate(NodeId length) {
     if (tape_[id].signature) discard_value(tape_[id]);
   }
   tape_.truncate(length);
+  if (recomputation_) recomputation_->truncate(length);
   first_unrewritten_ = std::min(first_unrewritten_, length);
 }
 

@@ -32,6 +32,8 @@ class Evaluator {
   // Makes the node ready, or throws the reason why it cannot be.
   void compute(NodeId id);
   GradientResult backward(const GradientRequest& request);
+  // Throws unless the graph can still give gradients.
+  void require_gradients() const;
 
   // Makes every node pending again.
   void forget();
@@ -45,6 +47,10 @@ class Evaluator {
   void restart();
   // Brings back the nodes that the passes have removed, and runs no more passes.
   void undo_passes();
+  // Brings back those from `first` on, and any others that were removed at the same time.
+  void undo_rewrites(NodeId first);
+  // The nodes from `first` on are a block whose inner values are not to be kept.
+  void recompute(NodeId first, std::span<const NodeId> results);
 
   // Applies a compaction, and frees the values of the nodes that it drops. None may be pending.
   void compact(Compaction& compaction);
@@ -82,7 +88,6 @@ class Evaluator {
   void abandon(Node& failed);
   void recycle(Node& node);
   void discard_value(Node& node);
-  void undo_rewrites(NodeId first);
 
   Tape& tape_;
   std::shared_ptr<Pool> pool_;
@@ -91,6 +96,7 @@ class Evaluator {
   Rewrites rewrites_;
   NodeList selected_;
   Scheduler scheduler_;
+  std::unique_ptr<Recomputation> recomputation_;  // Null until a block is marked.
   std::vector<Node*> members_;
   // If one evaluation computed the whole tape, the first backward pass follows its schedule.
   std::optional<Schedule> forward_schedule_;

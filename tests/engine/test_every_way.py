@@ -135,8 +135,25 @@ def on_threads(model, examples, call):
     return outcome(model, losses, sum(gradients))
 
 
+def by_recorded_pass(model, examples, call):
+    with plait.Graph():
+        losses = [call(example) for example in examples]
+        return outcome(model, losses, plait.grad(plait.add_n(losses), create_graph=True))
+
+
+def penalized(model):
+    """Its loss holds its gradients."""
+
+    def loss(word):
+        gradients = plait.grad(plain := model(word), create_graph=True)
+        return plain + sum(plait.sin(gradient).mean() for _, gradient in gradients.items())
+
+    return loss
+
+
 def ways(model):
-    compiled = plait.compile(model)
+    compiled, recomputed = plait.compile(model), plait.recompute(model)
+    both = plait.recompute(compiled)
     return {
         "passes": lambda examples: in_graph(model, examples),
         "compiled": lambda examples: in_graph(model, examples, compiled),
@@ -146,6 +163,18 @@ def ways(model):
         "map in a graph": lambda examples: in_map_in_graph(model, examples),
         "batcher": lambda examples: in_batcher(model, examples, compiled),
         "threads": lambda examples: on_threads(model, examples, compiled),
+        "recomputed": lambda examples: in_graph(model, examples, both),
+        "recomputed, in map": lambda examples: in_map(model, examples, recomputed),
+        "create_graph": lambda examples: by_recorded_pass(model, examples, both),
+    }
+
+
+def second_order_ways(model):
+    loss, lean = penalized(model), penalized(plait.recompute(plait.compile(model)))
+    return {
+        "plain": lambda examples: in_graph(model, examples, loss, batching=False),
+        "recomputed and compiled, in map": lambda examples: in_map(model, examples, lean),
+        "threads": lambda examples: on_threads(model, examples, loss),
     }
 
 
@@ -168,15 +197,16 @@ def ways_with_pytorch(model):
     return {"PyTorch": run}
 
 
-@pytest.mark.parametrize("ways_of", [ways, ways_with_pytorch])
+@pytest.mark.parametrize("ways_of", [ways, second_order_ways, ways_with_pytorch])
 @pytest.mark.parametrize("seed", SEEDS)
 def test_every_way_gives_the_plain_values_and_gradients(seed, ways_of):
     plait.seed(seed)
     model = Model(draw := random.Random(seed))
     all_ways = ways_of(model)
-    for turn in range(8):
+    run_plain = all_ways.pop("plain", lambda examples: in_graph(model, examples, batching=False))
+    for turn in range(2 if ways_of is second_order_ways else 8):
         examples = [plait.tensor(draw.randrange(WORDS)) for _ in range(3)]
-        plain = in_graph(model, examples, batching=False)
+        plain = run_plain(examples)
         for name, run in all_ways.items():
             found, what = run(examples), f"{name}, at turn {turn}"
             assert_close(found.values, plain.values, 1e-4, what)

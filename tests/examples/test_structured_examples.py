@@ -52,6 +52,12 @@ def test_the_parser_learns_a_small_treebank(tmp_path, monkeypatch, capsys):
         run("biaffine_parser.py", path, path, monkeypatch=monkeypatch)
 
 
+def test_the_force_field_learns_forces(monkeypatch, capsys):
+    run("forces.py", "--steps", 60, monkeypatch=monkeypatch)
+    error, guessing = map(float, re.findall(r"\d+\.\d+", capsys.readouterr().out))
+    assert error < 0.6 * guessing
+
+
 @pytest.fixture
 def rdkit():
     pytest.importorskip("rdkit", reason="needs RDKit")

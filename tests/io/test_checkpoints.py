@@ -1,6 +1,7 @@
 """What a saved dict holds, and loading only a part of it."""
 
 import collections
+import random
 import threading
 
 import numpy as np
@@ -65,6 +66,69 @@ def test_a_partial_load_reports_what_it_left_out(path):
     assert np.array_equal(new.embed.weight, old.embed.weight) and new.scale.item() == 7
     with pytest.raises(ValueError, match="expected at least one array that fits"):
         plait.load(new, path, strict=False)
+
+
+def test_containers_of_arrays_come_back_whatever_their_lengths(path):
+    arrays = [np.eye(3)[::2, ::-1], np.zeros((0, 2), bool), np.array(7, ">u2"), np.array(["é"])]
+    buffer = collections.deque([{"tokens": array, "reward": 1.5} for array in arrays], maxlen=9)
+    plait.save({"buffer": buffer, "empty": [arrays[1]]}, path)
+    plait.load(loaded := {"buffer": [], "empty": None}, path)
+    assert loaded["buffer"].maxlen == 9 and loaded["empty"][0].shape == (0, 2)
+    for item, array in zip(loaded["buffer"], arrays, strict=True):
+        np.testing.assert_array_equal(item["tokens"], array, strict=True)
+        assert item["tokens"].flags.writeable
+    with pytest.raises(TypeError, match="plain value made of"):
+        plait.save({"buffer": [np.array([None])]}, path)
+
+
+def test_stored_values_of_version_2_load_and_later_ones_are_refused(path):
+    def write(text, version):
+        stored = np.frombuffer(text + b"\0\1\0\2\0", np.uint8)
+        metadata = {"plait_contents": '{"values": ["x"]}', "plait_values": version}
+        write_arrays(path, {"x": stored}, metadata)
+
+    write(b'{"deque": [[{"array": ["<i2", [1], 2]}], null]}', "2")
+    plait.load(loaded := {"x": None}, path)
+    assert loaded["x"].pop().tolist() == [2]
+    write(b"1", "3")
+    with pytest.raises(ValueError, match="a newer plait wrote it"):
+        plait.load(loaded, path)
+    for array in b'"<i2", [3], 0', b'"<i2", [-1], 0', b'"O", [1], 0', b'"<i2", [1], -2':
+        write(b'{"array": [%s]}' % array, "2")
+        with pytest.raises(ValueError, match="expected x to hold a plain value"):
+            plait.load(loaded, path)
+
+
+def test_a_resumed_run_gives_the_same_weights(path):
+    def start(seed):
+        plait.seed(seed)
+        model = nn.Linear(4, 4)
+        state = {"model": model, "adam": plait.optim.Adam(model.parameters()), "buffer": []}
+        draws = {"numpy": np.random.default_rng(seed), "python": random.Random(seed)}
+        return state | draws | {"random": plait.RandomState()}, *draws.values()
+
+    def train(state, from_numpy, from_python):
+        for _ in range(3):
+            state["buffer"].append(from_numpy.normal(size=4) + plait.normal(4).numpy())
+            with plait.Graph():
+                x = plait.dropout(from_python.choice(state["buffer"]))
+                state["adam"].step(plait.grad(plait.square(state["model"](x)).sum()))
+        return state["model"].weight.tolist(), nn.Linear(2, 2).weight.tolist()
+
+    train(*(first := start(2**64 - 1)))
+    plait.save(first[0], path)
+    unbroken = train(*first)
+    plait.load((second := start(2))[0], path)
+    assert train(*second) == unbroken
+
+
+def test_the_global_generators_are_restored_and_a_wrong_kind_changes_nothing(path):
+    plait.save({"a": random, "b": np.random}, path)
+    drawn = random.random(), np.random.normal()
+    plait.load({"a": random, "b": np.random}, path)
+    with pytest.raises(ValueError, match="expected b to hold the state of such a generator"):
+        plait.load({"a": random, "b": np.random.default_rng()}, path)
+    assert (random.random(), np.random.normal()) == drawn
 
 
 def test_what_is_not_asked_for_is_not_read(path):

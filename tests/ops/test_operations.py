@@ -324,6 +324,7 @@ CASES = [
     # With these operands, what they do to the gradient leaves it true.
     other("scale_gradient", lambda x: operation("scale_gradient")(x, 1.0), lambda x: x, M),
     other("straight_through", lambda x: operation("straight_through")(x, x), lambda x: x, M),
+    other("chain_rule", operation("chain_rule"), np.multiply, M, V),
     other("column_affine", operation("column_affine"), column_affine, W[None], M, normal(1, 19)),
     other("column_lookup", operation("column_lookup", axis=1), lambda x, i: x[:, i], M[:1], LABELS),
     other(

@@ -32,17 +32,22 @@ void set_input(nb::handle input, nb::handle array) try {
 }
 
 // With no cotangent, the output is a loss.
-GradientRequest::Seed seed_of(Ref output, nb::handle cotangent) {
-  const Type& type = *output.type;
+void check_seed(const Type& type, nb::handle cotangent) {
   if (cotangent.is_none()) {
-    if (type.size == 1 && type.dtype == DType::float32) return {output, nullptr};
+    if (type.size == 1 && type.dtype == DType::float32) return;
     fail(Fault::value, "expected a loss of one float32 number, got ", dtype_name(type.dtype),
          " of shape ", type.shape, "; sum or average it first");
   }
-  const std::shared_ptr<Array>& given = Handle::of(cotangent).constant();
-  if (type.dtype == DType::float32 && given->type == type) return {output, given};
+  const Type& given = Handle::of(cotangent).type();
+  if (type.dtype == DType::float32 && given.shape == type.shape) return;
   fail(Fault::value, "expected a float32 output and a cotangent of its shape, got ",
-       dtype_name(type.dtype), " of shape ", type.shape, " and ", given->type.shape);
+       dtype_name(type.dtype), " of shape ", type.shape, " and ", given.shape);
+}
+
+GradientRequest::Seed seed_of(Ref output, nb::handle cotangent) {
+  check_seed(*output.type, cotangent);
+  if (cotangent.is_none()) return {output, nullptr};
+  return {output, Handle::of(cotangent).constant()};
 }
 
 // Work on constants outside a graph leaves no record, so any later result may have come from it.
@@ -56,6 +61,25 @@ void refuse_if_used_outside(const Tape& tape, const Array& constant) {
   }
 }
 
+Ref find_in(Graph& graph, nb::handle tensor) {
+  const Handle::InGraph& place = recorded(tensor, "a tensor");
+  if (place.graph != &graph) {
+    fail(Fault::state, "expected tensors of one graph, got tensors of two",
+         graph.advice_on_mixing.empty() ? "" : "; ", graph.advice_on_mixing);
+  }
+  return graph.find(place);
+}
+
+Ref target_in(Graph& graph, nb::handle target) {
+  const Handle& handle = Handle::of(target);
+  const History* history = handle.history();
+  if (history && history->follows_parameter()) {
+    fail(Fault::value, "expected no view of a parameter in wrt; ask for the parameter's gradient");
+  }
+  if (!history && !handle.in_graph()) refuse_if_used_outside(graph.tape(), *handle.constant());
+  return handle.in_graph() ? find_in(graph, target) : handle.operand_in(graph, false);
+}
+
 // Gives a list of (parameter, rows, values, sum of squares), a list of the targets' gradients, and
 // a list of whether each target was reached.
 nb::tuple backward(nb::handle tensor_class, const std::string& name, nb::list outputs,
@@ -63,30 +87,15 @@ nb::tuple backward(nb::handle tensor_class, const std::string& name, nb::list ou
   PyTypeObject* type = Handle::checked_class(tensor_class);
   Graph& graph = *recorded(outputs[0], cotangents[0].is_none() ? "a loss" : "an output").graph;
   const Graph::Use use(graph);
-  const auto find = [&](nb::handle tensor) {
-    const Handle::InGraph& place = recorded(tensor, "a tensor");
-    if (place.graph != &graph) {
-      fail(Fault::state, "expected tensors of one graph, got tensors of two",
-           graph.advice_on_mixing.empty() ? "" : "; ", graph.advice_on_mixing);
-    }
-    return graph.find(place);
-  };
   GradientRequest request{.parameters = parameters};
   std::vector<Views::Id> seed_views, target_views;
   for (size_t at = 0; at < outputs.size(); ++at) {
-    request.seeds.push_back(seed_of(find(outputs[at]), cotangents[at]));
+    request.seeds.push_back(seed_of(find_in(graph, outputs[at]), cotangents[at]));
     if (targets.size() > 0) seed_views.push_back(Handle::of(outputs[at]).view());
   }
   for (nb::handle target : targets) {
-    const Handle& handle = Handle::of(target);
-    const History* history = handle.history();
-    if (history && history->follows_parameter()) {
-      fail(Fault::value,
-           "expected no view of a parameter in wrt; ask for the parameter's gradient");
-    }
-    if (!history && !handle.in_graph()) refuse_if_used_outside(graph.tape(), *handle.constant());
-    request.targets.push_back(handle.in_graph() ? find(target) : handle.operand_in(graph, false));
-    target_views.push_back(handle.view());
+    request.targets.push_back(target_in(graph, target));
+    target_views.push_back(Handle::of(target).view());
   }
   const GradientResult result = graph.backward(std::move(request), seed_views, target_views);
   nb::list of_parameters, of_targets, reached;
@@ -101,6 +110,36 @@ nb::tuple backward(nb::handle tensor_class, const std::string& name, nb::list ou
   return nb::make_tuple(of_parameters, of_targets, reached);
 } catch (const Error& error) {
   throw error.in(name);
+}
+
+// It checks what `backward` checks, but that each cotangent may be any tensor.
+TapeReader read_tape(nb::handle tensor_class, const std::string& name, nb::list outputs,
+                     nb::list cotangents, nb::list targets) try {
+  const Handle::InGraph& place =
+      recorded(outputs[0], cotangents[0].is_none() ? "a loss" : "an output");
+  Graph& graph = *place.graph;
+  const Graph::Use use(graph);
+  graph.evaluator().require_gradients();
+  for (size_t at = 0; at < outputs.size(); ++at) {
+    check_seed(*find_in(graph, outputs[at]).type, cotangents[at]);
+  }
+  std::vector<Views::Tensor> found;
+  for (nb::handle target : targets) {
+    found.push_back({target_in(graph, target), Handle::of(target).view()});
+    Views::refuse_if_reused(graph.tape()[found.back().ref.node].signature);
+  }
+  return {Handle::checked_class(tensor_class), place.owner, std::move(found)};
+} catch (const Error& error) {
+  throw error.in(name);
+}
+
+// The nodes from `first` on are a block, which has given these tensors.
+void recompute(Graph& graph, NodeId first, nb::list results) {
+  const Graph::Use use(graph);
+  if (!graph.tape().with_gradients || graph.checks_finite()) return;
+  std::vector<NodeId> nodes;
+  for (nb::handle result : results) nodes.push_back(find_in(graph, result).node);
+  graph.evaluator().recompute(first, nodes);
 }
 
 // Whether the tensors are computed from a float constant that entered the graph from `first` on.
@@ -201,6 +240,7 @@ void bind_graph(nb::module_& module) {
              const Graph::Use use(self);
              return self.evaluator().take_memory_shortage();
            })
+      .def("_recompute", recompute, "first"_a, "results"_a)
       .def("_checkpoint", &Graph::checkpoint)
       .def("_truncate", &Graph::truncate, "length"_a)
       .def("_draw_key", draw_key_in)
@@ -220,6 +260,13 @@ void bind_graph(nb::module_& module) {
       .def("_export", export_graph)
       .def("_outline", export_outline)
       .def("_tally", tally);
+  nb::class_<TapeReader>(module, "TapeReader")
+      .def("targets", &TapeReader::targets)
+      .def("leads_on", &TapeReader::leads_on)
+      .def("is_made_from", &TapeReader::is_made_from)
+      .def("node", &TapeReader::node);
+  module.def("read_tape", read_tape);
+  module.def("derivative", export_derivative);
   module.def("tensor_at", tensor_at);
   module.def("set_input", set_input);
   module.def("backward", backward, "tensor_class"_a, "name"_a, "outputs"_a, "cotangents"_a,

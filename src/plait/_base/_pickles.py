@@ -21,7 +21,7 @@ PRIVATE_NAMES = {
     "plait.dynet._expressions.expression": "from_core",
     "plait.dynet._expressions.pending": "Pending",
     "plait.dynet._model.parameters": "_restore",
-    "plait.engine._gradients": "Entry",
+    "plait.engine._gradients.values": "Entry",
     "plait.engine._parameter": "Int8Parameter _from_stored",
     "plait.engine._tensor": "tied_view",
     "plait.optim._groups": "GroupSettings",

@@ -1,9 +1,12 @@
 """Random draws, keyed by seed, rank, graph, example and draw: no order of work changes them."""
 
 import os
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
-from plait._base import rank, whole_number
+import numpy as np
+
+from plait._base import Array, rank, whole_number
 from plait._core import KeyStream as KeyStream
 from plait._core import example_stream as example_stream
 
@@ -15,9 +18,13 @@ _MASK = (1 << 64) - 1
 
 class _Streams:
     def __init__(self, seed: int) -> None:
-        root = KeyStream(0).child(seed & _MASK)
+        self.seed = seed & _MASK
+        root = KeyStream(0).child(self.seed)
         self.weights = root.child(0)  # The same on every rank.
         self.graphs, self.eager = (root.child(2 * rank() + number) for number in (1, 2))
+
+    def all(self) -> tuple[KeyStream, ...]:
+        return self.weights, self.graphs, self.eager
 
 
 _streams = _Streams(int.from_bytes(os.urandom(8)))
@@ -27,6 +34,28 @@ def seed(number: int) -> None:
     """Fix the initial weights of layers made from now on, and the draws of new graphs."""
     global _streams
     _streams = _Streams(whole_number("seed", "a seed", number))
+
+
+class RandomState:
+    """Stands for the state of plait's random draws, as an entry of a checkpoint.
+
+    Once it is loaded, new graphs and layers draw what they would have drawn after it was saved. In a
+    job, each rank still has draws of its own.
+    """
+
+    def state_dict(self) -> dict[str, Array]:
+        """The seed, and how many keys each of its streams has given."""
+        streams = _streams
+        counts = [stream.taken for stream in streams.all()]
+        return {"seed": np.array(streams.seed, np.uint64), "counts": np.array(counts, np.int64)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from what `state_dict` gave."""
+        global _streams
+        streams = _Streams(int(state["seed"]))
+        for stream, count in zip(streams.all(), state["counts"], strict=True):
+            stream.taken = whole_number("load", "a count of draws", count, least=0)
+        _streams = streams
 
 
 def graph_stream(own_seed: int | None) -> KeyStream:

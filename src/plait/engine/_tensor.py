@@ -365,7 +365,7 @@ def power_norm(x: Tensor, power: float, axes: tuple[int, ...], keepdims: bool) -
         unit = _where((unit > 0) & (unit < math.inf), unit, 1.0)
     else:
         unit = reduce("sum", sizes, axes, True) + 1.0
-    scaled = sizes / unit
+    scaled = (x if power == 2 else sizes) / unit  # `abs` would lose the curvature at zero.
     total = reduce("sum", _square(scaled) if power == 2 else scaled**power, axes, True)
     # The root's slope is infinite at zero, so it is not taken there.
     is_zero = total == 0

@@ -1,9 +1,8 @@
 """What the other packages of plait use of this one. None of it is public."""
 
 from plait.engine import _layout as layout
-from plait.engine._compile import Compiled, CompiledCell, leaves_of
-from plait.engine._gradients import Entry, from_entries, gradients_of
-from plait.engine._gradients import _dense as dense
+from plait.engine._compile import CompiledCell, Wrapper, leaves_of, unwrapped
+from plait.engine._gradients import Entry, dense, from_entries, gradients_of
 from plait.engine._graph import (
     Model,
     Place,
@@ -46,7 +45,6 @@ __all__ = [
     "Axes",
     "Changes",
     "Company",
-    "Compiled",
     "CompiledCell",
     "Entry",
     "Isolation",
@@ -59,6 +57,7 @@ __all__ = [
     "Shared",
     "TensorLike",
     "Type",
+    "Wrapper",
     "as_indices",
     "as_shape",
     "as_tensor",
@@ -87,5 +86,6 @@ __all__ = [
     "shortcut",
     "strides_of",
     "unfinished",
+    "unwrapped",
     "weight_generator",
 ]

@@ -21,6 +21,7 @@ def custom_op(
     *,
     shape: Callable[..., Sequence[int]] | None = None,
     name: str | None = None,
+    vjp: Callable[..., Any] | None = None,
 ) -> Callable[..., Tensor]:
     """An operation from two NumPy functions, which batches like any other.
 
@@ -36,14 +37,17 @@ def custom_op(
         shape: `shape(*shapes)` gives the float32 output's shape, for one example. Without it,
             `forward` is tried once on made-up inputs, for each new combination of shapes.
         name: What errors call the operation.
+        vjp: For `create_graph=True`, which raises without it. It is as `backward`, but takes and
+            gives one example's tensors, and is written in plait's operations.
     """
-    for role, function in [("forward", forward), ("backward", backward), ("shape", shape)]:
+    functions = {"forward": forward, "backward": backward, "shape": shape, "vjp": vjp}
+    for role, function in functions.items():
         if not callable(function) and (role == "forward" or function is not None):
             raise TypeError(
                 f"[custom_op] expected {role} to be a function, got {describe(function)}"
             )
     label = name or getattr(forward, "__name__", "<lambda>").replace("<lambda>", "custom_op")
-    return CustomOperation(frontend, str(label), forward, backward, shape)
+    return CustomOperation(frontend, str(label), forward, backward, shape, vjp)
 
 
 class CustomOperation:
@@ -56,8 +60,9 @@ class CustomOperation:
         forward: Callable[..., Any],
         backward: Callable[..., Any] | None,
         shape: Callable[..., Sequence[int]] | None = None,
+        vjp: Callable[..., Any] | None = None,
     ) -> None:
-        self._definition = frontend, name, forward, backward, shape
+        self._definition = frontend, name, forward, backward, shape, vjp
         self._specialised = functools.lru_cache(1024)(
             functools.partial(_specialise, *self._definition)
         )
@@ -69,8 +74,8 @@ class CustomOperation:
         return self._specialised(types, _hashable(name, settings) if settings else ())(*operands)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        _, name, forward, backward, shape = self._definition
-        return functools.partial(custom_op, shape=shape, name=name), (forward, backward)
+        _, name, forward, backward, shape, vjp = self._definition
+        return functools.partial(custom_op, shape=shape, name=name, vjp=vjp), (forward, backward)
 
 
 def _hashable(name: str, settings: dict[str, Any]) -> _Settings:
@@ -92,6 +97,7 @@ def _specialise(
     forward: Callable[..., Any],
     backward: Callable[..., Any] | None,
     shape: Callable[..., Sequence[int]] | None,
+    vjp: Callable[..., Any] | None,
     types: _Types,
     settings: _Settings,
 ) -> "_core.Operation[Any]":
@@ -103,7 +109,8 @@ def _specialise(
         given = shape(*[operand_shape for operand_shape, _ in types], **keywords)
         result_shape, dtype = as_shape(name, given), FLOAT32
     backward = backward and functools.partial(backward, **keywords)
-    return frontend.custom(name, result_shape, dtype, _Rule(name, dtype, forward, backward))
+    vjp = vjp and functools.partial(vjp, **keywords)
+    return frontend.custom(name, result_shape, dtype, _Rule(name, dtype, forward, backward, vjp))
 
 
 def _try_out(name: str, forward: Callable[..., Any], types: _Types) -> tuple[tuple[int, ...], int]:
@@ -134,8 +141,10 @@ class _Rule:
         dtype: int,
         forward: Callable[..., Any],
         backward: Callable[..., Any] | None,
+        vjp: Callable[..., Any] | None,
     ) -> None:
-        self._name, self._dtype, self._forward, self._backward = name, dtype, forward, backward
+        self._name, self._dtype = name, dtype
+        self._forward, self._backward, self._vjp = forward, backward, vjp
 
     def forward(self, *inputs: Array) -> Array:
         return self._tidy(self._forward(*inputs), self._dtype, inputs)
@@ -150,6 +159,27 @@ class _Rule:
         flows = self._backward(gradient, output, *inputs)
         flows = flows if isinstance(flows, tuple | list) else [flows]
         return [None if flow is None else self._tidy(flow, FLOAT32, inputs) for flow in flows]
+
+    def vjp(self, gradient: Tensor, output: Tensor, *inputs: Tensor) -> list[Tensor | None]:
+        if self._vjp is None:
+            raise _core.GraphError(
+                f"[{self._name}] expected a vjp function, since create_graph=True goes through this "
+                "operation; give custom_op one, or pass it plait.stop_gradient(x)"
+            )
+        given = self._vjp(gradient, output, *inputs)
+        flows = list(given) if isinstance(given, tuple | list) else [given]
+        if len(flows) != len(inputs):
+            raise ValueError(
+                f"[{self._name}] expected vjp to give {len(inputs)} gradients, one for each input, "
+                f"got {len(flows)}"
+            )
+        for flow, x in zip(flows, inputs, strict=True):
+            if flow is not None and not (isinstance(flow, Tensor) and flow.shape == x.shape):
+                raise ValueError(
+                    f"[{self._name}] expected vjp to give a tensor of shape {x.shape}, "
+                    f"got {describe(flow)}"
+                )
+        return [None if flow is None else flow * 1.0 for flow in flows]
 
     def _tidy(self, result: Any, dtype: int, inputs: Sequence[Array]) -> Array:
         # The gradient checker computes in float64, and needs all of its digits back.

@@ -1,7 +1,7 @@
 """Norms and determinants."""
 
 import math
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from plait.ops._custom import custom_op
 from plait.ops._shapes import ones
 
 _norm, _rms_norm = operation("norm"), operation("rms_norm")
+_chain_rule = operation("chain_rule")
 
 
 def norm(
@@ -95,12 +96,33 @@ def _slogdet_forward(x: Array) -> Array:
 
 
 def _slogdet_backward(gradient: Array, output: Array, x: Array) -> Array:
-    weight, invertible = gradient[:, 1, ..., None, None], np.isfinite(output[:, 1])
-    inverse = np.full(x.shape, np.nan)
+    weight = gradient[:, 1, ..., None, None]
+    return np.where(weight == 0, 0, weight * _transposed_inverse(x))
+
+
+def _transposed_inverse(x: Array) -> Array:
+    """NaN for a singular matrix."""
+    inverse, invertible = np.full(x.shape, np.nan), np.isfinite(_slogdet_forward(x)[:, 1])
     inverse[invertible] = np.linalg.inv(x[invertible].astype(float))
-    return np.where(weight == 0, 0, weight * inverse.swapaxes(-1, -2))
+    return inverse.swapaxes(-1, -2)
 
 
+def _inverse_gradient(gradient: Any, output: Any, x: object) -> Any:
+    """For arrays and for tensors."""
+    return -output @ gradient.transpose(*range(gradient.ndim - 2), -1, -2) @ output
+
+
+_inverse = custom_op(
+    _transposed_inverse,
+    _inverse_gradient,
+    shape=lambda shape: shape,
+    name="slogdet",
+    vjp=_inverse_gradient,
+)
 _slogdet = custom_op(
-    _slogdet_forward, _slogdet_backward, shape=lambda shape: (2, *shape[:-2]), name="slogdet"
+    _slogdet_forward,
+    _slogdet_backward,
+    shape=lambda shape: (2, *shape[:-2]),
+    name="slogdet",
+    vjp=lambda gradient, output, x: _chain_rule(gradient[1, ..., None, None], _inverse(x)),
 )

@@ -18,10 +18,10 @@ from plait.optim._stepper import Stepper, count_in_format_1
 from plait.saving.internal import (
     MAY_BE_UNLISTED,
     OPTIONAL_PREFIX,
+    Encoder,
     LoadPlan,
     Source,
     decode_value,
-    encode_value,
 )
 
 _DESCRIPTION, _COUNTS, _FINGERPRINTS = (
@@ -69,7 +69,7 @@ def state_arrays(
                 arrays[place].numpy() if arrays else np.zeros(parameter.shape, np.float32)
             )
     return state | {
-        _DESCRIPTION: encode_value(_DESCRIPTION, vars(own)).copy(),
+        _DESCRIPTION: Encoder().encode(_DESCRIPTION, vars(own)),
         _COUNTS: np.array([stepper.counts.get(parameter, 0) for parameter in parameters]),
         _FINGERPRINTS: np.array([_fingerprint(parameter) for parameter in parameters]),
     }

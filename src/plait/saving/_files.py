@@ -10,12 +10,14 @@ import numpy as np
 
 from plait._base import Array, between_commits, describe
 from plait.engine import Parameter
+from plait.engine.internal import unwrapped
 from plait.io import write_arrays
 from plait.io.internal import open_arrays
+from plait.saving._generators import as_generator
 from plait.saving._loading import LoadReport, load_parts
 from plait.saving._narrow import check_version, stored_arrays, version_metadata
 from plait.saving._parts import Checkpointed, Stateful, inventory_of, plannable, prefix_of
-from plait.saving._plain_values import encode_value
+from plait.saving._plain_values import Encoder, check_values_version
 from plait.saving._sources import Notes, Source
 
 Saveable: TypeAlias = Stateful | Mapping[str, Any]
@@ -24,11 +26,12 @@ Saveable: TypeAlias = Stateful | Mapping[str, Any]
 def save(what: Saveable, path: str | os.PathLike[str]) -> None:
     """Write a module, an optimizer or a dict as one safetensors file.
 
-    A dict may hold modules, optimizers, parameters, NumPy arrays, and plain values such as an epoch
-    or a vocabulary. The weights and the optimizers' states are all from between the same two steps.
+    A dict may hold modules, optimizers, parameters, `plait.RandomState()`, Python's and NumPy's
+    random generators, and plain values such as an epoch, a vocabulary or a list of NumPy arrays.
+    The weights and the optimizers' states are all from between the same two steps.
     The write is atomic: whatever goes wrong, `path` is the old file or the whole new one.
     """
-    parts, path = _parts("save", what), _checked_path("save", path)
+    parts, path = _unwrapped(_parts("save", what)), _checked_path("save", path)
     _refuse_pretrained_folder(Path(path))
     modules = {
         key: inventory_of({key: part}, {key: part})
@@ -36,9 +39,12 @@ def save(what: Saveable, path: str | os.PathLike[str]) -> None:
         if part._only_weights
     }
     ours = {key: part for key, part in parts.items() if isinstance(part, Checkpointed | Parameter)}
+    encoder = Encoder()
 
     def read(key: str) -> dict[str, Array]:
-        return modules[key].read_parameters() if key in modules else _arrays_of(key, parts[key])
+        if key in modules:
+            return modules[key].read_parameters()
+        return _arrays_of(key, parts[key], encoder)
 
     # Steps wait while our own objects are read. Other objects' methods might wait for a step.
     states = between_commits(lambda: {key: read(key) for key in ours})
@@ -48,7 +54,8 @@ def save(what: Saveable, path: str | os.PathLike[str]) -> None:
         for name, array in ((states[key] if key in ours else read(key)) | tables).items():
             if arrays.setdefault(name, array) is not array:
                 raise ValueError(f"[save] expected distinct names, got {name} twice")
-    write_arrays(path, arrays, _notes(parts).to_metadata() | version_metadata(arrays))
+    versions = version_metadata(arrays) | encoder.metadata
+    write_arrays(path, arrays, _notes(parts).to_metadata() | versions)
 
 
 def load(into: Saveable, path: str | os.PathLike[str], *, strict: bool = True) -> LoadReport:
@@ -58,7 +65,8 @@ def load(into: Saveable, path: str | os.PathLike[str], *, strict: bool = True) -
     parameters are frozen or unfrozen as they were then.
 
     A dict may ask for only some of the entries that were saved, and the others are not read. Its
-    plain values and arrays are replaced, in the dict itself, by the saved ones.
+    plain values and arrays are replaced, in the dict itself, by the saved ones. Its random
+    generators go on from their saved states.
 
     Args:
         strict: `False` loads the weights that fit, and reports the others instead of raising.
@@ -66,7 +74,8 @@ def load(into: Saveable, path: str | os.PathLike[str], *, strict: bool = True) -
     parts, path = _parts("load", into), _checked_path("load", path)
     with open_arrays(path) as file:
         check_version(file)
-        return load_parts(parts, plannable(parts), Source.of_file(file), strict)
+        check_values_version(file)
+        return load_parts(parts, plannable(_unwrapped(parts)), Source.of_file(file), strict)
 
 
 def _checked_path(owner: str, path: object) -> str:
@@ -87,7 +96,7 @@ def _refuse_pretrained_folder(path: Path) -> None:
 
 
 def _parts(owner: str, what: object) -> dict[str, Any]:
-    if isinstance(what, Stateful):
+    if isinstance(unwrapped(what), Stateful):
         return {"": what}
     if not isinstance(what, Mapping):
         raise TypeError(
@@ -96,7 +105,7 @@ def _parts(owner: str, what: object) -> dict[str, Any]:
     if isinstance(what, dict) and all(isinstance(key, str) for key in what):
         return what if owner == "load" else dict(what)  # `load` puts plain values into it.
     parts = {str(key): part for key, part in what.items()}
-    if owner == "load" and not all(isinstance(p, Stateful | Parameter) for p in parts.values()):
+    if owner == "load" and not all(map(_is_loaded_in_place, parts.values())):
         raise TypeError(
             f"[load] expected a dict with string keys to put values in, got {describe(what)}"
         )
@@ -105,12 +114,22 @@ def _parts(owner: str, what: object) -> dict[str, Any]:
     return parts
 
 
-def _arrays_of(key: str, part: object) -> dict[str, Array]:
+def _unwrapped(parts: dict[str, Any]) -> dict[str, Any]:
+    return {key: unwrapped(part) for key, part in parts.items()}
+
+
+def _is_loaded_in_place(part: object) -> bool:
+    return isinstance(unwrapped(part), Stateful | Parameter) or as_generator(part) is not None
+
+
+def _arrays_of(key: str, part: object, encoder: Encoder) -> dict[str, Array]:
     if isinstance(part, Parameter):
         return stored_arrays({key: part})
     if isinstance(part, Stateful):
         return {prefix_of(key) + name: array for name, array in part.state_dict().items()}
-    return {key: part if isinstance(part, np.ndarray) else encode_value(key, part)}
+    if generator := as_generator(part):
+        return {key: encoder.encode(key, generator.state())}
+    return {key: part if isinstance(part, np.ndarray) else encoder.encode(key, part)}
 
 
 def _notes(parts: Mapping[str, Any]) -> Notes:

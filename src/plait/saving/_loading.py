@@ -8,6 +8,8 @@ import numpy as np
 
 from plait._base import Array
 from plait.engine import Parameter
+from plait.engine.internal import unwrapped
+from plait.saving._generators import as_generator, plan_state
 from plait.saving._narrow import read_for, stored_shapes
 from plait.saving._parts import (
     Checkpointed,
@@ -50,13 +52,14 @@ def load_state(part: Checkpointed, state: object, strict: bool) -> LoadReport:
 
 
 def load_parts(
-    parts: dict[str, Any], planned: Mapping[str, Checkpointed], source: Source, strict: bool
+    into: dict[str, Any], planned: Mapping[str, Checkpointed], source: Source, strict: bool
 ) -> LoadReport:
-    """Fill the objects in `parts`, and replace its plain values and arrays; or change nothing.
+    """Fill the objects in `into`, and replace its plain values and arrays; or change nothing.
 
     Args:
         planned: Those of the parts that load through the plan, and not by `load_state_dict`.
     """
+    parts = {key: unwrapped(part) for key, part in into.items()}
     inventory, plan, report = inventory_of(parts, planned), LoadPlan(strict), LoadReport()
     stored_as = _stored_names(inventory, source)
     values = [key for key, part in parts.items() if not isinstance(part, Stateful | Parameter)]
@@ -86,7 +89,10 @@ def load_parts(
         if key in source.arrays:
             array = source.read(key)
             value = decode_value(key, array) if key in source.notes.values else array
-            plan.calls.append((parts.__setitem__, key, value))
+            if as_generator(parts[key]):
+                plan.calls.append(plan_state(key, parts[key], value))
+            else:
+                plan.calls.append((into.__setitem__, key, value))
 
     table_loads = [
         inventory.tables[path]._prepare_load({end: source.read(n) for end, n in names.items()})

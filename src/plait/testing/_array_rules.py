@@ -479,6 +479,9 @@ RULES: dict[str, Callable[..., Rule]] = {
         lambda log_p, t: (-t, -_unless_masked(log_p, t)),
     ),
     "scale_gradient": _elementwise(lambda x, factor: x, lambda x, factor: (factor, None)),
+    "chain_rule": _elementwise(
+        lambda dy, slope: np.where(dy == 0, 0, dy * slope), lambda dy, slope: (slope, dy)
+    ),
     "straight_through": _elementwise(lambda steps, x: steps, lambda steps, x: (None, 1)),
     "round": _elementwise(lambda x: np.trunc(x) + np.trunc(2 * (x - np.trunc(x)))),
     "floor": _elementwise(lambda x: np.floor(x) if x.dtype.kind == "f" else x),

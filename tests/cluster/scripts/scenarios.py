@@ -74,6 +74,14 @@ class Mpi:
         ]:
             compare_with_one_process(lambda r=rule, o=options: r(tables(), 0.1, **o), uneven_loss)
 
+    def recomputed_blocks_and_gradients_of_gradients_equal_one_process():
+        def penalty(parameters, rank, step):
+            loss = plait.recompute(uneven_loss)(parameters, rank, step)
+            slopes = plait.grad(loss, create_graph=True)
+            return loss + plait.add_n([plait.square(slope).sum() for _, slope in slopes.items()])
+
+        compare_with_one_process(lambda: optim.SGD(tables(), 0.01), penalty)
+
     def the_sum_is_clipped_after_it_is_reduced():
         compare_with_one_process(lambda: optim.SGD(tables(), 0.1, clip=1), uneven_loss, "sum")
 

@@ -3,10 +3,9 @@
 import contextlib
 import functools
 import operator
-import sys
 import weakref
 from collections.abc import Callable, Hashable, Iterable
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -16,8 +15,8 @@ from plait.engine._compile.bytecode import Untraceable
 from plait.engine._compile.dependencies import Dependencies, is_data
 from plait.engine._compile.purity import is_atom, is_pure
 from plait.engine._compile.tracing import ArrayArgument, leaves_of, map_leaves, once_each, trace
+from plait.engine._compile.wrapper import Wrapper
 from plait.engine._graph import Graph
-from plait.engine._shared import Shared
 from plait.engine._tensor import Tensor
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -47,10 +46,9 @@ def compile(function: _Function) -> _Function:
     return cast(_Function, function if isinstance(function, Compiled) else Compiled(function))
 
 
-class Compiled(_core.TraceCache):
+class Compiled(_core.TraceCache, Wrapper):
     """The core looks each call up in `_traces`, where None means that it runs as plain Python."""
 
-    __wrapped__: Callable[..., Any]
     _free_traces = 128
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -133,32 +131,13 @@ class Compiled(_core.TraceCache):
         self._traces.pop(key, None)
         self._lifelines.pop(key, None)
 
-    if not TYPE_CHECKING:
-
-        def __getattr__(self, name):
-            """A compiled module still has its parameters and its methods."""
-            if name.startswith("__"):
-                raise AttributeError(name)
-            return getattr(self.__wrapped__, name)
-
-        def __setattr__(self, name, value):
-            wrapped = vars(self).get("__wrapped__")
-            if isinstance(wrapped, Shared) and not name.startswith("_"):
-                setattr(wrapped, name, value)
-            else:
-                super().__setattr__(name, value)
-
     def __repr__(self) -> str:
         note = f", which has run as plain Python: {self._why_plain}" if self._why_plain else ""
         return f"<compiled {self.__wrapped__!r}{note}>"
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        """A decorated function is pickled by its name, as functions are. Traces are left out."""
-        name = vars(self).get("__qualname__", "")
-        found: object = sys.modules.get(self.__module__)
-        for part in name.split("."):
-            found = getattr(found, part, None)
-        return name if found is self else (compile, (self.__wrapped__,))
+        """Traces are left out."""
+        return self._own_name() or (compile, (self.__wrapped__,))
 
 
 class CompiledCell(Compiled):

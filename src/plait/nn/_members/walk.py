@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, cast
 
 from plait import _core
 from plait.engine import Parameter, Tensor
-from plait.engine.internal import Compiled
+from plait.engine.internal import Wrapper, unwrapped
 from plait.nn._members import holders
 from plait.nn._members.torch_parts import is_wrapper, torch_classes
 from plait.saving.internal import KeptElsewhere
@@ -30,7 +30,7 @@ class Member(NamedTuple):
 
 _LEAVES = (Tensor, KeptElsewhere)
 _ALL_NAMED = (*_LEAVES, Walked, list, tuple)
-_ALWAYS_SEARCHED = (*_LEAVES, Walked, Compiled)
+_ALWAYS_SEARCHED = (*_LEAVES, Walked, Wrapper)
 _CONTAINERS = (list, tuple, dict, set, frozenset, deque)
 _MANY = 64  # A container of so many items is sifted in bulk first.
 _FUNCTIONS = (types.FunctionType, types.MethodType, functools.partial)
@@ -57,11 +57,6 @@ def walk(root: object) -> list[Member]:
 
 def join(path: str, key: object) -> str:
     return f"{path}.{key}" if path else f"{key}"
-
-
-def unwrapped(value: Any) -> object:
-    """The module or the function itself, if it has been compiled."""
-    return value.__wrapped__ if issubclass(type(value), Compiled) else value
 
 
 class _Search:

@@ -1,8 +1,10 @@
+"""`Gradients`, the value that a backward pass gives."""
+
 import math
 import numbers
 import types
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +12,6 @@ import numpy as np
 from plait import _core
 from plait._base import Array, as_array, describe, real_number
 from plait.engine._graph import Graph
-from plait.engine._numpy_calls import refuse_if_cut
 from plait.engine._parameter import Parameter
 from plait.engine._tensor import Tensor, TensorLike, tensor
 
@@ -41,6 +42,8 @@ class Gradients:
     `gradients[parameter]` is a constant of the parameter's shape, and zero if the loss did not
     depend on it. So is `gradients[tensor]`, for a tensor that was given as `wrt`. Gradients add to
     each other, and multiply and divide by numbers.
+
+    With `create_graph=True`, indexing gives tensors of the graph in place of constants.
     """
 
     __array_ufunc__ = None  # So that a NumPy number times these comes here.
@@ -65,7 +68,7 @@ class Gradients:
         entry = self._entries.get(_checked(parameter))
         if entry is not None and entry.rows is None and self._scale == 1:
             return entry.values
-        return tensor(_dense(parameter, [self]))
+        return tensor(dense(parameter, [self]))
 
     def rows(self, parameter: Parameter) -> tuple[Array, Array]:
         """The numbers of the rows that have a gradient, in ascending order, and their gradients.
@@ -102,7 +105,7 @@ class Gradients:
 
     def items(self) -> Iterator[tuple[Parameter, Tensor]]:
         """Each parameter that has a gradient, with that gradient in the parameter's shape."""
-        return ((parameter, self[parameter]) for parameter in self._entries)
+        return ((parameter, self[parameter]) for parameter in self)
 
     def __add__(self, other: "Gradients") -> "Gradients":
         if not isinstance(other, Gradients):
@@ -152,80 +155,6 @@ class Gradients:
                 graph._imported = None
 
 
-def grad(loss: Tensor, wrt: Iterable[Tensor] = ()) -> Gradients:
-    """The gradient of `loss`, one number, for every parameter that it depends on.
-
-    Args:
-        loss: It must have been computed in a graph.
-        wrt: Other tensors of that graph, or constants that it uses, whose gradients are wanted too.
-    """
-    return _backward("grad", [loss], [None], wrt)
-
-
-def vjp(
-    outputs: Tensor | Sequence[Tensor],
-    cotangents: TensorLike | Sequence[TensorLike],
-    wrt: Iterable[Tensor] = (),
-) -> Gradients:
-    """The gradients of any outputs, each weighted by its cotangent, in one backward pass.
-
-    They are those of the sum of `(output * cotangent).sum()`, with the cotangents as constants.
-
-    Args:
-        outputs: A tensor of a graph, or a list of them.
-        cotangents: An array or a tensor of the output's shape, or a list with one for each output.
-        wrt: As for `grad`.
-    """
-    if not isinstance(outputs, list | tuple):
-        return _backward("vjp", [outputs], [_cotangent(cotangents)], wrt)
-    if not outputs:
-        raise ValueError("[vjp] expected at least one output, got none")
-    if not isinstance(cotangents, list | tuple) or len(cotangents) != len(outputs):
-        raise ValueError(
-            f"[vjp] expected a list of {len(outputs)} cotangents, got {describe(cotangents)}"
-        )
-    return _backward("vjp", list(outputs), [_cotangent(given) for given in cotangents], wrt)
-
-
-def _cotangent(given: object) -> Tensor:
-    return tensor(as_array("vjp", given, np.float32))
-
-
-def gradients_of(loss: _core.Handle) -> Gradients:
-    return _backward("grad", [loss], [None], ())
-
-
-def _backward(
-    name: str, outputs: list[Any], cotangents: list[Tensor | None], wrt: Iterable[Tensor]
-) -> Gradients:
-    targets = _targets(name, wrt) if type(wrt) is not tuple or wrt else []
-    imported = getattr(getattr(outputs[0], "_graph", None), "_imported", None)
-    wanted = targets if imported is None else [*targets, *imported.tensors]
-    of_parameters, of_wanted, reached = _core.backward(Tensor, name, outputs, cotangents, wanted)
-    if (graph := outputs[0]._graph)._numpy_reads:
-        refuse_if_cut(name, graph, outputs, wanted)
-    if imported is not None:
-        flows = list(zip(wanted, of_wanted, reached, strict=True))[len(targets) :]
-        imported.backward({one: gradient for one, gradient, is_reached in flows if is_reached})
-    entries = {found[0]: Entry(*found[1:]) for found in of_parameters}
-    gradients = from_entries(entries, [weakref.ref(graph)])
-    if targets:
-        gradients._of_tensors = dict(zip(targets, of_wanted, strict=False))
-    return gradients
-
-
-def _targets(name: str, wrt: Iterable[Tensor]) -> list[Tensor]:
-    if isinstance(wrt, _core.Handle) or not isinstance(wrt, Iterable):
-        raise TypeError(f"[{name}] expected a list of tensors as wrt, got {describe(wrt)}")
-    targets = list(wrt)
-    for target in targets:
-        if not isinstance(target, Tensor) or target.dtype != np.float32:
-            raise TypeError(f"[{name}] expected float32 tensors in wrt, got {describe(target)}")
-        if isinstance(target, Parameter) and not target.requires_grad:
-            raise ValueError(f"[{name}] expected no frozen parameter in wrt; unfreeze it first")
-    return [target for target in targets if not target._is_parameter]
-
-
 def from_entries(
     entries: dict[Any, Entry], graphs: Iterable[weakref.ref[Graph]] = (), scale: float = 1.0
 ) -> Gradients:
@@ -251,7 +180,7 @@ def _scaled(parameter: _core.Handle, terms: list[Gradients]) -> list[tuple[Array
     return found
 
 
-def _dense(parameter: _core.Handle, terms: list[Gradients]) -> Array:
+def dense(parameter: _core.Handle, terms: list[Gradients]) -> Array:
     total = np.zeros(parameter._shape, np.float32)
     for rows, values in _scaled(parameter, terms):
         if rows is None:
