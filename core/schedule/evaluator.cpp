@@ -340,7 +340,12 @@ void Evaluator::discard_value(Node& node) {
 }
 
 void Evaluator::undo_rewrites(NodeId first) {
-  first = rewrites_.undo(first, [this](Node& node) { discard_value(node); });
+  bool any_changed = false;
+  first = rewrites_.undo(first, [&](Node& node) { discard_value(node), any_changed = true; });
+  // A freed value can be restored only from operands that are ready.
+  for (NodeId id = first; recomputation_ && any_changed && id < tape_.size(); ++id) {
+    if (Recomputation::is_freed(tape_[id])) discard_value(tape_[id]);
+  }
   first_pending_ = std::min(first_pending_, first);
   forward_schedule_.reset();
 }
