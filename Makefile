@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-# Arguments for CMake, such as -DPLAIT_SANITIZE=thread. Give each such build its own VENV.
-CMAKE_ARGS ?=
+# Sanitizers to build with, and arguments for CMake. Give each such build its own VENV.
+SANITIZE ?=
+CMAKE_ARGS ?= $(if $(SANITIZE),-DPLAIT_SANITIZE=$(SANITIZE) -DPLAIT_NATIVE_TESTS=ON)
 # Further arguments for pip, and the tests to run.
 PIP_FLAGS ?=
 TESTS ?=
@@ -22,9 +23,13 @@ GPU_TESTS := $(addprefix tests/,gpu ops kernels/test_accuracy.py kernels/test_ex
 	gradients/test_wrt_views.py engine/test_random_graphs.py threads/test_graphs.py threads/test_versions.py threads/test_training.py)
 STAND_IN := $(abspath $(VENV))/stand-in
 
+RACES := VENV=.venv-tsan SANITIZE=thread RUNTIME=tsan
+MEMORY_ERRORS := VENV=.venv-asan SANITIZE=address,undefined RUNTIME=asan
+FREE_THREADED := VENV=.venv-free PYTHON=$(abspath .venv-python314t/bin/python)
+
 .PHONY: build demo test torch soak bench dist lint lint-workflows format clean sanitized
 .PHONY: test-cluster test-install test-lowest test-races test-memory-errors test-free-threaded test-arm
-.PHONY: test-stand-in test-gpu bench-gpu
+.PHONY: test-stand-in test-gpu bench-gpu other-builds build-arm
 
 build: $(VENV)/.built
 
@@ -107,26 +112,31 @@ build/gpu/.built: CMakeLists.txt $(CORE) $(shell find src -name '*.py')
 		--check-build-dependencies --config-settings=build-dir=build/gpu-core --target build/gpu .
 	touch $@
 
-# The next three each build the core again, in an environment of their own.
+# The next four each build the core again, in a folder of their own. This does only that.
+other-builds: .venv-python314t/bin/python $(if $(filter x86_64,$(shell uname -m)),build-arm)
+	$(MAKE) build $(RACES)
+	$(MAKE) build $(MEMORY_ERRORS)
+	$(MAKE) build $(FREE_THREADED)
+
 test-races:
-	$(MAKE) sanitized VENV=.venv-tsan SANITIZE=thread RUNTIME=tsan \
-		TESTS='tests/threads -k "not hogwild"'
+	$(MAKE) sanitized $(RACES) TESTS='tests/threads -k "not hogwild"'
 
 test-memory-errors:
-	$(MAKE) sanitized VENV=.venv-asan SANITIZE=address,undefined RUNTIME=asan \
-		TESTS='$(CORE_TESTS)'
+	$(MAKE) sanitized $(MEMORY_ERRORS) TESTS='$(CORE_TESTS)'
 
 test-free-threaded: .venv-python314t/bin/python
-	$(MAKE) test VENV=.venv-free PYTHON=$(abspath $<) \
+	$(MAKE) test $(FREE_THREADED) \
 		TESTS='$(CORE_TESTS) $(addprefix tests/,dynet io profiling pserver released)'
 
 # The NEON kernels, under emulation. It needs g++-aarch64-linux-gnu and qemu-user.
-test-arm: $(VENV)/.tools
+test-arm: build-arm
+	qemu-aarch64 -L /usr/aarch64-linux-gnu build/arm/kernels_test
+
+build-arm: $(VENV)/.tools
 	$(BIN)/cmake -S . -B build/arm -G Ninja -DCMAKE_MAKE_PROGRAM=$(abspath $(BIN))/ninja \
 		-DCMAKE_BUILD_TYPE=Release -DPLAIT_NATIVE_TESTS=ON -DCMAKE_SYSTEM_NAME=Linux \
 		-DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
 	$(BIN)/cmake --build build/arm --target kernels_test
-	qemu-aarch64 -L /usr/aarch64-linux-gnu build/arm/kernels_test
 
 .venv-python314t/bin/python:
 	micromamba create --yes --quiet --prefix $(abspath .venv-python314t) --channel conda-forge \
@@ -134,7 +144,6 @@ test-arm: $(VENV)/.tools
 
 # Python itself is not instrumented, so the runtime is preloaded, and Python's own leaks ignored.
 # A step holds a lock for each parameter, which is more than the deadlock detector can follow.
-sanitized: CMAKE_ARGS = -DPLAIT_SANITIZE=$(SANITIZE) -DPLAIT_NATIVE_TESTS=ON
 sanitized: $(VENV)/.test
 	$(BIN)/ctest --test-dir $(VENV)/build --output-on-failure --no-tests=error
 	LD_PRELOAD="$(foreach name,$(RUNTIME) stdc++,$(shell $(CXX) -print-file-name=lib$(name).so))" \

@@ -152,6 +152,17 @@ std::shared_ptr<Array> Graph::read(const Place& place, bool to_host) {
   return copy;
 }
 
+std::shared_ptr<Array> Graph::take(const Place& place) {
+  std::shared_ptr<Array> array;
+  with_value(place, [&](Ref ref) {
+    Device& device = *ref.type->device;
+    Block block = evaluator_->take_value(ref);
+    array = block.data() ? std::make_shared<Array>(*ref.type, device, std::move(block))
+                         : copy_out(ref, device);
+  });
+  return array;
+}
+
 void Graph::read_with(const Place& place, Conversion convert, void* to) {
   with_value(place, [&](Ref ref) {
     const WithoutPython waiting(!ref.type->device->is_host());

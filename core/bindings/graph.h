@@ -67,6 +67,8 @@ class Graph {
   void check_finite(std::string origin);
   // A copy of a tensor's value, on the host or on the tensor's own device.
   std::shared_ptr<Array> read(const Place& place, bool to_host = true);
+  // The same for a tensor that will not be read again, whose buffer may then need no copy.
+  std::shared_ptr<Array> take(const Place& place);
   // The same with no copy between: it calls convert(type, the elements on the host, to).
   using Conversion = void (*)(const Type&, const std::byte*, void*);
   void read_with(const Place& place, Conversion convert, void* to);

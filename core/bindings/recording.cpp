@@ -39,6 +39,24 @@ Ref literal(Tape& tape, PyObject* number) {
        advice.empty() ? "plait.tensor(x) makes a constant that any graph can use" : advice);
 }
 
+// A graph for one operation that runs at once. Making one takes longer than a small operation does,
+// so the process keeps the last, emptied, with its signatures.
+struct ScratchGraph {
+  ScratchGraph() : graph(spare.exchange(nullptr)) {
+    if (!graph) graph = std::make_unique<Graph>(default_pool(), false, true, false);
+  }
+  ~ScratchGraph() try {
+    // A custom operation's signature would keep its Python objects alive.
+    if (!graph->tape().signatures.are_all_pure() || !graph->restart()) return;
+    graph.reset(spare.exchange(graph.release()));
+  } catch (const std::exception&) {
+    return;  // The graph goes instead.
+  }
+
+  static inline std::atomic<Graph*> spare{nullptr};
+  std::unique_ptr<Graph> graph;
+};
+
 // A call of an operation. With a fixed number of arguments, its loops unroll.
 template <size_t count>
 class Call {
@@ -159,7 +177,8 @@ class Call {
   }
 
   [[gnu::noinline]] nb::object run_at_once() const {
-    Graph graph(default_pool(), false, true, false);
+    const ScratchGraph scratch;
+    Graph& graph = *scratch.graph;
     const Results recorded = record(graph);
     const Signature* signature = graph.tape()[recorded.first.ref.node].signature;
     const bool differentiable =
@@ -180,7 +199,7 @@ class Call {
     }
     size_t part = 0;
     return results(recorded, [&](Graph::Place place) {
-      Handle::Constant value(graph.read(place, false));
+      Handle::Constant value(graph.take(place));
       if (value->type.dtype == DType::float32) value->made_outside = number;
       if (!operands.empty()) {
         value.history = History::of(operation_.primitive, attributes_, operands, part++,

@@ -47,6 +47,7 @@ Signature& Signatures::add(const std::shared_ptr<const Primitive>& primitive, co
   signature.batch_class = batch_class_of(signature);
 
   entries_.push_back(std::move(entry));
+  are_all_pure_ &= signature.pure;
   operand_count_ += key.operands.size();
   signature_index_.insert(key.hash(), uint32_t(entries_.size() - 1));
   return signature;

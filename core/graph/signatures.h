@@ -103,6 +103,7 @@ class Signatures {
     return entries_.size() * 2 * sizeof(Entry) + operand_count_ * 3 * sizeof(uint64_t) +
            types_.size() * sizeof(Type);
   }
+  bool are_all_pure() const { return are_all_pure_; }
   size_t batch_class_count() const { return batch_classes_.size(); }
   Signature& operator[](size_t id) { return entries_[id]->signature; }
   // Keeps the types, which tensors still point to.
@@ -145,6 +146,7 @@ class Signatures {
   HashIndex type_index_;
   std::vector<std::unique_ptr<Entry>> entries_;
   size_t operand_count_ = 0;  // Of all the entries.
+  bool are_all_pure_ = true;  // Those that it has ever had.
   HashIndex signature_index_;
   std::vector<std::unique_ptr<BatchClass>> batch_classes_;
   HashIndex batch_class_index_;

@@ -42,6 +42,12 @@ class Arena {
     // The buffer stays unused until the arena goes.
   }
 
+  // Gives up a buffer that is a block of its own. For any other, the block is empty.
+  Block release(void* buffer) {
+    auto entry = large_.extract(buffer);
+    return entry ? std::move(entry.mapped()) : Block();
+  }
+
   // Takes every buffer back. It keeps one slab, which is all that a small graph needs.
   void clear() noexcept;
 

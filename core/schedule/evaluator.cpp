@@ -228,6 +228,15 @@ void Evaluator::compute(NodeId id) {
   }
 }
 
+Block Evaluator::take_value(const Ref& ref) {
+  Node& node = tape_[ref.node];
+  const size_t bytes = ref.type->bytes();
+  if (!node.signature || ref.offset > 0 || node.signature->bytes > bytes + bytes / 8) return {};
+  Block block = arenas_.on(node.signature->device).release(node.value);
+  if (block.data()) node.value = nullptr;
+  return block;
+}
+
 GradientResult Evaluator::backward(const GradientRequest& request) {
   if (!tape_.with_gradients) {
     fail(Fault::state, "expected a graph that allows gradients, got one made with grad=False");
@@ -318,7 +327,9 @@ void Evaluator::undo_rewrites(NodeId first) {
 }
 
 void Evaluator::undo_passes() {
-  if (tape_.with_gradients && std::exchange(settings_.passes, false)) undo_rewrites(0);
+  if (!tape_.with_gradients || !std::exchange(settings_.passes, false)) return;
+  has_undone_passes_ = true;
+  undo_rewrites(0);
 }
 
 void Evaluator::forget() {
@@ -337,7 +348,7 @@ void Evaluator::forget() {
 
 bool Evaluator::worth_reusing() const {
   constexpr size_t most_nodes = 4096, most_signature_bytes = 1 << 20;
-  return tape_.with_gradients && settings_.passes && !tape_.weights_ended() &&
+  return !has_undone_passes_ && !tape_.weights_ended() &&
          tape_.capacity() <= most_nodes && tape_.signatures.bytes() <= most_signature_bytes;
 }
 

@@ -31,6 +31,9 @@ class Evaluator {
   void evaluate();
   // Makes the node ready, or throws the reason why it cannot be.
   void compute(NodeId id);
+  // Hands over the buffer of a ready tensor that will not be read again. The block is empty unless
+  // the tensor has nearly all of one to itself.
+  Block take_value(const Ref& ref);
   GradientResult backward(const GradientRequest& request);
 
   // Makes every node pending again.
@@ -96,7 +99,7 @@ class Evaluator {
   std::optional<Schedule> forward_schedule_;
   NodeId first_pending_ = 0;
   NodeId first_unrewritten_ = 0;
-  bool any_failed_ = false;
+  bool any_failed_ = false, has_undone_passes_ = false;
   bool ran_out_of_memory_ = false;
   size_t work_done_ = 0;
   Counts counts_;

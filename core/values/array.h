@@ -17,7 +17,9 @@ class Array {
  public:
   // The elements start as garbage.
   explicit Array(const Type& type, Device& device = host())
-      : type(type.on(device)), device(device), block_(device.pool()->allocate(type.bytes())) {}
+      : Array(type, device, device.pool()->allocate(type.bytes())) {}
+  Array(const Type& type, Device& device, Block elements)
+      : type(type.on(device)), device(device), block_(std::move(elements)) {}
   static std::shared_ptr<Array> from_host(const Type& type, const void* elements,
                                           Device& device = host());
   static std::shared_ptr<Array> zeros(const Type& type, Device& device = host());
