@@ -14,8 +14,6 @@ class Cache {
   size_t length() const { return length_; }
   // Whether every layer has written its part.
   bool is_complete() const { return !unwritten_ || unwritten_->load() == 0; }
-  // Of its pages, some of which other caches may share.
-  size_t bytes() const { return table_->pages.size() * page_bytes(); }
   Cache first(size_t length) const;
   // Copies one layer's keys and values out, each as (length, heads, width). It must be complete.
   void read(size_t layer, float* keys, float* values) const;

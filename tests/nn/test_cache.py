@@ -207,12 +207,10 @@ def test_gradients_flow_through_the_steps_of_one_graph():
 def test_a_gradient_is_never_cut_in_silence():
     model = network()
     outside, cache = model.step(IDS[:5])
-    for loss in (
-        lambda: outside.sum(),
-        lambda: model.step([2], model.step([1], cache)[1])[0].sum(),
-    ):
-        with plait.Graph(), pytest.raises(RuntimeError, match=r"use cache\.detach\(\)"):
-            plait.grad(loss())
+    with plait.Graph(), pytest.raises(RuntimeError, match="outside any graph, by a decoder"):
+        plait.grad(outside.sum())
+    with plait.Graph(), pytest.raises(RuntimeError, match=r"cache\.detach\(\)"):
+        plait.grad(model.step([2], model.step([1], cache)[1])[0].sum())
     with plait.Graph():
         assert model.layers[0].qkv.weight in plait.grad(model.step([1], cache.detach())[0].sum())
     model.freeze().head.unfreeze()
@@ -234,7 +232,7 @@ def test_a_layer_s_memory_is_such_a_cache():
         np.testing.assert_allclose(layer.weights(xs[-2:], memory), expected[1], atol=1e-6)
 
     check(plait.map(check, range(3)))
-    with plait.Graph(), pytest.raises(RuntimeError, match=r"use cache\.detach\(\)"):
+    with plait.Graph(), pytest.raises(RuntimeError, match=r"cache\.detach\(\)"):
         plait.grad(layer(xs[:1], prefix)[0].sum())
     with_history = layer.remember(xs)
     with plait.Graph():

@@ -1,5 +1,4 @@
 #include <nanobind/stl/shared_ptr.h>
-#include <nanobind/stl/vector.h>
 
 #include "bindings/handle.h"
 #include "bindings/module/bind.h"
@@ -30,48 +29,16 @@ nb::tuple read_cache(const Cache& cache, nb::handle tensor_class, size_t layer) 
   return nb::make_tuple(Handle::make(kind, keys), Handle::make(kind, values));
 }
 
-// The parameters that a cache is computed from, and the lists and dicts that lead to them. Each
-// step asks about all of these.
-class CacheSources {
- public:
-  CacheSources(const std::vector<nb::object>& parameters, const std::vector<nb::object>& holders) {
-    for (nb::handle parameter : parameters) weights_.push_back(Handle::of(parameter).parameter());
-    for (const nb::object& holder : holders) {
-      const bool is_dict = PyDict_Check(holder.ptr());
-      if (!is_dict && !PyList_Check(holder.ptr())) fail(Fault::type, "expected lists and dicts");
-      holders_.emplace_back(holder, is_dict ? checked(PyDict_Values(holder.ptr()))
-                                            : checked(PySequence_List(holder.ptr())));
-    }
-  }
-
-  // Whether nothing has been put in the place of any of them.
-  bool are_in_place() const {
-    return std::ranges::all_of(holders_, [](const auto& pair) {
-      return has_items(pair.first.ptr(), PySequence_Fast_ITEMS(pair.second.ptr()),
-                       PyList_GET_SIZE(pair.second.ptr()));
-    });
+// The parameters that a cache is computed from. Each step asks about all of them.
+struct CacheSources {
+  explicit CacheSources(nb::iterable parameters) {
+    for (nb::handle parameter : parameters) all.push_back(Handle::of(parameter).parameter());
   }
   bool any(auto test) const {
-    return std::ranges::any_of(weights_, [&](const auto& weights) { return test(*weights); });
+    return std::ranges::any_of(all, [&](const auto& weights) { return test(*weights); });
   }
 
- private:
-  static bool has_items(PyObject* holder, PyObject* const* items, Py_ssize_t count) {
-    const nb::ft_object_guard lock(holder);
-    if (!PyDict_Check(holder)) {
-      return PyList_GET_SIZE(holder) == count &&
-             std::equal(items, items + count, PySequence_Fast_ITEMS(holder));
-    }
-    if (PyDict_GET_SIZE(holder) != count) return false;
-    Py_ssize_t position = 0;
-    for (PyObject* value; count-- > 0 && PyDict_Next(holder, &position, nullptr, &value);) {
-      if (value != *items++) return false;
-    }
-    return true;
-  }
-
-  std::vector<std::shared_ptr<Weights>> weights_;
-  std::vector<std::pair<nb::object, nb::object>> holders_;  // Each with a list of its items.
+  std::vector<std::shared_ptr<Weights>> all;
 };
 
 }  // namespace
@@ -88,10 +55,8 @@ void bind_cache(nb::module_& module) {
       .def("first", &Cache::first)
       .def("extend", extend_cache)
       .def("read", read_cache);
-  using Objects = const std::vector<nb::object>&;
   nb::class_<CacheSources>(module, "CacheSources")
-      .def(nb::init<Objects, Objects>())
-      .def("are_in_place", &CacheSources::are_in_place)
+      .def(nb::init<nb::iterable>())
       .def("changed_after",
            [](const CacheSources& self, uint64_t steps) {
              return self.any([&](const Weights& one) { return one.changed_after(steps); });

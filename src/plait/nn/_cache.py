@@ -13,7 +13,7 @@ import numpy as np
 
 from plait import _core, memory, ops
 from plait._base import CPU, describe
-from plait.engine import Graph, Parameter, Tensor, tensor
+from plait.engine import Graph, Tensor, tensor
 from plait.engine.internal import operation
 from plait.nn._cache_sources import Lineage, Sources
 from plait.ops.internal import attend, rotate
@@ -206,7 +206,10 @@ class Pass:
 
     def checked(self, result: Tensor) -> Tensor:
         """A result, whose gradient raises if it ought to reach tokens of another graph."""
-        return refusing_gradients(result) if self._memory._is_cut else result
+        if not self._memory._is_cut:
+            return result
+        how = "or in another: a cache, which cache.detach() makes a constant"
+        return result + _core.cut_constant(Tensor, np.zeros((), np.float32), how)
 
     def finish(self, last: Tensor) -> AttentionMemory:
         """`last` must be computed from what the last layer gave."""
@@ -300,19 +303,3 @@ def _check_weights(name: str, earlier: AttentionMemory, sources: Sources, steps:
             f"[{name}] expected a cache from the weights that are in use, got one from another "
             "version of them; make it again from its inputs"
         )
-
-
-def refusing_gradients(x: Tensor) -> Tensor:
-    """`x`, but a loss that depends on it has no gradient. The parameter brings backward here."""
-    return _refusal(x, Parameter(0.0))
-
-
-def _refuse(*_: object) -> NoReturn:
-    raise _core.GraphError(
-        "[grad] expected a loss whose gradient can reach its parameters, got one that depends on a "
-        "cache or on a decoder's scores that were computed outside its graph; compute them inside "
-        "the graph, or use cache.detach() or plait.stop_gradient(x) for a constant"
-    )
-
-
-_refusal = ops.custom_op(lambda x, _: x, _refuse, shape=lambda x, _: x, name="cache")

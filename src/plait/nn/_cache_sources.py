@@ -26,9 +26,14 @@ class Sources(_core.CacheSources):
             for each in found
             if not isinstance(each, Tensor)
         ]
-        super().__init__(parameters, [each for each in holders if isinstance(each, list | dict)])
+        super().__init__(parameters)
         self.parts, self.is_narrow = parts, any(isinstance(p, Int8Parameter) for p in parameters)
-        self._addresses: list[int] = list(map(id, parameters))  # The holders keep them alive.
+        self.contents = tuple(
+            (each, tuple(each) if isinstance(each, list) else dict.copy(each))
+            for each in holders
+            if isinstance(each, list | dict)
+        )
+        self._addresses: list[int] = list(map(id, parameters))  # `contents` keeps them alive.
         if earlier and earlier._addresses == self._addresses:
             self.lineage: Lineage = earlier.lineage
         else:
@@ -45,6 +50,6 @@ def sources_of(owner: object, parts: tuple[object, ...]) -> Sources:
     sources = _known.get(id(owner))
     if sources is None:
         return _known.setdefault(id(owner), Sources(owner, parts, None))
-    if sources.parts != parts or not sources.are_in_place():
+    if sources.parts != parts or not _core.are_unchanged(sources.contents):
         sources = _known[id(owner)] = Sources(owner, parts, sources)
     return sources

@@ -3,7 +3,7 @@ from collections.abc import Callable, Iterable
 from plait import ops
 from plait._base import describe, real_number
 from plait.engine import Tensor
-from plait.engine.internal import TensorLike
+from plait.engine.internal import TensorLike, operation
 from plait.nn import _initial
 from plait.nn._attention import MultiHeadAttention
 from plait.nn._layers import LayerNorm, Linear
@@ -11,6 +11,7 @@ from plait.nn._module import Module
 from plait.nn._sequences import as_matrix
 
 _NAME = "TransformerEncoderLayer"
+_affine = operation("affine", name="Linear")
 
 
 class TransformerEncoderLayer(Module):
@@ -81,3 +82,10 @@ class TransformerEncoderLayer(Module):
 
     def _feed_forward(self, x: Tensor) -> Tensor:
         return ops.dropout(self.contract(self.activation(self.expand(x))), self.dropout)
+
+
+def with_residual(x: Tensor, layer: Linear, inputs: Tensor) -> Tensor:
+    """`x + layer(inputs)`, as one operation if `x` can take the place of a bias."""
+    if type(layer) is Linear and layer.bias is None:
+        return _affine(inputs, layer.weight, x)
+    return x + layer(inputs)

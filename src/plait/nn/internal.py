@@ -1,10 +1,11 @@
 """What the other packages of plait use of this one. None of it is public."""
 
-from plait.nn._cache import Form, Pass, Store, attend_in, refusing_gradients
+from plait.nn._cache import Form, Pass, Store, attend_in
 from plait.nn._cache_sources import sources_of
 from plait.nn._initial import Unfilled, constant, shapes_only
 from plait.nn._members.walk import unwrapped, walk
 from plait.nn._module import modules_of
+from plait.nn._transformer import with_residual
 from plait.saving.internal import KeptElsewhere
 
 __all__ = [
@@ -16,9 +17,9 @@ __all__ = [
     "attend_in",
     "constant",
     "modules_of",
-    "refusing_gradients",
     "shapes_only",
     "sources_of",
     "unwrapped",
     "walk",
+    "with_residual",
 ]

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from plait import nn, ops
+from plait import _core, nn, ops
 from plait._base import describe
 from plait.engine import Graph, Tensor, compile, tensor
 from plait.engine.internal import TensorLike, as_indices, graph_for
-from plait.nn.internal import Form, Pass, Store, attend_in, refusing_gradients, sources_of
+from plait.nn.internal import Form, Pass, Store, attend_in, sources_of, with_residual
 from plait.ops.internal import turns_at
 
 _Turns = tuple[Tensor, Tensor] | tuple[()]
@@ -80,12 +80,12 @@ class DecoderLayer(nn.Module):
 
     def _finish(self, form: Architecture, x: Tensor, mixed: Tensor) -> Tensor:
         """The rest of the layer, in which no row depends on another."""
-        x = x + self.output(mixed)
+        x = with_residual(x, self.output, mixed)
         normed = self.feedforward_norm(x)
         if self.gate is None:
-            return x + self.contract(form.activation(self.expand(normed)))
+            return with_residual(x, self.contract, form.activation(self.expand(normed)))
         gate, hidden = self.gate(normed), self.expand(normed)  # As neighbours, they are merged.
-        return x + self.contract(form.activation(gate) * hidden)
+        return with_residual(x, self.contract, form.activation(gate) * hidden)
 
 
 class DecoderNetwork(nn.Module):
@@ -134,9 +134,10 @@ class DecoderNetwork(nn.Module):
             # Outside a graph, each operation would run alone, and keep its history.
             with Graph(grad=False, seed=0):
                 states, cache = self._states(name, ids, cache, every)
-                states = tensor(states)
-            trains = sources.any_trains() or any(p.requires_grad for p in self.norm.parameters())
-            return refusing_gradients(states) if trains else states, cache
+                values = states.numpy()
+            if sources.any_trains() or any(p.requires_grad for p in self.norm.parameters()):
+                return _core.cut_constant(Tensor, values, "by a decoder"), cache
+            return tensor(values), cache
         x = self.tokens(ids)
         step = Pass(name, graph, sources, self._cache_form, cache, len(ids))
         # A prompt's work dwarfs its Python, and each new length would be traced.
