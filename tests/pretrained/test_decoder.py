@@ -247,6 +247,7 @@ def test_a_bad_prompt_fails_alone(lm):
         (lambda lm: lm.decode("a"), "a list of ids"),
         (lambda lm: lm.log_probs("a"), "tokenize"),
         (lambda lm: lm.tokenize_chat("Hi"), "a list such as"),
+        (lambda lm: lm.tokenize_chat(chat("Hi"), tools=[{}]), "no tools, since .* ignores it"),
         (lambda lm: lm.tokenize_chat([]), "at least one message"),
         (lambda lm: lm.tokenize_chat([{"role": "user", "text": "Hi"}]), "a role and a content"),
         (lambda lm: lm.tokenize_chat(chat(b"Hi")), "only strings"),

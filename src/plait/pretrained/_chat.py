@@ -1,11 +1,12 @@
 """Chat templates. They come with a model, so they run in Jinja's sandbox."""
 
+import contextlib
 import functools
 import json
 import re
 import secrets
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -55,7 +56,9 @@ class Chat:
 
     def ids(self, template: str, trusted: Mapping[str, Any], given: Mapping[str, Any]) -> list[int]:
         """Both mappings hold variables for the template. The strings in `given` stay text."""
-        text = _render(template, {**trusted, **self._hidden(given)})
+        (compiled, _), variables = _compiled(template), {**trusted, **self._hidden(given)}
+        with _blaming_the_template():
+            text = compiled.render(variables)
         text = self._spelling.sub(lambda found: self._respelled[found[0]], text)
         text = re.sub(rf"{self._secret}(\d{{7}})", lambda found: chr(int(found[1])), text)
         ids = self._tokenizer.ids(checked_text(_NAME, text))
@@ -106,17 +109,23 @@ def checked_messages(messages: Any) -> Sequence[Mapping[str, Any]]:
     return messages
 
 
-def _render(template: str, variables: Mapping[str, Any]) -> str:
-    require("jinja2")
+def check_variables(template: str, variables: Mapping[str, Any]) -> None:
+    for name, value in variables.items():
+        if value is not None and name not in _compiled(template)[1]:
+            raise ValueError(f"[{_NAME}] expected no {name}, since the model's template ignores it")
+
+
+@contextlib.contextmanager
+def _blaming_the_template() -> Iterator[None]:
     try:
-        return str(_compiled(template).render(variables))
+        yield
     except Exception as error:  # A template's expressions can raise anything.
         raise ValueError(f"[{_NAME}] the model's chat template failed: {error}") from error
 
 
 @functools.lru_cache(16)
-def _compiled(template: str) -> Any:
-    """With the settings and the functions that `transformers` gives to templates."""
+def _compiled(template: str) -> tuple[Any, set[str]]:
+    """The template, with what `transformers` gives to templates, and the variables it reads."""
     environment = require("jinja2.sandbox").ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
@@ -125,7 +134,10 @@ def _compiled(template: str) -> Any:
     environment.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
     # These tags mark the assistant's text for training, and write nothing.
     template = re.sub(r"(\{%[-+]?\s*(?:end)?)generation(?=\s*[-+]?%\})", r"\1with", template)
-    return environment.from_string(template)
+    with _blaming_the_template():
+        tree = environment.parse(template)
+        names = {node.name for node in tree.find_all(require("jinja2.nodes").Name)}
+        return environment.from_string(tree), names
 
 
 def _raise(message: str) -> NoReturn:

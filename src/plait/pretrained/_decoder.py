@@ -11,7 +11,7 @@ from plait._base import describe, real_number, whole_number
 from plait.engine import Graph, Tensor
 from plait.engine.internal import TensorLike, as_indices, current_example, draw_key, graph_for
 from plait.nn.internal import shapes_only
-from plait.pretrained._chat import Chat, checked_messages
+from plait.pretrained._chat import Chat, check_variables, checked_messages
 from plait.pretrained._decoder_network import Architecture, DecoderNetwork
 from plait.pretrained._filling import Source, at_random, check_format, fill, float_matrices
 from plait.pretrained._sampling import check_sampling, sample
@@ -88,11 +88,12 @@ class Decoder(DecoderNetwork):
         """
         templates = self._settings.chat_templates
         name = "tool_use" if variables.get("tools") and "tool_use" in templates else "default"
-        if name not in templates:
+        if not templates.get(name):
             raise ValueError(
                 "[tokenize_chat] expected a model with a chat template, got one with none; "
                 "give it plain text, through tokenize"
             )
+        check_variables(templates[name], variables)
         given = {"tools": None, "documents": None, **variables}
         given["messages"] = checked_messages(messages)
         given["add_generation_prompt"] = add_generation_prompt

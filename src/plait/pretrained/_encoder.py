@@ -219,9 +219,11 @@ class Encoder(nn.Module):
         ids = ids_of(start + checked_text("embed", text))
         limit = min(self.max_tokens, settings.embedding_tokens or self.max_tokens)
         states = self(self._framed("embed", ids, limit, truncate))
+        first = 0
         if start and not settings.pools_prompt:
-            states = states[min(len(tokenizer.before) + len(ids_of(start)), len(states) - 1) :]
-        vector = ops.concat([POOLINGS[name](states) for name in settings.pooling])
+            first = min(len(tokenizer.before) + len(ids_of(start)), len(states) - 1)
+            states = states[first:]
+        vector = ops.concat([POOLINGS[name](states, first) for name in settings.pooling])
         dense = iter(self.dense)
         for kind, *details in settings.steps:
             if kind == "normalize":

@@ -1,5 +1,6 @@
 """Gives a model its weights one at a time, so that it is never whole in float32 first."""
 
+import math
 from collections.abc import Callable, Collection
 
 from plait import nn
@@ -18,12 +19,16 @@ def at_random(name: str, unfilled: Unfilled) -> Array:
 
 def fill(model: nn.Module, source: Source, weights: str, floats: Collection[str] = ()) -> None:
     """The model's layers were made under `shapes_only`. The named ones stay in float32."""
-    for path, module in modules_of(model):
-        for key, unfilled in list(vars(module).items()):
-            if isinstance(unfilled, Unfilled):
-                name, is_table = f"{path}.{key}".lstrip("."), isinstance(module, nn.Embedding)
-                own = "float32" if name in floats else weights
-                setattr(module, key, encoded_parameter(source(name, unfilled), own, name, is_table))
+    places = [
+        (f"{path}.{key}".lstrip("."), module, key, value)
+        for path, module in modules_of(model)
+        for key, value in vars(module).items()
+        if isinstance(value, Unfilled)
+    ]
+    # A matrix is whole in float32 for a moment, so the largest go first, while there is room.
+    for name, module, key, unfilled in sorted(places, key=lambda place: -math.prod(place[3].shape)):
+        own, is_table = "float32" if name in floats else weights, isinstance(module, nn.Embedding)
+        setattr(module, key, encoded_parameter(source(name, unfilled), own, name, is_table))
     if weights != "float32":
         model.freeze()
 

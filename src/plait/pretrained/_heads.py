@@ -41,7 +41,7 @@ class Head(nn.Module):
 
     def __call__(self, states: Tensor) -> Tensor:
         own = self.settings
-        x = POOLINGS[own.pooling](states) if own.kind == "text" else states
+        x = POOLINGS[own.pooling](states, 0) if own.kind == "text" else states
         if self.dense is not None:
             x = ACTIVATIONS[own.activation](self.dense(x))
         x = self.dropout(x if self.norm is None else self.norm(x))

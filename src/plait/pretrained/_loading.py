@@ -12,6 +12,7 @@ from plait.pretrained._filling import check_format
 from plait.pretrained._hub import decoders, encoders
 from plait.pretrained._hub.folder import (
     SETTINGS_FILES,
+    TOKENIZER_EXTRAS,
     TOKENIZER_FILES,
     WEIGHT_FILES,
     Config,
@@ -90,6 +91,13 @@ def load(
         )
 
 
+def load_encoder(name: str) -> Encoder:
+    """As `load`, but it refuses a decoder before downloading it."""
+    read_config(read_pipeline(fetch(name, None, SETTINGS_FILES)).transformer, encoders.FAMILIES, {})
+    encoder: Encoder = load(name)
+    return encoder
+
+
 def _chosen_head(config: Config, head: object, labels: object) -> dict[str, Any] | None:
     if not isinstance(head, bool) and head not in list(encoders.HEADS):
         raise ValueError(
@@ -142,7 +150,7 @@ def _small_files(pipeline: Pipeline, config: Config, tokenizer: TokenizerFiles) 
     paths = [root / "modules.json", root / MODEL_FILE, config.path]
     paths += [module / "config.json" for _, module in pipeline.modules]
     paths += [folder / name for name in ("generation_config.json", *INPUT_FILES)]
-    paths += [path for name in TOKENIZER_FILES[2:] for path in folder.glob(name)]
+    paths += [path for name in TOKENIZER_EXTRAS for path in folder.glob(name)]
     files = {path: read_text(path) for path in paths if path.is_file()}
     options = Config(tokenizer.options.path)
     if (side := tokenizer.options.values["truncation_side"]) != "right":

@@ -77,9 +77,9 @@ def gelu_by_tanh(x: Tensor) -> Tensor:
     return ops.gelu(x, approximate="tanh")
 
 
-def _mean_weighted_by_position(states: Tensor) -> Tensor:
-    count = len(states)
-    return [2 * place / (count * (count + 1)) for place in range(1, count + 1)] @ states
+def _mean_weighted_by_position(states: Tensor, first: int) -> Tensor:
+    places = range(first + 1, first + len(states) + 1)
+    return [place / (len(places) * (places[0] + places[-1]) / 2) for place in places] @ states
 
 
 # Both tables have the names that the models' files use.
@@ -92,11 +92,12 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "swish": ops.silu,
     "tanh": ops.tanh,
 }
-POOLINGS: dict[str, Callable[[Tensor], Tensor]] = {
-    "cls": lambda states: states[0],
-    "max": lambda states: states.max(0),
-    "mean": lambda states: states.mean(0),
-    "mean_sqrt_len_tokens": lambda states: states.sum(0) / math.sqrt(len(states)),
+# A pooling also gets the position of the first of its states.
+POOLINGS: dict[str, Callable[[Tensor, int], Tensor]] = {
+    "cls": lambda states, _: states[0],
+    "max": lambda states, _: states.max(0),
+    "mean": lambda states, _: states.mean(0),
+    "mean_sqrt_len_tokens": lambda states, _: states.sum(0) / math.sqrt(len(states)),
     "weightedmean": _mean_weighted_by_position,
-    "lasttoken": lambda states: states[-1],
+    "lasttoken": lambda states, _: states[-1],
 }

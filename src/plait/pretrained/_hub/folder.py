@@ -12,14 +12,13 @@ from plait.pretrained._extra import require
 
 # A sentence-transformers model keeps its parts in folders with names such as 1_Pooling.
 SETTINGS_FILES = ["config*.json", "*_config.json", "modules.json", "[0-9]_*/config.json"]
-TOKENIZER_FILES = [
-    "tokenizer.json",
-    "vocab.txt",
+TOKENIZER_EXTRAS = [
     "added_tokens.json",
     "special_tokens_map.json",
     "chat_template.jinja",
     "additional_chat_templates/*.jinja",
 ]
+TOKENIZER_FILES = ["tokenizer.json", "vocab.txt", *TOKENIZER_EXTRAS]
 WEIGHT_FILES = ["model.safetensors*", "model-*.safetensors"]
 # Settings are worked out for each layer and each element of a head before any weights are read.
 MOST_LAYERS, WIDEST_HEAD = 10_000, 65_536

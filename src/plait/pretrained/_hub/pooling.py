@@ -131,10 +131,7 @@ def _pooling(config: Config) -> dict[str, Any]:
     modes = config.list("pooling_mode", str) or flagged or ["mean"]
     if not POOLINGS.keys() >= set(modes):
         raise _Unsupported(f"the pooling {', '.join(modes)}")
-    pools_prompt = config.flag("include_prompt", True)
-    if not pools_prompt and not set(modes) <= {"mean", "max", "mean_sqrt_len_tokens", "lasttoken"}:
-        raise _Unsupported(f"the pooling {', '.join(modes)} without include_prompt")
-    return {"pooling": modes, "pools_prompt": pools_prompt}
+    return {"pooling": modes, "pools_prompt": config.flag("include_prompt", True)}
 
 
 def _step(kind: str, config: Config) -> list[Any]:

@@ -8,14 +8,14 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from plait.pretrained._hub.folder import TOKENIZER_FILES, WEIGHT_FILES, read_json
+from plait.pretrained._hub.folder import TOKENIZER_EXTRAS, WEIGHT_FILES, read_json
 from plait.pretrained._hub.pooling import INPUT_FILES, MODEL_FILE
 
 # Every reader starts from these, and fails without them.
 _ENTRIES = ["config.json", "modules.json"]
 # Left from an earlier model, one of these would change what the new one means.
 _STALE = [*_ENTRIES, MODEL_FILE, *INPUT_FILES, "generation_config.json", "pytorch_model*.bin*"]
-_STALE += TOKENIZER_FILES[2:] + WEIGHT_FILES
+_STALE += TOKENIZER_EXTRAS + WEIGHT_FILES
 
 
 @contextlib.contextmanager

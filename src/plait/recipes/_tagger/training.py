@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import plait
 from plait import cluster
+from plait.pretrained.internal import load_encoder
 from plait.recipes._tagger.corpus import Example, batches, count_tags, count_words, deal
 from plait.recipes._tagger.model import Network
 from plait.recipes._tagger.scoring import evaluate
@@ -70,7 +71,7 @@ class Training:
         self.examples, self.held_out, self.settings = examples, held_out, settings
         self.words = count_words(examples)
         plait.seed(settings.seed)
-        encoder = None if settings.encoder is None else plait.pretrained.load(settings.encoder)
+        encoder = None if settings.encoder is None else load_encoder(settings.encoder)
         self.model = Network(Vocabulary.of(examples), settings.width, encoder)
         self.optimizer = _optimizer(self.model)
         self.history: list[Epoch] = []
