@@ -41,7 +41,7 @@ class Head(nn.Module):
 
     def __call__(self, states: Tensor) -> Tensor:
         own = self.settings
-        x = POOLINGS[own.pooling](states) if own.kind == "text" else states
+        x = POOLINGS[own.pooling](states, 0) if own.kind == "text" else states
         if self.dense is not None:
             x = ACTIVATIONS[own.activation](self.dense(x))
         x = self.dropout(x if self.norm is None else self.norm(x))
@@ -71,7 +71,7 @@ def find_entities(
     groups: list[tuple[str, list[tuple[int, int, float]]]] = []
     open_label = None
     for start, end, row in words:
-        tagged = re.fullmatch("([BIESLU])-(.+)", label := labels[row.argmax()])
+        tagged = re.fullmatch("([BIESLU])-(.+)", label := labels[int(row.argmax())])
         place, label = tagged.groups() if tagged else ("I", label)
         if label != open_label or place in "BSU":
             groups.append((label, []))

@@ -45,6 +45,7 @@ class Settings(NamedTuple):
     rotary: Mapping[str, Any] | None = None  # ModernBERT's layers: see `RotaryLayer`.
     head: Mapping[str, Any] | None = None  # The fields of a `HeadSettings`.
     files: Mapping[str, str] = {}  # The text of its folder's small files, for `save`.
+    float_matrices: Sequence[str] = ()  # Those of a narrow model that are not narrow, by name.
 
 
 class DecoderSettings(NamedTuple):
@@ -56,6 +57,7 @@ class DecoderSettings(NamedTuple):
     chat_templates: Mapping[str, str]
     special_tokens: Mapping[str, str]  # Such as bos_token, for those templates.
     files: Mapping[str, str]
+    float_matrices: Sequence[str] = ()
 
 
 _Settings = TypeVar("_Settings", Settings, DecoderSettings)
@@ -72,12 +74,12 @@ def checked_settings(owner: str, kind: type[_Settings], given: Mapping[str, Any]
 
 
 def gelu_by_tanh(x: Tensor) -> Tensor:
-    return 0.5 * x * (1 + ops.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+    return ops.gelu(x, approximate="tanh")
 
 
-def _mean_weighted_by_position(states: Tensor) -> Tensor:
-    count = len(states)
-    return [2 * place / (count * (count + 1)) for place in range(1, count + 1)] @ states
+def _mean_weighted_by_position(states: Tensor, first: int) -> Tensor:
+    places = range(first + 1, first + len(states) + 1)
+    return [place / (len(places) * (places[0] + places[-1]) / 2) for place in places] @ states
 
 
 # Both tables have the names that the models' files use.
@@ -90,11 +92,12 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "swish": ops.silu,
     "tanh": ops.tanh,
 }
-POOLINGS: dict[str, Callable[[Tensor], Tensor]] = {
-    "cls": lambda states: states[0],
-    "max": lambda states: states.max(0),
-    "mean": lambda states: states.mean(0),
-    "mean_sqrt_len_tokens": lambda states: states.sum(0) / math.sqrt(len(states)),
+# A pooling also gets the position of the first of its states.
+POOLINGS: dict[str, Callable[[Tensor, int], Tensor]] = {
+    "cls": lambda states, _: states[0],
+    "max": lambda states, _: states.max(0),
+    "mean": lambda states, _: states.mean(0),
+    "mean_sqrt_len_tokens": lambda states, _: states.sum(0) / math.sqrt(len(states)),
     "weightedmean": _mean_weighted_by_position,
-    "lasttoken": lambda states: states[-1],
+    "lasttoken": lambda states, _: states[-1],
 }
