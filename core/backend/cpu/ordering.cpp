@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <limits>
 #include <numeric>
 
 #include "backend/cpu/device.h"
@@ -9,14 +10,12 @@
 namespace plait {
 namespace {
 
-// Unsigned numbers in the same order as the elements, with NaN the largest.
-uint32_t key_of(bool x) { return x; }
-uint64_t key_of(int64_t x) {
-  return uint64_t(x) ^ uint64_t { 1 } << 63;
-}
-uint32_t key_of(float x) {
+// Integers in the same order as the elements, with NaN the largest.
+int32_t key_of(bool x) { return x; }
+int64_t key_of(int64_t x) { return x; }
+int32_t key_of(float x) {
   const auto bits = std::bit_cast<int32_t>(x + 0.0f);  // The sum makes the two zeros one.
-  return std::isnan(x) ? UINT32_MAX : uint32_t(bits) ^ (uint32_t(bits >> 31) | 1u << 31);
+  return std::isnan(x) ? INT32_MAX : bits ^ (bits >> 31 & INT32_MAX);
 }
 
 // Finds the first few of a line's elements in sorted order. It gathers those that beat the last of
@@ -68,29 +67,38 @@ class Sorter {
   void sort(size_t size) {
     constexpr size_t few = 32;
     if (size > few) return sort_by_bytes(size);
-    for (size_t at = 0; at < size; ++at) {
-      const Entry entry = entries_[at];
-      size_t rank = 0;
-      for (size_t k = 0; k < size; ++k)
-        rank += (entries_[k].key < entry.key) | ((entries_[k].key == entry.key) & (k < at));
-      spare_[rank] = entry;
+    typedef Key Four __attribute__((vector_size(4 * sizeof(Key))));
+    for (size_t first = 0; first < size; first += 4) {
+      const auto key = [&](size_t lane) { return entries_[std::min(first + lane, size - 1)].key; };
+      const Four keys{key(0), key(1), key(2), key(3)};
+      const Four places = Four{0, 1, 2, 3} + Key(first);
+      Four ranks{}, place{};
+      for (size_t k = 0; k < size; ++k, place += 1) {
+        const Four other = Four{} + entries_[k].key;
+        ranks -= Four((other < keys) | ((other == keys) & (place < places)));
+      }
+      for (size_t at = first; at < std::min(first + 4, size); ++at)
+        spare_[ranks[at - first]] = entries_[at];
     }
     std::swap(entries_, spare_);
   }
 
   // A radix sort, from the lowest byte up. It skips a byte that is the same in every key.
   void sort_by_bytes(size_t size) {
+    const auto digit = [](Entry entry, size_t byte) {
+      return (entry.key ^ std::numeric_limits<Key>::min()) >> 8 * byte & 255;
+    };
     uint32_t counts[sizeof(Key)][256] = {};
     for (const Entry& entry : std::span(entries_, size)) {
 #pragma GCC unroll 8
-      for (size_t byte = 0; byte < sizeof(Key); ++byte) ++counts[byte][entry.key >> 8 * byte & 255];
+      for (size_t byte = 0; byte < sizeof(Key); ++byte) ++counts[byte][digit(entry, byte)];
     }
     for (size_t byte = 0; byte < sizeof(Key); ++byte) {
       uint32_t* starts = counts[byte];
-      if (starts[entries_[0].key >> 8 * byte & 255] == size) continue;
+      if (starts[digit(entries_[0], byte)] == size) continue;
       std::exclusive_scan(starts, starts + 256, starts, 0u);
       for (const Entry entry : std::span(entries_, size)) {
-        spare_[starts[entry.key >> 8 * byte & 255]++] = entry;
+        spare_[starts[digit(entry, byte)]++] = entry;
       }
       std::swap(entries_, spare_);
     }

@@ -205,14 +205,19 @@ PLAIT_INLINE Vec power_by_logarithm(Vec size, Vec b) {
 
 // The usual exponents, which are multiples of a half below 4, take a few products and a root.
 PLAIT_INLINE Vec power(Vec a, Vec b) {
-  if (!lane_bits(b != 2)) return a * a;
+  // The root of minus zero would be negative, and that of minus infinity NaN.
+  const auto root = [=] { return square_root(a == -infinity ? -a : a + 0.0f); };
+  if (!lane_bits(b != b[0])) {  // The commonest, with the bits that the rest would give.
+    if (b[0] == 2 || b[0] == 3) return b[0] == 2 ? a * a : a * (a * a);
+    if (b[0] == 0.5f || b[0] == -0.5f) return b[0] > 0 ? root() : 1 / root();
+    if (b[0] == 1) return a;
+  }
   const Vec doubled = absolute(b + b), rounded = smaller(doubled, splat(8)) + float_rounder;
   const Bits halves = Bits(rounded);
   const Vec size = absolute(a);
   Vec result = ((halves & 2) == 0 ? splat(1) : a) * ((halves & 4) == 0 ? splat(1) : a * a);
-  // The root of minus zero would be negative, and that of minus infinity NaN.
   if (const Ints has_root = (halves & 1) != 0; lane_bits(has_root)) {
-    result = has_root ? absolute(result) * square_root(a == -infinity ? size : a + 0.0f) : result;
+    result = has_root ? absolute(result) * root() : result;
   }
   if (lane_bits(b < 0)) result = b < 0 ? 1 / result : result;
   const Ints is_usual = smaller(rounded - float_rounder, splat(7)) == doubled;
