@@ -87,6 +87,39 @@ void multiply(const Gemm& product, Product::Overlap overlap) {
             [&](size_t task) { kernels().multiply(product, windows[task], scratch()); });
 }
 
+// The rounding of a very long sum would build up, so its pieces are summed apart.
+constexpr size_t longest_sum = 1 << 16, piece_length = 1 << 14;
+
+void multiply_in_pieces(const Gemm& product, Product::Overlap overlap) {
+  const Matrix& right = product.right;
+  const Block sums = default_pool()->allocate(product.rows * right.columns * sizeof(float));
+  std::vector<const float*> left(product.rows), no_addends(product.rows);
+  std::vector<float*> out(product.rows);
+  for (size_t i = 0; i < product.rows; ++i) out[i] = sums.data<float>() + i * right.columns;
+  for (size_t first = 0; first < right.inner; first += piece_length) {
+    Gemm piece = product;
+    piece.right.inner = std::min(piece_length, right.inner - first);
+    if (first == 0) {
+      multiply(piece, overlap);
+      continue;
+    }
+    if (product.left_transposed) {
+      piece.left += first, piece.right.rows += first;
+    } else {
+      for (size_t i = 0; i < product.rows; ++i) left[i] = product.left[i] + first;
+      piece.left = left.data();
+      piece.right.data += right.layout == Matrix::transposed ? first : first * right.stride;
+    }
+    piece.out = out.data(), piece.addend = no_addends.data();
+    multiply(piece, Product::Overlap::none);
+    for (size_t i = 0; i < product.rows; ++i) {
+      kernels().copy_or_add(out[i], {product.out[i]}, right.columns);
+    }
+  }
+}
+
+bool is_long(const Product::Group& group) { return group.right.inner > longest_sum; }
+
 bool is_narrow(const Product::Group& group) {
   return group.storage != Storage::plain || group.precision != Precision::float32;
 }
@@ -116,6 +149,9 @@ void for_each_group(const Product& command, auto run) {
 void CpuDevice::submit(const Product& command) {
   for_each_group(command, [](Gemm& product, const Product::Group& group) {
     if (is_narrow(group)) return multiply_narrow(product, group);
+    if (is_long(group) && !multiplies_by_dots(product)) {
+      return multiply_in_pieces(product, group.overlap);
+    }
     Matrix& right = product.right;
     std::shared_ptr<const Block> packed;
     if (group.packed && !scales_a_row(right) && !multiplies_by_dots(product)) {
@@ -131,7 +167,8 @@ Ticket CpuDevice::start(const Product& command, Ticket earlier) {
   for (const Product::Group& group : command.groups) work += work_of(group.rows, group.right);
   // Even a small product queues behind earlier work, rather than wait for it.
   const size_t threads = std::max<size_t>(threads_for(work), has_ended(earlier) ? 1 : 2);
-  if (threads == 1 || std::ranges::any_of(command.groups, is_narrow)) {
+  if (threads == 1 || std::ranges::any_of(command.groups, is_narrow) ||
+      std::ranges::any_of(command.groups, is_long)) {
     finish_tasks(earlier);
     return submit(command), 0;
   }

@@ -1,4 +1,5 @@
-// A few rows times a transposed matrix, as dot products, so that nothing has to be packed.
+// Rows times a transposed matrix, as dot products, so that nothing has to be packed. Every path
+// adds the lanes of a sum in the same order, so a row's bits do not depend on the other rows.
 #pragma once
 
 #include "backend/cpu/kernels/simd.h"
@@ -17,9 +18,12 @@ PLAIT_INLINE Vec add_pairs(Vec a, Vec b) {
          shuffle<second_blocks<distance>>(a, b, each_lane);
 }
 
-PLAIT_INLINE Quad totals_of(const Vec (&sums)[4]) {
-  return fold(add_pairs<2>(add_pairs<1>(sums[0], sums[1]), add_pairs<1>(sums[2], sums[3])));
+// Adds up each group of four lanes, for four vectors, whose results take turns.
+PLAIT_INLINE Vec quads_of(const Vec* sums) {
+  return add_pairs<2>(add_pairs<1>(sums[0], sums[1]), add_pairs<1>(sums[2], sums[3]));
 }
+
+PLAIT_INLINE Quad totals_of(const Vec (&sums)[4]) { return fold(quads_of(sums)); }
 
 template <size_t rows>
 PLAIT_INLINE void dot_products(const Gemm& product, size_t top, size_t left, size_t width,
@@ -119,12 +123,58 @@ size_t dot_one_column(const Gemm& product, size_t top, size_t bottom, size_t lef
   return top;
 }
 
-void multiply_by_dots(const Gemm& product, Window window) {
-  if (product.right.columns == 1 && product.right.inner <= longest_short_dot) {
-    window.top = dot_one_column(product, window.top, window.bottom, window.left);
+// One row takes a whole vector of columns at once, to have enough sums in flight. It leaves the
+// last few columns, and gives the first of them.
+size_t dot_one_row(const Gemm& product, Window window) {
+  const size_t stride = product.right.stride;
+  const float *row = product.left[window.top], *addend = product.addend[window.top];
+  for (; window.left + lanes <= window.right; window.left += lanes) {
+    const float* first = product.right.data + window.left * stride;
+    Vec sums[lanes] = {};
+    for_each_vector(product.right.inner, [&](auto vector) __attribute__((always_inline)) {
+      const Vec x = vector.load(row);
+      const float* column = first;
+#pragma GCC unroll 16
+      for (size_t j = 0; j < lanes; ++j, column += stride) {
+        asm("" : "+r"(column));  // GCC would otherwise keep an address for each, and run out.
+        sums[j] += x * vector.load(column);
+      }
+    });
+    Vec quads[lanes / 4];
+#pragma GCC unroll 4
+    for (size_t q = 0; q < lanes / 4; ++q) quads[q] = quads_of(sums + 4 * q);
+#if PLAIT_LANES == 16
+    quads[0] = add_pairs<8>(quads[0], quads[2]), quads[1] = add_pairs<8>(quads[1], quads[3]);
+#endif
+#if PLAIT_LANES >= 8
+    quads[0] = add_pairs<4>(quads[0], quads[1]);
+#endif
+    const FullVector place{window.left};
+    place.store(product.out[window.top], quads[0] + (addend ? place.load(addend) : Vec{}));
   }
-  for (size_t left = window.left; left < window.right; left += dot_columns) {
-    dot_tiles(product, window.top, window.bottom, left, min(dot_columns, window.right - left));
+  return window.left;
+}
+
+void multiply_by_dots(const Gemm& product, Window window) {
+  constexpr size_t cached_floats = 64 << 10;
+  const size_t inner = product.right.inner, columns = product.right.columns;
+  const size_t rows = window.bottom - window.top;
+  if (inner <= longest_short_dot && columns == 1) {
+    window.top = dot_one_column(product, window.top, window.bottom, window.left);
+  } else if (inner <= longest_short_dot && rows == 1 && inner * columns <= 2 * cached_floats) {
+    window.left = dot_one_row(product, window);
+  }
+  // Few rows stay in the first-level cache. With more, a block of columns stays in the second.
+  const size_t height = rows <= 2 * dot_rows ? rows : dot_rows;
+  const size_t width = (cached_floats / (inner + 1) / dot_columns + 4) * dot_columns;
+  for (size_t first = window.left; first < window.right; first += width) {
+    const size_t end = min(window.right, first + width);
+    for (size_t top = window.top; top < window.bottom; top += height) {
+      for (size_t left = first; left < end; left += dot_columns) {
+        dot_tiles(product, top, min(window.bottom, top + height), left,
+                  min(dot_columns, end - left));
+      }
+    }
   }
 }
 

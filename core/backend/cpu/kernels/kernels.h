@@ -46,7 +46,7 @@ static constexpr bool scales_a_row(const Matrix& right) {
 // Dot products sum in an order of their own, so only the matrix's shape may choose them.
 static constexpr bool multiplies_by_dots(const Gemm& product) {
   const Matrix& right = product.right;
-  const bool suits = product.sums_in_any_order ? product.rows <= 12 : right.inner >= 48;
+  const bool suits = product.sums_in_any_order ? product.rows <= 12 : right.inner >= 128;
   return right.layout == Matrix::transposed && (suits || right.columns < 4);
 }
 static constexpr bool multiplies_in_place(const Matrix& right, size_t rows) {
