@@ -12,7 +12,7 @@ using Plan = MatrixProduct::Plan;
 
 const Plan& plan_of(const Member& member) { return member.signature.plan<Plan>(); }
 
-bool saves_launches(const Signature& signature) { return signature.device->policy().save_launches; }
+Plan::Batching batching_of(const Batch& batch) { return plan_of(batch[0]).batching; }
 
 // One matrix of a member, and where the rows that meet it start.
 struct Piece {
@@ -45,9 +45,7 @@ struct Piece {
 // Calls add(piece) for each wanted piece, after start(piece) if its matrix is not the last one's.
 [[gnu::always_inline]] inline void for_each_piece(const Batch& batch, auto wanted, auto start,
                                                   auto add) {
-  const bool one_matrix =
-      batch[0].signature.deferred_rows > 0 && !saves_launches(batch[0].signature);
-  const bool in_order = batch.size() < 3 || one_matrix;
+  const bool in_order = batch.size() < 3 || batching_of(batch) == Plan::Batching::by_matrix;
   const auto order = in_order ? std::vector<uint32_t>() : order_by_matrix(batch);
   for (size_t part = 0; part < batch[0].signature.parts; ++part) {
     std::tuple<NodeId, size_t, size_t, size_t, bool> last{no_node, 0, 0, 0, false};
@@ -98,9 +96,9 @@ void submit(Product& product, Batch& batch, bool in_background = false) {
 }
 
 // Neighbouring rows whose gradients go to one place, as all of a bias's do, are summed together.
-// To save launches, a bias is `deferred` with its matrix.
+// In batches by size, a bias is `deferred` with its matrix.
 void addend_gradient(Batch& batch, bool deferred) {
-  const bool defers = saves_launches(batch[0].signature);
+  const bool defers = batching_of(batch) == Plan::Batching::by_size;
   if (deferred && !defers) return;
   Sum& sum = new_command<Sum>();
   const auto add = [&](const float* term, Destination to, size_t width) {
@@ -161,8 +159,10 @@ void MatrixProduct::adopt(Signature& signature, Plan plan) {
     signature.gain = Signature::Gain::much;
     signature.deferred_rows = std::max<size_t>(rows, 1);
     // To save launches, different matrices of one size share a batch.
-    const uint32_t matrix = saves_launches(signature) ? uint32_t(plan.inner * plan.columns)
-                                                      : signature.shared[plan.matrix_slot];
+    const bool by_size = signature.device->policy().save_launches;
+    plan.batching = by_size ? Plan::Batching::by_size : Plan::Batching::by_matrix;
+    const uint32_t matrix =
+        by_size ? uint32_t(plan.inner * plan.columns) : signature.shared[plan.matrix_slot];
     signature.batch_key = (uint64_t(matrix) + 1) << 32 | signature.parts;
   }
   if (!signature.is_shared(plan.rows_slot) &&
@@ -228,13 +228,10 @@ void MatrixProduct::adopt(Signature& signature, Plan plan) {
 
 [[gnu::flatten]] void MatrixProduct::backward_deferred(Batch& batch) const {
   addend_gradient(batch, true);
-  // Nothing else in backward reads a parameter's gradient, so it need not be waited for. Unless the
-  // device saves launches, the members have one first matrix, and merged ones are all parameters.
-  const Member first = batch[0];
-  const Plan& first_plan = plan_of(first);
-  const bool in_background = !saves_launches(first.signature) &&
-                             first.signature.deferred_rows > 0 &&
-                             first.is_parameter(first_plan.matrix_slot);
+  // Nothing else in backward reads a parameter's gradient, so it need not be waited for. Merged
+  // matrices are all parameters.
+  const bool in_background = batching_of(batch) == Plan::Batching::by_matrix &&
+                             batch[0].is_parameter(plan_of(batch[0]).matrix_slot);
   Product& product = new_command<Product>();
   for_each_piece(
       batch,

@@ -37,6 +37,8 @@ class MatrixProduct : public Primitive {
     std::vector<Group> groups = {{}};
     size_t addend_step = 0;  // Between rows.
     bool has_addend = false;
+    // Which products share a batch, when the matrix is the same for every example.
+    enum class Batching { not_shared, by_matrix, by_size } batching = Batching::not_shared;
   };
 
  protected:
