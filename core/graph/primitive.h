@@ -100,6 +100,7 @@ struct Signature {
   size_t bytes = 0;
   bool is_ordinary = false;  // Recording it just adds a node: no check, view, copy or sharing.
   mutable NodeId only_node = no_node;  // If all operands are shared, one node serves the graph.
+  mutable bool is_bypassed = false;    // A user of that node has read its operand instead.
   mutable bool is_reused = false;      // That node has served more than one call.
 
   // What the passes have made of it so far, when they combined it with another.
@@ -129,6 +130,13 @@ class Primitive {
   virtual bool reads_narrow(size_t /*slot*/, std::span<const int64_t> /*attributes*/,
                             std::span<const Type* const> /*operands*/) const {
     return false;
+  }
+
+  // A primitive that gives the same result from the operand of `producer`, in place of its result,
+  // which is the last operand here. Or null.
+  virtual std::shared_ptr<const Primitive> absorbing(const Signature& /*producer*/,
+                                                     const Type& /*first_operand*/) const {
+    return nullptr;
   }
 
   // Checks the operands, fills in the signature, and gives the type of the result.

@@ -148,6 +148,10 @@ Signature& Tape::signature_for(const std::shared_ptr<const Primitive>& primitive
   const Signatures::Key key{primitive.get(), attributes, {key_words_.data(), operands.size()}};
   if (Signature* known = signatures.find(key)) return *known;
 
+  if (const auto absorbing = bypass_producer(*primitive, operands)) {
+    return signature_for(absorbing, attributes, operands);
+  }
+
   DType common = DType::boolean;
   for (const Ref& operand : operands) common = std::max(common, operand.type->dtype);
   bool converted = false;
@@ -160,6 +164,35 @@ Signature& Tape::signature_for(const std::shared_ptr<const Primitive>& primitive
   }
   return converted ? signature_for(primitive, attributes, operands)
                    : signatures.add(primitive, key);
+}
+
+// Points the last operand at the parameter that it was made from, if some primitive can read that
+// in its place, as `x @ weight.T` can. Gives that primitive, or null. A gradient might be asked for
+// with respect to the operand, so one that takes a gradient stays.
+std::shared_ptr<const Primitive> Tape::bypass_producer(const Primitive& primitive,
+                                                       std::span<Ref> operands) {
+  if (operands.size() < 2) return nullptr;
+  Ref& operand = operands.back();
+  const Node& made = nodes_[operand.node];
+  const Signature* producer = made.signature;
+  if (!producer || producer->only_node != operand.node || made.needs_gradient ||
+      *producer->result != *operand.type) {
+    return nullptr;
+  }
+  auto absorbing = primitive.absorbing(*producer, *operands[0].type);
+  if (!absorbing) return nullptr;
+  NodeId source = made.operands[0].node;
+  const Signature* decoder = nodes_[source].signature;
+  if (decoder && decoder->primitive != cast_) return nullptr;
+  if (decoder) source = nodes_[source].operands[0].node;
+  const Node& leaf = nodes_[source];
+  if (leaf.kind != Node::Kind::weights || leaf.source < old_sources_) return nullptr;
+  const Ref whole = sources_[leaf.source].leaf;
+  if (whole.type->shape != producer->shape(0)) return nullptr;
+  producer->is_bypassed = true;
+  if (decoder) decoder->is_bypassed = true;
+  operand = whole;
+  return absorbing;
 }
 
 Ref Tape::convert(Ref ref, DType dtype) {

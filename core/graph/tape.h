@@ -142,6 +142,22 @@ class Tape {
   // Off for a trace, whose operations are placed each time that they are recorded in a graph.
   bool places_operations = true;
 
+  // Calls remove(node) for each pending node from `first` on that was bypassed, as `weight.T` is by
+  // a product, and that nothing else needs. Those nodes are no longer shared.
+  void take_bypassed(NodeId first, auto remove) {
+    for (size_t at = shared_signatures_.size(); at-- > 0;) {
+      const Signature& signature = *shared_signatures_[at];
+      if (signature.only_node < first) break;
+      if (!signature.is_bypassed || signature.only_node == no_node) continue;
+      Node& node = nodes_[signature.only_node];
+      if (node.state != Node::State::pending || node.handles > 0 || node.uses > 0) continue;
+      --nodes_[node.operands[0].node].uses;
+      remove(node);
+      signature.only_node = no_node;
+      shared_signatures_.erase(shared_signatures_.begin() + at);
+    }
+  }
+
  private:
   friend class Compaction;
 
@@ -172,6 +188,8 @@ class Tape {
   [[gnu::noinline]] Signature& signature_for(const std::shared_ptr<const Primitive>& primitive,
                                              std::span<const int64_t> attributes,
                                              std::span<Ref> operands);
+  std::shared_ptr<const Primitive> bypass_producer(const Primitive& primitive,
+                                                   std::span<Ref> operands);
   [[gnu::noinline]] Ref convert(Ref ref, DType dtype);
   [[gnu::noinline]] Recorded record_placed(const Signature& given, std::span<Ref> operands);
   Device& choose_device(std::span<const Ref> operands) const;

@@ -62,6 +62,17 @@ class Matmul final : public MatrixProduct {
     return operands.size() == 2 && (slot == 1 || operands[1]->shape.rank() == 1);
   }
 
+  std::shared_ptr<const Primitive> absorbing(const Signature& producer,
+                                             const Type& first) const override {
+    const Shape &shape = producer.result->shape, &a = first.shape;
+    if (producer.primitive->name != "strided" || shape.rank() != 2) return nullptr;
+    const int64_t transposing[] = {0, shape[0], shape[1], 1, shape[0]};
+    const bool fits = std::ranges::equal(producer.attributes, transposing) &&
+                      producer.shape(0) == Shape{shape[1], shape[0]} && a.rank() > 0 &&
+                      a.back() == shape[0] && producer.result->dtype == DType::float32;
+    return fits ? find_primitive("matmul_transposed") : nullptr;
+  }
+
   Type plan_one(Signature& signature, size_t operands) const override {
     if (operands != 2) signature.expect_operands(2, 2);
     const Shape &a = signature.shape(0), &b = signature.shape(1);
@@ -98,6 +109,28 @@ class Matmul final : public MatrixProduct {
     }
     adopt(signature, std::move(plan));
     return result;
+  }
+};
+
+// `x @ matrix.T`, which reads the matrix as it lies.
+class MatmulTransposed final : public MatrixProduct {
+ public:
+  MatmulTransposed() : MatrixProduct("matmul_transposed") {}
+
+  bool reads_narrow(size_t slot, std::span<const int64_t>,
+                    std::span<const Type* const>) const override {
+    return slot > 0;
+  }
+
+  Type plan_one(Signature& signature, size_t operands) const override {
+    if (operands != 2) signature.expect_operands(2, 2);
+    const Shape &x = signature.shape(0), &matrix = signature.shape(1);
+    if (x.rank() == 0 || matrix.rank() != 2 || x.back() != matrix[1]) {
+      fail(Fault::value, "expected shapes (..., k) and (m, k), got ", x, " and ", matrix);
+    }
+    const Shape rows = x.first(x.rank() - 1);
+    adopt(signature, {0, 1, true, rows.size(), size_t(matrix[1]), size_t(matrix[0])});
+    return rows + Shape{matrix[0]};
   }
 };
 
@@ -198,7 +231,8 @@ class ColumnAffine final : public MatrixProduct {
 }  // namespace
 
 Primitives product_primitives() {
-  return {std::make_shared<Matmul>(), std::make_shared<Affine>(), std::make_shared<ColumnAffine>()};
+  return {std::make_shared<Matmul>(), std::make_shared<MatmulTransposed>(),
+          std::make_shared<Affine>(), std::make_shared<ColumnAffine>()};
 }
 
 }  // namespace plait

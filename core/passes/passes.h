@@ -19,6 +19,7 @@ void eliminate_repeats(Rewrites& rewrites, NodeRange range);
 
 inline void run_passes(Rewrites& rewrites, NodeRange range) {
   rewrites.round(range, [&] {
+    rewrites.tape.take_bypassed(range.first, [&](Node& node) { rewrites.remove(node); });
     fuse_elementwise(rewrites, range);
     merge_products(rewrites, range);
     eliminate_repeats(rewrites, range);

@@ -306,6 +306,7 @@ CASES = [
     same("astype", lambda x: x.astype(float), M),
     same("mask index", operator.getitem, M, MASK),
     same("index", lambda x: x[1:, ::-2, 3], T),
+    other("matmul_transposed", operation("matmul_transposed"), lambda x, w: x @ w.T, M, W.T.copy()),
     other("affine", operation("affine"), lambda x, w, b: x @ w + b, M, W, normal(19)),
     *[
         other(name, operation(name), getattr(np, name.replace("a", "arc", name[0] == "a")), x)

@@ -200,6 +200,16 @@ def _numpy_matrices(a: Array, b: Array, *addend: Array) -> list[Array]:
     return [_padded(x, max(a.ndim, b.ndim)) for x in (a, b, *addend)]
 
 
+def _matmul_transposed(merged: int) -> Rule:
+    rule = _product(_numpy_matrices)(merged)
+
+    def backward(g: Array, y: Array, x: Array, matrix: Array) -> list[Any]:
+        dx, transposed = rule.backward(g, y, x, matrix.swapaxes(-1, -2))
+        return [dx, np.swapaxes(transposed, -1, -2)]  # type: ignore[arg-type]
+
+    return Rule(lambda x, matrix: rule.forward(x, matrix.swapaxes(-1, -2)), backward)
+
+
 def _column_affine(merged: int) -> Rule:
     """In row-major terms the operands change places."""
     rule = _product(lambda *inputs: [_padded(x, 4, kept=1) for x in inputs])(merged)
@@ -486,6 +496,7 @@ RULES: dict[str, Callable[..., Rule]] = {
     "cross_entropy": _cross_entropy,
     "hinge": _hinge,
     "matmul": _product(_numpy_matrices),
+    "matmul_transposed": _matmul_transposed,
     "affine": _product(_numpy_matrices),
     "column_affine": _column_affine,
     "attention": _attention,

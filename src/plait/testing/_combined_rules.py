@@ -15,7 +15,8 @@ def rule_for(nodes: RecordedNodes) -> Rule:
         return Rule(nodes.custom_rule.forward, nodes.custom_rule.backward)
     if nodes.primitive.startswith("fused "):
         return _fused(*nodes.attributes)
-    if nodes.primitive in ("matmul", "affine", "column_affine") and nodes.parts > 1:
+    products = "matmul", "matmul_transposed", "affine", "column_affine"
+    if nodes.primitive in products and nodes.parts > 1:
         return _merged(RULES[nodes.primitive](0), nodes.parts, shared_slot=nodes.attributes[-1])
     return RULES[nodes.primitive](*nodes.attributes)
 
