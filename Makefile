@@ -125,8 +125,9 @@ test-arm: $(VENV)/.tools
 	$(BIN)/cmake -S . -B build/arm -G Ninja -DCMAKE_MAKE_PROGRAM=$(abspath $(BIN))/ninja \
 		-DCMAKE_BUILD_TYPE=Release -DPLAIT_NATIVE_TESTS=ON -DCMAKE_SYSTEM_NAME=Linux \
 		-DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
-	$(BIN)/cmake --build build/arm --target kernels_test
+	$(BIN)/cmake --build build/arm --target kernels_test narrow_test
 	qemu-aarch64 -L /usr/aarch64-linux-gnu build/arm/kernels_test
+	qemu-aarch64 -L /usr/aarch64-linux-gnu build/arm/narrow_test
 
 .venv-python314t/bin/python:
 	micromamba create --yes --quiet --prefix $(abspath .venv-python314t) --channel conda-forge \
