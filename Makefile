@@ -19,7 +19,7 @@ CORE := $(shell find core -name "*.cpp" -o -name "*.h")
 CPP := $(CORE) $(wildcard tests/*/*.cpp tests/gpu/stand_in/*.cpp tests/gpu/stand_in/*.h benchmarks/*.cpp)
 
 # The GPU's own tests, and those of the CPU's that are run again there.
-GPU_TESTS := $(addprefix tests/,gpu ops kernels/test_accuracy.py kernels/test_extremes.py optim/test_rules.py gradients/test_gradients.py \
+GPU_TESTS := $(addprefix tests/,gpu ops kernels/test_accuracy.py kernels/test_extremes.py kernels/test_lines.py optim/test_rules.py gradients/test_gradients.py \
 	gradients/test_wrt_views.py engine/test_random_graphs.py threads/test_graphs.py threads/test_versions.py threads/test_training.py)
 STAND_IN := $(abspath $(VENV))/stand-in
 
@@ -131,12 +131,13 @@ test-free-threaded: .venv-python314t/bin/python
 # The NEON kernels, under emulation. It needs g++-aarch64-linux-gnu and qemu-user.
 test-arm: build-arm
 	qemu-aarch64 -L /usr/aarch64-linux-gnu build/arm/kernels_test
+	qemu-aarch64 -L /usr/aarch64-linux-gnu build/arm/narrow_test
 
 build-arm: $(VENV)/.tools
 	$(BIN)/cmake -S . -B build/arm -G Ninja -DCMAKE_MAKE_PROGRAM=$(abspath $(BIN))/ninja \
 		-DCMAKE_BUILD_TYPE=Release -DPLAIT_NATIVE_TESTS=ON -DCMAKE_SYSTEM_NAME=Linux \
 		-DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
-	$(BIN)/cmake --build build/arm --target kernels_test
+	$(BIN)/cmake --build build/arm --target kernels_test narrow_test
 
 .venv-python314t/bin/python:
 	micromamba create --yes --quiet --prefix $(abspath .venv-python314t) --channel conda-forge \

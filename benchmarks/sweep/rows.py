@@ -238,4 +238,18 @@ OPTIMIZERS = [
     ]
 ]
 
-ROWS = ELEMENTWISE + REDUCTIONS + DECODING + MOVING + RANDOM + PRODUCTS + LAYERS + OPTIMIZERS
+HEADS_FIRST = "*(x.transpose(0, 1)[None] for x in (queries, keys, values))"
+ATTENTION = [
+    *(
+        Row(
+            f"attention(queries, keys, values, causal={causal})",
+            f"F.scaled_dot_product_attention({HEADS_FIRST}, is_causal={causal})[0].transpose(0, 1)",
+            growth=2,
+        )
+        for causal in (False, True)
+    ),
+    Row("rotary(queries)", "rotary(queries)"),
+]
+
+ROWS = ELEMENTWISE + REDUCTIONS + DECODING + MOVING + RANDOM + PRODUCTS + ATTENTION
+ROWS += LAYERS + OPTIMIZERS

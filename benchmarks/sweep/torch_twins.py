@@ -69,3 +69,10 @@ class CRF(nn.Module):
         for previous in reversed(backpointers):
             path.append(previous[path[-1]])
         return torch.stack(path[::-1])
+
+
+def rotary(x, base=10_000.0):
+    length, _, width = x.shape
+    angles = torch.arange(length)[:, None, None] * base ** (-torch.arange(0, width, 2) / width)
+    (first, second), cos, sin = x.chunk(2, -1), angles.cos(), angles.sin()
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)

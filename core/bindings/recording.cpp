@@ -251,6 +251,8 @@ bool is_operand(const Operation& operation, PyObject* argument, bool may_be_numb
 
 }  // namespace
 
+void drop_scratch_graph() { std::unique_ptr<Graph>(ScratchGraph::spare.exchange(nullptr)).reset(); }
+
 Ref record_number(Tape& tape, PyObject* number) { return literal(tape, number); }
 
 nb::object Frontend::existing_graph() const {

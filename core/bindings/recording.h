@@ -37,6 +37,9 @@ struct Operation {
   bool swapped = false;  // The first two arguments change places.
 };
 
+// Frees the graph that is kept for operations outside any graph, so that the pool can be trimmed.
+void drop_scratch_graph();
+
 // A literal, from a Python bool, int or float.
 Ref record_number(Tape& tape, PyObject* number);
 

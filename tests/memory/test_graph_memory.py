@@ -76,7 +76,7 @@ def test_a_graph_lives_as_long_as_one_tensor_or_until_it_is_closed():
 def test_without_gradients_unreadable_values_are_reused(length):
     def run(grad):
         pool = Pool()
-        with plait.Graph(pool=pool, grad=grad):
+        with plait.Graph(pool=pool, grad=grad, passes=False):
             x, kept = plait.tensor(np.zeros(length)), []
             for depth in range(60):
                 x = x + 1

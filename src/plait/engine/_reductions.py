@@ -12,6 +12,8 @@ from plait.engine._native import T, operation
 Axes: TypeAlias = int | tuple[int, ...] | None
 
 _PRIMITIVES = {name: operation(name) for name in ("sum", "max", "min", "argmax", "argmin")}
+_cast = operation("cast", name="astype")
+_OF_ALL = {name: operation(name, flatten=True) for name in _PRIMITIVES}
 
 
 def axis_numbers(owner: str, axes: Axes, shape: tuple[int, ...]) -> list[int]:
@@ -31,7 +33,7 @@ def reduce(name: str, x: T, axes: Axes, keepdims: bool, options: dict[str, Any] 
     primitive = _PRIMITIVES[name]
     if axes is None:
         rank = len(x._shape)
-        result = primitive(x if rank == 1 else reshape.apply((x,), -1))
+        result = primitive(x) if rank == 1 else _OF_ALL[name](x)
         return reshape.apply((result,), *(1,) * rank) if keepdims else result
     if not isinstance(axes, tuple | list) or name.startswith("arg"):
         return primitive.apply((x,), axis=axes, keep_axis=bool(keepdims))
@@ -52,4 +54,6 @@ def _is_default(x: _core.Handle, option: str, value: Any) -> bool:
 
 def count(owner: str, truths: T, axes: Axes, keepdims: bool) -> T:
     axis_numbers(owner, axes, truths._shape)
-    return reduce("sum", truths, axes, keepdims)
+    return reduce(
+        "sum", _cast.apply((truths,), dtype=FLOAT32), axes, keepdims
+    )  # Floats are quicker.

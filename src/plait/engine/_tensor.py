@@ -41,7 +41,7 @@ _negative, _absolute = operation("negative"), operation("abs")
 _equal, _not_equal = operation("equal"), operation("not_equal")
 _maximum, _cumsum = operation("maximum"), operation("cumsum")
 _where, _stop_gradient = operation("where"), operation("stop_gradient")
-_square, _sqrt = operation("square"), operation("sqrt")
+_square, _norm = operation("square"), operation("norm")
 _DLPACK_CPU, _DLPACK_CUDA = 1, 2
 _COMPARABLE = (_core.Handle, numbers.Real, np.ndarray, np.bool_, list, tuple)
 
@@ -201,11 +201,14 @@ class Tensor(_core.Handle):
 
     def any(self, axis: Axes = None, keepdims: bool = False) -> "Tensor":
         """As `plait.any`."""
-        return _reductions.count("any", self != 0, axis, keepdims) > 0
+        return _reductions.count("any", self._truths(), axis, keepdims) > 0
 
     def all(self, axis: Axes = None, keepdims: bool = False) -> "Tensor":
         """As `plait.all`."""
-        return _reductions.count("all", self == 0, axis, keepdims) == 0
+        return _reductions.count("all", ~self._truths(), axis, keepdims) == 0
+
+    def _truths(self) -> "Tensor":
+        return self if self._dtype == BOOL else self != 0
 
     def cumsum(self, axis: int | None = None) -> "Tensor":
         """As `plait.cumsum`."""
@@ -358,6 +361,13 @@ def _spread(name: str, x: Tensor, axes: Axes, keepdims: bool, ddof: float) -> Te
 
 def power_norm(x: Tensor, power: float, axes: tuple[int, ...], keepdims: bool) -> Tensor:
     """`sum(abs(x) ** power) ** (1 / power)`, with a gradient of zero where `x` is zero."""
+    if power == 2 and len(axes) == x.ndim > 1:
+        whole = _norm.apply((x,), flatten=True)
+        return whole.reshape((1,) * x.ndim) if keepdims else whole
+    if power == 2 and axes:
+        for axis in reversed(axes):
+            x = _norm.apply((x,), axis=axis, keep_axis=bool(keepdims))
+        return x
     sizes = abs(x * 1.0)
     if all(x._shape[axis] for axis in axes):
         # Measured in units of the dominant element, no power overflows or vanishes.
@@ -366,11 +376,11 @@ def power_norm(x: Tensor, power: float, axes: tuple[int, ...], keepdims: bool) -
     else:
         unit = reduce("sum", sizes, axes, True) + 1.0
     scaled = sizes / unit
-    total = reduce("sum", _square(scaled) if power == 2 else scaled**power, axes, True)
+    total = reduce("sum", scaled**power, axes, True)
     # The root's slope is infinite at zero, so it is not taken there.
     is_zero = total == 0
     total = _where(is_zero, 1.0, total)
-    root = _sqrt(total) if power == 2 else total ** (1 / power)
+    root = total ** (1 / power)
     result = _where(is_zero, 0.0 if power > 0 else math.inf, root) * unit
     return result if keepdims else result.squeeze(axes)
 

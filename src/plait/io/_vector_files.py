@@ -160,7 +160,7 @@ def _binary_entries(
                 yield None
                 continue
             vector = np.frombuffer(data, "<f4").astype(np.float32)
-            if not np.isfinite(vector).all():
+            if np.count_nonzero(np.isfinite(vector)) < len(vector):  # `all` is slower.
                 raise ValueError(f"vector {number}: expected finite numbers for {word[:60]!r}")
             yield word, vector
 

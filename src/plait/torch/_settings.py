@@ -9,7 +9,7 @@ from plait import nn
 from plait.engine import tensor
 
 _SAME_NAMES = (
-    "Bilinear Conv1d Conv2d Embedding GRU GRUCell LSTM LSTMCell LayerNorm Linear MaxPool2d"
+    "Bilinear Conv1d Conv2d Embedding GRU GRUCell LSTM LSTMCell LayerNorm Linear MaxPool2d RMSNorm"
 )
 # The class of PyTorch's that each layer stands for.
 _COUNTERPARTS = {getattr(nn, name): name for name in _SAME_NAMES.split()} | {
@@ -41,6 +41,8 @@ def _settings(layer: nn.Module, twin: Any) -> Iterator[tuple[str, object, object
     """Each setting's name, its value in plait's layer, and that in PyTorch's."""
     if isinstance(layer, nn.LayerNorm):
         yield "eps", layer.eps, twin.eps
+    elif isinstance(layer, nn.RMSNorm):
+        yield "eps", layer.eps, float(np.finfo(np.float32).eps) if twin.eps is None else twin.eps
     elif isinstance(layer, nn.Embedding):
         yield "max_norm", None, twin.max_norm
     elif isinstance(layer, nn.MultiHeadAttention):

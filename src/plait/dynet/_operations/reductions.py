@@ -9,7 +9,7 @@ from plait.dynet._expressions.composed import composed
 from plait.dynet._expressions.expression import Expression, operation
 from plait.dynet._expressions.layout import alike, flat, move_axis
 from plait.dynet._expressions.native import shape_of, view
-from plait.dynet._operations.elementwise import abs, cdiv, cmult, nobackprop, rectify, sqrt, square
+from plait.dynet._operations.elementwise import abs, cdiv, cmult, nobackprop, square
 from plait.engine.internal import shortcut
 
 _add_n = operation("add_n", name="esum", numbers=False)
@@ -18,7 +18,7 @@ _sum, _max, _min = operation("sum", axis=-1, keep_axis=True), operation("max"), 
 _as_vector = operation("reshape", shape=[1, -1])
 _sum_batches = operation("sum", axis=0, keep_axis=True)
 _logsumexp = operation("logsumexp")
-_cumsum = operation("cumsum")
+_cumsum, _norm = operation("cumsum"), operation("norm", axis=-1, keep_axis=True)
 
 
 @composed
@@ -98,9 +98,10 @@ def _centred(x: Expression, axes: set[int]) -> Expression:
 
 
 def _root_mean_square(x: Expression, axes: set[int]) -> Expression:
-    """It scales `x` to about 1 first, so that the squares neither overflow nor vanish."""
-    scale = nobackprop(_mean_keeping(abs(x), axes)) + 1e-30
-    return cmult(_root(_mean_keeping(square(cdiv(x, scale)), axes)), scale)
+    count = math.prod(x._shape[axis] for axis in axes)
+    for axis in axes:
+        x = _norm.apply((x,), axis=axis)
+    return x / math.sqrt(count) if axes else abs(x)
 
 
 def _drop(x: Expression, axes: set[int]) -> Expression:
@@ -183,14 +184,9 @@ def squared_norm(x: Expression) -> Expression:
     return sum_elems(square(x))
 
 
-def _root(x: Expression) -> Expression:
-    """The square root, with a gradient of zero at 0, where `sqrt` has an infinite one."""
-    return sqrt(rectify(x))
-
-
 @composed
 def l2_norm(x: Expression) -> Expression:
-    return _root(squared_norm(x))
+    return _norm(flat("l2_norm", x))
 
 
 @composed
