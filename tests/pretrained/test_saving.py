@@ -1,10 +1,12 @@
 """`plait.pretrained.save` and the folder that it writes in. test_families.py has its readers."""
 
 import itertools
+import os
 from pathlib import Path
 
 import numpy as np
 import pytest
+from concurrency import in_threads
 from tiny_decoders import write_llama
 from tiny_encoders import WIDTH, write_bert, write_json
 
@@ -38,10 +40,18 @@ def test_the_pooling_and_its_weights_come_back(tmp_path, embedder):
 
 def test_it_replaces_another_model_and_leaves_other_files(tmp_path, embedder):
     folder, lm = tmp_path / "embedder", load(write_llama(tmp_path / "llama"))
-    (folder / "README.md").write_text("Mine")
+    (mine := folder / "model-best.safetensors").write_text("Mine")
+    (abandoned := folder / ".plait-0/new").mkdir(parents=True)
+    os.utime(abandoned, (0, 0))
     save(lm, folder)
     assert np.array_equal(load(folder)([1, 2]), lm([1, 2]))
-    assert (folder / "README.md").read_text() == "Mine" and not (folder / "modules.json").exists()
+    assert mine.read_text() == "Mine"
+    assert not (folder / "modules.json").exists() and not list(folder.glob(".*"))
+
+
+def test_several_may_save_one_model_at_once(tmp_path, embedder):
+    in_threads(3, lambda _: save(embedder, tmp_path / "new"))
+    assert np.array_equal(load(tmp_path / "new").embed("cat"), embedder.embed("cat"))
 
 
 def test_at_no_moment_is_a_folder_a_mix_and_a_failure_undoes_all(tmp_path, embedder, monkeypatch):

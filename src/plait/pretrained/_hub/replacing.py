@@ -5,17 +5,20 @@ import filecmp
 import os
 import secrets
 import shutil
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from plait.pretrained._hub.folder import TOKENIZER_EXTRAS, WEIGHT_FILES, read_json
+from plait.pretrained._hub.folder import TOKENIZER_EXTRAS, read_json
 from plait.pretrained._hub.pooling import INPUT_FILES, MODEL_FILE
+from plait.pretrained._hub.weights import INDEX, WHOLE
 
 # Every reader starts from these, and fails without them.
 _ENTRIES = ["config.json", "modules.json"]
 # Left from an earlier model, one of these would change what the new one means.
-_STALE = [*_ENTRIES, MODEL_FILE, *INPUT_FILES, "generation_config.json", "pytorch_model*.bin*"]
-_STALE += TOKENIZER_EXTRAS + WEIGHT_FILES
+_STALE = [*_ENTRIES, MODEL_FILE, *INPUT_FILES, *TOKENIZER_EXTRAS, "generation_config.json"]
+_STALE += [WHOLE, INDEX, "model-[0-9]*-of-*[0-9].safetensors"]
+_IDLE_SECONDS = 3600  # A draft of this age was left by a process that was killed.
 
 
 @contextlib.contextmanager
@@ -26,6 +29,7 @@ def replacing_model(target: Path) -> Iterator[Path]:
         _check_replaceable(target)
     # A folder that exists may be a mount point, so its draft lies inside it.
     scratch = (target.parent if is_new else target) / f".plait-{secrets.token_hex(8)}"
+    _remove_abandoned_drafts(scratch.parent)
     (draft := scratch / "new").mkdir(parents=True)
     try:
         yield draft
@@ -34,8 +38,9 @@ def replacing_model(target: Path) -> Iterator[Path]:
             with (draft / name).open("rb") as file:
                 os.fsync(file.fileno())
         if is_new:
-            draft.rename(target.resolve())
-        else:
+            with contextlib.suppress(OSError):  # Another process may have made it meanwhile.
+                draft.rename(target.resolve())
+        if draft.exists():
             _rename_all(_moves(draft, files, target, scratch / "old"))
         shutil.rmtree(scratch / "old", ignore_errors=True)
     finally:
@@ -56,12 +61,19 @@ def _check_replaceable(target: Path) -> None:
         )
 
 
+def _remove_abandoned_drafts(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        for draft in folder.glob(".plait-*/new"):
+            if time.time() - draft.stat().st_mtime > _IDLE_SECONDS:
+                shutil.rmtree(draft)
+                draft.parent.rmdir()
+
+
 def _moves(draft: Path, files: list[Path], target: Path, old: Path) -> list[tuple[Path, Path]]:
     """One rename if only the weights differ. Otherwise the entries leave first and come last."""
     present = [name for name in files if (target / name).is_file()]
     same = {name for name in present if filecmp.cmp(draft / name, target / name, shallow=False)}
-    had_model = any((target / name).exists() for name in _ENTRIES)
-    found = (path for name in _STALE if had_model for path in target.glob(name) if path.is_file())
+    found = (path for name in _STALE for path in target.glob(name) if path.is_file())
     stale = {path.relative_to(target) for path in found} - set(files)
     for name in present:
         shutil.copymode(target / name, draft / name)
