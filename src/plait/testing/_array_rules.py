@@ -97,6 +97,27 @@ def _take(axis: int, negative_allowed: int) -> Rule:
     return _gathering(positions)
 
 
+def _take_along_axis(axis: int, distinct: int) -> Rule:
+    def positions(x: Array, indices: Array) -> Array:
+        every = np.arange(x[0].size).reshape(x.shape[1:])
+        return np.stack([np.take_along_axis(every, member, axis) for member in indices])
+
+    return _gathering(positions)
+
+
+def _pad(*widths: int) -> Rule:
+    margins = [(0, 0), *zip(widths[::2], widths[1::2], strict=True)]
+
+    def forward(x: Array, fill: Array) -> Any:
+        is_inside = np.pad(np.ones(x.shape, bool), margins)
+        return np.where(is_inside, np.pad(x, margins), _padded(fill.ravel(), x.ndim))
+
+    def backward(g: Array, y: Array, x: Array, fill: Array) -> list[Array | None]:
+        return [g[np.pad(np.ones(x.shape, bool), margins)].reshape(x.shape), None]
+
+    return Rule(forward, backward)
+
+
 def _concat(axis: int) -> Rule:
     axis = _past_batch(axis)
     return Rule(
@@ -110,14 +131,18 @@ def _stack(axis: int) -> Rule:
     return Rule(lambda *inputs: np.stack(inputs, axis), lambda g, *_: list(np.moveaxis(g, axis, 0)))
 
 
-def _reduction(value: Function, weights: Function | None = None) -> Callable[[int, int], Rule]:
-    def rule(axis: int, keep: int) -> Rule:
+def _reduction(value: Function, weights: Function | None = None) -> Callable[..., Rule]:
+    def rule(axis: int, keep: int, flatten: int = 0) -> Rule:
         axis = _past_batch(axis)
 
-        def backward(g: Array, y: Array, x: Array) -> list[Array | None]:
-            return [weights and (g if keep else np.expand_dims(g, axis)) * weights(x, axis)]
+        def seen(x: Array) -> Array:
+            return x.reshape(len(x), x[0].size) if flatten else x
 
-        return Rule(lambda x: value(x, axis, keepdims=bool(keep)), backward)
+        def backward(g: Array, y: Array, x: Array) -> list[Array | None]:
+            g = g if keep else np.expand_dims(g, axis)
+            return [weights and (g * weights(seen(x), axis)).reshape(x.shape)]
+
+        return Rule(lambda x: value(seen(x), axis, keepdims=bool(keep)), backward)
 
     return rule
 
@@ -126,6 +151,10 @@ def _choice(x: Array, axis: int, keepdims: bool) -> Any:
     if not np.isfinite(x.max(axis)).all():
         raise ValueError("[ArrayExecutor] expected a finite score to choose, got none")
     return np.argmax(x, axis, keepdims=keepdims)
+
+
+def _norm(x: Array, axis: int, keepdims: bool = True) -> Any:
+    return np.sqrt((x * x).sum(axis, keepdims=keepdims))
 
 
 def _one_hot(choose: Function) -> Function:
@@ -369,6 +398,10 @@ def _normal_distribution(x: Array) -> Any:
     return np.vectorize(math.erfc, [float])(-x / math.sqrt(2)) / 2
 
 
+def _unless_masked(log_p: Array, target: Array) -> Any:
+    return np.where((target == 0) & (log_p == -np.inf), 0, log_p)
+
+
 def _gelu_gate(x: Array) -> Any:
     return _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))
 
@@ -437,6 +470,14 @@ RULES: dict[str, Callable[..., Rule]] = {
             _finite_log(1 - p) - _finite_log(p),
         ),
     ),
+    "binary_cross_entropy": _elementwise(
+        lambda s, t: np.where(t == (s > 0), 0, ((s > 0) - t) * s) + np.logaddexp(-abs(s), 0),
+        lambda s, t: (_sigmoid(s) - t, -s),
+    ),
+    "weighted_surprise": _elementwise(
+        lambda log_p, t: -t * _unless_masked(log_p, t),
+        lambda log_p, t: (-t, -_unless_masked(log_p, t)),
+    ),
     "scale_gradient": _elementwise(lambda x, factor: x, lambda x, factor: (factor, None)),
     "straight_through": _elementwise(lambda steps, x: steps, lambda steps, x: (None, 1)),
     "round": _elementwise(lambda x: np.trunc(x) + np.trunc(2 * (x - np.trunc(x)))),
@@ -468,12 +509,15 @@ RULES: dict[str, Callable[..., Rule]] = {
     "take": _take,
     "column_lookup": _take,
     "column_pick": _take,
+    "take_along_axis": _take_along_axis,
+    "pad": _pad,
     "concat": _concat,
     "stack": _stack,
     "add_n": lambda: Rule(lambda *inputs: sum(inputs), lambda g, y, *inputs: [g] * len(inputs)),
     "sum": _reduction(np.sum, lambda x, axis: np.ones_like(x)),
     "max": _reduction(np.max, _one_hot(np.argmax)),
     "min": _reduction(np.min, _one_hot(np.argmin)),
+    "norm": _reduction(_norm, lambda x, axis: np.where(x == 0, 0, x / _norm(x, axis))),
     "argmax": _reduction(np.argmax),
     "argmin": _reduction(np.argmin),
     "categorical": _reduction(_choice),

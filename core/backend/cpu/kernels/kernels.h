@@ -9,7 +9,7 @@
 
 namespace plait {
 
-// The float32 part of a Map command, for some of its blocks.
+// Some of the blocks of a Map command.
 struct MapTask {
   const Instruction* code;
   size_t code_length;
@@ -22,6 +22,8 @@ struct MapTask {
   const Map::Argument* arguments;
 };
 
+[[noreturn]] void refuse_integer_operands();
+
 // One group of a Product command.
 struct Gemm {
   const float* const* left;
@@ -30,6 +32,7 @@ struct Gemm {
   Matrix right;
   float* const* out;
   const float* const* addend;
+  bool sums_in_any_order = false;
 };
 
 // The part of a product's result that one thread computes. `left` is a multiple of the panel.
@@ -42,8 +45,11 @@ static constexpr bool scales_a_row(const Matrix& right) {
   return right.inner == 1 && right.layout != Matrix::packed &&
          (right.layout != Matrix::transposed || right.stride == 1);
 }
-static constexpr bool multiplies_by_dots(const Matrix& right, size_t rows) {
-  return right.layout == Matrix::transposed && (rows <= 12 || right.columns < 4);
+// Dot products sum in an order of their own, so only the matrix's shape may choose them.
+static constexpr bool multiplies_by_dots(const Gemm& product) {
+  const Matrix& right = product.right;
+  const bool suits = product.sums_in_any_order ? product.rows <= 12 : right.inner >= 48;
+  return right.layout == Matrix::transposed && (suits || right.columns < 4);
 }
 static constexpr bool multiplies_in_place(const Matrix& right, size_t rows) {
   // Rows that lie a multiple of a kilobyte apart would compete for a few places in the cache.
@@ -76,6 +82,8 @@ struct Kernels {
   // Gives false if a float did not fit the int64 that it was stored in.
   bool (*map)(const MapTask& task, float* scratch);
 
+  void (*map_integers)(const MapTask& task, float* scratch);
+
   void (*lstm_cells)(const LstmCells::Row* rows, size_t count, bool backward);
 
   void (*copy_or_add)(const float* x, Destination to, size_t count);
@@ -85,6 +93,15 @@ struct Kernels {
   double (*sum)(const float* x, size_t count);
   double (*sum_squares)(const float* x, size_t count);
   void (*sum_rows)(Rows rows, size_t width, Destination total);
+
+  // These three take float32 alone.
+  void (*copy)(const Copy::Block& block);
+  void (*reduce)(Reduce::Kind kind, const Reduce::Item& item);
+  // It needs `room` for two floats for each result of an outer group.
+  void (*best_by_segment)(const Reduce::Item& item, size_t segments, float* room);
+  void (*scan)(DType dtype, bool reverse, const Scan::Item& item);
+  // Where the first element is that is NaN, or larger (or else smaller) than `bound`, or `count`.
+  size_t (*first_beyond)(const float* x, size_t count, float bound, bool larger);
 
   size_t panel_width;
   void (*pack)(const Matrix& matrix, float* packed);
