@@ -96,7 +96,7 @@ def test_a_norm_is_one_node_and_gives_a_row_the_same_bits_in_any_batch(kind):
     layer, rows = randomised(kind(77)), np.random.default_rng(0).normal(size=(21, 77))
     alone = [layer(row).tolist() for row in rows]
     with plait.Graph() as graph:
-        parts = [layer(part) for part in (rows[:1], rows[1:12], rows[12:])]
+        parts = [layer(plait.Parameter(part)) for part in (rows[:1], rows[1:12], rows[12:])]
         assert [row for part in parts for row in part.tolist()] == alone
     assert graph.stats().nodes == 3
 

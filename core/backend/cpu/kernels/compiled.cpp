@@ -1,8 +1,8 @@
 // Built once for each instruction set, with PLAIT_TABLE, PLAIT_NAME and PLAIT_LANES defined.
-#include "backend/cpu/kernels/integers.h"
 #include "backend/cpu/kernels/lines.h"
 #include "backend/cpu/kernels/lstm.h"
-#include "backend/cpu/kernels/map.h"
+#include "backend/cpu/kernels/map/floats.h"
+#include "backend/cpu/kernels/map/integers.h"
 #include "backend/cpu/kernels/normalize.h"
 #include "backend/cpu/kernels/product.h"
 #include "backend/cpu/kernels/updates.h"

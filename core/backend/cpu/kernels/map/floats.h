@@ -168,7 +168,10 @@ class TileInterpreter {
   // Where the last instruction can write its output directly, or null.
   PLAIT_INLINE float* final_place(const Instruction& last) const {
     if (segment_count_ > 1 || filled_ % lanes != 0 || last.opcode <= Opcode::random) return nullptr;
-    const size_t number = task_.inputs + __builtin_ctz(last.needed_by & task_.wanted);
+    // A second output would be read from there, perhaps after a third had been added to it.
+    const uint32_t outputs = last.needed_by & task_.wanted;
+    if (outputs & (outputs - 1)) return nullptr;
+    const size_t number = task_.inputs + __builtin_ctz(outputs);
     const Segment& segment = segments_[0];
     const Map::Argument& argument = segment.arguments[number];
     const bool is_plain = argument.data && !argument.add && !argument.repeated &&
