@@ -188,16 +188,19 @@ PLAIT_INLINE Vec power_by_logarithm(Vec size, Vec b) {
   const auto raise = [](auto near_one, auto whole, auto b) __attribute__((always_inline)) {
     using Words = uint64_t __attribute__((vector_size(sizeof(Vec))));
     constexpr double ln2 = 0.6931471805599453;
-    const HalfInDoubles zero{}, s = (near_one - 1) / (near_one + 1), z = s * s;
-    HalfInDoubles series = zero + 1.0 / 13, exponential = zero + 1.0 / 362880;
-#pragma GCC unroll 6
-    for (int divisor = 11; divisor > 0; divisor -= 2) series = series * z + 1.0 / divisor;
-    HalfInDoubles y = b * (whole + s * series * (2 / ln2));
+    // The series of atanh and of exp have their terms in pairs, which do not wait for each other.
+    const HalfInDoubles zero{}, s = (near_one - 1) / (near_one + 1), z = s * s, z2 = z * z;
+    const HalfInDoubles series =
+        (1 + z * (1.0 / 3)) +
+        z2 * ((1.0 / 5 + z * (1.0 / 7)) + z2 * ((1.0 / 9 + z * (1.0 / 11)) + z2 * (1.0 / 13)));
+    HalfInDoubles y = b * (whole + s * (2 / ln2) * series);
     y = y < -200 ? zero - 200 : y, y = y > 200 ? zero + 200 : y;
     const HalfInDoubles rounded = y + double_rounder, r = (y - (rounded - double_rounder)) * ln2;
-    constexpr double factorials[] = {40320, 5040, 720, 120, 24, 6, 2, 1, 1};
-#pragma GCC unroll 9
-    for (double factorial : factorials) exponential = exponential * r + 1 / factorial;
+    const HalfInDoubles r2 = r * r, r4 = r2 * r2;
+    const HalfInDoubles exponential =
+        ((1 + r) + r2 * (0.5 + r * (1.0 / 6))) +
+        r4 * (((1.0 / 24 + r * (1.0 / 120)) + r2 * (1.0 / 720 + r * (1.0 / 5040))) +
+              r4 * (1.0 / 40320 + r * (1.0 / 362880)));
     return HalfInDoubles(Words(exponential) + (Words(rounded) << 52));
   };
   return in_doubles(raise, Vec((shifted & 0x7fffff) + root_of_half), whole, b);
@@ -213,21 +216,25 @@ PLAIT_INLINE Vec power(Vec a, Vec b) {
     if (b[0] == 1) return a;
   }
   const Vec doubled = absolute(b + b), rounded = smaller(doubled, splat(8)) + float_rounder;
-  const Bits halves = Bits(rounded);
-  const Vec size = absolute(a);
-  Vec result = ((halves & 2) == 0 ? splat(1) : a) * ((halves & 4) == 0 ? splat(1) : a * a);
-  if (const Ints has_root = (halves & 1) != 0; lane_bits(has_root)) {
-    result = has_root ? absolute(result) * root() : result;
-  }
-  if (lane_bits(b < 0)) result = b < 0 ? 1 / result : result;
   const Ints is_usual = smaller(rounded - float_rounder, splat(7)) == doubled;
-  if (!lane_bits(~is_usual)) return result;
-  Vec other = power_by_logarithm(size, b);
-  other = floor(b * 0.5f) == b * 0.5f ? other
-          : floor(b) == b             ? Vec(Bits(other) | sign_bit(a))
-          : a < 0                     ? splat(__builtin_nanf(""))
-                                      : other;
-  other = where_valid((size + absolute(b) < infinity), other, a, b,
+  Vec result{};
+  if (lane_bits(is_usual)) {
+    const Bits halves = Bits(rounded);
+    result = ((halves & 2) == 0 ? splat(1) : a) * ((halves & 4) == 0 ? splat(1) : a * a);
+    if (const Ints has_root = (halves & 1) != 0; lane_bits(has_root)) {
+      result = has_root ? absolute(result) * root() : result;
+    }
+    if (lane_bits(b < 0)) result = b < 0 ? 1 / result : result;
+    if (!lane_bits(~is_usual)) return result;
+  }
+  Vec other = power_by_logarithm(absolute(a), b);
+  if (lane_bits(Ints(a) < 0)) {
+    other = floor(b * 0.5f) == b * 0.5f ? other
+            : floor(b) == b             ? Vec(Bits(other) | sign_bit(a))
+            : a < 0                     ? splat(__builtin_nanf(""))
+                                        : other;
+  }
+  other = where_valid(absolute(a) + absolute(b) < infinity, other, a, b,
                       [](float a, float b) { return __builtin_powf(a, b); });
   return is_usual ? result : other;
 }
