@@ -258,10 +258,12 @@ class TakeAlongAxis final : public Primitive {
     command.scatter = true;
     for (const Member member : batch) {
       float* whole = member.accumulator(0);
-      const bool may_repeat = !member.signature.attributes[distinct];
-      may_repeat&& repeats_an_index_often(member, extents_of_indices(member.signature))
-          ? add_up(batch, member, whole)
-          : add(command, member, whole, member.gradient());
+      if (!member.signature.attributes[distinct] &&
+          repeats_an_index_often(member, extents_of_indices(member.signature))) {
+        add_up(batch, member, whole);
+      } else {
+        add(command, member, whole, member.gradient());
+      }
     }
     batch.device().submit(command);
   }
