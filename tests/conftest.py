@@ -4,6 +4,7 @@ Where PLAIT_EXPECTED_SKIPS is set, a skip fails unless that pattern is found in 
 it, so that a missing package or program cannot turn tests off.
 """
 
+import compileall
 import os
 import random
 import re
@@ -11,6 +12,12 @@ import re
 import pytest
 
 import plait
+
+
+def pytest_sessionstart(session):
+    """Tests start hundreds of processes. With PYTHONDONTWRITEBYTECODE, each would compile plait."""
+    if not hasattr(session.config, "workerinput"):
+        compileall.compile_dir(plait.__path__[0], quiet=2)
 
 
 @pytest.fixture(autouse=True)
