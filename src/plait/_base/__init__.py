@@ -14,7 +14,7 @@ from plait._base._arrays import (
 from plait._base._checks import axis_number, real_number, whole_number
 from plait._base._devices import CPU, cuda_ordinal, device_number
 from plait._base._drawing import to_dot, to_svg
-from plait._base._frames import calling_frames, calling_line, describe_line
+from plait._base._frames import calling_frames, calling_line, describe_line, variables_of
 from plait._base._int8 import Int8Matrix, RuinedError
 from plait._base._locks import Call, Lock, between_commits, commit, entered_safely
 from plait._base._machine import get_num_threads, instruction_set, set_num_threads
@@ -61,6 +61,7 @@ __all__ = [
     "size",
     "to_dot",
     "to_svg",
+    "variables_of",
     "weight_watchers",
     "whole_number",
 ]

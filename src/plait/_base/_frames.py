@@ -3,6 +3,7 @@
 import inspect
 import linecache
 from types import FrameType
+from typing import Any
 
 _LIBRARIES = ("plait", "numpy", "copy")
 
@@ -16,6 +17,15 @@ def calling_frames() -> list[FrameType]:
         if frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES:
             break
     return frames
+
+
+def variables_of(frame: FrameType) -> dict[str, Any]:
+    """A copy of its local variables."""
+    variables = dict(own := frame.f_locals)
+    # Before Python 3.13 a function's frame keeps a copy too, which would keep their values alive.
+    if type(own) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        own.clear()
+    return variables
 
 
 def describe_line(path: str, number: int, inside: str = "") -> str:
