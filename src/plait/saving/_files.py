@@ -39,10 +39,10 @@ def save(what: Saveable, path: str | os.PathLike[str]) -> None:
 
     # Steps wait while our own objects are read. Other objects' methods might wait for a step.
     states = between_commits(lambda: {key: read(key) for key in ours})
+    tables = inventory_of({key: parts[key] for key in modules}, plannable(parts)).read_tables()
     arrays: dict[str, Array] = {}
-    for key in parts:
-        tables = modules[key].read_tables() if key in modules else {}
-        for name, array in ((states[key] if key in ours else read(key)) | tables).items():
+    for found in [*(states[key] if key in ours else read(key) for key in parts), tables]:
+        for name, array in found.items():
             if arrays.setdefault(name, array) is not array:
                 raise ValueError(f"[save] expected distinct names, got {name} twice")
     write_arrays(path, arrays, _notes(parts).to_metadata() | version_metadata(arrays))

@@ -1,7 +1,7 @@
 """The things that a checkpoint is made of, and the names of the weights in them."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol, runtime_checkable
 
 from plait._base import Array
@@ -28,6 +28,11 @@ class KeptElsewhere:
     def _stored_arrays(self) -> dict[str, Array]:
         """Its weights, by suffix. This may wait for other processes."""
         raise NotImplementedError
+
+    @staticmethod
+    def _read_together(tables: Sequence[Any]) -> list[dict[str, Array]]:
+        """The `_stored_arrays` of each. Kinds that other processes change give one moment's."""
+        return [table._stored_arrays() for table in tables]
 
     def _prepare_load(self, arrays: Mapping[str, Array]) -> Callable[[], None]:
         """Check arrays such as `_stored_arrays` gives, and give the call that loads them."""
@@ -59,11 +64,12 @@ class Inventory:
 
     def read_tables(self) -> dict[str, Array]:
         """Do not call this between commits, since another process may be waiting for a step."""
-        return {
-            path + suffix: array
-            for path, table in self.tables.items()
-            for suffix, array in table._stored_arrays().items()
-        }
+        arrays: dict[str, Array] = {}
+        for read in dict.fromkeys(table._read_together for table in self.tables.values()):
+            own = {path: t for path, t in self.tables.items() if t._read_together is read}
+            for path, stored in zip(own, read(list(own.values())), strict=True):
+                arrays |= {path + suffix: array for suffix, array in stored.items()}
+        return arrays
 
 
 class Checkpointed:
