@@ -1,8 +1,10 @@
 import asyncio
+import gc
 import itertools
 import queue
 import threading
 import time
+import weakref
 
 import pytest
 from concurrency import PATIENCE, in_threads, run_script, unsanitized
@@ -247,6 +249,19 @@ def test_memory_stays_flat_over_a_long_stream():
     with plait.Batcher(function, pool=pool) as batcher:
         _, used, nodes = zip(*itertools.islice(batcher.stream(None), 6000), strict=True)
     assert max(used[3000:]) <= max(used[:3000]) and max(nodes) < 2000
+
+
+def test_an_argument_and_a_result_are_freed_without_the_garbage_collector():
+    gc.disable()
+    try:
+        (result,) = plait.map(lambda each: each, [threading.Event()])
+        gone, result = weakref.ref(result), None
+        assert gone() is None
+        with plait.Batcher(lambda each: iter([each])) as batcher:
+            gone = weakref.ref(next(batcher.stream(threading.Event())))
+        assert gone() is None
+    finally:
+        gc.enable()
 
 
 def test_the_wrong_kind_of_function_and_a_full_queue_are_refused():

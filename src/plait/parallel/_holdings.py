@@ -1,12 +1,12 @@
 """How much memory a suspended example holds. It is asked only when a pool has run out."""
 
 import gc
-import inspect
 import math
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 from plait import _core
+from plait._base import variables_of
 
 _MOST_OBJECTS = 100_000  # An example may refer to a whole data set.
 
@@ -16,7 +16,7 @@ def bytes_held_by(frame: FrameType | None) -> int:
     found: list[Any] = []
     while frame is not None:
         if frame.f_globals.get("__package__") != __package__:  # The runner leads to every example.
-            found += _variables(frame)
+            found += variables_of(frame).values()
         frame = frame.f_back
     seen, total = set[int](), 0
     for value in found:
@@ -30,12 +30,3 @@ def bytes_held_by(frame: FrameType | None) -> int:
         elif len(found) < _MOST_OBJECTS:
             found += gc.get_referents(value)
     return total
-
-
-def _variables(frame: FrameType) -> list[Any]:
-    variables = frame.f_locals
-    values = list(variables.values())
-    # Before Python 3.13 a function's frame keeps this copy, and so would keep the tensors.
-    if type(variables) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
-        variables.clear()
-    return values

@@ -209,6 +209,7 @@ class Runner(Generic[_Example]):
             fiber = self._free_fibers.pop() if self._free_fibers else self._new_fiber()
             fiber.example, fiber.cohort, fiber.may_wait = example, cohort, True
             fiber.gr_context, fiber.torch_modes = example.context, torch_modes
+            del example.context  # It will lead back to the example, and so would keep its result.
             self._active[example] = fiber
             self._settle(fiber, fiber.switch(self._run_example))
             if example.changed and _core.steps_taken() != cohort.steps:
