@@ -9,11 +9,13 @@ import argparse
 import collections
 import contextlib
 import itertools
+import multiprocessing
 import random
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import failovers
@@ -134,6 +136,27 @@ def run_suites(copies, *options):
     return time.monotonic() - start
 
 
+def parts(options):
+    """Each is a function, and its arguments."""
+    transports, seed, modes = random_operations.TRANSPORTS, options.seed, ("sync", "async")
+    scale, rounds = (1, 3) if options.short else (10, 25)
+    if options.only in (None, "replicas"):
+        jobs = [job for job in random_operations.JOBS if "replicas" in job]
+        for job, transport in zip(jobs, [*transports, *reversed(transports)], strict=True):
+            mode, _, shards = random_operations.JOBS[job]
+            yield failovers.run, mode, len(shards), transport, 3 * scale, random.Random(seed)
+            yield random_operations.run, job, transport, 100 * scale, seed
+    if options.only in (None, "kills"):
+        for mode, transport in itertools.product(modes, transports):
+            yield kill_rounds, mode, transport, rounds, random.Random(seed)
+        for mode, transport in zip(modes, transports, strict=True):
+            yield kill_rounds, mode, transport, rounds, random.Random(seed), 2
+    if options.only in (None, "operations"):
+        for job, transport in itertools.product(random_operations.JOBS, transports):
+            if "replicas" not in job:
+                yield random_operations.run, job, transport, 125 * scale, seed
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--short", action="store_true", help="a tenth as much, and no suites")
@@ -143,23 +166,11 @@ def main():
     options = parser.parse_args()
     if options.trainer:
         train(*options.trainer)
-    transports = random_operations.TRANSPORTS
-    if options.only in (None, "operations"):
-        for job, transport in itertools.product(random_operations.JOBS, transports):
-            if "replicas" not in job:
-                random_operations.run(job, transport, 125 if options.short else 1250, options.seed)
-    if options.only in (None, "kills"):
-        for mode, transport in itertools.product(("sync", "async"), transports):
-            kill_rounds(mode, transport, 3 if options.short else 25, random.Random(options.seed))
-        for mode, transport in zip(("sync", "async"), transports, strict=True):
-            kill_rounds(mode, transport, 3 if options.short else 25, random.Random(options.seed), 2)
-    if options.only in (None, "replicas"):
-        jobs = [job for job in random_operations.JOBS if "replicas" in job]
-        for job, transport in zip(jobs, [*transports, *reversed(transports)], strict=True):
-            mode, _, shards = random_operations.JOBS[job]
-            failures, chance = 3 if options.short else 30, random.Random(options.seed)
-            random_operations.run(job, transport, 100 if options.short else 1000, options.seed)
-            failovers.run(mode, len(shards), transport, failures, chance)
+    # Much of each part is spent waiting, so the short form runs two at a time.
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1 + options.short, context) as pool:
+        for part in [pool.submit(*call) for call in parts(options)]:
+            part.result()
     if options.only == "suites" or not (options.only or options.short):
         for _ in range(1 if options.short else 5):
             print(f"Four copies of the suite at once: {run_suites(4):.0f} s", flush=True)

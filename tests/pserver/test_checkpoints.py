@@ -46,6 +46,19 @@ def test_one_server_crashes_and_all_go_back(pserver, tmp_path, mode):
     assert (w.push_pull(np.ones(4096)) == -3).all()
 
 
+def test_training_does_not_go_on_unsaved(pserver, tmp_path):
+    client = pserver.connect(pserver(checkpoint_dir=tmp_path / "kept", checkpoint_every=2))
+    w = client.dense("w", 0, lr=1)
+    w.push(1)
+    (tmp_path / "kept").rename(tmp_path / "away")
+    assert w.push_pull(1) == -2
+    with pytest.raises(ServerError, match=r"at step 2.*could not write.*client\.checkpoint"):
+        w.push(1)
+    (tmp_path / "away").rename(tmp_path / "kept")
+    client.checkpoint()
+    assert client.step == 2 and len(list(tmp_path.glob("kept/run-*-step-2-*"))) == 1
+
+
 def test_a_restart_without_checkpoints_is_reported(pserver):
     server = pserver()
     w = pserver.connect(server).dense("w", 0)

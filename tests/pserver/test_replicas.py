@@ -1,5 +1,6 @@
 """Two copies of each row: failing over, catching up, and never serving a stale one."""
 
+import contextlib
 import os
 import signal
 import time
@@ -165,15 +166,34 @@ def test_a_server_that_comes_back_stale_serves_nothing_old(pserver):
             call()
 
 
-def test_an_idle_trainer_cannot_revive_a_server_that_a_newcomer_left_behind(pserver):
-    (first, second), addresses = start(pserver, 2, num_gradient_servers=2, mode="async")
-    idle = pserver.connect(addresses, 0, replicas=2, timeout=0.5).dense("w", ONES, lr=1)
+def test_two_servers_that_are_cut_off_in_turn_never_serve_a_stale_row(pserver):
+    (first, second), addresses = start(pserver, 2, num_gradient_servers=3, mode="async")
+    idle, busy = (pserver.connect(addresses, r, replicas=2, timeout=0.5) for r in (0, 1))
+    tables = [client.dense("w", ONES, lr=1) for client in (idle, busy)]
     cut(second)
-    pserver.connect(addresses, 1).table("w").push(ONES)
+    with ThreadPoolExecutor(2) as pool:  # The second server knows of neither.
+        strangers = [pool.submit(pserver.connect, addresses, r, timeout=0.5) for r in (2, None)]
+        for stranger in strangers:
+            with pytest.raises(TimeoutError, match="Only a trainer that has reached both"):
+                stranger.result()
+    tables[1].pull()
+    pserver.connect(addresses, 2).table("w").push(ONES)
+    busy.close(), cut(first), mend(second)
+    with pytest.raises(TimeoutError, match="may be stale"):
+        tables[0].pull()
     first.kill()
-    mend(second)
     with pytest.raises(TimeoutError, match=r"no current copy|may be stale"):
-        idle.pull()
+        tables[0].pull()
+
+
+def test_a_server_that_has_caught_up_knows_of_trainers_that_have_been_idle_since(pserver):
+    (_, second), addresses = start(pserver, 2, num_gradient_servers=2, mode="async")
+    pserver.connect(addresses, 0, replicas=2)
+    second.kill(), second.restart()
+    wait_until_whole(addresses)
+    with contextlib.closing(Link(1, addresses[1], None, 10)) as link:
+        link.open()
+        assert [rank for rank, _ in link.ask({"op": "lock"})["silences"]] == [0]
 
 
 def test_a_client_does_not_hold_an_old_silence_against_a_server(pserver):

@@ -45,6 +45,41 @@ def test_sync_training_equals_one_process(pserver, trainers, shards):
             np.testing.assert_allclose(model.state_dict()[name], weights, atol=1e-5)
 
 
+@pytest.mark.parametrize(("ports", "replicas"), [([1], 1), ([2, 1], 2)])
+def test_clipping_is_of_all_the_trainers_gradients_together(pserver, ports, replicas):
+    batches = np.random.default_rng(0).integers(40, size=(4, 12))
+    clips, (alone, *models) = [0.1, 100, 0.3, 0.05], [Tagger() for _ in range(4)]
+    models[0].load_state_dict(alone.state_dict())
+    extra = plait.Parameter(np.zeros((5, 90)))
+
+    def gradients(model, words, rows):
+        with plait.Graph():
+            scores = [model.head(model.embed(w)) + rows(w % 5) for w in words.tolist()]
+            return plait.grad(plait.add_n([plait.cross_entropy(s, 3) for s in scores]) / len(words))
+
+    optimizer = plait.optim.SGD([*alone.parameters(), extra], lr=1)
+    for batch, optimizer.clip in zip(batches, clips, strict=True):
+        optimizer.step(gradients(alone, batch, extra.__getitem__))
+    servers = [pserver(ports_num=count, num_gradient_servers=3) for count in ports]
+
+    def train(rank):
+        addresses = [address for server in servers for address in server.addresses]
+        with pserver.connect(addresses, rank, replicas=replicas) as client:
+            table = client.sparse("extra", 90, lr=1, init_scale=0)
+            remote = Optimizer(client, models[rank], lr=1)
+            for batch, remote.clip in zip(batches, clips, strict=True):
+                if replicas > 1 and (rank, remote.steps) == (0, 2):
+                    servers[1].kill()  # The others may be waiting for the norm.
+                remote.step(gradients(models[rank], batch[rank::3], Rows(table, range(5))))
+            return table.pull(range(5))
+
+    with ThreadPoolExecutor(3) as pool:
+        for model, rows in zip(models, pool.map(train, range(3)), strict=True):
+            np.testing.assert_allclose(rows, extra, atol=1e-5)
+            for name, weights in alone.state_dict().items():
+                np.testing.assert_allclose(model.state_dict()[name], weights, atol=1e-5)
+
+
 def test_every_rule_equals_plait_optim_over_two_servers(pserver):
     client = pserver.connect(pserver(ports_num=2).addresses + pserver().addresses)
     random, ids = np.random.default_rng(0), np.array([-(2**63), -1, 0, 2**63 - 1, *range(7, 99)])

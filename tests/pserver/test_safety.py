@@ -171,6 +171,19 @@ def test_a_saved_model_has_its_tables_and_loads_them(pserver, tmp_path):
     assert other.tables[0].pull([7, 9]).tolist() == [[1, 2], [3, 4]]
 
 
+def test_a_saved_model_has_all_its_tables_from_one_step(pserver, tmp_path, monkeypatch):
+    server = pserver(num_gradient_servers=2, mode="async", ports_num=2)
+    own, other = (pserver.connect(server, rank) for rank in (0, 1))
+    models = {name: nn.Module() for name in "ab"}
+    models["a"].w, models["b"].w = own.dense("a", 0, lr=1), own.sparse("b", 1, lr=1, init_scale=0)
+    push, rows = {other.table("a"): 1, other.table("b"): ([7], [[1]])}, Snapshot.rows
+    other.exchange(push)
+    monkeypatch.setattr(Snapshot, "rows", lambda *given: (other.exchange(push), rows(*given))[1])
+    plait.save(models, tmp_path / "file")
+    saved = plait.io.read_arrays(tmp_path / "file")[0]
+    assert (saved["a.w"], saved["b.w.rows"], other.step) == (-1, -1, 3)
+
+
 def test_a_stale_handle_never_reaches_a_later_table(pserver):
     server = pserver(num_gradient_servers=2, mode="async")
     first, second, reader = (pserver.connect(server, rank) for rank in (0, 1, None))

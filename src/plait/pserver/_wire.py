@@ -87,7 +87,7 @@ def write_frame(
     send: Callable[[Any], object], message: Message, arrays: Sequence[Carried] = ()
 ) -> int:
     """Send a frame, and return its length."""
-    text, size = _encode(message).encode(), payload_size(arrays)
+    text, size = _encode(message).encode(), payload_size(arrays) if arrays else 0
     small: list[Any] = [HEADER.pack(MAGIC, VERSION, len(text), size), text]
     for array in arrays:
         if isinstance(array, Picked):
@@ -108,7 +108,7 @@ def write_frame(
 def read_message(stream: Readable, limit: int) -> tuple[Message, int]:
     """A frame's message, and the size of its payload, which the caller reads next."""
     header = stream.read(HEADER.size)
-    if header[:4] != MAGIC[: len(header)]:
+    if not MAGIC.startswith(header[:4]):
         raise ProtocolError(f"[pserver] expected a frame of plait's protocol, got {header!r}")
     if len(header) != HEADER.size:
         raise _cut_off("header", HEADER.size, len(header))

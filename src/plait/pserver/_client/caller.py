@@ -1,9 +1,9 @@
 """The core of a client, on which its tables are built: one call to the shards at a time."""
 
 import atexit
+import contextlib
 import functools
 import os
-import warnings
 import weakref
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, TypeVar, cast
@@ -111,7 +111,7 @@ class Caller:
         if push is not None and push.rates:
             self._note_rates(push.rates)
         if checkpoint_due:
-            self._checkpoint_or_warn()
+            self._save_periodically()
         return {pull.table: pull.result for pull in pulls}
 
     def _perform(self, action: Callable[[Connection], _T]) -> _T:
@@ -198,14 +198,21 @@ class Caller:
         self._note_rates(rates)
         connection.call_all({"op": "save", "cut": cut})
 
-    def _checkpoint_or_warn(self) -> None:
-        """The push that made it due has succeeded, so a full disk should not fail that call."""
+    def _save_periodically(self) -> None:
+        """The push that made it due has succeeded, so a failure is raised by the next call."""
         try:
+            with contextlib.suppress(TimeoutError):  # A slow client may miss the shards' pause.
+                return self._membership.persist(self._checkpoint)
             self._membership.persist(self._checkpoint)
         except RestoredError:
             raise
         except (ServerError, TimeoutError, MemoryError) as error:
-            warnings.warn(f"{error}; training goes on unsaved", RuntimeWarning, stacklevel=5)
+            failure = ServerError(
+                f"[checkpoint] expected to save at step {self._membership.counts.step}, but: "
+                f"{error}. The servers still have every step; make room or mend the folder, and "
+                "call client.checkpoint()"
+            )
+            self._membership.raise_next(failure)
 
 
 def pause(connection: Connection, details: Message) -> list[int]:

@@ -51,6 +51,7 @@ class Progress:
     counts: Counts = Counts()  # As the shards last confirmed them.  # noqa: RUF009
     left: list[int] = dataclasses.field(default_factory=list)  # The ranks that have left.
     commit: Commit | None = None  # Until it is settled.
+    is_leaving: bool = False  # Then some shards may have forgotten it.
 
 
 class Joined(NamedTuple):
@@ -86,12 +87,10 @@ class Connection:
         """Send a request to each shard from `first` on, and only then read their replies."""
         if self._interrupted:
             raise DisconnectedError("[pserver] the client gave up this connection")
-        links, replies = self.links[first:], []
-        for link, request in zip(links, requests, strict=False):
+        asked = list(zip(self.links[first:], requests, strict=False))
+        for link, request in asked:
             link.send(request)
-        for link, request in zip(links, requests, strict=False):
-            replies.append(link.receive(request.targets))
-        return replies
+        return [link.receive(request.targets) for link, request in asked]
 
     def ask_in_order(
         self, requests: Sequence[Request], passed_on: Sequence[str] = ()
@@ -127,10 +126,11 @@ class Connection:
 
     def check_sizes(self, requests: Sequence[Request]) -> None:
         limit = self.progress.settings["max_frame"]
-        for link, request in zip(self.links, requests, strict=True):
-            size = payload_size(request.arrays)
-            if len(requests) > 1:  # One shard must not refuse a pull while the others commit.
-                size = max(size, payload_size(request.targets))
+        for link, (_, arrays, targets) in zip(self.links, requests, strict=True):
+            size = payload_size(arrays)
+            # One shard must not refuse a pull while the others commit.
+            if targets and len(requests) > 1:
+                size = max(size, payload_size(targets))
             if size > limit:
                 self.refusal = ValueError(
                     f"[pserver] expected at most max_frame={limit:,} bytes to or from {link.name}, "
@@ -200,8 +200,8 @@ class Connection:
                 f"got {replicas}"
             )
         assert progress.missing_since is not None
-        vouches = None if progress.run is None else rank
-        view = survey.regroup(replicas or 1, vouches, progress.missing_since)
+        is_known = view is not None and progress.run == view.run and not progress.is_leaving
+        view = survey.regroup(replicas or 1, rank if is_known else None, progress.missing_since)
         progress.settings = settings = survey.settings(view.shards)
         for link in self.all_links:
             link.watch() if view.members[link.index] else link.close()

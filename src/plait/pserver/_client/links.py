@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import ipaddress
+import math
 import re
 import socket
 import ssl
@@ -38,6 +39,7 @@ class Link:
     Attributes:
         host: Its IP address, once it has been opened.
         silent: Set if the shard has stopped answering, to spare the next survey a wait.
+        vouched_at: When the client last told this shard that it knows of no later view.
     """
 
     def __init__(
@@ -52,7 +54,7 @@ class Link:
         if match is None or not 0 < int(match[2]) < 65536:
             raise ValueError(f"[connect] expected an address as host:port, got {describe(address)}")
         self.address, self.name = match[0], f"shard {index} at {match[0]}"
-        self.index, self.host, self.silent = index, "", False
+        self.index, self.host, self.silent, self.vouched_at = index, "", False, -math.inf
         self._host, self._port = match[1], int(match[2])
         self._tls, self._timeout = tls, timeout
         self._limit: float | None = None
@@ -123,9 +125,10 @@ class Link:
     def send(self, request: Request) -> None:
         assert self._channel is not None
         message, arrays, targets = request
-        sizes = _wire.payload_size(arrays), _wire.payload_size(targets)
-        if self._sharing and max(sizes) >= _wire.BUFFER_BYTES and (shared := self._room(sizes)):
-            message, arrays = message | {"shared": _shared.pack(shared.inbox, arrays)}, ()
+        if self._sharing and (arrays or targets):
+            sizes = _wire.payload_size(arrays), _wire.payload_size(targets)
+            if max(sizes) >= _wire.BUFFER_BYTES and (shared := self._room(sizes)):
+                message, arrays = message | {"shared": _shared.pack(shared.inbox, arrays)}, ()
         try:
             _wire.write_frame(self._channel.send, message, arrays)
         except OSError as error:

@@ -12,6 +12,7 @@ a case of its own: the next call finds the connection still in use, and so makes
 import contextlib
 import dataclasses
 import functools
+import math
 import operator
 import secrets
 import threading
@@ -133,6 +134,7 @@ class Membership:
         # The first request finds a broken link, so that the second is sent on a sound one.
         messages: list[Message] = [{"op": "exchange"}, {"op": "leave", "rates": listed(rates)}]
         for message in messages:
+            self.connection.progress.is_leaving = message["op"] == "leave"
             for _ in range(1 if self.connection.progress.view is None else _ATTEMPTS_TO_LEAVE):
                 with contextlib.suppress(*_FAILURES):  # Servers that are gone need not be told.
                     call = functools.partial(Connection.call_all, message=message)
@@ -166,6 +168,10 @@ class Membership:
     def disconnect(self) -> None:
         if not self.connection.in_use:  # Or else a signal handler is calling, and its user will.
             self.connection.close()
+
+    def raise_next(self, error: Exception) -> None:
+        """The next call raises it, before it does anything."""
+        self._unreported = self._unreported or error
 
     def _report(self) -> None:
         error, self._unreported = self._unreported, None
@@ -268,7 +274,10 @@ def _push_and_pull(connection: Connection, push: Push, pulls: Sequence[Pull]) ->
         stage["edit"] = order["edit"] = True
     if push.rates:
         stage["rates"] = listed(push.rates)
-    if len(shares) == 1:  # A lone shard needs nobody's agreement, so one request does it all.
+    if push.clip is not None and _stage_and_clip(connection, push, stage):
+        requests = requests_for(order, (), pulls, shares)
+        connection.check_sizes(requests)
+    elif len(shares) == 1:  # A lone shard needs nobody's agreement, so one request does it all.
         requests = requests_for(stage | order, push.changes, pulls, shares)
         connection.check_sizes(requests)
     else:
@@ -287,6 +296,20 @@ def _push_and_pull(connection: Connection, push: Push, pulls: Sequence[Pull]) ->
         commit.settle(counts := Counts(step, edits))
         progress.counts, progress.commit = counts, None
     return replies
+
+
+def _stage_and_clip(connection: Connection, push: Push, stage: Message) -> bool:
+    """Learn the norm of the whole round. Gives True if the push can stay as it was staged."""
+    staging = requests_for(stage | {"measure": True}, push.changes, (), connection.shares)
+    connection.check_sizes(staging)
+    replies = connection.call(staging)
+    norm = math.sqrt(sum(reply.get("squares", 0) for reply in replies))
+    assert push.clip is not None
+    own = push.clip / norm if norm > push.clip else 1.0
+    if (factor := next((reply["factor"] for reply in replies if "factor" in reply), own)) != 1:
+        push.scale(factor)
+    push.clip = None
+    return factor == 1
 
 
 def _complete_pushes_of_the_dead(connection: Connection, replies: list[Message]) -> bool:

@@ -69,7 +69,8 @@ class Optimizer:
         model: A module, whose parameters become dense tables of the same names; or a list of them.
             It needs none if all its weights are in sparse tables. Those in int8 stay as they are.
         optimizer: The rule, as for `Client.dense`, with its `settings`.
-        clip: If given, this trainer's gradients are scaled down to this norm before they are sent.
+        clip: The largest norm of a step's gradient, which in sync mode is that of all trainers'
+            gradients together. Give every trainer the same.
         overlap: Let `step` return while its round is under way. The weights are then one step old.
         prefix: Goes before each table's name, to keep two models apart. Without one, a second
             model whose parameters have the same names is refused.
@@ -90,6 +91,7 @@ class Optimizer:
             raise TypeError(f"[Optimizer] expected connect(...), got {describe(client)}")
         self.clip = None if clip is None else real_number("Optimizer", "clip", clip)
         self._client, self._overlap = client, overlap
+        self._shares_rounds = client.mode == "sync" and client.trainers > 1
         self._ticket: Ticket | None = None
         self._prefix, self._rule, self._settings = prefix, optimizer, settings
         self._lr_without_tables = update_rule("Optimizer", optimizer, settings).lr
@@ -154,6 +156,8 @@ class Optimizer:
                 push, dict.fromkeys(self._tables.values()), new_weights
             )
             self._uploading = (prepared.push, loaded) if prepared.push and loaded else None
+            if prepared.push and self._shares_rounds:
+                prepared.push.clip = self.clip
             self._counter.expect(prepared.push)
             if self._overlap:
                 self._ticket = self._client._start(prepared)
@@ -251,7 +255,7 @@ class Optimizer:
             if not np.isfinite(entry.sum_squares):
                 raise non_finite((self._tables.get(parameter) or parameter.table).name)
         gradients = from_entries(ours, scale=gradients._scale)
-        if self.clip is not None:
+        if self.clip is not None and not self._shares_rounds:
             gradients = gradients.clip(self.clip)
 
         push: dict[Table, Any] = {}

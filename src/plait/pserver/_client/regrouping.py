@@ -11,6 +11,11 @@ Any client changes the view when it cannot reach a member, and so does a shard t
 A push returns only when every member has it, and each request goes to every member. So a shard that
 was left out can neither lose a push nor answer a pull. If a change is cut short, the shards stay
 frozen, and the next client to come does it again.
+
+Step 2 is plain if the copies of some part are all in reach or have been seen to end. Otherwise, as
+with two servers, the trainers break the tie. Only one that both sides know of may leave a side out,
+and only while all the others are in touch with its own. It never again vouches for the old view, so
+the side that it left out can never do the same.
 """
 
 import dataclasses
@@ -113,7 +118,7 @@ class Survey:
 
         Args:
             replicas: For a job that has no view yet.
-            rank: Of a trainer that has been in the job, and so would know of a later view.
+            rank: Of a trainer that every member knows of, since it has joined this run.
             since: When the caller began to miss a member, by `time.monotonic`.
         """
         if joiner is None and self._is_sound():
@@ -121,10 +126,9 @@ class Survey:
             return self.view
         if self.view is None or self._without_copies():
             self._check_can_begin(joiner)
-        asked = self.view
+        asked, asked_at = self.view, time.monotonic()
         for shard in sorted(self.states):
-            self._links[shard].watch()
-            self._note(shard, self._links[shard].ask({"op": "lock", "vouches": rank}))
+            self._lock(self._links[shard], rank)
         if self.view != asked:
             raise DisconnectedError("[pserver] the replicas keep changing")
         if self.view is None or self._without_copies():
@@ -132,7 +136,7 @@ class Survey:
             self._check_can_restore()
             self.view = self._begin(replicas)
         elif joiner is not None or not self._is_sound():
-            self._check_no_later_view(since)
+            self._check_no_later_view(since, asked_at, rank)
             self.view = self._change(self.view, joiner)
         self._tell(self.states, {"op": "unlock"})
         return self.view
@@ -140,6 +144,14 @@ class Survey:
     def hold(self) -> None:
         """Keep the locks during a long change."""
         self._tell(self.states, {"op": "hold"})
+
+    def _lock(self, link: Link, rank: int | None) -> None:
+        link.watch()
+        vouches = rank is not None and link.index in self.current
+        try:
+            self._note(link.index, link.ask({"op": "lock", "vouches": rank}))
+        finally:
+            link.vouched_at = time.monotonic() if vouches else link.vouched_at
 
     def _greet(self, link: Link) -> None:
         for _ in range(2):  # One broken connection is no reason to give up a copy.
@@ -205,7 +217,7 @@ class Survey:
                 "checkpoint_dir= the servers would have restored them"
             )
 
-    def _check_no_later_view(self, since: float) -> None:
+    def _check_no_later_view(self, since: float, asked_at: float, own_rank: int | None) -> None:
         """The shards that are missing must not have gone on by themselves, with other trainers."""
         assert self.view is not None
         current, members = self.current, self.view.members
@@ -214,21 +226,26 @@ class Survey:
         for part in range(len(members)):
             if all(s in current or members[s] in ended for s in self.view.copies(part)):
                 return
-        # Or else, as with two servers, every trainer must be on this side.
         silences: dict[int, float] = {}
         for rank, seconds in (pair for shard in current for pair in self.states[shard]["silences"]):
             silences[rank] = min(seconds, silences.get(rank, math.inf))
         missing = [shard for shard in self.view.shards if shard not in current]
-        if all(s in self.states or isinstance(self.errors[s], NobodyListensError) for s in missing):
-            # They died unseen, so these were out of touch first. Any rank may have come meanwhile.
-            ranks = range(self.settings(current)["num_gradient_servers"])
-            silences = dict.fromkeys(ranks, math.inf) | silences
-        if not silences or max(silences.values()) > time.monotonic() - since:
+        # Two trainers that each vouched for the other's side must not both count on that.
+        since = max([since, *(self._links[shard].vouched_at for shard in missing)])
+        in_touch = {r for r, seconds in silences.items() if asked_at - seconds >= since}
+        # Shards that are dead can go on no more, so they need no trainer to know of this change.
+        are_dead = all(
+            s in self.states or isinstance(self.errors[s], NobodyListensError) for s in missing
+        )
+        has_everyone = len(in_touch) == self.settings(current)["num_gradient_servers"]
+        may_decide = own_rank in in_touch or (are_dead and has_everyone)
+        if len(in_touch) < len(silences) or not may_decide:
             names = " and ".join(self._links[shard].name for shard in missing)
             raise DisconnectedError(
-                f"[pserver] the copies in reach may be stale, since trainers may have gone on with "
-                f"just {names}. Reconnect that, or restart every server to go back to the last "
-                "checkpoint; a third server would settle such doubts"
+                f"[pserver] the copies in reach may be stale, since trainers may go on with just "
+                f"{names}. Only a trainer that has reached both can leave that out, while the "
+                "others are in reach. Reconnect it, or restart every server to go back to the "
+                "last checkpoint; a third server would settle such doubts"
             )
 
     def _begin(self, replicas: int) -> View:

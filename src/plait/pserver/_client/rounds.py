@@ -63,6 +63,17 @@ class Push:
     taken: bool = False  # Whether the shards are known to have it.
     promised_as: int | None = None  # The number that the client gave it while they were silent.
     thread: int | None = None  # The thread that is sending it, if one still is.
+    clip: float | None = None  # The largest norm that its round's gradient may have.
+
+    def scale(self, factor: float) -> None:
+        """Clip it. Its counter's decay, which has no other use, tells the others the factor."""
+        changes = []
+        for table, action, parts, decay in self.changes:
+            if type(action) is float:
+                parts = [Part(n, [*ids, values.copy() * factor]) for n, (*ids, values) in parts]
+                decay = factor if table._spec.is_counter else decay
+            changes.append(Change(table, action, parts, decay))
+        self.changes, self.clip = changes, None
 
     def copy_arrays(self) -> None:
         """Let the caller change its own."""
@@ -95,11 +106,12 @@ def requests_for(
                 arrays += parts[part].arrays
             if decay is not None:
                 message.setdefault("decays", {})[table._spec.name] = decay
-        for table, parts, places, _ in pulls:
+        for table, parts, places, result in pulls:
             for part in served:
-                pulled.append((table._spec.name, table._drops, part, parts[part].rows))
-                arrays += parts[part].arrays
-                targets.append(places[part])
+                if places[part].nbytes or not result.size:  # Most small tables lie in one part.
+                    pulled.append((table._spec.name, table._drops, part, parts[part].rows))
+                    arrays += parts[part].arrays
+                    targets.append(places[part])
         if len(held) > len(served):  # A pull stores new rows, so the other copies hear of it too.
             for table, parts, *_ in pulls:
                 spec = table._spec

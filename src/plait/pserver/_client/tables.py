@@ -1,7 +1,7 @@
 """A client's view of a table: it checks arrays, and cuts them into its parts."""
 
-from collections.abc import Callable, Mapping, Set
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence, Set
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -25,6 +25,8 @@ from plait.pserver._spec import Spec, owners
 from plait.pserver._wire import ASSIGN, DELETE, DROP, WHOLE, Picked
 
 _FLOAT32 = np.dtype(np.float32)
+_T = TypeVar("_T")
+_Table = TypeVar("_Table", bound="Table")
 
 
 class Table(Handle, KeptElsewhere):
@@ -107,18 +109,19 @@ class Table(Handle, KeptElsewhere):
         for first in range(0, len(ids), length):
             self._assign_rows(ids[first : first + length], rows[first : first + length])
 
-    def _read_whole(self, ids: bool = False, rows: bool = False) -> list[Array]:
-        """Its ids or its rows, or both, as they are at one moment."""
+    @staticmethod
+    def _read_together(tables: "Sequence[Table]") -> list[dict[str, Array]]:
+        found: dict[Table, dict[str, Array]] = {}
+        for client in dict.fromkeys(table._client for table in tables):
+            own = [table for table in tables if table._client is client]
+            found |= _at_one_moment(own, lambda table, snapshot: table._stored_in(snapshot))
+        return [found[table] for table in tables]
 
-        def read(snapshot: Snapshot) -> list[Array]:
-            spec = self._spec
-            if snapshot.drops.get(self.name) != self._drops:
-                raise dropped(self.name)
-            no_ids, no_rows = np.zeros(0, np.int64), np.zeros((0, spec.width), np.float32)
-            wanted = [(no_ids, snapshot.ids)] * ids + [(no_rows, snapshot.rows)] * rows
-            return [np.concatenate([empty, *pieces(spec)]) for empty, pieces in wanted]
+    def _stored_in(self, snapshot: Snapshot) -> dict[str, Array]:
+        raise NotImplementedError
 
-        return with_snapshot(self._client, [self.name], read)
+    def _rows_in(self, snapshot: Snapshot) -> Array:
+        return np.concatenate([np.zeros((0, self._spec.width), "f"), *snapshot.rows(self._spec)])
 
     def _checked_weights(self, given: Any, shape: tuple[int, ...]) -> Array:
         self._client._check_trainer("load")
@@ -206,8 +209,8 @@ class DenseTable(Table):
         """Replace the weights. This is not a step, and it leaves the optimizer's state."""
         self._assign(weights)
 
-    def _stored_arrays(self) -> dict[str, Array]:
-        return {"": self._read_whole(rows=True)[0].reshape(self.shape)}
+    def _stored_in(self, snapshot: Snapshot) -> dict[str, Array]:
+        return {"": self._rows_in(snapshot).reshape(self.shape)}
 
     def _prepare_load(self, arrays: Mapping[str, Array]) -> Callable[[], None]:
         rows = self._checked_weights(arrays[""], self.shape).reshape(self._matrix)
@@ -261,7 +264,7 @@ class SparseTable(Table):
 
     def ids(self) -> Array:
         """The ids of the rows that the servers store, in ascending order."""
-        (ids,) = self._read_whole(ids=True)
+        ids = _at_one_moment([self], SparseTable._ids_in)[self]
         ids.sort()
         return ids
 
@@ -278,8 +281,11 @@ class SparseTable(Table):
         parts = [Part(len(share), [flat[share]]) for share in self._shares(flat)]
         self._client._edit(Change(self, DELETE, parts))
 
-    def _stored_arrays(self) -> dict[str, Array]:
-        return dict(zip(self._stored_suffixes, self._read_whole(ids=True, rows=True), strict=True))
+    def _stored_in(self, snapshot: Snapshot) -> dict[str, Array]:
+        return {IDS_SUFFIX: self._ids_in(snapshot), ROWS_SUFFIX: self._rows_in(snapshot)}
+
+    def _ids_in(self, snapshot: Snapshot) -> Array:
+        return np.concatenate([np.zeros(0, np.int64), *snapshot.ids(self._spec)])
 
     def _prepare_load(self, arrays: Mapping[str, Array]) -> Callable[[], None]:
         ids = as_ids("load", arrays[IDS_SUFFIX]).reshape(-1)
@@ -316,6 +322,20 @@ class SparseTable(Table):
         shares = self._shares(ids)
         parts = [Part(len(share), [ids[share]]) for share in shares]
         return Pull(self, parts, [Picked(rows, share) for share in shares], result)
+
+
+def _at_one_moment(
+    tables: Sequence[_Table], read: Callable[[_Table, Snapshot], _T]
+) -> dict[_Table, _T]:
+    """They must be one client's."""
+
+    def read_all(snapshot: Snapshot) -> dict[_Table, _T]:
+        for table in tables:
+            if snapshot.drops.get(table.name) != table._drops:
+                raise dropped(table.name)
+        return {table: read(table, snapshot) for table in tables}
+
+    return with_snapshot(tables[0]._client, [table.name for table in tables], read_all)
 
 
 def _part(share: Array, ids: Array, values: Array) -> Part:

@@ -220,6 +220,19 @@ class Barrier:
         """The trainers that have yet to join the round of this one's last push."""
         return self._behind(trainer.step) if self.sync and self._round < trainer.step else []
 
+    def blocking_measure(self, trainer: Trainer) -> list[Trainer]:
+        """The trainers that have not even staged a push for this one's next round."""
+        return [
+            other
+            for other in self._behind(trainer.step + 1)
+            if other.staged is None or other.step < trainer.step or other.rank in self.lost
+        ]
+
+    def next_round(self) -> list[Push]:
+        """The pushes that are here for it, committed or not."""
+        pushes = (t.pending if t.step > self._round else t.staged for t in self.trainers)
+        return [push for push in pushes if push is not None]
+
     def _behind(self, step: int) -> list[Trainer]:
         return [t for t in self.trainers if t.step < step and t.presence is not Presence.LEFT]
 

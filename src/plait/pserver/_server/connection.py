@@ -96,7 +96,8 @@ class _Connection:
         if size > len(self._inbox):
             self._inbox = np.empty(size, np.uint8)
         payload = self._inbox[:size]
-        _wire.read_arrays(self._channel, [payload])
+        if size:
+            _wire.read_arrays(self._channel, [payload])
         return payload
 
     def _in_memory(self, shared: _shared.SharedMemory, message: _wire.Message) -> Array:

@@ -24,7 +24,7 @@ from plait.pserver._server.requests import (
 from plait.pserver._server.shard import Place, Run
 from plait.pserver._server.snapshots import Snapshots
 from plait.pserver._server.storage import SparseStorage, Storage
-from plait.pserver._server.updates import Push
+from plait.pserver._server.updates import Push, measure
 from plait.pserver._settings import LONGEST_WAIT
 from plait.pserver._spec import Spec
 from plait.pserver._wire import DELETE, DROP, Channel, Message, Payload, Reply, field
@@ -328,7 +328,7 @@ class Session:
 
     def _exchange(self, message: Message, payload: Payload) -> Reply:
         """Any of: stage a push or edit, commit it, pull. All is checked before anything changes."""
-        shard, trainer, reply = self._shard, self._trainer, {}
+        shard, trainer, reply = self._shard, self._trainer, Message()
         barrier, edit = shard.run.barrier, "edit" in message
         find = self._catalog.find
         summed = shard.settings.trainers if barrier.sync and not barrier.mean else 1
@@ -340,6 +340,8 @@ class Session:
         payload.finish()
         if "stage" in message:
             self._stage(field(message, "stage", int), edit, push, rates)
+        if "measure" in message:
+            reply = self._measure_round()
         if "commit" in message:
             trainer = self._own_trainer()
             self._commit(trainer.edits if edit else trainer, field(message, "commit", int))
@@ -393,6 +395,17 @@ class Session:
         trainer.unstage()
         stream.staged, stream.author = push, (self.token, edit)
         trainer.pushed_at, self.keeps_payload = time.monotonic(), True
+
+    def _measure_round(self) -> Message:
+        """For clipping: wait until every trainer has staged its push, and measure their sum."""
+        trainer, barrier = self._own_trainer(), self._shard.run.barrier
+        self._shard.changed.notify_all()
+        try:
+            self._wait_for_trainers("push", barrier.blocking_measure, trainer)
+        except TimeoutError:
+            trainer.unstage()  # It may come back with another gradient.
+            raise
+        return measure(barrier.next_round(), barrier.mean, self._shard.served_parts())
 
     def _commit(self, stream: Stream, step: int) -> None:
         if self._shard.paused_until and step > stream.step:

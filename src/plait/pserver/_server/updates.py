@@ -8,9 +8,10 @@ from typing import TypeAlias
 
 import numpy as np
 
+from plait import _core
 from plait._base import Array
 from plait.pserver._server.storage import DenseStorage, Parts, SparseStorage, Storage, Tables
-from plait.pserver._wire import ASSIGN, DELETE, Action
+from plait.pserver._wire import ASSIGN, DELETE, Action, Message
 
 LARGEST_FLOAT32 = 3.4e38
 _LATENCIES_KEPT = 1000
@@ -69,6 +70,27 @@ class Backlog:
             self._updates.popleft()
         while self._arrivals:
             self.latencies.append(time.monotonic() - self._arrivals.pop(0))
+
+
+def measure(pushes: Sequence[Push], mean: bool, parts: Sequence[int]) -> Message:
+    """These parts' share of a round's squared norm, or the factor if a push is clipped already."""
+    by_table: dict[Storage, list[Change]] = {}
+    for change in (change for push in pushes for change in push if type(change.action) is float):
+        if change.table.spec.is_counter and change.decay is not None:
+            return {"factor": change.decay}
+        if change.table.part in parts and change.values.size:
+            by_table.setdefault(change.table, []).append(change)
+    squares, adding = 0.0, _core.Coefficients()
+    adding.rate = -1 / len(pushes) if mean else -1  # So SGD adds gradients up, by row too.
+    for table, changes in by_table.items():
+        listed = [change.ids for change in changes if change.ids is not None]
+        rows = np.unique(np.concatenate(listed)) if len(listed) == len(changes) else table.ids()
+        total = np.zeros((len(rows), table.spec.width), np.float32)
+        for change in changes:
+            places = None if change.ids is None else rows.searchsorted(change.ids).astype("u4")
+            _core.apply_rule("sgd", adding, total, [], places, change.values)
+        squares += _core.euclidean_norm(total) ** 2
+    return {"squares": squares}
 
 
 class _Update:

@@ -84,7 +84,7 @@ class Replica:
         run, now, found = self.shard.run, time.monotonic(), []
         for trainer in run.barrier.trainers:
             session = run.sessions.get(trainer.rank)
-            if session is not None or trainer.presence is Presence.LOST:
+            if trainer.presence in (Presence.CONNECTED, Presence.LOST):
                 heard = NEVER if session is None else session.silent_for()
                 found.append(
                     (trainer.rank, min(heard, now - self.vouched.get(trainer.rank, -NEVER)))
@@ -129,7 +129,7 @@ class Peer:
         replica = self._replica
         self._wait(lambda: replica.locked_by and time.monotonic() < replica.locked_until)
         replica.locked_by, replica.locked_until = self, time.monotonic() + _LEASE
-        if message.get("vouches") is not None:
+        if message.get("vouches") is not None and not self._client_gone():
             replica.vouched[field(message, "vouches", int)] = time.monotonic()
         return replica.state() | {
             "next": max(time.time_ns() // 1000, replica.promised + 1),
