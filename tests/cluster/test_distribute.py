@@ -16,22 +16,20 @@ TRAIN = SCRIPTS / "train.py"
 
 
 @pytest.mark.parametrize(
-    ("script", "groups", "options"),
+    ("groups", "options"),
     [
-        ("scenarios", "Mpi", "-n3"),
-        ("scenarios", "Servers", "-n3 --servers=2"),
-        ("scenarios", "AsyncServers", "-n2 --servers=1 --server-mode=async"),
-        ("agreement", "Weights Batches Calls", "-n3"),
-        ("agreement", "WeightsOnServers", "-n3 --servers=2"),
+        ("Weights Batches Calls Mpi", "-n3"),
+        ("WeightsOnServers Servers", "-n3 --servers=2"),
+        ("AsyncServers", "-n2 --servers=1 --server-mode=async"),
     ],
 )
-def test_scenarios(script, groups, options, monkeypatch):
+def test_scenarios(groups, options, monkeypatch):
     monkeypatch.syspath_prepend(SCRIPTS)
     path = f"PYTHONPATH={SCRIPTS.parents[1]}"
-    job = run(*options.split(), "--env", path, SCRIPTS / f"{script}.py", *groups.split())
+    job = run(*options.split(), "--env", path, SCRIPTS / "agreement.py", *groups.split())
     assert job.returncode == 0, job.stderr
-    defined, names_in = vars(import_module(script)), import_module("scenarios").names_in
-    expected = [name for group in groups.split() for name in names_in(defined[group])]
+    scenarios = import_module("agreement").scenarios_in(groups.split())
+    expected = [scenario.__name__ for scenario in scenarios]
     assert lines_of(1, job.stdout) == expected
 
 

@@ -111,6 +111,11 @@ def test_a_program_that_a_rank_starts_is_alone_and_a_worker_is_the_ranks():
     ]
 
 
+def test_a_job_that_never_uses_its_servers_options_fails(tmp_path):
+    job = run("-n1", "--servers=1", "--server-checkpoints=kept", "-m", "this", cwd=tmp_path)
+    assert job.returncode == 1 and "on the servers for --server-checkpoints" in job.stderr
+
+
 def test_nothing_outlives_a_killed_launcher():
     with start("-n", 2, FAIL) as job:
         pids = await_ranks(job, 2)

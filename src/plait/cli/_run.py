@@ -47,7 +47,13 @@ def run(
     from plait.cluster.internal import Job, Launch, find_program, place, read_cluster
 
     try:
-        if not servers and (server_checkpoints or server_mode is not _Mode.SYNC):
+        given = {
+            "--server-checkpoints": server_checkpoints is not None,
+            "--server-mode": server_mode is not _Mode.SYNC,
+            "--server-replicas": server_replicas > 1,
+        }
+        options = " and ".join(name for name in given if given[name])
+        if options and not servers:
             raise ValueError("expected --servers N with the other --server options")
         if server_replicas > max(servers, 1):
             raise ValueError(
@@ -68,7 +74,7 @@ def run(
             and os.path.join(program.folder, server_checkpoints),
             "checkpoint_every": server_checkpoint_every or 1000,
         }
-        job = Job(program, place(ranks, hosts), servers, settings, server_replicas)
+        job = Job(program, place(ranks, hosts), servers, settings, server_replicas, options)
         _allow_connections(job.placement.size)
         signals = _catch_signals()
         for restart in range(restarts + 1):

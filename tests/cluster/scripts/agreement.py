@@ -1,18 +1,23 @@
-"""Scenarios in which three ranks could drift apart. Run it as `scenarios.py` is run."""
+"""Scenarios in which ranks could drift apart. It runs the named groups, or `scenarios.py`'s."""
 
 import copy
 import dataclasses
+import functools
 import gc
+import operator
 import pickle
 import random
+import sys
 import threading
 import weakref
+from contextlib import nullcontext
 from unittest import mock
 
 import numpy as np
+import scenarios
 from closeness import assert_close
 from pytest import raises
-from scenarios import RANK, SIZE, assert_alike, counter, push, run_group
+from scenarios import RANK, SIZE, assert_alike, counter, push
 
 import plait
 import plait.dynet as dy
@@ -206,6 +211,17 @@ class Weights:
             for _ in range(2):
                 descend(optimizer, lambda: (weight * different).sum())
 
+    def a_layer_that_is_made_in_the_loop_is_compared_at_its_first_step():
+        weight, optimizer = counter()
+        for seed in (0, RANK):
+            plait.seed(seed)
+            layer = nn.Linear(1, 1)
+            with (
+                raises(RuntimeError, match="make them before") if optimizer.steps else nullcontext()
+            ):
+                descend(optimizer, lambda layer=layer: layer(weight).sum())
+        assert optimizer.steps == 1
+
     def weights_that_are_made_before_the_loop_are_compared_at_its_first_step():
         weight, optimizer = counter()
         made = []  # A thread's stack is free of the loops that run these scenarios.
@@ -243,6 +259,17 @@ def tree(word):
     return root
 
 
+class Corpus:
+    def __init__(self, items):
+        self.items, self.unused = items, shuffled(range(30))
+
+    def __getitem__(self, position):
+        return self.items[position]
+
+    def __call__(self, position):
+        return self[position]
+
+
 class Batches:
     def a_shuffled_list_is_put_in_the_order_of_rank_zero():
         own = [[number] for number in range(10)]
@@ -269,10 +296,31 @@ class Batches:
             for number in cluster.shard(range(10)):
                 sum(corpus.children[3 * number : 3 * number + 3])
 
+    def so_are_those_that_only_a_function_or_a_class_looks_up():
+        data, splits = shuffled(range(30)), {"train": tuple(shuffled(range(30)))}
+
+        def batch(number):
+            return data[3 * number : 3 * number + 3]
+
+        for look_up, positions in [
+            (batch, range(10)),
+            (Corpus(data), range(10)),
+            (Corpus(data).__getitem__, np.arange(30)),
+            (functools.partial(operator.getitem, data), list(range(30))),
+            (lambda group: [splits["train"][n] for n in group], [[0, 2], [1, 3]]),
+        ]:
+            with raises(RuntimeError, match="in different orders"):
+                for position in cluster.shard(positions):
+                    look_up(position)
+        corpus = Corpus(list(range(30)))
+        assert everyones([corpus[n] for n in cluster.shard(range(30))]) == list(range(30))
+
     def a_shuffled_list_that_the_loop_does_not_use_is_no_fault():
         data, order = list(range(9)), shuffled(range(9))
         trained = [data[position] for position in cluster.shard(order)]
         tested = [data[position] for position in cluster.shard(range(9))]
+        for _ in cluster.shard(range(4)):
+            assert {order[other] for other in range(9)} == set(data)
         assert sorted(everyones(trained)) == everyones(tested)
 
     def a_rank_may_keep_results_by_position():
@@ -369,6 +417,15 @@ class Calls:
                 push(optimizer, 1)
                 cluster.barrier()
             cluster.barrier()
+
+    def nor_does_one_in_the_next_epoch_though_the_totals_agree():
+        with raises(RuntimeError, match=r"same pass of its loop, but epoch is \[0, 1, 1\]"):
+            for epoch in range(2):
+                for _ in range(1 + ((RANK == 0) == (epoch == 0))):
+                    mean(1)
+        for _own_file in range(RANK, 2 * SIZE, SIZE):
+            for _ in range(2):
+                mean(1)
 
     def ranks_may_take_turns_or_serve_each_other_in_loops():
         for _ in range(RANK):
@@ -491,5 +548,13 @@ def train_tied(name, rule, in_job):
     return [m.weight.numpy() for m in (tied, plain, hidden, out, late)]
 
 
+def scenarios_in(groups):
+    classes = [(vars(scenarios) | globals())[group] for group in groups]
+    return [each for group in classes for name, each in vars(group).items() if name[0] != "_"]
+
+
 if __name__ == "__main__":
-    run_group(globals())
+    for scenario in scenarios_in(sys.argv[1:]):
+        scenario()
+        cluster.barrier()
+        print(scenario.__name__)

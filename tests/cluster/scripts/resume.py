@@ -13,7 +13,7 @@ from plait import cluster, pserver
 a, b, c = (plait.Parameter([1.0]) for _ in range(3))
 rows = cluster.Embedding(3, 1, name="rows")
 groups = [{"params": a, "lr": 0.3}, b]
-first = plait.distribute(plait.optim.Adam(groups, lr=0.1), via="pserver")
+first = plait.distribute(plait.optim.Adam(groups, lr=0.1))  # The options choose the servers.
 second = plait.distribute(plait.optim.SGD(rows.parameters(), lr=0.1, momentum=0.5), via="pserver")
 second.parameters = [*second.parameters, c]
 cluster.barrier()

@@ -1,6 +1,5 @@
-"""`scenarios.py GROUP` runs that class's scenarios in one job, since a job is slow to start."""
+"""Scenarios that `agreement.py` runs many of in one job, since a job is slow to start."""
 
-import sys
 import threading
 from unittest import mock
 
@@ -289,6 +288,11 @@ class Servers:
 
 
 class AsyncServers:
+    def a_step_is_refused_while_the_options_apply_to_no_optimizer():
+        _, optimizer = counter(via="mpi")
+        with raises(RuntimeError, match="optimizer on the servers for --server-mode"):
+            push(optimizer, 1)
+
     def every_push_counts_and_no_rank_waits():
         weight, optimizer = counter(via="pserver")
         if RANK == 1:
@@ -313,19 +317,3 @@ class AsyncServers:
         weight.assign([7])
         cluster.barrier()
         assert weight.item() == 7
-
-
-def names_in(group):
-    return [name for name in vars(group) if not name.startswith("_")]
-
-
-def run_group(groups):
-    for group in map(groups.get, sys.argv[1:]):
-        for name in names_in(group):
-            getattr(group, name)()
-            cluster.barrier()
-            print(name)
-
-
-if __name__ == "__main__":
-    run_group(globals())

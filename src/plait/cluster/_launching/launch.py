@@ -26,7 +26,12 @@ from plait.cluster._launching.output import Output
 from plait.cluster._launching.placement import Arrival, Placement
 from plait.cluster._launching.program import Program
 from plait.cluster._training.outsiders import RESTART_VARIABLE
-from plait.cluster._training.servers import ADDRESSES_VARIABLE, REPLICAS_VARIABLE, fresh_key
+from plait.cluster._training.servers import (
+    ADDRESSES_VARIABLE,
+    OPTIONS_VARIABLE,
+    REPLICAS_VARIABLE,
+    fresh_key,
+)
 
 _POLL_SECONDS = 0.05
 _START_SECONDS = 60  # And one more for each host, since logins may have to take turns.
@@ -51,6 +56,7 @@ class Job:
     servers: int = 0
     server_settings: dict[str, Any] = dataclasses.field(default_factory=dict)
     server_replicas: int = 1
+    server_options: str = ""  # The names of those that were given.
 
 
 class Outcome(NamedTuple):
@@ -304,6 +310,7 @@ class Launch:
             "MASTER_ADDR": replies[0]["address"],
             "MASTER_PORT": str(replies[0]["port"]),
             RESTART_VARIABLE: str(self._restart),
+            OPTIONS_VARIABLE: self._job.server_options,
             REPLICAS_VARIABLE: str(self._job.server_replicas),
             ADDRESSES_VARIABLE: ",".join(address for r in replies for address in r["servers"]),
         }

@@ -24,6 +24,7 @@ from plait._base import get_num_threads, set_num_threads, size
 from plait.cluster._hosts.loopback import end_confinement
 from plait.cluster._launching.channel import Channel
 from plait.cluster._training.communicator import SECRET_VARIABLE, OtherRankError
+from plait.cluster._training.distribute import require_servers_in_use
 from plait.cluster._training.outsiders import tell_workers
 from plait.cluster._training.world import Operation, World, current_world, set_current_world
 
@@ -97,6 +98,7 @@ class _Rank:
     def _close_replicas(self) -> None:
         for replica in self._world.replicas:
             replica.close()
+        require_servers_in_use(self._world)
 
     def _listen(self, milliseconds: int | None) -> bool:
         """Whether news has come. It is always that the job cannot go on."""

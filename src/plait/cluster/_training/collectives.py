@@ -39,11 +39,16 @@ def shard(batches: Iterable[_T]) -> Iterator[_T]:
     if world is None or world.comm.size == 1:
         return (batch for batch in batches)
     line = current_place().line
+    lists = lists_indexed_by(batches, sys._getframe(1))
     if isinstance(batches, list | tuple | np.ndarray) and _is_training(world):
         listed = cast(Sequence[_T], batches)
-        share = world.collective(Operation.SHARD, lambda: world.batches.share_of_list(listed, line))
+
+        def begin() -> Iterator[_T]:
+            world.positions.require_one_order(lists, line)
+            return world.batches.share_of_list(listed, line)
+
+        share = world.collective(Operation.SHARD, begin)
     else:
-        lists = lists_indexed_by(batches, sys._getframe(1)) if isinstance(batches, range) else {}
         share = _share_of_iterator(world, iter(batches), lists, line)
     return _then_wait(world, share)
 

@@ -3,11 +3,13 @@ import threading
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from plait._base import describe
+from plait.cluster._training import servers
 from plait.cluster._training.embedding import RemoteRows, WholeTable
 from plait.cluster._training.outsiders import rank_and_size
 from plait.cluster._training.replicas import OptimizerReplica, Replica, TrainerReplica, check_alike
 from plait.cluster._training.served import ServerReplica
 from plait.cluster._training.world import Operation, World, current_world
+from plait.engine import Gradients
 from plait.optim import Optimizer
 
 if TYPE_CHECKING:
@@ -20,7 +22,7 @@ def distribute(
     optimizer: _Rule,
     *,
     reduce: Literal["mean", "sum"] = "mean",
-    via: Literal["mpi", "pserver"] = "mpi",
+    via: Literal["mpi", "pserver"] | None = None,
 ) -> _Rule:
     """Make an optimizer, or a DyNet trainer, step with all ranks' gradients, and return it.
 
@@ -30,9 +32,12 @@ def distribute(
     Args:
         reduce: "mean" equals one process on the mean of the ranks' losses, and "sum" on their sum.
         via: "mpi" reduces gradients between the ranks. "pserver" sends them to the servers of
-            `plait run --servers`.
+            `plait run --servers`. The default is "pserver" if the job was given any `--server-`
+            option, such as `--server-checkpoints`, and otherwise "mpi".
     """
     world = current_world()
+    if via is None:
+        via = "pserver" if servers.given_options() else "mpi"
     if world is None:
         rank_and_size("distribute")  # This refuses the tasks of another launcher.
         _check(optimizer, reduce, via)
@@ -49,8 +54,22 @@ def distribute(
     if isinstance(replica, ServerReplica) and replica.asynchronous:
         optimizer._step_in_job = replica.step_alone
     else:
-        optimizer._step_in_job = functools.partial(world.step, replica)
+        optimizer._step_in_job = functools.partial(_step, world, replica)
     return optimizer
+
+
+def require_servers_in_use(world: World) -> None:
+    """The `--server-` options would do nothing otherwise."""
+    if (options := servers.given_options()) and ServerReplica not in map(type, world.replicas):
+        raise RuntimeError(
+            f"[run] expected an optimizer on the servers for {options}, got none; call "
+            "plait.distribute(optimizer, via='pserver') before the first step, or leave that out"
+        )
+
+
+def _step(world: World, replica: Replica[Any], gradients: Gradients) -> None:
+    require_servers_in_use(world)
+    world.step(replica, gradients)
 
 
 def _replica(world: World, optimizer: "Optimizer | Trainer", mean: bool, via: str) -> Replica[Any]:

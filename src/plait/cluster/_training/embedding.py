@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn, Self
 
 import numpy as np
@@ -84,21 +84,34 @@ class RemoteRows(pserver.Rows, KeptElsewhere):
                 raise TypeError(_ONLY_BY_TRAINING)
             commit([(_core.assign, [whole], [self._all_rows()]), (_core.take_activity, [whole])])
 
-    def _stored_arrays(self) -> dict[str, Array]:
-        return {"": self._all_rows()}
+    @staticmethod
+    def _read_together(tables: "Sequence[RemoteRows]") -> list[dict[str, Array]]:
+        whole = {rows: rows._untrained_rows() for rows in tables}
+        served = [rows for rows in tables if hasattr(rows, "table")]
+        stored = pserver.SparseTable._read_together([rows.table for rows in served])
+        for rows, (ids, values) in zip(served, map(dict.values, stored), strict=True):
+            whole[rows][ids] = values
+        return [{"": whole[rows]} for rows in tables]
 
     def _prepare_load(self, arrays: Mapping[str, Array]) -> NoReturn:
         raise TypeError(_ONLY_BY_TRAINING)
 
-    def _all_rows(self) -> Array:
+    def _untrained_rows(self) -> Array:
+        self._check_fits()
+        return _initial_rows(self.count, self.spec)
+
+    def _check_fits(self) -> None:
         if self.count * self.spec.width > _MOST_ELEMENTS:
             raise ValueError(
                 f"[Embedding] the table {self.spec.name!r} is too large to copy from the "
                 "servers; `plait run --server-checkpoints FOLDER` saves it, and "
                 "`plait pserver export FOLDER FILE` writes it out"
             )
+
+    def _all_rows(self) -> Array:
         if not hasattr(self, "table"):
-            return _initial_rows(self.count, self.spec)
+            return self._untrained_rows()
+        self._check_fits()
         pieces = np.array_split(np.arange(self.count), 1 + self.count * self.spec.width // 2**24)
         return np.concatenate([self.table.pull(ids) for ids in pieces])
 

@@ -3,13 +3,17 @@
 import ast
 import functools
 import linecache
+import re
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from types import FrameType
-from typing import NamedTuple
+from typing import NamedTuple, cast
+
+from plait._base import variables_of
 
 _COMPREHENSIONS = ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp
+_COUNTING = re.compile(r"(\w+\.)*(tqdm\()?(t?range|count)\(")
 
 
 class Block(NamedTuple):
@@ -18,6 +22,7 @@ class Block(NamedTuple):
     first: int
     last: int
     is_loop: bool
+    counter: str = ""  # The variable of a loop over a range.
 
 
 class Place(NamedTuple):
@@ -45,6 +50,18 @@ def current_place() -> Place:
             callers.append((frame.f_code.co_filename, number))
         frame = frame.f_back
     return Place(hash(tuple(numbers)) % 2**52, callers)
+
+
+def outer_counters() -> tuple[tuple[str, int], ...]:
+    """The counters, such as an epoch's, of the script's loops around the caller's own loop."""
+    loops, frame = [], cast(FrameType | None, sys._getframe(1))
+    while frame:
+        if not frame.f_globals.get("__name__", "").startswith("plait."):
+            blocks = _blocks_around(frame.f_code.co_filename, frame.f_lineno or 0)
+            loops += [(frame, block.counter) for block in reversed(blocks) if block.is_loop]
+        frame = frame.f_back
+    values = ((name, variables_of(frame).get(name)) for frame, name in loops[1:] if name)
+    return tuple((name, value) for name, value in values if type(value) is int)
 
 
 def one_has_left_a_loop(calls: Sequence[list[Block]]) -> bool:
@@ -76,7 +93,9 @@ def syntax_of(file: str) -> list[ast.AST]:
 
 def _blocks_of(node: ast.AST) -> Iterator[Block]:
     if isinstance(node, ast.For):
-        yield _spanning(node.body, is_loop=True)
+        counts = isinstance(node.target, ast.Name) and _COUNTING.match(ast.unparse(node.iter))
+        counter = ast.unparse(node.target) if counts else ""
+        yield _spanning(node.body, is_loop=True)._replace(counter=counter)
     elif isinstance(node, ast.While):
         yield _spanning([node.test, *node.body], is_loop=True)
     elif isinstance(node, _COMPREHENSIONS):

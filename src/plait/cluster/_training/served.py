@@ -197,12 +197,13 @@ def _check(optimizer: optim.Optimizer) -> None:
     if type(optimizer) not in _RULES:
         raise TypeError(
             f"[distribute] expected one of {', '.join(rule.__name__ for rule in _RULES)} "
-            f"for via='pserver', got {type(optimizer).__name__}"
+            f"for via='pserver', got {type(optimizer).__name__}; via='mpi' takes any"
         )
     if optimizer.steps:
         raise ValueError(
             f"[distribute] expected a new optimizer for via='pserver', got one at step "
-            f"{optimizer.steps}; servers resume from `plait run --server-checkpoints FOLDER`"
+            f"{optimizer.steps}; servers resume from `plait run --server-checkpoints FOLDER`, "
+            "and via='mpi' keeps an optimizer off them"
         )
 
 

@@ -14,6 +14,7 @@ from plait.pserver.internal import hosts_of
 
 ADDRESSES_VARIABLE, KEY_VARIABLE = "PLAIT_SERVERS", "PLAIT_SERVER_KEY"
 REPLICAS_VARIABLE = "PLAIT_SERVER_REPLICAS"
+OPTIONS_VARIABLE = "PLAIT_SERVER_OPTIONS"  # The names of the `--server-` options that were given.
 
 
 def fresh_key() -> str:
@@ -46,6 +47,10 @@ def start_server(address: str, key: Path, settings: dict[str, Any]) -> pserver.S
 def has_servers() -> bool:
     """A process that a rank has started inherits the addresses, but is not part of the job."""
     return current_world() is not None and bool(os.environ.get(ADDRESSES_VARIABLE))
+
+
+def given_options() -> str:
+    return os.environ.get(OPTIONS_VARIABLE, "") if has_servers() else ""
 
 
 def connect() -> pserver.Client:

@@ -59,11 +59,13 @@ class _Member:
     def has_lasted(self) -> bool:
         """Unpaired weights that serve a second step belong to the model, and not to one batch.
 
-        So do those that were made outside any loop, and are used in one.
+        So do those that were made outside any loop and are used in one, and a layer's first ones.
         """
         if self.number is not None or not self.used:
             return False
-        return self.steps_used > 0 or (not self.place.is_in_loop() and current_place().is_in_loop())
+        if self.steps_used or (self.changes == 1 and _is_a_layers(self.reference())):
+            return True
+        return not self.place.is_in_loop() and current_place().is_in_loop()
 
     def has_news(self, gradients: Gradients | None) -> bool:
         if gradients is None:
@@ -257,6 +259,11 @@ class SharedWeights:
             key = id(weights)
             reference = weakref.ref(weights, lambda _: self._members.pop(key, None))
             self._members[key] = _Member(reference, weights._shape)
+
+
+def _is_a_layers(weights: object) -> bool:
+    """DyNet's parameters all belong to a collection."""
+    return weights._has_module if isinstance(weights, Parameter) else weights is not None
 
 
 def _conflict(weights: object, rank: int, other: int) -> str:

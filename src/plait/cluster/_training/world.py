@@ -15,6 +15,7 @@ and the launcher tells the others, who raise in place of waiting for it.
 import dataclasses
 import enum
 import threading
+import zlib
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
@@ -28,7 +29,7 @@ from plait.cluster._training.communicator import (
     OtherRankError,
     summary,
 )
-from plait.cluster._training.places import Place, current_place, one_has_left_a_loop
+from plait.cluster._training.places import Place, current_place, one_has_left_a_loop, outer_counters
 from plait.cluster._training.positions import Positions
 from plait.cluster._training.replicas import Replica
 from plait.cluster._training.weights import SharedWeights, Step
@@ -38,7 +39,7 @@ from plait.optim.internal import NonFiniteGradientError
 _T = TypeVar("_T")
 
 # The columns of a request. The last two say whether a rank has news of those.
-_OPERATION, _OPTIMIZER, _RATE, _PLACE, _BATCHES, _WEIGHTS, _REPLICAS = range(7)
+_OPERATION, _OPTIMIZER, _RATE, _PLACE, _COUNTERS, _BATCHES, _WEIGHTS, _REPLICAS = range(8)
 
 
 class Operation(enum.IntEnum):
@@ -57,6 +58,9 @@ class Operation(enum.IntEnum):
     @property
     def label(self) -> str:
         return "next(shard())" if self is Operation.DEAL else f"{self.name.lower()}()"
+
+
+_OF_THE_SCRIPT = {Operation.BARRIER, Operation.BROADCAST, Operation.GATHER}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,7 +96,8 @@ class World:
         self.broken = False
         self._launcher = launcher
         self._lock = threading.RLock()
-        self._common_places: set[int] = set()  # Those from which all ranks have called at once.
+        # Those from which all ranks have called at once, with the counters that they had in common.
+        self._common_places: dict[int, set[str]] = {}
         self._left_unevenly = False  # A loop has ended while some rank was in another call.
 
     def step(self, replica: Replica[Any], gradients: Gradients) -> None:
@@ -141,9 +146,10 @@ class World:
     def _collective(
         self, operation: Operation, place: Place, action: Callable[[], _T]
     ) -> _T | _Agreed:
-        ran_out = False
+        ran_out, counters = False, outer_counters() if operation in _OF_THE_SCRIPT else ()
+        digest = zlib.crc32(repr(counters).encode())
         while True:
-            requests = self._exchange(operation, place=place.stack)
+            requests = self._exchange(operation, place=place.stack, counters=digest)
             operations = set(requests[:, _OPERATION].tolist())
             if Operation.STEP in operations:
                 self._take_step(requests)
@@ -158,6 +164,8 @@ class World:
             else:
                 break
         self._require_same_call(requests, operation, place, ran_out)
+        if len(set(requests[:, _PLACE].tolist())) == 1:
+            self._require_same_pass(requests, operation, place, dict(counters))
         try:
             if operation not in (Operation.DEAL, Operation.EXIT):
                 self._catch_up(requests)
@@ -180,10 +188,11 @@ class World:
         optimizer: int = 0,
         rate: float = 0,
         place: int = 0,
+        counters: int = 0,
         gradients: Gradients | None = None,
     ) -> Array:
         """Every rank's request, as a row."""
-        request = [operation, optimizer, rate, place, self.batches.offer()]
+        request = [operation, optimizer, rate, place, counters, self.batches.offer()]
         request.append(bool(self.replicas) and self.weights.has_news(gradients))
         request.append(any(replica.has_news() for replica in self.replicas))
         requests = self.comm.gather_rows(np.array(request, float))
@@ -203,12 +212,10 @@ class World:
         operations, places = (set(requests[:, column].tolist()) for column in (_OPERATION, _PLACE))
         uneven, self._left_unevenly = self._left_unevenly, False
         if len(operations) == 1:
-            if len(places) == 1:
-                return self._common_places.add(place.stack)
-            if operation is Operation.EXIT:
+            if len(places) == 1 or operation is Operation.EXIT:
                 return
             blocks, idle = zip(*self.comm.gather((place.blocks(), ran_out)), strict=True)
-            shared, left = bool(places & self._common_places), one_has_left_a_loop(blocks)
+            shared, left = bool(places & self._common_places.keys()), one_has_left_a_loop(blocks)
             if operation is Operation.BARRIER:
                 uneven |= left and (shared or any(idle))
             else:
@@ -224,6 +231,24 @@ class World:
             f"{other} {calls[other]}; a loop in which the ranks have different numbers of batches "
             "must leave such calls until after its end"
         )
+
+    def _require_same_pass(
+        self, requests: Array, operation: Operation, place: Place, counters: dict[str, int]
+    ) -> None:
+        """Calls on one line do not belong together if an epoch that the ranks shared has parted."""
+        by_rank = [counters]
+        if len(set(requests[:, _COUNTERS].tolist())) > 1:
+            by_rank = self.comm.gather(counters)
+        shared = self._common_places.get(place.stack, set())
+        alike = {name for name in counters if all(c.get(name) == counters[name] for c in by_rank)}
+        self._common_places[place.stack] = alike
+        for name in sorted(shared - alike) if len(by_rank) > 1 else ():
+            raise DisagreementError(
+                f"[cluster] expected every rank to call {operation.label} at {place.line} in the "
+                f"same pass of its loop, but {name} is {[c.get(name) for c in by_rank]} by rank; "
+                "a loop in which the ranks have different numbers of batches must leave such "
+                "calls until after its end"
+            )
 
     def _catch_up(self, requests: Array, all_are_here: bool = True) -> None:
         self._reconcile(requests)
