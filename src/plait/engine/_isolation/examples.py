@@ -129,6 +129,10 @@ class Isolation:
         """Whether all the earlier examples of its thread have ended."""
         raise NotImplementedError
 
+    def wait_for_memory(self) -> None:
+        """A pool has refused it. Let the example that holds the most go first, before a retry."""
+        raise NotImplementedError
+
     def _let_earlier_ones_end(self) -> None:
         raise NotImplementedError
 
