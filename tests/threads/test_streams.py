@@ -11,6 +11,7 @@ from concurrency import PATIENCE, in_threads, run_script, unsanitized
 
 import plait
 from plait import nn
+from plait.engine.internal import current_example
 from plait.memory import Pool
 from plait.parallel.internal import streams_are_waiting
 
@@ -235,6 +236,32 @@ def test_the_stream_that_outgrows_the_pool_fails_alone(place):
             list(streams.pop(place))
         assert [list(stream) for stream in streams] == [list(range(1, 61))] * 4
     assert pool.stats().used < 1 << 18, kept
+
+
+def test_so_it_does_if_memory_is_taken_as_work_is_recorded():
+    pool = Pool(max_chunk=1 << 16, limit=1 << 20)
+
+    class Page:
+        __module__, nbytes = "plait.pages", 1 << 16
+
+        def __init__(self):
+            try:
+                self.block = pool.alloc(self.nbytes)
+            except MemoryError:
+                current_example().wait_for_memory()
+                self.block = pool.alloc(self.nbytes)
+
+    def grow(pages_in_a_turn):
+        held = []
+        for n in range(5):
+            held += [Page() for _ in range(pages_in_a_turn)]
+            yield add_one(n)
+
+    with plait.Batcher(lambda request: request()) as batcher:
+        small, large = started_together(batcher, [lambda: grow(1), lambda: grow(7)])
+        assert list(small) == [1, 2, 3, 4, 5]
+        with pytest.raises(MemoryError):
+            list(large)
 
 
 def test_memory_stays_flat_over_a_long_stream():

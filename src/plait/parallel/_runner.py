@@ -74,6 +74,11 @@ class Example(Isolation):
     def run(self, function: Callable[[Any], Any]) -> None:
         self.result = function(self.argument)
 
+    def wait_for_memory(self) -> None:
+        if type(fiber := greenlet.getcurrent()) is _Fiber:
+            fiber.runner.is_short_of_memory = True
+            wait_for_the_round()
+
     def _let_earlier_ones_end(self) -> None:
         fiber = greenlet.getcurrent()
         if type(fiber) is _Fiber and fiber.may_wait and current_modes() == fiber.torch_modes:
@@ -161,6 +166,7 @@ class Runner(Generic[_Example]):
         self._active: dict[_Example, _Fiber] = {}  # Those that take turns.
         self._largest: _Example | None = None  # It goes alone, since memory has run out.
         self._turns_alone = 0
+        self.is_short_of_memory = False
 
     @property
     def running(self) -> int:
@@ -225,9 +231,11 @@ class Runner(Generic[_Example]):
                 wait_for_the_round()
                 continue
             cohort.graph._evaluate()
-            if cohort.graph._take_memory_shortage() and self._largest is None and self.running > 1:
-                held = {each: bytes_held_by(fiber.gr_frame) for each, fiber in self._active.items()}
-                self._largest, self._turns_alone = max(held, key=held.__getitem__), 0
+            self.is_short_of_memory |= cohort.graph._take_memory_shortage()
+        if self.is_short_of_memory and self._largest is None and self.running > 1:
+            held = {each: bytes_held_by(fiber.gr_frame) for each, fiber in self._active.items()}
+            self._largest, self._turns_alone = max(held, key=held.__getitem__), 0
+        self.is_short_of_memory = False
         self._cohorts = [each for each in self._cohorts if each.unfinished or each is self._open]
 
     def retire_graph(self) -> None:
