@@ -185,6 +185,7 @@ def call(layer, x):
 LAYERS = {
     "linear": (lambda: nn.Linear(6, 6), lambda: torch.nn.Linear(6, 6), call, call),
     "no bias": (lambda: nn.Linear(6, 2), lambda: torch.nn.Linear(6, 2, False), call, call),
+    "rms norm": (lambda: nn.RMSNorm(6), lambda: torch.nn.RMSNorm(6, 1e-6), call, call),
     "norm": (lambda: nn.LayerNorm(6), lambda: torch.nn.LayerNorm(6), call, call),
     "lstm cell": (lambda: nn.LSTMCell(6, 6), lambda: torch.nn.LSTMCell(6, 6), first, first),
     "gru cell": (lambda: nn.GRUCell(6, 6), lambda: torch.nn.GRUCell(6, 6), call, call),
@@ -249,6 +250,7 @@ def test_a_loaded_layer_computes_what_pytorchs_does(name):
     ("ours", "theirs", "complaint"),
     [
         (nn.LSTM(3, 3), torch.nn.GRU(3, 3).state_dict(), "shape"),
+        (nn.RMSNorm(3), torch.nn.RMSNorm(3), "eps=1.19"),
         (nn.LayerNorm(3), torch.nn.RMSNorm(3, 1e-5), "PyTorch's LayerNorm .* got RMSNorm"),
         (nn.Conv1d(2, 2, 3, padding=0), torch.nn.ConvTranspose1d(2, 2, 3), "got ConvTranspose1d"),
         (nn.Conv1d(2, 4, 3), torch.nn.Conv1d(2, 4, 3), "padding=0"),

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "bindings/module/bind.h"
+#include "bindings/recording.h"
 #include "memory/pool.h"
 
 namespace plait {
@@ -112,6 +113,11 @@ void bind_block(nb::module_& module) {
       });
 }
 
+size_t trim(Pool& pool) {
+  drop_scratch_graph();
+  return pool.trim();
+}
+
 }  // namespace
 
 void bind_memory(nb::module_& module) {
@@ -119,7 +125,7 @@ void bind_memory(nb::module_& module) {
   nb::class_<Pool>(module, "Pool")
       .def("alloc", allocate)
       .def("stats", [](const Pool& self) { return stats_tuple(self.stats()); })
-      .def("trim", &Pool::trim)
+      .def("trim", trim)
       .def("snapshot", snapshot);
   module.def("make_pool", make_pool, "min_chunk"_a, "max_chunk"_a, "limit"_a.none(),
              "spill_folder"_a.none(), "free_idle"_a, "device"_a);

@@ -20,6 +20,8 @@ def index(x: T, key: Any) -> T:
     if type(key) is list and (key := _entry(key))._dtype != BOOL:
         return _take(x, key)
     given = [_entry(entry) for entry in (key if isinstance(key, tuple) else (key,))]
+    if len(given) == 1 and _is_mask(mask := given[0]) and mask.ndim > 1 and mask._shape == x._shape:
+        return _take(_layout.reshape.apply((x,), -1), np.flatnonzero(mask._read()))
     if any(map(_is_mask, given)):
         given = _without_masks(given, x._shape)
     if len(given) == 1 and _picks(given[0]):
