@@ -117,6 +117,7 @@ OTHERS = {
     ),
     "hinge": hinge,
     **dict.fromkeys(["matmul", "affine"], lambda a, x, w, *addend: sum(addend, x @ w)),
+    "matmul_transposed": lambda a, x, w: x @ w.T,
     "column_affine": column_affine,
     "attention": attention,
     "lstm_cell": lstm_cell,

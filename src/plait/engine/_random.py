@@ -39,8 +39,8 @@ def seed(number: int) -> None:
 class RandomState:
     """Stands for the state of plait's random draws, as an entry of a checkpoint.
 
-    Once it is loaded, new graphs and layers draw what they would have drawn after it was saved. In a
-    job, each rank still has draws of its own.
+    Once it is loaded, new graphs and layers draw what they would have drawn after it was saved. In
+    a job, each rank still has draws of its own.
     """
 
     def state_dict(self) -> dict[str, Array]:

@@ -163,8 +163,8 @@ class _Rule:
     def vjp(self, gradient: Tensor, output: Tensor, *inputs: Tensor) -> list[Tensor | None]:
         if self._vjp is None:
             raise _core.GraphError(
-                f"[{self._name}] expected a vjp function, since create_graph=True goes through this "
-                "operation; give custom_op one, or pass it plait.stop_gradient(x)"
+                f"[{self._name}] expected a vjp function, since create_graph=True goes through "
+                "this operation; give custom_op one, or pass it plait.stop_gradient(x)"
             )
         given = self._vjp(gradient, output, *inputs)
         flows = list(given) if isinstance(given, tuple | list) else [given]

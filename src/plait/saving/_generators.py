@@ -19,9 +19,8 @@ class Generator(NamedTuple):
 
 def as_generator(part: Any) -> Generator | None:
     """The modules `random` and `np.random` stand for their own generators."""
-    if part is random or (
-        isinstance(part, random.Random) and type(part) is not random.SystemRandom
-    ):
+    has_state = isinstance(part, random.Random) and not isinstance(part, random.SystemRandom)
+    if has_state or part is random:
         return Generator(part.getstate, part.setstate)
     if "numpy.random" not in sys.modules:  # It is slow to import.
         return None

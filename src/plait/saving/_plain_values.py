@@ -61,10 +61,10 @@ class Encoder:
             self._elements += value.tobytes()
             return {"array": [value.dtype.str, value.shape, offset]}
         raise TypeError(
-            f"[save] expected {name!r} to be a module, an optimizer, a parameter, a generator, or a "
-            "plain value made of numbers, strings, arrays, lists, tuples, deques, sets and dicts, "
-            f"got {describe(value)}; a module or a generator needs a top-level key of its own, and "
-            "a tensor needs item() or numpy()"
+            f"[save] expected {name!r} to be a module, an optimizer, a parameter, a generator, or "
+            "a plain value made of numbers, strings, arrays, lists, tuples, deques, sets and "
+            f"dicts, got {describe(value)}; a module or a generator needs a top-level key of its "
+            "own, and a tensor needs item() or numpy()"
         )
 
 

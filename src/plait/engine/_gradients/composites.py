@@ -78,7 +78,7 @@ DECOMPOSITIONS: dict[str, Callable[[Step], list[Tensor]]] = {
 
 
 def is_merged(step: Step) -> bool:
-    return len(step.results) > 1 and step.primitive in ("matmul", "affine", "column_affine")
+    return len(step.results) > 1 and step.primitive != "lstm_cell"
 
 
 def unmerged(step: Step) -> Iterator[Step]:

@@ -43,6 +43,11 @@ def _product(step: Step, slot: int, g: Tensor) -> Flow:
     return summed_to(_swapped(a) @ g, b.shape) if slot else summed_to(g @ _swapped(b), a.shape)
 
 
+def _product_with_transpose(step: Step, slot: int, g: Tensor) -> Flow:
+    x, matrix = step.operands
+    return Outer(_as_rows(g), _as_rows(x)) if slot else g @ matrix
+
+
 def _strided(step: Step, slot: int, g: Tensor) -> Flow:
     offset, size = step.attributes[0], step.operands[0].size
     strides = step.attributes[1 + g.ndim :]
@@ -55,7 +60,7 @@ def _strided(step: Step, slot: int, g: Tensor) -> Flow:
         return Rows(g.reshape(g.size, 1), tensor(ids.ravel()), size)
     # In the operand's order, with zeros in the gaps after each axis, it is one run of elements.
     g = g.transpose(order)
-    for length, stride in reversed(axes):
+    for _, stride in reversed(axes):
         size_of_item = g.size // math.prod(n for n, outer in axes if outer >= stride)
         g = _padded(g.reshape(g.size // size_of_item, size_of_item), 0, stride - size_of_item)
     run = g.reshape(-1)[: size - offset]
@@ -85,7 +90,7 @@ def _take(step: Step, slot: int, g: Tensor) -> Flow:
     outer, length, inner = _around(x.shape, axis)
     ids = (ids % length if wraps else ids).reshape(-1)
     if outer != 1:
-        ids = (np.arange(outer)[:, None] * length + ids).reshape(-1)
+        ids = (ids + np.arange(outer)[:, None] * length).reshape(-1)
     return Rows(g.reshape(ids.size, inner), ids, outer * length)
 
 
@@ -157,6 +162,7 @@ def _hinge(step: Step, slot: int, g: Tensor) -> Flow | None:
 RULES: dict[str, Rule] = {
     "matmul": _product,
     "affine": _product,
+    "matmul_transposed": _product_with_transpose,
     "add_n": lambda step, slot, g: g,
     "cast": lambda step, slot, g: g,
     "to_device": lambda step, slot, g: g.to(step.operands[0].device),
