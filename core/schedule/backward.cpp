@@ -81,11 +81,16 @@ class BackwardPass {
   [[gnu::noinline]] void restore(std::span<const NodeId> batch, std::span<Deferred> by_queue,
                                  Recomputation& recomputation) {
     std::vector<NodeId> reached;
+    size_t bytes = 0;
     for (NodeId id : batch) {
-      if (tape_[id].gradient && !is_end_of_path(tape_[id])) reached.push_back(id);
+      if (!tape_[id].gradient || is_end_of_path(tape_[id])) continue;
+      reached.push_back(id);
+      bytes += tape_[id].signature->bytes;
     }
-    constexpr size_t worth_freeing = 1 << 20;
-    if (recomputation.new_bytes() >= worth_freeing && recomputation.lacks_values(reached)) {
+    // Freeing interrupts the workers, so it waits for a new block, or for a large batch.
+    constexpr size_t large = 1 << 20;
+    if (bytes >= large ||
+        (recomputation.new_bytes() >= large && recomputation.lacks_values(reached))) {
       // The matrices' gradients that are still owed read old values too.
       for (Deferred& deferred : by_queue) {
         if (deferred.nodes.empty()) continue;

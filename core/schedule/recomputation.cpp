@@ -22,6 +22,7 @@ void Recomputation::start(const Schedule& schedule, bool in_reverse) {
       if (is_marked(id)) last_use_[id] = step_ + at;
     };
     for (NodeId id : schedule.batches[in_reverse ? count - 1 - at : at]) {
+      if (in_reverse && !tape_[id].needs_gradient) continue;
       note(id);
       for (Operand input : tape_[id].inputs()) note(input.node);
     }

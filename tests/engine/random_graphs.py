@@ -20,9 +20,10 @@ class RandomGraph:
 
     Args:
         reads: The chance of a read after each operation. It does not change what is recorded.
+        wrap: Applied to each move, as `plait.recompute` is to a block.
     """
 
-    def __init__(self, seed, reads=0.0, moves=10, **options):
+    def __init__(self, seed, reads=0.0, moves=10, wrap=lambda move: move, **options):
         self.random, self.numbers = random.Random(seed), np.random.default_rng(seed)
         self.lengths = self.random.sample(LENGTHS, 2)
         self.parameters, self.results = [], []
@@ -38,7 +39,7 @@ class RandomGraph:
                     self._sources = {shape: list(known) for shape, known in self._pool.items()}
                 for _ in range(self.random.choice([1, 2, 3, 7, 13])):
                     self._depth = 0
-                    self._keep(move())
+                    self._keep(wrap(move)())
                     if reader.random() < reads:
                         reader.choice(self.results).numpy()
             # Some results are left out, so that batches mix nodes with and without a gradient.

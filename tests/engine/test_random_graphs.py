@@ -16,6 +16,7 @@ WAYS = [
     {"batching": False},
     {"passes": False},
     {"reads": 0.2},
+    {"reads": 0.2, "wrap": plait.recompute},
     {"grad": False, "train": True},
     {"grad": False, "train": True, "reads": 0.2},
 ]
