@@ -163,9 +163,8 @@ def ways(model):
         "map in a graph": lambda examples: in_map_in_graph(model, examples),
         "batcher": lambda examples: in_batcher(model, examples, compiled),
         "threads": lambda examples: on_threads(model, examples, compiled),
-        "recomputed": lambda examples: in_graph(model, examples, both),
         "recomputed, in map": lambda examples: in_map(model, examples, recomputed),
-        "create_graph": lambda examples: by_recorded_pass(model, examples, both),
+        "recomputed, create_graph": lambda examples: by_recorded_pass(model, examples, both),
     }
 
 

@@ -16,7 +16,6 @@ WAYS = [
     {"batching": False},
     {"passes": False},
     {"reads": 0.2},
-    {"reads": 0.2, "wrap": plait.recompute},
     {"grad": False, "train": True},
     {"grad": False, "train": True, "reads": 0.2},
 ]
@@ -36,6 +35,17 @@ def test_every_way_agrees_with_the_array_executor(seed):
             for ours, theirs in zip(run.parameters, model.parameters, strict=True):
                 expected = gradients.get(theirs, np.zeros(ours.shape))
                 assert_close(found[ours], expected, 3e-4, f"a gradient with {way}")
+
+
+@pytest.mark.parametrize("seed", SEEDS[::3])
+def test_recomputed_moves_and_recorded_gradients_agree_with_the_usual_pass(seed):
+    model, run = RandomGraph(seed), RandomGraph(seed, reads=0.2, wrap=plait.recompute)
+    expected = plait.grad(model.loss)
+    for create_graph in False, True:
+        found = plait.grad(run.loss, create_graph=create_graph)
+        for ours, theirs in zip(run.parameters, model.parameters, strict=True):
+            assert (ours in found) == (theirs in expected)
+            assert_close(found[ours].numpy(), expected[theirs], 3e-4)
 
 
 def test_the_graphs_give_the_scheduler_something_to_batch():

@@ -5,6 +5,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from plait import _core
 from plait._base import BOOL
 from plait.engine._gradients.step import Step, shaped, summed_to, where
@@ -13,6 +15,7 @@ from plait.engine._tensor import Tensor, operation
 native = functools.cache(operation)
 _derivative = functools.cache(_core.derivative)
 _chain_rule, _sigmoid, _exp = native("chain_rule"), native("sigmoid"), native("exp")
+_LARGEST = float(np.finfo(np.float32).max)
 
 
 def _gelu_slope(x: Tensor) -> Tensor:
@@ -22,7 +25,7 @@ def _gelu_slope(x: Tensor) -> Tensor:
 
 def _share(a: Tensor, b: Tensor) -> Tensor:
     """`exp(a) / (exp(a) + exp(b))`. Equal infinities are no distance apart."""
-    return _sigmoid(where((a == b) & (abs(a) == math.inf), 0.0, a - b))
+    return _sigmoid(where((a == b) & (abs(a) > _LARGEST), 0.0, a - b))
 
 
 # The instructions of a derivative that are not just the primitive of their name.

@@ -116,7 +116,7 @@ def _reduction(step: Step, slot: int, g: Tensor) -> Flow:
     x = x.reshape(extents)
     if step.primitive == "norm":
         norm = step.results[0].reshape(g.shape)
-        return x * (g / where(norm == 0, math.inf, norm))
+        return x * where(is_zero := norm == 0, 0.0, g / where(is_zero, 1.0, norm))
     chosen = x.argmax(1, True) if step.primitive == "max" else x.argmin(1, True)
     return where(chosen == np.arange(length)[:, None], g, 0.0)
 
