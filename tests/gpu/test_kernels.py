@@ -78,3 +78,25 @@ def test_more_constants_than_one_page_of_staging_holds():
         with plait.Graph(device=GPU):
             joined = plait.concat([plait.tensor(array) for array in arrays])
         np.testing.assert_array_equal(joined.numpy(), np.concatenate(arrays))
+
+
+@pytest.mark.parametrize("reach", [{}, {"causal": True}, {"window": 3}])
+def test_attention(reach):
+    def attend(queries, keys, bias):
+        queries, keys = plait.rotary(queries, 2), plait.rotary(keys)
+        plain = plait.attention(queries, keys, keys, **reach)
+        return [plain, plait.attention(queries, keys, keys, bias=bias, dropout=0.2, **reach)]
+
+    assert_as_on_cpu(attend, noise(5, 4, 6), noise(7, 2, 6), noise(4, 1, 7))
+
+
+def test_a_memory_outlives_its_graph():
+    layer, xs = plait.nn.MultiHeadAttention(8, 2), noise(40, 8)
+    expected = layer(xs[-1:], xs)[0].numpy()
+    with plait.Graph(device=GPU, grad=False):
+        prefix = layer.to(GPU).remember(xs[:38])
+
+    def last_output(_):
+        return layer(xs[-1:], layer.remember(xs[38:], prefix))[0].numpy()
+
+    np.testing.assert_allclose(plait.map(last_output, range(2)), [expected] * 2, atol=1e-5)

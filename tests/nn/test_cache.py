@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import gc
 import pickle
 import threading
 import weakref
@@ -129,7 +128,6 @@ def test_a_prefix_is_stored_once_and_freed_with_its_last_user():
     caches = plait.map(continued, range(32), pool=pool)
     assert alone < pool.stats().used < 1.3 * alone
     del continued, prompt, caches[1:]
-    gc.collect()
     assert alone < pool.stats().used < 1.01 * alone
     del caches
     assert pool.stats().used == 0
@@ -279,3 +277,24 @@ def test_mistakes(call, error, complaint):
     model = network()
     with pytest.raises(error, match=complaint):
         call(model, model.step(IDS[:5])[1])
+
+
+def test_a_long_prompt_is_read_in_pieces_between_the_tokens_of_a_stream():
+    model, ticks, has_ended = network(), [], threading.Event()
+
+    def request(length):
+        while not length and not has_ended.is_set():
+            ticks.append(model.step([1])[0].sum().item())
+            yield None
+        before = len(ticks)
+        yield length and model.step(IDS[:length])[0].numpy()
+        yield len(ticks) - before
+
+    with plait.Batcher(request) as batcher:
+        next(stream := batcher.stream(0))
+        (reader := threading.Thread(target=list, args=[stream])).start()
+        scores, ticks_meanwhile = batcher.stream(2000)
+        has_ended.set()
+        reader.join()
+    np.testing.assert_array_equal(scores, last_scores(model, IDS))
+    assert ticks_meanwhile > 2000 // 512 + 2

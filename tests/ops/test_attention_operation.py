@@ -79,7 +79,7 @@ def test_a_row_has_the_same_bits_with_any_other_rows(window):
     queries, keys, values = inputs(530, 530, 3, 1, 20, 20)
     keys[-1] = values[-1] = np.inf  # Only the last query may see these.
     whole = plait.attention(queries, keys, values, causal=True, window=window).numpy()
-    with plait.Graph(grad=False):
+    with plait.Graph(grad=False, device="cpu"):
         cuts = [(0, 1), (1, 3), (3, 20), (20, 511), (511, 514), (528, 529)]
         parts = [
             plait.attention(queries[a:b], keys[:b], values[:b], causal=True, window=window)
@@ -94,8 +94,8 @@ def test_memory_is_linear_in_the_length():
     def peak(length):
         pool = plait.memory.Pool()
         with plait.Graph(pool=pool):
-            x = plait.Parameter(normal(length, 1, 4))
-            plait.grad(plait.attention(x, x, x, causal=True).sum())
+            x = plait.tensor(normal(length, 1, 4))
+            plait.grad(plait.attention(x, x, x, causal=True).sum(), wrt=[x])
         return pool.stats().peak
 
     assert peak(2048) < 5 * peak(512)

@@ -5,11 +5,11 @@ from collections.abc import Iterable
 import numpy as np
 
 from plait import ops
-from plait._base import BOOL, real_number
-from plait.engine import Graph, Tensor, tensor
+from plait._base import BOOL, CPU, real_number
+from plait.engine import Tensor, tensor
 from plait.engine.internal import TensorLike, as_tensor, graph_for
 from plait.nn import _initial
-from plait.nn._cache import AttentionMemory, Form, Pass, Piece, attend_in, joined
+from plait.nn._cache import AttentionMemory, Pass, Piece, append_in, attend_in, joined
 from plait.nn._cache_sources import sources_of
 from plait.nn._layers import Linear
 from plait.nn._module import Module
@@ -100,12 +100,10 @@ class MultiHeadAttention(Module):
         """Project keys and values once, for many calls. They are appended to `earlier`'s."""
         if earlier is not None and not isinstance(earlier, AttentionMemory):
             earlier = self.remember(earlier)
-        rows = ops.concat(self._project(inputs), 1)
-        step = self._pass(rows, earlier, len(rows))
-        with graph_of([rows]):
-            return step.finish(
-                attend_in(step.store, 0, rows.reshape(len(rows), -1), 0, self._heads)
-            )
+        rows = _not_empty(as_matrix(_NAME, inputs, self._memory_width))
+        keys, values = self.key(rows), self.value(rows)
+        step = self._pass(keys, earlier, len(rows))
+        return step.finish(append_in(step.store, 0, keys, values, self._heads))
 
     def _attend(
         self,
@@ -115,37 +113,41 @@ class MultiHeadAttention(Module):
         causal: bool,
     ) -> Tensor:
         """A call's outputs, as the rows of one matrix."""
-        scale = (self._width // self._heads) ** -0.5
+        count, scale = len(rows), (self._width // self._heads) ** -0.5
         with graph_of([rows]):
             queries = self.query(rows)
             if not isinstance(memory, AttentionMemory):
                 piece = self._project(rows if memory is None else memory)
-                bias = as_bias(self._mask(len(rows), len(piece[0]), mask, causal))
+                bias = as_bias(self._mask(count, len(piece[0]), mask, causal))
                 queries = self._by_head(queries)
                 mixed = attend(queries, [piece], bool(causal), 0, bias, scale, self.dropout)
-                return self.output(mixed.reshape(len(rows), -1))
-            bias = as_bias(self._mask(len(rows), len(memory), mask, causal))
-            graph = graph_for(queries)
-            drops = bool(self.dropout and graph and graph.train)
-            step = self._pass(queries, memory, 0, in_pieces=drops)
+                return self.output(mixed.reshape(count, -1))
+            bias = as_bias(self._mask(count, len(memory), mask, causal))
+            drops = self.dropout and (graph := graph_for(queries)) and graph.train
+            step = self._pass(queries, memory, 0, bool(drops))
             mixed = attend_in(
-                *(step.store, 0, queries, self._heads, 0, scale),
-                causal=bool(causal),
-                bias=bias,
-                dropout=self.dropout,
+                step.store,
+                0,
+                queries,
+                self._heads,
+                0,
+                scale,
+                bool(causal),
+                0,
+                (),
+                bias,
+                self.dropout,
             )
             return self.output(step.checked(mixed))
 
     def _pass(
         self, rows: Tensor, memory: AttentionMemory | None, count: int, in_pieces: bool = False
     ) -> Pass:
-        graph: Graph | None = graph_for(rows) or (memory and memory._graph) or None
+        graph = graph_for(rows) or (None if memory is None else memory._graph)
         sources = sources_of(self, (self.key, self.value))
-        form = Form(1, self._heads, self._width // self._heads)
-        in_pieces = in_pieces or rows.device != "cpu"
-        return Pass(
-            _NAME, graph, sources, form, memory, count, in_pieces=in_pieces, inputs_train=True
-        )
+        form = 1, self._heads, self._width // self._heads
+        in_pieces = in_pieces or rows._device != CPU
+        return Pass(_NAME, graph, sources, form, memory, count, in_pieces, inputs_train=True)
 
     def _project(self, inputs: Iterable[TensorLike]) -> Piece:
         rows = _not_empty(as_matrix(_NAME, inputs, self._memory_width))

@@ -7,7 +7,7 @@ in a few pieces for each layer. A cache that is needed in the other form is conv
 import copy
 from collections.abc import Callable, Iterator
 from contextvars import Context
-from typing import Any, NamedTuple, NoReturn, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
@@ -25,14 +25,9 @@ Pieces = list[tuple[Piece, ...]]  # By layer.
 # What the layers pass through. For pages, it is a constant that stands for them, and something that
 # is ready only once the earlier tokens are.
 Store = tuple[Tensor, Tensor | float] | Pieces
+Form = tuple[int, int, int]  # What a cache holds of each token: layers, heads, and their width.
 
-
-class Form(NamedTuple):
-    """What a cache holds of each token."""
-
-    layers: int
-    heads: int
-    width: int
+_SHORT_PIECE = 32  # Tokens. Copying so few is quicker than keeping them apart.
 
 
 class AttentionMemory:
@@ -135,7 +130,7 @@ class AttentionMemory:
 
     def _as_pages(self, graph: Graph, form: Form, narrow: bool) -> tuple[_core.Cache, Any]:
         """Also gives what the graph must compute before it reads them."""
-        if (last := self._last) is not None and last._graph is graph and self._pages:
+        if (last := self._last) is not None and last._graph is graph and self._pages is not None:
             return self._pages, last
         if (pages := self._written_pages()) is None:
             pool = graph._pool if self._graph is None else self._graph._pool
@@ -155,6 +150,9 @@ class Pass:
         inputs_train: Whether a gradient may be wanted even if the sources are frozen.
     """
 
+    _is_cut = _had_gradients = False
+    store: Store
+
     def __init__(
         self,
         name: str,
@@ -163,63 +161,74 @@ class Pass:
         form: Form,
         earlier: AttentionMemory | None,
         count: int,
-        *,
         in_pieces: bool = False,
         inputs_train: bool = False,
     ) -> None:
-        steps = graph and graph._hold_weights()
-        steps = _core.steps_taken() if steps is None else steps
-        if earlier is not None and (earlier._lineage, earlier._steps) != (sources.lineage, steps):
-            _check_weights(name, earlier, sources, steps)
-        self._memory = made = AttentionMemory(sources.lineage, steps, len(earlier or ()) + count)
-        has_gradients = graph is None or graph._allows_gradients
-        trains = has_gradients and sources.any_trains()
-        flows = earlier is not None and earlier._pieces and earlier._graph in (graph, None)
-        self.store: Store
+        if graph is None or (steps := graph._hold_weights()) is None:
+            steps = _core.steps_taken()
+        if earlier is not None:
+            if earlier._lineage is not sources.lineage or earlier._steps != steps:
+                _check_weights(name, earlier, sources, steps)
+        self._graph, self._lineage, self._steps = graph, sources.lineage, steps
+        self._length = count if earlier is None else earlier._length + count
+        # Its gradients flow if its pieces are this graph's, or have their history with them.
+        own = earlier._pieces if earlier is not None and earlier._graph in (graph, None) else None
+        if graph is None or graph._allows_gradients:
+            self._had_gradients = inputs_train or sources.any_trains()
+            in_pieces = in_pieces or self._had_gradients or own is not None
+            if earlier is not None:
+                self._is_cut = earlier._is_cut or (
+                    own is None
+                    and not earlier._is_detached
+                    and (earlier._had_gradients or sources.any_trains())
+                )
         if (
-            graph is None
+            in_pieces
+            or graph is None
             or graph._is_trace
             or graph._pool._device != CPU
-            or in_pieces
-            or trains
-            or (has_gradients and (inputs_train or flows))
-            or (not (earlier and earlier._pages) and sources.any_on_a_gpu())
+            or ((earlier is None or earlier._pages is None) and sources.any_on_a_gpu())
         ):
-            made._graph, made._had_gradients = graph, has_gradients and (trains or inputs_train)
-            self.store = [()] * form.layers
-            if earlier is not None:
-                self.store = list((flows and earlier._pieces) or earlier._as_constants())
-                is_cut = not (flows or earlier._is_detached) and (trains or earlier._had_gradients)
-                made._is_cut = has_gradients and (is_cut or earlier._is_cut)
+            self.store = [()] * form[0] if earlier is None else list(own or earlier._as_constants())
             return
         if earlier is None:
             pages, after = _core.Cache(*form, sources.is_narrow), 0.0
         else:
             pages, after = earlier._as_pages(graph, form, sources.is_narrow)
         try:
-            made._pages, use = pages.extend(Tensor, count, graph._pool._native)
+            self._pages, use = pages.extend(Tensor, count, graph._pool._native)
         except MemoryError as error:
             raise MemoryError(
-                f"[{name}] expected room for a cache of {len(made):,} tokens: {error}"
+                f"[{name}] expected room for a cache of {self._length:,} tokens: {error}"
             ) from None
         self.store = use, after
 
     def checked(self, result: Tensor) -> Tensor:
         """A result, whose gradient raises if it ought to reach tokens of another graph."""
-        if not self._memory._is_cut:
+        if not self._is_cut:
             return result
         how = "or in another: a cache, which cache.detach() makes a constant"
         return result + _core.cut_constant(Tensor, np.zeros((), np.float32), how)
 
     def finish(self, last: Tensor) -> AttentionMemory:
         """`last` must be computed from what the last layer gave."""
-        made = self._memory
+        made = AttentionMemory(self._lineage, self._steps, self._length)
+        made._is_cut, made._had_gradients = self._is_cut, self._had_gradients
         if isinstance(self.store, list):
-            made._pieces = self.store
+            made._pieces, made._graph = self.store, self._graph
         else:
-            made._last = last
+            made._pages, made._last = self._pages, last
         made._wait_for_graph()
         return made
+
+
+def append_in(store: Store, layer: int, keys: Tensor, values: Tensor, heads: int) -> Tensor:
+    """For a layer with no queries. A row has its heads side by side. The result is for `finish`."""
+    if isinstance(store, tuple):
+        return attend_in(store, layer, ops.concat([keys, values], 1), 0, heads)
+    shape = len(keys), heads, -1
+    store[layer] = _appended(store[layer], (keys.reshape(*shape), values.reshape(*shape)))
+    return keys
 
 
 def attend_in(
@@ -229,7 +238,6 @@ def attend_in(
     heads: int,
     key_heads: int,
     scale: float = 1.0,
-    *,
     causal: bool = True,
     window: int = 0,
     turns: tuple[Tensor, Tensor] | tuple[()] = (),
@@ -238,39 +246,36 @@ def attend_in(
 ) -> Tensor:
     """Appends the rows' keys and values, and gives what their queries make of all the layer's.
 
-    A row has `heads` queries side by side, and then `key_heads` keys and as many values. Either
-    count may be zero. Only pieces take dropout, or a bias together with rotary turns.
+    A row has `heads` queries side by side, and then `key_heads` keys and as many values.
+    The rows may have no keys and values. Only pieces take dropout, or a bias together with turns.
     """
     if isinstance(store, tuple):
         operands = (rows, *store, scale, *(turns if bias is None else (bias,)))
         return _cached_attention.apply(
             operands, layer=layer, heads=heads, key_heads=key_heads, causal=causal, window=window
         )
-    rows = rows.reshape(len(rows), heads + 2 * key_heads, -1)
-    turned = rows[:, : heads + key_heads] if key_heads else rows
-    turned = rotate(turned, *turns) if turns else turned
+    count = len(rows)
+    queries = rows = rows.reshape(count, heads + 2 * key_heads, -1)
     if key_heads:
-        piece = turned[:, heads:] if heads else turned, rows[:, heads + key_heads :]
+        turned = rows[:, : heads + key_heads]
+        turned = rotate(turned, *turns) if turns else turned
+        queries, piece = turned[:, :heads], (turned[:, heads:], rows[:, heads + key_heads :])
         store[layer] = _appended(store[layer], piece)
-    if not heads:
-        return rows
-    queries = turned[:, :heads] if key_heads else turned
-    mixed = attend(queries, store[layer], causal, window, bias, scale, dropout)
-    return mixed.reshape(len(rows), -1)
+    return attend(queries, store[layer], causal, window, bias, scale, dropout).reshape(count, -1)
 
 
 def _appended(pieces: tuple[Piece, ...], piece: Piece) -> tuple[Piece, ...]:
     """Pieces join as a binary counter carries, so they are few, and a token is seldom copied."""
     count, length = len(pieces), len(piece[0])
-    while count and len(pieces[count - 1][0]) <= length:
-        count -= 1
-        length += len(pieces[count][0])
+    while count and (last := len(pieces[count - 1][0])) <= max(length, _SHORT_PIECE):
+        count, length = count - 1, length + last
     return (*pieces[:count], joined((*pieces[count:], piece)))
 
 
 def joined(pieces: tuple[Piece, ...]) -> Piece:
-    keys, values = zip(*pieces, strict=True)
-    return pieces[0] if len(pieces) == 1 else (ops.concat(keys), ops.concat(values))
+    if len(pieces) == 1:
+        return pieces[0]
+    return ops.concat([keys for keys, _ in pieces]), ops.concat([values for _, values in pieces])
 
 
 def _first_tokens(pieces: tuple[Piece, ...], count: int) -> Iterator[Piece]:
@@ -291,7 +296,7 @@ def _paged(layers: Pieces, form: Form, narrow: bool, pool: memory.Pool) -> _core
     pages, use = _core.Cache(*form, narrow).extend(Tensor, length, pool._native)
     for layer, pieces in enumerate(layers):
         rows = np.concatenate([np.concatenate([k.numpy(), v.numpy()], 1) for k, v in pieces])
-        attend_in((use, 0.0), layer, tensor(rows.reshape(length, -1)), 0, form.heads)
+        attend_in((use, 0.0), layer, tensor(rows.reshape(length, -1)), 0, form[1])
     return pages
 
 

@@ -4,7 +4,7 @@ import weakref
 
 from plait import _core
 from plait.engine import Parameter, Tensor
-from plait.engine.internal import Int8Parameter
+from plait.engine.internal import NarrowParameter
 from plait.nn._members.walk import walk
 
 
@@ -27,7 +27,7 @@ class Sources(_core.CacheSources):
             if not isinstance(each, Tensor)
         ]
         super().__init__(parameters)
-        self.parts, self.is_narrow = parts, any(isinstance(p, Int8Parameter) for p in parameters)
+        self.parts, self.is_narrow = parts, any(isinstance(p, NarrowParameter) for p in parameters)
         self.contents = tuple(
             (each, tuple(each) if isinstance(each, list) else dict.copy(each))
             for each in holders

@@ -1,6 +1,6 @@
 """What the other packages of plait use of this one. None of it is public."""
 
-from plait.nn._cache import Form, Pass, Store, attend_in
+from plait.nn._cache import Pass, Store, attend_in
 from plait.nn._cache_sources import sources_of
 from plait.nn._initial import Unfilled, constant, shapes_only
 from plait.nn._members.walk import unwrapped, walk
@@ -9,7 +9,6 @@ from plait.nn._transformer import with_residual
 from plait.saving.internal import KeptElsewhere
 
 __all__ = [
-    "Form",
     "KeptElsewhere",
     "Pass",
     "Store",

@@ -64,13 +64,11 @@ def attend(
     """`attention` with checked settings, over keys and values that may be in several pieces."""
     graph = (graph_for(queries) or graph_for(pieces[0][0])) if dropout else None
     drops = graph is not None and graph.train
-    operands = (
-        *(queries, *pieces[0], scale, 0.0 if bias is None else bias),
-        *((dropout, draw_key(graph)) if drops else (0.0, 0)),
-        *(each for piece in pieces[1:] for each in piece),
-    )
+    keys, values = pieces[0]
+    rate, key = (dropout, draw_key(graph)) if drops else (0.0, 0)
+    operands = queries, keys, values, scale, 0.0 if bias is None else bias, rate, key
     return _attention.apply(
-        operands,  # type: ignore[arg-type]
+        sum(pieces[1:], operands),  # type: ignore[arg-type]
         causal=causal,
         window=window,
         biased=bias is not None,

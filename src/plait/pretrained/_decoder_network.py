@@ -8,8 +8,12 @@ from plait import _core, nn, ops
 from plait._base import describe
 from plait.engine import Graph, Tensor, compile, tensor
 from plait.engine.internal import TensorLike, as_indices, graph_for
-from plait.nn.internal import Form, Pass, Store, attend_in, sources_of, with_residual
+from plait.nn.internal import Pass, Store, attend_in, sources_of, with_residual
 from plait.ops.internal import turns_at
+from plait.parallel.internal import streams_are_waiting
+
+# A long prompt is read in pieces, which are small while others are waiting for their next tokens.
+_SMALL_PIECE, _LARGE_PIECE = 64, 512
 
 _Turns = tuple[Tensor, Tensor] | tuple[()]
 
@@ -94,7 +98,7 @@ class DecoderNetwork(nn.Module):
     def __init__(self, architecture: Architecture) -> None:
         self._architecture = form = architecture
         self._frequencies = tensor(form.frequencies)
-        self._cache_form = Form(form.layers, form.key_heads, form.head_width)
+        self._cache_form = form.layers, form.key_heads, form.head_width
         self.tokens = nn.Embedding(form.vocabulary, form.width)
         self.positions = None if form.frequencies else nn.Embedding(form.context, form.width)
         self.layers = [DecoderLayer(form) for _ in range(form.layers)]
@@ -128,7 +132,7 @@ class DecoderNetwork(nn.Module):
         self, name: str, ids: TensorLike, cache: nn.AttentionMemory | None, every: bool
     ) -> tuple[Tensor, nn.AttentionMemory]:
         """The last layer's normalised states, of every token or of the last, and the new cache."""
-        ids, positions = self._checked(name, ids, cache)
+        ids = self._checked(name, ids, cache)
         sources = sources_of(self, (self.tokens, self.positions, self.layers))
         if (graph := graph_for(ids)) is None:
             # Outside a graph, each operation would run alone, and keep its history.
@@ -138,33 +142,44 @@ class DecoderNetwork(nn.Module):
             if sources.any_trains() or any(p.requires_grad for p in self.norm.parameters()):
                 return _core.cut_constant(Tensor, values, "by a decoder"), cache
             return tensor(values), cache
-        x = self.tokens(ids)
-        step = Pass(name, graph, sources, self._cache_form, cache, len(ids))
-        # A prompt's work dwarfs its Python, and each new length would be traced.
-        run = _run_compiled if len(ids) == 1 and type(step.store) is tuple else _run
-        states = step.checked(run(self, x, positions, step.store, every))
-        return states, step.finish(states[-1] if every else states)
+        if len(ids) > _SMALL_PIECE:
+            # If it cannot fit, it fails now, and not once its pieces have crowded out the others.
+            Pass(name, graph, sources, self._cache_form, cache, len(ids))
+        x, done, start = self.tokens(ids), [], 0 if cache is None else len(cache)
+        while True:
+            count = left = len(x)
+            if left > _SMALL_PIECE and not graph._allows_gradients:
+                count = min(left, _SMALL_PIECE if streams_are_waiting() else _LARGE_PIECE)
+            piece, positions = x if count == left else x[:count], range(start, start + count)
+            step = Pass(name, graph, sources, self._cache_form, cache, count)
+            # A prompt's work dwarfs its Python, and each new length would be traced.
+            run = _run_compiled if count == 1 and type(step.store) is tuple else _run
+            states = step.checked(run(self, piece, as_indices(name, positions), step.store, every))
+            last = states[-1] if every else states
+            cache = step.finish(last)
+            done.append(states)
+            if count == left:
+                return ops.concat(done) if every and len(done) > 1 else states, cache
+            last[0].item()  # A read frees this piece's values, and lets other requests have a turn.
+            x, start = x[count:], start + count
 
-    def _checked(
-        self, name: str, ids: TensorLike, cache: nn.AttentionMemory | None
-    ) -> tuple[Tensor, Tensor]:
-        """The ids, and their positions."""
+    def _checked(self, name: str, ids: TensorLike, cache: nn.AttentionMemory | None) -> Tensor:
         if isinstance(ids, str):
             raise TypeError(f"[{name}] expected ids, got text; pass model.tokenize(text)")
         if cache is not None and not isinstance(cache, nn.AttentionMemory):
             raise TypeError(f"[{name}] expected a cache from step, or None, got {describe(cache)}")
         found: Tensor = as_indices(name, ids)
-        if found.ndim != 1 or not found.size:
+        if len(shape := found._shape) != 1 or not shape[0]:
             raise ValueError(
-                f"[{name}] expected a list of one token's id or more, got shape {found.shape}"
+                f"[{name}] expected a list of one token's id or more, got shape {shape}"
             )
-        start, context = 0 if cache is None else len(cache), self._architecture.context
-        if (end := start + len(found)) > context:
+        end, context = shape[0] + (0 if cache is None else len(cache)), self._architecture.context
+        if end > context:
             raise ValueError(
                 f"[{name}] expected at most {context:,} tokens, which is the model's context, "
                 f"got {end:,}"
             )
-        return found, as_indices(name, range(start, end))
+        return found
 
 
 def _run(
