@@ -1,7 +1,7 @@
 """What the other packages of plait use of this one. None of it is public."""
 
 from plait.engine import _layout as layout
-from plait.engine._compile import Compiled, CompiledCell, leaves_of
+from plait.engine._compile import Compiled, CompiledCell, is_pure, leaves_of
 from plait.engine._gradients import Entry, from_entries, gradients_of
 from plait.engine._gradients import _dense as dense
 from plait.engine._graph import (
@@ -77,6 +77,7 @@ __all__ = [
     "graph_for",
     "graph_stream",
     "graph_streams",
+    "is_pure",
     "layout",
     "leaves_of",
     "numpy_equivalents",

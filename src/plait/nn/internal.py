@@ -1,7 +1,7 @@
 """What the other packages of plait use of this one. None of it is public."""
 
 from plait.nn._cache import Pass, Store, attend_in
-from plait.nn._cache_sources import sources_of
+from plait.nn._cache_sources import Sources, sources_of
 from plait.nn._initial import Unfilled, constant, shapes_only
 from plait.nn._members.walk import unwrapped, walk
 from plait.nn._module import modules_of
@@ -11,6 +11,7 @@ from plait.saving.internal import KeptElsewhere
 __all__ = [
     "KeptElsewhere",
     "Pass",
+    "Sources",
     "Store",
     "Unfilled",
     "attend_in",
