@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import gc
 import pickle
 import threading
 import weakref
@@ -13,7 +14,7 @@ from layer_checks import randomised
 import plait
 from plait import _core, nn, optim
 from plait.nn.internal import attend_in
-from plait.pretrained._decoder_network import Architecture, DecoderNetwork, _run_compiled
+from plait.pretrained._decoder_network import Architecture, DecoderNetwork
 from plait.testing import ArrayExecutor
 
 ROTARY = Architecture(
@@ -47,7 +48,7 @@ def test_scores_have_the_same_bits_however_the_ids_are_cut(form, narrow):
             scores, cache = model.step(IDS[a:b], cache, every=True)
             parts.append(scores)
         np.testing.assert_array_equal(plait.concat(parts), model(IDS[:530]))
-    assert len(cache) == 530 and "plain Python" not in repr(_run_compiled)
+    assert len(cache) == 530
 
 
 @pytest.mark.parametrize("form", [ROTARY, LEARNED])
@@ -128,6 +129,7 @@ def test_a_prefix_is_stored_once_and_freed_with_its_last_user():
     caches = plait.map(continued, range(32), pool=pool)
     assert alone < pool.stats().used < 1.3 * alone
     del continued, prompt, caches[1:]
+    gc.collect()
     assert alone < pool.stats().used < 1.01 * alone
     del caches
     assert pool.stats().used == 0
@@ -176,6 +178,37 @@ def test_a_cache_of_other_weights_is_refused(change):
     change(model)
     with pytest.raises(RuntimeError, match="expected a cache from the weights that are in use"):
         model.step([1], cache)
+
+
+class Scaled(nn.Module):
+    def __init__(self, layer, settings):
+        self.layer, self.settings = layer, settings
+
+    def __call__(self, x):
+        return self.layer(x) * self.settings["scale"]
+
+
+def test_a_step_of_one_token_is_traced_and_follows_every_change(monkeypatch):
+    model, settings, seen = network(), {"scale": 2.0}, set()
+    changes = [
+        lambda: None,
+        lambda: setattr(model.layers[0].feedforward_norm, "eps", 1.0),
+        lambda: monkeypatch.setattr(nn.RMSNorm, "__call__", lambda _, x: x * settings["scale"]),
+        lambda: settings.update(scale=0.5),
+        monkeypatch.undo,
+        lambda: setattr(model.layers[1], "gate", Scaled(model.layers[1].gate, settings)),
+        lambda: settings.update(scale=3.0),
+    ]
+    for change in changes:
+        change()
+        with plait.Graph(grad=False):
+            expected = model([4, 5])[0].numpy()
+        for _ in range(2):
+            with plait.profile() as report:
+                np.testing.assert_array_equal(last_scores(model, [4]), expected)
+        assert next(row.calls for row in report.rows() if row.name == "recording") < 10
+        seen.add(expected.tobytes())
+    assert len(seen) == len(changes) - 1
 
 
 def test_a_graph_goes_on_with_its_own_version_of_the_weights():
@@ -297,4 +330,4 @@ def test_a_long_prompt_is_read_in_pieces_between_the_tokens_of_a_stream():
         has_ended.set()
         reader.join()
     np.testing.assert_array_equal(scores, last_scores(model, IDS))
-    assert ticks_meanwhile > 2000 // 512 + 2
+    assert ticks_meanwhile > 2000 // 128

@@ -166,9 +166,8 @@ class Pass:
     ) -> None:
         if graph is None or (steps := graph._hold_weights()) is None:
             steps = _core.steps_taken()
-        if earlier is not None:
-            if earlier._lineage is not sources.lineage or earlier._steps != steps:
-                _check_weights(name, earlier, sources, steps)
+        if earlier is not None and (earlier._lineage, earlier._steps) != (sources.lineage, steps):
+            _check_weights(name, earlier, sources, steps)
         self._graph, self._lineage, self._steps = graph, sources.lineage, steps
         self._length = count if earlier is None else earlier._length + count
         # Its gradients flow if its pieces are this graph's, or have their history with them.

@@ -4,8 +4,9 @@ import weakref
 
 from plait import _core
 from plait.engine import Parameter, Tensor
-from plait.engine.internal import NarrowParameter
+from plait.engine.internal import NarrowParameter, is_pure
 from plait.nn._members.walk import walk
+from plait.nn._module import Module
 
 
 class Lineage:
@@ -16,29 +17,42 @@ class Lineage:
 
 
 class Sources(_core.CacheSources):
-    """The parameters under some parts of a module, as they were when it was made."""
+    """The parameters under some parts of a module, as they were when it was made.
+
+    Attributes:
+        contents: The attributes and items of all that is there, and the methods of its classes.
+        is_all_plait_s: Whether no code of the user's is there, which might read anything else.
+    """
 
     def __init__(self, owner: object, parts: tuple[object, ...], earlier: "Sources | None") -> None:
         found = [member.value for member in walk(parts)]
         parameters = [each for each in found if isinstance(each, Parameter)]
-        holders = [
-            each if isinstance(each, list | dict) else getattr(each, "__dict__", None)
-            for each in found
-            if not isinstance(each, Tensor)
-        ]
         super().__init__(parameters)
         self.parts, self.is_narrow = parts, any(isinstance(p, NarrowParameter) for p in parameters)
+
+        others = [each for each in found if not isinstance(each, Tensor)]
+        kinds = set(map(type, others)) - {list, tuple, dict}
+        holders = [x if isinstance(x, list | dict) else getattr(x, "__dict__", ()) for x in others]
+        holders += [vars(kind).values() for kind in kinds]
         self.contents = tuple(
-            (each, tuple(each) if isinstance(each, list) else dict.copy(each))
-            for each in holders
-            if isinstance(each, list | dict)
+            (each, dict.copy(each) if isinstance(each, dict) else tuple(each)) for each in holders
         )
+        attributes = [x for each in holders if isinstance(each, dict) for x in each.values()]
+        self.is_all_plait_s = all(map(_is_plait_s_layer, kinds)) and all(
+            isinstance(each, Module | Parameter | float | None) for each in attributes
+        )
+
         self._addresses: list[int] = list(map(id, parameters))  # `contents` keeps them alive.
         if earlier and earlier._addresses == self._addresses:
             self.lineage: Lineage = earlier.lineage
         else:
             key, known = id(owner), _known
             self.lineage = Lineage(weakref.ref(owner, lambda _: known.pop(key, None)))
+
+
+def _is_plait_s_layer(kind: type) -> bool:
+    is_called = "__call__" in vars(kind)
+    return kind.__module__.startswith("plait.") and (not is_called or is_pure(kind.__call__))
 
 
 # By the module's id. In the module itself, they would be copied and pickled with it.

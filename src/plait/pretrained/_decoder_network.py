@@ -6,14 +6,15 @@ from typing import Literal
 
 from plait import _core, nn, ops
 from plait._base import describe
-from plait.engine import Graph, Tensor, compile, tensor
-from plait.engine.internal import TensorLike, as_indices, graph_for
-from plait.nn.internal import Pass, Store, attend_in, sources_of, with_residual
+from plait.engine import Graph, Tensor, compile, get_num_threads, tensor
+from plait.engine.internal import CompiledCell, TensorLike, as_indices, graph_for
+from plait.nn.internal import Pass, Sources, Store, attend_in, sources_of, with_residual
 from plait.ops.internal import turns_at
 from plait.parallel.internal import streams_are_waiting
 
-# A long prompt is read in pieces, which are small while others are waiting for their next tokens.
-_SMALL_PIECE, _LARGE_PIECE = 64, 512
+# A long prompt is read in pieces, whose values stay in the processor's cache. They are smaller
+# while other requests are waiting for their next tokens.
+_SMALL_PIECE, _PIECE_PER_THREAD = 64, 128
 
 _Turns = tuple[Tensor, Tensor] | tuple[()]
 
@@ -134,34 +135,52 @@ class DecoderNetwork(nn.Module):
         """The last layer's normalised states, of every token or of the last, and the new cache."""
         ids = self._checked(name, ids, cache)
         sources = sources_of(self, (self.tokens, self.positions, self.layers))
-        if (graph := graph_for(ids)) is None:
-            # Outside a graph, each operation would run alone, and keep its history.
-            with Graph(grad=False, seed=0):
-                states, cache = self._states(name, ids, cache, every)
-                values = states.numpy()
-            if sources.any_trains() or any(p.requires_grad for p in self.norm.parameters()):
-                return _core.cut_constant(Tensor, values, "by a decoder"), cache
-            return tensor(values), cache
-        if len(ids) > _SMALL_PIECE:
+        if (graph := graph_for(ids)) is not None:
+            states, cache = self._read(name, graph, sources, ids, cache, every)
+            return self.norm(states), cache
+        # Outside a graph, each operation would run alone, and keep its history.
+        with Graph(grad=False, seed=0) as graph:
+            states, cache = self._read(name, graph, sources, ids, cache, every)
+            values = states.numpy()
+        if sources.any_trains():
+            return self.norm(_core.cut_constant(Tensor, values, "by a decoder")), cache
+        return self.norm(values), cache
+
+    def _read(
+        self,
+        name: str,
+        graph: Graph,
+        sources: Sources,
+        ids: Tensor,
+        cache: nn.AttentionMemory | None,
+        every: bool,
+    ) -> tuple[Tensor, nn.AttentionMemory]:
+        """Takes the ids through the layers, and a long prompt in pieces."""
+        left, start = len(ids), 0 if cache is None else len(cache)
+        if left > _SMALL_PIECE:
             # If it cannot fit, it fails now, and not once its pieces have crowded out the others.
-            Pass(name, graph, sources, self._cache_form, cache, len(ids))
-        x, done, start = self.tokens(ids), [], 0 if cache is None else len(cache)
+            Pass(name, graph, sources, self._cache_form, cache, left)
+        x, done = self.tokens(ids), []
         while True:
-            count = left = len(x)
+            count = left
             if left > _SMALL_PIECE and not graph._allows_gradients:
-                count = min(left, _SMALL_PIECE if streams_are_waiting() else _LARGE_PIECE)
-            piece, positions = x if count == left else x[:count], range(start, start + count)
+                large = _PIECE_PER_THREAD * get_num_threads()
+                count = min(left, _SMALL_PIECE if streams_are_waiting() else large)
             step = Pass(name, graph, sources, self._cache_form, cache, count)
-            # A prompt's work dwarfs its Python, and each new length would be traced.
-            run = _run_compiled if count == 1 and type(step.store) is tuple else _run
-            states = step.checked(run(self, piece, as_indices(name, positions), step.store, every))
-            last = states[-1] if every else states
-            cache = step.finish(last)
-            done.append(states)
+            piece, positions = x if count == left else x[:count], range(start, start + count)
+            arguments = self, piece, as_indices(name, positions), step.store, every
+            if count > 1 or type(step.store) is list:
+                states = _run(*arguments)  # Its work dwarfs its Python.
+            elif sources.is_all_plait_s:
+                states = _run_unguarded(sources, *arguments)
+            else:
+                states = _run_guarded(*arguments)
+            done.append(states := step.checked(states))
+            cache = step.finish(last := states[-1] if every else states)
             if count == left:
                 return ops.concat(done) if every and len(done) > 1 else states, cache
             last[0].item()  # A read frees this piece's values, and lets other requests have a turn.
-            x, start = x[count:], start + count
+            x, start, left = x[count:], start + count, left - count
 
     def _checked(self, name: str, ids: TensorLike, cache: nn.AttentionMemory | None) -> Tensor:
         if isinstance(ids, str):
@@ -198,7 +217,10 @@ def _run(
         if number == form.layers - 1 and not every:
             x, mixed = x[-1], mixed[-1]
         x = layer._finish(form, x, mixed)
-    return network.norm(x)
+    return x
 
 
-_run_compiled = compile(_run)
+_run_guarded = compile(_run)
+# Any change to the layers gives other sources, and so another trace. A guard would check them all
+# again, which costs a small model about 3% of its step.
+_run_unguarded = CompiledCell(lambda sources, *arguments: _run(*arguments))
