@@ -217,3 +217,21 @@ def test_adams_first_step_is_its_learning_rate():
 )
 def test_no_scores(function, expected):
     assert function().tolist() == expected
+
+
+@pytest.mark.parametrize(("size", "offset"), [(1e-15, 0), (1, 0), (30, 0), (1, 10), (1e15, 0)])
+def test_attention_over_many_keys(size, offset):
+    def reference(queries, keys, values):
+        return (torch.einsum("qhw,khw->hqk", queries, keys) / 2).softmax(-1)[0] @ values[:, 0]
+
+    inputs = [normal(n, 1, 4, seed=seed) * size + offset for seed, n in enumerate([7, 3000, 3000])]
+    assert_accurate(lambda *three: plait.attention(*three)[:, 0], reference, inputs)
+
+
+def test_rotary_positions():
+    def reference(x):
+        angles = (torch.arange(9) + 30_000).to(x.dtype)[:, None] / torch.tensor([1, 64])
+        (a, b), cos, sin = x.chunk(2, 1), angles.cos(), angles.sin()
+        return torch.cat([a * cos - b * sin, b * cos + a * sin], 1)
+
+    assert_accurate(lambda x: plait.rotary(x, 30_000, base=4096), reference, [normal(9, 4)])

@@ -90,6 +90,17 @@ def test_a_row_has_the_same_bits_with_any_other_rows(window):
         np.testing.assert_array_equal(part, whole[a:b])
 
 
+@pytest.mark.parametrize("heads", [1, 8])
+def test_more_cores_change_no_bit(heads):
+    example = inputs(700, 700, heads, heads, 64 // heads, 256 // heads)
+    spread = plait.attention(*example, causal=True)
+    plait.set_num_threads(1)
+    try:
+        np.testing.assert_array_equal(plait.attention(*example, causal=True), spread)
+    finally:
+        plait.set_num_threads(None)
+
+
 def test_memory_is_linear_in_the_length():
     def peak(length):
         pool = plait.memory.Pool()

@@ -12,6 +12,7 @@ from plait._base._arrays import (
     dtype_number,
 )
 from plait._base._checks import axis_number, real_number, whole_number
+from plait._base._dependants import Dependant, Dependants
 from plait._base._devices import CPU, cuda_ordinal, device_number
 from plait._base._drawing import to_dot, to_svg
 from plait._base._frames import calling_frames, calling_line, describe_line
@@ -36,6 +37,8 @@ __all__ = [
     "SIZE_VARIABLE",
     "Array",
     "Call",
+    "Dependant",
+    "Dependants",
     "Encoding",
     "Lock",
     "announced",

@@ -3,9 +3,17 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple, NoReturn, Protocol, get_args
 
 from plait import _core, memory
-from plait._base import CPU, device_number, entered_safely, to_dot, to_svg, whole_number
+from plait._base import (
+    CPU,
+    Dependant,
+    Dependants,
+    device_number,
+    entered_safely,
+    to_dot,
+    to_svg,
+    whole_number,
+)
 from plait.engine import _debugging, _random
-from plait.engine._dependants import Dependant, Dependants
 from plait.engine._isolation import current_example
 from plait.memory.internal import pool_of
 

@@ -68,7 +68,7 @@ def attend(
     rate, key = (dropout, draw_key(graph)) if drops else (0.0, 0)
     operands = queries, keys, values, scale, 0.0 if bias is None else bias, rate, key
     return _attention.apply(
-        sum(pieces[1:], operands),  # type: ignore[arg-type]
+        sum(pieces[1:], operands),
         causal=causal,
         window=window,
         biased=bias is not None,

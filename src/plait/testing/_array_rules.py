@@ -368,7 +368,7 @@ def _attention(causal: int, window: int, biased: int, drops: int) -> Rule:
         weights = _softmax(np.where(near, scores, -np.inf))
         return queries, keys, values, weights, np.where(kept, 1 / (1 - rate), 0)
 
-    def forward(*inputs: Array) -> Array:
+    def forward(*inputs: Array) -> Any:
         _, _, values, weights, factor = weigh(*inputs)
         return np.swapaxes((weights * factor) @ values, 1, 2)
 
