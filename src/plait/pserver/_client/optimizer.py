@@ -156,8 +156,8 @@ class Optimizer:
                 push, dict.fromkeys(self._tables.values()), new_weights
             )
             self._uploading = (prepared.push, loaded) if prepared.push and loaded else None
-            if prepared.push and self._shares_rounds:
-                prepared.push.clip = self.clip
+            if prepared.push and self._shares_rounds and self.clip is not None:
+                prepared.push.clip = real_number("Optimizer", "clip", self.clip)
             self._counter.expect(prepared.push)
             if self._overlap:
                 self._ticket = self._client._start(prepared)
