@@ -15,7 +15,7 @@ from plait._base._checks import axis_number, real_number, whole_number
 from plait._base._dependants import Dependant, Dependants
 from plait._base._devices import CPU, cuda_ordinal, device_number
 from plait._base._drawing import to_dot, to_svg
-from plait._base._frames import calling_frames, calling_line, describe_line
+from plait._base._frames import calling_frames, calling_line, describe_line, variables_of
 from plait._base._locks import Call, Lock, between_commits, commit, entered_safely
 from plait._base._machine import get_num_threads, instruction_set, set_num_threads
 from plait._base._pickles import pickle_hook
@@ -67,6 +67,7 @@ __all__ = [
     "size",
     "to_dot",
     "to_svg",
+    "variables_of",
     "weight_watchers",
     "whole_number",
 ]
