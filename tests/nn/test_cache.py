@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import gc
 import pickle
 import threading
 import weakref
@@ -48,7 +47,7 @@ def test_scores_have_the_same_bits_however_the_ids_are_cut(form, narrow):
             scores, cache = model.step(IDS[a:b], cache, every=True)
             parts.append(scores)
         np.testing.assert_array_equal(plait.concat(parts), model(IDS[:530]))
-    assert len(cache) == 530
+    assert len(cache) == 530 and cache.nbytes == 530 * 2 * 2 * 2 * 10 * (2 if narrow else 4)
 
 
 @pytest.mark.parametrize("form", [ROTARY, LEARNED])
@@ -129,7 +128,6 @@ def test_a_prefix_is_stored_once_and_freed_with_its_last_user():
     caches = plait.map(continued, range(32), pool=pool)
     assert alone < pool.stats().used < 1.3 * alone
     del continued, prompt, caches[1:]
-    gc.collect()
     assert alone < pool.stats().used < 1.01 * alone
     del caches
     assert pool.stats().used == 0
@@ -148,6 +146,23 @@ def test_a_cache_that_outgrows_the_pool_fails_alone():
     first, error, last = plait.map(request, [5, 2000, 9], pool=pool)
     assert "[step] expected room for a cache of 2,000 tokens" in str(error)
     np.testing.assert_array_equal([first, last], [last_scores(model, IDS[:n]) for n in (5, 9)])
+
+
+def test_the_stream_that_has_filled_the_pool_is_the_one_that_fails():
+    model = network()
+
+    def request(lengths):
+        ids, cache = IDS[: lengths[0]], None
+        try:
+            for _ in range(lengths[1]):
+                scores, cache = model.step(ids, cache)
+                ids = [scores.argmax().item()]
+        except MemoryError:
+            return None
+        return len(cache)
+
+    pool = plait.memory.Pool(limit=1 << 20, max_chunk=1 << 16)
+    assert plait.map(request, [(1, 300), (1700, 390), (2, 300)], pool=pool) == [300, None, 301]
 
 
 def take_a_step(model):
@@ -263,11 +278,12 @@ def test_a_layer_s_memory_is_such_a_cache():
         np.testing.assert_allclose(layer.weights(xs[-2:], memory), expected[1], atol=1e-6)
 
     check(plait.map(check, range(3)))
-    with plait.Graph(), pytest.raises(RuntimeError, match=r"cache\.detach\(\)"):
-        plait.grad(layer(xs[:1], prefix)[0].sum())
     with_history = layer.remember(xs)
     with plait.Graph():
         assert layer.key.weight in plait.grad(layer(xs[:1], with_history)[0].sum())
+    layer.freeze()  # Its inputs may still have come from something that is being trained.
+    with plait.Graph(), pytest.raises(RuntimeError, match=r"cache\.detach\(\)"):
+        plait.grad(layer(xs[:1], prefix)[0].sum())
 
 
 def test_streams_of_any_lengths_batch_whole():
@@ -302,6 +318,7 @@ def test_streams_of_any_lengths_batch_whole():
         (lambda model, cache: model.step([1] * 2096, cache), ValueError, "at most 2,100 tokens"),
         (lambda model, cache: model.step([1], [cache]), TypeError, "a cache from step"),
         (lambda model, cache: cache[1:], IndexError, r"\[:n\]"),
+        (lambda model, cache: list(cache), TypeError, "a slice"),
         (lambda model, cache: cache[:0], IndexError, "from 1 to 5"),
         (lambda model, cache: pickle.dumps(cache), TypeError, "cannot be pickled"),
     ],

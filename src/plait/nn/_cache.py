@@ -4,7 +4,9 @@ On the CPU, where no gradient is wanted, they lie in the core's pages. Otherwise
 in a few pieces for each layer. A cache that is needed in the other form is converted once.
 """
 
+import contextlib
 import copy
+import math
 from collections.abc import Callable, Iterator
 from contextvars import Context
 from typing import Any, NoReturn, Self
@@ -14,7 +16,7 @@ import numpy as np
 from plait import _core, memory, ops
 from plait._base import CPU, describe
 from plait.engine import Graph, Tensor, tensor
-from plait.engine.internal import operation
+from plait.engine.internal import current_example, operation
 from plait.nn._cache_sources import Lineage, Sources
 from plait.ops.internal import attend, rotate
 
@@ -43,18 +45,25 @@ class AttentionMemory:
     _pieces: Pieces | None = None  # In `_graph`, or made outside any. Gradients flow through them.
     _graph: Graph | None = None
     _constants: Pieces | None = None
-    _had_gradients = False  # Of its inputs, perhaps, even if its weights are frozen.
     _is_cut = False  # Some of its tokens came from another graph, and needed their gradients.
     _is_detached = False
 
-    def __init__(self, _lineage: Lineage, _steps: int, _length: int) -> None:
-        self._lineage, self._steps, self._length = _lineage, _steps, _length
+    def __init__(self, _lineage: Lineage, _steps: int, _length: int, _token_bytes: int) -> None:
+        self._lineage, self._steps = _lineage, _steps
+        self._length, self._token_bytes = _length, _token_bytes
 
     def __len__(self) -> int:
         return self._length
 
+    @property
+    def nbytes(self) -> int:
+        """The size of its keys and values, counting those that it shares."""
+        return self._length * self._token_bytes
+
     def __getitem__(self, tokens: slice) -> Self:
-        kept = range(self._length)[tokens] if isinstance(tokens, slice) else None
+        if not isinstance(tokens, slice):
+            raise TypeError(f"[AttentionMemory] expected a slice [:n], got {describe(tokens)}")
+        kept = range(self._length)[tokens]
         if not kept or kept != range(len(kept)):
             raise IndexError(
                 f"[AttentionMemory] expected [:n], to keep from 1 to {self._length} of its first "
@@ -110,9 +119,11 @@ class AttentionMemory:
         return self._last is None
 
     def _graph_will_close(self) -> None:
-        if self._pieces and not self._pages:
-            self._as_constants()
-        self._pieces = self._graph = None
+        # If they cannot be computed, a later use will find that their graph is closed.
+        with contextlib.suppress(Exception):
+            if self._pieces and not self._pages:
+                self._as_constants()
+            self._pieces = self._graph = None
 
     def _written_pages(self) -> _core.Cache | None:
         if (last := self._last) is not None and not self._graph_has_computed():
@@ -150,7 +161,7 @@ class Pass:
         inputs_train: Whether a gradient may be wanted even if the sources are frozen.
     """
 
-    _is_cut = _had_gradients = False
+    _is_cut = False
     store: Store
 
     def __init__(
@@ -173,14 +184,11 @@ class Pass:
         # Its gradients flow if its pieces are this graph's, or have their history with them.
         own = earlier._pieces if earlier is not None and earlier._graph in (graph, None) else None
         if graph is None or graph._allows_gradients:
-            self._had_gradients = inputs_train or sources.any_trains()
-            in_pieces = in_pieces or self._had_gradients or own is not None
+            trains = inputs_train or sources.any_trains()
+            in_pieces = in_pieces or trains or own is not None
             if earlier is not None:
-                self._is_cut = earlier._is_cut or (
-                    own is None
-                    and not earlier._is_detached
-                    and (earlier._had_gradients or sources.any_trains())
-                )
+                is_foreign = own is None and not earlier._is_detached
+                self._is_cut = earlier._is_cut or (trains and is_foreign)
         if (
             in_pieces
             or graph is None
@@ -188,14 +196,16 @@ class Pass:
             or graph._pool._device != CPU
             or ((earlier is None or earlier._pages is None) and sources.any_on_a_gpu())
         ):
+            self._token_bytes = 8 * math.prod(form)
             self.store = [()] * form[0] if earlier is None else list(own or earlier._as_constants())
             return
         if earlier is None:
             pages, after = _core.Cache(*form, sources.is_narrow), 0.0
         else:
             pages, after = earlier._as_pages(graph, form, sources.is_narrow)
+        self._token_bytes = (4 if sources.is_narrow else 8) * math.prod(form)
         try:
-            self._pages, use = pages.extend(Tensor, count, graph._pool._native)
+            self._pages, use = _extended(pages, count, graph._pool)
         except MemoryError as error:
             raise MemoryError(
                 f"[{name}] expected room for a cache of {self._length:,} tokens: {error}"
@@ -211,8 +221,8 @@ class Pass:
 
     def finish(self, last: Tensor) -> AttentionMemory:
         """`last` must be computed from what the last layer gave."""
-        made = AttentionMemory(self._lineage, self._steps, self._length)
-        made._is_cut, made._had_gradients = self._is_cut, self._had_gradients
+        made = AttentionMemory(self._lineage, self._steps, self._length, self._token_bytes)
+        made._is_cut = self._is_cut
         if isinstance(self.store, list):
             made._pieces, made._graph = self.store, self._graph
         else:
@@ -245,8 +255,8 @@ def attend_in(
 ) -> Tensor:
     """Appends the rows' keys and values, and gives what their queries make of all the layer's.
 
-    A row has `heads` queries side by side, and then `key_heads` keys and as many values.
-    The rows may have no keys and values. Only pieces take dropout, or a bias together with turns.
+    A row has `heads` queries side by side, and then `key_heads` keys and as many values, if any.
+    Only pieces take dropout, or a bias together with turns.
     """
     if isinstance(store, tuple):
         operands = (rows, *store, scale, *(turns if bias is None else (bias,)))
@@ -261,6 +271,16 @@ def attend_in(
         queries, piece = turned[:, :heads], (turned[:, heads:], rows[:, heads + key_heads :])
         store[layer] = _appended(store[layer], piece)
     return attend(queries, store[layer], causal, window, bias, scale, dropout).reshape(count, -1)
+
+
+def _extended(pages: _core.Cache, count: int, pool: memory.Pool) -> tuple[_core.Cache, Tensor]:
+    try:
+        return pages.extend(Tensor, count, pool._native)
+    except MemoryError:
+        if (example := current_example()) is None:
+            raise
+    example.wait_for_memory()  # Another request may have filled the pool, and should fail first.
+    return pages.extend(Tensor, count, pool._native)
 
 
 def _appended(pieces: tuple[Piece, ...], piece: Piece) -> tuple[Piece, ...]:
