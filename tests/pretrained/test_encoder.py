@@ -279,6 +279,7 @@ def test_other_models_are_refused_by_name(tmp_path, changes, complaint):
         ("config.json", None, "expected a config.json"),
         ("config.json", "{", "expected JSON in"),
         ("vocab.txt", None, "expected a tokenizer.json"),
+        ("vocab.txt", "", "unk_token to be a piece of the vocabulary"),
         ("tokenizer.json", "{}", "expected a valid tokenizer.json"),
         ("modules.json", "[1]", "a type and a path"),
         ("model.safetensors", None, "pytorch_model.bin can run code"),

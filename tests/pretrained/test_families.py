@@ -98,8 +98,13 @@ def test_a_tiny_model_with_a_head_in_several_files(tmp_path, family, options):
     compare(tmp_path, plait.pretrained.load(tmp_path), batch)
 
 
-@pytest.mark.parametrize("kind", HEADS)
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "kind"),
+    [
+        *((family, kind) for family in FAMILIES for kind in ("text", "masked")),
+        *((family, "tokens") for family in ("bert", "modernbert")),  # The others' are as BERT's.
+    ],
+)
 def test_a_head_and_the_way_back(tmp_path, family, kind):
     def their_scores(model):
         with torch.no_grad():

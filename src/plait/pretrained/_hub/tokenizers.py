@@ -183,6 +183,8 @@ def _assembled(folder: Path, name: str, options: Config) -> TokenizerFiles:
     vocabulary = model["vocab"]
     if not isinstance(vocabulary, dict):
         vocabulary = {piece: number for number, (piece, _) in enumerate(vocabulary)}
+    if kind and kind.model == "WordPiece" and file["model"]["unk_token"] not in vocabulary:
+        options.refuse("unk_token", "a piece of the vocabulary")
     ids = dict(vocabulary)
     file["added_tokens"] = [
         token | {"id": ids.setdefault(content, len(ids))} for content, token in added.items()
@@ -204,8 +206,6 @@ def _read_file(folder: Path, kind: _Class | None) -> Any:
         )
     lines = read_text(folder / "vocab.txt").removesuffix("\n").split("\n")
     vocabulary = {line.rstrip(" \t"): number for number, line in enumerate(lines)}
-    if "[UNK]" not in vocabulary and "<unk>" not in vocabulary:
-        raise ValueError(f"[pretrained] expected the token [UNK] in {folder / 'vocab.txt'}")
     return {"version": "1.0", "model": {"type": "WordPiece", "vocab": vocabulary}}
 
 
