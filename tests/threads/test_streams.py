@@ -1,14 +1,17 @@
 import asyncio
+import gc
 import itertools
 import queue
 import threading
 import time
+import weakref
 
 import pytest
 from concurrency import PATIENCE, in_threads, run_script, unsanitized
 
 import plait
 from plait import nn
+from plait.engine.internal import current_example
 from plait.memory import Pool
 from plait.parallel.internal import streams_are_waiting
 
@@ -235,6 +238,32 @@ def test_the_stream_that_outgrows_the_pool_fails_alone(place):
     assert pool.stats().used < 1 << 18, kept
 
 
+def test_so_it_does_if_memory_is_taken_as_work_is_recorded():
+    pool = Pool(max_chunk=1 << 16, limit=1 << 20)
+
+    class Page:
+        __module__, nbytes = "plait.pages", 1 << 16
+
+        def __init__(self):
+            try:
+                self.block = pool.alloc(self.nbytes)
+            except MemoryError:
+                current_example().wait_for_memory()
+                self.block = pool.alloc(self.nbytes)
+
+    def grow(pages_in_a_turn):
+        held = []
+        for n in range(5):
+            held += [Page() for _ in range(pages_in_a_turn)]
+            yield add_one(n)
+
+    with plait.Batcher(lambda request: request()) as batcher:
+        small, large = started_together(batcher, [lambda: grow(1), lambda: grow(7)])
+        assert list(small) == [1, 2, 3, 4, 5]
+        with pytest.raises(MemoryError):
+            list(large)
+
+
 def test_memory_stays_flat_over_a_long_stream():
     pool, layer = Pool(), nn.Linear(16, 16)
 
@@ -247,6 +276,19 @@ def test_memory_stays_flat_over_a_long_stream():
     with plait.Batcher(function, pool=pool) as batcher:
         _, used, nodes = zip(*itertools.islice(batcher.stream(None), 6000), strict=True)
     assert max(used[3000:]) <= max(used[:3000]) and max(nodes) < 2000
+
+
+def test_an_argument_and_a_result_are_freed_without_the_garbage_collector():
+    gc.disable()
+    try:
+        (result,) = plait.map(lambda each: each, [threading.Event()])
+        gone, result = weakref.ref(result), None
+        assert gone() is None
+        with plait.Batcher(lambda each: iter([each])) as batcher:
+            gone = weakref.ref(next(batcher.stream(threading.Event())))
+        assert gone() is None
+    finally:
+        gc.enable()
 
 
 def test_the_wrong_kind_of_function_and_a_full_queue_are_refused():

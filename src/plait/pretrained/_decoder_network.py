@@ -6,10 +6,15 @@ from typing import Literal
 
 from plait import _core, nn, ops
 from plait._base import describe
-from plait.engine import Graph, Tensor, compile, tensor
-from plait.engine.internal import TensorLike, as_indices, graph_for
-from plait.nn.internal import Form, Pass, Store, attend_in, sources_of, with_residual
+from plait.engine import Graph, Tensor, compile, get_num_threads, tensor
+from plait.engine.internal import CompiledCell, TensorLike, as_indices, graph_for
+from plait.nn.internal import Pass, Sources, Store, attend_in, sources_of, with_residual
 from plait.ops.internal import turns_at
+from plait.parallel.internal import streams_are_waiting
+
+# A long prompt is read in pieces, whose values stay in the processor's cache. They are smaller
+# while other requests are waiting for their next tokens.
+_SMALL_PIECE, _PIECE_PER_THREAD = 64, 128
 
 _Turns = tuple[Tensor, Tensor] | tuple[()]
 
@@ -94,7 +99,7 @@ class DecoderNetwork(nn.Module):
     def __init__(self, architecture: Architecture) -> None:
         self._architecture = form = architecture
         self._frequencies = tensor(form.frequencies)
-        self._cache_form = Form(form.layers, form.key_heads, form.head_width)
+        self._cache_form = form.layers, form.key_heads, form.head_width
         self.tokens = nn.Embedding(form.vocabulary, form.width)
         self.positions = None if form.frequencies else nn.Embedding(form.context, form.width)
         self.layers = [DecoderLayer(form) for _ in range(form.layers)]
@@ -128,43 +133,72 @@ class DecoderNetwork(nn.Module):
         self, name: str, ids: TensorLike, cache: nn.AttentionMemory | None, every: bool
     ) -> tuple[Tensor, nn.AttentionMemory]:
         """The last layer's normalised states, of every token or of the last, and the new cache."""
-        ids, positions = self._checked(name, ids, cache)
+        ids = self._checked(name, ids, cache)
         sources = sources_of(self, (self.tokens, self.positions, self.layers))
-        if (graph := graph_for(ids)) is None:
-            # Outside a graph, each operation would run alone, and keep its history.
-            with Graph(grad=False, seed=0):
-                states, cache = self._states(name, ids, cache, every)
-                values = states.numpy()
-            if sources.any_trains() or any(p.requires_grad for p in self.norm.parameters()):
-                return _core.cut_constant(Tensor, values, "by a decoder"), cache
-            return tensor(values), cache
-        x = self.tokens(ids)
-        step = Pass(name, graph, sources, self._cache_form, cache, len(ids))
-        # A prompt's work dwarfs its Python, and each new length would be traced.
-        run = _run_compiled if len(ids) == 1 and type(step.store) is tuple else _run
-        states = step.checked(run(self, x, positions, step.store, every))
-        return states, step.finish(states[-1] if every else states)
+        if (graph := graph_for(ids)) is not None:
+            states, cache = self._read(name, graph, sources, ids, cache, every)
+            return self.norm(states), cache
+        # Outside a graph, each operation would run alone, and keep its history.
+        with Graph(grad=False, seed=0) as graph:
+            states, cache = self._read(name, graph, sources, ids, cache, every)
+            values = states.numpy()
+        if sources.any_trains():
+            return self.norm(_core.cut_constant(Tensor, values, "by a decoder")), cache
+        return self.norm(values), cache
 
-    def _checked(
-        self, name: str, ids: TensorLike, cache: nn.AttentionMemory | None
-    ) -> tuple[Tensor, Tensor]:
-        """The ids, and their positions."""
+    def _read(
+        self,
+        name: str,
+        graph: Graph,
+        sources: Sources,
+        ids: Tensor,
+        cache: nn.AttentionMemory | None,
+        every: bool,
+    ) -> tuple[Tensor, nn.AttentionMemory]:
+        """Takes the ids through the layers, and a long prompt in pieces."""
+        left, start = len(ids), 0 if cache is None else len(cache)
+        if left > _SMALL_PIECE:
+            # If it cannot fit, it fails now, and not once its pieces have crowded out the others.
+            Pass(name, graph, sources, self._cache_form, cache, left)
+        x, done = self.tokens(ids), []
+        while True:
+            count = left
+            if left > _SMALL_PIECE and not graph._allows_gradients:
+                large = _PIECE_PER_THREAD * get_num_threads()
+                count = min(left, _SMALL_PIECE if streams_are_waiting() else large)
+            step = Pass(name, graph, sources, self._cache_form, cache, count)
+            piece, positions = x if count == left else x[:count], range(start, start + count)
+            arguments = self, piece, as_indices(name, positions), step.store, every
+            if count > 1 or type(step.store) is list:
+                states = _run(*arguments)  # Its work dwarfs its Python.
+            elif sources.is_all_plait_s:
+                states = _run_unguarded(sources, *arguments)
+            else:
+                states = _run_guarded(*arguments)
+            done.append(states := step.checked(states))
+            cache = step.finish(last := states[-1] if every else states)
+            if count == left:
+                return ops.concat(done) if every and len(done) > 1 else states, cache
+            last[0].item()  # A read frees this piece's values, and lets other requests have a turn.
+            x, start, left = x[count:], start + count, left - count
+
+    def _checked(self, name: str, ids: TensorLike, cache: nn.AttentionMemory | None) -> Tensor:
         if isinstance(ids, str):
             raise TypeError(f"[{name}] expected ids, got text; pass model.tokenize(text)")
         if cache is not None and not isinstance(cache, nn.AttentionMemory):
             raise TypeError(f"[{name}] expected a cache from step, or None, got {describe(cache)}")
         found: Tensor = as_indices(name, ids)
-        if found.ndim != 1 or not found.size:
+        if len(shape := found._shape) != 1 or not shape[0]:
             raise ValueError(
-                f"[{name}] expected a list of one token's id or more, got shape {found.shape}"
+                f"[{name}] expected a list of one token's id or more, got shape {shape}"
             )
-        start, context = 0 if cache is None else len(cache), self._architecture.context
-        if (end := start + len(found)) > context:
+        end, context = shape[0] + (0 if cache is None else len(cache)), self._architecture.context
+        if end > context:
             raise ValueError(
                 f"[{name}] expected at most {context:,} tokens, which is the model's context, "
                 f"got {end:,}"
             )
-        return found, as_indices(name, range(start, end))
+        return found
 
 
 def _run(
@@ -183,7 +217,10 @@ def _run(
         if number == form.layers - 1 and not every:
             x, mixed = x[-1], mixed[-1]
         x = layer._finish(form, x, mixed)
-    return network.norm(x)
+    return x
 
 
-_run_compiled = compile(_run)
+_run_guarded = compile(_run)
+# Any change to the layers gives other sources, and so another trace. A guard would check them all
+# again, which costs a small model about 3% of its step.
+_run_unguarded = CompiledCell(lambda sources, *arguments: _run(*arguments))
