@@ -7,7 +7,7 @@ from typing import Literal
 from plait import _core, nn, ops
 from plait._base import describe
 from plait.engine import Graph, Tensor, compile, get_num_threads, tensor
-from plait.engine.internal import CompiledCell, TensorLike, as_indices, graph_for
+from plait.engine.internal import CompiledCell, TensorLike, as_indices, graph_for, operation
 from plait.nn.internal import Pass, Sources, Store, attend_in, sources_of, with_residual
 from plait.ops.internal import turns_at
 from plait.parallel.internal import streams_are_waiting
@@ -17,6 +17,7 @@ from plait.parallel.internal import streams_are_waiting
 _SMALL_PIECE, _PIECE_PER_THREAD = 64, 128
 
 _Turns = tuple[Tensor, Tensor] | tuple[()]
+_times_transpose = operation("matmul_transposed", name="Decoder")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -126,8 +127,7 @@ class DecoderNetwork(nn.Module):
     def _scores(self, states: Tensor) -> Tensor:
         if self.head is not None:
             return self.head(states)
-        table = self.tokens.weight
-        return table @ states if states.ndim == 1 else states @ table.T
+        return _times_transpose(states, self.tokens.weight)
 
     def _states(
         self, name: str, ids: TensorLike, cache: nn.AttentionMemory | None, every: bool
