@@ -234,7 +234,7 @@ def test_a_bad_prompt_fails_alone(lm):
 
 def test_a_stream_that_outgrows_the_pool_fails_alone(folder):
     lm = load(write_llama(folder, max_position_embeddings=10**5))
-    pool = plait.memory.Pool(limit=2**20)
+    pool = plait.memory.Pool(limit=2**20, max_chunk=2**18)
     with plait.Batcher(lambda ids: lm.stream(ids, max_new_tokens=4), pool=pool) as batcher:
         long, short = batcher.stream([5] * 9000), batcher.stream([5])
         with pytest.raises(MemoryError):
