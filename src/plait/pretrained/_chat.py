@@ -37,7 +37,7 @@ class Chat:
         self._spelling = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
         self._starts = {one[:length] for one in spellings for length in range(1, len(one))}
         self._longest = max(map(len, spellings), default=0)
-        added = [
+        added: list[dict[str, Any]] = [
             token | {"content": self._respelled.get(token["content"], token["content"])}
             for token in tokenizer.added
         ]

@@ -55,7 +55,8 @@ def _buckets(length: int) -> Array:
     distances = np.r_[0:length, 1 - length : 0]
     sizes = np.abs(distances)
     wide = np.minimum(2 + np.log2(np.maximum(sizes, 1) ** 2).astype(int), 15)
-    return np.where(distances > 0, 16, 0) + np.where(sizes < 8, sizes, wide)
+    buckets: Array = np.where(sizes < 8, sizes, wide) + 16 * (distances > 0)
+    return buckets
 
 
 class RotaryLayer(nn.Module):
