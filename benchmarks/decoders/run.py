@@ -1,7 +1,7 @@
 """Greedy generation: a user's own loop in plait, against the best peer of the same number of bits.
 
     python -m venv PEERS
-    PEERS/bin/pip install torch transformers gguf llama-cpp-python openvino-genai nncf optimum-intel
+    PEERS/bin/pip install gguf llama-cpp-python openvino-genai "optimum-intel>=2.4"
     python benchmarks/decoders/run.py --peers PEERS/bin/python
     python benchmarks/decoders/run.py --peers PEERS/bin/python --treebank en_ewt-dev.conllu
 
