@@ -180,13 +180,36 @@ void multiply(const Gemm& product, const NarrowMatrix& matrix, Window window, fl
   });
 }
 
+// Writes the transpose of some lines of a panel. Two neighbouring words are a square of elements,
+// which moves as a whole.
+void transpose_lines(Panel from, size_t lines, size_t width, Panel to) {
+  using Squares = uint16_t __attribute__((vector_size(16)));
+  for (size_t line = 0; line < lines; ++line) {
+#pragma GCC unroll 4
+    for (size_t at = 0; at < width; at += 4) {
+      Squares two;
+      __builtin_memcpy(&two, from.address(line, at), sizeof two);
+      two = __builtin_shufflevector(two, two, 0, 2, 1, 3, 4, 6, 5, 7);
+      const auto* bytes = reinterpret_cast<const char*>(&two);
+      __builtin_memcpy(to.address(at / 2, 2 * line), bytes, 8);
+      __builtin_memcpy(to.address(at / 2 + 1, 2 * line), bytes + 8, 8);
+    }
+  }
+}
+
 void multiply_by_transpose(const Gemm& product, const NarrowMatrix& matrix, Window window,
                            float* scratch) {
   multiply_panels(product, window, scratch, [&](const Layer& layer, Range columns, Room& room) {
     const Range lines{columns.first / 2, divide_up(columns.count, 2)};
-    multiply_panel(Bfloat16{}, layer, columns,
-                   transposed_panel<2>(matrix, lines, columns.count, layer.inner, room,
-                                       [](Panel stored) { return stored; }));
+    const Window across{0, 0, layer.inner.first, layer.inner.first + layer.inner.count};
+    const Panel panel{room.panel, panel_columns};
+    for_each_panel(across, [&](Range part) {
+      const Words next = words_after(matrix, lines, part, across);
+      fetch(next.first, next.count);
+      transpose_lines(panel_at(matrix, lines.first, part.first), lines.count, part.count,
+                      panel.from((part.first - across.left) / 2, 0));
+    });
+    multiply_panel(Bfloat16{}, layer, columns, panel);
   });
 }
 

@@ -55,14 +55,18 @@ PLAIT_INLINE void rotate(Vec (&run)[run_vectors]) {
   for (size_t v = 0; v < run_vectors; ++v) run[v] = rotate_lanes(run[v]);
 }
 
-// The sum of `count` vectors' lanes, by halves. It overwrites them.
+// The sum of `count` vectors, which it overwrites.
 template <size_t count>
-PLAIT_INLINE float total_by_halves(Vec* x) {
+PLAIT_INLINE Vec sum_by_halves(Vec* x) {
 #pragma GCC unroll 4
   for (size_t half = count / 2; half > 0; half /= 2) {
     for (size_t i = 0; i < half; ++i) x[i] += x[i + half];
   }
-  return across(x[0], [](Vec a, Vec b) { return a + b; });
+  return x[0];
+}
+
+PLAIT_INLINE float total_by_halves(Vec x) {
+  return across(x, [](Vec a, Vec b) { return a + b; });
 }
 
 // Turns the nibbles of one half of an int4 group into bytes, from the group's first word.

@@ -120,7 +120,7 @@ class Encoder {
       for (size_t k = 0; k < rows_; ++k) sums[k * sums_per_row] += term(k);
     }
     for (size_t k = 0; k < rows_; ++k) {
-      totals[k] = total_by_halves<sums_per_row>(sums_ + k * sums_per_row);
+      totals[k] = total_by_halves(sum_by_halves<sums_per_row>(sums_ + k * sums_per_row));
     }
   }
 

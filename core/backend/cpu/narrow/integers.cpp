@@ -37,6 +37,8 @@ struct alignas(Vec) UnpackedRun {
   uint32_t words[run_words * panel_columns];
 };
 
+PLAIT_INLINE Ints larger_integers(Ints a, Ints b) { return a > b ? a : b; }
+
 // What a product keeps of a row of its left side, beside the codes.
 struct Input {
   float step;
@@ -44,13 +46,26 @@ struct Input {
   int32_t first_sum;    // Cancels the excess of the weights.
 };
 
-// Quantizes x * scales, rotated, to eight bits. A row with NaN or infinity in it gets a step of
-// NaN, so that all of its results are NaN. Meanwhile the row `next` is fetched.
-Input quantize(const float* x, const float* scales, const float* offsets, size_t count,
-               bool rotates, const float* next, uint32_t* words) {
-  alignas(Vec) float values[4 * layer_words];
+// What the left side's columns are multiplied by: the vectors of the matrix's inner axis.
+struct InputForm {
+  const float *scales, *offsets;
+  bool rotates;
+};
+
+// A row on its way to codes. The lanes of its vectors have yet to be combined.
+struct ScaledRow {
+  float* values;
+  Ints largest;  // As integers, the bits of NaN are larger than those of any number.
+  Vec along_offsets;
+  Ints sums;
+};
+
+// Meanwhile the row `next` is fetched.
+PLAIT_INLINE void scale_row(const float* x, size_t count, InputForm form, const float* next,
+                            ScaledRow& row) {
+  float* const values = row.values;
   Vec along[run_vectors] = {};
-  Ints largest{};  // As integers, the bits of NaN are larger than those of any number.
+  Ints largest{};
   const auto add_run = [&](size_t at, bool rotated, auto load) __attribute__((always_inline)) {
     Vec run[run_vectors];
 #pragma GCC unroll 4
@@ -58,50 +73,73 @@ Input quantize(const float* x, const float* scales, const float* offsets, size_t
       const FullVector vector{at + v * lanes};
       if (v * lanes % line_words == 0) __builtin_prefetch(next + vector.at);
       const Vec value = load(vector.at);
-      along[v] += value * vector.load(offsets);
-      run[v] = value * vector.load(scales);
+      along[v] += value * vector.load(form.offsets);
+      run[v] = value * vector.load(form.scales);
     }
     if (rotated) rotate(run);
 #pragma GCC unroll 4
     for (size_t v = 0; v < run_vectors; ++v) {
       FullVector{at + v * lanes}.store(values, run[v]);
-      const auto size = Ints(absolute(run[v]));
-      largest = size > largest ? size : largest;
+      largest = larger_integers(Ints(absolute(run[v])), largest);
     }
   };
-  size_t end = 0;
-  for (; end + run_rows <= count; end += run_rows) {
-    add_run(end, rotates, [&](size_t at) { return FullVector{at}.load(x); });
+  size_t first = 0;
+  for (; first + run_rows <= count; first += run_rows) {
+    add_run(first, form.rotates, [&](size_t at) { return FullVector{at}.load(x); });
   }
-  if (end < count) {
-    add_run(end, false, [&](size_t at) { return load_or_zeros(x, at, count); });
-    end += run_rows;
-  }
-  const float size = across(Vec(largest), [](Vec a, Vec b) { return Ints(a) > Ints(b) ? a : b; });
-  const float step = size < infinity ? size * (1 / largest_code) : __builtin_nanf("");
-  const float inverse = inverse_of(step);
-  auto* __restrict codes = reinterpret_cast<uint8_t*>(words);
-  Ints sums{};
-  for (size_t at = 0; at < end; at += run_rows) {
-    for (size_t k = at; k < at + run_rows; ++k) {
-      codes[k] = uint8_t(__builtin_bit_cast(uint32_t, values[k] * inverse + rounder));
-    }
-    for (size_t word = 0; excess_of_weights && word < run_words; word += lanes) {
-      sums = dot_int8(sums, load_words(words + at / 4 + word), splat_word(0x01010101));
-    }
-  }
-  const float sum = across(__builtin_convertvector(sums, Vec), [](Vec a, Vec b) { return a + b; });
-  return {step, total_by_halves<run_vectors>(along), -excess_of_weights * int32_t(sum)};
+  if (first < count) add_run(first, false, [&](size_t at) { return load_or_zeros(x, at, count); });
+  row.largest = largest, row.along_offsets = sum_by_halves<run_vectors>(along);
 }
 
-void quantize_rows(const Gemm& product, const Layer& layer, const float* scales,
-                   const float* offsets, bool rotates, Room& room, Input* inputs) {
+PLAIT_INLINE void round_row(ScaledRow& row, size_t count, float inverse_step, uint32_t* words) {
+  const float* __restrict values = row.values;
+  auto* __restrict codes = reinterpret_cast<uint8_t*>(words);
+  Ints sums{};
+  for (size_t at = 0; at < count; at += run_rows, values += run_rows, codes += run_rows) {
+    for (size_t k = 0; k < run_rows; ++k) {
+      codes[k] = uint8_t(__builtin_bit_cast(uint32_t, values[k] * inverse_step + rounder));
+    }
+    for (size_t word = 0; excess_of_weights && word < run_words; word += lanes) {
+      const Bits written = load_words(reinterpret_cast<uint32_t*>(codes) + word);
+      sums = dot_int8(sums, written, splat_word(0x01010101));
+    }
+  }
+  row.sums = sums;
+}
+
+// Rounds a layer's rows to eight bits. A row with NaN or infinity in it gets a step of NaN, so that
+// all of its results are NaN. Combining lanes is slow to finish, so a few rows go abreast.
+void quantize_rows(const Gemm& product, const Layer& layer, InputForm form, Room& room,
+                   Input* inputs) {
+  constexpr size_t abreast = sizeof room.floats / sizeof(float) / (4 * layer_words);
   const auto [first, count] = layer.inner;
-  const float* const* rows = product.left + layer.rows.first;
-  for (size_t i = 0; i < layer.rows.count; ++i) {
-    inputs[i] =
-        quantize(rows[i] + first, scales + first, offsets + first, count, rotates,
-                 rows[min(i + 2, layer.rows.count - 1)] + first, room.left + i * left_stride);
+  const size_t height = layer.rows.count, padded = divide_up(count, run_rows) * run_rows;
+  const float* const* left = product.left + layer.rows.first;
+  form.scales += first, form.offsets += first;
+  for (size_t top = 0; top < height; top += abreast, inputs += abreast) {
+    const size_t together = min(abreast, height - top);
+    ScaledRow rows[abreast];
+    float inverse_steps[abreast];
+    for (size_t i = 0; i < together; ++i) {
+      rows[i].values = room.floats + i * padded;
+      scale_row(left[top + i] + first, count, form, left[min(top + i + 3, height - 1)] + first,
+                rows[i]);
+    }
+    for (size_t i = 0; i < together; ++i) {
+      const float size = across(Vec(rows[i].largest), [](Vec a, Vec b) {
+        return Vec(larger_integers(Ints(a), Ints(b)));
+      });
+      inputs[i].step = size < infinity ? size * (1 / largest_code) : __builtin_nanf("");
+      inverse_steps[i] = inverse_of(inputs[i].step);
+    }
+    for (size_t i = 0; i < together; ++i) {
+      round_row(rows[i], count, inverse_steps[i], room.left + (top + i) * left_stride);
+    }
+    for (size_t i = 0; i < together; ++i) {
+      const float sum = total_by_halves(__builtin_convertvector(rows[i].sums, Vec));
+      inputs[i].first_sum = -excess_of_weights * int32_t(sum);
+      inputs[i].along_offsets = total_by_halves(rows[i].along_offsets);
+    }
   }
 }
 
@@ -162,7 +200,7 @@ void multiply(const Gemm& product, const NarrowMatrix& matrix, Window window, fl
   const Int8 kernel{inputs, matrix.column_scales, matrix.column_offsets};
   fetch(panel_at(matrix, 0, window.left).words, min(matrix.lines, 16) * panel_columns);
   for_each_layer(product, window, 4, room, [&](const Layer& layer) {
-    quantize_rows(product, layer, matrix.row_scales, matrix.row_offsets, matrix.header.rotated,
+    quantize_rows(product, layer, {matrix.row_scales, matrix.row_offsets, matrix.header.rotated},
                   room, inputs);
     const size_t runs = divide_up(layer.inner.count, run_rows);
     const Range lines{line_of(matrix, layer.inner.first), line_of(matrix, runs * run_rows)};
@@ -181,8 +219,8 @@ void multiply(const Gemm& product, const NarrowMatrix& matrix, Window window, fl
 }
 
 // Rotates and scales the codes, or sums of codes, for the run of rows that starts at `first`.
-PLAIT_INLINE void finish_run(const NarrowMatrix& matrix, Range rows, const float* codes,
-                             float scale, float offset, const float* addend, float* out) {
+void finish_run(const NarrowMatrix& matrix, Range rows, const float* codes, float scale,
+                float offset, const float* addend, float* out) {
   Vec run[run_vectors];
   for (size_t v = 0; v < run_vectors; ++v) run[v] = load_or_zeros(codes, v * lanes, rows.count);
   if (is_rotated(matrix, rows.first)) rotate(run);
@@ -194,35 +232,95 @@ PLAIT_INLINE void finish_run(const NarrowMatrix& matrix, Range rows, const float
   });
 }
 
-// The rotation now comes after the sums, so a panel's results wait in the scratch memory.
+// Four neighbouring words are a square of bytes. These transpose each square, and give each square
+// one word of the left side.
+constexpr size_t across_square(size_t byte) { return byte / 16 * 16 + byte % 4 * 4 + byte / 4 % 4; }
+constexpr size_t square_of(size_t lane) { return lane / 4; }
+
+// A run of a matrix's rows, in each of the panels that a layer crosses.
+struct RunAcross {
+  Panel panels[4 * layer_words / panel_columns];
+  size_t columns;
+  size_t words_to_next;  // From a word to the same one of the next run, or 0 if that is not wanted.
+};
+
+// The dot products of some rows of the left side with four lines of a run, which is 16 of its rows.
+// Lines beyond a panel's last are still within the array, and their results go unused.
+template <size_t rows>
+void dot_lines(const RunAcross& run, size_t first_line, const uint32_t* left, const Input* inputs,
+               float (*results)[run_rows]) {
+  using Bytes = uint8_t __attribute__((vector_size(4 * lanes)));
+  using Four = int32_t __attribute__((vector_size(16)));
+  Ints sums[rows][4] = {};
+  for (size_t at = 0; at < run.columns; at += lanes) {
+    const Panel panel = run.panels[at / panel_columns].from(first_line, at % panel_columns);
+    Bits words[4];
+#pragma GCC unroll 4
+    for (size_t line = 0; line < 4; ++line) {
+      __builtin_prefetch(panel.address(line, run.words_to_next), 0, 2);
+      const auto bytes = Bytes(panel.load(line, 0));
+      words[line] =
+          Bits(shuffle<across_square>(bytes, bytes, std::make_index_sequence<4 * lanes>()));
+    }
+#pragma GCC unroll 6
+    for (size_t i = 0; i < rows; ++i) {
+      const Bits next = load_words(left + i * left_stride + at / 4);
+      const Bits x = shuffle<square_of>(next, next, each_lane);
+#pragma GCC unroll 4
+      for (size_t line = 0; line < 4; ++line)
+        sums[i][line] = dot_int8(sums[i][line], x, words[line]);
+    }
+  }
+#pragma GCC unroll 6
+  for (size_t i = 0; i < rows; ++i) {
+#pragma GCC unroll 4
+    for (size_t line = 0; line < 4; ++line) {
+      Ints sum = sums[i][line];
+      if constexpr (lanes > 8) sum += shuffle<partner<8 % lanes>>(sum, sum, each_lane);
+      if constexpr (lanes > 4) sum += shuffle<partner<4 % lanes>>(sum, sum, each_lane);
+      const Four totals = __builtin_shufflevector(sum, sum, 0, 1, 2, 3) + inputs[i].first_sum;
+      const Quad floats = __builtin_convertvector(totals, Quad);
+      __builtin_memcpy(results[i] + 4 * (first_line + line), &floats, sizeof floats);
+    }
+  }
+}
+
+// Does the layer's rows from `top` on, in the tallest tiles that fit. The rotation comes after the
+// sums here.
+template <size_t rows = (lanes == 8 ? 2 : Int8::tile_rows)>
+void dot_run(const NarrowMatrix& matrix, Range matrix_rows, RunAcross& run, const Layer& layer,
+             const Input* inputs, size_t top) {
+  for (; top + rows <= layer.rows.count; top += rows, run.words_to_next = 0) {
+    float results[rows][run_rows];
+    for (size_t line = 0; 4 * line < matrix_rows.count; line += 4) {
+      dot_lines<rows>(run, line, layer.left + top * left_stride, inputs + top, results);
+    }
+    for (size_t i = top; i < top + rows; ++i) {
+      finish_run(matrix, matrix_rows, results[i - top], inputs[i].step, inputs[i].along_offsets,
+                 layer.addend[i], layer.out[i]);
+    }
+  }
+  if constexpr (rows > 1) dot_run<rows / 2>(matrix, matrix_rows, run, layer, inputs, top);
+}
+
 void multiply_by_transpose(const Gemm& product, const NarrowMatrix& matrix, Window window,
                            float* scratch) {
   static_assert(panel_columns == run_rows);
   Room& room = *reinterpret_cast<Room*>(scratch);
   Input inputs[most_left_rows];
-  float ones[panel_columns], zeros[panel_columns] = {};
-  for (float& one : ones) one = 1;
-  const Int8 kernel{inputs, ones, zeros};
-  UnpackedRun unpacked;
   for_each_layer(product, window, 4, room, [&](const Layer& layer) {
-    quantize_rows(product, layer, matrix.column_scales, matrix.column_offsets, false, room, inputs);
-    float* results[most_left_rows];
-    const float* no_addends[most_left_rows];
-    for (size_t i = 0; i < layer.rows.count; ++i) {
-      results[i] = room.results[i], no_addends[i] = nullptr;
-    }
-    const Layer waiting{layer.rows, layer.inner, layer.depth, layer.left, results, no_addends};
-    for_each_panel(window, [&](Range columns) {
-      const Range lines{line_of(matrix, columns.first), line_of(matrix, run_rows)};
-      const auto read = [&](Panel stored) {
-        return as_int8(matrix, stored, 1, stored.stride, unpacked.words);
-      };
-      multiply_panel(kernel, waiting, {0, columns.count},
-                     transposed_panel<4>(matrix, lines, columns.count, layer.inner, room, read));
-      for (size_t i = 0; i < layer.rows.count; ++i) {
-        finish_run(matrix, columns, results[i], 1, inputs[i].along_offsets, layer.addend[i],
-                   layer.out[i]);
+    quantize_rows(product, layer, {matrix.column_scales, matrix.column_offsets, false}, room,
+                  inputs);
+    for_each_panel(window, [&](Range rows) {
+      RunAcross run;
+      run.columns = layer.inner.count;
+      run.words_to_next = matrix.storage == Storage::int8 ? run_words * panel_columns : 0;
+      for (size_t at = 0; at < run.columns; at += panel_columns) {
+        const Panel stored = panel_at(matrix, line_of(matrix, rows.first), layer.inner.first + at);
+        run.panels[at / panel_columns] =
+            as_int8(matrix, stored, 1, stored.stride, room.panel + at * run_words);
       }
+      dot_run(matrix, rows, run, layer, inputs, 0);
     });
   });
 }

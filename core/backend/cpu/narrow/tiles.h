@@ -29,7 +29,7 @@ constexpr size_t most_left_rows = 384, left_block_words = 96 << 10;
 struct Room {
   uint32_t left[most_left_rows * left_stride];
   uint32_t panel[panel_columns * layer_words];
-  float results[most_left_rows][panel_columns];
+  float floats[6 * 4 * layer_words];
 };
 static_assert(sizeof(Room) <= scratch_floats * sizeof(float));
 
@@ -250,47 +250,6 @@ PLAIT_INLINE void add_dots(Sums (&sums)[rows][vectors], const uint32_t* left, au
 #pragma GCC unroll 4
     for (size_t v = 0; v < vectors; ++v) sums[i][v] = dot(sums[i][v], word, words[v]);
   }
-}
-
-// Writes the transpose of some lines of a panel. If a word holds `n` elements, then `n`
-// neighbouring words are a square, which moves as a whole.
-template <size_t n>
-PLAIT_INLINE void transpose_lines(Panel from, size_t lines, size_t width, uint32_t* to) {
-  using Bytes = uint8_t __attribute__((vector_size(16)));
-  for (size_t left = 0; left < width; left += line_words) {
-    for (size_t line = 0; line < lines; ++line) {
-#pragma GCC unroll 4
-      for (size_t at = left; at < left + line_words; at += 4) {
-        Bytes b;
-        __builtin_memcpy(&b, from.address(line, at), sizeof b);
-        if constexpr (n == 4) {
-          b = __builtin_shufflevector(b, b, 0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
-        } else {
-          b = __builtin_shufflevector(b, b, 0, 1, 4, 5, 2, 3, 6, 7, 8, 9, 12, 13, 10, 11, 14, 15);
-        }
-        for (size_t square = 0; square < 4 / n; ++square) {
-          __builtin_memcpy(to + (at / n + square) * panel_columns + line * n,
-                           reinterpret_cast<const uint32_t*>(&b) + square * n, n * sizeof *to);
-        }
-      }
-    }
-  }
-}
-
-// Lays out a panel of a matrix's transpose. `stored` are the lines that hold its `width` rows, and
-// read(those lines of a panel) gives them as whole words.
-template <size_t n>
-PLAIT_INLINE Panel transposed_panel(const NarrowMatrix& matrix, Range stored, size_t width,
-                                    Range inner, Room& room, auto read) {
-  const Window across{0, 0, inner.first, inner.first + inner.count};
-  for_each_panel(across, [&](Range columns) {
-    const Words next = words_after(matrix, stored, columns, across);
-    fetch(next.first, next.count);
-    transpose_lines<n>(read(panel_at(matrix, stored.first, columns.first)), divide_up(width, n),
-                       columns.count,
-                       room.panel + (columns.first - inner.first) / n * panel_columns);
-  });
-  return {room.panel, panel_columns};
 }
 
 }  // namespace
