@@ -150,11 +150,11 @@ struct Bfloat16 {
   PLAIT_INLINE Vec start(size_t) const { return Vec{}; }
 
   template <size_t rows, size_t vectors>
-  PLAIT_INLINE static void step(Vec (&sums)[rows][vectors], const uint32_t* left, Panel right,
-                                Upcoming& upcoming) {
+  PLAIT_INLINE static void step(Vec (&sums)[rows][vectors], const uint32_t* left, size_t word,
+                                Panel right, Upcoming& upcoming) {
     upcoming.fetch();
     add_dots(
-        sums, left, [&](size_t v) { return right.load(0, v); },
+        sums, left + word, [&](size_t v) { return right.load(0, v); },
         [](Vec sum, Bits a, Bits b) { return dot_bfloat16(sum, a, b); });
   }
 

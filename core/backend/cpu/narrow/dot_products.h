@@ -31,6 +31,28 @@ constexpr bool has_int8_dot = true;
 constexpr bool has_int8_dot = false;
 #endif
 
+// For each half of a word, x[0] * w[0] + x[1] * w[1]. The bytes of `x` are signed, and those of `w`
+// are not. The sum must fit 16 bits.
+PLAIT_INLINE Shorts pair_products(Bits x, Bits w) {
+#if defined(__AVX2__) && PLAIT_LANES == 8
+  return Shorts(_mm256_maddubs_epi16(__m256i(w), __m256i(x)));
+#else
+  return (Shorts(x << 8) >> 8) * (Shorts(w) & 0xff) + (Shorts(x) >> 8) * (Shorts(w >> 8) & 0xff);
+#endif
+}
+
+// a[0] * b[0] + a[1] * b[1], for the halves of a word.
+PLAIT_INLINE Ints dot_int16(Shorts a, Shorts b) {
+#if defined(__AVX2__) && PLAIT_LANES == 8
+  return Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+#elif defined(__x86_64__) && PLAIT_LANES == 4
+  return Ints(_mm_madd_epi16(__m128i(a), __m128i(b)));
+#else
+  const auto low = [](Shorts halves) { return Ints(Bits(halves) << 16) >> 16; };
+  return low(a) * low(b) + (Ints(a) >> 16) * (Ints(b) >> 16);
+#endif
+}
+
 // sums + x[0] * w[0] + ... + x[3] * w[3]. The bytes of `x` are from -127 to 127, and those of `w`
 // are codes plus 128. Each counts as its code plus `excess_of_weights`.
 PLAIT_INLINE Ints dot_int8(Ints sums, Bits x, Bits w) {
@@ -44,14 +66,13 @@ PLAIT_INLINE Ints dot_int8(Ints sums, Bits x, Bits w) {
   return vdotq_s32(sums, int8x16_t(codes), int8x16_t(x));
 #elif defined(__AVX2__) && PLAIT_LANES == 8
   // One side must be unsigned, so the codes' signs move to `x`. No pair then overflows 16 bits.
-  const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(__m256i(codes)),
-                                             _mm256_sign_epi8(__m256i(x), __m256i(codes)));
-  return sums + Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+  const auto sizes = Bits(_mm256_abs_epi8(__m256i(codes)));
+  const auto signed_x = Bits(_mm256_sign_epi8(__m256i(x), __m256i(codes)));
+  return sums + dot_int16(pair_products(signed_x, sizes), Shorts{} + 1);
 #else
   const auto even = [](Bits bytes) { return Shorts(bytes << 8) >> 8; };
   const auto odd = [](Bits bytes) { return Shorts(bytes) >> 8; };
-  const auto pairs = Bits(even(x) * even(codes) + odd(x) * odd(codes));
-  return sums + (Ints(pairs << 16) >> 16) + (Ints(pairs) >> 16);
+  return sums + dot_int16(even(x) * even(codes) + odd(x) * odd(codes), Shorts{} + 1);
 #endif
 #endif
 }

@@ -152,11 +152,11 @@ struct Int8 {
   PLAIT_INLINE Ints start(size_t row) const { return inputs[row].first_sum - Ints{}; }
 
   template <size_t rows, size_t vectors>
-  PLAIT_INLINE static void step(Ints (&sums)[rows][vectors], const uint32_t* left, Panel right,
-                                Upcoming& upcoming) {
+  PLAIT_INLINE static void step(Ints (&sums)[rows][vectors], const uint32_t* left, size_t word,
+                                Panel right, Upcoming& upcoming) {
     upcoming.fetch();
     add_dots(
-        sums, left, [&](size_t v) { return right.load(0, v); },
+        sums, left + word, [&](size_t v) { return right.load(0, v); },
         [](Ints sum, Bits x, Bits w) { return dot_int8(sum, x, w); });
   }
 
@@ -170,24 +170,68 @@ struct Int8 {
   const float *scales, *offsets;
 };
 
+// Without dot product instructions, nibbles multiply faster than bytes, since a whole half of a
+// group sums in 16 bits. Its step and its base then apply to the sums, with the same result.
+struct Int4BySums : Int8 {
+  static constexpr size_t left_words = run_words, right_lines = int4_group_lines;
+
+  // Puts the sums of each run's halves after the words of a row of the left side.
+  static void add_sums(uint32_t* row, size_t runs) {
+    for (size_t half = 0; half < 2 * runs; ++half) {
+      const auto* codes = reinterpret_cast<const int8_t*>(row) + half * run_rows / 2;
+      int16_t sum = 0;
+      for (size_t k = 0; k < run_rows / 2; ++k) sum += codes[k];
+      __builtin_memcpy(reinterpret_cast<char*>(row + layer_words) + 2 * half, &sum, sizeof sum);
+    }
+  }
+
+  template <size_t rows, size_t vectors>
+  PLAIT_INLINE static void step(Ints (&sums)[rows][vectors], const uint32_t* left, size_t word,
+                                Panel right, Upcoming& upcoming) {
+    add_dots(
+        sums, left + layer_words + word / run_words,
+        [&](size_t v) { return Bits(Shorts(right.load(0, v) >> 8 & 0x00ff00ff) - 128); },
+        [](Ints sum, Bits x, Bits bases) { return sum + dot_int16(Shorts(x), Shorts(bases)); });
+#pragma GCC unroll 2
+    for (uint32_t half = 0; half < 2; ++half) {
+      Shorts pairs[rows][vectors] = {};
+#pragma GCC unroll 1
+      for (size_t line = 1; line < int4_group_lines; ++line, ++word) {
+        upcoming.fetch();
+        add_dots(
+            pairs, left + word,
+            [&](size_t v) { return right.load(line, v) >> 4 * half & 0x0f0f0f0f; },
+            [](Shorts sum, Bits x, Bits nibbles) { return sum + pair_products(x, nibbles); });
+      }
+#pragma GCC unroll 4
+      for (size_t v = 0; v < vectors; ++v) {
+        const Bits step = right.load(0, v) >> 16 * half & 0xff;
+#pragma GCC unroll 6
+        for (size_t i = 0; i < rows; ++i)
+          sums[i][v] += dot_int16(pairs[i][v], Shorts(step | step << 16));
+      }
+    }
+  }
+};
+
 // Unpacks the nibbles in registers, for rows that are too few to share an unpacked panel.
 struct Int4 : Int8 {
   static constexpr size_t left_words = run_words, right_lines = int4_group_lines;
-  static constexpr size_t tile_rows = lanes == 16 ? 4 : has_int8_dot ? 2 : 1;
+  static constexpr size_t tile_rows = lanes == 16 ? 4 : 2;
 
   template <size_t rows, size_t vectors>
-  PLAIT_INLINE static void step(Ints (&sums)[rows][vectors], const uint32_t* left, Panel right,
-                                Upcoming& upcoming) {
+  PLAIT_INLINE static void step(Ints (&sums)[rows][vectors], const uint32_t* left, size_t word,
+                                Panel right, Upcoming& upcoming) {
 #pragma GCC unroll 2
     for (size_t half = 0; half < 2; ++half) {
       Nibbles nibbles[vectors];
 #pragma GCC unroll 4
       for (size_t v = 0; v < vectors; ++v) nibbles[v] = Nibbles(right.load(0, v), half);
 #pragma GCC unroll 1
-      for (size_t line = 1; line < int4_group_lines; ++line, ++left) {
+      for (size_t line = 1; line < int4_group_lines; ++line, ++word) {
         upcoming.fetch();
         add_dots(
-            sums, left, [&](size_t v) { return nibbles[v].bytes(right.load(line, v)); },
+            sums, left + word, [&](size_t v) { return nibbles[v].bytes(right.load(line, v)); },
             [](Ints sum, Bits x, Bits w) { return dot_int8(sum, x, w); });
       }
     }
@@ -198,19 +242,24 @@ void multiply(const Gemm& product, const NarrowMatrix& matrix, Window window, fl
   Room& room = *reinterpret_cast<Room*>(scratch);
   Input inputs[most_left_rows];
   const Int8 kernel{inputs, matrix.column_scales, matrix.column_offsets};
+  const bool is_int4 = matrix.storage == Storage::int4;
   fetch(panel_at(matrix, 0, window.left).words, min(matrix.lines, 16) * panel_columns);
   for_each_layer(product, window, 4, room, [&](const Layer& layer) {
     quantize_rows(product, layer, {matrix.row_scales, matrix.row_offsets, matrix.header.rotated},
                   room, inputs);
     const size_t runs = divide_up(layer.inner.count, run_rows);
+    for (size_t i = 0; !has_int8_dot && is_int4 && i < layer.rows.count; ++i) {
+      Int4BySums::add_sums(room.left + i * left_stride, runs);
+    }
     const Range lines{line_of(matrix, layer.inner.first), line_of(matrix, runs * run_rows)};
     for_each_panel(window, [&](Range columns) {
       const Panel stored = panel_at(matrix, lines.first, columns.first);
       const Words next = words_after(matrix, lines, columns, window);
       fetch(matrix.column_scales + columns.first, panel_columns);
       fetch(matrix.column_offsets + columns.first, panel_columns);
-      if (matrix.storage == Storage::int4 && layer.rows.count <= 2 * Int4::tile_rows) {
-        return multiply_panel(Int4{kernel}, layer, columns, stored, next);
+      if (is_int4 && (!has_int8_dot || layer.rows.count <= 2 * Int4::tile_rows)) {
+        using Kernel = std::conditional_t<has_int8_dot, Int4, Int4BySums>;
+        return multiply_panel(Kernel{kernel}, layer, columns, stored, next);
       }
       multiply_panel(kernel, layer, columns,
                      as_int8(matrix, stored, runs, columns.count, room.panel), next);

@@ -6,7 +6,7 @@
 //   Sums, tile_rows, tile_vectors             a vector of running sums, and how many fit registers
 //   left_words, right_lines                   what one step takes of a row, and of a panel
 //   start(row)                                a row's first sums
-//   step(sums, left, right, upcoming)         adds a step's dot products to a tile of sums
+//   step(sums, left, word, right, upcoming)   adds a step's dot products to a tile of sums
 //   result(sums, row, column)                 the sums as floats
 #pragma once
 
@@ -20,8 +20,9 @@ constexpr size_t panel_columns = NarrowMatrix::panel_columns;
 constexpr size_t line_words = NarrowMatrix::cache_line_words;
 // A product goes through the right side in layers of at most this depth.
 constexpr size_t layer_words = 512;
-// An odd number of cache lines, so that the rows of a tile do not evict one another.
-constexpr size_t left_stride = layer_words + line_words;
+// A row has room for a word for each run after its own words. That makes an odd number of cache
+// lines, so the rows of a tile do not evict one another.
+constexpr size_t left_stride = layer_words + 3 * line_words;
 // The left side's share of the second-level cache.
 constexpr size_t most_left_rows = 384, left_block_words = 96 << 10;
 
@@ -175,10 +176,10 @@ template <class Kernel, size_t rows, size_t vectors>
     }
   }
   const uint32_t* left = tile.layer.left + tile.row * left_stride;
-  const uint32_t* const end = left + tile.layer.depth;
   Upcoming upcoming = tile.upcoming;
-  for (Panel right = tile.right; left < end; left += Kernel::left_words) {
-    Kernel::step(sums, left, right, upcoming);
+  Panel right = tile.right;
+  for (size_t word = 0, end = tile.layer.depth; word < end; word += Kernel::left_words) {
+    Kernel::step(sums, left, word, right, upcoming);
     right = right.from(Kernel::right_lines, 0);
   }
 #pragma GCC unroll 6
