@@ -174,6 +174,7 @@ struct Int8 {
 // group sums in 16 bits. Its step and its base then apply to the sums, with the same result.
 struct Int4BySums : Int8 {
   static constexpr size_t left_words = run_words, right_lines = int4_group_lines;
+  static constexpr size_t tile_rows = lanes == 8 ? 4 : 2;
 
   // Puts the sums of each run's halves after the words of a row of the left side.
   static void add_sums(uint32_t* row, size_t runs) {
@@ -336,7 +337,7 @@ void dot_lines(const RunAcross& run, size_t first_line, const uint32_t* left, co
 
 // Does the layer's rows from `top` on, in the tallest tiles that fit. The rotation comes after the
 // sums here.
-template <size_t rows = (lanes == 8 ? 2 : Int8::tile_rows)>
+template <size_t rows = (has_int8_dot && lanes != 8 ? 6 : 2)>
 void dot_run(const NarrowMatrix& matrix, Range matrix_rows, RunAcross& run, const Layer& layer,
              const Input* inputs, size_t top) {
   for (; top + rows <= layer.rows.count; top += rows, run.words_to_next = 0) {
