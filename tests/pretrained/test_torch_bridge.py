@@ -343,11 +343,12 @@ def test_two_wrappers_of_one_model_train_the_same_weights():
     assert_close(ours.weight, values(theirs.weight).T)
 
 
-def test_pytorchs_state_has_the_whole_model():
+@pytest.mark.parametrize("weights", ["bfloat16", "int8", "int4"])
+def test_pytorchs_state_has_the_whole_model(weights):
     def made():
         model = nn.Module()
         model.table = nn.Embedding.from_vectors([[1.0] * 8, None], freeze=True)
-        model.layers = [plait.quantize(nn.Linear(8, 8)), nn.Linear(8, 1)]
+        model.layers = [plait.quantize(nn.Linear(8, 8), weights=weights), nn.Linear(8, 1)]
         run = lambda model, word: model.layers[1](model.layers[0](model.table(word)))  # noqa: E731
         return torch.nn.Sequential(plait.torch.wrap(model, run))
 

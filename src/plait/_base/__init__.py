@@ -17,6 +17,7 @@ from plait._base._drawing import to_dot, to_svg
 from plait._base._frames import calling_frames, calling_line, describe_line
 from plait._base._locks import Call, Lock, between_commits, commit, entered_safely
 from plait._base._machine import get_num_threads, instruction_set, set_num_threads
+from plait._base._narrow_storage import RuinedError, encoded_storage, from_stored, narrow_arrays
 from plait._base._pickles import pickle_hook
 from plait._base._public import publish
 from plait._base._rank import RANK_VARIABLE, SIZE_VARIABLE, announced, rank, size, weight_watchers
@@ -38,6 +39,7 @@ __all__ = [
     "Call",
     "Encoding",
     "Lock",
+    "RuinedError",
     "announced",
     "as_array",
     "axis_number",
@@ -52,10 +54,13 @@ __all__ = [
     "device_name",
     "device_number",
     "dtype_number",
+    "encoded_storage",
     "entered_safely",
+    "from_stored",
     "from_version_1",
     "get_num_threads",
     "instruction_set",
+    "narrow_arrays",
     "pickle_hook",
     "publish",
     "rank",

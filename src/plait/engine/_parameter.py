@@ -11,15 +11,18 @@ from plait._base import (
     NARROW_FORMATS,
     SCALES,
     Array,
+    RuinedError,
     announced,
     as_array,
     commit,
     describe,
     device_number,
+    encoded_storage,
+    from_stored,
     from_version_1,
+    narrow_arrays,
     pickle_hook,
 )
-from plait.engine import _narrow
 from plait.engine._isolation import current_example, set_requires_grad
 from plait.engine._tensor import Tensor, TensorLike
 
@@ -109,7 +112,7 @@ class NarrowParameter(Parameter):
     # Whether new values are to be encoded as a table's: for lookups, and for `table @ vector`.
     is_table = False
 
-    def __new__(cls, storage: Tensor) -> Self:
+    def __new__(cls, storage: _core.Handle) -> Self:
         return announced(_core.narrow_parameter(cls, storage))
 
     @property
@@ -135,13 +138,13 @@ class NarrowParameter(Parameter):
             raise ValueError(f"[assign] expected shape {self.shape}, got {matrix.shape}")
         commit([(_core.adopt, [self], [self.encoded("assign", "the new weights", matrix)])])
 
-    def encoded(self, owner: str, name: str, matrix: Array) -> Tensor:
+    def encoded(self, owner: str, name: str, matrix: Array) -> _core.Handle:
         """The storage that holds `matrix` in this parameter's format."""
-        return _narrow.encode(owner, name, matrix, self.format, self.is_table)
+        return encoded_storage(owner, name, matrix, self.format, self.is_table)
 
     def stored(self) -> dict[str, Array]:
         """The arrays that hold the weights, by the suffixes of their names."""
-        return _narrow.stored_arrays(self)
+        return narrow_arrays(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _from_stored, (self.shape, self.stored()), vars(self) | {"requires_grad": False}
@@ -149,7 +152,7 @@ class NarrowParameter(Parameter):
 
 @pickle_hook
 def _from_stored(shape: tuple[int, ...], arrays: Mapping[str, Array]) -> NarrowParameter:
-    return NarrowParameter(_narrow.from_stored("the pickled weights", shape, arrays))
+    return NarrowParameter(from_stored("the pickled weights", shape, arrays))
 
 
 def Int8Parameter(codes: Array, row_scales: Array, column_scales: Array) -> NarrowParameter:
@@ -163,8 +166,8 @@ def encoded_parameter(
 ) -> Parameter:
     """A frozen parameter in the format `weights`, or an ordinary one if that would not suit it."""
     if weights != "float32" and matrix.ndim == 2 and min(matrix.shape) >= LEAST_NARROW_LENGTH:
-        with contextlib.suppress(_narrow.RuinedError):
-            parameter = NarrowParameter(_narrow.encode(owner, name, matrix, weights, is_table))
+        with contextlib.suppress(RuinedError):
+            parameter = NarrowParameter(encoded_storage(owner, name, matrix, weights, is_table))
             parameter.is_table = is_table
             return parameter
     return Parameter(matrix)

@@ -17,7 +17,6 @@ from plait.engine._graph import (
 from plait.engine._indexing import positions
 from plait.engine._isolation import Changes, Company, Isolation, current_example
 from plait.engine._layout import as_shape, strides_of
-from plait.engine._narrow import from_stored
 from plait.engine._native import shortcut
 from plait.engine._numpy_calls import equivalents as numpy_equivalents
 from plait.engine._numpy_calls import unfinished
@@ -71,7 +70,6 @@ __all__ = [
     "encoded_parameter",
     "example_stream",
     "from_entries",
-    "from_stored",
     "frontend",
     "gradients_of",
     "graph_for",

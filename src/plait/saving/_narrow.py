@@ -8,9 +8,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from plait._base import ENCODING, SCALES, Array, Encoding, from_version_1
-from plait.engine import Parameter, Tensor, tensor
-from plait.engine.internal import NarrowParameter, from_stored, read_weights
+from plait import _core
+from plait._base import ENCODING, SCALES, Array, Encoding, from_stored, from_version_1
+from plait.engine import Parameter, tensor
+from plait.engine.internal import NarrowParameter, read_weights
 from plait.io.internal import ArrayFile
 from plait.saving._sources import Source
 
@@ -70,7 +71,7 @@ def stored_shapes(source: Source, name: str, shape: tuple[int, ...]) -> dict[str
     return {name + suffix: one for suffix, one in shapes.items()}
 
 
-def read_for(weights: Parameter, source: Source, name: str) -> Tensor:
+def read_for(weights: Parameter, source: Source, name: str) -> _core.Handle:
     """The named array as a new value for `weights`, converted to their format if need be."""
     narrow = weights if isinstance(weights, NarrowParameter) else None
     if not _is_codes(source.arrays, name):

@@ -3,7 +3,7 @@ from collections.abc import Callable, Sequence
 
 from plait import _core
 from plait._base import Call, Lock, commit
-from plait.engine import Parameter, Tensor
+from plait.engine import Parameter
 
 
 @dataclasses.dataclass
@@ -18,7 +18,7 @@ class LoadPlan:
     """
 
     strict: bool
-    weights: dict[Parameter, Tensor] = dataclasses.field(default_factory=dict)
+    weights: dict[Parameter, _core.Handle] = dataclasses.field(default_factory=dict)
     parameters: dict[str, Parameter] = dataclasses.field(default_factory=dict)
     calls: list[Call] = dataclasses.field(default_factory=list)
     locks: list[Lock] = dataclasses.field(default_factory=list)

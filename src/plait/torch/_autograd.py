@@ -52,7 +52,7 @@ class Wrapped(Holder):
         self._links = []
         for name, parameter in model.named_parameters():
             if not parameter.requires_grad and not is_plain_memory(parameter):
-                continue  # Such as int8 weights, which PyTorch could neither read nor train.
+                continue  # Such as narrow weights, which PyTorch could neither read nor train.
             *path, last = name.split(".")
             # `add_module` would refuse a name that PyTorch has a use for, such as "forward".
             holder: torch.nn.Module = self
@@ -124,7 +124,7 @@ class Wrapped(Holder):
             )
 
     def _unlinked(self, state: dict[str, Array]) -> dict[str, Array]:
-        """The part of the model's state that PyTorch has no parameter for, such as int8 weights."""
+        """The part of the model's state that PyTorch has no parameter for, such as narrow ones."""
         linked = {link._name for link in self._links}
         return {name: array for name, array in state.items() if name not in linked}
 

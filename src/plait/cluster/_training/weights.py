@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from plait import _core, pserver
-from plait._base import Array, commit, weight_watchers
+from plait._base import Array, commit, from_stored, weight_watchers
 from plait.cluster._training.communicator import Communicator, DisagreementError
 from plait.cluster._training.places import current_place
 from plait.engine import Gradients, Parameter
-from plait.engine.internal import NarrowParameter, from_stored
+from plait.engine.internal import NarrowParameter
 
 _ALWAYS_NEWER = 1 << 40  # As a count of changes, it makes rank 0's values win.
 

@@ -82,9 +82,9 @@ def pieces_of(
         raise ValueError(f"[load] expected {rows_name!r} of shape {expected}, got {shape}")
     if file.arrays[rows_name].dtype.kind not in "fiu":
         raise ValueError(f"[load] expected real numbers in {rows_name!r} in {file.path}")
-    if file.arrays[rows_name].dtype == np.int8 or rows_name + ENCODING in file.arrays:
+    if (dtype := file.arrays[rows_name].dtype) == np.int8 or rows_name + ENCODING in file.arrays:
         raise ValueError(
-            f"[load] expected weights in {rows_name!r} in {file.path}, got narrow codes; "
+            f"[load] expected weights in {rows_name!r} in {file.path}, got {dtype} codes; "
             "load them into a float32 model, and save that"
         )
     ids: Iterator[Array] = (np.arange(i, min(i + length, count)) for i in range(0, count, length))

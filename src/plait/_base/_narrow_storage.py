@@ -9,8 +9,9 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from plait import _core
-from plait._base import ENCODING, NARROW_FORMATS, Array, Encoding
-from plait.engine._tensor import Tensor
+from plait._base._arrays import Array
+from plait._base._weight_formats import ENCODING, NARROW_FORMATS, Encoding
+from plait._core import Handle
 
 _FEW = 4  # Fewer weights than this may be tiny by chance.
 # A weight's size is its exponent and the next two bits, and so counts quarters of an octave.
@@ -21,9 +22,9 @@ class RuinedError(ValueError):
     """A matrix would lose its ordinary weights beside a few huge ones."""
 
 
-def stored_arrays(parameter: Tensor) -> dict[str, Array]:
+def narrow_arrays(parameter: Handle) -> dict[str, Array]:
     """The arrays that hold a narrow parameter's weights, by the suffixes of their names."""
-    name, shape = _core.weight_format(parameter), parameter.shape
+    name, shape = _core.weight_format(parameter), parameter._shape
     transposed, rotated, words, vectors = _core.narrow_parts(parameter)
     encoding = Encoding(NARROW_FORMATS[name], int(transposed), rotated)
     encoding.flip_signs(words)
@@ -35,8 +36,8 @@ def stored_arrays(parameter: Tensor) -> dict[str, Array]:
     return arrays
 
 
-def from_stored(name: str, shape: tuple[int, ...], arrays: Mapping[str, Array]) -> Tensor:
-    """From arrays such as `stored_arrays` gives."""
+def from_stored(name: str, shape: tuple[int, ...], arrays: Mapping[str, Array]) -> Handle:
+    """From arrays such as `narrow_arrays` gives."""
     encoding = Encoding.from_array(arrays[ENCODING], name)
     words = encoding.zero_words(shape)
     codes = encoding.codes_in(words, shape)
@@ -49,10 +50,10 @@ def from_stored(name: str, shape: tuple[int, ...], arrays: Mapping[str, Array]) 
     encoding.flip_signs(words)
     layout = encoding.format.name, shape, bool(encoding.axis), encoding.rotated
     vectors = [np.ascontiguousarray(arrays[s], np.float32) for s in encoding.vector_suffixes()]
-    return _core.narrow_from_parts(Tensor, *layout, words, vectors)
+    return _core.narrow_from_parts(Handle, *layout, words, vectors)
 
 
-def encode(owner: str, name: str, matrix: Array, weights: str, is_table: bool) -> Tensor:
+def encoded_storage(owner: str, name: str, matrix: Array, weights: str, is_table: bool) -> Handle:
     flipped = matrix.flags.f_contiguous
     floats = np.ascontiguousarray(matrix.T if flipped else matrix, np.float32)
     counts = np.array(_core.count_sizes(floats.ravel()))
@@ -62,7 +63,7 @@ def encode(owner: str, name: str, matrix: Array, weights: str, is_table: bool) -
             f"[{owner}] expected finite weights for {weights}, got NaN or infinity in {name}; "
             + advice
         )
-    storage, lost = _core.encode_narrow(Tensor, weights, floats, flipped, is_table)
+    storage, lost = _core.encode_narrow(Handle, weights, floats, flipped, is_table)
     # In pretrained models, a few in a hundred weights are below half a step.
     if lost > _FEW + counts[1:].sum() / 8 or not all(
         _are_kept(matrix, storage, size, NARROW_FORMATS[weights].tolerance)
@@ -90,7 +91,7 @@ def _sizes_to_check(counts: Array) -> Iterator[int]:
             yield int(size)
 
 
-def _are_kept(matrix: Array, storage: Tensor, size: int, tolerance: float) -> bool:
+def _are_kept(matrix: Array, storage: Handle, size: int, tolerance: float) -> bool:
     """Whether, in each row and column, the weights up to this size are close on average."""
     floats = np.asarray(matrix, np.float32)
     chosen = (floats.view(np.uint32) >> 21 & 1023 <= size) & (floats != 0)
