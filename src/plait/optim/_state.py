@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from plait import _core
 from plait._base import Array, whole_number
-from plait.engine import Parameter, Tensor
+from plait.engine import Parameter
 from plait.optim._stepper import Stepper, count_in_format_1
 from plait.saving.internal import (
     MAY_BE_UNLISTED,
@@ -194,7 +195,7 @@ def _read_list(state: Source, name: str, length: int) -> list[Any]:
     return list(state.read(name).tolist())
 
 
-def _fingerprint(weights: Tensor) -> float:
+def _fingerprint(weights: _core.Handle) -> float:
     """A weighted sum of some of the weights, which tells parameters of the same shape apart."""
     flat = weights._read().reshape(-1)
     sample = flat[:: 1 + len(flat) // _SAMPLED_WEIGHTS].astype(np.float64)

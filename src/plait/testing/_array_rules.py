@@ -204,8 +204,8 @@ def _matmul_transposed(merged: int) -> Rule:
     rule = _product(_numpy_matrices)(merged)
 
     def backward(g: Array, y: Array, x: Array, matrix: Array) -> list[Any]:
-        dx, transposed = rule.backward(g, y, x, matrix.swapaxes(-1, -2))
-        return [dx, np.swapaxes(transposed, -1, -2)]  # type: ignore[arg-type]
+        flows: Any = rule.backward(g, y, x, matrix.swapaxes(-1, -2))
+        return [flows[0], flows[1].swapaxes(-1, -2)]
 
     return Rule(lambda x, matrix: rule.forward(x, matrix.swapaxes(-1, -2)), backward)
 
