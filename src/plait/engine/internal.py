@@ -1,7 +1,7 @@
 """What the other packages of plait use of this one. None of it is public."""
 
 from plait.engine import _layout as layout
-from plait.engine._compile import CompiledCell, Wrapper, leaves_of, unwrapped
+from plait.engine._compile import CompiledCell, Wrapper, is_pure, leaves_of, unwrapped
 from plait.engine._gradients import Entry, dense, from_entries, gradients_of
 from plait.engine._graph import (
     Model,
@@ -76,6 +76,7 @@ __all__ = [
     "graph_for",
     "graph_stream",
     "graph_streams",
+    "is_pure",
     "layout",
     "leaves_of",
     "numpy_equivalents",
