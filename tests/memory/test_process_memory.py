@@ -48,11 +48,11 @@ def test_trim_gives_resident_memory_back():
         import plait
         before = resident()
         with plait.Graph() as graph:
-            x = plait.ones(1_000_000)
+            values = [plait.ones(1_000_000)]
             for _ in range(40):
-                x = x + 1
-            assert x[0].item() == 41 and resident() > before + 150
-        del x, graph
+                values.append(values[-1] + 1)
+            assert values[-1][0].item() == 41 and resident() > before + 150
+        del values, graph
         plait.memory.default_pool().trim()
         assert resident() < before + 15
     """)

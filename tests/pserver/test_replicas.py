@@ -189,6 +189,7 @@ def test_two_servers_that_are_cut_off_in_turn_never_serve_a_stale_row(pserver):
 def test_a_server_that_has_caught_up_knows_of_trainers_that_have_been_idle_since(pserver):
     (_, second), addresses = start(pserver, 2, num_gradient_servers=2, mode="async")
     pserver.connect(addresses, 0, replicas=2)
+    wait_until_whole(addresses)
     second.kill(), second.restart()
     wait_until_whole(addresses)
     with contextlib.closing(Link(1, addresses[1], None, 10)) as link:
@@ -225,7 +226,6 @@ def test_a_new_client_finds_the_one_server_of_two_that_is_left(pserver, tmp_path
     with pserver.connect(addresses, replicas=2) as client:
         client.sparse("rows", 1).assign(IDS, IDS[:, None])
     wait_until_whole(addresses)
-    time.sleep(0.2)
     first.kill()
     assert plait.pserver.export(addresses, tmp_path / "file") == {"rows": 60}
     arrays = load_file(tmp_path / "file")

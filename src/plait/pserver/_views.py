@@ -53,6 +53,10 @@ class View:
     def parts_of(self, shard: int) -> list[int]:
         return [part for part, holders in enumerate(self.holders) if shard in holders]
 
+    def partners(self, shard: int) -> set[int]:
+        """The other shards that hold a part in common with this one."""
+        return {other for part in self.parts_of(shard) for other in self.holders[part]} - {shard}
+
     def served_by(self, shard: int) -> list[int]:
         return [part for part in self.parts_of(shard) if self.copies(part)[0] == shard]
 

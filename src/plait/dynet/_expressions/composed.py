@@ -22,7 +22,11 @@ class _Composed(CompiledCell):
         return frontend.tensor_class
 
     def _miss(
-        self, keys: tuple[Hashable, Hashable], graph: Graph, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self,
+        keys: tuple[Hashable, Hashable],
+        graph: Graph,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
     ) -> Any:
         """Unusual arguments, such as arrays and iterators, go to the function as they are."""
         plain = _core.Handle | int | float | str | np.generic | None

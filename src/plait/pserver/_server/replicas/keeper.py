@@ -1,7 +1,7 @@
 """What a replica does unasked: it watches its partners, and catches up when it has been left out.
 
-*Partners* are shards that hold a part in common. Watching tells a replacement of its job, and a
-stale shard that it is stale. And if a partner dies, the watcher knows that it was in no later view.
+Watching tells a replacement of its job, and a stale shard that it is stale. And if a partner dies,
+the watcher knows that it was in no later view.
 """
 
 import contextlib
@@ -32,8 +32,7 @@ def keep(replica: Replica, tls: ssl.SSLContext | None) -> NoReturn:
     with replica.changed:
         while (view := replica.view) is None:
             replica.changed.wait()
-    partners = {shard for part in view.parts_of(replica.index) for shard in view.holders[part]}
-    for partner in partners - {replica.index}:
+    for partner in view.partners(replica.index):
         threading.Thread(target=_watch, args=(replica, partner, tls), daemon=True).start()
     while True:
         with replica.changed:
@@ -69,7 +68,7 @@ def _watch_until_closed(replica: Replica, partner: int, link: Link) -> None:
                 if state is not None:
                     replica.ended[state["boot"]] = state["promised"]
                 return
-            state = news
+            state, replica.watched[partner] = news, news["boot"]
             replica.ended.pop(state["boot"], None)
             if state["view"] is not None:
                 replica.learn(View.from_json(state["view"]), replica.index)

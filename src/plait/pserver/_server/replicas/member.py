@@ -27,6 +27,7 @@ class Replica:
         view: The newest that it has heard of, in which it is shard `index`.
         promised: The highest number of a view for which it has been frozen.
         ended: For each partner that it saw end, by `boot`, what that one had promised.
+        watched: For each partner, the `boot` of the process that it last heard from.
         problem: Why it could not catch up, the last time that it failed to.
     """
 
@@ -35,6 +36,7 @@ class Replica:
         self.view: View | None = None
         self.index = self.promised = 0
         self.ended: dict[str, int] = {}
+        self.watched: dict[int, str] = {}
         self.problem = ""
         self.locked_by: object = None
         self.locked_until = 0.0
@@ -61,14 +63,18 @@ class Replica:
 
     def status(self) -> dict[str, Any]:
         view = self.view
-        copies = 1 if view is None else min(len(view.copies(p)) for p in range(len(view.holders)))
         behind = view is not None and not self.is_current
         return {
             "replicas": 1 if view is None else view.replicas,
-            "copies": copies,
+            "copies": 1 if view is None else self._fewest_copies(view),
             "catching_up": behind,
             "problem": "" if self.is_current else self.problem,
         }
+
+    def _fewest_copies(self, view: View) -> int:
+        """A partner's copy counts once it is watched: only then can this shard see it end."""
+        unwatched = {s for s in view.partners(self.index) if self.watched.get(s) != view.members[s]}
+        return min(len({*view.copies(part)} - unwatched) for part in range(len(view.holders)))
 
     def learn(self, view: View, index: int) -> None:
         """If a later view leaves this shard out, give up its rows, which may be stale."""
