@@ -206,6 +206,8 @@ PLAIT_INLINE void with_rows(size_t count, auto run) {
 
 // What the softmax of a row has seen so far.
 struct Running {
+  static constexpr float lowest = -__FLT_MAX__;
+
   Vec total;
   float greatest;
 };
@@ -228,9 +230,8 @@ PLAIT_INLINE Vec weight_of(Vec x) {
 #endif
 }
 
-// Turns a row of scores into weights in their place, and gives the decay of the earlier ones.
-template <bool paired>
-PLAIT_INLINE float weigh(float* scores, Span any, Span visible, Running& running) {
+// Puts minus infinity at the keys that a row does not see, and gives its greatest score so far.
+PLAIT_INLINE float hide_and_find_greatest(float* scores, Span any, Span visible, float so_far) {
   const size_t first = any.begin / lanes * lanes;
   const auto hide = [&](size_t at) {
     const Ints key = lane_numbers() + int32_t(at);
@@ -239,20 +240,27 @@ PLAIT_INLINE float weigh(float* scores, Span any, Span visible, Running& running
   };
   for (size_t at = first; at < visible.begin; at += lanes) hide(at);
   for (size_t at = visible.end / lanes * lanes; at < any.end; at += lanes) hide(at);
-  Vec greatest = splat(running.greatest), total{};
+  Vec greatest = splat(so_far);
 #pragma GCC unroll 2
   for (size_t at = first; at < any.end; at += lanes) {
     greatest = larger(FullVector{at}.load(scores), greatest);
   }
-  greatest = splat(largest_lane(greatest));
+  return largest_lane(greatest);
+}
+
+// Turns a row of scores into weights in their place, and gives the decay of the earlier ones.
+template <bool paired>
+PLAIT_INLINE float weigh(float* scores, Span any, float greatest, Running& running) {
+  Vec total{};
 #pragma GCC unroll 2
-  for (size_t at = first; at < any.end; at += lanes) {
+  for (size_t at = any.begin / lanes * lanes; at < any.end; at += lanes) {
     const Vec weight = weight_of(FullVector{at}.load(scores) - greatest);
     total += weight;
     paired ? store_narrow(scores, at, weight) : FullVector{at}.store(scores, weight);
   }
-  const Vec decay = exp_bounded(running.greatest - greatest);
-  running = {running.total * decay + total, greatest[0]};
+  const bool is_first = running.greatest == Running::lowest;
+  const Vec decay = is_first ? Vec{} : exp_bounded(splat(running.greatest - greatest));
+  running = {running.total * decay + total, greatest};
   return decay[0];
 }
 
@@ -272,7 +280,7 @@ class Panel {
     size_t query = first_row / head.group, member = first_row % head.group;
     for (size_t i = 0; i < count_; ++i) {
       places_[i] = {query, member, visible_keys(head, query)};
-      running_[i] = {Vec{}, -__FLT_MAX__};
+      running_[i] = {Vec{}, Running::lowest};
       const float* x = head.queries.data + query * head.queries.stride + member * layout_.key_width;
       stage<Kernel::paired>(head, x, query, head.scale, queries_ + i * staged_width(layout_));
       if (query + queries_ahead < head.query_count) {
@@ -327,6 +335,8 @@ class Panel {
         Kernel::template score<room, vectors>(tile, at);
       });
     });
+    // Each step waits long for the one before, so all the rows take one step before the next.
+    float greatest[tile_rows];
     for (size_t i = 0; i < rows; ++i) {
       float* scores = scores_ + i * score_stride;
       const Span visible = tile.visible[i];
@@ -337,7 +347,11 @@ class Panel {
                      (chunk + visible.begin) * strides.key,
                  strides.key == 0, visible.end - visible.begin);
       }
-      tile.decay[i] = weigh<Kernel::paired>(scores, tile.any, visible, running_[top + i]);
+      greatest[i] = hide_and_find_greatest(scores, tile.any, visible, running_[top + i].greatest);
+    }
+    for (size_t i = 0; i < rows; ++i) {
+      tile.decay[i] = weigh<Kernel::paired>(scores_ + i * score_stride, tile.any, greatest[i],
+                                            running_[top + i]);
     }
     with_rows(rows, [&]<size_t room>() {
       for_each_run({0, layout_.value_width}, [&]<size_t vectors>(size_t at) {

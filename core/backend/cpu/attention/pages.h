@@ -52,7 +52,7 @@ PLAIT_INLINE Vec unfused(Vec product) {
 
 // Copies the query or key `x` of a row, turned to its position and scaled.
 template <bool narrow>
-void stage(const Head& head, const float* x, size_t row, float scale, float* to) {
+PLAIT_INLINE void stage(const Head& head, const float* x, size_t row, float scale, float* to) {
   const size_t pairs = head.pairs, width = head.layout->key_width;
   const size_t room = staged_width(*head.layout);
   for (size_t at = width / lanes * lanes; at < room; at += lanes) FullVector{at}.store(to, Vec{});
@@ -91,13 +91,18 @@ void inherit(const Head& head) {
 
 // Writes `count` keys, from appended row `row` on, which all go to one page.
 template <bool narrow>
-void append_keys(const Head& head, size_t row, size_t count, float* staged) {
-  const size_t words = head.layout->key_words, stride = staged_width(*head.layout);
+void append_keys(const Head& head, size_t row, size_t count, float* scratch) {
+  const size_t words = head.layout->key_words;
   const size_t slot = (head.held + row) % page_tokens;
   float* to = page_of(head, head.held + row) + slot;
-  for (size_t i = 0; i < count; ++i) {
-    stage<narrow>(head, head.keys.data + (row + i) * head.keys.stride, row + i, 1,
-                  staged + i * stride);
+  const float* staged = head.keys.data + row * head.keys.stride;
+  size_t stride = head.keys.stride;
+  if (narrow || head.pairs > 0 || words % lanes != 0) {
+    const size_t width = staged_width(*head.layout);
+    for (size_t i = 0; i < count; ++i) {
+      stage<narrow>(head, staged + i * stride, row + i, 1, scratch + i * width);
+    }
+    staged = scratch, stride = width;
   }
   if (slot > 0 || count < 3) {
     for (size_t i = 0; i < count; ++i) {

@@ -117,23 +117,6 @@ PLAIT_INLINE Vec erf(Vec x) {
   return square < 1 ? near * x : Vec(Bits(far) | sign_bit(x));
 }
 
-// The standard normal distribution, of which GELU and its slope are made.
-struct Normal {
-  PLAIT_INLINE explicit Normal(Vec x) {
-    const Vec bell = exp_bounded(-0.5f * x * x);
-    const Vec tail = 0.5f * scaled_erfc(0.707106781f * absolute(x)) * bell;
-    distribution = x < 0 ? tail : 1 - tail, density = 0.398942280f * bell;
-  }
-
-  Vec distribution, density;
-};
-
-PLAIT_INLINE Vec gelu(Vec x) { return x * Normal(x).distribution; }
-PLAIT_INLINE Vec gelu_slope(Vec x) {
-  const Normal normal(x);
-  return normal.distribution + x * normal.density;
-}
-
 // Puts function(a, b) in the lanes that a vector's method does not cover. A lane's result depends
 // on that lane alone.
 [[gnu::noinline, gnu::cold]] Vec mend_lanes(Vec result, uint32_t wrong, Vec a, Vec b,

@@ -5,9 +5,9 @@
 
 #include <math.h>
 
+#include "backend/cpu/kernels/gelu.h"
 #include "backend/cpu/kernels/random.h"
 #include "backend/cpu/kernels/sums.h"
-#include "backend/cpu/kernels/transcendental.h"
 
 namespace plait {
 namespace {
