@@ -15,6 +15,7 @@ Primitives elementwise_primitives();
 Primitives indexing_primitives();
 Primitives joining_primitives();
 Primitives layout_primitives();
+Primitives linear_cross_entropy_primitives();
 Primitives normalization_primitives();
 Primitives ordering_primitives();
 Primitives product_primitives();

@@ -119,6 +119,9 @@ OTHERS = {
     **dict.fromkeys(["matmul", "affine"], lambda a, x, w, *addend: sum(addend, x @ w)),
     "matmul_transposed": lambda a, x, w: x @ w.T,
     "column_affine": column_affine,
+    "linear_cross_entropy": lambda a, x, labels, w: functional.cross_entropy(
+        x @ (w.T if a[0] else w), labels, reduction="none"
+    ),
     "attention": attention,
     "lstm_cell": lstm_cell,
     "layer_norm": layer_norm,

@@ -65,7 +65,8 @@ void forward_by_pages(Batch& batch) {
 
 class Attend final : public Primitive {
  public:
-  Attend() : Primitive("attention", {"causal", "window", "biased", "drops"}) {}
+  // With `narrow`, the CPU's forward rounds as a cache of bfloat16 does, and gives the same bits.
+  Attend() : Primitive("attention", {"causal", "window", "biased", "drops", "narrow"}) {}
 
   DType operand_dtype(size_t slot, DType, DType) const override {
     return slot == random_key ? DType::int64 : DType::float32;
@@ -84,7 +85,8 @@ class Attend final : public Primitive {
               size_t(given[1]),
               size_t(asking[0]),
               key_count,
-              {size_t(asking[2]), size_t(given[2]), Precision::float32},
+              {size_t(asking[2]), size_t(given[2]),
+               attributes[4] ? Precision::bfloat16 : Precision::float32},
               {attributes[0] != 0, size_t(std::max<int64_t>(attributes[1], 0))},
               attributes[2] != 0,
               attributes[3] != 0};

@@ -252,11 +252,13 @@ def attend_in(
     turns: tuple[Tensor, Tensor] | tuple[()] = (),
     bias: Tensor | None = None,
     dropout: float = 0.0,
+    narrow: bool = False,
 ) -> Tensor:
     """Appends the rows' keys and values, and gives what their queries make of all the layer's.
 
     A row has `heads` queries side by side, and then `key_heads` keys and as many values, if any.
-    Only pieces take dropout, or a bias together with turns.
+    Only pieces take dropout, or a bias together with turns. With `narrow`, they give the same
+    result as pages of bfloat16.
     """
     if isinstance(store, tuple):
         operands = (rows, *store, scale, *(turns if bias is None else (bias,)))
@@ -270,7 +272,8 @@ def attend_in(
         turned = rotate(turned, *turns) if turns else turned
         queries, piece = turned[:, :heads], (turned[:, heads:], rows[:, heads + key_heads :])
         store[layer] = _appended(store[layer], piece)
-    return attend(queries, store[layer], causal, window, bias, scale, dropout).reshape(count, -1)
+    mixed = attend(queries, store[layer], causal, window, bias, scale, dropout, narrow)
+    return mixed.reshape(count, -1)
 
 
 def _extended(pages: _core.Cache, count: int, pool: memory.Pool) -> tuple[_core.Cache, Tensor]:

@@ -39,7 +39,7 @@ class Sources(_core.CacheSources):
         )
         attributes = [x for each in holders if isinstance(each, dict) for x in each.values()]
         self.is_all_plait_s = all(map(_is_plait_s_layer, kinds)) and all(
-            isinstance(each, Module | Parameter | float | None) for each in attributes
+            isinstance(each, Module | Parameter | list | int | float | None) for each in attributes
         )
 
         self._addresses: list[int] = list(map(id, parameters))  # `contents` keeps them alive.
@@ -51,8 +51,10 @@ class Sources(_core.CacheSources):
 
 
 def _is_plait_s_layer(kind: type) -> bool:
-    is_called = "__call__" in vars(kind)
-    return kind.__module__.startswith("plait.") and (not is_called or is_pure(kind.__call__))
+    """A class whose `__call__` the user has replaced is not."""
+    call = vars(kind).get("__call__")
+    is_own = call is None or getattr(call, "__globals__", {}).get("__name__") == kind.__module__
+    return kind.__module__.startswith("plait.") and (is_own or is_pure(call))
 
 
 # By the module's id. In the module itself, they would be copied and pickled with it.

@@ -60,8 +60,13 @@ def attend(
     bias: Tensor | None,
     scale: float,
     dropout: float = 0.0,
+    narrow: bool = False,
 ) -> Tensor:
-    """`attention` with checked settings, over keys and values that may be in several pieces."""
+    """`attention` with checked settings, over keys and values that may be in several pieces.
+
+    Args:
+        narrow: Rounds as a cache in bfloat16 does.
+    """
     graph = (graph_for(queries) or graph_for(pieces[0][0])) if dropout else None
     drops = graph is not None and graph.train
     keys, values = pieces[0]
@@ -73,6 +78,7 @@ def attend(
         window=window,
         biased=bias is not None,
         drops=drops,
+        narrow=narrow,
     )
 
 

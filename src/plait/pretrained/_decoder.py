@@ -7,9 +7,10 @@ from typing import Any, Self, TypedDict, Unpack
 import numpy as np
 
 from plait import ops
-from plait._base import describe, real_number, whole_number
+from plait._base import Array, describe, real_number, whole_number
 from plait.engine import Graph, Tensor
-from plait.engine.internal import TensorLike, as_indices, current_example, draw_key, graph_for
+from plait.engine.internal import TensorLike, current_example, draw_key, graph_for
+from plait.nn import AttentionMemory
 from plait.nn.internal import shapes_only
 from plait.pretrained._chat import Chat, check_variables, checked_messages
 from plait.pretrained._decoder_network import Architecture, DecoderNetwork
@@ -18,8 +19,6 @@ from plait.pretrained._sampling import check_sampling, sample
 from plait.pretrained._settings import ACTIVATIONS, DecoderSettings, checked_settings
 from plait.pretrained._streaming import until, whole_characters
 from plait.pretrained._tokenizer import Tokenizer, checked_text
-
-_ROWS = 128  # Of scores at a time. Those of a whole long text would take gigabytes.
 
 
 class Decoder(DecoderNetwork):
@@ -125,17 +124,34 @@ class Decoder(DecoderNetwork):
         """The piece of the vocabulary that each id stands for."""
         return self._tokenizer.pieces(ids)
 
-    def log_probs(self, ids: TensorLike) -> Tensor:
-        """The log probability of each token but the first, given those before it."""
-        states, _ = self._states("log_probs", ids, None, every=True)
-        following = as_indices("log_probs", ids)[1:]
-        pieces: list[Tensor] = []
-        for start in range(0, len(following) or 1, _ROWS):
-            if pieces and (graph := graph_for(states)) and not graph._allows_gradients:
-                pieces[-1][-1].item()  # Its scores are freed before the next are made.
-            rows = slice(start, min(start + _ROWS, len(following)))
-            pieces.append(-ops.cross_entropy(self._scores(states[rows]), following[rows]))
-        return ops.concat(pieces)
+    def log_probs(
+        self,
+        ids: TensorLike,
+        cache: AttentionMemory | None = None,
+        *,
+        start: int = 1,
+        mask: Sequence[bool] | Array | None = None,
+        temperature: float = 1.0,
+    ) -> Tensor:
+        """The log probability of each token but the first, given those before it.
+
+        It holds the scores of only a few hundred tokens at a time, and so does its backward pass.
+
+        Args:
+            cache: Of the tokens before `ids`, from `step`. Many answers can share their prompt's.
+            start: The position of the first token to score, such as the length of a prompt.
+            mask: A bool for each of `ids`. Only those that have `True` are scored.
+            temperature: Divides the scores, as in `sample`.
+        """
+        ids = self._checked("log_probs", ids, cache)
+        temperature = real_number("log_probs", "a temperature", temperature, 1e-30)
+        scored = _scored_positions(len(ids), start, mask)
+        if not len(scored):
+            return ops.zeros(0)
+        # The last token that is scored, and all after it, need not go through the layers.
+        states, _ = self._states("log_probs", ids[: scored[-1]], cache, every=True)
+        rows = slice(scored[0] - 1, None) if mask is None else scored - 1
+        return -self._losses(states[rows], ids[1 : scored[-1] + 1][rows], temperature)
 
     def generate(self, prompt: str | TensorLike, **options: Unpack["_Options"]) -> str:
         """The text that continues a prompt. It takes the options of `stream`."""
@@ -249,6 +265,25 @@ class _Options(TypedDict, total=False):
     min_p: float | None
     repetition_penalty: float | None
     seed: int | None
+
+
+def _scored_positions(length: int, start: int, mask: Sequence[bool] | Array | None) -> Array:
+    if not 1 <= whole_number("log_probs", "a start", start) <= length:
+        raise ValueError(f"[log_probs] expected a start from 1 to {length}, got {start}")
+    if mask is None:
+        return np.arange(start, length)
+    chosen = np.asarray(mask)
+    if chosen.shape != (length,) or not np.isin(chosen, (0, 1)).all():
+        raise ValueError(
+            f"[log_probs] expected a mask with a bool for each of {length} ids, "
+            f"got {describe(mask)}"
+        )
+    if chosen[0] and start == 1:
+        raise ValueError(
+            "[log_probs] expected a mask that starts with False, since no token comes before the "
+            "first, got True"
+        )
+    return start + np.flatnonzero(chosen[start:])
 
 
 def _graph_for_decoding() -> contextlib.AbstractContextManager[Any]:

@@ -18,6 +18,7 @@ _SMALL_PIECE, _PIECE_PER_THREAD = 64, 128
 
 _Turns = tuple[Tensor, Tensor] | tuple[()]
 _times_transpose = operation("matmul_transposed", name="Decoder")
+_linear_cross_entropy = operation("linear_cross_entropy", name="log_probs")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,8 +73,22 @@ class DecoderLayer(nn.Module):
         self.expand = nn.Linear(form.width, form.hidden, form.feedforward_bias)
         self.contract = nn.Linear(form.hidden, form.width, form.feedforward_bias)
 
+    def __call__(
+        self,
+        x: Tensor,
+        form: Architecture,
+        number: int,
+        turns: _Turns,
+        store: Store,
+        narrow: bool,
+        every: bool,
+    ) -> Tensor:
+        """The states after layer `number`, of every token or of the last."""
+        mixed = self._attend(x, form, number, turns, store, narrow)
+        return self._finish(form, x, mixed) if every else self._finish(form, x[-1], mixed[-1])
+
     def _attend(
-        self, form: Architecture, number: int, x: Tensor, turns: _Turns, store: Store
+        self, x: Tensor, form: Architecture, number: int, turns: _Turns, store: Store, narrow: bool
     ) -> Tensor:
         rows, heads, key_heads = self.qkv(self.attention_norm(x)), form.heads, form.key_heads
         if self.query_norm is not None and self.key_norm is not None:
@@ -82,7 +97,7 @@ class DecoderLayer(nn.Module):
             rows = ops.concat([*normed, rows[:, -key_heads:]], 1).reshape(len(x), -1)
         scale = form.scales[number] if form.scales else form.head_width**-0.5
         window = (form.windows[number] if form.windows else None) or 0
-        return attend_in(store, number, rows, heads, key_heads, scale, window=window, turns=turns)
+        return attend_in(store, number, rows, heads, key_heads, scale, window=window, turns=turns, narrow=narrow)
 
     def _finish(self, form: Architecture, x: Tensor, mixed: Tensor) -> Tensor:
         """The rest of the layer, in which no row depends on another."""
@@ -129,6 +144,19 @@ class DecoderNetwork(nn.Module):
             return self.head(states)
         return _times_transpose(states, self.tokens.weight)
 
+    def _losses(self, states: Tensor, labels: Tensor, temperature: float) -> Tensor:
+        """The cross entropy of each state's scores."""
+        head, graph = self.head, graph_for(states)
+        if head is not None and (type(head) is not nn.Linear or head.bias is not None):
+            return ops.cross_entropy(head(states) / temperature, labels)
+        matrix = self.tokens.weight if head is None else head.weight
+        is_trained = graph is not None and graph._allows_gradients and _core.needs_gradient(states)
+        return _linear_cross_entropy.apply(
+            (states if temperature == 1 else states / temperature, labels, matrix),
+            transposed=head is None,
+            saves_slopes=is_trained and not getattr(matrix, "requires_grad", True),
+        )
+
     def _states(
         self, name: str, ids: TensorLike, cache: nn.AttentionMemory | None, every: bool
     ) -> tuple[Tensor, nn.AttentionMemory]:
@@ -168,7 +196,7 @@ class DecoderNetwork(nn.Module):
                 count = min(left, _SMALL_PIECE if streams_are_waiting() else large)
             step = Pass(name, graph, sources, self._cache_form, cache, count)
             piece, positions = x if count == left else x[:count], range(start, start + count)
-            arguments = self, piece, as_indices(name, positions), step.store, every
+            arguments = self, piece, as_indices(name, positions), step.store, sources.is_narrow, every
             if count > 1 or type(step.store) is list:
                 states = _run(*arguments)  # Its work dwarfs its Python.
             elif sources.is_all_plait_s:
@@ -202,7 +230,7 @@ class DecoderNetwork(nn.Module):
 
 
 def _run(
-    network: DecoderNetwork, x: Tensor, positions: Tensor, store: Store, every: bool
+    network: DecoderNetwork, x: Tensor, positions: Tensor, store: Store, narrow: bool, every: bool
 ) -> Tensor:
     form = network._architecture
     turns: _Turns = ()
@@ -213,10 +241,7 @@ def _run(
         if form.rotary_scale != 1:
             turns = cosines * form.rotary_scale, sines * form.rotary_scale
     for number, layer in enumerate(network.layers):
-        mixed = layer._attend(form, number, x, turns, store)
-        if number == form.layers - 1 and not every:
-            x, mixed = x[-1], mixed[-1]
-        x = layer._finish(form, x, mixed)
+        x = layer(x, form, number, turns, store, narrow, every or number < form.layers - 1)
     return x
 
 

@@ -239,6 +239,20 @@ def _matmul_transposed(merged: int) -> Rule:
     return Rule(lambda x, matrix: rule.forward(x, matrix.swapaxes(-1, -2)), backward)
 
 
+def _linear_cross_entropy(transposed: int, saves_slopes: int) -> Rule:
+    product = _matmul_transposed(0) if transposed else _product(_numpy_matrices)(0)
+    loss = _cross_entropy(0, 0)
+
+    def backward(g: Array, y: Array, x: Array, labels: Array, matrix: Array) -> list[Any]:
+        scores = product.forward(x, matrix)
+        flows = product.backward(loss.backward(g, y, scores, labels)[0], scores, x, matrix)
+        return [flows[0], None, flows[1]]
+
+    return Rule(
+        lambda x, labels, matrix: loss.forward(product.forward(x, matrix), labels), backward
+    )
+
+
 def _column_affine(merged: int) -> Rule:
     """In row-major terms the operands change places."""
     rule = _product(lambda *inputs: [_padded(x, 4, kept=1) for x in inputs])(merged)
@@ -355,7 +369,7 @@ def _dropout(batch_first: int) -> Rule:
     return Rule(masked, lambda g, y, x, rate, keys: [masked(g, rate, keys), None, None])
 
 
-def _attention(causal: int, window: int, biased: int, drops: int) -> Rule:
+def _attention(causal: int, window: int, biased: int, drops: int, narrow: int) -> Rule:
     def by_head(pieces: Sequence[Array], heads: int) -> Array:
         x = np.concatenate(pieces, 1).swapaxes(1, 2)
         return x.repeat(heads // x.shape[1], 1)
@@ -546,6 +560,7 @@ RULES: dict[str, Callable[..., Rule]] = {
     "matmul_transposed": _matmul_transposed,
     "affine": _product(_numpy_matrices),
     "column_affine": _column_affine,
+    "linear_cross_entropy": _linear_cross_entropy,
     "attention": _attention,
     "cached_attention": _cached_attention,
     "lstm_cell": _lstm_cell,

@@ -43,9 +43,14 @@ def _column_affine(step: Step) -> list[Tensor]:
     return [x @ matrix + addend[0] if addend else x @ matrix]
 
 
+def _linear_cross_entropy(step: Step) -> list[Tensor]:
+    (x, labels, matrix), (transposed, _) = step.operands, step.attributes
+    return [native("cross_entropy")(x @ (matrix.T if transposed else matrix), labels)]
+
+
 def _attention(step: Step) -> list[Tensor]:
     queries, keys, values, scale, bias, rate, key, *more = step.operands
-    causal, window, is_biased, drops = step.attributes
+    causal, window, is_biased, drops, _ = step.attributes
     keys, values = concat([keys, *more[::2]]), concat([values, *more[1::2]])
     (count, heads, width), (key_count, key_heads, _) = queries.shape, keys.shape
     rows = heads // key_heads * count  # Each head of the keys serves a group of heads at once.
@@ -73,6 +78,7 @@ DECOMPOSITIONS: dict[str, Callable[[Step], list[Tensor]]] = {
     "layer_norm": _norm,
     "rms_norm": _norm,
     "column_affine": _column_affine,
+    "linear_cross_entropy": _linear_cross_entropy,
     "attention": _attention,
 }
 
