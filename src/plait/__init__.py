@@ -34,6 +34,7 @@ if _typing.TYPE_CHECKING:
     from plait import recipes as recipes
     from plait import testing as testing
     from plait import torch as torch
+    from plait.adapters import adapt, load_adapters, merge_adapters, save_adapters
     from plait.cluster import distribute
     from plait.parallel import Batcher, BatcherStats, imap, map
     from plait.profiling import profile
@@ -50,20 +51,24 @@ __all__ = [
     "Parameter",
     "RandomState",
     "Tensor",
+    "adapt",
     "distribute",
     "get_num_threads",
     "grad",
     "imap",
     "instruction_set",
     "load",
+    "load_adapters",
     "map",
     "memory",
+    "merge_adapters",
     "nn",
     "optim",
     "profile",
     "quantize",
     "recompute",
     "save",
+    "save_adapters",
     "seed",
     "set_num_threads",
     "tensor",
@@ -89,13 +94,17 @@ _LAZY_NAMES = {
     "Batcher": "parallel",
     "BatcherStats": "parallel",
     "LoadReport": "saving",
+    "adapt": "adapters",
     "distribute": "cluster",
     "imap": "parallel",
     "load": "saving",
+    "load_adapters": "adapters",
     "map": "parallel",
+    "merge_adapters": "adapters",
     "profile": "profiling",
     "quantize": "quantization",
     "save": "saving",
+    "save_adapters": "adapters",
 }
 
 

@@ -7,6 +7,7 @@ from plait.engine.internal import TensorLike, operation
 from plait.nn import _initial
 from plait.nn._attention import MultiHeadAttention
 from plait.nn._layers import LayerNorm, Linear
+from plait.nn._low_rank import AdaptedLinear
 from plait.nn._module import Module
 from plait.nn._sequences import as_matrix
 
@@ -88,4 +89,6 @@ def with_residual(x: Tensor, layer: Linear, inputs: Tensor) -> Tensor:
     """`x + layer(inputs)`, as one operation if `x` can take the place of a bias."""
     if type(layer) is Linear and layer.bias is None:
         return _affine(inputs, layer.weight, x)
+    if type(layer) is AdaptedLinear and layer.bias is None:
+        return layer._plus(inputs, x)
     return x + layer(inputs)

@@ -8,7 +8,7 @@ from plait import _core, nn, ops
 from plait._base import describe
 from plait.engine import Graph, Tensor, compile, get_num_threads, tensor
 from plait.engine.internal import CompiledCell, TensorLike, as_indices, graph_for, operation
-from plait.nn.internal import Pass, Sources, Store, attend_in, sources_of, with_residual
+from plait.nn.internal import Pass, Sources, Store, attend_in, sources_of, unwrapped, with_residual
 from plait.ops.internal import turns_at
 from plait.parallel.internal import streams_are_waiting
 
@@ -97,7 +97,9 @@ class DecoderLayer(nn.Module):
             rows = ops.concat([*normed, rows[:, -key_heads:]], 1).reshape(len(x), -1)
         scale = form.scales[number] if form.scales else form.head_width**-0.5
         window = (form.windows[number] if form.windows else None) or 0
-        return attend_in(store, number, rows, heads, key_heads, scale, window=window, turns=turns, narrow=narrow)
+        return attend_in(
+            store, number, rows, heads, key_heads, scale, window=window, turns=turns, narrow=narrow
+        )
 
     def _finish(self, form: Architecture, x: Tensor, mixed: Tensor) -> Tensor:
         """The rest of the layer, in which no row depends on another."""
@@ -150,7 +152,7 @@ class DecoderNetwork(nn.Module):
         if head is not None and (type(head) is not nn.Linear or head.bias is not None):
             return ops.cross_entropy(head(states) / temperature, labels)
         matrix = self.tokens.weight if head is None else head.weight
-        is_trained = graph is not None and graph._allows_gradients and _core.needs_gradient(states)
+        is_trained = graph is not None and graph._allows_gradients and states._needs_gradient()
         return _linear_cross_entropy.apply(
             (states if temperature == 1 else states / temperature, labels, matrix),
             transposed=head is None,
@@ -196,7 +198,14 @@ class DecoderNetwork(nn.Module):
                 count = min(left, _SMALL_PIECE if streams_are_waiting() else large)
             step = Pass(name, graph, sources, self._cache_form, cache, count)
             piece, positions = x if count == left else x[:count], range(start, start + count)
-            arguments = self, piece, as_indices(name, positions), step.store, sources.is_narrow, every
+            arguments = (
+                self,
+                piece,
+                as_indices(name, positions),
+                step.store,
+                sources.is_narrow,
+                every,
+            )
             if count > 1 or type(step.store) is list:
                 states = _run(*arguments)  # Its work dwarfs its Python.
             elif sources.is_all_plait_s:
@@ -241,6 +250,8 @@ def _run(
         if form.rotary_scale != 1:
             turns = cosines * form.rotary_scale, sines * form.rotary_scale
     for number, layer in enumerate(network.layers):
+        # Pages have no gradients, and so no use for `recompute`, which a trace cannot hold.
+        layer = layer if isinstance(store, list) else unwrapped(layer)
         x = layer(x, form, number, turns, store, narrow, every or number < form.layers - 1)
     return x
 

@@ -73,7 +73,7 @@ def save(model: Encoder | Decoder, folder: str | os.PathLike[str]) -> None:
                 case ["dense", number, end]:
                     at, stored = pipeline.dense[int(number)], Stored([f"linear.{end}"], True)
                 case _:
-                    at, stored = own, _stored(inner, config["model_type"], name)
+                    at, stored = own, stored_in(inner, name)
             places.setdefault(at, {})[name] = stored
         for at, listed in places.items():
             _write_weights(at / WHOLE, listed, parameters, read)
@@ -93,7 +93,8 @@ def _checked_parameters(model: Encoder | Decoder) -> dict[str, Parameter]:
     if changed := expected.items() ^ {name: one.shape for name, one in parameters.items()}.items():
         raise ValueError(
             f"[{_NAME}] expected the parameters that the model was loaded with, got a change at "
-            f"{min(changed)[0]}; plait.save writes any module"
+            f"{min(changed)[0]}; plait.merge_adapters removes adapters, and plait.save writes any "
+            "module"
         )
     return parameters
 
@@ -116,7 +117,13 @@ def _config(model: Encoder | Decoder, config: dict[str, Any]) -> dict[str, Any]:
     return config | {"id2label": names, "label2id": {label: int(n) for n, label in names.items()}}
 
 
-def _stored(model: Encoder | Decoder, family: str, name: str) -> Stored:
+def stored_in(model: Encoder | Decoder, name: str) -> Stored:
+    """Where the model's checkpoint has a parameter. Older settings know of no checkpoint."""
+    configs = (text for path, text in model._settings.files.items() if path.endswith("config.json"))
+    families = (json.loads(text).get("model_type") for text in configs)
+    known = decoders.FAMILIES | encoders.FAMILIES
+    if not (family := next((one for one in families if one in known), None)):
+        return Stored([name], transposed=True)
     if isinstance(model, Decoder):
         return decoders.stored_as(family, model._settings.network, name)
     return encoders.stored_as(family, model.head.settings.kind if model.head else None, name)

@@ -162,6 +162,11 @@ class Config:
 
 def read_config(folder: Path, families: Collection[str], changes: Mapping[str, Any]) -> Config:
     """The config.json with some changes, if it is of one of the families."""
+    if (adapter := folder / "adapter_config.json").exists():
+        raise ValueError(
+            f"[pretrained] got an adapter, {adapter}, in the place of a whole model; load its "
+            "base model, and pass that to plait.load_adapters"
+        )
     if not (path := folder / "config.json").is_file():
         raise FileNotFoundError(f"[pretrained] expected a config.json in {folder}")
     config = Config(path) | changes
@@ -176,9 +181,4 @@ def read_config(folder: Path, families: Collection[str], changes: Mapping[str, A
             "transformers_weights": "model.safetensors",
         }
     )
-    if (adapter := folder / "adapter_config.json").exists():
-        raise ValueError(
-            f"[pretrained] got an adapter, {adapter}, which plait lacks; "
-            "merge it into the weights, with peft's merge_and_unload"
-        )
     return config

@@ -14,7 +14,7 @@ from plait.pretrained._hub.pooling import INPUT_FILES, MODEL_FILE
 from plait.pretrained._hub.weights import INDEX, WHOLE
 
 # Every reader starts from these, and fails without them.
-_ENTRIES = ["config.json", "modules.json"]
+_ENTRIES = ["config.json", "modules.json", "adapter_config.json"]
 # Left from an earlier model, one of these would change what the new one means.
 _STALE = [*_ENTRIES, MODEL_FILE, *INPUT_FILES, *TOKENIZER_EXTRAS, "generation_config.json"]
 _STALE += [WHOLE, INDEX, "model-[0-9]*-of-*[0-9].safetensors"]
@@ -22,11 +22,11 @@ _IDLE_SECONDS = 3600  # A draft of this age was left by a process that was kille
 
 
 @contextlib.contextmanager
-def replacing_model(target: Path) -> Iterator[Path]:
+def replacing_model(target: Path, of_adapters: bool = False) -> Iterator[Path]:
     """An empty folder to write the model in. If the block raises, the target is as it was."""
     is_new = not target.exists()
     if not is_new:
-        _check_replaceable(target)
+        (_check_has_no_model if of_adapters else _check_replaceable)(target)
     # A folder that exists may be a mount point, so its draft lies inside it.
     scratch = (target.parent if is_new else target) / f".plait-{secrets.token_hex(8)}"
     _remove_abandoned_drafts(scratch.parent)
@@ -41,7 +41,9 @@ def replacing_model(target: Path) -> Iterator[Path]:
             with contextlib.suppress(OSError):  # Another process may have made it meanwhile.
                 draft.rename(target.resolve())
         if draft.exists():
-            _rename_all(_moves(draft, files, target, scratch / "old"))
+            _rename_all(
+                _moves(draft, files, target, scratch / "old", [] if of_adapters else _STALE)
+            )
         shutil.rmtree(scratch / "old", ignore_errors=True)
     finally:
         # If the old files could not be put back, they are the only copies.
@@ -61,6 +63,14 @@ def _check_replaceable(target: Path) -> None:
         )
 
 
+def _check_has_no_model(target: Path) -> None:
+    """`transformers` would put the adapters on a model that lies beside them."""
+    if not target.is_dir() or (target / "config.json").exists():
+        raise FileExistsError(
+            f"[save_adapters] expected a folder for adapters, got a file or a model at {target}"
+        )
+
+
 def _remove_abandoned_drafts(folder: Path) -> None:
     with contextlib.suppress(OSError):
         for draft in folder.glob(".plait-*/new"):
@@ -69,11 +79,13 @@ def _remove_abandoned_drafts(folder: Path) -> None:
                 draft.parent.rmdir()
 
 
-def _moves(draft: Path, files: list[Path], target: Path, old: Path) -> list[tuple[Path, Path]]:
+def _moves(
+    draft: Path, files: list[Path], target: Path, old: Path, stale_names: list[str]
+) -> list[tuple[Path, Path]]:
     """One rename if only the weights differ. Otherwise the entries leave first and come last."""
     present = [name for name in files if (target / name).is_file()]
     same = {name for name in present if filecmp.cmp(draft / name, target / name, shallow=False)}
-    found = (path for name in _STALE for path in target.glob(name) if path.is_file())
+    found = (path for name in stale_names for path in target.glob(name) if path.is_file())
     stale = {path.relative_to(target) for path in found} - set(files)
     for name in present:
         shutil.copymode(target / name, draft / name)

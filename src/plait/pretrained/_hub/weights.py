@@ -32,22 +32,22 @@ class Checkpoint:
 
     def __init__(self, folder: Path, places: dict[str, ArrayFile]) -> None:
         self._folder = folder
-        self._places = {_plain_name(name): (file, name) for name, file in places.items()}
+        self._places = {plain_name(name): (file, name) for name, file in places.items()}
 
     def __contains__(self, name: str) -> bool:
-        return _plain_name(name) in self._places
+        return plain_name(name) in self._places
 
     def _find(self, name: str) -> tuple[ArrayFile, str]:
         if name not in self:
             raise ValueError(
-                f"[pretrained] expected the weights {_plain_name(name)}, as config.json implies, "
+                f"[pretrained] expected the weights {plain_name(name)}, as config.json implies, "
                 f"in {self._folder}"
             )
-        return self._places[_plain_name(name)]
+        return self._places[plain_name(name)]
 
     def tie(self, table: Stored, head: Stored) -> bool:
         """Make one array serve as both, unless the files hold two that differ."""
-        names = [_plain_name(stored.names[0]) for stored in (table, head)]
+        names = [plain_name(stored.names[0]) for stored in (table, head)]
         places = [self._places[name] for name in names if name in self._places]
         if len(places) < 2:
             self._places |= {name: place for name in names for place in places}
@@ -75,7 +75,7 @@ class Checkpoint:
         return values.T if stored.transposed else values
 
 
-def _plain_name(name: str) -> str:
+def plain_name(name: str) -> str:
     """The first BERTs had other names for their norms' weights."""
     name = re.sub(r"^(bert|distilbert|roberta|mpnet|model|transformer(?!\.layer))\.", "", name)
     return name.replace("LayerNorm.gamma", "LayerNorm.weight").replace(".beta", ".bias")
