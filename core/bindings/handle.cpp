@@ -54,6 +54,7 @@ PyObject* method(PyObject* self, PyObject*) {
 
 nb::object shape(const Handle& handle) { return shape_tuple(handle.type().shape); }
 nb::object size(const Handle& handle) { return nb::int_(handle.type().size); }
+nb::object rank(const Handle& handle) { return nb::int_(handle.type_but_lengths().shape.rank()); }
 nb::object dtype(const Handle& handle) { return nb::int_(int(handle.type_but_lengths().dtype)); }
 nb::object device(const Handle& handle) { return nb::int_(handle.device().number); }
 
@@ -101,6 +102,7 @@ nb::object item(const Handle& handle) {
 
 PyGetSetDef attributes[] = {{"_shape", getter<shape>},
                             {"_size", getter<size>},
+                            {"_rank", getter<rank>},
                             {"_dtype", getter<dtype>},
                             {"_device", getter<device>},
                             {"_graph", getter<graph>},

@@ -60,8 +60,11 @@ def lstm_cell(_, gates, bias, cell):
 
 
 def attention(attributes, q, k, v, scale, bias, rate, key, *more):
-    causal, window, *_ = attributes
+    causal, window, *rest, heads = attributes
     k, v = torch.cat([k, *more[::2]]), torch.cat([v, *more[1::2]])
+    if heads:
+        q, k, v = (x.unflatten(1, (heads, -1)) for x in (q, k, v))
+        return attention((causal, window, *rest, 0), q, k, v, scale, bias, rate, key).flatten(1)
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     behind = torch.arange(-len(q), 0)[:, None] - torch.arange(-len(k), 0)
     is_hidden = (behind < 0) & bool(causal) | (abs(behind) >= window) & bool(window)

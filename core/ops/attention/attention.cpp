@@ -66,7 +66,8 @@ void forward_by_pages(Batch& batch) {
 class Attend final : public Primitive {
  public:
   // With `narrow`, the CPU's forward rounds as a cache of bfloat16 does, and gives the same bits.
-  Attend() : Primitive("attention", {"causal", "window", "biased", "drops", "narrow"}) {}
+  // With `heads`, operands and result are matrices whose rows have that many heads side by side.
+  Attend() : Primitive("attention", {"causal", "window", "biased", "drops", "narrow", "heads"}) {}
 
   DType operand_dtype(size_t slot, DType, DType) const override {
     return slot == random_key ? DType::int64 : DType::float32;
@@ -80,7 +81,7 @@ class Attend final : public Primitive {
     for (size_t slot = slot_count; slot + 1 < operands; slot += 2) {
       key_count += checked_length(signature, slot);
     }
-    const Shape &asking = signature.shape(queries), &given = signature.shape(values);
+    const Shape asking = by_head(signature, queries), given = by_head(signature, values);
     Plan plan{size_t(asking[1]),
               size_t(given[1]),
               size_t(asking[0]),
@@ -103,7 +104,8 @@ class Attend final : public Primitive {
     signature.batch_key = 2 * plan.biased + plan.drops;
     signature.work = 1 + plan.heads * plan.query_count * key_count * (asking[2] + given[2] + 32);
     signature.set_plan(plan);
-    return Shape{asking[0], asking[1], given[2]};
+    return attributes[5] > 0 ? Shape{asking[0], asking[1] * given[2]}
+                             : Shape{asking[0], asking[1], given[2]};
   }
 
   void forward(Batch& batch) const override {
@@ -114,10 +116,20 @@ class Attend final : public Primitive {
   void backward(Batch& batch) const override { backward_in_steps(batch); }
 
  private:
+  static Shape by_head(const Signature& signature, size_t slot) {
+    const Shape& shape = signature.shape(slot);
+    const int64_t heads = signature.attributes[5];
+    if (heads <= 0) return shape;
+    if (shape.rank() != 2 || shape[1] % heads != 0) {
+      fail(Fault::value, "expected rows that ", heads, " heads divide, got shape ", shape);
+    }
+    return {shape[0], heads, shape[1] / heads};
+  }
+
   // Of the piece whose keys are in that slot.
   static size_t checked_length(const Signature& signature, size_t slot) {
-    const Shape &q = signature.shape(queries), &k = signature.shape(slot);
-    const Shape &v = signature.shape(slot + 1), &first = signature.shape(values);
+    const Shape q = by_head(signature, queries), k = by_head(signature, slot);
+    const Shape v = by_head(signature, slot + 1), first = by_head(signature, values);
     if (q.rank() != 3 || k.rank() != 3 || v.rank() != 3 || q[2] != k[2] ||
         k.first(2) != v.first(2) || v.from(1) != first.from(1)) {
       fail(Fault::value,

@@ -109,7 +109,7 @@ class Tensor(_core.Handle):
     @property
     def ndim(self) -> int:
         """How many axes it has."""
-        return len(self._shape)
+        return self._rank
 
     @property
     def size(self) -> int:

@@ -9,11 +9,11 @@ from plait._base import BOOL, CPU, real_number
 from plait.engine import Tensor, tensor
 from plait.engine.internal import TensorLike, as_tensor, graph_for
 from plait.nn import _initial
-from plait.nn._cache import AttentionMemory, Pass, Piece, append_in, attend_in, joined
+from plait.nn._cache import AttentionMemory, Pass, append_in, attend_in, joined
 from plait.nn._cache_sources import sources_of
 from plait.nn._layers import Linear
 from plait.nn._module import Module
-from plait.nn._sequences import as_matrix, graph_of
+from plait.nn._sequences import as_matrix, graph_of, is_traced_matrix
 from plait.ops.internal import as_bias, attend
 
 _NAME = "MultiHeadAttention"
@@ -83,7 +83,7 @@ class MultiHeadAttention(Module):
                 step = self._pass(queries, memory, 0, in_pieces=True)
                 keys = joined(step.store[0])[0]  # type: ignore[arg-type]
             else:
-                keys = self._project(rows if memory is None else memory)[0]
+                keys = self._by_head(self.key(self._seen(rows if memory is None else memory)))
             visible = self._mask(len(rows), len(keys), mask, causal)
             if causal:
                 past = tensor(np.tri(len(rows), len(keys), len(keys) - len(rows), bool))
@@ -100,7 +100,7 @@ class MultiHeadAttention(Module):
         """Project keys and values once, for many calls. They are appended to `earlier`'s."""
         if earlier is not None and not isinstance(earlier, AttentionMemory):
             earlier = self.remember(earlier)
-        rows = _not_empty(as_matrix(_NAME, inputs, self._memory_width))
+        rows = self._seen(inputs)
         keys, values = self.key(rows), self.value(rows)
         step = self._pass(keys, earlier, len(rows))
         return step.finish(append_in(step.store, 0, keys, values, self._heads))
@@ -113,16 +113,17 @@ class MultiHeadAttention(Module):
         causal: bool,
     ) -> Tensor:
         """A call's outputs, as the rows of one matrix."""
-        count, scale = len(rows), (self._width // self._heads) ** -0.5
+        scale = (self._width // self._heads) ** -0.5
         with graph_of([rows]):
             queries = self.query(rows)
             if not isinstance(memory, AttentionMemory):
-                piece = self._project(rows if memory is None else memory)
-                bias = as_bias(self._mask(count, len(piece[0]), mask, causal))
-                queries = self._by_head(queries)
-                mixed = attend(queries, [piece], bool(causal), 0, bias, scale, self.dropout)
-                return self.output(mixed.reshape(count, -1))
-            bias = as_bias(self._mask(count, len(memory), mask, causal))
+                seen, bias = self._seen(rows if memory is None else memory), None
+                if mask is not None or memory is not None:
+                    bias = as_bias(self._mask(len(rows), len(seen), mask, causal))
+                pieces = [(self.key(seen), self.value(seen))]
+                settings = bool(causal), 0, bias, scale, self.dropout
+                return self.output(attend(queries, pieces, *settings, heads=self._heads))
+            bias = as_bias(self._mask(len(rows), len(memory), mask, causal))
             drops = self.dropout and (graph := graph_for(queries)) and graph.train
             step = self._pass(queries, memory, 0, bool(drops))
             mixed = attend_in(
@@ -149,9 +150,10 @@ class MultiHeadAttention(Module):
         in_pieces = in_pieces or rows._device != CPU
         return Pass(_NAME, graph, sources, form, memory, count, in_pieces, inputs_train=True)
 
-    def _project(self, inputs: Iterable[TensorLike]) -> Piece:
-        rows = _not_empty(as_matrix(_NAME, inputs, self._memory_width))
-        return self._by_head(self.key(rows)), self._by_head(self.value(rows))
+    def _seen(self, inputs: Iterable[TensorLike]) -> Tensor:
+        if is_traced_matrix(inputs):
+            return inputs
+        return _not_empty(as_matrix(_NAME, inputs, self._memory_width))
 
     def _by_head(self, rows: Tensor) -> Tensor:
         return rows.reshape(len(rows), self._heads, -1)

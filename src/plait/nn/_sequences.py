@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable
+from typing import TypeGuard
 
 from plait import ops
 from plait._base import describe
@@ -35,6 +36,16 @@ def as_matrix(owner: str, sequence: Iterable[TensorLike], width: int) -> Tensor:
         return sequence
     vectors = as_vectors(owner, sequence, width)
     return ops.stack(vectors) if vectors else ops.zeros((0, width))
+
+
+def is_traced_matrix(sequence: object) -> TypeGuard[Tensor]:
+    """A layer can leave the checks of such a matrix to its operations.
+
+    A trace that reads no length serves all lengths. If it fails, the layer runs as plain Python.
+    """
+    if type(sequence) is not Tensor or sequence.ndim != 2:
+        return False
+    return sequence._graph is not None and sequence._graph._is_trace
 
 
 def graph_of(tensors: Iterable[Tensor]) -> contextlib.AbstractContextManager[object]:

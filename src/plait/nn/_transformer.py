@@ -9,7 +9,7 @@ from plait.nn._attention import MultiHeadAttention
 from plait.nn._layers import LayerNorm, Linear
 from plait.nn._low_rank import AdaptedLinear
 from plait.nn._module import Module
-from plait.nn._sequences import as_matrix
+from plait.nn._sequences import as_matrix, is_traced_matrix
 
 _NAME = "TransformerEncoderLayer"
 _affine = operation("affine", name="Linear")
@@ -69,8 +69,9 @@ class TransformerEncoderLayer(Module):
         Args:
             mask, causal: As for `MultiHeadAttention`.
         """
-        x = as_matrix(_NAME, inputs, self._width)
-        if not len(x):
+        if is_traced_matrix(inputs):
+            x = inputs
+        elif not len(x := as_matrix(_NAME, inputs, self._width)):
             return x
         if self.norm_first:
             x = x + self._attend(self.attention_norm(x), mask, causal)

@@ -61,11 +61,14 @@ def attend(
     scale: float,
     dropout: float = 0.0,
     narrow: bool = False,
+    heads: int = 0,
 ) -> Tensor:
     """`attention` with checked settings, over keys and values that may be in several pieces.
 
     Args:
         narrow: Rounds as a cache in bfloat16 does.
+        heads: If given, all are matrices whose rows have this many heads side by side. That needs
+            no reshaping, so one trace serves every length.
     """
     graph = (graph_for(queries) or graph_for(pieces[0][0])) if dropout else None
     drops = graph is not None and graph.train
@@ -79,6 +82,7 @@ def attend(
         biased=bias is not None,
         drops=drops,
         narrow=narrow,
+        heads=heads,
     )
 
 

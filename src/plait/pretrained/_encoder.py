@@ -5,7 +5,7 @@ from typing import Any, Literal, Self, cast
 
 from plait import nn, ops
 from plait._base import describe
-from plait.engine import Tensor
+from plait.engine import Tensor, compile
 from plait.engine.internal import TensorLike, as_indices
 from plait.nn.internal import shapes_only
 from plait.pretrained._encoder_layers import distance_bias, make_layers, make_norm
@@ -105,8 +105,9 @@ class Encoder(nn.Module):
             raise ValueError("[Encoder] expected no types, since this model has none")
         states = self.dropout(self.norm(states))
         bias = [] if self.distances is None else [distance_bias(self.distances, len(ids))]
-        for layer in self.layers:
-            states = layer(states, *bias)
+        # Other layers read the length, and so would be traced again for each.
+        run = _traced_layers if self.distances is None and self.last_norm is None else _run_layers
+        states = run(self, states, *bias)
         return states if self.last_norm is None else self.last_norm(states)
 
     def _positions_of(self, ids: Tensor) -> TensorLike:
@@ -301,6 +302,15 @@ class Encoder(nn.Module):
         framed = before + ids + after
         _check_length(owner, len(framed), limit, _TOO_LONG)
         return framed
+
+
+def _run_layers(encoder: Encoder, states: Tensor, *bias: Tensor) -> Tensor:
+    for layer in encoder.layers:
+        states = layer(states, *bias)
+    return states
+
+
+_traced_layers = compile(_run_layers)
 
 
 def _checked_types(types: TensorLike, ids: Tensor) -> Tensor:

@@ -369,7 +369,7 @@ def _dropout(batch_first: int) -> Rule:
     return Rule(masked, lambda g, y, x, rate, keys: [masked(g, rate, keys), None, None])
 
 
-def _attention(causal: int, window: int, biased: int, drops: int, narrow: int) -> Rule:
+def _attention(causal: int, window: int, biased: int, drops: int, narrow: int, heads: int) -> Rule:
     def by_head(pieces: Sequence[Array], heads: int) -> Array:
         x = np.concatenate(pieces, 1).swapaxes(1, 2)
         return x.repeat(heads // x.shape[1], 1)
@@ -408,7 +408,23 @@ def _attention(causal: int, window: int, biased: int, drops: int, narrow: int) -
         of_bias = _unbroadcast(flow, _padded(bias, 4), bias)
         return [of_queries, *of_pieces[:2], None, of_bias, None, None, *of_pieces[2:]]
 
-    return Rule(forward, backward)
+    return _side_by_side(Rule(forward, backward), heads) if heads else Rule(forward, backward)
+
+
+def _side_by_side(rule: Rule, heads: int) -> Rule:
+    """Attention's rule for one set of queries, keys and values, whose heads share an axis."""
+
+    def apart(arrays: Sequence[Array], count: int) -> list[Array]:
+        return [*(x.reshape(*x.shape[:2], heads, -1) for x in arrays[:count]), *arrays[count:]]
+
+    def together(x: Any) -> Any:
+        return x.reshape(*x.shape[:2], -1)
+
+    def backward(*arrays: Array) -> list[Array | None]:
+        flows = rule.backward(*apart(arrays, 5))
+        return [*map(together, flows[:3]), *flows[3:]]
+
+    return Rule(lambda *inputs: together(rule.forward(*apart(inputs, 3))), backward)
 
 
 def _cached_attention(*attributes: int) -> Rule:

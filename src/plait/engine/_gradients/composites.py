@@ -50,8 +50,10 @@ def _linear_cross_entropy(step: Step) -> list[Tensor]:
 
 def _attention(step: Step) -> list[Tensor]:
     queries, keys, values, scale, bias, rate, key, *more = step.operands
-    causal, window, is_biased, drops, _ = step.attributes
+    causal, window, is_biased, drops, _, heads = step.attributes
     keys, values = concat([keys, *more[::2]]), concat([values, *more[1::2]])
+    if is_flat := heads > 0:
+        queries, keys, values = (x.reshape(len(x), heads, -1) for x in (queries, keys, values))
     (count, heads, width), (key_count, key_heads, _) = queries.shape, keys.shape
     rows = heads // key_heads * count  # Each head of the keys serves a group of heads at once.
     grouped = (queries * scale.reshape(())).transpose(1, 0, 2).reshape(key_heads, rows, width)
@@ -68,7 +70,8 @@ def _attention(step: Step) -> list[Tensor]:
     if drops:
         weights = native("dropout")(weights, rate, key)
     mixed = weights.reshape(key_heads, rows, key_count) @ values.transpose(1, 0, 2)
-    return [mixed.reshape(heads, count, values.shape[2]).transpose(1, 0, 2)]
+    mixed = mixed.reshape(heads, count, values.shape[2]).transpose(1, 0, 2)
+    return [mixed.reshape(count, -1) if is_flat else mixed]
 
 
 # By the first word of the primitive's name.
