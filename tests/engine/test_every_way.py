@@ -67,6 +67,16 @@ class Model(nn.Module):
         return (x * plait.tensor([1.0, -2.0, 0.5, 3.0])).sum()
 
 
+def adapted(model, draw):
+    """Some of its layers have adapters that are not zero, and its table is trained too."""
+    model = plait.adapt(model, rank=2, alpha=3, layers=draw.sample(["0", "1", "2"], 2))
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.assign([[draw.gauss(0, 0.4) for _ in row] for row in parameter.numpy()])
+    model.embed.unfreeze()
+    return model
+
+
 def change(model, draw, gradients):
     parameter, value = draw.choice(model.parameters()), draw.uniform(0.5, 2)
     trained = {p: g for p, g in gradients.items() if g is not None}
@@ -201,6 +211,7 @@ def ways_with_pytorch(model):
 def test_every_way_gives_the_plain_values_and_gradients(seed, ways_of):
     plait.seed(seed)
     model = Model(draw := random.Random(seed))
+    model = adapted(model, draw) if seed % 3 == 2 else model
     all_ways = ways_of(model)
     run_plain = all_ways.pop("plain", lambda examples: in_graph(model, examples, batching=False))
     for turn in range(2 if ways_of is second_order_ways else 8):

@@ -152,7 +152,7 @@ class DecoderNetwork(nn.Module):
         if head is not None and (type(head) is not nn.Linear or head.bias is not None):
             return ops.cross_entropy(head(states) / temperature, labels)
         matrix = self.tokens.weight if head is None else head.weight
-        is_trained = graph is not None and graph._allows_gradients and states._needs_gradient()
+        is_trained = graph is not None and graph._allows_gradients and states._needs_gradient
         return _linear_cross_entropy.apply(
             (states if temperature == 1 else states / temperature, labels, matrix),
             transposed=head is None,

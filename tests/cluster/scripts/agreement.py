@@ -44,7 +44,36 @@ def shuffled(items, seed=RANK):
     return random.Random(seed).sample(list(items), len(items))
 
 
+def tuned_with_a_penalty(weights, via):
+    """Adapters, recomputed, learn from a loss that holds a gradient. With no `via`, alone."""
+    base = nn.TransformerEncoderLayer(8, 2, dropout=0)
+    numbers = np.random.default_rng(0)
+    for parameter in base.parameters():
+        parameter.assign(numbers.normal(0, 0.3, parameter.shape))
+    model = plait.adapt(base if weights == "float32" else plait.quantize(base, weights=weights))
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    for parameter in trained:
+        parameter.assign(numbers.normal(0, 0.3, parameter.shape))
+    optimizer, texts = optim.SGD(model.parameters(), lr=0.1), numbers.normal(size=(SIZE * 2, 3, 8))
+
+    def loss(text):
+        plain = plait.sin(plait.recompute(model)(x := plait.tensor(text))).mean()
+        return plain + plait.square(plait.grad(plain, wrt=[x], create_graph=True)[x]).sum()
+
+    if via:
+        plait.distribute(optimizer, via=via)
+    for batch in cluster.shard(list(texts[:, None])) if via else np.split(texts, 2):
+        descend(optimizer, lambda b=batch: plait.add_n(list(map(loss, b))) / len(b))
+    return np.concatenate([parameter.numpy().ravel() for parameter in trained])
+
+
 class Weights:
+    def adapters_recompute_and_create_graph_train_as_in_one_process(via="mpi"):
+        for weights in "float32", "bfloat16":
+            assert_close(
+                tuned_with_a_penalty(weights, via), tuned_with_a_penalty(weights, None), 1e-3
+            )
+
     def with_no_distributed_optimizer_a_loop_gets_a_load_but_keeps_what_each_rank_trains():
         loaded, own = plait.Parameter([float(RANK)]), plait.Parameter([0.0])
         for checkpoint in (3, 4):
@@ -481,6 +510,7 @@ class WeightsOnServers:
         Weights.a_load_on_rank_zero_reaches_the_others_before_their_loop("pserver")
         Weights.a_gradient_of_outdated_weights_is_refused_and_can_be_computed_again("pserver")
         Weights.what_the_loop_assigns_reaches_a_rank_out_of_batches("pserver")
+        Weights.adapters_recompute_and_create_graph_train_as_in_one_process("pserver")
         Weights.weights_outside_the_optimizer_start_from_those_of_rank_zero("pserver")
 
     def a_parameter_that_was_frozen_at_first_trains_once_it_is_not():
