@@ -55,6 +55,15 @@ def test_a_lap_of_decoding(tmp_path):
     assert figures["one"] > 0 and 100 < figures["perplexity"] < 2000  # It guesses among 272.
 
 
+def test_the_tuning_benchmark_runs(tmp_path):
+    pytest.importorskip("tokenizers")
+    model = write_llama(tmp_path)
+    options = ["--model", model, "--sides", "plait", "--passes", 1, "--length", 100]
+    done = run("../decoders/tuning.py", *options)
+    assert done.returncode == 0, done.stderr
+    assert re.findall(r"(?m)^(\w+): plait", done.stdout) == ["long", "whole", "adapters", "grpo"]
+
+
 def test_a_lap_reads_a_data_folder(tmp_path):
     for folder in ("sst", "wikiner"):
         (tmp_path / folder).mkdir()

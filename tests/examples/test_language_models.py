@@ -42,13 +42,44 @@ def test_even_a_random_model_follows_the_schema(folder, monkeypatch, capsys):
     assert all(0 <= person["age"] <= 120 and len(person["name"]) <= 30 for person in people)
 
 
-def test_the_manual_s_page_runs(folder, tmp_path, monkeypatch):
-    load = plait.pretrained.load
+def test_the_manual_s_pages_run(folder, tmp_path, monkeypatch):
+    load, names = plait.pretrained.load, {}
     monkeypatch.setattr(plait.pretrained, "load", lambda _, **options: load(folder, **options))
     monkeypatch.chdir(tmp_path)
-    page, names = (ROOT / "docs/language-models.md").read_text(encoding="utf-8"), {}
-    exec("".join(block["code"] for block in BLOCK.finditer(page)), names)
+    for name in "language-models", "tuning":
+        page = (ROOT / f"docs/{name}.md").read_text(encoding="utf-8")
+        exec("".join(block["code"] for block in BLOCK.finditer(page)), names)
     assert len(names["answers"]) == 2 and (tmp_path / "tuned/model.safetensors").exists()
+    assert names["optimizer"].steps == 1 and names["loss"].item() > 0
+
+
+def test_grpo_makes_the_rewarded_answer_likelier(folder):
+    lm, group_loss = plait.adapt(plait.pretrained.load(folder)), example("grpo.py")["group_loss"]
+    prompt, answers = lm.tokenize("the cat"), [lm.tokenize(text) for text in (" sat", " ran off")]
+
+    def chances():
+        return [lm.log_probs(prompt + one, start=len(prompt)).mean().item() for one in answers]
+
+    before = chances()
+    with plait.Graph():
+        gradients = plait.grad(group_loss(lm, prompt, answers, [1, 0]))
+    plait.optim.SGD(lm.parameters(), lr=0.01).step(gradients)
+    assert chances()[0] > before[0] and chances()[1] < before[1]
+
+
+def test_a_resumed_run_of_grpo_gives_the_same_weights(folder, tmp_path, monkeypatch):
+    def run(out, steps):
+        options = ["--model", folder, "--out", tmp_path / out, "--steps", steps, "--tokens", 4]
+        monkeypatch.setattr(sys, "argv", ["grpo.py", *map(str, options)])
+        main = example("grpo.py")["main"]
+        # A random model earns none of the usual reward.
+        main.__globals__["Task"].reward = lambda task, lm, answer: answer[0] % task.words
+        main.__globals__["HELD_OUT"] = "dog"
+        main()
+        return (tmp_path / out / "adapters/adapter_model.safetensors").read_bytes()
+
+    halfway = run("resumed", 1)
+    assert run("resumed", 2) == run("whole", 2) != halfway
 
 
 def test_speculative_decoding_gives_the_greedy_tokens(folder):

@@ -305,7 +305,7 @@ def assert_same_training(ours, theirs, tmp_path):
     ids, is_decoder = torch.tensor([IDS]), isinstance(ours, plait.pretrained.Decoder)
     wanted = theirs(ids, labels=ids).loss if is_decoder else theirs(ids)[0].sin().mean()
     wanted.backward()
-    with plait.Graph():
+    with plait.Graph(train=False):
         loss = -ours.log_probs(IDS).mean() if is_decoder else plait.sin(ours(IDS)).mean()
         gradients = plait.grad(loss)
     assert loss.item() == pytest.approx(wanted.item(), rel=1e-4)
