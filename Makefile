@@ -39,7 +39,7 @@ demo: build
 test: $(VENV)/.test
 	$(BIN)/pytest -n auto -m "not hosts" $(TESTS)
 
-# Adds PyTorch and transformers, without which the tests that compare with them skip.
+# Adds PyTorch, transformers and PEFT, without which the tests that compare with them skip.
 torch: $(VENV)/.tools
 	$(INSTALL) $(call requirements,["dependency-groups"]["torch"])
 

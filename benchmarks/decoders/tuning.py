@@ -6,7 +6,7 @@
 |---|---|
 | whole | All weights learn from 8 texts of 32 to 160 tokens |
 | adapters | The same with adapters of rank 8 on every linear layer |
-| grpo | With those adapters, 4 prompts get 8 sampled answers each, of 8 to 40 tokens, to learn from |
+| grpo | With those adapters, 4 prompts get 8 answers each, of 8 to 40 tokens, to learn from |
 | long | The adapters learn from one text of 4,096 tokens, and each layer is recomputed |
 
 The peer gets its texts sorted by length and padded, in batches of `--peer-batch`, whose gradients

@@ -66,7 +66,8 @@ def merge_adapters(model: Model) -> Model:
     rounding them again would lose much of a small change.
     """
     layers = adapted_layers("merge_adapters", model)
-    values, copies = read_adapters(layers), {}
+    values = read_adapters(layers)
+    copies: dict[int, object] = {}
     for layer in layers:
         matrix = layer.weight.numpy().copy()
         for one in layer.adapters:

@@ -38,7 +38,7 @@ _NO_EFFECT = (
     "fan_in_fan_out eva_config megatron_core qalora_group_size ensure_weight_tying runtime_config"
 )
 # Other ways to begin, such as PiSSA's, change the base model's weights too.
-_BEGINNINGS = (True, False, "gaussian", "eva", "orthogonal")
+_BEGINNINGS = (True, False, "gaussian", "eva", "orthogonal", "nora")
 
 
 def save_adapters(model: Module, folder: str | os.PathLike[str]) -> None:

@@ -26,7 +26,8 @@ class AdaptedLinear(Linear):
 
     def __init__(self, layer: Linear, adapters: Sequence[Adapter]) -> None:
         """The adapters are in the order of their outputs, which do not overlap."""
-        self.weight, self.bias, self.adapters = layer.weight, layer.bias, list(adapters)
+        vars(self).update(vars(layer))
+        self.adapters = list(adapters)
 
     def __call__(self, x: TensorLike) -> Tensor:
         return self._plus(as_tensor("Linear", x), self.bias)
