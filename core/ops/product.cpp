@@ -135,9 +135,9 @@ class MatmulTransposed final : public MatrixProduct {
 };
 
 // `x @ weight + addend`, where the addend is optional, and is one row or as large as the result.
-class Affine final : public MatrixProduct {
+class Affine : public MatrixProduct {
  public:
-  Affine() : MatrixProduct("affine") {}
+  explicit Affine(std::string name = "affine") : MatrixProduct(std::move(name)) {}
 
   bool reads_narrow(size_t slot, std::span<const int64_t> attributes,
                     std::span<const Type* const>) const override {
@@ -162,6 +162,18 @@ class Affine final : public MatrixProduct {
       plan.addend_step = addend == row ? 0 : plan.columns;
     }
     adopt(signature, std::move(plan));
+    return result;
+  }
+};
+
+// An adapter's product. It runs before any large one, which so gathers the rows of all adapters.
+class ThinAffine final : public Affine {
+ public:
+  ThinAffine() : Affine("thin_affine") {}
+
+  Type infer(Signature& signature) const override {
+    const Type result = Affine::infer(signature);
+    signature.gain = Signature::Gain::some;
     return result;
   }
 };
@@ -232,7 +244,8 @@ class ColumnAffine final : public MatrixProduct {
 
 Primitives product_primitives() {
   return {std::make_shared<Matmul>(), std::make_shared<MatmulTransposed>(),
-          std::make_shared<Affine>(), std::make_shared<ColumnAffine>()};
+          std::make_shared<Affine>(), std::make_shared<ThinAffine>(),
+          std::make_shared<ColumnAffine>()};
 }
 
 }  // namespace plait

@@ -98,6 +98,18 @@ def binary_log_loss(p, target):
     return -target * np.log(p) - (1 - target) * np.log(1 - p)
 
 
+def linear_cross_entropy(*inputs, transposed=False, frozen=None):
+    labels, settings = LABELS % 19, {"transposed": transposed, "saves_slopes": frozen is not None}
+
+    def ours(x, w=frozen):
+        return operation("linear_cross_entropy").apply((x, labels, w), **settings)
+
+    def reference(x, w=frozen):
+        return -log_softmax(x @ (w.T if transposed else w))[range(len(x)), labels]
+
+    return other("linear_cross_entropy", ours, reference, *inputs)
+
+
 def column_affine(w, x, b):
     return x @ w[0] + b
 
@@ -308,6 +320,10 @@ CASES = [
     same("mask index", operator.getitem, M, MASK),
     same("index", lambda x: x[1:, ::-2, 3], T),
     other("matmul_transposed", operation("matmul_transposed"), lambda x, w: x @ w.T, M, W.T.copy()),
+    other("thin_affine", operation("thin_affine"), lambda x, w, b: x @ w + b, M, W, normal(19)),
+    linear_cross_entropy(M, W / 4),
+    linear_cross_entropy(M, W.T / 4, transposed=True),
+    linear_cross_entropy(M, frozen=W / 4),
     other("affine", operation("affine"), lambda x, w, b: x @ w + b, M, W, normal(19)),
     *[
         other(name, operation(name), getattr(np, name.replace("a", "arc", name[0] == "a")), x)

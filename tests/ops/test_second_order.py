@@ -30,13 +30,6 @@ def with_settings(function, settings):
     return lambda *inputs: function(*inputs, **settings)
 
 
-def linear_cross_entropy(transposed, saves_slopes):
-    loss = operation("linear_cross_entropy")
-    return lambda x, matrix: loss.apply(
-        (x, plait.tensor(TAGS), matrix), transposed=transposed, saves_slopes=saves_slopes
-    )
-
-
 ALL = [
     *[
         case(one.id, with_settings(one.values[0], one.values[3]), *one.values[2])
@@ -48,10 +41,6 @@ ALL = [
     case("crf", lambda x: crf.loss(x, TAGS), SMALL),
     case("lookups", lambda x: x * embedding(TAGS) * embedding(5) + embedding.weight[-1], SMALL),
     case("tied table", lambda x: (x * embedding(TAGS)) @ embedding.weight.T, SMALL),
-    *[
-        case(f"linear cross entropy, {name}", linear_cross_entropy(*settings), SMALL, normal(6, 6))
-        for name, settings in {"plain": (0, 0), "transposed": (1, 1)}.items()
-    ],
     case("conv1d", lambda x: plait.stack(convolution(x)), SMALL),
     case("conv2d", nn.Conv2d(2, 3, 2), HEADS),
     case("transformer", lambda x: plait.stack(transformer(x)), SMALL),

@@ -116,7 +116,9 @@ OTHERS = {
         x.view(-1, x.shape[-1]), labels.expand(x.shape[:-1]).flatten(), reduction="none"
     ),
     "hinge": hinge,
-    **dict.fromkeys(["matmul", "affine"], lambda a, x, w, *addend: sum(addend, x @ w)),
+    **dict.fromkeys(
+        ["matmul", "affine", "thin_affine"], lambda a, x, w, *addend: sum(addend, x @ w)
+    ),
     "matmul_transposed": lambda a, x, w: x @ w.T,
     "column_affine": column_affine,
     "linear_cross_entropy": lambda a, x, labels, w: functional.cross_entropy(

@@ -103,6 +103,14 @@ def test_log_probs_checks_the_last_id_and_may_score_nothing(lm):
             lm.log_probs([1, 2, bad]).numpy()
 
 
+def test_log_probs_trains_a_head_alone(lm):
+    lm.freeze().head.unfreeze()
+    assert_same_gradients(
+        gradients_of(lambda: lm.log_probs(IDS).sum()),
+        gradients_of(lambda: -plait.cross_entropy(lm(IDS[:-1]), IDS[1:]).sum()),
+    )
+
+
 @pytest.mark.parametrize("adapters", [False, True])
 def test_log_probs_never_holds_all_the_scores(lm, adapters):
     settings, tokens, vocabulary = lm.settings, 4000, 10_000
@@ -187,7 +195,10 @@ def test_requests_with_different_adapters_share_the_base_products(lm, with_base)
     models = [tuned(lm, 1), tuned(lm, 2, rank=5), tuned(lm, 3, layers=["qkv"]), *[lm] * with_base]
     alone = [model.generate(IDS[:9], max_new_tokens=6) for model in models]
     assert len(set(alone)) == len(models)
-    assert plait.map(lambda model: model.generate(IDS[:9], max_new_tokens=6), models) == alone
+    with plait.profile() as report:
+        assert plait.map(lambda model: model.generate(IDS[:9], max_new_tokens=6), models) == alone
+    (contracting,) = [r for r in report.rows() if r[:2] == ("affine forward", "(64, 32)")]
+    assert contracting.nodes == contracting.calls * len(models)
 
 
 def test_a_cache_serves_only_the_adapters_that_made_it(lm):

@@ -9,6 +9,7 @@ from plait.nn._layers import Linear
 from plait.nn._module import Module
 
 _affine = operation("affine", name="Linear")
+_thin = operation("thin_affine", name="Linear")
 
 
 class Adapter(Module):
@@ -36,14 +37,14 @@ class AdaptedLinear(Linear):
         """Each product takes the sum so far in the place of a bias, which spares the additions."""
         inputs = [ops.dropout(x, one.dropout) if one.dropout else x for one in self.adapters]
         # As neighbours, these products are merged.
-        narrow = [_affine(own, one.down) for one, own in zip(self.adapters, inputs, strict=True)]
+        narrow = [_thin(own, one.down) for one, own in zip(self.adapters, inputs, strict=True)]
         outputs, parts, end = self.weight.shape[1], [], 0
         for adapter, inner in zip(self.adapters, narrow, strict=True):
             inner = inner if adapter._scale == 1 else inner * adapter._scale
             if adapter.up.shape[1] == outputs:
                 terms = () if term is None else (term,)
-                return _affine(x, self.weight, _affine(inner, adapter.up, *terms))
-            parts += [*_zeros(x, adapter._first - end), _affine(inner, adapter.up)]
+                return _affine(x, self.weight, _thin(inner, adapter.up, *terms))
+            parts += [*_zeros(x, adapter._first - end), _thin(inner, adapter.up)]
             end = adapter._first + adapter.up.shape[1]
         update = ops.concat([*parts, *_zeros(x, outputs - end)], -1)
         return _affine(x, self.weight, update if term is None else update + term)

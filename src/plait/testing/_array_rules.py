@@ -559,6 +559,7 @@ RULES: dict[str, Callable[..., Rule]] = {
     "matmul": _product(_numpy_matrices),
     "matmul_transposed": _matmul_transposed,
     "affine": _product(_numpy_matrices),
+    "thin_affine": _product(_numpy_matrices),
     "column_affine": _column_affine,
     "linear_cross_entropy": _linear_cross_entropy,
     "attention": _attention,

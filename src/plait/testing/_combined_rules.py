@@ -15,7 +15,7 @@ def rule_for(nodes: RecordedNodes) -> Rule:
         return Rule(nodes.custom_rule.forward, nodes.custom_rule.backward)
     if nodes.primitive.startswith("fused "):
         return _fused(*nodes.attributes)
-    products = "matmul", "matmul_transposed", "affine", "column_affine"
+    products = "matmul", "matmul_transposed", "affine", "thin_affine", "column_affine"
     if nodes.primitive in products and nodes.parts > 1:
         return _merged(RULES[nodes.primitive](0), nodes.parts, shared_slot=nodes.attributes[-1])
     return RULES[nodes.primitive](*nodes.attributes)

@@ -162,6 +162,7 @@ def _hinge(step: Step, slot: int, g: Tensor) -> Flow | None:
 RULES: dict[str, Rule] = {
     "matmul": _product,
     "affine": _product,
+    "thin_affine": _product,
     "matmul_transposed": _product_with_transpose,
     "add_n": lambda step, slot, g: g,
     "cast": lambda step, slot, g: g,
