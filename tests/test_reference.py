@@ -20,3 +20,8 @@ def test_every_public_name_has_a_docstring(tool, monkeypatch):
     monkeypatch.setattr(nn.Linear, "__doc__", None)
     monkeypatch.setattr(nn.CRF.decode, "__doc__", None)
     assert tool["undocumented"]() == ["plait.nn.CRF.decode", "plait.nn.Linear"]
+
+
+def test_coroutines_are_listed(tool):
+    signatures = {entry.name: entry.signature for entry in tool["entries"]()}
+    assert signatures["plait.Batcher.aclose"] == "async aclose() -> None"

@@ -91,13 +91,13 @@ def class_entries(path: str, cls: type, public: dict[str, Any]) -> Iterator[Entr
             yield Entry(MEMBER, f"{path}.{name}", shown, own_docstring(function))
 
 
-def definition(function: Any) -> ast.FunctionDef | None:
+def definition(function: Any) -> ast.FunctionDef | ast.AsyncFunctionDef | None:
     """From the source, where annotations are as they were written, whatever the Python."""
     function = inspect.unwrap(function)
     if not inspect.isfunction(function) or function.__code__.co_filename.startswith("<"):
         return None
     node = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
-    return node if isinstance(node, ast.FunctionDef) else None
+    return node if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) else None
 
 
 def signature(name: str, function: Any, returns: bool = True, is_property: bool = False) -> str:
@@ -113,7 +113,8 @@ def signature(name: str, function: Any, returns: bool = True, is_property: bool 
         if isinstance(argument, ast.arg) and isinstance(argument.annotation, ast.Constant):
             argument.annotation = ast.Name(str(argument.annotation.value))
     arguments = re.sub(r"(: [^=]+)=", r"\1 = ", ast.unparse(node.args))
-    return f"{name}({arguments})" + (f" -> {result}" if result else "")
+    prefix = "async " if isinstance(node, ast.AsyncFunctionDef) else ""
+    return f"{prefix}{name}({arguments})" + (f" -> {result}" if result else "")
 
 
 def wrapped(signature: str) -> str:

@@ -40,7 +40,7 @@ if _typing.TYPE_CHECKING:
     from plait.quantization import quantize
     from plait.saving import LoadReport, load, save
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Batcher",
     "BatcherStats",

@@ -24,6 +24,8 @@ MISTAKES = [
     (lambda x: plait.add_n([]), ValueError, "add_n", "0"),
     (lambda x: x.reshape(4, -1), ValueError, "reshape", "(4, -1)"),
     (lambda x: x.transpose(0, 0), ValueError, "transpose", "(0, 0)"),
+    (lambda x: x.transpose(-2, -1), ValueError, "transpose", "as it does in PyTorch"),
+    (lambda x: x[None].transpose(-2, -1), ValueError, "transpose", "as it does in PyTorch"),
     (lambda x: x.sum(2), ValueError, "sum", "2"),
     (lambda x: x.mean((0, 0)), ValueError, "mean", "(0, 0)"),
     (lambda x: x[:0].max(), ValueError, "max", "shape (0,)"),

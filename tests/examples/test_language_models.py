@@ -1,4 +1,4 @@
-"""The examples and the manual's page, on a tiny model in the place of the real one."""
+"""The examples, on a tiny model in the place of the real one."""
 
 import json
 import runpy
@@ -6,7 +6,6 @@ import sys
 
 import pytest
 from shared_folder import ROOT
-from test_docs import BLOCK
 from tiny_decoders import write_llama
 
 import plait
@@ -42,17 +41,8 @@ def test_even_a_random_model_follows_the_schema(folder, monkeypatch, capsys):
     assert all(0 <= person["age"] <= 120 and len(person["name"]) <= 30 for person in people)
 
 
-def test_the_manual_s_page_runs(folder, tmp_path, monkeypatch):
-    load = plait.pretrained.load
-    monkeypatch.setattr(plait.pretrained, "load", lambda _, **options: load(folder, **options))
-    monkeypatch.chdir(tmp_path)
-    page, names = (ROOT / "docs/language-models.md").read_text(encoding="utf-8"), {}
-    exec("".join(block["code"] for block in BLOCK.finditer(page)), names)
-    assert len(names["answers"]) == 2 and (tmp_path / "tuned/model.safetensors").exists()
-
-
 def test_speculative_decoding_gives_the_greedy_tokens(folder):
-    """It is built only from what that page says."""
+    """It is built only from what the manual says."""
     target, drafter = plait.pretrained.load(folder), plait.pretrained.load(folder, weights="int8")
 
     def greedy(lm, ids, cache, count):

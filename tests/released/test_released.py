@@ -6,11 +6,10 @@ import operator
 import pickle
 import pkgutil
 import runpy
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
+from test_docs import run_program
 
 HERE = Path(__file__).parent
 RECORD = runpy.run_path(str(HERE / "record.py"))
@@ -106,9 +105,8 @@ def test_stored_data_gives_the_same_results(release, case):
 
 @pytest.mark.parametrize("program", sorted(HERE.glob("*/manual/*.py")), ids=short_name)
 def test_the_programs_of_the_manual_run(program, tmp_path):
+    source = program.read_text(encoding="utf-8")
     if program.name in UPGRADES:
         place, added = UPGRADES[program.name]
-        upgraded = program.read_text(encoding="utf-8").replace(place, place + added)
-        (program := tmp_path / program.name).write_text(upgraded, encoding="utf-8")
-    result = subprocess.run([sys.executable, program], cwd=tmp_path, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
+        source = source.replace(place, place + added)
+    run_program(source, program.name, tmp_path)

@@ -153,7 +153,16 @@ class Tensor(_core.Handle):
         return _layout.reshape.apply((self,), *_unpacked(shape))
 
     def transpose(self, *axes: int | Sequence[int]) -> "Tensor":
-        """The axes in the order given, or else reversed."""
+        """The axes in the order given, or else reversed, as in NumPy. It is PyTorch's `permute`.
+
+        `x.transpose(-2, -1)` raises, since it swaps two axes in PyTorch and does nothing in NumPy.
+        """
+        if all(isinstance(axis, int) for axis in axes) and axes in ((-2, -1), (0, -1), (-2, 1)):
+            raise ValueError(
+                f"[transpose] expected all axes in their new order, got {axes}, which does not "
+                "swap two axes as it does in PyTorch; write x.T for a matrix, or name every axis, "
+                "as in x.transpose(0, 2, 1)"
+            )
         return _layout.transpose(self, _unpacked(axes) if axes else None)
 
     def squeeze(self, axis: Axes = None) -> "Tensor":
