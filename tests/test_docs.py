@@ -54,10 +54,12 @@ def run_program(source, name, folder):
     shutil.copy(ROOT / "tests/released/2c0cf9d/stored/tiny.tagger", folder / "my.tagger")
     (folder / name).write_text(source, encoding="utf-8")
     offline = os.environ | {"HF_HUB_OFFLINE": "1"}
+    # pytest imports the script, which runs it, and then runs the tests that it shows.
+    runner = ["-m", "pytest"] if "\ndef test_" in source else []
     result = subprocess.run(
-        [sys.executable, name], cwd=folder, env=offline, capture_output=True, text=True
+        [sys.executable, *runner, name], cwd=folder, env=offline, capture_output=True, text=True
     )
-    assert result.returncode == 0, result.stderr
+    assert result.returncode == 0, result.stdout + result.stderr
 
 
 PAGES = {

@@ -25,3 +25,9 @@ def test_every_public_name_has_a_docstring(tool, monkeypatch):
 def test_coroutines_are_listed(tool):
     signatures = {entry.name: entry.signature for entry in tool["entries"]()}
     assert signatures["plait.Batcher.aclose"] == "async aclose() -> None"
+
+
+def test_a_default_is_shown_as_its_value(tool):
+    signatures = {entry.name: entry.signature for entry in tool["entries"]()}
+    assert "lr: float = 0.001" in signatures["plait.optim.Adam"]
+    assert "checkpoint_every: int | None = 1000" in signatures["plait.pserver.start"]

@@ -106,6 +106,7 @@ def signature(name: str, function: Any, returns: bool = True, is_property: bool 
     result = ast.unparse(node.returns).strip("'") if node.returns and returns else ""
     if is_property:
         return f"{name}: {result}"
+    show_named_defaults(node.args, inspect.unwrap(function))
     first = node.args.posonlyargs or node.args.args
     if first and first[0].arg in ("self", "cls"):
         del first[0]
@@ -115,6 +116,17 @@ def signature(name: str, function: Any, returns: bool = True, is_property: bool 
     arguments = re.sub(r"(: [^=]+)=", r"\1 = ", ast.unparse(node.args))
     prefix = "async " if isinstance(node, ast.AsyncFunctionDef) else ""
     return f"{prefix}{name}({arguments})" + (f" -> {result}" if result else "")
+
+
+def show_named_defaults(arguments: ast.arguments, function: Any) -> None:
+    """A default such as `AdamRule.lr` names something private, so its number takes its place."""
+    for nodes, values in [
+        (arguments.defaults, function.__defaults__ or ()),
+        (arguments.kw_defaults, [(function.__kwdefaults__ or {}).get(one.arg) for one in arguments.kwonlyargs]),
+    ]:
+        for at, value in enumerate(values):
+            if isinstance(nodes[at], ast.Name | ast.Attribute) and isinstance(value, int | float | tuple):
+                nodes[at] = ast.Name(repr(value))
 
 
 def wrapped(signature: str) -> str:

@@ -26,7 +26,11 @@ def short_name(value):
 
 
 # The defaults that have changed on purpose. The changelog gives each one's upgrade step.
-CHANGED_DEFAULTS = {"plait.Graph": "train"}
+CHANGED_DEFAULTS = {
+    "plait.Graph": "train",
+    "plait.distribute": "via",
+    "plait.cluster.distribute": "via",
+}
 # The upgrade steps for the programs that have been broken on purpose, as the changelog gives them.
 UPGRADES = {"memory_page.py": ("Graph(pool=pool", ", passes=False")}
 

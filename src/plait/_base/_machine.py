@@ -9,7 +9,8 @@ from plait._base._checks import whole_number
 def set_num_threads(count: int | None) -> None:
     """Bound the threads that large kernels keep busy, counting those that the program runs itself.
 
-    The default, `None`, is one for each core in the process's affinity, which always bounds it.
+    The default, `None`, is one for each core that the process's affinity and its container's quota
+    allow. Those always bound it.
     """
     limit = 0 if count is None else whole_number("set_num_threads", "a count", count, least=1)
     _core.set_thread_limit(min(limit, 1 << 16))

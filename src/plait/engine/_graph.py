@@ -57,6 +57,9 @@ class Graph(_core.Graph):
     `with Graph():` makes it current for this thread or task, and it can be entered again. It
     lives as long as one of its tensors does, and sees one version of the weights throughout.
 
+    Three kinds of weights have no versions: those that a `hogwild` optimizer writes, those that
+    PyTorch's optimizer trains, and tables on a parameter server.
+
     Args:
         train: Whether dropout is on. By default it is, unless `grad` is `False`.
         grad: `False` promises that no gradient will be asked for, so buffers can be reused.

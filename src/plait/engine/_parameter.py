@@ -70,6 +70,9 @@ class Parameter(Tensor):
         """The current weights, read-only, and copied only from a GPU. Steps leave it alone.
 
         Inside `plait.map` or a `Batcher`, they are the version that the example sees.
+
+        Change weights only with `assign`. A write through this array, which `torch.from_numpy`
+        allows, also changes what open graphs see.
         """
         return self._read()
 

@@ -41,6 +41,8 @@ class RandomState:
 
     Once it is loaded, new graphs and layers draw what they would have drawn after it was saved. In
     a job, each rank still has draws of its own.
+
+    A rank's draws are those of an unbroken run if it had made as many graphs as the one that saved.
     """
 
     def state_dict(self) -> dict[str, Array]:

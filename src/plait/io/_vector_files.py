@@ -38,6 +38,10 @@ def read_vectors(
     blank. A word that comes twice keeps its first vector. A malformed line, or one of more than a
     million characters, raises `ValueError` with its number.
 
+    A phrase that ends in a number could also be a vector with one number too many. Without `width`,
+    such a line is refused, unless the file has a header and the number does not look like the
+    vector's. fastText's `.bin` models are not read, so use their `.vec` files.
+
     Args:
         file: A path, or a file that is open for reading bytes, such as a member of a zip archive.
         words: Keep only these, which saves most of the time and the memory. The other words'

@@ -24,6 +24,9 @@ class Spill:
     """A fallback tier of files in `folder`, mapped into memory.
 
     The files have no names, so nothing is left behind, however the process ends.
+
+    A fork turns the chunks that have been spilled into private memory, so that parent and child do
+    not share them.
     """
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
@@ -38,6 +41,12 @@ class Spill:
 
 class Pool:
     """A best-fit buddy allocator, safe on any thread.
+
+    Of the free pieces that are large enough, it prefers the first tier, then the smallest, then the
+    lowest address. A freed block merges with its free neighbours. With `free_idle`, an idle chunk
+    goes back if it is on the fallback tier, or while the free bytes exceed `2 * (used +
+    max_chunk)`. A request above 2**46 bytes, or one for which no tier has room, raises
+    `MemoryError`.
 
     Args:
         min_chunk: Sizes round up to a multiple of this, itself a multiple of 64.

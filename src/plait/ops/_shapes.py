@@ -90,7 +90,10 @@ def split(x: TensorLike, parts: int, axis: int = 0) -> list[Tensor]:
 
 
 def take(x: TensorLike, indices: TensorLike, axis: int = 0) -> Tensor:
-    """The entries of `x` at `indices` along an axis."""
+    """The entries of `x` at `indices` along an axis.
+
+    The default is the first axis, where `np.take` flattens `x`.
+    """
     return _take.apply((x, as_indices("take", indices)), axis=axis)
 
 

@@ -96,6 +96,9 @@ class Optimizer(Checkpointed):
 
         The graph that the gradients came from keeps its values, but can use the weights no more.
         A gradient with NaN or infinity in it raises `FloatingPointError`, and nothing changes.
+
+        A step that can only be a mistake raises `ValueError`: one whose gradients are all for other
+        parameters, or one with no gradients because everything is frozen.
         """
         if not isinstance(gradients, Gradients):
             raise TypeError(f"[step] expected plait.grad(loss), got {describe(gradients)}")

@@ -126,6 +126,9 @@ def imap(
     It takes at most `32 * batch * threads` examples beyond the result that is due next. An
     exception is raised in its turn, after the results before it. Closing the iterator stops the
     examples under way. One thread must take all the results.
+
+    With several threads, the input of `map` or `imap` is read on each in turn, so it cannot be
+    another `imap`. Put both steps in one function.
     """
     job = Job(
         "imap",

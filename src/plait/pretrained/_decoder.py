@@ -80,6 +80,8 @@ class Decoder(DecoderNetwork):
 
         The spelling of a special token in a message stays text, so a message cannot forge a turn.
 
+        A variable that the template would ignore raises.
+
         Args:
             messages: Dicts with a `"role"` and a `"content"`.
             add_generation_prompt: Whether to end with the start of the assistant's answer.

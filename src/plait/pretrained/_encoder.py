@@ -193,7 +193,8 @@ class Encoder(nn.Module):
     def embed(self, text: str, *, prompt: str | None = None, truncate: bool = False) -> Tensor:
         """One vector for a text, pooled as the model's sentence-transformers files say.
 
-        A model without such files gives the mean of its states.
+        A model without such files gives the mean of its states, unless it is a classifier, such as
+        a cross-encoder, which raises.
 
         Args:
             prompt: The name of one of the prompts in those files, such as `"query"`, to put before

@@ -29,6 +29,8 @@ def save(model: Encoder | Decoder, folder: str | os.PathLike[str]) -> None:
 
     The weights are written in float32, all from between the same two steps. A model that is in the
     folder already is replaced, and other files are left. The folder never holds a mix of the two.
+
+    It raises if you have added a part to the model or resized one, since those files cannot say so.
     """
     if not isinstance(inner := unwrapped(model), Encoder | Decoder):
         raise TypeError(

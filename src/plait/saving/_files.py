@@ -30,6 +30,14 @@ def save(what: Saveable, path: str | os.PathLike[str]) -> None:
     random generators, and plain values such as an epoch, a vocabulary or a list of NumPy arrays.
     The weights and the optimizers' states are all from between the same two steps.
     The write is atomic: whatever goes wrong, `path` is the old file or the whole new one.
+
+    An object of your own can be an entry too, if it has `state_dict()` and
+    `load_state_dict(state)`. It is read just after the others, and its arrays must have the saved
+    shapes when it is loaded. So save what grows, such as a history of losses, as a plain value. A
+    subclass of a container, such as `Counter`, comes back as its base type.
+
+    It needs extra memory only for a copy of the plain values, of an optimizer's state, and of a
+    `hogwild` optimizer's weights.
     """
     parts, path = _unwrapped(_parts("save", what)), _checked_path("save", path)
     _refuse_pretrained_folder(Path(path))
@@ -67,6 +75,9 @@ def load(into: Saveable, path: str | os.PathLike[str], *, strict: bool = True) -
     A dict may ask for only some of the entries that were saved, and the others are not read. Its
     plain values and arrays are replaced, in the dict itself, by the saved ones. Its random
     generators go on from their saved states.
+
+    Tied weights load from a file that has them under any of their names. Loading needs memory for
+    one copy of what it loads.
 
     Args:
         strict: `False` loads the weights that fit, and reports the others instead of raising.

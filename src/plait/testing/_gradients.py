@@ -25,6 +25,9 @@ def check_gradients(
 
     The function is recorded once. The array executor then replays it in float64, with one
     parameter at a time nudged along a few random directions. No parameter is changed.
+
+    Dropout can stay on. A function that uses `stop_gradient` fails the check, since its gradient is
+    not its true derivative.
     """
     if not callable(function):
         raise TypeError(f"[check_gradients] expected a function, got {describe(function)}")

@@ -21,6 +21,10 @@ def wrap(model: Module, forward: Callable[..., Any] | None = None) -> "torch.nn.
     which follows PyTorch's `train()`, `eval()`, `no_grad()` and `manual_seed`. Tensors are
     converted on the way in and out, inside lists, tuples and dicts too. All else passes as it is.
 
+    Wrappers of models with a common layer share those parameters. `torch.func.functional_call`,
+    activation checkpointing and `inference_mode` work as for any module. Its `state_dict` has the
+    whole model, with any narrow weights, in plait's layout.
+
     Args:
         forward: A call runs `forward(model, *arguments)` in place of `model(*arguments)`. This is
             the place for a loop over examples, which then batch.
@@ -39,6 +43,9 @@ def from_torch(value: "torch.Tensor") -> Tensor:
 
     If a loss depends on it, `plait.grad` goes on into PyTorch, whose parameters get their `.grad`
     as from `backward()`.
+
+    Several losses may share one PyTorch network, so its half of the graph is kept until plait's
+    optimizer steps, or plait's graph is freed.
     """
     from plait.torch._autograd import Imported, to_plait
 

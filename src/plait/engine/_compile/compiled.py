@@ -40,6 +40,10 @@ def compile(function: _Function) -> _Function:
     Each call checks that all the Python values which the function can read are as they were when
     it was traced, and traces it again if not. A function that a trace cannot stand for, such as one
     that reads a tensor's value or has a side effect, runs as plain Python. Its `repr` says why.
+
+    It also runs as plain Python outside a graph, and when it is given more than 256 tensors. After
+    its first 128 traces it gets a new one only for every 512 calls, so a setting or a shape that
+    changes at every call does not cause endless tracing.
     """
     if not callable(function):
         raise TypeError(f"[compile] expected a function, got {describe(function)}")

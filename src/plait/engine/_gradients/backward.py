@@ -18,6 +18,9 @@ from plait.engine._tensor import Tensor, TensorLike, as_tensor, tensor
 def grad(loss: Tensor, wrt: Iterable[Tensor] = (), *, create_graph: bool = False) -> Gradients:
     """The gradient of `loss`, one number, for every parameter that it depends on.
 
+    The gradient at a tensor counts only that tensor's own uses. For a reshape or a slice whose
+    elements are also used through its source, finding it takes one more backward pass.
+
     Args:
         loss: It must have been computed in a graph.
         wrt: Other tensors of that graph, or constants that it uses, whose gradients are wanted too.

@@ -21,6 +21,11 @@ def recompute(block: _Function) -> _Function:
     the same values and gradients, with the same random draws, and batches as before.
 
     It takes a function, a method or a module. A module's parameters keep their names.
+
+    It keeps tensors that you still hold, integers, a table's rows, the results of custom
+    operations, and work on parameters alone. A graph with `check_finite=True` keeps everything. To
+    compile as well, write `recompute(compile(block))`, since a compiled function that calls a
+    recomputed one runs as plain Python.
     """
     if not callable(block):
         raise TypeError(f"[recompute] expected a function or a module, got {describe(block)}")

@@ -44,6 +44,10 @@ class Gradients:
     each other, and multiply and divide by numbers.
 
     With `create_graph=True`, indexing gives tensors of the graph in place of constants.
+
+    Those tensors are recorded when you first ask for one, which must be before the graph's step,
+    and a table's is dense. Sums and multiples stay in the graph, but `norm` and `rows` give plain
+    numbers, so `clip` scales by a constant.
     """
 
     __array_ufunc__ = None  # So that a NumPy number times these comes here.

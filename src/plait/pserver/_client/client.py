@@ -84,6 +84,9 @@ class Client(Caller):
         """Declare a table of rows. A new row is uniform in ±`init_scale`, by seed, name and id.
 
         With `max_rows`, the least recently pushed rows beyond that many are deleted.
+
+        Pulls store nothing in such a table, and keep no row alive. Each shard holds an equal share
+        of the cap, so with several shards eviction may begin a little before the table is full.
         """
         return self._sparse(
             Spec(name, True, (width,), optimizer, settings, init_scale, seed, max_rows)
@@ -103,6 +106,9 @@ class Client(Caller):
         """Import every table of a file from `plait.pserver.export`, and give them by name.
 
         A table that does not exist yet is declared as it was when it was exported.
+
+        Rows that would overflow any shard's share of `max_rows` are refused, so declare a larger
+        cap before you move a full table to other shards.
         """
         with open_arrays(path) as file:
             specs, existing = specs_in(file), declared(self)
@@ -224,6 +230,13 @@ def connect(
     replicas: int | None = None,
 ) -> Client:
     """Join a job as one of its trainers. Waits for servers that have not started yet.
+
+    A reader that pulls an unknown id gets the row's initial values, and stores no row. If it
+    declares a table before any trainer has, it gets a private one until a trainer does.
+
+    Shared memory carries arrays of 16 KiB or more. The socket carries them instead if the server
+    belongs to another user, runs in another container, or is short of memory or file descriptors,
+    and on a Python that lacks `os.memfd_create`.
 
     Args:
         addresses: Every shard of every server, in the same order for all trainers.

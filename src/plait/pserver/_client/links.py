@@ -264,7 +264,15 @@ def make_links(
 def status(
     addresses: str | Iterable[str], *, key: PathLike | None = None, timeout: float = 10.0
 ) -> list[dict[str, Any]]:
-    """For each shard: its comment, tables, copies, trainers, times and memory. It takes no rank."""
+    """For each shard: its comment, tables, copies, trainers, times and memory. It takes no rank.
+
+    `latency` has the seconds from the arrival of a round's first push to the end of its update, for
+    the last 1,000 rounds. `kept_waiting` has, for each rank, the seconds for which any other
+    trainer has waited for it. `bytes_shared` shows whether shared memory is in use.
+
+    With replicas, `copies` is the fewest current copies that any row has, `catching_up` says that
+    this shard is not current, and `problem` says why its last attempt to catch up failed.
+    """
     reports = []
     for link in make_links(addresses, key, timeout):
         with contextlib.closing(link):
