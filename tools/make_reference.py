@@ -122,10 +122,15 @@ def show_named_defaults(arguments: ast.arguments, function: Any) -> None:
     """A default such as `AdamRule.lr` names something private, so its number takes its place."""
     for nodes, values in [
         (arguments.defaults, function.__defaults__ or ()),
-        (arguments.kw_defaults, [(function.__kwdefaults__ or {}).get(one.arg) for one in arguments.kwonlyargs]),
+        (
+            arguments.kw_defaults,
+            [(function.__kwdefaults__ or {}).get(one.arg) for one in arguments.kwonlyargs],
+        ),
     ]:
         for at, value in enumerate(values):
-            if isinstance(nodes[at], ast.Name | ast.Attribute) and isinstance(value, int | float | tuple):
+            if isinstance(nodes[at], ast.Name | ast.Attribute) and isinstance(
+                value, int | float | tuple
+            ):
                 nodes[at] = ast.Name(repr(value))
 
 
