@@ -1,5 +1,6 @@
-"""Runs each page's Python blocks as one script, but for those under a line `<!-- not run -->`.
+"""Runs each page's Python blocks as one script.
 
+Only a block under the line `<!-- not run: needs a GPU -->` is left out.
 A model's name is also a relative path. So a script finds a tiny model there, and downloads nothing.
 """
 
@@ -17,7 +18,9 @@ from tiny_encoders import write_bert
 
 import plait
 
-BLOCK = re.compile(r"^(?P<skip><!-- not run.*-->\n+)?```python\n(?P<code>(?s:.*?))^```", re.M)
+BLOCK = re.compile(
+    r"^(?P<skip><!-- not run: needs a GPU -->\n+)?```python\n(?P<code>(?s:.*?))^```", re.M
+)
 
 
 def script_of(page):
@@ -75,9 +78,7 @@ def test_the_code_runs(page, tmp_path):
 
 
 def test_only_marked_blocks_are_left_out():
-    page = (
-        "```python\na\n```\n<!-- not run: needs a cluster -->\n```python\nb\n```\n```python\nc\n```"
-    )
+    page = "```python\na\n```\n<!-- not run: needs a GPU -->\n```python\nb\n```\n```python\nc\n```"
     assert script_of(page) == "\na\n" + "\n" * 6 + "c\n"
 
 

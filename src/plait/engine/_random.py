@@ -40,9 +40,8 @@ class RandomState:
     """Stands for the state of plait's random draws, as an entry of a checkpoint.
 
     Once it is loaded, new graphs and layers draw what they would have drawn after it was saved. In
-    a job, each rank still has draws of its own.
-
-    A rank's draws are those of an unbroken run if it had made as many graphs as the one that saved.
+    a job, each rank still has draws of its own. They are those of an unbroken run if it had made as
+    many graphs as the rank that saved.
     """
 
     def state_dict(self) -> dict[str, Array]:

@@ -43,10 +43,9 @@ class Gradients:
     depend on it. So is `gradients[tensor]`, for a tensor that was given as `wrt`. Gradients add to
     each other, and multiply and divide by numbers.
 
-    With `create_graph=True`, indexing gives tensors of the graph in place of constants.
-
-    Those tensors are recorded when you first ask for one, which must be before the graph's step,
-    and a table's is dense. Sums and multiples stay in the graph, but `norm` and `rows` give plain
+    With `create_graph=True`, indexing gives tensors of the graph in place of constants. Those of
+    parameters are recorded when you first ask for one, which must be before the graph's step, and a
+    table's is dense. Sums and multiples stay in the graph, but `norm` and `rows` give plain
     numbers, so `clip` scales by a constant.
     """
 
