@@ -17,8 +17,8 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any, NamedTuple
 
+from plait._base import printable
 from plait.cluster._hosts.mpirun import end_mpirun, mpirun
-from plait.cluster._hosts.ssh import printable
 from plait.cluster._launching.admission import Admission
 from plait.cluster._launching.channel import TIMEOUT_SECONDS, Channel, Message
 from plait.cluster._launching.failures import Certainty, Failure, failure_at_exit, likelier_cause
