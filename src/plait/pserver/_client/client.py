@@ -1,5 +1,6 @@
 """A trainer's side of the parameter server."""
 
+import atexit
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
@@ -67,7 +68,7 @@ class Client(Caller):
         values = as_array("dense", initial, np.float32)
         if not np.isfinite(_core.euclidean_norm(values)):
             raise non_finite_weights("dense", name)
-        table = DenseTable(self, Spec(name, False, values.shape, optimizer, settings), self._shards)
+        table = DenseTable(self, Spec(name, False, values.shape, optimizer, settings))
         return self._declare(table, [[block] for block in table._cut(values)])
 
     def sparse(
@@ -95,12 +96,10 @@ class Client(Caller):
     def table(self, name: str) -> DenseTable | SparseTable:
         """A table that another trainer declares. Waits for that, up to the timeout."""
         check_name("table", name)
-        message = {"op": "describe", "name": name}
-        reply = self._perform(lambda connection: connection.call_all(message))[0]
+        reply = self._describe(name)
         spec = Spec(**reply["spec"])
-        if spec.sparse:
-            return self._register(SparseTable(self, spec, self._shards), reply)
-        return self._register(DenseTable(self, spec, self._shards), reply)
+        table = SparseTable(self, spec) if spec.sparse else DenseTable(self, spec)
+        return self._register(table, reply)
 
     def load(self, path: PathLike) -> dict[str, DenseTable | SparseTable]:
         """Import every table of a file from `plait.pserver.export`, and give them by name.
@@ -167,7 +166,13 @@ class Client(Caller):
 
         Raises `TimeoutError` if `step` has counted a push that the servers may not have.
         """
-        self._abandon()
+        self._closed = True
+        try:
+            self._membership.abandon()
+        finally:
+            atexit.unregister(self._finish)
+            with self._lock:
+                self._membership.disconnect()
 
     def __enter__(self) -> Self:
         return self
@@ -192,7 +197,7 @@ class Client(Caller):
                 f"[sparse] expected max_rows to allow a row on each of {self._shards} shards, "
                 f"got {spec.max_rows}"
             )
-        return self._declare(SparseTable(self, spec, self._shards), [[]] * self._shards)
+        return self._declare(SparseTable(self, spec), [[]] * self._shards)
 
     def _prepare(
         self,
