@@ -74,14 +74,14 @@ def remote_command(
 
 
 def run_on(
-    cluster: Cluster, host: str, argv: Sequence[str], *, input: str = "", timeout: float = 30
+    cluster: Cluster, host: str, argv: Sequence[str], timeout: float
 ) -> subprocess.CompletedProcess[str]:
     """Its exit code is `SSH_FAILED` if the host could not be reached, or took too long."""
     command = remote_command(cluster, host, argv)
     try:
         with turn_to_log_in(cluster, host):
             return subprocess.run(
-                command, input=input, capture_output=True, errors="replace", timeout=timeout
+                command, input="", capture_output=True, errors="replace", timeout=timeout
             )
     except subprocess.TimeoutExpired:
         return subprocess.CompletedProcess(command, SSH_FAILED, "", f"no answer in {timeout:g} s")

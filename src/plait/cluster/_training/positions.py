@@ -29,9 +29,8 @@ class _Code(NamedTuple):
     """What a loop or a function mentions: variables, attributes and keys alike."""
 
     names: frozenset[str] = frozenset()
-    indexed: frozenset[str] = (
-        frozenset()
-    )  # Those that it reads at a position that comes from outside.
+    # Those that it reads at a position that comes from outside.
+    indexed: frozenset[str] = frozenset()
 
 
 def lists_indexed_by(batches: Iterable[Any], caller: FrameType) -> dict[str, Any]:
