@@ -151,7 +151,7 @@ def test_a_snapshot_outlasts_pushes_evictions_deletions_and_drops(pserver):
             tables[0].push(ids, np.ones((30, 1)))
         tables[1].delete(IDS[::2]), tables[2].drop()
         for spec in snapshot.specs.values():
-            ids, rows = (np.concatenate([*read(spec)]) for read in (snapshot.ids, snapshot.rows))
+            ids, rows = (np.concatenate([*snapshot.pieces(spec, only)]) for only in (True, False))
             assert sorted(ids) == list(IDS) and (rows[:, 0] == ids).all()
 
 

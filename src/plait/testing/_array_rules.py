@@ -157,7 +157,8 @@ def _one_hot(choose: Function) -> Function:
 
 
 def _logsumexp(x: Array, axis: int = -1, keepdims: bool = True) -> Any:
-    return np.logaddexp.reduce(x, axis, keepdims=keepdims)
+    total = np.logaddexp.reduce(x, axis)
+    return np.expand_dims(total, axis) if keepdims else total
 
 
 def _softmax(x: Array, axis: int = -1) -> Any:
