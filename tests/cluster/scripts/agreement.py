@@ -366,6 +366,7 @@ class Batches:
             (lambda n: lambda: n, lambda function: function()),
             (lambda n: (head, threading.Lock(), n), lambda batch: batch[2]),
             (lambda n: np.full(100_000, n), lambda array: array[0]),
+            (np.array, int),
             (lambda n: {"words": set("abcdef"), "n": n}, lambda batch: batch["n"]),
         ]:
             share = cluster.shard([make(number) for number in shuffled(range(7))])
