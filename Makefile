@@ -12,6 +12,7 @@ DATA ?= $(or $(PLAIT_DATA),$(wildcard ../shared/data))
 
 INSTALL := $(BIN)/pip install --quiet $(PIP_FLAGS)
 CORE_TESTS := $(wildcard $(addprefix tests/,engine gradients passes kernels narrow ops nn optim memory threads))
+QUICK_TESTS := $(addprefix tests/,engine passes nn optim io threads/test_map.py released)
 LOWEST_TESTS := $(addprefix tests/,cli tagger io pretrained released engine/test_exports.py \
 	threads/test_map.py pserver/test_processes.py cluster/test_run.py cluster/test_distribute.py)
 
@@ -25,11 +26,11 @@ STAND_IN := $(abspath $(VENV))/stand-in
 
 RACES := VENV=.venv-tsan SANITIZE=thread RUNTIME=tsan
 MEMORY_ERRORS := VENV=.venv-asan SANITIZE=address,undefined RUNTIME=asan
-FREE_THREADED := VENV=.venv-free PYTHON=$(abspath .venv-python314t/bin/python)
+on_python = VENV=.venv-$(1) PYTHON=$(abspath .venv-python$(1)/bin/python)
 
 .PHONY: build demo test torch soak bench dist lint lint-workflows format clean sanitized
 .PHONY: test-cluster test-install test-lowest test-races test-memory-errors test-free-threaded test-arm
-.PHONY: test-stand-in test-gpu bench-gpu other-builds build-arm
+.PHONY: test-pythons test-stand-in test-gpu bench-gpu other-builds build-arm
 
 build: $(VENV)/.built
 
@@ -112,11 +113,14 @@ build/gpu/.built: CMakeLists.txt $(CORE) $(shell find src -name '*.py')
 		--check-build-dependencies --config-settings=build-dir=build/gpu-core --target build/gpu .
 	touch $@
 
-# The next four each build the core again, in a folder of their own. This does only that.
-other-builds: .venv-python314t/bin/python $(if $(filter x86_64,$(shell uname -m)),build-arm)
+# The next five each build the core again, in a folder of their own. This does only that.
+other-builds: $(foreach version,314t 3.12 3.13,.venv-python$(version)/bin/python) \
+		$(if $(filter x86_64,$(shell uname -m)),build-arm)
 	$(MAKE) build $(RACES)
 	$(MAKE) build $(MEMORY_ERRORS)
-	$(MAKE) build $(FREE_THREADED)
+	$(MAKE) build $(call on_python,314t)
+	$(MAKE) build $(call on_python,3.12)
+	$(MAKE) build $(call on_python,3.13)
 
 test-races:
 	$(MAKE) sanitized $(RACES) TESTS='tests/threads -k "not hogwild"'
@@ -125,8 +129,12 @@ test-memory-errors:
 	$(MAKE) sanitized $(MEMORY_ERRORS) TESTS='$(CORE_TESTS)'
 
 test-free-threaded: .venv-python314t/bin/python
-	$(MAKE) test $(FREE_THREADED) \
+	$(MAKE) test $(call on_python,314t) \
 		TESTS='$(CORE_TESTS) $(addprefix tests/,dynet io profiling pserver released)'
+
+test-pythons: .venv-python3.12/bin/python .venv-python3.13/bin/python
+	$(MAKE) test $(call on_python,3.12) TESTS='$(QUICK_TESTS)'
+	$(MAKE) test $(call on_python,3.13) TESTS='$(QUICK_TESTS)'
 
 # The NEON kernels, under emulation. It needs g++-aarch64-linux-gnu and qemu-user.
 test-arm: build-arm
@@ -142,6 +150,9 @@ build-arm: $(VENV)/.tools
 .venv-python314t/bin/python:
 	micromamba create --yes --quiet --prefix $(abspath .venv-python314t) --channel conda-forge \
 		python-freethreading=3.14
+
+.venv-python3.%/bin/python:
+	micromamba create --yes --quiet --prefix $(abspath .venv-python3.$*) --channel conda-forge python=3.$*
 
 # Python itself is not instrumented, so the runtime is preloaded, and Python's own leaks ignored.
 # A step holds a lock for each parameter, which is more than the deadlock detector can follow.

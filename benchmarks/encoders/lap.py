@@ -2,9 +2,9 @@
 
     python benchmarks/encoders/lap.py plait int8 en_ewt-dev.conllu --workload passages
 
-`sentences` is MiniLM-L6 on 256 of a treebank's sentences, and `passages` is BERT-base on 8 stretches
-of 256 tokens of its text. The figure is the best pass by processor time, in the best size of batch.
-Padding and pooling are timed, and tokenizing is not.
+`sentences` is MiniLM-L6 on 256 of a treebank's sentences, and `passages` is BERT-base on 8
+stretches of 256 tokens of its text. The figure is the best pass by processor time, in the best size
+of batch. Padding and pooling are timed, and tokenizing is not.
 """
 
 import argparse

@@ -381,8 +381,8 @@ void Evaluator::forget() {
 
 bool Evaluator::worth_reusing() const {
   constexpr size_t most_nodes = 4096, most_signature_bytes = 1 << 20;
-  return !has_undone_passes_ && !tape_.weights_ended() &&
-         tape_.capacity() <= most_nodes && tape_.signatures.bytes() <= most_signature_bytes;
+  return !has_undone_passes_ && !tape_.weights_ended() && tape_.capacity() <= most_nodes &&
+         tape_.signatures.bytes() <= most_signature_bytes;
 }
 
 void Evaluator::restart() {

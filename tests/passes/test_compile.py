@@ -177,6 +177,28 @@ def test_one_trace_serves_every_length():
     assert is_traced(block) and block._attempts == 1
 
 
+@pytest.mark.parametrize("norm_first", [False, True])
+@pytest.mark.parametrize("causal", [False, True])
+def test_one_trace_of_an_encoder_layer_serves_every_length(norm_first, causal):
+    layer = nn.TransformerEncoderLayer(4, 2, norm_first=norm_first)
+    compiled = plait.compile(layer)
+    for length in 3, 2, 9, 70, 1, 0, 5:
+        results = []
+        for call in compiled, layer:
+            with plait.Graph(seed=0):
+                x = plait.tensor(np.random.default_rng(length).normal(size=(length, 4))) * 1
+                y = call(x, causal=causal)
+                results.append((y.numpy(), plait.grad((y**3).sum(), wrt=[x])[x].numpy()))
+        for got, wanted in zip(*results, strict=True):
+            assert got.shape == wanted.shape
+            np.testing.assert_allclose(got, wanted, atol=1e-5)
+        if length == 70:
+            assert is_traced(compiled) and compiled._attempts == 1
+    for width in 1, 5:
+        with plait.Graph(), pytest.raises(ValueError, match="TransformerEncoderLayer"):
+            compiled(plait.ones((3, width)), causal=causal)
+
+
 ON_MATRICES = [
     lambda x: x.mean(0),
     lambda x: x[-1] * 2,
