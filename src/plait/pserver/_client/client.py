@@ -68,7 +68,7 @@ class Client(Caller):
         values = as_array("dense", initial, np.float32)
         if not np.isfinite(_core.euclidean_norm(values)):
             raise non_finite_weights("dense", name)
-        table = DenseTable(self, Spec(name, False, values.shape, optimizer, settings))
+        table = DenseTable(self, Spec(name, False, values.shape, optimizer, settings), self._shards)
         return self._declare(table, [[block] for block in table._cut(values)])
 
     def sparse(
@@ -98,8 +98,9 @@ class Client(Caller):
         check_name("table", name)
         reply = self._describe(name)
         spec = Spec(**reply["spec"])
-        table = SparseTable(self, spec) if spec.sparse else DenseTable(self, spec)
-        return self._register(table, reply)
+        if spec.sparse:
+            return self._register(SparseTable(self, spec, self._shards), reply)
+        return self._register(DenseTable(self, spec, self._shards), reply)
 
     def load(self, path: PathLike) -> dict[str, DenseTable | SparseTable]:
         """Import every table of a file from `plait.pserver.export`, and give them by name.
@@ -197,7 +198,7 @@ class Client(Caller):
                 f"[sparse] expected max_rows to allow a row on each of {self._shards} shards, "
                 f"got {spec.max_rows}"
             )
-        return self._declare(SparseTable(self, spec), [[]] * self._shards)
+        return self._declare(SparseTable(self, spec, self._shards), [[]] * self._shards)
 
     def _prepare(
         self,

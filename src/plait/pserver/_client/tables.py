@@ -32,9 +32,9 @@ _Table = TypeVar("_Table", bound="Table")
 class Table(Handle, KeptElsewhere):
     """What dense and sparse tables share."""
 
-    def __init__(self, client: Caller, spec: Spec) -> None:
+    def __init__(self, client: Caller, spec: Spec, shards: int) -> None:
         super().__init__(spec)
-        self._own_client, self._shards = client, client._shards
+        self._own_client, self._shards = client, shards
 
     @property
     def _client(self) -> Caller:
@@ -179,11 +179,11 @@ class DenseTable(Table):
 
     _stored_suffixes = ("",)
 
-    def __init__(self, client: Caller, spec: Spec) -> None:
-        super().__init__(client, spec)
-        self._blocks = [spec.block(shard, self._shards) for shard in range(self._shards)]
+    def __init__(self, client: Caller, spec: Spec, shards: int) -> None:
+        super().__init__(client, spec, shards)
+        self._blocks = [spec.block(shard, shards) for shard in range(shards)]
         self._matrix = (spec.rows, spec.width)
-        self._whole = [Part(WHOLE, [])] * self._shards
+        self._whole = [Part(WHOLE, [])] * shards
         self._parameter: object = None  # The one that an `Optimizer` keeps in it.
 
     @property
