@@ -207,17 +207,21 @@ class DecoderNetwork(nn.Module):
                 every,
             )
             if count > 1 or type(step.store) is list:
-                states = _run(*arguments)  # Its work dwarfs its Python.
+                states = _run(self._layers_for(step.store), *arguments)  # Work dwarfs its Python.
             elif sources.is_all_plait_s:
                 states = _run_unguarded(sources, *arguments)
             else:
-                states = _run_guarded(*arguments)
+                states = _run_guarded(self._layers_for(step.store), *arguments)
             done.append(states := step.checked(states))
             cache = step.finish(last := states[-1] if every else states)
             if count == left:
                 return ops.concat(done) if every and len(done) > 1 else states, cache
             last[0].item()  # A read frees this piece's values, and lets other requests have a turn.
             x, start, left = x[count:], start + count, left - count
+
+    def _layers_for(self, store: Store) -> list[DecoderLayer]:
+        """Pages have no gradients, and so no use for `recompute`, which a trace cannot hold."""
+        return self.layers if isinstance(store, list) else list(map(unwrapped, self.layers))
 
     def _checked(self, name: str, ids: TensorLike, cache: nn.AttentionMemory | None) -> Tensor:
         if isinstance(ids, str):
@@ -239,7 +243,13 @@ class DecoderNetwork(nn.Module):
 
 
 def _run(
-    network: DecoderNetwork, x: Tensor, positions: Tensor, store: Store, narrow: bool, every: bool
+    layers: list[DecoderLayer],
+    network: DecoderNetwork,
+    x: Tensor,
+    positions: Tensor,
+    store: Store,
+    narrow: bool,
+    every: bool,
 ) -> Tensor:
     form = network._architecture
     turns: _Turns = ()
@@ -249,9 +259,7 @@ def _run(
         cosines, sines = turns = turns_at(positions, network._frequencies)
         if form.rotary_scale != 1:
             turns = cosines * form.rotary_scale, sines * form.rotary_scale
-    for number, layer in enumerate(network.layers):
-        # Pages have no gradients, and so no use for `recompute`, which a trace cannot hold.
-        layer = layer if isinstance(store, list) else unwrapped(layer)
+    for number, layer in enumerate(layers):
         x = layer(x, form, number, turns, store, narrow, every or number < form.layers - 1)
     return x
 
@@ -259,4 +267,6 @@ def _run(
 _run_guarded = compile(_run)
 # Any change to the layers gives other sources, and so another trace. A guard would check them all
 # again, which costs a small model about 3% of its step.
-_run_unguarded = CompiledCell(lambda sources, *arguments: _run(*arguments))
+_run_unguarded = CompiledCell(
+    lambda sources, network, *rest: _run(list(map(unwrapped, network.layers)), network, *rest)
+)
