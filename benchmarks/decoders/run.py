@@ -61,7 +61,7 @@ def cell(column, own, peers):
         return f"{own[column]:,.0f}"
     best = max(peers, key=lambda name: peers[name][column])
     ours, theirs = own[column], peers[best][column]
-    return f"{ours:,.0f}, **{ours / theirs:.2f}** times {best}'s {theirs:,.0f}"
+    return f"**{ours / theirs:.2f}** ({ours:,.0f}/{theirs:,.0f}, {best})"
 
 
 def print_speeds(options, title, arguments):

@@ -18,7 +18,7 @@ from pathlib import Path
 import numpy as np
 from engines import ENGINES
 
-WORKLOADS = {"sentences": "MiniLM-L6, sentences", "passages": "BERT-base, 256 tokens"}
+WORKLOADS = {"sentences": "MiniLM-L6", "passages": "BERT-base"}
 
 
 def lap(options, workload, engine, precision):

@@ -1,32 +1,61 @@
-"""The performance page's chart: each row's speed over the fastest peer's, as SVG."""
+"""Draw the chart of docs/performance.md from that page's tables, so that the two cannot differ."""
 
 import html
-import math
+import re
+from pathlib import Path
 
-_LEFT, _SPAN, _TOP, _ROW = 170, 480, 44, 26
+PAGE = Path(__file__).resolve().parents[2] / "docs/performance.md"
+# The section's name, the panel's title, and the columns that begin with a ratio.
+PANELS = [
+    ("race", "Training", ["x fastest peer"]),
+    ("decoders", "Generating with SmolLM2", ["1 stream", "32 streams", "A prompt of 512"]),
+    ("encoders", "Encoding", ["Ratio"]),
+]
+_PANEL, _LABEL, _SPAN, _TOP, _ROW = 320, 165, 115, 66, 22
 
 
-def draw(ratios: dict[str, float]) -> str:
-    most = math.ceil(max(ratios.values()))
-    width, bottom = _LEFT + _SPAN + 60, _TOP + _ROW * len(ratios)
+def read_ratios(page: str, section: str, columns: list[str]) -> dict[str, float]:
+    table = page.partition(f"<!-- {section} -->\n")[2].partition("\n\n")[0]
+    titles, _, *rows = (re.split(r" *\| *", line)[1:-1] for line in table.splitlines())
+    ratios = {}
+    for row in rows:
+        for column in columns:
+            name = row[0] if len(columns) == 1 else f"{row[0]}, {column.lower()}"
+            ratios[name] = float(row[titles.index(column)].split()[0].strip("*"))
+    return ratios
+
+
+def draw_panel(left: int, title: str, ratios: dict[str, float]) -> list[str]:
+    start, unit = left + _LABEL, _SPAN / max(ratios.values())
     parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{bottom + 30}" '
-        'font-family="sans-serif" font-size="13">',
-        '<rect width="100%" height="100%" fill="white"/>',
-        '<text x="12" y="24" font-size="15">Training speed on one core, as a multiple of the '
-        "fastest of DyNet, PyTorch and JAX</text>",
+        f'<text x="{start}" y="{_TOP - 14}" text-anchor="middle" font-weight="bold">{title}</text>'
     ]
     for row, (name, ratio) in enumerate(ratios.items()):
-        y, length = _TOP + _ROW * row, _SPAN * ratio / most
+        y = _TOP + _ROW * row
         parts += [
-            f'<text x="{_LEFT - 8}" y="{y + 14}" text-anchor="end">{html.escape(name)}</text>',
-            f'<rect x="{_LEFT}" y="{y}" width="{length:.1f}" height="19" fill="#2b6cb0"/>',
-            f'<text x="{_LEFT + length + 6:.1f}" y="{y + 14}">{ratio:.1f}</text>',
+            f'<text x="{start - 6}" y="{y + 12}" text-anchor="end">{html.escape(name)}</text>',
+            f'<rect x="{start}" y="{y}" width="{unit * ratio:.1f}" height="16" fill="#2b6cb0"/>',
+            f'<text x="{start + unit * max(ratio, 1) + 5:.1f}" y="{y + 12}">{ratio:.1f}</text>',
         ]
-    x = _LEFT + _SPAN / most
-    parts += [
-        f'<path d="M{x:.1f} {_TOP - 5}V{bottom}" stroke="#dd6b20" stroke-width="2"/>',
-        f'<text x="{x:.1f}" y="{bottom + 16}" text-anchor="middle">the fastest peer</text>',
-        "</svg>\n",
+    line = f"M{start + unit:.1f} {_TOP - 4}v{_ROW * len(ratios) + 2}"
+    return [*parts, f'<path d="{line}" stroke="#dd6b20" stroke-width="2"/>']
+
+
+def redraw() -> None:
+    page = PAGE.read_text(encoding="utf-8")
+    panels = {title: read_ratios(page, name, columns) for name, title, columns in PANELS}
+    height = _TOP + _ROW * max(map(len, panels.values())) + 10
+    parts = [
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{_PANEL * len(panels)}" height="{height}" '
+        'font-family="sans-serif" font-size="12">',
+        '<rect width="100%" height="100%" fill="white"/>',
+        '<text x="12" y="22" font-size="14">Speed on one core, as a multiple of the fastest '
+        "peer's, which is the orange line</text>",
     ]
-    return "\n".join(parts)
+    for number, panel in enumerate(panels.items()):
+        parts += draw_panel(_PANEL * number, *panel)
+    PAGE.with_suffix(".svg").write_text("\n".join([*parts, "</svg>\n"]), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    redraw()

@@ -1,4 +1,4 @@
-"""Measure the tables of docs/performance.md, and write them and the chart into it."""
+"""Measure the training tables of docs/performance.md, and write them and the chart into it."""
 
 import argparse
 import itertools
@@ -9,17 +9,16 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import chart
 import corpora
 import dynet_models
 import other_models
+from chart import PAGE, redraw
 from lap import Result, run_lap, same_losses
-from race import Row, race, rounded, summary, table_lines, with_spread
+from race import race, rounded, summary, table_lines, with_spread
 
 import plait
 
 HERE = Path(__file__).resolve().parent
-PAGE = HERE.parent.parent / "docs/performance.md"
 DYNETS = ["dynet", "dynet-autobatch"]
 
 
@@ -43,15 +42,7 @@ class Sections:
 
     def race(self) -> str:
         rows = list(race(self._peers, self._data, self._rounds))
-        ratios = {row.name: row.ratios()["x fastest peer"] for row in rows}
-        PAGE.with_suffix(".svg").write_text(chart.draw(ratios))
-        return self._race_table(rows)
-
-    def bfloat16(self) -> str:
-        if (kernels := plait.instruction_set("bfloat16")) in ("avx2", "baseline"):
-            return "This processor has no bfloat16 instructions, so there is no gain to measure."
-        rows = race(self._peers, self._data, self._rounds, seconds=1, bfloat16=True)
-        return f"{self._race_table(list(rows))} Measured with the {kernels} kernels."
+        return "\n".join([*table_lines(row.cells() for row in rows), "", summary(rows, self._data)])
 
     def other(self) -> str:
         sides = [{"engine": engine, "mode": "clip"} for engine in [*DYNETS, "plait"]]
@@ -101,10 +92,6 @@ class Sections:
         command = [sys.executable, HERE.parent / "scaling.py"]
         return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.strip()
 
-    def _race_table(self, rows: list[Row]) -> str:
-        lines = table_lines(row.cells() for row in rows)
-        return "\n".join([*lines, "", summary(rows, self._data)])
-
     def _laps(self, sides: list[dict[str, Any]], **common: Any) -> list[list[Result]]:
         """Each side's result in each round. A side is some flags of lap.py. They take turns."""
 
@@ -139,6 +126,7 @@ def main() -> None:
         before, _, rest = PAGE.read_text(encoding="utf-8").partition(start)
         after = rest.partition(end)[2]
         PAGE.write_text(f"{before}{start}{text}\n\n{end}{after}", encoding="utf-8")
+    redraw()
 
 
 if __name__ == "__main__":
