@@ -180,6 +180,21 @@ def test_gradients_pass_through_to_what_comes_before(weights):
     assert error(gradients[x], slope @ w.T) < 0.01 + ERRORS[weights]
 
 
+@each_format
+@pytest.mark.parametrize("is_table", [False, True])
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_a_gradient_keeps_the_tail_of_a_softmax(weights, is_table, create_graph):
+    w, x = normal(64, 2100), plait.Parameter(normal(3, 64))
+    w[:, 1000:] += normal(64, 1)  # As rare words do, these point one way.
+    slope = np.zeros((3, 2100), np.float32)
+    slope[:, 0], slope[:, 1000:] = -1, 1 / 1100
+    matrix = narrowed(w.T if is_table else w, weights, is_table)
+    with plait.Graph():
+        scores = x @ (matrix.T if is_table else matrix)
+        found = plait.grad((scores * slope).sum(), create_graph=create_graph)[x].numpy()
+    assert error(found, slope @ (matrix.numpy() if is_table else matrix.numpy().T)) < 0.02
+
+
 def test_the_copy_keeps_ties_and_is_independent():
     table = nn.Embedding(20, 16)
     model = Holder(table=table, again=[table.weight], head=nn.Linear(16, 3), words=["a"])

@@ -107,10 +107,21 @@ PLAIT_INLINE void round_row(ScaledRow& row, size_t count, float inverse_step, ui
   row.sums = sums;
 }
 
+// Leaves only what rounding a row would lose, and gives the step that suits that.
+float keep_remainder(ScaledRow& row, size_t padded, float step) {
+  const float inverse_step = inverse_of(step);
+  for (size_t at = 0; at < padded; at += lanes) {
+    const Vec steps = FullVector{at}.load(row.values) * inverse_step;
+    FullVector{at}.store(row.values, (steps - rounded(steps)) * step);
+  }
+  row.along_offsets = Vec{};
+  return step * (0.5f / largest_code);
+}
+
 // Rounds a layer's rows to eight bits. A row with NaN or infinity in it gets a step of NaN, so that
 // all of its results are NaN. Combining lanes is slow to finish, so a few rows go abreast.
 void quantize_rows(const Gemm& product, const Layer& layer, InputForm form, Room& room,
-                   Input* inputs) {
+                   Input* inputs, bool remainders = false) {
   constexpr size_t abreast = sizeof room.floats / sizeof(float) / (4 * layer_words);
   const auto [first, count] = layer.inner;
   const size_t height = layer.rows.count, padded = divide_up(count, run_rows) * run_rows;
@@ -130,6 +141,7 @@ void quantize_rows(const Gemm& product, const Layer& layer, InputForm form, Room
         return Vec(larger_integers(Ints(a), Ints(b)));
       });
       inputs[i].step = size < infinity ? size * (1 / largest_code) : __builtin_nanf("");
+      if (remainders) inputs[i].step = keep_remainder(rows[i], padded, inputs[i].step);
       inverse_steps[i] = inverse_of(inputs[i].step);
     }
     for (size_t i = 0; i < together; ++i) {
@@ -358,9 +370,9 @@ void multiply_by_transpose(const Gemm& product, const NarrowMatrix& matrix, Wind
   static_assert(panel_columns == run_rows);
   Room& room = *reinterpret_cast<Room*>(scratch);
   Input inputs[most_left_rows];
-  for_each_layer(product, window, 4, room, [&](const Layer& layer) {
+  const auto multiply_layer = [&](const Layer& layer, bool remainders) {
     quantize_rows(product, layer, {matrix.column_scales, matrix.column_offsets, false}, room,
-                  inputs);
+                  inputs, remainders);
     for_each_panel(window, [&](Range rows) {
       RunAcross run;
       run.columns = layer.inner.count;
@@ -372,6 +384,14 @@ void multiply_by_transpose(const Gemm& product, const NarrowMatrix& matrix, Wind
       }
       dot_run(matrix, rows, run, layer, inputs, 0);
     });
+  };
+  for_each_layer(product, window, 4, room, [&](Layer layer) {
+    multiply_layer(layer, false);
+    // The gradient of a vocabulary's scores is a few spikes and a long tail. Eight bits would round
+    // the whole tail to zero, so a long row gets eight more.
+    if (product.right.inner <= 4 * layer_words) return;
+    layer.addend = layer.out;
+    multiply_layer(layer, true);
   });
 }
 
