@@ -242,11 +242,17 @@ def test_any_module_saves_loads_and_merges(tmp_path):
         assert not np.allclose(dropping(x).numpy(), dropping(x).numpy())
 
 
+def test_a_lone_layer_saves_and_loads(tmp_path):
+    plait.save_adapters(adapted := tuned(base := nn.Linear(4, 3)), tmp_path)
+    assert_close(plait.load_adapters(base, tmp_path)(np.ones(4)), adapted(np.ones(4)), 1e-6)
+
+
 def test_mistakes_are_named(lm, folder, tmp_path):
     adapted = tuned(lm)
     for call, message in [
         (lambda: plait.adapt(lm, layers=["q_prj"]), "q_prj.*q_proj"),
         (lambda: plait.adapt(lm, layers="qkv"), "a list"),
+        (lambda: plait.adapt(lm, layers=[]), "some layers"),
         (lambda: plait.adapt(lm, rank=0), "rank"),
         (lambda: plait.adapt(len), "Module"),
         (lambda: plait.adapt(nn.LayerNorm(3)), "got none"),
@@ -272,6 +278,7 @@ def test_mistakes_are_named(lm, folder, tmp_path):
         {"a_later_setting": 2},
         {"r": "3"},
         {"lora_alpha": float("nan")},
+        {"lora_alpha": None},
         {"rank_pattern": {"(": 2}},
     ],
 )

@@ -176,4 +176,6 @@ def _picked(targets: Mapping[str, Target], ends: Iterable[str]) -> list[str]:
                 f"[adapt] expected the name of an nn.Linear, got {end!r}; there are {list(known)}"
             )
         picked.update(found)
+    if not picked:
+        raise ValueError("[adapt] expected the names of some layers, got none; None picks them all")
     return [name for name in targets if name in picked]

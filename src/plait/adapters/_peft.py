@@ -27,7 +27,7 @@ from plait.pretrained import Decoder
 from plait.pretrained.internal import Config, fetch, plain_name, replacing_model
 
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-_ARRAY = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
+_ARRAY = re.compile(r"base_model\.model\.(.*)\.lora_[AB]\.weight")
 _READ = (
     "peft_type r lora_alpha lora_dropout use_rslora rank_pattern alpha_pattern target_modules "
     "exclude_modules layers_to_transform layers_pattern init_lora_weights bias "
@@ -175,10 +175,12 @@ def _is_targeted(config: Config, name: str) -> bool:
 
 
 def _read_adapter(config: Config, file: ArrayFile, name: str, target: Target) -> Adapter:
-    def setting(key: str, patterns: str) -> tuple[Config, str]:
+    def setting(key: str, patterns: str) -> tuple[Config, str, Any]:
+        """Where it is, and its default. PEFT has none for a null."""
         own = config.section(patterns)
         found = (one for one in own.values if _matches(config, patterns, rf"(.*\.)?({one})", name))
-        return next(((own, one) for one in found), (config, key))
+        holder, key = next(((own, one) for one in found), (config, key))
+        return holder, key, ... if key in holder.values else 8
 
     def matrix(letter: str, *shape: int) -> Parameter:
         found = file.arrays.get(array := f"base_model.model.{name}.lora_{letter}.weight")
@@ -190,8 +192,8 @@ def _read_adapter(config: Config, file: ArrayFile, name: str, target: Target) ->
             )
         return Parameter(file.read(array).T)
 
-    rank = Config.count(*setting("r", "rank_pattern"), 8)
-    alpha = Config.number(*setting("lora_alpha", "alpha_pattern"), 8, 0, 1e30)
+    rank = Config.count(*setting("r", "rank_pattern"))
+    alpha = Config.number(*setting("lora_alpha", "alpha_pattern"), least=0, most=1e30)
     scale = alpha / (math.sqrt(rank) if config.flag("use_rslora") else rank)
     down, up = matrix("A", rank, len(target.layer.weight)), matrix("B", target.outputs, rank)
     return Adapter(down, up, scale, config.number("lora_dropout", 0.0), target.first)
