@@ -1,4 +1,4 @@
-"""Tuning SmolLM2-135M in float32 on one core, beside transformers with PEFT.
+"""Tuning SmolLM2-135M on one core, beside transformers with PEFT.
 
     python benchmarks/decoders/tuning.py
 
@@ -11,13 +11,15 @@
 
 The peer gets its texts sorted by length and padded, in batches of `--peer-batch`, whose gradients
 it adds up. It samples all 32 answers in one call of `generate`, and scores only their tokens.
-plait runs examples/grpo.py's code, in which a group's answers share their prompt.
+plait runs examples/grpo.py's code, in which a group's answers share their prompt. With
+`--precision bfloat16` both round their products, the peer by `torch.autocast`.
 
 The two take turns in one process. Each figure is the best of the passes after a first, by processor
 time. `long` runs once, in a process of each one's own, and also gives that process's peak memory.
 """
 
 import argparse
+import functools
 import os
 import pydoc_data.topics
 import resource
@@ -51,18 +53,20 @@ class Plait:
             lm.layers = [plait.recompute(layer) for layer in lm.layers]
         lm.end_tokens = ()  # Both sides write answers of the same lengths.
         self.optimizer = plait.optim.Adam(lm.parameters(), lr=RATE)
+        self.precision = options.precision
 
     def tune(self, texts):
-        with plait.Graph():
+        with plait.Graph(precision=self.precision):
             total = plait.add_n([self.lm.log_probs(text).sum() for text in texts])
             self.optimizer.step(plait.grad(loss := -total / sum(len(t) - 1 for t in texts)))
             return loss.item()
 
     def grpo(self, prompts):
-        lm, caches = self.lm, plait.map(lambda ids: GRPO["read_prompt"](self.lm, ids), prompts)
+        lm, each = self.lm, functools.partial(plait.map, precision=self.precision)
+        caches = each(lambda ids: GRPO["read_prompt"](lm, ids), prompts)
         jobs = [(prompts[at], caches[at], most) for (at, _), most in np.ndenumerate(ANSWERS)]
-        answers = plait.map(lambda job: GRPO["write_answer"](lm, *job), jobs)
-        with plait.Graph():
+        answers = each(lambda job: GRPO["write_answer"](lm, *job), jobs)
+        with plait.Graph(precision=self.precision):
             losses = [
                 GRPO["group_loss"](lm, prompt, answers[at * GROUP :][:GROUP], REWARDS[at].tolist())
                 for at, prompt in enumerate(prompts)
@@ -86,6 +90,7 @@ class Transformers:
         trained = [one for one in model.parameters() if one.requires_grad]
         self.optimizer = torch.optim.Adam(trained, lr=RATE, fused=True)
         self.torch, self.model, self.batch = torch, model.train(), options.peer_batch
+        self.rounding = torch.autocast("cpu", enabled=options.precision == "bfloat16")
 
     def padded(self, rows, side):
         pad, tensors = self.torch.nn.utils.rnn.pad_sequence, [*map(self.torch.tensor, rows)]
@@ -106,7 +111,8 @@ class Transformers:
             # Attention is causal, so padding on the right needs no mask.
             ids, real = self.padded(batch, "right")
             labels = ids.masked_fill(~real, -100)
-            loss = self.model(ids, labels=labels, num_items_in_batch=count, use_cache=False).loss
+            with self.rounding:
+                loss = self.model(ids, labels=labels, num_items_in_batch=count, use_cache=False)[0]
             loss.backward()
             total += loss.item()
         self.step()
@@ -116,7 +122,7 @@ class Transformers:
         torch, lengths = self.torch, self.torch.tensor(ANSWERS).flatten()
         prompts = [prompt for prompt in prompts for _ in range(GROUP)]
         ids, real = self.padded(prompts, "left")
-        written = self.model.generate(
+        written = self.rounding(self.model.generate)(
             input_ids=ids,
             attention_mask=real.long(),
             do_sample=True,
@@ -133,7 +139,8 @@ class Transformers:
             ids, _ = self.padded([prompt + answer for prompt, answer, _ in batch], "right")
             first = len(batch[0][0]) - 1
             kept = ids.shape[1] - 1 - first
-            scores = self.model(ids[:, :-1], logits_to_keep=kept, use_cache=False).logits
+            with self.rounding:
+                scores = self.model(ids[:, :-1], logits_to_keep=kept, use_cache=False)[0].float()
             labels = ids[:, -kept:].flatten()
             losses = torch.nn.functional.cross_entropy(
                 scores.flatten(0, 1), labels, reduction="none"
@@ -190,6 +197,7 @@ def main():
     parser.add_argument("--sides", nargs="+", choices=SIDES, default=list(SIDES))
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--weights", default="float32", help="of plait's base model")
+    parser.add_argument("--precision", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--passes", type=int, default=2)
     parser.add_argument("--peer-batch", type=int, default=4)
     parser.add_argument("--length", type=int, default=4096, help="of the long text")
