@@ -4,6 +4,7 @@ import copy
 import json
 import pickle
 import tracemalloc
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -38,6 +39,17 @@ def test_ids_and_text(lm):
     assert lm.pieces(ids) == ["at", "Ġthe", "<|end|>", "Ã", "©"]
     assert lm.decode(ids) == lm.decode(plait.tensor(ids)) == "at the<|end|>é"
     assert lm.decode([*ids, VOCABULARY - 1], special=False) == "at theé"
+
+
+@pytest.mark.parametrize("temperature", [1e-60, 0.7, 1e60])
+def test_sample_inverts_the_running_sum_of_a_large_vocabulary(temperature):
+    scores = np.random.default_rng(0).normal(size=1000).astype(np.float32)
+    scores[:300] = scores[500:800] = scores[990:] = -np.inf
+    sums = np.exp((scores - np.float64(scores.max())) / temperature).cumsum()
+    draws = [0, *np.random.default_rng(1).random(200), 1 - 2**-53]
+    rng = SimpleNamespace(random=iter(draws).__next__)
+    drawn = [sample(scores, temperature=temperature, rng=rng) for _ in draws]
+    assert drawn == sums.searchsorted(np.multiply(draws, sums[-1]), "right").tolist()
 
 
 def test_log_probs_are_of_each_token_given_those_before(lm):

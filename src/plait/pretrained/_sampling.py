@@ -1,8 +1,10 @@
 import numpy as np
 
 from plait import ops
-from plait._base import real_number, whole_number
+from plait._base import Array, real_number, whole_number
 from plait.engine.internal import TensorLike, as_tensor
+
+_BLOCK = 256
 
 
 def sample(
@@ -40,16 +42,28 @@ def sample(
     tokens = None
     if 0 < top_k < len(values):
         tokens = np.flatnonzero(values >= np.partition(values, -top_k)[-top_k])
-    with np.errstate(over="ignore"):
-        gaps = (values if tokens is None else values[tokens]) - np.float64(values[best])
-        weights = np.exp(gaps / temperature)
+    factor = min(max(1 / float(temperature), 1e-37), 1e38)  # So that float32 holds it.
+    with np.errstate(over="ignore", under="ignore"):
+        weights = (values if tokens is None else values[tokens]) - np.float32(values[best])
+        weights *= factor  # In place, since a new array this large costs more than its arithmetic.
+        np.exp(weights, out=weights)
     if top_p < 1:
         ranked = np.sort(weights)[::-1]
-        sums = ranked.cumsum()
+        sums = ranked.cumsum(dtype=np.float64)
         min_p = max(min_p, ranked[sums.searchsorted(top_p * sums[-1])])
-    sums = (weights * (weights >= min_p) if min_p else weights).cumsum()
-    drawn = sums.searchsorted(float(draw) * sums[-1], "right")
+    drawn = _place_of(float(draw), weights * (weights >= min_p) if min_p else weights)
     return int(drawn if tokens is None else tokens[drawn])
+
+
+def _place_of(share: float, weights: Array) -> int:
+    """Where the running sum passes a share of the total. Such sums are slow, so it takes blocks."""
+    starts = np.arange(0, len(weights), _BLOCK)
+    ends = np.add.reduceat(weights, starts).cumsum(dtype=np.float64)
+    block = ends.searchsorted(target := share * ends[-1], "right")
+    sums = weights[starts[block] :][:_BLOCK].cumsum(dtype=np.float64)
+    place = sums.searchsorted(target - ends[block - 1] if block else target, "right")
+    # Rounding may take it past the block's last weight that is not zero.
+    return int(starts[block] + min(place, sums.searchsorted(sums[-1])))
 
 
 def check_sampling(owner: str, temperature: float, top_k: int, top_p: float, min_p: float) -> None:
