@@ -36,7 +36,7 @@ import numpy as np
 
 import plait
 
-GRPO = runpy.run_path(Path(__file__).parents[2] / "examples/grpo.py")
+GRPO = runpy.run_path(Path(__file__).resolve().parents[2] / "examples/grpo.py")
 TEXTS = np.linspace(32, 160, 8).astype(int)
 PROMPTS, GROUP = [40, 46, 52, 58], 8
 ANSWERS = np.random.default_rng(0).integers(8, 41, (len(PROMPTS), GROUP))

@@ -68,12 +68,6 @@ def tuned_with_a_penalty(weights, via):
 
 
 class Weights:
-    def adapters_recompute_and_create_graph_train_as_in_one_process(via="mpi"):
-        for weights in "float32", "bfloat16":
-            assert_close(
-                tuned_with_a_penalty(weights, via), tuned_with_a_penalty(weights, None), 1e-3
-            )
-
     def with_no_distributed_optimizer_a_loop_gets_a_load_but_keeps_what_each_rank_trains():
         loaded, own = plait.Parameter([float(RANK)]), plait.Parameter([0.0])
         for checkpoint in (3, 4):
@@ -83,6 +77,12 @@ class Weights:
                 assert loaded.item() == checkpoint
                 push(optim.SGD([own], lr=1), 1)
         assert cluster.gather(own.item()) == [-4, -2, -2]
+
+    def adapters_recompute_and_create_graph_train_as_in_one_process(via="mpi"):
+        for weights in "float32", "bfloat16":
+            assert_close(
+                tuned_with_a_penalty(weights, via), tuned_with_a_penalty(weights, None), 1e-3
+            )
 
     def a_load_on_rank_zero_reaches_the_others_before_their_loop(via="mpi"):
         weight, optimizer = counter(via=via)
