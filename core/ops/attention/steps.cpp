@@ -303,11 +303,16 @@ void for_each_run(Batch& batch, std::span<const Operands> all, auto run) {
   // A device that saves on launches takes many tiles at once. Others keep theirs in cache.
   const size_t preferred = batch.device().policy().save_launches ? 1 << 24 : 1 << 14;
   constexpr size_t least_rows = 128;  // With fewer, the products would be slow.
+  constexpr size_t least_causal_rows = 36;
   std::vector<Tile> tiles;
   size_t total = 0, largest = 0;
   for (const Operands& operands : all) {
     const Plan& plan = operands.member.signature.plan<Plan>();
-    const size_t step = std::max(least_rows, preferred / plan.key_count);
+    size_t step = std::max(least_rows, preferred / plan.key_count);
+    // A causal tile wastes a triangle of scores, which in a short text is nearly half of them.
+    if (plan.reach.after == 0 && !batch.device().policy().save_launches) {
+      step = std::min(step, std::max(least_causal_rows, plan.key_count / 4));
+    }
     for (size_t head = 0; head < plan.heads; ++head) {
       for (size_t row = 0; row < plan.query_count; row += step) {
         const size_t rows = std::min(step, plan.query_count - row);
