@@ -9,8 +9,9 @@
 | grpo | With those adapters, 4 prompts get 8 answers each, of 8 to 40 tokens, to learn from |
 | long | The adapters learn from one text of 4,096 tokens, and each layer is recomputed |
 
-The peer gets its texts sorted by length and padded, in batches of `--peer-batch`, whose gradients
-it adds up. It samples all 32 answers in one call of `generate`, and scores only their tokens.
+The peer gets its texts sorted by length and padded, in batches whose gradients it adds up. Each
+pass tries every size of `--peer-batches`, and the best counts.
+It samples all 32 answers in one call of `generate`, and scores only their tokens.
 plait runs examples/grpo.py's code, in which a group's answers share their prompt. With
 `--precision bfloat16` both round their products, the peer by `torch.autocast`.
 
@@ -89,7 +90,7 @@ class Transformers:
             model = peft.get_peft_model(model, config)
         trained = [one for one in model.parameters() if one.requires_grad]
         self.optimizer = torch.optim.Adam(trained, lr=RATE, fused=True)
-        self.torch, self.model, self.batch = torch, model.train(), options.peer_batch
+        self.torch, self.model, self.batch = torch, model.train(), 1
         self.rounding = torch.autocast("cpu", enabled=options.precision == "bfloat16")
 
     def padded(self, rows, side):
@@ -167,11 +168,12 @@ def race(workload, options):
         PROMPTS if workload == "grpo" else TEXTS,
     )
     times, losses = {name: [] for name in sides}, {}
-    for _ in range(1 + options.passes):
+    for number in range(1 + options.passes):
         for name, side in sides.items():
-            start = time.process_time()
-            losses.setdefault(name, (side.grpo if workload == "grpo" else side.tune)(texts))
-            times[name].append(time.process_time() - start)
+            for side.batch in options.peer_batches[: None if number and name != "plait" else 1]:
+                start = time.process_time()
+                losses.setdefault(name, (side.grpo if workload == "grpo" else side.tune)(texts))
+                times[name].append(time.process_time() - start)
     best = [min(own[1:]) for own in times.values()]
     cells = [f"{name} {seconds:.2f} s" for name, seconds in zip(sides, best, strict=True)]
     print(f"{workload}: {', '.join(cells)}; {best[-1] / best[0]:.2f} times", flush=True)
@@ -199,7 +201,7 @@ def main():
     parser.add_argument("--weights", default="float32", help="of plait's base model")
     parser.add_argument("--precision", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--passes", type=int, default=2)
-    parser.add_argument("--peer-batch", type=int, default=4)
+    parser.add_argument("--peer-batches", nargs="+", type=int, default=[2, 4, 8])
     parser.add_argument("--length", type=int, default=4096, help="of the long text")
     options = parser.parse_args()
     if options.workloads == ["long"] and len(options.sides) == 1:
