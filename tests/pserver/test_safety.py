@@ -151,7 +151,7 @@ def test_a_snapshot_outlasts_pushes_evictions_deletions_and_drops(pserver):
             tables[0].push(ids, np.ones((30, 1)))
         tables[1].delete(IDS[::2]), tables[2].drop()
         for spec in snapshot.specs.values():
-            ids, rows = (np.concatenate([*read(spec)]) for read in (snapshot.ids, snapshot.rows))
+            ids, rows = (np.concatenate([*snapshot.pieces(spec, only)]) for only in (True, False))
             assert sorted(ids) == list(IDS) and (rows[:, 0] == ids).all()
 
 
@@ -176,12 +176,14 @@ def test_a_saved_model_has_all_its_tables_from_one_step(pserver, tmp_path, monke
     own, other = (pserver.connect(server, rank) for rank in (0, 1))
     models = {name: nn.Module() for name in "ab"}
     models["a"].w, models["b"].w = own.dense("a", 0, lr=1), own.sparse("b", 1, lr=1, init_scale=0)
-    push, rows = {other.table("a"): 1, other.table("b"): ([7], [[1]])}, Snapshot.rows
+    push, read = {other.table("a"): 1, other.table("b"): ([7], [[1]])}, Snapshot.pieces
     other.exchange(push)
-    monkeypatch.setattr(Snapshot, "rows", lambda *given: (other.exchange(push), rows(*given))[1])
+    monkeypatch.setattr(
+        Snapshot, "pieces", lambda *a, **k: (other.exchange(push), read(*a, **k))[1]
+    )
     plait.save(models, tmp_path / "file")
     saved = plait.io.read_arrays(tmp_path / "file")[0]
-    assert (saved["a.w"], saved["b.w.rows"], other.step) == (-1, -1, 3)
+    assert (saved["a.w"], saved["b.w.rows"], other.step) == (-1, -1, 4)
 
 
 def test_a_stale_handle_never_reaches_a_later_table(pserver):

@@ -10,6 +10,7 @@ from plait._base._arrays import (
     check_size,
     describe,
     dtype_number,
+    printable,
 )
 from plait._base._checks import axis_number, real_number, whole_number
 from plait._base._dependants import Dependant, Dependants
@@ -65,6 +66,7 @@ __all__ = [
     "instruction_set",
     "narrow_arrays",
     "pickle_hook",
+    "printable",
     "publish",
     "rank",
     "real_number",

@@ -59,3 +59,8 @@ def as_array(owner: str, data: Any, dtype: Any = None) -> Array:
 
 def describe(value: object) -> str:
     return "None" if value is None else f"{type(value).__name__} {reprlib.repr(value)}"
+
+
+def printable(text: str) -> str:
+    """`text` with control characters escaped, so that another's text cannot drive the terminal."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)

@@ -8,6 +8,8 @@ from typing import Annotated
 
 import typer
 
+from plait._base import printable
+
 app = typer.Typer(no_args_is_help=True, help="Prepare hosts for jobs, and check them.")
 
 _File = Annotated[str, typer.Argument(help="A cluster.toml, or an MPI hostfile.")]
@@ -70,7 +72,7 @@ def setup(
 
 @contextlib.contextmanager
 def _reporting() -> Iterator[None]:
-    from plait.cluster.internal import HostError, printable
+    from plait.cluster.internal import HostError
 
     try:
         yield

@@ -7,7 +7,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from plait.cluster.internal import Cluster, Finding, Step, listed, printable
+from plait._base import printable
+from plait.cluster.internal import Cluster, Finding, Step, listed
 
 _Item = TypeVar("_Item", Finding, Step)
 

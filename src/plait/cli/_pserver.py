@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.table import Table
 
 import plait
+from plait._base import printable
 
 app = typer.Typer(
     no_args_is_help=True, help="Run and watch parameter servers, and export their tables."
@@ -68,7 +69,7 @@ def status(
         return
     console = Console(highlight=False, markup=False, emoji=False)
     for comment in dict.fromkeys(shard["comment"] for shard in shards if shard["comment"]):
-        console.print(_printable(comment))
+        console.print(printable(comment))
     shards.sort(key=lambda shard: shard["catching_up"])  # Those know nothing of the job yet.
     first = shards[0]
     staleness = "" if first["staleness"] is None else f", staleness {first['staleness']}"
@@ -79,7 +80,7 @@ def status(
         console.print(f"Copies of each row: {min(s['copies'] for s in shards)} of {replicas}")
     for shard in (shard for shard in shards if shard["catching_up"] or shard["problem"]):
         reason = shard["problem"] or "it is catching up"
-        console.print(_printable(f"{shard['address']} is not current: {reason}"))
+        console.print(printable(f"{shard['address']} is not current: {reason}"))
     for table in (_shards(shards), _tables(shards), _trainers(shards)):
         console.print()
         console.print(table)
@@ -101,7 +102,7 @@ def export(
     with _reporting():
         counts = plait.pserver.export(source, path, table or None, key=key, timeout=timeout)
     for name, rows in counts.items():
-        print(f"{_printable(name)}: {rows:,} rows")
+        print(f"{printable(name)}: {rows:,} rows")
 
 
 @app.command()
@@ -116,7 +117,7 @@ def _reporting() -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, ImportError, MemoryError, plait.pserver.ServerError) as error:
-        typer.echo(_printable(str(error)), err=True)
+        typer.echo(printable(str(error)), err=True)
         raise typer.Exit(1) from None
 
 
@@ -142,7 +143,7 @@ def _tables(shards: list[dict[str, Any]]) -> Table:
         shape = tuple(first["shape"] if first["kind"] == "dense" else [rows, *first["shape"]])
         memory = filesize.decimal(sum(part["bytes"] for part in parts))
         cells = first["kind"], str(shape), first["optimizer"], f"{first['updates']:,}", memory
-        table.add_row(_printable(name), *cells)
+        table.add_row(printable(name), *cells)
     return table
 
 
@@ -160,8 +161,3 @@ def _grid(*headers: str) -> Table:
     for header in headers:
         table.add_column(header, overflow="fold")
     return table
-
-
-def _printable(text: str) -> str:
-    """The text with its control characters escaped, so that a terminal does not act on them."""
-    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)

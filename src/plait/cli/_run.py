@@ -8,6 +8,8 @@ from typing import Annotated
 
 import typer
 
+from plait._base import printable
+
 
 class _Mode(enum.StrEnum):
     SYNC = "sync"
@@ -115,6 +117,4 @@ def _catch_signals() -> queue.SimpleQueue[int]:
 
 
 def _say(text: str) -> None:
-    from plait.cluster.internal import printable
-
     typer.echo(f"plait run: {printable(text)}", err=True)

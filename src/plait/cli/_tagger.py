@@ -62,7 +62,7 @@ def train(
 ) -> None:
     """Learn to tag from a treebank. It goes on from MODEL.checkpoint, if there is one."""
     from plait.cli._tagger_display import Display
-    from plait.recipes.internal import MultiwordTokens, corpus, files, training
+    from plait.recipes.internal import corpus, files, multiword, training
 
     checkpoint = Path(f"{out}.checkpoint")
     is_main_rank = plait.cluster.rank() == 0  # In a job, only this rank prints and saves.
@@ -94,7 +94,8 @@ def train(
                 files.save_checkpoint(run, checkpoint)
             display.end_epoch(run)
         if is_main_rank:
-            files.save_model(run.model, MultiwordTokens.of(sentences, run.model.vocabulary), out)
+            tokens = multiword.MultiwordTokens.of(sentences, run.model.vocabulary)
+            files.save_model(run.model, tokens, out)
             display.end(run, out)
             if plot:
                 from plait.cli._learning_curve import draw

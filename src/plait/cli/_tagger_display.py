@@ -7,7 +7,7 @@ from typing import Self
 from rich.console import Console
 from rich.progress import Progress
 
-from plait.recipes.internal import Training, count_words
+from plait.recipes.internal import corpus, training
 
 
 class Display:
@@ -24,10 +24,10 @@ class Display:
     def __exit__(self, *exception: object) -> None:
         self._bars.stop()
 
-    def begin(self, run: Training) -> None:
+    def begin(self, run: training.Training) -> None:
         self.say(
             f"Learning {len(run.model.vocabulary.tags):,} tags from {run.words:,} words, "
-            f"with {count_words(run.held_out):,} more held out."
+            f"with {corpus.count_words(run.held_out):,} more held out."
         )
         if run.history:
             self.say(f"Resuming after epoch {len(run.history)}.")
@@ -39,7 +39,7 @@ class Display:
         self._bars.advance(self._this_epoch, words)
         self._bars.advance(self._all_epochs, words)
 
-    def end_epoch(self, run: Training) -> None:
+    def end_epoch(self, run: training.Training) -> None:
         (loss, accuracy), epochs = run.history[-1], str(run.settings.epochs)
         self.say(
             f"  epoch {len(run.history):{len(epochs)}} of {epochs}: loss {loss:.3f}, "
@@ -47,13 +47,13 @@ class Display:
         )
         self._begin_epoch(run)
 
-    def end(self, run: Training, out: Path) -> None:
+    def end(self, run: training.Training, out: Path) -> None:
         if len(run.history) < run.settings.epochs:
             self.say("Stopped early, as the held-out accuracy was no longer rising.")
         accuracy = run.history[run.best_epoch - 1].accuracy
         self.say(f"Wrote the model of epoch {run.best_epoch} ({accuracy:.2f}%) to {out}")
 
-    def _begin_epoch(self, run: Training) -> None:
+    def _begin_epoch(self, run: training.Training) -> None:
         self._began = time.perf_counter()
         if not run.finished:
             title = f"Epoch {len(run.history) + 1}"

@@ -6,7 +6,6 @@ from plait.cluster._hosts.file import Cluster, read_cluster
 from plait.cluster._hosts.session import HostError
 from plait.cluster._hosts.setup import planner
 from plait.cluster._hosts.setup.plan import Step
-from plait.cluster._hosts.ssh import printable
 from plait.cluster._launching.launch import Job, Launch
 from plait.cluster._launching.placement import place
 from plait.cluster._launching.program import find_program
@@ -23,6 +22,5 @@ __all__ = [
     "listed",
     "place",
     "planner",
-    "printable",
     "read_cluster",
 ]

@@ -108,6 +108,14 @@ class ArrayFile:
         elif checksums is not None:
             self._compare("the arrays", checksums, self._format_1_checksum())
 
+    def check_version(self, what: str, key: str, known: tuple[str, ...]) -> None:
+        """For a format within the file, whose version is in the metadata unless it is the first."""
+        if (version := self.metadata.get(key, known[0])) not in known:
+            raise ValueError(
+                f"[load] expected {what} of version {' or '.join(known)}, got {version!r} in "
+                f"{self.path}; a newer plait wrote it"
+            )
+
     def read(self, name: str) -> Array:
         array = np.empty(self.arrays[name].shape, self.arrays[name].dtype)
         self.read_into(name, array)

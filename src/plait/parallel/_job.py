@@ -7,7 +7,7 @@ import itertools
 import reprlib
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from plait import _core
@@ -21,6 +21,7 @@ from plait.parallel._runner import (
     Stopped,
     Work,
     check_function,
+    graph_options,
     graph_to_join,
     release_values,
     stream_for,
@@ -36,8 +37,8 @@ _LARGEST_BATCH = 2**32  # More examples than a graph has room for.
 class Job:
     """Iterate over `results`, and then call `raise_error`.
 
-    With `streaming`, the job takes a bounded number of examples ahead of its results, and an
-    error waits for the results before it. Without, an error stops the job at once.
+    For `imap`, it takes a bounded number of examples ahead of its results, and an error waits for
+    the results before it. For `map`, an error stops the job at once.
     """
 
     def __init__(
@@ -51,9 +52,9 @@ class Job:
         seed: int | None,
         return_exceptions: bool,
         progress: Progress,
-        options: Mapping[str, Any],
-        streaming: bool,
+        **settings: Any,
     ) -> None:
+        options, streaming = graph_options(owner, **settings), owner == "imap"
         check_function(owner, function)
         try:
             self._source = iter(examples)

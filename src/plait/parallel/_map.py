@@ -5,7 +5,6 @@ from plait import memory
 from plait.engine.internal import Precision
 from plait.parallel._job import Job
 from plait.parallel._progress import Progress
-from plait.parallel._runner import graph_options
 
 _Example = TypeVar("_Example")
 _Result = TypeVar("_Result")
@@ -73,18 +72,7 @@ def map(
         progress: `True` draws a bar on standard error. A function is called, on the calling
             thread, with the number of examples done each time that it rises.
     """
-    job = Job(
-        "map",
-        function,
-        examples,
-        batch=batch,
-        threads=threads,
-        seed=seed,
-        return_exceptions=return_exceptions,
-        progress=progress,
-        options=graph_options("map", train, grad, device, pool, precision),
-        streaming=False,
-    )
+    job = Job("map", **locals())
     results = list(job.results())
     job.raise_error()
     return results
@@ -130,18 +118,7 @@ def imap(
     With several threads, the input of `map` or `imap` is read on each in turn, so it cannot be
     another `imap`. Put both steps in one function.
     """
-    job = Job(
-        "imap",
-        function,
-        examples,
-        batch=batch,
-        threads=threads,
-        seed=seed,
-        return_exceptions=return_exceptions,
-        progress=progress,
-        options=graph_options("imap", train, grad, device, pool, precision),
-        streaming=True,
-    )
+    job = Job("imap", **locals())
 
     def results() -> Generator[Any, None, None]:
         yield from job.results()

@@ -10,16 +10,15 @@ import sys
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from plait._base import describe
+from plait._base import Lock, describe
 from plait.parallel._runner import Example, wait_for_the_round
 from plait.parallel._stats import BatcherStats, Tally
-from plait.parallel._waking import wake
 
 if TYPE_CHECKING:
-    from asyncio import Future
+    from asyncio import AbstractEventLoop, Future
 
 END = object()  # The last thing in a request's inbox.
 _MOST_AHEAD = 64  # In pieces.
@@ -95,7 +94,7 @@ class StreamRequest(Request):
         self.inbox.put(piece)
         self.has_yielded = True
         if self.future is not None:
-            wake([self])
+            _wake([self])
         return True
 
     def _let_others_run(self) -> None:
@@ -200,7 +199,7 @@ class RequestQueue:
             while True:  # Unread pieces may be large.
                 request.inbox.get_nowait()
         request.inbox.put(END)
-        wake([request])
+        _wake([request])
 
     def wake_threads(self) -> None:
         with self._lock:
@@ -293,7 +292,7 @@ class RequestQueue:
                 request.inbox.put(END)
             if self._closed:
                 self._progress.notify_all()
-        wake(requests)
+        _wake(requests)
         requests.clear()
 
     def _check_caller(self) -> None:
@@ -312,3 +311,35 @@ class RequestQueue:
 
 def _timed_out(seconds: float | None) -> TimeoutError:
     return TimeoutError(f"[Batcher] expected an answer within {seconds:g} seconds, got none")
+
+
+_due: "dict[AbstractEventLoop, list[Future[None]]]" = {}  # Each of these loops has been told.
+_due_lock = Lock()
+
+
+def _wake(requests: Iterable[Request]) -> None:
+    """Wake their tasks from another thread. That is a system call, so one serves many tasks."""
+    untold = []
+    with _due_lock:
+        for request in requests:
+            if (future := request.future) is None or future.done():
+                continue
+            if (loop := future.get_loop()) not in _due:
+                untold.append(loop)
+            _due.setdefault(loop, []).append(future)
+        for loop in list(_due) if untold else ():
+            if loop.is_closed():
+                _due.pop(loop, None)
+    for loop in untold:
+        try:
+            loop.call_soon_threadsafe(_finish_futures, loop)
+        except RuntimeError:  # The loop has closed, and nobody waits.
+            _due.pop(loop, None)
+
+
+def _finish_futures(loop: "AbstractEventLoop") -> None:
+    with _due_lock:
+        futures = _due.pop(loop, [])
+    for future in futures:
+        if not future.done():
+            future.set_result(None)

@@ -1,4 +1,4 @@
-from collections import Counter, deque
+from collections import deque
 from typing import NamedTuple
 
 import numpy as np
@@ -31,22 +31,17 @@ class Tally:
     """A batcher's history, in bounded memory."""
 
     def __init__(self) -> None:
-        self.outcomes: Counter[str] = Counter()
+        self.outcomes = {"completed": 0, "failed": 0, "cancelled": 0, "refused": 0}
         self.batch_sizes: deque[int] = deque(maxlen=_LATEST)
         self.latencies: deque[float] = deque(maxlen=_LATEST)
 
     def stats(self, queued: int, running: int) -> BatcherStats:
         sizes = self.batch_sizes or [0]
         median, p99 = np.percentile(self.latencies or [0], [50, 99]).tolist()
-        counts = (self.outcomes[name] for name in ("completed", "failed", "cancelled", "refused"))
-        completed, failed, cancelled, refused = counts
         return BatcherStats(
             queued=queued,
             running=running,
-            completed=completed,
-            failed=failed,
-            cancelled=cancelled,
-            refused=refused,
+            **self.outcomes,
             mean_batch=sum(sizes) / len(sizes),
             largest_batch=max(sizes),
             median_latency=median,

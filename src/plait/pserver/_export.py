@@ -75,10 +75,10 @@ def _write(
     for spec in specs:
         name, count = spec.name, counts[spec.name]
         if spec.sparse:
-            add(name + importing.IDS_SUFFIX, (count,), np.int64, source.ids(spec))
-            add(name + importing.ROWS_SUFFIX, (count, spec.width), np.float32, source.rows(spec))
+            add(name + importing.IDS_SUFFIX, (count,), np.int64, source.pieces(spec, ids_only=True))
+            add(name + importing.ROWS_SUFFIX, (count, spec.width), np.float32, source.pieces(spec))
         else:
-            add(name, spec.shape, np.float32, source.rows(spec))
+            add(name, spec.shape, np.float32, source.pieces(spec))
     about = {"version": importing.FORMAT_VERSION, "tables": [spec.to_json() for spec in specs]}
     write_in_pieces(path, arrays, pieces.__getitem__, {importing.METADATA_KEY: json.dumps(about)})
     return counts

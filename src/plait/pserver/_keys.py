@@ -11,6 +11,12 @@ PathLike: TypeAlias = str | os.PathLike[str]
 
 def keygen(path: PathLike) -> None:
     """Write a new key, readable by its owner alone. Every server and trainer needs a copy."""
+    key = new_key()
+    with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        file.write(key.encode())
+
+
+def new_key() -> str:
     try:
         from cryptography import x509
         from cryptography.hazmat.primitives import serialization
@@ -33,8 +39,7 @@ def keygen(path: PathLike) -> None:
     ).sign(key, None)
     pem = serialization.Encoding.PEM
     secret = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-    with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-        file.write(secret + certificate.public_bytes(pem))
+    return (secret + certificate.public_bytes(pem)).decode()
 
 
 def tls_context(key: PathLike, *, server: bool) -> ssl.SSLContext:

@@ -2,20 +2,6 @@
 
 from plait.recipes import _demo as demo
 from plait.recipes import _python_trees as python_trees
-from plait.recipes._tagger import corpus, files, scoring, tagging, training
-from plait.recipes._tagger.corpus import count_words
-from plait.recipes._tagger.multiword import MultiwordTokens
-from plait.recipes._tagger.training import Training
+from plait.recipes._tagger import corpus, files, multiword, scoring, tagging, training
 
-__all__ = [
-    "MultiwordTokens",
-    "Training",
-    "corpus",
-    "count_words",
-    "demo",
-    "files",
-    "python_trees",
-    "scoring",
-    "tagging",
-    "training",
-]
+__all__ = ["corpus", "demo", "files", "multiword", "python_trees", "scoring", "tagging", "training"]

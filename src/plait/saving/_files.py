@@ -15,9 +15,9 @@ from plait.io import write_arrays
 from plait.io.internal import open_arrays
 from plait.saving._generators import as_generator
 from plait.saving._loading import LoadReport, load_parts
-from plait.saving._narrow import check_version, stored_arrays, version_metadata
+from plait.saving._narrow import NARROW_KEY, NARROW_VERSIONS, stored_arrays, version_metadata
 from plait.saving._parts import Checkpointed, Stateful, inventory_of, plannable, prefix_of
-from plait.saving._plain_values import Encoder, check_values_version
+from plait.saving._plain_values import VALUES_KEY, VALUES_VERSIONS, Encoder
 from plait.saving._sources import Notes, Source
 
 Saveable: TypeAlias = Stateful | Mapping[str, Any]
@@ -84,8 +84,8 @@ def load(into: Saveable, path: str | os.PathLike[str], *, strict: bool = True) -
     """
     parts, path = _parts("load", into), _checked_path("load", path)
     with open_arrays(path) as file:
-        check_version(file)
-        check_values_version(file)
+        file.check_version("narrow weights", NARROW_KEY, NARROW_VERSIONS)
+        file.check_version("plain values", VALUES_KEY, VALUES_VERSIONS)
         return load_parts(parts, plannable(_unwrapped(parts)), Source.of_file(file), strict)
 
 

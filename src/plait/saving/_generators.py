@@ -34,13 +34,11 @@ def as_generator(part: Any) -> Generator | None:
 
 def plan_state(name: str, part: Any, state: object) -> Call:
     """The call that gives the generator this state, which is tried on a copy first."""
-    if part is random or part is np.random:
-        copy = as_generator(random.Random() if part is random else np.random.RandomState())
-    else:
-        copy = as_generator(deepcopy(part))
     generator = as_generator(part)
-    assert generator is not None
-    assert copy is not None
+    if part is random or part is np.random:  # A module cannot be copied.
+        part = random.Random() if part is random else np.random.RandomState()
+    copy = as_generator(deepcopy(part))
+    assert generator is not None and copy is not None
     try:
         copy.set_state(state)
     except (ValueError, TypeError, LookupError, OverflowError) as error:

@@ -12,11 +12,10 @@ from plait import _core
 from plait._base import ENCODING, SCALES, Array, Encoding, from_stored, from_version_1
 from plait.engine import Parameter, tensor
 from plait.engine.internal import NarrowParameter, read_weights
-from plait.io.internal import ArrayFile
 from plait.saving._sources import Source
 
 # Every format goes under this key, so that a release that knows only int8 refuses the others.
-_VERSION_KEY, _VERSIONS = "plait_int8", ("1", "2")
+NARROW_KEY, NARROW_VERSIONS = "plait_int8", ("1", "2")
 
 
 def stored_arrays(parameters: Mapping[str, Parameter]) -> dict[str, Array]:
@@ -33,15 +32,8 @@ def stored_arrays(parameters: Mapping[str, Parameter]) -> dict[str, Array]:
 
 
 def version_metadata(arrays: Mapping[str, Array]) -> dict[str, str]:
-    return {_VERSION_KEY: _VERSIONS[-1]} if any(_is_codes(arrays, name) for name in arrays) else {}
-
-
-def check_version(file: ArrayFile) -> None:
-    if (version := file.metadata.get(_VERSION_KEY, _VERSIONS[0])) not in _VERSIONS:
-        raise ValueError(
-            f"[load] expected narrow weights of version {' or '.join(_VERSIONS)}, got {version!r} "
-            f"in {file.path}; a newer plait wrote it"
-        )
+    has_codes = any(_is_codes(arrays, name) for name in arrays)
+    return {NARROW_KEY: NARROW_VERSIONS[-1]} if has_codes else {}
 
 
 def _is_codes(arrays: Mapping[str, Array], name: str) -> bool:

@@ -15,9 +15,8 @@ from typing import Any
 import numpy as np
 
 from plait._base import Array, describe
-from plait.io.internal import ArrayFile
 
-_VERSION_KEY, _VERSIONS = "plait_values", ("1", "2")
+VALUES_KEY, VALUES_VERSIONS = "plait_values", ("1", "2")
 _CONTAINERS = {"dict": dict, "tuple": tuple, "set": set, "frozenset": frozenset}
 _ARRAY_KINDS = "biufcSU"
 
@@ -52,7 +51,7 @@ class Encoder:
         if isinstance(value, set | frozenset):  # Sorted, so that equal sets give equal files.
             kind = "set" if isinstance(value, set) else "frozenset"
             return {kind: sorted((self._tagged(name, item) for item in value), key=repr)}
-        self.metadata[_VERSION_KEY] = _VERSIONS[-1]
+        self.metadata[VALUES_KEY] = VALUES_VERSIONS[-1]
         if isinstance(value, deque):
             return {"deque": [[self._tagged(name, item) for item in value], value.maxlen]}
         is_array = isinstance(value, np.ndarray) and not isinstance(value, np.ma.MaskedArray)
@@ -65,14 +64,6 @@ class Encoder:
             "a plain value made of numbers, strings, arrays, lists, tuples, deques, sets and "
             f"dicts, got {describe(value)}; a module or a generator needs a top-level key of its "
             "own, and a tensor needs item() or numpy()"
-        )
-
-
-def check_values_version(file: ArrayFile) -> None:
-    if (version := file.metadata.get(_VERSION_KEY, _VERSIONS[0])) not in _VERSIONS:
-        raise ValueError(
-            f"[load] expected plain values of version {' or '.join(_VERSIONS)}, got {version!r} in "
-            f"{file.path}; a newer plait wrote it"
         )
 
 

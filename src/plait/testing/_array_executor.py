@@ -34,9 +34,8 @@ class ArrayExecutor:
         self._values: dict[int, Array] = {}
         for node, (array, owner) in leaves.items():
             array = (weights or {}).get(owner, array)
-            self._values[node] = array.astype(
-                dtype if array.dtype.kind == "f" else array.dtype
-            ).ravel()
+            kind = dtype if array.dtype.kind == "f" else array.dtype
+            self._values[node] = array.astype(kind).ravel()
         with np.errstate(all="ignore"):
             for batch in self._batches:
                 output = rule_for(batch).forward(*self._inputs(batch))

@@ -89,20 +89,15 @@ def _strided(offset: int, *layout: int) -> Rule:
     return _gathering(lambda x: at[None])
 
 
-def _take(axis: int, negative_allowed: int) -> Rule:
-    def positions(x: Array, indices: Array) -> Array:
-        every = np.arange(x[0].size).reshape(x.shape[1:])
-        return np.stack([every.take(member, axis) for member in indices])
+def _taking(take: Function) -> Callable[[int, int], Rule]:
+    def rule(axis: int, option: int) -> Rule:
+        def positions(x: Array, indices: Array) -> Array:
+            every = np.arange(x[0].size).reshape(x.shape[1:])
+            return np.stack([take(every, member, axis) for member in indices])
 
-    return _gathering(positions)
+        return _gathering(positions)
 
-
-def _take_along_axis(axis: int, distinct: int) -> Rule:
-    def positions(x: Array, indices: Array) -> Array:
-        every = np.arange(x[0].size).reshape(x.shape[1:])
-        return np.stack([np.take_along_axis(every, member, axis) for member in indices])
-
-    return _gathering(positions)
+    return rule
 
 
 def _pad(*widths: int) -> Rule:
@@ -170,22 +165,23 @@ def _softmax(x: Array, axis: int = -1) -> Any:
     return np.exp(x - _logsumexp(x, axis))
 
 
+def _is_label(x: Array, labels: Array) -> Any:
+    return np.arange(x.shape[-1]) == _padded(labels, x.ndim - 1)[..., None]
+
+
 def _cross_entropy(keep_axis: int, one_row: int) -> Rule:
-    def chosen(x: Array, labels: Array) -> Any:
-        return np.arange(x.shape[-1]) == _padded(labels, x.ndim - 1)[..., None]
+    def backward(g: Array, y: Array, x: Array, labels: Array) -> list[Array | None]:
+        return [g.reshape(*x.shape[:-1], 1) * (_softmax(x) - _is_label(x, labels)), None]
 
     return Rule(
-        lambda x, labels: _logsumexp(x)[..., 0] - np.where(chosen(x, labels), x, 0).sum(-1),
-        lambda g, y, x, labels: [
-            g.reshape(*x.shape[:-1], 1) * (_softmax(x) - chosen(x, labels)),
-            None,
-        ],
+        lambda x, labels: _logsumexp(x)[..., 0] - np.where(_is_label(x, labels), x, 0).sum(-1),
+        backward,
     )
 
 
 def _hinge() -> Rule:
     def excesses(x: Array, labels: Array, margin: Array) -> tuple[Array, Array]:
-        chosen = np.arange(x.shape[-1]) == _padded(labels, x.ndim - 1)[..., None]
+        chosen = _is_label(x, labels)
         right = np.where(chosen, x, 0).sum(-1, keepdims=True)
         return chosen, np.where(chosen, 0, np.maximum(x - right + margin, 0))
 
@@ -549,10 +545,10 @@ RULES: dict[str, Callable[..., Rule]] = {
     "to_device": _elementwise(lambda x: x, lambda x: (1,)),
     "stop_gradient": _elementwise(lambda x: x),
     "strided": _strided,
-    "take": _take,
-    "column_lookup": _take,
-    "column_pick": _take,
-    "take_along_axis": _take_along_axis,
+    "take": _taking(np.take),
+    "column_lookup": _taking(np.take),
+    "column_pick": _taking(np.take),
+    "take_along_axis": _taking(np.take_along_axis),
     "pad": _pad,
     "concat": _concat,
     "stack": _stack,

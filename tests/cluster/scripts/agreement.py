@@ -68,6 +68,7 @@ def tuned_with_a_penalty(weights, via):
 
 
 class Weights:
+    # This must come first, since the job remembers that it has had a distributed optimizer.
     def with_no_distributed_optimizer_a_loop_gets_a_load_but_keeps_what_each_rank_trains():
         loaded, own = plait.Parameter([float(RANK)]), plait.Parameter([0.0])
         for checkpoint in (3, 4):
@@ -366,6 +367,7 @@ class Batches:
             (lambda n: lambda: n, lambda function: function()),
             (lambda n: (head, threading.Lock(), n), lambda batch: batch[2]),
             (lambda n: np.full(100_000, n), lambda array: array[0]),
+            (np.array, int),
             (lambda n: {"words": set("abcdef"), "n": n}, lambda batch: batch["n"]),
         ]:
             share = cluster.shard([make(number) for number in shuffled(range(7))])

@@ -143,7 +143,7 @@ class Sessions:
         with contextlib.suppress(ValueError, OSError):  # Each session keeps three files open.
             resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         self.cluster = cluster
-        self._open, self.refused = _attempt_each(cluster.names, self._log_in)
+        self._open, self.refused = self.each(self._log_in, cluster.names)
 
     def __enter__(self) -> "Sessions":
         return self
@@ -176,7 +176,18 @@ class Sessions:
         self, function: Callable[[str], _T], hosts: Iterable[str] | None = None
     ) -> tuple[dict[str, _T], dict[str, HostError]]:
         """Call `function` for all hosts at once. Returns the results, and the failures."""
-        return _attempt_each(self if hosts is None else hosts, function)
+
+        def attempt(host: str) -> _T | HostError:
+            try:
+                return function(host)
+            except HostError as error:
+                return error
+
+        outcomes = ssh.on_each(self if hosts is None else hosts, attempt).items()
+        return (
+            {host: outcome for host, outcome in outcomes if not isinstance(outcome, HostError)},
+            {host: outcome for host, outcome in outcomes if isinstance(outcome, HostError)},
+        )
 
     def _log_in(self, host: str, may_ask: bool = False) -> Session:
         argv = ["sh", "-c", _IN_ANY_PYTHON, "sh", _START, self.cluster.python]
@@ -193,22 +204,6 @@ def without_updates(cluster: Cluster, *options: str) -> Cluster:
     """The cluster, with logins that leave known_hosts as it is."""
     options = ("UpdateHostKeys=no", *options, *cluster.ssh_options)
     return dataclasses.replace(cluster, ssh_options=options)
-
-
-def _attempt_each(
-    hosts: Iterable[str], function: Callable[[str], _T]
-) -> tuple[dict[str, _T], dict[str, HostError]]:
-    def attempt(host: str) -> _T | HostError:
-        try:
-            return function(host)
-        except HostError as error:
-            return error
-
-    outcomes = ssh.on_each(hosts, attempt).items()
-    return (
-        {host: outcome for host, outcome in outcomes if not isinstance(outcome, HostError)},
-        {host: outcome for host, outcome in outcomes if isinstance(outcome, HostError)},
-    )
 
 
 def _result(reply: Future[_T], seconds: float | None) -> _T:

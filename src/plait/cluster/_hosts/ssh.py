@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from plait._base import printable
 from plait.cluster._hosts.file import Cluster
 
 _T = TypeVar("_T")
@@ -73,14 +74,14 @@ def remote_command(
 
 
 def run_on(
-    cluster: Cluster, host: str, argv: Sequence[str], *, input: str = "", timeout: float = 30
+    cluster: Cluster, host: str, argv: Sequence[str], timeout: float
 ) -> subprocess.CompletedProcess[str]:
     """Its exit code is `SSH_FAILED` if the host could not be reached, or took too long."""
     command = remote_command(cluster, host, argv)
     try:
         with turn_to_log_in(cluster, host):
             return subprocess.run(
-                command, input=input, capture_output=True, errors="replace", timeout=timeout
+                command, input="", capture_output=True, errors="replace", timeout=timeout
             )
     except subprocess.TimeoutExpired:
         return subprocess.CompletedProcess(command, SSH_FAILED, "", f"no answer in {timeout:g} s")
@@ -99,8 +100,3 @@ def on_each(names: Iterable[str], function: Callable[[str], _T]) -> dict[str, _T
 def last_line(output: str) -> str:
     """The last line, which is where ssh and most programs give the cause of a failure."""
     return printable(output.strip().rpartition("\n")[2].strip())
-
-
-def printable(text: str) -> str:
-    """`text` with control characters escaped, so that a host's output cannot drive the terminal."""
-    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)

@@ -17,8 +17,8 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any, NamedTuple
 
+from plait._base import printable
 from plait.cluster._hosts.mpirun import end_mpirun, mpirun
-from plait.cluster._hosts.ssh import printable
 from plait.cluster._launching.admission import Admission
 from plait.cluster._launching.channel import TIMEOUT_SECONDS, Channel, Message
 from plait.cluster._launching.failures import Certainty, Failure, failure_at_exit, likelier_cause
@@ -26,12 +26,8 @@ from plait.cluster._launching.output import Output
 from plait.cluster._launching.placement import Arrival, Placement
 from plait.cluster._launching.program import Program
 from plait.cluster._training.outsiders import RESTART_VARIABLE
-from plait.cluster._training.servers import (
-    ADDRESSES_VARIABLE,
-    OPTIONS_VARIABLE,
-    REPLICAS_VARIABLE,
-    fresh_key,
-)
+from plait.cluster._training.servers import ADDRESSES_VARIABLE, OPTIONS_VARIABLE, REPLICAS_VARIABLE
+from plait.pserver.internal import new_key
 
 _POLL_SECONDS = 0.05
 _START_SECONDS = 60  # And one more for each host, since logins may have to take turns.
@@ -296,7 +292,7 @@ class Launch:
         details = {
             "program": dataclasses.asdict(job.program),
             "secret": secrets.token_hex(32),
-            "key": fresh_key() if job.servers else None,
+            "key": new_key() if job.servers else None,
             "replace_servers": job.server_replicas > 1,
             "hash_seed": secrets.randbelow(2**32),
             "settings": job.server_settings | {"num_gradient_servers": self._size},

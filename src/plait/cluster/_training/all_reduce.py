@@ -41,13 +41,8 @@ def all_reduce(comm: Communicator, parameters: Sequence[_core.Handle], own: Grad
     is_dense = (counts == _DENSE).any(0)
     dense_parameters = list(itertools.compress(parameters, is_dense))
     by_rows = ~is_dense & counts.any(0)
-    tables = _gather_ids(
-        comm,
-        list(itertools.compress(parameters, by_rows)),
-        widths[by_rows],
-        counts[:, by_rows],
-        own,
-    )
+    sparse_parameters = list(itertools.compress(parameters, by_rows))
+    tables = _gather_ids(comm, sparse_parameters, widths[by_rows], counts[:, by_rows], own)
     entries = _reduce_fused(comm, dense_parameters, [t for t in tables if t.mostly_shared], own)
     entries |= _gather_rows(comm, [t for t in tables if not t.mostly_shared], own)
     return from_entries(entries, own._graphs)
@@ -75,9 +70,7 @@ def _gather_ids(
 def _reduce_fused(
     comm: Communicator, dense_parameters: list[_core.Handle], tables: list[_Table], own: Gradients
 ) -> dict[Any, Entry]:
-    shapes = [p._shape for p in dense_parameters] + [
-        (len(table.union), table.width) for table in tables
-    ]
+    shapes = [p._shape for p in dense_parameters] + [(len(t.union), t.width) for t in tables]
     fused = np.empty(sum(map(math.prod, shapes)), np.float32)
     pieces = split(fused, [math.prod(shape) for shape in shapes])
     views = [piece.reshape(shape) for piece, shape in zip(pieces, shapes, strict=True)]
@@ -91,9 +84,7 @@ def _reduce_fused(
         view[:] = 0
         view[np.searchsorted(table.union, table.ids[comm.rank])] = _own_rows(table, own)
     comm.sum_in_place(fused)
-    keys = [(p, None) for p in dense_parameters] + [
-        (table.parameter, table.union) for table in tables
-    ]
+    keys = [(p, None) for p in dense_parameters] + [(t.parameter, t.union) for t in tables]
     return {p: Entry.of(rows, view) for (p, rows), view in zip(keys, views, strict=True)}
 
 

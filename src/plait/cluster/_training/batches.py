@@ -77,9 +77,8 @@ class Batches:
     def deal(self, batches: Iterator[_T], line: str) -> tuple[list[_T], bool]:
         """This rank's item of rank 0's next round, if any, and whether that round is the last."""
         dealt = self._send(itertools.islice(batches, self._comm.size), line)
-        return [pickle.loads(data) for data in dealt[self._comm.rank :][:1]], len(
-            dealt
-        ) < self._comm.size
+        rank, size = self._comm.rank, self._comm.size
+        return [pickle.loads(data) for data in dealt[rank : rank + 1]], len(dealt) < size
 
     def share_of_iterator(self, batches: Iterable[_T], line: str) -> Iterator[_T]:
         """Any thread may use this, since `offer` and `compare` do the talking."""

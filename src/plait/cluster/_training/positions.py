@@ -29,9 +29,8 @@ class _Code(NamedTuple):
     """What a loop or a function mentions: variables, attributes and keys alike."""
 
     names: frozenset[str] = frozenset()
-    indexed: frozenset[str] = (
-        frozenset()
-    )  # Those that it reads at a position that comes from outside.
+    # Those that it reads at a position that comes from outside.
+    indexed: frozenset[str] = frozenset()
 
 
 def lists_indexed_by(batches: Iterable[Any], caller: FrameType) -> dict[str, Any]:
@@ -48,12 +47,16 @@ def lists_indexed_by(batches: Iterable[Any], caller: FrameType) -> dict[str, Any
         path: value
         for path, value in reached.items()
         if value is not batches
-        and (isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim))
+        and _is_list(value)
         and (
             path.rpartition(".")[2] in indexed
             or (positions and abs(len(value) - positions.stop) < positions.step)
         )
     }
+
+
+def _is_list(value: object) -> bool:
+    return isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim > 0)
 
 
 def _as_range(batches: Iterable[Any]) -> range | None:
@@ -62,7 +65,7 @@ def _as_range(batches: Iterable[Any]) -> range | None:
         return batches
     listed: Any = batches
     first, depth = listed, 0
-    while isinstance(first, list | tuple | range | np.ndarray) and depth < 2:
+    while (isinstance(first, range) or _is_list(first)) and depth < 2:
         first, depth = next(iter(first), None), depth + 1
     if not isinstance(first, numbers.Integral):
         return None

@@ -32,6 +32,8 @@ class Replica(Generic[_Rule]):
     when they next meet. If it has changed nothing, they take what rank 0 changed while it waited.
     """
 
+    _rate_name: str  # The rule's attribute.
+
     def __init__(self, comm: Communicator, weights: SharedWeights, rule: _Rule, mean: bool) -> None:
         self._comm, self._weights, self._mean = comm, weights, mean
         self.rule: _Rule = rule
@@ -49,15 +51,15 @@ class Replica(Generic[_Rule]):
 
     @property
     def rate(self) -> float:
-        raise NotImplementedError
+        return float(getattr(self.rule, self._rate_name))
 
     @rate.setter
     def rate(self, value: float) -> None:
-        raise NotImplementedError
+        setattr(self.rule, self._rate_name, value)
 
     @property
     def parameters(self) -> Sequence[_core.Handle]:
-        raise NotImplementedError
+        return _parameters_of(self.rule)
 
     def has_news(self) -> bool:
         """Whether the script has changed its parameters or its state. Each rank asks alone."""
@@ -172,17 +174,7 @@ class Replica(Generic[_Rule]):
 
 
 class OptimizerReplica(Replica[Optimizer]):
-    @property
-    def rate(self) -> float:
-        return self.rule.lr
-
-    @rate.setter
-    def rate(self, value: float) -> None:
-        self.rule.lr = value
-
-    @property
-    def parameters(self) -> Sequence[_core.Handle]:
-        return self.rule.parameters
+    _rate_name = "lr"
 
     def _settings(self) -> tuple[Any, ...]:
         members = self.rule._group_of.items()
@@ -201,17 +193,7 @@ class OptimizerReplica(Replica[Optimizer]):
 
 
 class TrainerReplica(Replica["Trainer"]):
-    @property
-    def rate(self) -> float:
-        return self.rule.learning_rate
-
-    @rate.setter
-    def rate(self, value: float) -> None:
-        self.rule.learning_rate = value
-
-    @property
-    def parameters(self) -> Sequence[_core.Handle]:
-        return self.rule._collection._members()
+    _rate_name = "learning_rate"
 
     def _settings(self) -> tuple[Any, ...]:
         trainer, updated = self.rule, list(map(_core.is_updated, self.parameters))
@@ -224,18 +206,21 @@ class TrainerReplica(Replica["Trainer"]):
             _core.set_updated(parameter, own)
 
 
+def _parameters_of(rule: "Optimizer | Trainer") -> Sequence[_core.Handle]:
+    return rule.parameters if isinstance(rule, Optimizer) else rule._collection._members()
+
+
 def check_alike(
     comm: Communicator, rule: "Optimizer | Trainer", options: Sequence[str] = ()
 ) -> None:
     """Raise on every rank unless all have the same options and rule, for the same shapes."""
-    parameters: Sequence[_core.Handle]
     if isinstance(rule, Optimizer):
-        parameters, settings = rule.parameters, rule._settings() | {"clip": rule.clip}
+        settings = rule._settings() | {"clip": rule.clip}
         settings["groups"] = [(len(g.parameters), g.weight_decay) for g in rule.groups]
     else:
-        parameters, settings = rule._collection._members(), rule._fixed | {"clip": rule._max_norm}
+        settings = rule._fixed | {"clip": rule._max_norm}
     mine = [*options, type(rule).__name__, *(f"{name}={value}" for name, value in settings.items())]
-    mine += [f"parameter {index} of shape {p._shape}" for index, p in enumerate(parameters)]
+    mine += [f"parameter {n} of shape {p._shape}" for n, p in enumerate(_parameters_of(rule))]
     by_rank = comm.gather(mine)
     for rank, theirs in enumerate(by_rank):
         for first, other in itertools.zip_longest(by_rank[0], theirs, fillvalue="nothing more"):

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import socket
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +14,6 @@ from plait.pserver.internal import hosts_of
 ADDRESSES_VARIABLE, KEY_VARIABLE = "PLAIT_SERVERS", "PLAIT_SERVER_KEY"
 REPLICAS_VARIABLE = "PLAIT_SERVER_REPLICAS"
 OPTIONS_VARIABLE = "PLAIT_SERVER_OPTIONS"  # The names of the `--server-` options that were given.
-
-
-def fresh_key() -> str:
-    with tempfile.TemporaryDirectory() as folder:
-        pserver.keygen(path := Path(folder, "job.key"))
-        return path.read_text()
 
 
 def interface_with(address: str) -> str | None:

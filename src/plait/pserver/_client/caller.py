@@ -119,6 +119,9 @@ class Caller:
             self._wait_for_ticket()
             return self._membership.persist(action)
 
+    def _describe(self, name: str) -> Message:
+        return self._perform(lambda c: c.call_all({"op": "describe", "name": name}))[0]
+
     def _wait_for_ticket(self) -> None:
         if self._closed:
             raise ValueError("[pserver] expected an open client, got one that is closed")
@@ -127,15 +130,6 @@ class Caller:
                 self._ticket = None
             else:
                 ticket.result()
-
-    def _abandon(self) -> None:
-        self._closed = True
-        try:
-            self._membership.abandon()
-        finally:
-            atexit.unregister(self._finish)
-            with self._lock:
-                self._membership.disconnect()
 
     def _finish_at_exit(self) -> None:
         if not self._waits_at_exit:

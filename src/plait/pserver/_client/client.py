@@ -1,5 +1,6 @@
 """A trainer's side of the parameter server."""
 
+import atexit
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
@@ -95,8 +96,7 @@ class Client(Caller):
     def table(self, name: str) -> DenseTable | SparseTable:
         """A table that another trainer declares. Waits for that, up to the timeout."""
         check_name("table", name)
-        message = {"op": "describe", "name": name}
-        reply = self._perform(lambda connection: connection.call_all(message))[0]
+        reply = self._describe(name)
         spec = Spec(**reply["spec"])
         if spec.sparse:
             return self._register(SparseTable(self, spec, self._shards), reply)
@@ -167,7 +167,13 @@ class Client(Caller):
 
         Raises `TimeoutError` if `step` has counted a push that the servers may not have.
         """
-        self._abandon()
+        self._closed = True
+        try:
+            self._membership.abandon()
+        finally:
+            atexit.unregister(self._finish)
+            with self._lock:
+                self._membership.disconnect()
 
     def __enter__(self) -> Self:
         return self

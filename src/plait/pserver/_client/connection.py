@@ -80,8 +80,8 @@ class Connection:
     def call(self, requests: Sequence[Request], first: int = 0) -> list[Message]:
         return self.check(self.ask(requests, first), first)
 
-    def call_all(self, message: Message, first: int = 0) -> list[Message]:
-        return self.call([Request(message)] * len(self.links), first)
+    def call_all(self, message: Message) -> list[Message]:
+        return self.call([Request(message)] * len(self.links))
 
     def ask(self, requests: Sequence[Request], first: int = 0) -> list[Message]:
         """Send a request to each shard from `first` on, and only then read their replies."""
@@ -112,8 +112,8 @@ class Connection:
             self._position = first.get("position", 0)
         return [first, *replies]
 
-    def call_in_order(self, message: Message, passed_on: Sequence[str] = ()) -> list[Message]:
-        return self.check(self.ask_in_order([Request(message)] * len(self.links), passed_on))
+    def call_in_order(self, message: Message) -> list[Message]:
+        return self.check(self.ask_in_order([Request(message)] * len(self.links)))
 
     def check(self, replies: list[Message], first: int = 0) -> list[Message]:
         for link, reply in zip(self.links[first:], replies, strict=False):

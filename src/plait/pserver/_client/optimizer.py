@@ -303,8 +303,7 @@ class _Counter:
         client, (run, steps, push) = self._client, self._known
         _ = client.step  # This settles a push that an error left in doubt.
         if client.rank is not None and run != client._membership.connection.progress.run:
-            message = {"op": "describe", "name": self._name}
-            steps = client._perform(lambda connection: connection.call_all(message))[0]["updates"]
+            steps = client._describe(self._name)["updates"]
             self._known = client._membership.connection.progress.run, steps, None
             return int(steps)
         return steps + bool(push and (push.taken or push.promised_as))

@@ -51,13 +51,6 @@ class Snapshot:
     def count(self, spec: Spec) -> int:
         return sum(self._rows[spec.name, part] for part in self._sources)
 
-    def ids(self, spec: Spec) -> Iterator[Array]:
-        return self._pieces(spec, ids_only=True)
-
-    def rows(self, spec: Spec) -> Iterator[Array]:
-        """A table's weights, a piece at a time and in the order of `ids`."""
-        return self._pieces(spec, ids_only=False)
-
     def _take(self, connection: Connection, names: list[str] | None) -> None:
         deadline = time.monotonic() + self._client._timeout
         while True:
@@ -76,7 +69,8 @@ class Snapshot:
                     (spec["name"], p): n for p, n in zip(share.served, counts, strict=True)
                 }
 
-    def _pieces(self, spec: Spec, ids_only: bool) -> Iterator[Array]:
+    def pieces(self, spec: Spec, ids_only: bool = False) -> Iterator[Array]:
+        """A table's weights, or else its ids, a piece at a time. Both come in the same order."""
         row, dtype = ((), np.int64) if ids_only else ((spec.width,), np.float32)
         length = rows_per_piece(self._client, spec)
         for part in spec.in_order(len(self._sources)):

@@ -117,11 +117,8 @@ class Table(Handle, KeptElsewhere):
             found |= _at_one_moment(own, lambda table, snapshot: table._stored_in(snapshot))
         return [found[table] for table in tables]
 
-    def _stored_in(self, snapshot: Snapshot) -> dict[str, Array]:
-        raise NotImplementedError
-
     def _rows_in(self, snapshot: Snapshot) -> Array:
-        return np.concatenate([np.zeros((0, self._spec.width), "f"), *snapshot.rows(self._spec)])
+        return np.concatenate([np.zeros((0, self._spec.width), "f"), *snapshot.pieces(self._spec)])
 
     def _checked_weights(self, given: Any, shape: tuple[int, ...]) -> Array:
         self._client._check_trainer("load")
@@ -132,6 +129,9 @@ class Table(Handle, KeptElsewhere):
 
     def _assign(self, weights: Any) -> None:
         self._client._edit(Change(self, ASSIGN, self._split(weights, "assign")))
+
+    def _stored_in(self, snapshot: Snapshot) -> dict[str, Array]:
+        raise NotImplementedError
 
     def _split(self, gradient: Any, owner: str = "push") -> list[Part]:
         raise NotImplementedError
@@ -285,7 +285,7 @@ class SparseTable(Table):
         return {IDS_SUFFIX: self._ids_in(snapshot), ROWS_SUFFIX: self._rows_in(snapshot)}
 
     def _ids_in(self, snapshot: Snapshot) -> Array:
-        return np.concatenate([np.zeros(0, np.int64), *snapshot.ids(self._spec)])
+        return np.concatenate([np.zeros(0, np.int64), *snapshot.pieces(self._spec, ids_only=True)])
 
     def _prepare_load(self, arrays: Mapping[str, Array]) -> Callable[[], None]:
         ids = as_ids("load", arrays[IDS_SUFFIX]).reshape(-1)

@@ -37,10 +37,8 @@ def hosts_of(nics: str | Iterable[str], has_key: bool) -> list[str]:
 
 
 def ports_of(port: int, count: int) -> list[int]:
-    port, count = (
-        whole_number("start", "a port", port, 0),
-        whole_number("start", "ports_num", count, 1),
-    )
+    port = whole_number("start", "a port", port, 0)
+    count = whole_number("start", "ports_num", count, 1)
     if count > _MAX_PORTS or port + count > 65536:
         raise ValueError(
             f"[start] expected up to {_MAX_PORTS} ports below 65536, got {count} from {port}"

@@ -75,7 +75,7 @@ class OpenCheckpoint:
         for name, spec in self.specs.items():
             table = tables[name] = make_storage(spec, part, shards)
             for source in sources:
-                for piece in self._pieces(source, name):
+                for piece in self._piece_names(source, name):
                     table.load(self._read(source, piece), self._read(source, piece, "records"))
             if len(sources) > 1 and spec.max_rows is not None:
                 self._merge_ages(table)
@@ -99,23 +99,17 @@ class OpenCheckpoint:
         return {rank: list(found[rank].values()) for rank in sorted(found)}
 
     def count(self, spec: Spec) -> int:
-        return sum(map(len, self.ids(spec))) if spec.sparse else spec.rows
+        return sum(map(len, self.pieces(spec, ids_only=True))) if spec.sparse else spec.rows
 
-    def ids(self, spec: Spec) -> Iterator[Array]:
-        return self._stream(spec, ids_only=True)
-
-    def rows(self, spec: Spec) -> Iterator[Array]:
-        """A table's weights, a piece at a time and in the order of `ids`."""
-        return self._stream(spec, ids_only=False)
-
-    def _stream(self, spec: Spec, ids_only: bool) -> Iterator[Array]:
+    def pieces(self, spec: Spec, ids_only: bool = False) -> Iterator[Array]:
+        """A table's weights, or else its ids, a piece at a time. Both come in the same order."""
         for source in spec.in_order(self.shards):
             # Only the rows that pushes in flight may change are loaded, and they come last.
             due = [change for push in self._due(source) for change in push["changes"][spec.name]]
             changing = [self._read(source, change["piece"]) for change in due]
             held, tables = np.concatenate([np.zeros(0, np.int64), *changing]), Tables()
             table = tables[spec.name] = make_storage(spec, source, self.shards)
-            for piece in self._pieces(source, spec.name):
+            for piece in self._piece_names(source, spec.name):
                 ids = self._read(source, piece)
                 loaded = np.isin(ids, held) if spec.sparse else np.ones(len(ids), bool)
                 if ids_only and not loaded.any():
@@ -146,7 +140,7 @@ class OpenCheckpoint:
     def _sources(self, part: int, shards: int) -> list[int]:
         return [part] if shards == self.shards else list(range(self.shards))
 
-    def _pieces(self, source: int, table: str) -> list[str]:
+    def _piece_names(self, source: int, table: str) -> list[str]:
         return list(self._manifests[source]["tables"][table]["pieces"])
 
     def _was_accepted(self, rank: int, step: int) -> bool:
@@ -189,7 +183,9 @@ class OpenCheckpoint:
         assert isinstance(table, SparseStorage)
         lists = []
         for source in range(self.shards):
-            read = (self._read(source, piece) for piece in self._pieces(source, table.spec.name))
+            read = (
+                self._read(source, piece) for piece in self._piece_names(source, table.spec.name)
+            )
             lists.append(
                 np.concatenate([np.zeros(0, np.int64), *(i[table.holds(i)] for i in read)])
             )

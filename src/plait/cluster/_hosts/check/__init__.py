@@ -1,7 +1,7 @@
 """`plait cluster check`: whether a job would run, and if not, why not."""
 
 from plait.cluster._hosts.check.all_reduce import check_all_reduce
-from plait.cluster._hosts.check.extras import check_devices, check_frameworks
+from plait.cluster._hosts.check.extras import check_device, check_frameworks
 from plait.cluster._hosts.check.finding import Finding
 from plait.cluster._hosts.check.logins import check_login, check_trust
 from plait.cluster._hosts.check.machines import check_clock, check_system, check_user
@@ -37,7 +37,7 @@ def check_cluster(cluster: Cluster) -> list[Finding]:
             *(check_user(machines) if machines else ()),
             *check_clock(sessions),
             *check_shared(sessions),
-            *check_devices(sessions),
+            *(finding for kind in DEVICES for finding in check_device(sessions, kind)),
             *check_frameworks(sessions, installed),
         ]
         sessions.drop_lost_hosts()

@@ -13,11 +13,6 @@ _DEVICES = {
 }
 
 
-def check_devices(sessions: Sessions) -> Iterator[Finding]:
-    for kind in _DEVICES:
-        yield from _check_device(sessions, kind)
-
-
 def check_frameworks(sessions: Sessions, hosts: Iterable[str]) -> Iterator[Finding]:
     python, required = sessions.cluster.python, sessions.cluster.require
     optional = [name for name in FRAMEWORKS if name not in required]
@@ -32,7 +27,7 @@ def check_frameworks(sessions: Sessions, hosts: Iterable[str]) -> Iterator[Findi
                 yield Finding(name, host, "ok", versions.get(name, "none"))
 
 
-def _check_device(sessions: Sessions, kind: str) -> Iterator[Finding]:
+def check_device(sessions: Sessions, kind: str) -> Iterator[Finding]:
     probe, absent, install = _DEVICES[kind]
     required = kind in sessions.cluster.require
     devices, errors = sessions.each(lambda host: sessions[host].call(probe))

@@ -15,7 +15,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TypedDict
 
@@ -38,16 +38,11 @@ class Software(TypedDict):
 
 def describe(bundled_mpi: bool) -> Software:
     """Each of plait, mpi4py, cryptography and mpirun is in `versions`, or else in `errors`."""
-    probes: dict[str, Callable[[], str]] = {
-        "plait": lambda: imported_version("plait"),
-        "mpi4py": lambda: imported_version("mpi4py"),
-        "cryptography": lambda: imported_version("cryptography"),
-        "mpirun": lambda: _mpirun_version(bundled_mpi),
-    }
     versions, errors = {}, {}
-    for name, probe in probes.items():
+    for name in ("plait", "mpi4py", "cryptography", "mpirun"):
         try:
-            versions[name] = probe()
+            is_program = name == "mpirun"
+            versions[name] = _mpirun_version(bundled_mpi) if is_program else imported_version(name)
         except Exception as error:
             errors[name] = str(error)
     packages = sysconfig.get_path("purelib")
