@@ -49,7 +49,7 @@ struct Map {
   size_t arguments_per_block() const { return dtypes.size(); }
   void clear() { dtypes.clear(), blocks.clear(), arguments.clear(); }
 
-  const Expression* expression;
+  const ScalarExpression* expression;
   // What the arithmetic is done in, float32 or int64. Arguments are converted to it and from it.
   // An integer division by zero throws, and so does a power or a float that no int64 can hold.
   DType domain;

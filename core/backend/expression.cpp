@@ -28,7 +28,7 @@ Scalar ExpressionBuilder::add(Instruction instruction) {
   return {this, index};
 }
 
-Expression ExpressionBuilder::finish(std::span<const Scalar> outputs) const {
+ScalarExpression ExpressionBuilder::finish(std::span<const Scalar> outputs) const {
   const size_t count = code_.size();
   std::vector<uint32_t> needed_by(count);
   std::vector<size_t> last_use(count);
@@ -44,7 +44,7 @@ Expression ExpressionBuilder::finish(std::span<const Scalar> outputs) const {
     }
   }
 
-  Expression expression;
+  ScalarExpression expression;
   std::vector<uint16_t> register_of(count);
   std::vector<size_t> busy_until;  // By register.
   std::vector<size_t> order(count);
@@ -67,8 +67,8 @@ Expression ExpressionBuilder::finish(std::span<const Scalar> outputs) const {
     busy_until[vacant] = is_constant(at) ? count : last_use[at];
     instruction.result = register_of[at] = uint16_t(vacant);
   }
-  if (busy_until.size() > Expression::most_registers) {
-    fail(Fault::value, "expected an expression of at most ", Expression::most_registers,
+  if (busy_until.size() > ScalarExpression::most_registers) {
+    fail(Fault::value, "expected an expression of at most ", ScalarExpression::most_registers,
          " live values, got ", busy_until.size());
   }
   for (Scalar output : outputs) expression.outputs.push_back(register_of[output.index]);

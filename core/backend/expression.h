@@ -22,7 +22,7 @@ struct Instruction {
 
 // Straight-line code from some inputs to some outputs. Its constants come first, and no other
 // instruction writes to their registers.
-struct Expression {
+struct ScalarExpression {
   static constexpr size_t most_outputs = 32;
   static constexpr size_t most_registers = 256;
 
@@ -60,7 +60,7 @@ class ExpressionBuilder {
   const Instruction& operator[](Scalar scalar) const { return code_[scalar.index]; }
 
   // Leaves out what no output needs, and assigns registers.
-  Expression finish(std::span<const Scalar> outputs) const;
+  ScalarExpression finish(std::span<const Scalar> outputs) const;
 
  private:
   std::vector<Instruction> code_;  // Their operands are positions in this list.

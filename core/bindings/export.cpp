@@ -165,7 +165,7 @@ nb::object export_derivative(const std::string& name) {
   const auto function = std::ranges::find(all_functions(), name, &Function::name);
   if (function == all_functions().end()) return nb::none();
   const auto [expression, targets] = Formula::of(*function).backward();
-  std::vector<nb::object> registers(Expression::most_registers);
+  std::vector<nb::object> registers(ScalarExpression::most_registers);
   for (const Instruction& instruction : expression.code) {
     nb::object& result = registers[instruction.result];
     if (instruction.opcode == Opcode::input) {

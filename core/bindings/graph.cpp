@@ -288,14 +288,14 @@ void Graph::release_weights(bool renewable) {
   renewable ? tape_.renew_weights() : tape_.release_weights(false);
 }
 
-std::shared_ptr<Snapshot> Graph::snapshot(bool open) {
+std::shared_ptr<WeightSnapshot> Graph::snapshot(bool open) {
   Use use(*this, true);
   return evaluator_ && !tape_.weights_ended() && (open || tape_.has_snapshot()) ? tape_.snapshot()
                                                                                 : nullptr;
 }
 
 void Graph::share_weights_of(Graph& other, bool open) {
-  std::shared_ptr<Snapshot> shared = other.snapshot(open);
+  std::shared_ptr<WeightSnapshot> shared = other.snapshot(open);
   if (tape_.size() > 0) release_weights(true);
   Use use(*this, true);
   if (evaluator_ && !tape_.weights_ended()) tape_.share_snapshot(std::move(shared));

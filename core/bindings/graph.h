@@ -86,7 +86,7 @@ class Graph {
   void set_input(const Place& input, std::shared_ptr<Array> array);
   void release_weights(bool renewable);
   // Null if it can no longer use any weights, or has used none and is not to `open` a snapshot.
-  std::shared_ptr<Snapshot> snapshot(bool open = true);
+  std::shared_ptr<WeightSnapshot> snapshot(bool open = true);
   // From now on it reads the weights that another graph reads, or the newest if that reads none.
   void share_weights_of(Graph& other, bool open = true);
   void close(std::string reason);

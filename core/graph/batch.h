@@ -51,9 +51,9 @@ class Member {
 
   // Whether operand 0 is a parameter read by rows. It has no `input` and no `destination` then.
   bool has_table() const { return input_node(0).kind == Node::Kind::table; }
-  Snapshot::Rows table(size_t width) const {
+  WeightSnapshot::Rows table(size_t width) const {
     Weights& weights = *tape_.sources()[input_node(0).source].weights;
-    Snapshot::Rows rows = tape_.snapshot()->rows(weights, width);
+    WeightSnapshot::Rows rows = tape_.snapshot()->rows(weights, width);
     if (&rows.array->device == signature.device) return rows;
     fail(Fault::state, "a table was moved to another device while this graph was using it");
   }

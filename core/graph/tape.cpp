@@ -246,9 +246,9 @@ void Tape::share(NodeId id, Signature& signature) {
   signature.only_node = id;
 }
 
-const std::shared_ptr<Snapshot>& Tape::snapshot() {
+const std::shared_ptr<WeightSnapshot>& Tape::snapshot() {
   require_weights();
-  if (!snapshot_) snapshot_ = std::make_shared<Snapshot>();
+  if (!snapshot_) snapshot_ = std::make_shared<WeightSnapshot>();
   return snapshot_;
 }
 

@@ -105,10 +105,10 @@ class Tape {
 
   // Gives the parameters' leaves their values, from the one snapshot that this tape reads.
   void bind_weights();
-  const std::shared_ptr<Snapshot>& snapshot();
+  const std::shared_ptr<WeightSnapshot>& snapshot();
   bool has_snapshot() const { return snapshot_ != nullptr; }
   // Reads the weights that another tape reads. This one must hold no snapshot.
-  void share_snapshot(std::shared_ptr<Snapshot> snapshot) { snapshot_ = std::move(snapshot); }
+  void share_snapshot(std::shared_ptr<WeightSnapshot> snapshot) { snapshot_ = std::move(snapshot); }
   // Lets go of the snapshot. If `renewable`, later work reads a new one; if not, it throws.
   void release_weights(bool renewable);
   // Gives later work a new snapshot, and new leaves. The leaves so far keep their values, which a
@@ -251,7 +251,7 @@ class Tape {
   NodeId lost_weights_before_ = 0;
   bool renewed_ = false;
   bool has_repeated_parameters_ = false;
-  std::shared_ptr<Snapshot> snapshot_;
+  std::shared_ptr<WeightSnapshot> snapshot_;
   bool weights_ended_ = false;
   std::array<const Type*, 3> scalar_types_{};
   std::vector<uint64_t> key_words_;

@@ -61,7 +61,7 @@ Formula Formula::with_input_replaced(size_t input, const Formula& inner) const {
   return joined;
 }
 
-Expression Formula::forward() const {
+ScalarExpression Formula::forward() const {
   ExpressionBuilder builder;
   const std::vector<Scalar> values = values_of(*this, builder, false);
   std::vector<Scalar> outputs;

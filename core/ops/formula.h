@@ -20,11 +20,11 @@ struct Formula {
   Formula with_input_replaced(size_t input, const Formula& inner) const;
 
   // From the inputs to the results.
-  Expression forward() const;
+  ScalarExpression forward() const;
 
   // From the inputs, then the results, then the results' gradients, to the inputs' gradients.
   struct Backward {
-    Expression expression;
+    ScalarExpression expression;
     std::vector<size_t> targets;  // For each output, the input whose gradient it is.
   };
   Backward backward() const;

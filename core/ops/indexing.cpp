@@ -135,7 +135,8 @@ class Take : public Primitive {
 
   void forward(Batch& batch) const override {
     const size_t width = batch[0].signature.plan<AxisExtents>().inner;
-    const Snapshot::Rows table = batch[0].has_table() ? batch[0].table(width) : Snapshot::Rows{};
+    const WeightSnapshot::Rows table =
+        batch[0].has_table() ? batch[0].table(width) : WeightSnapshot::Rows{};
     Gather& command = new_command<Gather>();
     command.dtype = batch[0].signature.result->dtype;
     for (const Member member : batch) {

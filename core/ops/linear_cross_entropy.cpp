@@ -165,7 +165,7 @@ bool slopes_suffice(const Member& member) {
 }
 
 void scale_slopes(Batch& batch) {
-  static const Expression expression = [] {
+  static const ScalarExpression expression = [] {
     ExpressionBuilder in;
     const Scalar slope = in.input(0);
     return in.finish({{slope * in.input(1)}});

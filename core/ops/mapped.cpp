@@ -35,7 +35,7 @@ size_t summed_at_once(const Tiling& tiling, size_t array) {
 // Builds one Map command, a member at a time.
 class Mapped::Lowering {
  public:
-  Lowering(const Mapped& primitive, const Batch& batch, const Expression& expression)
+  Lowering(const Mapped& primitive, const Batch& batch, const ScalarExpression& expression)
       : command(new_command<Map>()), primitive_(primitive), inputs_(primitive.formula.inputs) {
     const Signature& signature = batch[0].signature;
     const DType result = signature.result->dtype;

@@ -28,7 +28,7 @@ class Mapped : public Primitive {
   class Lowering;
 
   const std::vector<size_t> slots_;
-  const Expression forward_;
+  const ScalarExpression forward_;
   const Formula::Backward backward_;
 };
 

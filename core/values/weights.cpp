@@ -12,7 +12,7 @@ namespace {
 // Which snapshots are open. Its mutex is held only to swap or copy pointers.
 struct Timeline {
   std::mutex mutex;
-  std::list<Snapshot*> open;  // Oldest first.
+  std::list<WeightSnapshot*> open;  // Oldest first.
   uint64_t snapshots = 0;
   std::atomic<uint64_t> steps{0};
 };
@@ -71,34 +71,34 @@ void Weights::note_use(bool whole) {
   if (first != thread_number() && !many_threads_) many_threads_ = true;
 }
 
-Snapshot::Snapshot() {
+WeightSnapshot::WeightSnapshot() {
   std::lock_guard lock(timeline().mutex);
   place_ = timeline().open.insert(timeline().open.end(), this);
   number_ = ++timeline().snapshots;
   steps_ = timeline().steps;
 }
 
-Snapshot::~Snapshot() {
+WeightSnapshot::~WeightSnapshot() {
   std::lock_guard lock(timeline().mutex);
   timeline().open.erase(place_);
   held_.clear();  // Under the lock, so that a step writes in place only after our reads end.
 }
 
-Snapshot::Version* Snapshot::find(const Weights& weights) {
+WeightSnapshot::Version* WeightSnapshot::find(const Weights& weights) {
   const uint32_t at = held_index_.find(hash_step(0, weights.id_), [&](uint32_t other) {
     return held_[other].weights_id == weights.id_;
   });
   return at == HashIndex::absent ? nullptr : &held_[at];
 }
 
-Snapshot::Version& Snapshot::add(Version version) {
+WeightSnapshot::Version& WeightSnapshot::add(Version version) {
   held_.push_back(std::move(version));
   held_index_.insert(hash_step(0, held_.back().weights_id), uint32_t(held_.size() - 1));
   return held_.back();
 }
 
 // Its array is always given: with old rows, it is the one that they differ from.
-Snapshot::Version Snapshot::version_of(const Weights& weights) {
+WeightSnapshot::Version WeightSnapshot::version_of(const Weights& weights) {
   const Version* held = find(weights);
   Version version = held ? *held : Version{weights.id_, nullptr, weights.unpublished_.lock()};
   if (version.old_rows) version.array = version.old_rows->replaced_table;
@@ -106,7 +106,7 @@ Snapshot::Version Snapshot::version_of(const Weights& weights) {
   return version;
 }
 
-std::shared_ptr<Array> Snapshot::whole(Weights& weights) {
+std::shared_ptr<Array> WeightSnapshot::whole(Weights& weights) {
   std::shared_lock reading(weights.elements_);
   std::unique_lock lock(timeline().mutex);
   auto [id, array, old_rows] = version_of(weights);
@@ -119,7 +119,7 @@ std::shared_ptr<Array> Snapshot::whole(Weights& weights) {
   return (held ? *held = {id, std::move(array)} : add({id, std::move(array)})).array;
 }
 
-Snapshot::Rows Snapshot::rows(Weights& weights, size_t width) {
+WeightSnapshot::Rows WeightSnapshot::rows(Weights& weights, size_t width) {
   std::shared_lock reading(weights.elements_);
   std::unique_lock lock(timeline().mutex);
   auto [id, array, old_rows] = version_of(weights);

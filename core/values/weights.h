@@ -1,4 +1,4 @@
-// Parameters under snapshot isolation: a graph reads through a Snapshot, an optimizer writes
+// Parameters under snapshot isolation: a graph reads through a WeightSnapshot, an optimizer writes
 // through a Step, and no reader sees a part of a step.
 #pragma once
 
@@ -46,7 +46,7 @@ class Weights {
   std::atomic<bool> used{false};
 
  private:
-  friend class Snapshot;
+  friend class WeightSnapshot;
   friend class Step;
 
   const uint64_t id_;
@@ -67,11 +67,11 @@ class Weights {
 // All parameters as they were at its construction. It copies nothing. A step that would overwrite
 // what an open snapshot might read leaves the old version here: the old buffer of weights that it
 // changes whole, and the old rows of a table.
-class Snapshot {
+class WeightSnapshot {
  public:
-  Snapshot();
-  ~Snapshot();
-  Snapshot(const Snapshot&) = delete;
+  WeightSnapshot();
+  ~WeightSnapshot();
+  WeightSnapshot(const WeightSnapshot&) = delete;
 
   std::shared_ptr<Array> whole(Weights& weights);
 
@@ -105,7 +105,7 @@ class Snapshot {
   Version version_of(const Weights& weights);
 
   uint64_t number_, steps_;
-  std::list<Snapshot*>::iterator place_;
+  std::list<WeightSnapshot*>::iterator place_;
   SmallVector<Version> held_;
   HashIndex held_index_;
 };

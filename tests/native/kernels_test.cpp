@@ -44,7 +44,7 @@ double slope(const std::function<double(double)>& f, double x) {
 
 // Evaluates one output at each element. An input of one element stands for all of them.
 Floats mapped(const ExpressionBuilder& builder, Scalar output, std::vector<Floats> inputs) {
-  const Expression expression = builder.finish({&output, 1});
+  const ScalarExpression expression = builder.finish({&output, 1});
   Floats result(inputs[0].size(), NAN);
   Map map{.expression = &expression, .domain = DType::float32, .wanted = 1};
   map.blocks.push_back({1, uint32_t(result.size())});

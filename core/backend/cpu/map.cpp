@@ -10,7 +10,7 @@ namespace {
 
 MapTask task_for(const Map& command, const Map::Block* blocks, size_t count,
                  const Map::Argument* arguments) {
-  const Expression& expression = *command.expression;
+  const ScalarExpression& expression = *command.expression;
   return {expression.code.data(),
           expression.code.size(),
           expression.outputs.data(),
@@ -57,7 +57,7 @@ bool map_floats_on_threads(const Map& command) {
     Map::Block part = first;
     part.*length = uint32_t(edge(first.*length, 1) - begin);
     part.position += begin * (by_rows ? first.position_stride : 1);
-    std::array<Map::Argument, 2 * Expression::most_outputs> arguments;
+    std::array<Map::Argument, 2 * ScalarExpression::most_outputs> arguments;
     for (size_t k = 0; k < stride; ++k) {
       Map::Argument& argument = arguments[k] = command.arguments[k];
       const size_t step = by_rows ? argument.row_stride : !argument.repeated;

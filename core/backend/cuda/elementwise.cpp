@@ -44,7 +44,7 @@ Additions divert_outputs(const Map& command, std::vector<MapArgument>& arguments
 }
 
 bool can_complain(const Map& command) {
-  const Expression& expression = *command.expression;
+  const ScalarExpression& expression = *command.expression;
   if (command.domain == DType::float32) return command.dtypes.back() == DType::int64;
   return std::ranges::any_of(expression.code, [](const Instruction& instruction) {
     return instruction.opcode == Opcode::floor_divide || instruction.opcode == Opcode::remainder;

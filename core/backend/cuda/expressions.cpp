@@ -6,7 +6,7 @@
 namespace plait::cuda {
 namespace {
 
-static_assert(Expression::most_registers == MapStep::most_registers);
+static_assert(ScalarExpression::most_registers == MapStep::most_registers);
 
 // In blocks. A launch counts for some, since its time matters even when it has few.
 constexpr size_t work_of_a_launch = 256, work_before_compiling = 1 << 15;

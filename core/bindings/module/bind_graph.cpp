@@ -161,7 +161,7 @@ bool any_depends_on(Graph& graph, const std::vector<NodeId>& nodes, nb::iterable
 
 // Gives the number of steps that had been taken before the version that it holds, or None.
 nb::object hold_weights(Graph& graph) {
-  const std::shared_ptr<Snapshot> snapshot = graph.snapshot();
+  const std::shared_ptr<WeightSnapshot> snapshot = graph.snapshot();
   return snapshot ? nb::object(nb::int_(snapshot->steps())) : nb::none();
 }
 

@@ -56,8 +56,8 @@ Scalar is_hidden(ExpressionBuilder& in) {
 }
 
 // A hidden key gets the lowest finite score, so that a query that sees no key does not give NaN.
-const Expression& biasing() {
-  static const Expression expression = [] {
+const ScalarExpression& biasing() {
+  static const ScalarExpression expression = [] {
     ExpressionBuilder in;
     const Scalar biased = in.input(0) + in.input(bias);
     return in.finish({{select(is_hidden(in), std::numeric_limits<float>::lowest(), biased)}});
@@ -67,8 +67,8 @@ const Expression& biasing() {
 
 // Zeroes the weights that are hidden or dropped. It is linear, so it serves for their gradient too.
 template <bool drops>
-const Expression& zeroing() {
-  static const Expression expression = [] {
+const ScalarExpression& zeroing() {
+  static const ScalarExpression expression = [] {
     ExpressionBuilder in;
     Scalar weight = in.input(0);
     if (drops) {
@@ -212,7 +212,7 @@ class Steps {
   }
 
   // The expression's input 0 is `from`, and any other input is the operand in that slot.
-  void map(const Expression& expression, float* from, float* to) const {
+  void map(const ScalarExpression& expression, float* from, float* to) const {
     Map& command = new_command<Map>();
     command.expression = &expression, command.domain = DType::float32, command.wanted = 1;
     for (size_t input : expression.inputs) {
@@ -256,7 +256,7 @@ class Steps {
 class Scaling {
  public:
   Scaling() {
-    static const Expression expression = [] {
+    static const ScalarExpression expression = [] {
       ExpressionBuilder in;
       const Scalar first = in.input(0);
       return in.finish({{first * in.input(1)}});

@@ -84,7 +84,7 @@ class TileInterpreter {
   static constexpr size_t tile_size = 256, longest_piece = 512;
   // A segment's last vector may be stored past the end of the tile.
   static constexpr size_t register_floats = longest_piece + 16;
-  static_assert(Expression::most_registers * register_floats <= scratch_floats);
+  static_assert(ScalarExpression::most_registers * register_floats <= scratch_floats);
 
   // Some whole rows of a block, or consecutive elements of one row.
   struct Segment {
@@ -355,7 +355,7 @@ class TileInterpreter {
 
   const MapTask task_;
   float* const scratch_;
-  const float* registers_[Expression::most_registers];
+  const float* registers_[ScalarExpression::most_registers];
   Segment segments_[tile_size];
   size_t segment_count_ = 0, filled_ = 0, longest_ = 0;
   size_t constants_ = 0, end_;  // How many instructions are constants, and where those wanted end.

@@ -45,7 +45,7 @@ class IntegerInterpreter {
 
  private:
   static constexpr size_t tile_size = 2048 / sizeof(T);
-  static_assert(Expression::most_registers * tile_size * sizeof(T) <= scratch_floats * 4);
+  static_assert(ScalarExpression::most_registers * tile_size * sizeof(T) <= scratch_floats * 4);
 
   // The result may be one of the operands, but overlaps none in any other way.
   PLAIT_INLINE static void fill(auto* result, size_t count, auto value) {
@@ -123,7 +123,7 @@ class IntegerInterpreter {
 
   const MapTask& task_;
   T* const scratch_;
-  const T* registers_[Expression::most_registers];
+  const T* registers_[ScalarExpression::most_registers];
   const Map::Argument* arguments_;
   size_t row_, column_;
 };
