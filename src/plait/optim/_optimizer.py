@@ -60,7 +60,7 @@ class Optimizer(Checkpointed):
         self.clip = None if clip is None else real_number(self._name, "clip", clip)
         self._group_of = read_groups(self._name, parameters, self.lr)
         self._names: dict[Parameter, str | None] = {}
-        self._stepper = Stepper(self._rule.kernel, len(self._rule.state_names), bool(hogwild))
+        self._stepper = Stepper(self._rule.kernel, bool(hogwild))
         self.parameters = tuple(self._group_of)
         self._first_settings = self._all_settings()
 

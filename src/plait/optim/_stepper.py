@@ -19,19 +19,12 @@ class Stepper:
         lock: Makes threads take their steps in turn. Saving does not need it.
     """
 
-    def __init__(self, rule: str, state_count: int, hogwild: bool = False) -> None:
-        self.rule, self.state_count, self.hogwild = rule, state_count, hogwild
+    def __init__(self, rule: str, hogwild: bool = False) -> None:
+        self.rule, self.hogwild = rule, hogwild
         self.steps = 0
         self.counts: dict[Any, int] = {}
         self.states: dict[Any, list[Tensor]] = {}
         self.lock = Lock()
-
-    def state_of(self, parameter: _core.Handle) -> list[Tensor]:
-        state = self.states.get(parameter)
-        if state is None:
-            zeros = [_core.zeros(Tensor, parameter) for _ in range(self.state_count)]
-            state = self.states.setdefault(parameter, zeros)
-        return state
 
     def step(
         self,

@@ -22,7 +22,7 @@ from plait.optim.internal import NonFiniteGradientError, Stepper
 class Trainer(Subclassable):
     """The base of the trainers. By itself it is plain gradient descent."""
 
-    _rule, _state_count = "sgd", 0
+    _rule = "sgd"
     _may_set_up_twice = True
     # `plait.distribute` sets this.
     _step_in_job: Callable[[Gradients], None] | None = None
@@ -33,7 +33,7 @@ class Trainer(Subclassable):
         self._fixed = {
             name: as_number(self.whoami(), "a setting", value, 0) for name, value in fixed.items()
         }
-        self._stepper = Stepper(self._rule, self._state_count)
+        self._stepper = Stepper(self._rule)
         self._max_norm: float | None = 5.0
         self._sparse = True
         self._clips = self._updates = 0
@@ -175,7 +175,7 @@ class CyclicalSGDTrainer(Trainer):
 
 
 class MomentumSGDTrainer(Trainer):
-    _rule, _state_count = "momentum", 1
+    _rule = "momentum"
 
     def __init__(
         self, m: ParameterCollection, learning_rate: float = 0.01, mom: float = 0.9
@@ -185,7 +185,7 @@ class MomentumSGDTrainer(Trainer):
 
 
 class AdagradTrainer(Trainer):
-    _rule, _state_count = "adagrad", 1
+    _rule = "adagrad"
 
     def __init__(
         self, m: ParameterCollection, learning_rate: float = 0.1, eps: float = 1e-20
@@ -194,7 +194,7 @@ class AdagradTrainer(Trainer):
 
 
 class AdadeltaTrainer(Trainer):
-    _rule, _state_count = "adadelta", 2
+    _rule = "adadelta"
 
     def __init__(self, m: ParameterCollection, eps: float = 1e-6, rho: float = 0.95) -> None:
         super().__init__(m, 1.0, eps_inside=eps, beta2=rho)
@@ -204,7 +204,7 @@ class AdadeltaTrainer(Trainer):
 
 
 class RMSPropTrainer(Trainer):
-    _rule, _state_count = "rmsprop", 1
+    _rule = "rmsprop"
 
     def __init__(
         self,
@@ -217,7 +217,7 @@ class RMSPropTrainer(Trainer):
 
 
 class AdamTrainer(Trainer):
-    _rule, _state_count = "adam", 2
+    _rule = "adam"
 
     def __init__(
         self,
@@ -238,4 +238,4 @@ class AdamTrainer(Trainer):
 
 
 class AmsgradTrainer(AdamTrainer):
-    _rule, _state_count = "amsgrad", 3
+    _rule = "amsgrad"
