@@ -4,6 +4,7 @@
 #include <bit>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <span>
 #include <utility>
 #include <vector>
@@ -47,8 +48,9 @@ class HashIndex {
 
   // It keeps its room only if that is small, so that clearing stays cheap.
   void clear() {
+    if (count_ == 0) return;
     if (many_.size() > 256) many_ = std::vector<Slot>();
-    for (Slot& slot : slots()) slot = {};
+    std::memset(static_cast<void*>(slots().data()), 0xff, slots().size_bytes());  // All absent.
     count_ = 0;
   }
 

@@ -22,13 +22,17 @@ bool is_tensor(const Operation& operation, PyObject* object) {
   return false;
 }
 
+int64_t as_int64(PyObject* integer) {
+  int overflow = 0;
+  const auto value = int64_t(PyLong_AsLongLongAndOverflow(integer, &overflow));
+  if (overflow) fail(Fault::index, "expected an integer that fits int64, got a larger one");
+  return value;
+}
+
 Ref literal(Tape& tape, PyObject* number) {
   if (!PyLong_Check(number)) return tape.literal(float(PyFloat_AS_DOUBLE(number)));
   if (PyBool_Check(number)) return tape.literal(number == Py_True);
-  int overflow = 0;
-  const auto value = int64_t(PyLong_AsLongLongAndOverflow(number, &overflow));
-  if (overflow) fail(Fault::index, "expected an integer that fits int64, got a larger one");
-  return tape.literal(value);
+  return tape.literal(as_int64(number));
 }
 
 [[noreturn, gnu::noinline]] void refuse_mixing(Graph& graph, Graph& other) {
@@ -94,17 +98,22 @@ class Call {
   using List = std::conditional_t<count == std::dynamic_extent, SmallVector<T, 64>,
                                   std::array<T, count == std::dynamic_extent ? 1 : count>>;
 
-  Ref operand(Graph& graph, size_t at, size_t slot) const {
+  Ref operand(Graph& graph, size_t at, size_t slot, bool after_floats) const {
     const Handle* handle = handles_[at];
-    if (!handle) return number(graph, arguments_[at]);
+    if (!handle) return number(graph, arguments_[at], slot, after_floats);
     const bool is_parameter = std::holds_alternative<Handle::Parameter>(handle->target);
     return handle->operand_in(
         graph, is_parameter && slot == 0 && operation_.primitive->reads_rows(attributes_));
   }
 
-  // One of NumPy's floats is a constant, as its arrays are, since it may have come from a tensor.
-  Ref number(Graph& graph, PyObject* given) const {
+  Ref number(Graph& graph, PyObject* given, size_t slot, bool after_floats) const {
     Tape& tape = graph.tape();
+    // The tape would convert the 1 of `1 - x` too, but by its slow path and into a second node.
+    if (after_floats && PyLong_CheckExact(given) &&
+        operation_.primitive->operand_dtype(slot, DType::int64, DType::float32) == DType::float32) {
+      return tape.literal(float(as_int64(given)));
+    }
+    // One of NumPy's floats is a constant, as its arrays are, since it may have come from a tensor.
     if (PyFloat_CheckExact(given) || PyLong_Check(given) ||
         !(tape.with_gradients || graph.is_trace) || !operation_.frontend->is_native()) {
       return literal(tape, given);
@@ -128,7 +137,8 @@ class Call {
     Graph::Use use(graph);
 #pragma GCC unroll 3
     for (size_t at = 0, end = arguments_.size(); at < end; ++at) {
-      operands[at] = operand(graph, at, swapped && at < 2 ? 1 - at : at);
+      const bool after_floats = at > 0 && operands[0].type->dtype == DType::float32;
+      operands[at] = operand(graph, at, swapped && at < 2 ? 1 - at : at, after_floats);
     }
     if (swapped) std::swap(operands[0], operands[1]);
     const auto first = NodeId(graph.tape().size());

@@ -46,7 +46,15 @@ GradientStore::~GradientStore() {
   }
 }
 
-Destination GradientStore::first_destination(Node& node, size_t offset, size_t count) {
+[[gnu::flatten]] Destination GradientStore::first_destination(Node& node, size_t offset,
+                                                              size_t count) {
+  if (!node.signature) return first_of_leaf(node, offset, count);
+  computed_.push_back(&node);
+  node.gradient = allocate(*node.signature->device, node.size);
+  return count == node.size ? Destination{node.gradient, true} : first_part(node, offset);
+}
+
+Destination GradientStore::first_of_leaf(Node& node, size_t offset, size_t count) {
   if (node.kind == Node::Kind::weights && find_lent(node)) {
     take_back();
     return {node.gradient + offset, false};
@@ -55,7 +63,7 @@ Destination GradientStore::first_destination(Node& node, size_t offset, size_t c
     node.gradient = dense_gradient(node)->data();
     return {node.gradient + offset, false};
   }
-  node.signature ? computed_.push_back(&node) : leaves_.push_back(&node);
+  leaves_.push_back(&node);
   Device& device = tape_.device_of(node);
   if (node.kind == Node::Kind::weights) {
     const Type& type = *tape_.sources()[node.source].leaf.type;
@@ -64,8 +72,12 @@ Destination GradientStore::first_destination(Node& node, size_t offset, size_t c
   } else {
     node.gradient = allocate(device, node.size);
   }
-  if (count == node.size) return {node.gradient, true};
-  device.zero(node.gradient, node.size * sizeof(float));
+  return count == node.size ? Destination{node.gradient, true} : first_part(node, offset);
+}
+
+// Nothing may ever flow into the other parts.
+Destination GradientStore::first_part(Node& node, size_t offset) const {
+  tape_.device_of(node).zero(node.gradient, node.size * sizeof(float));
   return {node.gradient + offset, false};
 }
 

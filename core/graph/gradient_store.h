@@ -88,6 +88,8 @@ class GradientStore {
   }
   Device& device_of(uint32_t source) const { return *tape_.sources()[source].leaf.type->device; }
   [[gnu::noinline]] Destination first_destination(Node& node, size_t offset, size_t count);
+  [[gnu::noinline]] Destination first_of_leaf(Node& node, size_t offset, size_t count);
+  [[gnu::noinline]] Destination first_part(Node& node, size_t offset) const;
   Lent* find_lent(const Node& node);
   Array* dense_gradient(const Node& parameter) const;
   Gradient gather(std::span<const Row> rows, Copy& copy) const;

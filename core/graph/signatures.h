@@ -73,17 +73,20 @@ class Signatures {
     uint64_t operands[most_operands] = {UINT64_MAX, UINT64_MAX, UINT64_MAX};
     int64_t attributes[most_attributes] = {};
   };
-  // Null unless the key was seen lately.
-  [[gnu::always_inline]] Signature* find_recent(const ShortKey& key) const {
+  // Null unless the key was seen lately, and is at its own place or, with `neighbour`, next door.
+  [[gnu::always_inline]] Signature* find_recent(const ShortKey& key, bool neighbour = false) const {
     const auto& [primitive, x, a] = key;
-    const auto& [known, signature] = recent_[recent_place(key)];
+    const auto& [known, signature] = recent_[recent_place(key) ^ neighbour];
     const uint64_t differences = (known.primitive ^ primitive) | (known.operands[0] ^ x[0]) |
                                  (known.operands[1] ^ x[1]) | (known.operands[2] ^ x[2]) |
                                  (known.attributes[0] ^ a[0]) | (known.attributes[1] ^ a[1]);
     return differences == 0 ? signature : nullptr;
   }
+  // The key that had its place moves next door, or two that collide would keep evicting each other.
   void add_recent(const ShortKey& key, Signature& signature) {
-    recent_[recent_place(key)] = {key, &signature};
+    const size_t place = recent_place(key);
+    if (recent_[place].signature) recent_[place ^ 1] = recent_[place];
+    recent_[place] = {key, &signature};
   }
 
   // Runs the primitive's shape rule, which may throw.

@@ -111,6 +111,7 @@ Tape::Recorded Tape::record(const std::shared_ptr<const Primitive>& primitive,
 Tape::Recorded Tape::record_new(Signatures::ShortKey key,
                                 const std::shared_ptr<const Primitive>& primitive,
                                 std::span<const int64_t> attributes, std::span<Ref> operands) {
+  if (Signature* moved = signatures.find_recent(key, true)) return record_with(*moved, operands);
   Signature& signature = signature_for(primitive, attributes, operands);
   // Operands that had to be converted must be so each time.
   bool converted = false;

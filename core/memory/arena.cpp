@@ -25,10 +25,16 @@ void Arena::clear() noexcept {
   ASAN_POISON_MEMORY_REGION(next_, end_ - next_);
 }
 
-void Arena::open_list(size_t lines) {
-  sizes_recycled_.push_back(lines);
-  recycled_[lines].reserve(64);
+bool Arena::grow_list(size_t lines) noexcept try {
+  std::vector<std::byte*>& list = recycled_[lines];
+  if (list.capacity() == 0) sizes_recycled_.push_back(lines);
+  list.reserve(std::max<size_t>(2 * list.capacity(), 64));
+  return true;
+} catch (const std::bad_alloc&) {
+  return false;
 }
+
+void Arena::recycle_large(void* buffer) noexcept { large_.erase(buffer); }
 
 std::byte* Arena::allocate_large(size_t bytes) {
   Block block = pool_->allocate(bytes);

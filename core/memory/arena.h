@@ -29,17 +29,14 @@ class Arena {
     return cut(lines);
   }
 
-  void recycle(void* buffer, size_t bytes) noexcept try {
-    if (bytes > largest_small_) {
-      large_.erase(buffer);
-    } else {
-      ASAN_POISON_MEMORY_REGION(buffer, lines_for(bytes) * Pool::alignment);
-      std::vector<std::byte*>& list = recycled_[lines_for(bytes)];
-      if (list.capacity() == 0) open_list(lines_for(bytes));
-      list.push_back(static_cast<std::byte*>(buffer));
-    }
-  } catch (const std::bad_alloc&) {
-    // The buffer stays unused until the arena goes.
+  [[gnu::always_inline]] void recycle(void* buffer, size_t bytes) noexcept {
+    if (bytes > largest_small_) return recycle_large(buffer);
+    const size_t lines = lines_for(bytes);
+    ASAN_POISON_MEMORY_REGION(buffer, lines * Pool::alignment);
+    std::vector<std::byte*>& list = recycled_[lines];
+    // If the list cannot grow, the buffer stays unused until the arena goes.
+    if (list.size() == list.capacity() && !grow_list(lines)) return;
+    list.push_back(static_cast<std::byte*>(buffer));
   }
 
   // Gives up a buffer that is a block of its own. For any other, the block is empty.
@@ -60,8 +57,9 @@ class Arena {
     return std::exchange(next_, next_ + lines * Pool::alignment);
   }
   std::byte* allocate_large(size_t bytes);
+  void recycle_large(void* buffer) noexcept;
   void refill(size_t lines);
-  void open_list(size_t lines);
+  bool grow_list(size_t lines) noexcept;
 
   std::shared_ptr<Pool> pool_;
   size_t largest_slab_;

@@ -81,7 +81,9 @@ class Paged {
  public:
   size_t size() const { return size_; }
   size_t capacity() const { return capacity_; }
-  T& operator[](size_t index) const { return pages_[index / page_length][index % page_length]; }
+  T& operator[](size_t index) const {
+    return *reinterpret_cast<T*>(origins_[index / page_length] + index * sizeof(T));
+  }
 
   bool has_room(size_t count) const { return size_ + count <= capacity_; }
   // After this, `count` appends cannot fail.
@@ -99,7 +101,7 @@ class Paged {
   void clear() {
     size_ = 0;
     if (pages_.size() <= 1) return;
-    blocks_.resize(1), pages_.resize(1);
+    pages_.resize(1), origins_.resize(1);
     capacity_ = page_length;
   }
 
@@ -107,12 +109,14 @@ class Paged {
   static constexpr size_t page_length = 1024;
 
   [[gnu::noinline]] void add_page() {
-    pages_.push_back(blocks_.emplace_back(page_length).data());
+    const T* page = pages_.emplace_back(page_length).data();
+    origins_.push_back(reinterpret_cast<uintptr_t>(page) - capacity_ * sizeof(T));
     capacity_ += page_length;
   }
 
-  std::vector<Buffer<T>> blocks_;
-  std::vector<T*> pages_;
+  std::vector<Buffer<T>> pages_;
+  // By page: where entry 0 would lie if all were as that page's. An index then needs no remainder.
+  std::vector<uintptr_t> origins_;
   size_t size_ = 0;
   size_t capacity_ = 0;
 };

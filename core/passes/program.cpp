@@ -47,6 +47,7 @@ Program::Program(Tape& traced, std::span<const Ref> outputs) {
     for (size_t slot = 0; slot < signature->operands.size(); ++slot) {
       step.operands.push_back(use(traced[id].operands[slot], signature->operands[slot]));
     }
+    most_operands_ = std::max(most_operands_, step.operands.size());
   }
   for (const Ref& output : outputs) outputs_.push_back(use(output, output.type));
   rewrites.undo(0, [](Node&) {});
@@ -59,8 +60,8 @@ void Program::add_literals(Tape& tape, Ref* values) const {
 
 void Program::record(Tape& tape, Ref* values) const {
   Ref* result = values + inputs_.size() + literals_.size();
+  const LocalBuffer<Ref> operands(most_operands_);
   for (const Step& step : steps_) {
-    const LocalBuffer<Ref> operands(step.operands.size());
     Ref* next = operands.data();
     for (const Use& use : step.operands) *next++ = resolve(tape, values, use);
     *result++ = tape.record_at(step.site, step.primitive, step.attributes, {operands.data(), next});

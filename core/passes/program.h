@@ -68,6 +68,7 @@ class Program {
   std::vector<Literal> literals_;
   std::vector<Step> steps_;
   std::vector<Use> outputs_;
+  size_t most_operands_ = 0;  // Of any step.
   bool has_fixed_lengths_ = false;
 };
 

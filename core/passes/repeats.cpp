@@ -56,13 +56,15 @@ class RepeatFinder {
   // Points the node at the new places of operands that have moved. Gives the deepest one's depth.
   uint8_t follow_operands(Node& node) {
     rewrites_.replace(node, *node.signature, node.inputs());
+    uint8_t greatest = 0, depth;
     for (Operand& operand : node.inputs()) {
-      while (depth_of(operand.node) == moved) {
+      while ((depth = depth_of(operand.node)) == moved) {
         const Operand to = tape_[operand.node].moved_to;
         operand = {to.node, to.offset + operand.offset};
       }
+      greatest = std::max(greatest, depth);
     }
-    return deepest_operand(node);
+    return greatest;
   }
 
   bool remove_if_repeat(NodeId id, Node& node) {
