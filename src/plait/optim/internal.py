@@ -2,6 +2,6 @@
 
 from plait.optim._groups import distinct
 from plait.optim._stepper import NonFiniteGradientError, Stepper
-from plait.optim._update_rules import UpdateRule, update_rule
+from plait.optim._update_rules import update_rule
 
-__all__ = ["NonFiniteGradientError", "Stepper", "UpdateRule", "distinct", "update_rule"]
+__all__ = ["NonFiniteGradientError", "Stepper", "distinct", "update_rule"]
