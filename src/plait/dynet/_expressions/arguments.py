@@ -51,7 +51,7 @@ def as_index(owner: str, index: Any) -> int:
 
 
 def as_dim(owner: str, dim: Dim) -> Shape:
-    if not isinstance(dim, tuple) and not (_is_number(dim) and np.ndim(dim) == 0):
+    if not isinstance(dim, (tuple, int)) and not (_is_number(dim) and np.ndim(dim) == 0):
         raise TypeError(f"[{owner}] expected an integer or a tuple as a shape, got {describe(dim)}")
     lengths = dim if isinstance(dim, tuple) else (dim,)
     checked = tuple([as_whole(owner, "a length", length, 0) for length in lengths]) or (1,)

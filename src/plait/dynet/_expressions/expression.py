@@ -131,12 +131,12 @@ class Expression(_core.Handle):
 
     @shortcut(_pick, 2)
     def __getitem__(self, key: int | slice | tuple[slice, ...]) -> "Expression":
-        if not isinstance(key, int | float | Expression):
+        if not isinstance(key, (int, float, Expression)):
             return _slice(self, key)
         return _pick(self, int(key) if isinstance(key, bool) else key)
 
     def __truediv__(self, divisor: float) -> "Expression":
-        if not isinstance(divisor, int | float):
+        if not isinstance(divisor, (int, float)):
             raise OperandError(
                 f"[/] expected an int or a float, got {describe(divisor)}; cdiv divides expressions"
             )

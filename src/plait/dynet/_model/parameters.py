@@ -228,34 +228,40 @@ class LookupParameters(ParameterBase):
         rows = _lookup(self, index_constant("lookup_batch", i, shape[1]))
         return _reshape((rows,), *rows._shape[1:])
 
-    def _rows(self, indices: Array | slice) -> Array:
+    def _row_number(self, owner: str, row: int) -> int:
+        if type(row) is int and 0 <= row < self._shape[1]:
+            return row
+        return int(as_indices(owner, [row], len(self))[0])
+
+    def _rows(self, indices: Array | int) -> Array:
         """`_read` would pass over the whole table, if weight decay has scaled it."""
         stored, scale = _core.stored_weights(self)
-        rows = stored[:, indices]
-        return self._to_user_layout(rows if scale == 1 else rows * np.float32(scale))
+        rows: Array = stored[0, indices]
+        return rows if scale == 1 else rows * np.float32(scale)
 
     def rows_as_array(self, rows: Sequence[int]) -> Array:
-        return self._rows(index_constant("rows_as_array", rows, len(self))._read())
+        wanted = index_constant("rows_as_array", rows, len(self))._read()
+        return flip_rows(self._rows(wanted)).astype(np.float64)
 
     def row_as_array(self, row: int) -> Array:
-        if type(row) is not int or not 0 <= row < len(self):
-            (row,) = as_indices("row_as_array", [row], len(self))
-        values: Array = self._rows(slice(row, row + 1))[0]
-        return values
+        return self._rows(self._row_number("row_as_array", row)).T.astype(np.float64)
 
-    def rows_grad_as_array(self, rows: Sequence[int]) -> Array:
-        wanted = index_constant("rows_grad_as_array", rows, len(self))._read()
-        found = np.zeros((len(wanted), *self._shape[2:]), np.float32)
+    def _row_gradients(self, wanted: Array | list[int]) -> Array:
+        found = np.zeros((len(wanted), *self._shape[2:]))
         if (entry := self._pending_entry()) is not None:
             having = np.arange(len(self)) if entry.rows is None else entry.rows._read()
             values = entry.values._read().reshape(len(having), *self._shape[2:])
             places = having.searchsorted(wanted)
             present = having.take(places, mode="clip") == wanted
             found[present] = values[places[present]]
-        return self._to_user_layout(found[None])
+        return found
+
+    def rows_grad_as_array(self, rows: Sequence[int]) -> Array:
+        wanted = index_constant("rows_grad_as_array", rows, len(self))._read()
+        return flip_rows(self._row_gradients(wanted))
 
     def row_grad_as_array(self, row: int) -> Array:
-        values: Array = self.rows_grad_as_array([row])[0]
+        values: Array = self._row_gradients([self._row_number("row_grad_as_array", row)])[0].T
         return values
 
     def init_from_array(self, arr: Any) -> None:
@@ -269,10 +275,8 @@ class LookupParameters(ParameterBase):
         self._assign(rows)
 
     def init_row(self, i: int, row: Any) -> None:
-        count = self._shape[1]
-        if type(i) is not int or not 0 <= i < count:
-            i = int(as_indices("init_row", [i], count)[0])
-        values, width = _core.read_vector(frontend, row), self._size // count
+        i = self._row_number("init_row", i)
+        values, width = _core.read_vector(frontend, row), self._size // self._shape[1]
         if values is None or values._size != width:
             given = as_floats("init_row", row)
             if given.shape not in (self.shape()[1:], (width,)):

@@ -7,11 +7,11 @@ import numpy as np
 from plait._base import Array
 from plait.dynet._expressions.arguments import Shape, as_whole, core_axis, dim_of
 from plait.dynet._expressions.composed import composed
-from plait.dynet._expressions.expression import Expression, from_core, operation
+from plait.dynet._expressions.expression import Expression, operation
 from plait.dynet._expressions.layout import alike, expect_axes, permute, strided, with_rank
 from plait.dynet._expressions.native import numpy_operation, shape_of, view
 
-_concat = operation("concat").apply
+_pad = operation("pad").apply
 _max, _sum = operation("max", axis=-1), operation("sum", axis=-1)
 
 _LOWEST = float(np.finfo(np.float32).min)
@@ -24,17 +24,10 @@ def _pair(owner: str, what: str, given: Sequence[int]) -> list[int]:
     return [as_whole(owner, what, length, 1) for length in given[:2]]
 
 
-def _pad(x: Expression, axis: int, window: int, step: int, fill: float) -> Expression:
-    """Pad so that a window starts every `step` elements. Odd padding has more at the end."""
-    shape = x._shape
-    missing = (shape[axis] - 1) // step * step + window - shape[axis]
-    if missing <= 0:
-        return x
-    before, after = (
-        from_core(np.full((*shape[:axis], length, *shape[axis + 1 :]), fill, np.float32))
-        for length in (missing // 2, missing - missing // 2)
-    )
-    return _concat((before, x, after), axis=axis)
+def _margins(length: int, window: int, step: int) -> tuple[int, int]:
+    """With these, a window starts every `step` elements. Odd padding has more at the end."""
+    missing = max((length - 1) // step * step + window - length, 0)
+    return missing // 2, missing - missing // 2
 
 
 def _windows(
@@ -44,7 +37,9 @@ def _windows(
     (high, wide), (down, across) = _pair(owner, "a window", size), _pair(owner, "a stride", stride)
     image = expect_axes(owner, x, 3)
     if fill is not None:
-        image = _pad(_pad(image, 3, high, down, fill), 2, wide, across, fill)
+        width, height = image._shape[2:]
+        margins = *_margins(width, wide, across), *_margins(height, high, down)
+        image = _pad((image, fill), 0, 0, 0, 0, *margins) if any(margins) else image
     batch, channels, width, height = image._shape
     if high > height or wide > width:
         raise ValueError(f"[{owner}] expected a window that fits {x.dim()}, got {(high, wide)}")

@@ -12,7 +12,8 @@ from plait.dynet._expressions.native import shape_of
 from plait.engine.internal import shortcut
 
 _to_device = operation("to_device")
-_elu, _floor = operation("elu"), operation("floor")
+# Operations of several operands fuse with their neighbours only if they broadcast as those do.
+_elu, _floor = operation("elu", batch_first=True), operation("floor")
 _cmult = operation("multiply", batch_first=True, name="cmult", numbers=False)
 _cdiv = operation("divide", batch_first=True, name="cdiv", numbers=False)
 # Swapped, because at a tie DyNet gives the gradient to the second operand.

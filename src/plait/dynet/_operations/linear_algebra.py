@@ -1,5 +1,7 @@
 """Products, contractions, and functions of square matrices."""
 
+import contextlib
+
 import numpy as np
 
 from plait._base import Array
@@ -90,6 +92,8 @@ def contract3d_1d_1d_bias(x: Expression, y: Expression, z: Expression, b: Expres
 
 def _invert(x: Array) -> Array:
     """A singular matrix gives NaN, and does not spoil the others."""
+    with contextlib.suppress(np.linalg.LinAlgError):
+        return np.linalg.inv(x)
     singular = (np.linalg.slogdet(x).sign == 0)[..., None, None]
     return np.where(singular, np.nan, np.linalg.inv(np.where(singular, np.eye(x.shape[-1]), x)))
 

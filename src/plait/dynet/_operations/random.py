@@ -22,7 +22,7 @@ from plait.dynet._operations.elementwise import cmult, cos, log, sqrt
 from plait.engine.internal import draw_key, eager_stream
 
 _uniform, _less = operation("uniform").apply, operation("less", batch_first=True)
-_dropout = operation("dropout")
+_dropout, _where = operation("dropout", batch_first=True), operation("where", batch_first=True)
 
 
 def reset_random_seed(seed: int) -> None:
@@ -63,7 +63,7 @@ def random_normal(
 def random_bernoulli(dim: Dim, p: float, scale: float = 1.0, batch_size: int = 1) -> Expression:
     draws = _draw(as_shape("random_bernoulli", dim, batch_size))
     chosen = _less(draws, as_rate("random_bernoulli", p))
-    return chosen * as_number("random_bernoulli", "a scale", scale)
+    return _where(chosen, as_number("random_bernoulli", "a scale", scale), 0.0)
 
 
 @composed
