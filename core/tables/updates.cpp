@@ -15,18 +15,13 @@ void expect_size(size_t expected, size_t got) {
 
 RepeatedRows::RepeatedRows(std::span<const uint32_t> numbers, size_t row_count)
     : next(numbers.size(), IdIndex::absent), is_first(numbers.size(), true) {
-  // A hash table of each row's last position. It is mostly empty, so that probes seldom collide.
-  std::vector<uint32_t> last_positions(std::bit_ceil(4 * numbers.size()), IdIndex::absent);
-  const size_t mask = last_positions.size() - 1;
+  IdIndex last_positions;
+  last_positions.reserve(2 * numbers.size());  // With room to spare, probes seldom collide.
   for (size_t i = 0; i < numbers.size(); ++i) {
     if (numbers[i] >= row_count) {
       fail(Fault::index, "expected a row below ", row_count, ", got ", numbers[i]);
     }
-    size_t at = hash_step(0, numbers[i]) & mask;
-    while (last_positions[at] != IdIndex::absent && numbers[last_positions[at]] != numbers[i]) {
-      at = (at + 1) & mask;
-    }
-    uint32_t& last = last_positions[at];
+    uint32_t& last = last_positions[numbers[i]];
     if (last != IdIndex::absent) {
       next[last] = uint32_t(i);
       is_first[i] = false;
