@@ -12,6 +12,7 @@ from pathlib import Path
 
 import corpora
 import dynet_models
+import other_models
 from lap import Result, run_lap, same_losses
 
 PEERS = ["dynet", "dynet-autobatch", "torch", "jax"]
@@ -97,6 +98,7 @@ def race(
             row = Row(f"{model}, batch {batch}", {side: [] for side in pythons})
             for side in [side for side in pythons if side != "jax" or model in IN_JAX] * rounds:
                 engine = "plait" if side == "baseline" else IN_BFLOAT16.get(side, side)
+                engine = "native" if model == "compiled_tree" else engine
                 flags["mode"] = "bfloat16" if side in IN_BFLOAT16 else "train"
                 result = run_lap(pythons[side], engine, model, variables, data=data, **flags)
                 row.results[side].append(result)
@@ -136,7 +138,8 @@ def main() -> None:
     parser.add_argument("--baseline", help="a Python that has another release of plait")
     parser.add_argument("--bfloat16", action="store_true", help="race bfloat16 against float32")
     corpora.add_data_option(parser)
-    parser.add_argument("--models", nargs="+", default=models, choices=models)
+    others = [*other_models.MODELS, "compiled_tree"]
+    parser.add_argument("--models", nargs="+", default=models, choices=models + others)
     parser.add_argument("--batches", nargs="+", type=int, default=[1, 32])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--examples", type=int, help="how many a pass has; it suits each row")
@@ -144,6 +147,8 @@ def main() -> None:
     args = parser.parse_args()
     if not (args.peers or args.baseline or args.bfloat16):
         parser.error("expected at least one of --peers, --baseline and --bfloat16")
+    if (args.peers or args.bfloat16) and not set(args.models).isdisjoint(others):
+        parser.error(f"expected only --baseline with any of {', '.join(others)}")
 
     rows: list[Row] = []
 
