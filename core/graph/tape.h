@@ -85,12 +85,15 @@ class Tape {
     return {{Operand::start_of(node), signature->result}, uint32_t(signature->parts)};
   }
   // The same for a step of a program, which is likely to have the signature that it last had.
+  template <size_t count>
   [[gnu::always_inline]] Ref record_at(Site site, const std::shared_ptr<const Primitive>& primitive,
                                        std::span<const int64_t> attributes,
-                                       std::span<Ref> operands) {
+                                       std::span<Ref, count> operands) {
     Signature* signature = signatures.at(site).signature;
     bool is_same = signature && signature->is_ordinary;
-    for (size_t slot = 0; is_same && slot < operands.size(); ++slot) {
+#pragma GCC unroll 3
+    for (size_t slot = 0, end = operands.size(); slot < end; ++slot) {
+      if (!is_same) break;
       is_same =
           operands[slot].type == signature->operands[slot] &&
           shared_id_of(nodes_[operands[slot].node], operands[slot]) == signature->shared[slot];

@@ -9,6 +9,13 @@
 namespace plait {
 namespace {
 
+// Of the operand, and of the result repeated along the axis.
+Tiling repeating(AxisExtents extents) {
+  const int64_t outer = extents.outer, length = extents.length, inner = extents.inner;
+  const Strides strides[] = {{length * inner, inner, 1}, {inner, 0, 1}};
+  return Tiling({outer, length, inner}, strides);
+}
+
 class Reduction : public Primitive {
  public:
   using Kind = Reduce::Kind;
@@ -32,7 +39,7 @@ class Reduction : public Primitive {
     if (shape[at] == 0 && kind_ != Kind::sum && kind_ != Kind::norm) {
       fail(Fault::value, "expected an axis with elements, got shape ", shape);
     }
-    signature.set_plan(extents_around(shape, at));
+    signature.set_plan(Plan{extents_around(shape, at)});
     const Shape left = signature.attributes[keep_axis] ? Shape{1} : Shape{};
     const bool gives_position = kind_ == Kind::argmax || kind_ == Kind::argmin;
     return {shape.first(at) + left + shape.from(at + 1),
@@ -43,7 +50,7 @@ class Reduction : public Primitive {
     Reduce& command = new_reduction(batch);
     for (const Member member : batch) {
       command.items.push_back({member.input<std::byte>(0), member.output<std::byte>(),
-                               member.signature.plan<AxisExtents>()});
+                               member.signature.plan<Plan>().extents});
     }
     batch.device().submit(command);
   }
@@ -54,10 +61,16 @@ class Reduction : public Primitive {
     for (const Member member : batch) {
       command.items.push_back({member.input<std::byte>(0),
                                reinterpret_cast<std::byte*>(member.accumulator(0)),
-                               member.signature.plan<AxisExtents>(), member.gradient()});
+                               member.signature.plan<Plan>().extents, member.gradient()});
     }
     batch.device().submit(command);
   }
+
+ protected:
+  struct Plan {
+    AxisExtents extents;
+    Tiling tiling = repeating(extents);
+  };
 
  private:
   Reduce& new_reduction(const Batch& batch) const {
@@ -69,12 +82,9 @@ class Reduction : public Primitive {
   static void repeat_gradient(Batch& batch) {
     Copy& copy = new_command<Copy>();
     for (const Member member : batch) {
-      const AxisExtents extents = member.signature.plan<AxisExtents>();
-      const int64_t outer = extents.outer, length = extents.length, inner = extents.inner;
-      const Strides strides[] = {{length * inner, inner, 1}, {inner, 0, 1}};
       const Destination to = member.destination(0);
-      Tiling({outer, length, inner}, strides)
-          .add_copy(copy, member.gradient(), 1, to.data, 0, !to.overwrite);
+      member.signature.plan<Plan>().tiling.add_copy(copy, member.gradient(), 1, to.data, 0,
+                                                    !to.overwrite);
     }
     batch.device().submit(copy);
   }
@@ -99,7 +109,7 @@ class Choice final : public Reduction {
     command.kind = Kind::max, command.dtype = DType::float32;
     for (const Member member : batch) {
       command.items.push_back({member.input<std::byte>(0), reinterpret_cast<std::byte*>(next),
-                               member.signature.plan<AxisExtents>()});
+                               member.signature.plan<Plan>().extents});
       next += member.signature.result->size;
     }
     batch.device().submit(command);

@@ -62,9 +62,16 @@ void Program::record(Tape& tape, Ref* values) const {
   Ref* result = values + inputs_.size() + literals_.size();
   const LocalBuffer<Ref> operands(most_operands_);
   for (const Step& step : steps_) {
-    Ref* next = operands.data();
-    for (const Use& use : step.operands) *next++ = resolve(tape, values, use);
-    *result++ = tape.record_at(step.site, step.primitive, step.attributes, {operands.data(), next});
+    // With a fixed number of operands, the loops unroll.
+    const auto record_step = [&](auto refs) __attribute__((always_inline)) {
+#pragma GCC unroll 3
+      for (size_t slot = 0, end = refs.size(); slot < end; ++slot) {
+        refs[slot] = resolve(tape, values, step.operands[slot]);
+      }
+      *result++ = tape.record_at(step.site, step.primitive, step.attributes, refs);
+    };
+    const std::span refs(operands.data(), step.operands.size());
+    refs.size() == 3 ? record_step(refs.first<3>()) : record_step(refs);
   }
 }
 

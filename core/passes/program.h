@@ -54,8 +54,11 @@ class Program {
 
   [[gnu::always_inline]] static Ref resolve(Tape& tape, const Ref* values, const Use& use) {
     Ref ref = values[use.value];
-    ref.offset += use.part_or_offset * (use.view ? 1 : uint32_t(ref.type->size));
-    if (!use.view) return ref;
+    if (!use.view) {
+      if (use.part_or_offset) ref.offset += use.part_or_offset * uint32_t(ref.type->size);
+      return ref;
+    }
+    ref.offset += use.part_or_offset;
     const Type*& known = tape.signatures.at(use.view->site).type;
     Device& device = *ref.type->device;
     if (!known || known->device != &device)

@@ -109,8 +109,8 @@ size_t Evaluator::attempt(std::span<const NodeId> ids, bool reporting) {
   Arena& arena = arenas_.on(first.device);
   size_t work = 0;
   try {
+    if (tape_.weights_ended()) refuse_weights(members_);
     for (Node* node : members_) {
-      if (tape_.weights_ended()) require_weights_of(*node);
       node->value = arena.allocate(node->signature->bytes);
       work += node->signature->work + 256;
     }
@@ -125,14 +125,8 @@ size_t Evaluator::attempt(std::span<const NodeId> ids, bool reporting) {
     }
     throw;
   }
-  for (Node* node : members_) {
-    node->state = Node::State::ready;
-    if (tape_.with_gradients) continue;
-    for (Operand input : node->inputs()) {
-      if (--tape_[input.node].uses == 0) recycle_if_unused(tape_[input.node]);
-    }
-    recycle_if_unused(*node);
-  }
+  for (Node* node : members_) node->state = Node::State::ready;
+  if (!tape_.with_gradients) recycle_spent(members_);
   if (recomputation_) [[unlikely]]
     recomputation_->note_computed(ids);
   counts_.nodes += ids.size();
@@ -166,9 +160,20 @@ void Evaluator::check_indices_on(Device& device) const {
   }
 }
 
-void Evaluator::require_weights_of(const Node& node) const {
-  for (Operand input : node.inputs()) {
-    if (tape_[input.node].kind == Node::Kind::weights) tape_.require_weights();
+void Evaluator::refuse_weights(std::span<Node* const> nodes) const {
+  for (const Node* node : nodes) {
+    for (Operand input : node->inputs()) {
+      if (tape_[input.node].kind == Node::Kind::weights) tape_.require_weights();
+    }
+  }
+}
+
+void Evaluator::recycle_spent(std::span<Node* const> computed) {
+  for (Node* node : computed) {
+    for (Operand input : node->inputs()) {
+      if (--tape_[input.node].uses == 0) recycle_if_unused(tape_[input.node]);
+    }
+    recycle_if_unused(*node);
   }
 }
 

@@ -83,7 +83,8 @@ class Evaluator {
   void mark_failed(Node& node);
   size_t attempt(std::span<const NodeId> batch, bool reporting);
   void check_indices_on(Device& device) const;
-  void require_weights_of(const Node& node) const;
+  void refuse_weights(std::span<Node* const> nodes) const;
+  void recycle_spent(std::span<Node* const> computed);
   void refuse_lost_weights(std::span<const NodeId> roots);
   NodeId failed_input(NodeId id) const;
   void retry(NodeId failed);

@@ -311,7 +311,7 @@ struct Lookup {
     TraceCache& cache = *nb::inst_ptr<TraceCache>(self);
     if (!owner && cache.own_graph) owner = this_threads(cache.own_graph);
     if (!owner || arguments.several_graphs) return;
-    graph = &nb::cast<Graph&>(owner);
+    graph = arguments.place ? arguments.place->graph : &nb::cast<Graph&>(owner);
     if (!graph->takes_programs) return;
     static const nb::handle train = PyUnicode_InternFromString("train");
     const bool trains = nb::bool_(nb::getattr(owner, train)).ptr() == Py_True;
