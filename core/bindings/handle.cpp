@@ -256,11 +256,6 @@ void bind_handle(nb::module_& module) {
     return history && history->follows_parameter() ? nb::object(history->describe_view())
                                                    : nb::none();
   });
-  module.def("zeros", [](nb::handle type, nb::handle like) {
-    const Type& shaped = Handle::of(like).type();
-    return Handle::make(Handle::checked_class(type),
-                        Array::zeros({shaped.shape, shaped.dtype}, Handle::of(like).device()));
-  });
   module.def("parameter", [](nb::handle type, nb::handle array) {
     const std::shared_ptr<Array> initial = from_numpy(array);
     if (initial->type.dtype != DType::float32) fail(Fault::type, "expected float32 weights");

@@ -54,6 +54,12 @@ uint64_t example_key() {
   return stream ? nb::cast<KeyStream&>(stream).mixed(0) : 0;
 }
 
+bool in_example() {
+  PyObject* entry = nullptr;
+  if (PyContextVar_Get(example_variable().ptr(), Py_None, &entry) < 0) throw nb::python_error();
+  return !nb::steal(entry).is_none();
+}
+
 void bind_random(nb::module_& module) {
   nb::class_<KeyStream>(module, "KeyStream", nb::is_weak_referenceable())
       .def(nb::init<uint64_t>())

@@ -14,6 +14,8 @@ int64_t draw_key_in(nb::handle graph);
 void restart_stream(nb::handle graph, nb::handle parent_stream);
 // Tells apart the examples that a thread runs. Outside of them it is 0.
 uint64_t example_key();
+// Whether this context is an example's, even on a thread that has only inherited it.
+bool in_example();
 
 void bind_random(nb::module_& module);
 

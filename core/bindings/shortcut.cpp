@@ -66,7 +66,7 @@ bool are_one_batch(std::span<PyObject* const> arguments) {
 
 nb::object try_call(const Shortcut& shortcut, std::span<PyObject* const> arguments) {
   if (shortcut.native) {
-    if (arguments.size() != 1) return {};
+    if (arguments.size() != shortcut.arity) return {};
     nb::object result = call_python(shortcut.native, arguments);
     return result.ptr() == Py_NotImplemented ? nb::object() : result;
   }

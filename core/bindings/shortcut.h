@@ -11,8 +11,7 @@ struct Shortcut {
 
   Operation operation;
   nb::object function;
-  // If given, it takes the operation's place for a call with one argument, and declines that call
-  // by giving NotImplemented.
+  // If given, it takes the operation's place, and declines a call by giving NotImplemented.
   nb::object native;
   size_t arity = 0;
   bool takes_list = false;  // The one argument is a list, whose items count as the arguments.

@@ -98,6 +98,19 @@ nb::object followed_graph(const Frontend& frontend) {
   return reference.is_none() ? reference : call_python(reference, {});
 }
 
+uint64_t version(const Frontend& frontend) {
+  const nb::object own = this_threads(frontend.own_graph);
+  const nb::object graph = own ? own : followed_graph(frontend);
+  return graph.is_none() ? 0 : notes_of(graph).version;
+}
+
+// The current graph's `GraphState`, or NotImplemented if it has none or an example has its own.
+nb::object current_state(const Frontend& frontend) {
+  const nb::object graph = in_example() ? nb::object() : frontend.existing_graph();
+  nb::object state = graph ? notes_of(graph).state : nb::none();
+  return state.is_none() ? nb::not_implemented() : state;
+}
+
 // Empties the thread's own graph for the next step, if it can be reused as it is. It then draws as
 // the next new graph would, from `streams`.
 bool reuse_graph(const Frontend& frontend, nb::handle streams, bool bfloat16) {
@@ -147,9 +160,10 @@ void release_weights(const Frontend& frontend) {
 
 void bind_dynet_graphs(nb::module_& module) {
   nb::class_<GraphNotes>(module, "GraphNotes")
-      .def_ro("version", &GraphNotes::version)
       .def_rw("state", &GraphNotes::state, nb::arg().none());
   module.def("notes_of", notes_of, nb::rv_policy::reference);
+  module.def("graph_version", version);
+  module.def("current_state", current_state);
   module.def("latest_loss", latest_loss);
   module.def("forget_loss", forget_loss);
   module.def("current_context", current_context);

@@ -1,7 +1,9 @@
 // DyNet's programs pass numbers in short lists, for which NumPy costs more than the operation does.
 // These read the common forms. They give None for anything else, which Python converts or refuses.
+#include "bindings/arrays.h"
+#include "bindings/dynet/graphs.h"
 #include "bindings/module/bind.h"
-#include "bindings/recording.h"
+#include "values/update.h"
 
 namespace plait {
 namespace {
@@ -83,15 +85,36 @@ nb::object constant_of(const Frontend& frontend, std::shared_ptr<Array> array) {
   return Handle::make(Handle::checked_class(frontend.tensor_class), std::move(array));
 }
 
+// This and the next stand in for Python's functions, so they take a name that only errors need.
+nb::object shape_of(const Frontend& frontend, nb::handle, nb::handle x) {
+  const bool is_expression = x.type().is(frontend.tensor_class);
+  return is_expression ? shape_tuple(Handle::of(x).type().shape) : nb::not_implemented();
+}
+
 // Each index must be below `limit`. The one at position i then has `i * stride` added to it.
-nb::object indices(const Frontend& frontend, nb::handle given, int64_t limit, int64_t stride) {
-  const std::shared_ptr<Array> array = read_numbers<int64_t>(given);
-  for (size_t at = 0; array && at < array->type.size; ++at) {
+nb::object indices(const Frontend& frontend, nb::handle, nb::handle given, int64_t limit,
+                   int64_t stride) {
+  std::shared_ptr<Array> array = read_numbers<int64_t>(given);
+  if (!array) return nb::not_implemented();
+  for (size_t at = 0; at < array->type.size; ++at) {
     int64_t& index = array->data<int64_t>()[at];
-    if (index < 0 || index >= limit) return nb::none();
+    if (index < 0 || index >= limit) return nb::not_implemented();
     index += int64_t(at) * stride;
   }
-  return constant_of(frontend, array);
+  return constant_of(frontend, std::move(array));
+}
+
+// Gives NotImplemented unless it is given the number of a row, and just that row's numbers.
+nb::object init_row(const Frontend& frontend, nb::handle table, nb::handle index, nb::handle given) {
+  Weights& weights = *Handle::of(table).parameter();
+  const int64_t rows = weights.type.shape.rank() > 1 ? weights.type.shape[1] : 0;
+  int64_t row = -1;
+  if (PyLong_CheckExact(index.ptr())) read_item(index.ptr(), row);
+  const auto values = row >= 0 && row < rows ? read_numbers<float>(given) : nullptr;
+  if (!values || values->type.size * rows != weights.type.size) return nb::not_implemented();
+  release_weights(frontend);
+  assign_row(weights, row, *values);
+  return nb::none();
 }
 
 // A row of bools that is true at the indices.
@@ -146,13 +169,15 @@ nb::object filled(const Frontend& frontend, nb::handle dim, nb::handle batch, nb
 
 void bind_dynet_inputs(nb::module_& module) {
   const auto anything = nb::arg().none();
-  module.def("read_indices", indices, nb::arg(), anything, nb::arg(), nb::arg());
+  module.def("shape_of", shape_of, nb::arg(), nb::arg(), anything);
+  module.def("read_indices", indices, nb::arg(), nb::arg(), anything, nb::arg(), nb::arg() = 0);
   module.def(
       "read_vector",
       [](const Frontend& frontend, nb::handle given) {
         return constant_of(frontend, read_numbers<float>(given));
       },
       nb::arg(), anything);
+  module.def("init_row", init_row, nb::arg(), nb::arg(), anything, anything);
   module.def("mask_of", mask_of);
   module.def("filled_input", filled, nb::arg(), anything, anything, anything);
   module.def("input", [](const Frontend& frontend, nb::handle constant) {

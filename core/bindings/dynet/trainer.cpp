@@ -139,6 +139,15 @@ void add_pending(nb::handle parameter, nb::handle entry) {
   notes_of(weights_in(parameter)).pending.add(std::move(term));
 }
 
+void zero(const Frontend& frontend, nb::handle parameter) {
+  release_weights(frontend);
+  const std::shared_ptr<Weights>& weights = Handle::of(parameter).parameter();
+  const WithoutPython outside(weights->type.size >= work_worth_leaving);
+  assign_weights({weights}, {Array::zeros(weights->type.shape, weights->device())});
+  const std::lock_guard lock(pending_mutex());
+  notes_of(*weights).pending = {};
+}
+
 // The gradients of one call of a trainer's `update`.
 class TakenGradients {
  public:
@@ -261,9 +270,7 @@ void bind_dynet_trainer(nb::module_& module) {
     const auto [array, scale] = weights_in(parameter).stored();
     return nb::make_tuple(to_numpy(array, false), scale);
   });
-  module.def("assign_row", [](nb::handle parameter, int64_t row, nb::handle values) {
-    assign_row(weights_in(parameter), row, *Handle::of(values).constant());
-  });
+  module.def("zero_parameter", zero);
   module.def("shared_parameter", [](nb::handle type, nb::handle array) {
     const std::shared_ptr<Array> initial = from_numpy(array);
     if (initial->type.dtype != DType::float32) fail(Fault::type, "expected float32 weights");

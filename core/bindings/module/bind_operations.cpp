@@ -158,7 +158,7 @@ nb::object make_custom(std::shared_ptr<Frontend> frontend, const std::string& na
 nb::object shortcut(nb::object target, nb::object function, size_t arity, bool takes_list,
                     const std::vector<nb::object>& picks, bool one_batch, nb::object first_class) {
   if (Py_TYPE(target.ptr()) != callable_type) {
-    return make_shortcut({.function = function, .native = target});
+    return make_shortcut({.function = function, .native = target, .arity = arity});
   }
   if (picks.size() > Shortcut::most_picks) {
     fail(Fault::value, "expected at most ", Shortcut::most_picks, " picks");

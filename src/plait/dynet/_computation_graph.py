@@ -1,6 +1,7 @@
 """Renewing, reverting, reading and printing the calling thread's graph."""
 
 import contextlib
+import math
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 
 from plait import _core
 from plait._base import Array
-from plait.dynet._expressions.arguments import Dim, dim_of
+from plait.dynet._expressions.arguments import Dim, as_shape, dim_of
 from plait.dynet._expressions.devices import check_device
 from plait.dynet._expressions.expression import Expression, frontend
 from plait.dynet._expressions.graph import (
@@ -20,7 +21,7 @@ from plait.dynet._expressions.graph import (
     renew_graph,
 )
 from plait.dynet._expressions.native import shape_of
-from plait.dynet._operations.inputs import from_columns, from_positions
+from plait.dynet._operations.inputs import from_columns, from_indices
 from plait.engine.internal import Precision, check_precision, example_stream, graph_streams
 
 _Node = int | Expression
@@ -67,20 +68,18 @@ def cg() -> "ComputationGraph":
 
 
 def cg_checkpoint() -> None:
-    graph = current_graph()
-    graph_state(graph).checkpoints.append(graph._checkpoint())
+    graph_state().checkpoints.append(current_graph()._checkpoint())
 
 
 def cg_revert() -> None:
     """Drop what was made since the latest checkpoint. Those expressions become stale."""
-    graph = current_graph()
-    state = graph_state(graph)
+    state = graph_state()
     if not state.checkpoints:
         return
     length = state.checkpoints.pop()
     # In a graph that examples share, the others' nodes would be dropped too.
     if example_stream.get() is None:
-        graph._truncate(length)
+        current_graph()._truncate(length)
 
 
 def forward(exps: Iterable[Expression], recalculate: bool = False) -> None:
@@ -240,7 +239,8 @@ class ComputationGraph:
         device: str = "",
     ) -> Expression:
         check_device("inputSparseTensor", device)
-        return from_positions("inputSparseTensor", idxs, v, dim, batch_size, defval)
+        shape = as_shape("inputSparseTensor", dim, batch_size)
+        return from_indices("inputSparseTensor", [idxs], [math.prod(shape)], v, shape, defval)
 
 
 _the_graph = object.__new__(ComputationGraph)

@@ -72,8 +72,8 @@ def shortcut(
     must do all that the target does.
 
     Args:
-        target: An operation, or a function of the core that takes one argument, and refuses it by
-            giving `NotImplemented`.
+        target: An operation, or a function of the core that refuses a call by giving
+            `NotImplemented`.
         takes: How many arguments such a call has, or `list` for one list of them.
         picks: The operands, if they are not just the arguments. Each is an argument's position, or
             the name of an attribute of the first argument.

@@ -86,7 +86,7 @@ def _reduce_fused(
         if entry and entry.rows is None:
             np.multiply(entry.values._read().reshape(view.shape), np.float32(own._scale), out=view)
         else:
-            view[...] = dense(parameter, [own])
+            view[...] = dense(parameter, own)
     for table, view in zip(tables, views[len(dense_parameters) :], strict=True):
         view[:] = 0
         view[np.searchsorted(table.union, table.ids[comm.rank])] = _own_rows(table, own)

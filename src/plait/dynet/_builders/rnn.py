@@ -104,7 +104,7 @@ class RNNBuilder(Subclassable):
         return [list(layer) for layer in self._layers]
 
     def get_parameter_expressions(self) -> list[list[Expression]]:
-        initial = graph_state(current_graph()).initial_states.get(id(self))
+        initial = graph_state().initial_states.get(id(self))
         if initial is None:
             raise ValueError(f"[{self.whoami()}] expected initial_state() first in this graph")
         return [list(initial._run.weights(row)) for row in self._layers]
@@ -119,17 +119,17 @@ class RNNBuilder(Subclassable):
         self, vecs: Sequence[Expression] | None = None, update: bool = True
     ) -> "RNNState":
         """`vecs` is as `s()` gives it. The first call's `update` holds for the whole graph."""
-        state = self._first_state()
+        state = graph_state().initial_states.get(id(self)) or self._first_state()
         if not (run := state._run).has_begun:
             run.has_begun, run.update = True, update
         return state if vecs is None else state.set_s(vecs)
 
     def _first_state(self) -> "RNNState":
-        graph = current_graph()
-        states: dict[int, RNNState] = graph_state(graph).initial_states
+        states: dict[int, RNNState] = graph_state().initial_states
         if (state := states.get(id(self))) is None:
             kind = _ColumnState if self._layer_norms else RNNState
-            state = states[id(self)] = kind(Run(self, graph, True), (None,) * len(self._layers))
+            run = Run(self, current_graph(), True)
+            state = states[id(self)] = kind(run, (None,) * len(self._layers))
         return state
 
     def initial_state_from_raw_vectors(

@@ -4,10 +4,11 @@ A thread that has called `renew_cg` has its own, and any other goes on with the 
 `plait.Graph`, such as that of `plait.map`, takes precedence over both.
 """
 
+import functools
 import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -18,7 +19,9 @@ from plait._core import graph_in
 from plait.dynet._expressions.devices import default_device
 from plait.dynet._expressions.errors import not_an_expression
 from plait.engine import Graph
-from plait.engine.internal import KeyStream, Precision, example_stream
+from plait.engine.internal import KeyStream, Precision, example_stream, shortcut
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # Holds (graph, the number of the thread that made it, a weak reference to the context that did).
 own_graph: ContextVar[Any] = ContextVar("plait.dynet.graph", default=None)
@@ -72,10 +75,15 @@ existing_graph: Callable[[], Graph | None] = frontend.existing_graph
 current_graph: Callable[[], Graph] = frontend.current_graph
 
 
+def done_natively(native: Callable[..., Any], arity: int) -> Callable[[_Function], _Function]:
+    """A `shortcut` to a function of the core that takes the frontend first."""
+    return shortcut(functools.partial(native, frontend), arity)
+
+
+@done_natively(_core.graph_version, 0)
 def cg_version() -> int:
     """How many calls of `renew_cg`, on any thread, came before this thread's graph."""
-    graph = graph_in(own_graph) or _core.followed_graph(frontend)
-    return _core.notes_of(graph).version if graph else 0
+    return _core.graph_version(frontend)
 
 
 def renew_graph(precision: Precision | None = None) -> Graph | None:
@@ -96,13 +104,14 @@ def _reset_state(graph: Graph, precision: Precision | None) -> None:
             f"got {precision}; give it to that Graph, or to plait.map"
         )
     _core.forget_loss(graph)
-    state = graph_state(graph)
+    state = graph_state()
     state.checkpoints, state.initial_states = [], {}
 
 
-def graph_state(graph: Graph) -> GraphState:
-    """The current example's state."""
-    notes = _core.notes_of(graph)
+@done_natively(_core.current_state, 0)
+def graph_state() -> GraphState:
+    """That of the current example, in the current graph."""
+    notes = _core.notes_of(current_graph())
     state: GraphState | None = notes.state
     if state is None:
         state = notes.state = GraphState()

@@ -10,11 +10,13 @@ from plait.dynet._expressions.arguments import Shape, as_indices
 from plait.dynet._expressions.errors import not_an_expression
 from plait.dynet._expressions.expression import Expression, frontend, operation
 from plait.dynet._expressions.expression import from_core as from_core  # Pickles look for it here.
+from plait.dynet._expressions.graph import done_natively
 from plait.ops.internal import CustomOperation
 
 _reshape = operation("reshape")
 
 
+@done_natively(_core.shape_of, 2)
 def shape_of(owner: str, x: Expression) -> Shape:
     if not isinstance(x, Expression):
         raise not_an_expression(owner, x)
@@ -25,10 +27,11 @@ def view(x: Expression, *shape: int) -> Expression:
     return _reshape.apply((x,), *shape)
 
 
+@done_natively(_core.read_indices, 3)
 def index_constant(owner: str, given: Any, limit: int, stride: int = 0) -> Expression:
     """As `as_indices`, but as an operand. The index at position i has `i * stride` added."""
-    found = _core.read_indices(frontend, given, limit, stride)
-    if found is not None:
+    found = _core.read_indices(frontend, owner, given, limit, stride)
+    if found is not NotImplemented:
         return found
     indices = as_indices(owner, given, limit)
     return _core.constant(Expression, indices + stride * np.arange(len(indices)))

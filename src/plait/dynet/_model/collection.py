@@ -1,7 +1,6 @@
 """Collections of parameters, and how they are named."""
 
 import os
-from collections import Counter
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -27,13 +26,13 @@ from plait.dynet._settings import as_weight_decay, process
 _Kind = TypeVar("_Kind", bound=ParameterBase)
 
 
-def _numbered(name: str, counts: Counter[str]) -> str:
+def _numbered(name: str, counts: dict[str, int]) -> str:
     if not isinstance(name, str):
         raise TypeError(f"[ParameterCollection] expected a name, got {describe(name)}")
     if "_" in name or "/" in name:
         raise ModelError(f"[ParameterCollection] expected a name without _ or /, got {name!r}")
-    earlier = counts[name]
-    counts[name] += 1
+    earlier = counts.get(name, 0)
+    counts[name] = earlier + 1
     return f"{name}_{earlier}" if earlier or not name else name
 
 
@@ -54,15 +53,15 @@ class ParameterCollection(HidesState):
     _parent: "ParameterCollection | None"
     _parameters: list[Parameters]
     _tables: list[LookupParameters]
-    _parameter_names: Counter[str]
-    _collection_names: Counter[str]
+    _parameter_names: dict[str, int]
+    _collection_names: dict[str, int]
 
     def __new__(cls, parent: object = None, *arguments: object, **keywords: object) -> Self:
         """As in DyNet, a subclass works even if its `__init__` does not call this class's."""
         self = super().__new__(cls)
         self._name, self._weight_decay, self._parent = "/", process.weight_decay, None
         self._parameters, self._tables = [], []
-        self._parameter_names, self._collection_names = Counter(), Counter()
+        self._parameter_names, self._collection_names = {}, {}
         return self
 
     def __init__(self, parent: "ParameterCollection | None" = None) -> None:

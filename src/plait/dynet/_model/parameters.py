@@ -19,7 +19,7 @@ from plait.dynet._expressions.expression import (
     operation,
     to_numpy,
 )
-from plait.dynet._expressions.graph import release_weights
+from plait.dynet._expressions.graph import done_natively, release_weights
 from plait.dynet._expressions.native import index_constant
 from plait.dynet._expressions.pending import add_pending, pending_gradients
 from plait.dynet._files.text_files import FileName, Record, checked_key, read_record, write_records
@@ -77,7 +77,7 @@ class ParameterBase(Expression):
 
     def _pending_gradient(self) -> Array | None:
         entries = pending_gradients([self])
-        return dense(self, [from_entries(entries)]) if entries else None
+        return dense(self, from_entries(entries)) if entries else None
 
     def _record(self, name: str) -> Record:
         gradient = self._pending_gradient()
@@ -111,11 +111,10 @@ class ParameterBase(Expression):
         """With False, trainers leave this alone and discard its gradient."""
         _core.set_updated(self, bool(b))
 
+    @done_natively(_core.zero_parameter, 1)
     def zero(self) -> None:
         """Set the values, and the pending gradient, to zero."""
-        release_weights()
-        _core.adopt([self], [_core.zeros(Expression, self)])
-        self._pending_entry(take=True)
+        _core.zero_parameter(frontend, self)
 
     def scale(self, s: float) -> None:
         _core.scale_weights(frontend, self, as_number("scale", "a factor", s))
@@ -274,17 +273,12 @@ class LookupParameters(ParameterBase):
             rows = np.concatenate([rows, self._read()[0, len(given) :]])
         self._assign(rows)
 
+    @done_natively(_core.init_row, 3)
     def init_row(self, i: int, row: Any) -> None:
-        i = self._row_number("init_row", i)
-        values, width = _core.read_vector(frontend, row), self._size // self._shape[1]
-        if values is None or values._size != width:
-            given = as_floats("init_row", row)
-            if given.shape not in (self.shape()[1:], (width,)):
-                raise ValueError(f"[init_row] expected shape {self.shape()[1:]}, got {given.shape}")
-            values = _core.constant(Expression, given.T.ravel())
-        if width:
-            release_weights()
-            _core.assign_row(self, i, values)
+        i, given = self._row_number("init_row", i), as_floats("init_row", row)
+        if given.shape not in (self.shape()[1:], (self._size // len(self),)):
+            raise ValueError(f"[init_row] expected shape {self.shape()[1:]}, got {given.shape}")
+        _core.init_row(frontend, self, i, np.array(given.T.ravel(), np.float32))
 
 
 def _expect(owner: str, given: object, kind: type[ParameterBase]) -> None:

@@ -10,6 +10,7 @@ from plait import _core
 from plait._base import describe
 from plait.dynet._expressions.arguments import (
     Dim,
+    Shape,
     as_dim,
     as_floats,
     as_shape,
@@ -86,16 +87,19 @@ def matInput(d1: int, d2: int) -> Expression:
     return zeros((d1, d2))
 
 
-def from_positions(
-    owner: str, positions: Any, values: Any, dim: Dim, batch_size: int, default: float
+def from_indices(
+    owner: str, idxs: Sequence[Any], dim: Sequence[int], values: Any, shape: Shape, default: float
 ) -> Expression:
-    """`default` everywhere but at some positions, counted in column-major order."""
-    dense = np.full(as_shape(owner, dim, batch_size), as_floats(owner, default), np.float32)
-    given = as_floats(owner, values)
+    """`default` everywhere but at some indices into `dim`, whose elements are those of `shape`."""
+    positions: Any = []
+    if any(map(len, idxs)):
+        checked = [index_constant(owner, *pair)._read() for pair in zip(idxs, dim, strict=True)]
+        positions = np.ravel_multi_index(checked, dim, order="F")
+    dense, given = np.empty(shape, np.float32), as_floats(owner, values)
     if given.shape != (len(positions),):
         raise ValueError(f"[{owner}] expected {len(positions)} values, got shape {given.shape}")
-    if given.size:
-        dense.put(index_constant(owner, positions, dense.size)._read(), given)
+    dense[...] = as_floats(owner, default)
+    dense.put(positions, given)
     return from_core(dense)
 
 
@@ -113,12 +117,8 @@ def sparse_inputTensor(
     dim = as_dim(owner, tuple(shape))
     if len(idxs) != len(dim):
         raise ValueError(f"[{owner}] expected {len(dim)} lists of indices, got {len(idxs)}")
-    positions: Any = []
-    if any(len(indices) for indices in idxs):
-        checked = [index_constant(owner, *pair)._read() for pair in zip(idxs, dim, strict=True)]
-        positions = np.ravel_multi_index(checked, dim, order="F")
-    member, batch_size = (dim[:-1], dim[-1]) if batched else (dim, 1)
-    return from_positions(owner, positions, values, member, batch_size, defval)
+    core_shape = as_shape(owner, dim[:-1], dim[-1]) if batched else (1, *dim[::-1])
+    return from_indices(owner, idxs, dim, values, core_shape, defval)
 
 
 def one_hot(d: int, idx: int | Sequence[int], device: str = "") -> Expression:

@@ -57,8 +57,9 @@ def _hinge_of_vectors(x: Expression, labels: Expression, margin: float) -> Expre
 
 
 @composed
-def _hinge_of_matrix(x: Expression, labels: Expression, axis: int, margin: float) -> Expression:
-    scores = move_axis(x, axis, -1)
+def _hinge_of_matrix(x: Expression, labels: Expression, d: int, margin: float) -> Expression:
+    matrix = expect_axes("hinge_dim", x, 2)
+    scores = move_axis(matrix, core_axis("hinge_dim", d, matrix._shape), -1)
     batch, problems, _ = scores._shape
     if labels._size != problems:
         raise ValueError(f"[hinge_dim] expected {problems} labels, got {labels._size}")
@@ -81,9 +82,11 @@ def hinge_batch(x: Expression, vs: Sequence[int], m: float = 1.0) -> Expression:
 
 def hinge_dim(x: Expression, v: Sequence[int], d: int = 0, m: float = 1.0) -> Expression:
     """A hinge loss for each column of a matrix, or with `d=1` for each row."""
-    matrix = expect_axes("hinge_dim", x, 2)
-    axis = core_axis("hinge_dim", d, matrix._shape)
-    return _hinge_of_matrix(matrix, index_constant("hinge_dim", v, matrix._shape[axis]), axis, m)
+    shape = shape_of("hinge_dim", x)
+    if len(shape) != 3 or type(d) is not int or d not in (0, 1):
+        shape = expect_axes("hinge_dim", x, 2)._shape
+        d = 2 - core_axis("hinge_dim", d, shape)
+    return _hinge_of_matrix(x, index_constant("hinge_dim", v, shape[2 - d]), d, m)
 
 
 def _difference(owner: str, x: Expression, y: Expression) -> Expression:

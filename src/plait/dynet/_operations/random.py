@@ -30,7 +30,7 @@ def reset_random_seed(seed: int) -> None:
     engine.seed(as_whole("reset_random_seed", "a seed", seed))
     if (graph := existing_graph()) is not None:
         graph._stream = eager_stream().next_child()
-        graph_state(graph).initial_states.clear()  # Later ones draw new dropout masks.
+        graph_state().initial_states.clear()  # Later ones draw new dropout masks.
 
 
 def _draw(shape: Shape) -> Expression:
@@ -82,7 +82,8 @@ def dropout(x: Expression, p: float) -> Expression:
     """Zero each element with probability `p`, and scale the others by `1 / (1 - p)`."""
     if type(x) is not Expression:
         shape_of("dropout", x)
-    rate, graph = as_rate("dropout", p), x._graph or current_graph()
+    rate = p if type(p) is float and 0.0 <= p <= 1.0 else as_rate("dropout", p)
+    graph = x._graph or current_graph()
     return _dropout(x, rate, graph._draw_key()) if rate and graph.train else x
 
 

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from plait import _core
 from plait.dynet._expressions.arguments import as_index, core_axis, dim_of
 from plait.dynet._expressions.composed import composed
 from plait.dynet._expressions.errors import EmptyListError
 from plait.dynet._expressions.expression import Expression, from_core, operation
+from plait.dynet._expressions.graph import done_natively
 from plait.dynet._expressions.layout import common_batch, move_axis, sliced
 from plait.dynet._expressions.native import index_constant, shape_of, view
 from plait.engine.internal import shortcut
@@ -68,6 +70,7 @@ def strided_select(
     return sliced("strided_select", x, [slice(*each) for each in bounds])
 
 
+@done_natively(_core.read_indices, 3)
 def _positions(owner: str, given: Sequence[int], length: int) -> Expression:
     try:
         return index_constant(owner, given, length)

@@ -71,7 +71,7 @@ class Gradients:
         entry = self._entries.get(_checked(parameter))
         if entry is not None and entry.rows is None and self._scale == 1:
             return entry.values
-        return tensor(dense(parameter, [self]))
+        return tensor(dense(parameter, self))
 
     def rows(self, parameter: Parameter) -> tuple[Array, Array]:
         """The numbers of the rows that have a gradient, in ascending order, and their gradients.
@@ -173,23 +173,15 @@ def _checked(parameter: object) -> _core.Handle:
     return parameter
 
 
-def _scaled(parameter: _core.Handle, terms: list[Gradients]) -> list[tuple[Array | None, Array]]:
-    found = []
-    for term in terms:
-        if (entry := term._entries.get(parameter)) is not None:
-            values = entry.values._read()
-            rows = None if entry.rows is None else entry.rows._read()
-            found.append((rows, values if term._scale == 1 else values * np.float32(term._scale)))
-    return found
-
-
-def dense(parameter: _core.Handle, terms: list[Gradients]) -> Array:
+def dense(parameter: _core.Handle, gradients: Gradients) -> Array:
     total = np.zeros(parameter._shape, np.float32)
-    for rows, values in _scaled(parameter, terms):
-        if rows is None:
-            total += values
-        elif values.size:
-            total.reshape(-1, values.shape[1])[rows] += values
+    if (entry := gradients._entries.get(parameter)) is not None and entry.values._size:
+        values = entry.values._read()
+        if entry.rows is None:
+            np.multiply(values, np.float32(gradients._scale), out=total)
+        else:
+            rows = total.reshape(-1, values.shape[1])
+            rows[entry.rows._read()] = values * np.float32(gradients._scale)
     return total
 
 
