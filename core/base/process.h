@@ -21,8 +21,10 @@ inline std::atomic<uint64_t> threads_numbered{0};
 // Names the calling thread. Unlike the system's ids, a number is never used again.
 inline uint64_t thread_number() {
   thread_local uint64_t number = 0;
-  if (number == 0) number = ++threads_numbered;
-  return number;
+  // It is read only once, since in a shared library each use is a call.
+  if (const uint64_t known = number) [[likely]]
+    return known;
+  return number = ++threads_numbered;
 }
 
 }  // namespace plait

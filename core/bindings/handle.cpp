@@ -26,8 +26,12 @@ PyObject* spare[most_spare + 1];
 size_t spare_count = 0;
 
 [[gnu::flatten]] void deallocate(PyObject* self) {
-  if (const auto* place = self_of(self).in_graph()) place->graph->drop_handle(*place);
-  std::destroy_at(&self_of(self).target);
+  if (const auto* place = self_of(self).in_graph()) {
+    place->graph->drop_handle(*place);
+    std::destroy_at(place);
+  } else {
+    std::destroy_at(&self_of(self).target);
+  }
   PyTypeObject* type = Py_TYPE(self);
   if (type->tp_dealloc == deallocate && spare_count < most_spare) {
     spare[spare_count++] = self;

@@ -46,8 +46,7 @@ GradientStore::~GradientStore() {
   }
 }
 
-[[gnu::flatten]] Destination GradientStore::first_destination(Node& node, size_t offset,
-                                                              size_t count) {
+Destination GradientStore::first_destination(Node& node, size_t offset, size_t count) {
   if (!node.signature) return first_of_leaf(node, offset, count);
   computed_.push_back(&node);
   node.gradient = allocate(*node.signature->device, node.size);

@@ -50,7 +50,7 @@ class GradientStore {
 
   Destination row_destination(const Node& table, int64_t row, size_t width);
 
-  void recycle(Node& node) {
+  [[gnu::always_inline]] void recycle(Node& node) {
     arenas.on(node.signature->device)
         .recycle(std::exchange(node.gradient, nullptr), node.size * sizeof(float));
     ++recycled_;
@@ -83,7 +83,7 @@ class GradientStore {
     if (!node.gradient) node.reached_parts = 0;
     node.reached_parts |= uint32_t(1 << offset / uint32_t(node.signature->result->size));
   }
-  float* allocate(Device& device, size_t count) {
+  [[gnu::always_inline]] float* allocate(Device& device, size_t count) {
     return reinterpret_cast<float*>(arenas.on(&device).allocate(count * sizeof(float)));
   }
   Device& device_of(uint32_t source) const { return *tape_.sources()[source].leaf.type->device; }

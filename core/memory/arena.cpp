@@ -43,10 +43,13 @@ std::byte* Arena::allocate_large(size_t bytes) {
   return buffer;
 }
 
+void Arena::add_lists(size_t lines) {
+  recycled_.resize(std::max<size_t>(lines + 1, 32));
+  list_count_ = recycled_.size();
+}
+
 void Arena::refill(size_t lines) {
-  if (lines >= recycled_.size()) recycled_.resize(std::max<size_t>(lines + 1, 32));
   const size_t bytes = lines * Pool::alignment;
-  if (bytes <= size_t(end_ - next_)) return;
   const size_t doubled = slabs_.empty() ? first_slab : 2 * slabs_.back().size();
   slabs_.push_back(pool_->allocate(std::max(bytes, std::min(doubled, largest_slab_))));
   next_ = slabs_.back().data();

@@ -16,16 +16,17 @@ class Arena {
  public:
   explicit Arena(std::shared_ptr<Pool> pool);
 
-  std::byte* allocate(size_t bytes) {
+  [[gnu::always_inline]] std::byte* allocate(size_t bytes) {
     if (bytes > largest_small_) return allocate_large(bytes);
     const size_t lines = lines_for(bytes);
-    if (lines < recycled_.size() && !recycled_[lines].empty()) {
+    if (lines >= list_count_) add_lists(lines);
+    if (!recycled_[lines].empty()) {
       std::byte* buffer = recycled_[lines].back();
       recycled_[lines].pop_back();
       ASAN_UNPOISON_MEMORY_REGION(buffer, lines * Pool::alignment);
       return buffer;
     }
-    if (lines * Pool::alignment > size_t(end_ - next_) || lines >= recycled_.size()) refill(lines);
+    if (lines * Pool::alignment > size_t(end_ - next_)) refill(lines);
     return cut(lines);
   }
 
@@ -56,9 +57,10 @@ class Arena {
     ASAN_UNPOISON_MEMORY_REGION(next_, lines * Pool::alignment);
     return std::exchange(next_, next_ + lines * Pool::alignment);
   }
-  std::byte* allocate_large(size_t bytes);
+  [[gnu::noinline]] std::byte* allocate_large(size_t bytes);
   void recycle_large(void* buffer) noexcept;
-  void refill(size_t lines);
+  [[gnu::noinline]] void add_lists(size_t lines);
+  [[gnu::noinline]] void refill(size_t lines);
   bool grow_list(size_t lines) noexcept;
 
   std::shared_ptr<Pool> pool_;
@@ -68,6 +70,7 @@ class Arena {
   std::byte* next_ = nullptr;
   std::byte* end_ = nullptr;
   std::vector<std::vector<std::byte*>> recycled_;  // By size in cache lines.
+  size_t list_count_ = 0;  // Its size, which would take a division.
   std::vector<size_t> sizes_recycled_;             // Those whose lists have been used.
   std::unordered_map<void*, Block> large_;
 };

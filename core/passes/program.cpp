@@ -47,7 +47,6 @@ Program::Program(Tape& traced, std::span<const Ref> outputs) {
     for (size_t slot = 0; slot < signature->operands.size(); ++slot) {
       step.operands.push_back(use(traced[id].operands[slot], signature->operands[slot]));
     }
-    most_operands_ = std::max(most_operands_, step.operands.size());
   }
   for (const Ref& output : outputs) outputs_.push_back(use(output, output.type));
   rewrites.undo(0, [](Node&) {});
@@ -58,20 +57,26 @@ void Program::add_literals(Tape& tape, Ref* values) const {
   for (const auto [dtype, bits] : literals_) *values++ = tape.literal(dtype, bits);
 }
 
-void Program::record(Tape& tape, Ref* values) const {
+[[gnu::flatten]] void Program::record(Tape& tape, Ref* values) const {
   Ref* result = values + inputs_.size() + literals_.size();
-  const LocalBuffer<Ref> operands(most_operands_);
   for (const Step& step : steps_) {
     // With a fixed number of operands, the loops unroll.
     const auto record_step = [&](auto refs) __attribute__((always_inline)) {
 #pragma GCC unroll 3
       for (size_t slot = 0, end = refs.size(); slot < end; ++slot) {
-        refs[slot] = resolve(tape, values, step.operands[slot]);
+        const Use& use = step.operands[slot];
+        refs[slot] = values[use.value];
+        if (!use.is_whole()) refs[slot] = resolve(tape, values, use);
       }
       *result++ = tape.record_at(step.site, step.primitive, step.attributes, refs);
     };
-    const std::span refs(operands.data(), step.operands.size());
-    refs.size() == 3 ? record_step(refs.first<3>()) : record_step(refs);
+    if (const size_t count = step.operands.size(); count == 3) {
+      std::array<Ref, 3> refs;
+      record_step(std::span(refs));
+    } else {
+      const LocalBuffer<Ref> refs(count);
+      record_step(std::span(refs.data(), count));
+    }
   }
 }
 

@@ -41,6 +41,8 @@ class Program {
   };
   // An input, a literal or a step's result: one of its parts, or else a view at some offset.
   struct Use {
+    bool is_whole() const { return part_or_offset == 0 && !view; }
+
     uint32_t value;
     uint32_t part_or_offset = 0;
     std::shared_ptr<const View> view = nullptr;
@@ -54,11 +56,8 @@ class Program {
 
   [[gnu::always_inline]] static Ref resolve(Tape& tape, const Ref* values, const Use& use) {
     Ref ref = values[use.value];
-    if (!use.view) {
-      if (use.part_or_offset) ref.offset += use.part_or_offset * uint32_t(ref.type->size);
-      return ref;
-    }
-    ref.offset += use.part_or_offset;
+    ref.offset += use.part_or_offset * (use.view ? 1 : uint32_t(ref.type->size));
+    if (!use.view) return ref;
     const Type*& known = tape.signatures.at(use.view->site).type;
     Device& device = *ref.type->device;
     if (!known || known->device != &device)
@@ -71,7 +70,6 @@ class Program {
   std::vector<Literal> literals_;
   std::vector<Step> steps_;
   std::vector<Use> outputs_;
-  size_t most_operands_ = 0;  // Of any step.
   bool has_fixed_lengths_ = false;
 };
 

@@ -124,8 +124,8 @@ class Planner {
  private:
   uint32_t queue_for(const Signature& signature, std::vector<uint32_t>& queue_of) {
     uint32_t& queue = queue_of[signature.batch_class->id];
-    if (queue >= queues_.size() || queues_[queue].batch_class != signature.batch_class) {
-      queue = uint32_t(queues_.size());
+    if (queue >= queue_count_ || queues_[queue].batch_class != signature.batch_class) {
+      queue = queue_count_++;
       // Where each batch costs a launch, all kinds gain alike from waiting.
       const bool waits = signature.device->policy().save_launches;
       queues_.push_back({signature.batch_class, waits ? Signature::Gain::much : signature.gain});
@@ -134,7 +134,7 @@ class Planner {
   }
 
   Schedule empty_schedule() const {
-    Schedule schedule{Buffer<NodeId>(count_), queues_.size()};
+    Schedule schedule{Buffer<NodeId>(count_), queue_count_};
     schedule.batches.reserve(std::min(count_, 256u));
     return schedule;
   }
@@ -167,7 +167,7 @@ class Planner {
   uint32_t count_;
   LocalBuffer<Visit> visits_;
   LocalBuffer<Use> uses_;
-  uint32_t use_count_ = 0;
+  uint32_t use_count_ = 0, queue_count_ = 0;
   SmallVector<Queue, 32> queues_;
   std::priority_queue<Entry, SmallVector<Entry, 32>, std::greater<>> runnable_;
 };

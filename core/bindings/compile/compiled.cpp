@@ -38,7 +38,10 @@ class ViewArguments {
     }
   }
 
-  void replace_with(Views::Tensor tensor) { tensors_.assign(1, tensor); }
+  void replace_with(Views::Tensor tensor) {
+    tensors_.clear();
+    if (tensor.view) tensors_.push_back(tensor);
+  }
   // The program has just recorded the nodes from `first` on.
   void note(NodeId first) const {
     for (const auto& [ref, view] : tensors_) {
