@@ -26,8 +26,12 @@ PyObject* spare[most_spare + 1];
 size_t spare_count = 0;
 
 [[gnu::flatten]] void deallocate(PyObject* self) {
-  if (const auto* place = self_of(self).in_graph()) place->graph->drop_handle(*place);
-  std::destroy_at(&self_of(self).target);
+  if (const auto* place = self_of(self).in_graph()) {
+    place->graph->drop_handle(*place);
+    std::destroy_at(place);
+  } else {
+    std::destroy_at(&self_of(self).target);
+  }
   PyTypeObject* type = Py_TYPE(self);
   if (type->tp_dealloc == deallocate && spare_count < most_spare) {
     spare[spare_count++] = self;
@@ -255,11 +259,6 @@ void bind_handle(nb::module_& module) {
     }
     return history && history->follows_parameter() ? nb::object(history->describe_view())
                                                    : nb::none();
-  });
-  module.def("zeros", [](nb::handle type, nb::handle like) {
-    const Type& shaped = Handle::of(like).type();
-    return Handle::make(Handle::checked_class(type),
-                        Array::zeros({shaped.shape, shaped.dtype}, Handle::of(like).device()));
   });
   module.def("parameter", [](nb::handle type, nb::handle array) {
     const std::shared_ptr<Array> initial = from_numpy(array);

@@ -85,12 +85,15 @@ class Tape {
     return {{Operand::start_of(node), signature->result}, uint32_t(signature->parts)};
   }
   // The same for a step of a program, which is likely to have the signature that it last had.
+  template <size_t count>
   [[gnu::always_inline]] Ref record_at(Site site, const std::shared_ptr<const Primitive>& primitive,
                                        std::span<const int64_t> attributes,
-                                       std::span<Ref> operands) {
+                                       std::span<Ref, count> operands) {
     Signature* signature = signatures.at(site).signature;
     bool is_same = signature && signature->is_ordinary;
-    for (size_t slot = 0; is_same && slot < operands.size(); ++slot) {
+#pragma GCC unroll 3
+    for (size_t slot = 0, end = operands.size(); slot < end; ++slot) {
+      if (!is_same) break;
       is_same =
           operands[slot].type == signature->operands[slot] &&
           shared_id_of(nodes_[operands[slot].node], operands[slot]) == signature->shared[slot];
@@ -105,10 +108,10 @@ class Tape {
 
   // Gives the parameters' leaves their values, from the one snapshot that this tape reads.
   void bind_weights();
-  const std::shared_ptr<Snapshot>& snapshot();
+  const std::shared_ptr<WeightSnapshot>& snapshot();
   bool has_snapshot() const { return snapshot_ != nullptr; }
   // Reads the weights that another tape reads. This one must hold no snapshot.
-  void share_snapshot(std::shared_ptr<Snapshot> snapshot) { snapshot_ = std::move(snapshot); }
+  void share_snapshot(std::shared_ptr<WeightSnapshot> snapshot) { snapshot_ = std::move(snapshot); }
   // Lets go of the snapshot. If `renewable`, later work reads a new one; if not, it throws.
   void release_weights(bool renewable);
   // Gives later work a new snapshot, and new leaves. The leaves so far keep their values, which a
@@ -251,7 +254,7 @@ class Tape {
   NodeId lost_weights_before_ = 0;
   bool renewed_ = false;
   bool has_repeated_parameters_ = false;
-  std::shared_ptr<Snapshot> snapshot_;
+  std::shared_ptr<WeightSnapshot> snapshot_;
   bool weights_ended_ = false;
   std::array<const Type*, 3> scalar_types_{};
   std::vector<uint64_t> key_words_;

@@ -25,10 +25,16 @@ void Arena::clear() noexcept {
   ASAN_POISON_MEMORY_REGION(next_, end_ - next_);
 }
 
-void Arena::open_list(size_t lines) {
-  sizes_recycled_.push_back(lines);
-  recycled_[lines].reserve(64);
+bool Arena::grow_list(size_t lines) noexcept try {
+  std::vector<std::byte*>& list = recycled_[lines];
+  if (list.capacity() == 0) sizes_recycled_.push_back(lines);
+  list.reserve(std::max<size_t>(2 * list.capacity(), 64));
+  return true;
+} catch (const std::bad_alloc&) {
+  return false;
 }
+
+void Arena::recycle_large(void* buffer) noexcept { large_.erase(buffer); }
 
 std::byte* Arena::allocate_large(size_t bytes) {
   Block block = pool_->allocate(bytes);
@@ -37,10 +43,13 @@ std::byte* Arena::allocate_large(size_t bytes) {
   return buffer;
 }
 
+void Arena::add_lists(size_t lines) {
+  recycled_.resize(std::max<size_t>(lines + 1, 32));
+  list_count_ = recycled_.size();
+}
+
 void Arena::refill(size_t lines) {
-  if (lines >= recycled_.size()) recycled_.resize(std::max<size_t>(lines + 1, 32));
   const size_t bytes = lines * Pool::alignment;
-  if (bytes <= size_t(end_ - next_)) return;
   const size_t doubled = slabs_.empty() ? first_slab : 2 * slabs_.back().size();
   slabs_.push_back(pool_->allocate(std::max(bytes, std::min(doubled, largest_slab_))));
   next_ = slabs_.back().data();

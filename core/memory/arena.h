@@ -16,30 +16,28 @@ class Arena {
  public:
   explicit Arena(std::shared_ptr<Pool> pool);
 
-  std::byte* allocate(size_t bytes) {
+  [[gnu::always_inline]] std::byte* allocate(size_t bytes) {
     if (bytes > largest_small_) return allocate_large(bytes);
     const size_t lines = lines_for(bytes);
-    if (lines < recycled_.size() && !recycled_[lines].empty()) {
+    if (lines >= list_count_) add_lists(lines);
+    if (!recycled_[lines].empty()) {
       std::byte* buffer = recycled_[lines].back();
       recycled_[lines].pop_back();
       ASAN_UNPOISON_MEMORY_REGION(buffer, lines * Pool::alignment);
       return buffer;
     }
-    if (lines * Pool::alignment > size_t(end_ - next_) || lines >= recycled_.size()) refill(lines);
+    if (lines * Pool::alignment > size_t(end_ - next_)) refill(lines);
     return cut(lines);
   }
 
-  void recycle(void* buffer, size_t bytes) noexcept try {
-    if (bytes > largest_small_) {
-      large_.erase(buffer);
-    } else {
-      ASAN_POISON_MEMORY_REGION(buffer, lines_for(bytes) * Pool::alignment);
-      std::vector<std::byte*>& list = recycled_[lines_for(bytes)];
-      if (list.capacity() == 0) open_list(lines_for(bytes));
-      list.push_back(static_cast<std::byte*>(buffer));
-    }
-  } catch (const std::bad_alloc&) {
-    // The buffer stays unused until the arena goes.
+  [[gnu::always_inline]] void recycle(void* buffer, size_t bytes) noexcept {
+    if (bytes > largest_small_) return recycle_large(buffer);
+    const size_t lines = lines_for(bytes);
+    ASAN_POISON_MEMORY_REGION(buffer, lines * Pool::alignment);
+    std::vector<std::byte*>& list = recycled_[lines];
+    // If the list cannot grow, the buffer stays unused until the arena goes.
+    if (list.size() == list.capacity() && !grow_list(lines)) return;
+    list.push_back(static_cast<std::byte*>(buffer));
   }
 
   // Gives up a buffer that is a block of its own. For any other, the block is empty.
@@ -59,9 +57,11 @@ class Arena {
     ASAN_UNPOISON_MEMORY_REGION(next_, lines * Pool::alignment);
     return std::exchange(next_, next_ + lines * Pool::alignment);
   }
-  std::byte* allocate_large(size_t bytes);
-  void refill(size_t lines);
-  void open_list(size_t lines);
+  [[gnu::noinline]] std::byte* allocate_large(size_t bytes);
+  void recycle_large(void* buffer) noexcept;
+  [[gnu::noinline]] void add_lists(size_t lines);
+  [[gnu::noinline]] void refill(size_t lines);
+  bool grow_list(size_t lines) noexcept;
 
   std::shared_ptr<Pool> pool_;
   size_t largest_slab_;
@@ -70,6 +70,7 @@ class Arena {
   std::byte* next_ = nullptr;
   std::byte* end_ = nullptr;
   std::vector<std::vector<std::byte*>> recycled_;  // By size in cache lines.
+  size_t list_count_ = 0;  // Its size, which would take a division.
   std::vector<size_t> sizes_recycled_;             // Those whose lists have been used.
   std::unordered_map<void*, Block> large_;
 };

@@ -57,13 +57,26 @@ void Program::add_literals(Tape& tape, Ref* values) const {
   for (const auto [dtype, bits] : literals_) *values++ = tape.literal(dtype, bits);
 }
 
-void Program::record(Tape& tape, Ref* values) const {
+[[gnu::flatten]] void Program::record(Tape& tape, Ref* values) const {
   Ref* result = values + inputs_.size() + literals_.size();
   for (const Step& step : steps_) {
-    const LocalBuffer<Ref> operands(step.operands.size());
-    Ref* next = operands.data();
-    for (const Use& use : step.operands) *next++ = resolve(tape, values, use);
-    *result++ = tape.record_at(step.site, step.primitive, step.attributes, {operands.data(), next});
+    // With a fixed number of operands, the loops unroll.
+    const auto record_step = [&](auto refs) __attribute__((always_inline)) {
+#pragma GCC unroll 3
+      for (size_t slot = 0, end = refs.size(); slot < end; ++slot) {
+        const Use& use = step.operands[slot];
+        refs[slot] = values[use.value];
+        if (!use.is_whole()) refs[slot] = resolve(tape, values, use);
+      }
+      *result++ = tape.record_at(step.site, step.primitive, step.attributes, refs);
+    };
+    if (const size_t count = step.operands.size(); count == 3) {
+      std::array<Ref, 3> refs;
+      record_step(std::span(refs));
+    } else {
+      const LocalBuffer<Ref> refs(count);
+      record_step(std::span(refs.data(), count));
+    }
   }
 }
 

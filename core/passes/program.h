@@ -41,6 +41,8 @@ class Program {
   };
   // An input, a literal or a step's result: one of its parts, or else a view at some offset.
   struct Use {
+    bool is_whole() const { return part_or_offset == 0 && !view; }
+
     uint32_t value;
     uint32_t part_or_offset = 0;
     std::shared_ptr<const View> view = nullptr;

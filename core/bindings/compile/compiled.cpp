@@ -38,7 +38,10 @@ class ViewArguments {
     }
   }
 
-  void replace_with(Views::Tensor tensor) { tensors_.assign(1, tensor); }
+  void replace_with(Views::Tensor tensor) {
+    tensors_.clear();
+    if (tensor.view) tensors_.push_back(tensor);
+  }
   // The program has just recorded the nodes from `first` on.
   void note(NodeId first) const {
     for (const auto& [ref, view] : tensors_) {
@@ -311,7 +314,7 @@ struct Lookup {
     TraceCache& cache = *nb::inst_ptr<TraceCache>(self);
     if (!owner && cache.own_graph) owner = this_threads(cache.own_graph);
     if (!owner || arguments.several_graphs) return;
-    graph = &nb::cast<Graph&>(owner);
+    graph = arguments.place ? arguments.place->graph : &nb::cast<Graph&>(owner);
     if (!graph->takes_programs) return;
     static const nb::handle train = PyUnicode_InternFromString("train");
     const bool trains = nb::bool_(nb::getattr(owner, train)).ptr() == Py_True;

@@ -19,7 +19,7 @@ from plait.dynet._expressions.expression import (
     operation,
     to_numpy,
 )
-from plait.dynet._expressions.graph import release_weights
+from plait.dynet._expressions.graph import done_natively, release_weights
 from plait.dynet._expressions.native import index_constant
 from plait.dynet._expressions.pending import add_pending, pending_gradients
 from plait.dynet._files.text_files import FileName, Record, checked_key, read_record, write_records
@@ -77,7 +77,7 @@ class ParameterBase(Expression):
 
     def _pending_gradient(self) -> Array | None:
         entries = pending_gradients([self])
-        return dense(self, [from_entries(entries)]) if entries else None
+        return dense(self, from_entries(entries)) if entries else None
 
     def _record(self, name: str) -> Record:
         gradient = self._pending_gradient()
@@ -111,11 +111,10 @@ class ParameterBase(Expression):
         """With False, trainers leave this alone and discard its gradient."""
         _core.set_updated(self, bool(b))
 
+    @done_natively(_core.zero_parameter, 1)
     def zero(self) -> None:
         """Set the values, and the pending gradient, to zero."""
-        release_weights()
-        _core.adopt([self], [_core.zeros(Expression, self)])
-        self._pending_entry(take=True)
+        _core.zero_parameter(frontend, self)
 
     def scale(self, s: float) -> None:
         _core.scale_weights(frontend, self, as_number("scale", "a factor", s))
@@ -228,34 +227,40 @@ class LookupParameters(ParameterBase):
         rows = _lookup(self, index_constant("lookup_batch", i, shape[1]))
         return _reshape((rows,), *rows._shape[1:])
 
-    def _rows(self, indices: Array | slice) -> Array:
+    def _row_number(self, owner: str, row: int) -> int:
+        if type(row) is int and 0 <= row < self._shape[1]:
+            return row
+        return int(as_indices(owner, [row], len(self))[0])
+
+    def _rows(self, indices: Array | int) -> Array:
         """`_read` would pass over the whole table, if weight decay has scaled it."""
         stored, scale = _core.stored_weights(self)
-        rows = stored[:, indices]
-        return self._to_user_layout(rows if scale == 1 else rows * np.float32(scale))
+        rows: Array = stored[0, indices]
+        return rows if scale == 1 else rows * np.float32(scale)
 
     def rows_as_array(self, rows: Sequence[int]) -> Array:
-        return self._rows(index_constant("rows_as_array", rows, len(self))._read())
+        wanted = index_constant("rows_as_array", rows, len(self))._read()
+        return flip_rows(self._rows(wanted)).astype(np.float64)
 
     def row_as_array(self, row: int) -> Array:
-        if type(row) is not int or not 0 <= row < len(self):
-            (row,) = as_indices("row_as_array", [row], len(self))
-        values: Array = self._rows(slice(row, row + 1))[0]
-        return values
+        return self._rows(self._row_number("row_as_array", row)).T.astype(np.float64)
 
-    def rows_grad_as_array(self, rows: Sequence[int]) -> Array:
-        wanted = index_constant("rows_grad_as_array", rows, len(self))._read()
-        found = np.zeros((len(wanted), *self._shape[2:]), np.float32)
+    def _row_gradients(self, wanted: Array | list[int]) -> Array:
+        found = np.zeros((len(wanted), *self._shape[2:]))
         if (entry := self._pending_entry()) is not None:
             having = np.arange(len(self)) if entry.rows is None else entry.rows._read()
             values = entry.values._read().reshape(len(having), *self._shape[2:])
             places = having.searchsorted(wanted)
             present = having.take(places, mode="clip") == wanted
             found[present] = values[places[present]]
-        return self._to_user_layout(found[None])
+        return found
+
+    def rows_grad_as_array(self, rows: Sequence[int]) -> Array:
+        wanted = index_constant("rows_grad_as_array", rows, len(self))._read()
+        return flip_rows(self._row_gradients(wanted))
 
     def row_grad_as_array(self, row: int) -> Array:
-        values: Array = self.rows_grad_as_array([row])[0]
+        values: Array = self._row_gradients([self._row_number("row_grad_as_array", row)])[0].T
         return values
 
     def init_from_array(self, arr: Any) -> None:
@@ -268,19 +273,12 @@ class LookupParameters(ParameterBase):
             rows = np.concatenate([rows, self._read()[0, len(given) :]])
         self._assign(rows)
 
+    @done_natively(_core.init_row, 3)
     def init_row(self, i: int, row: Any) -> None:
-        count = self._shape[1]
-        if type(i) is not int or not 0 <= i < count:
-            i = int(as_indices("init_row", [i], count)[0])
-        values, width = _core.read_vector(frontend, row), self._size // count
-        if values is None or values._size != width:
-            given = as_floats("init_row", row)
-            if given.shape not in (self.shape()[1:], (width,)):
-                raise ValueError(f"[init_row] expected shape {self.shape()[1:]}, got {given.shape}")
-            values = _core.constant(Expression, given.T.ravel())
-        if width:
-            release_weights()
-            _core.assign_row(self, i, values)
+        i, given = self._row_number("init_row", i), as_floats("init_row", row)
+        if given.shape not in (self.shape()[1:], (self._size // len(self),)):
+            raise ValueError(f"[init_row] expected shape {self.shape()[1:]}, got {given.shape}")
+        _core.init_row(frontend, self, i, np.array(given.T.ravel(), np.float32))
 
 
 def _expect(owner: str, given: object, kind: type[ParameterBase]) -> None:

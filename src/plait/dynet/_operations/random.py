@@ -22,7 +22,7 @@ from plait.dynet._operations.elementwise import cmult, cos, log, sqrt
 from plait.engine.internal import draw_key, eager_stream
 
 _uniform, _less = operation("uniform").apply, operation("less", batch_first=True)
-_dropout = operation("dropout")
+_dropout, _where = operation("dropout", batch_first=True), operation("where", batch_first=True)
 
 
 def reset_random_seed(seed: int) -> None:
@@ -30,7 +30,7 @@ def reset_random_seed(seed: int) -> None:
     engine.seed(as_whole("reset_random_seed", "a seed", seed))
     if (graph := existing_graph()) is not None:
         graph._stream = eager_stream().next_child()
-        graph_state(graph).initial_states.clear()  # Later ones draw new dropout masks.
+        graph_state().initial_states.clear()  # Later ones draw new dropout masks.
 
 
 def _draw(shape: Shape) -> Expression:
@@ -63,7 +63,7 @@ def random_normal(
 def random_bernoulli(dim: Dim, p: float, scale: float = 1.0, batch_size: int = 1) -> Expression:
     draws = _draw(as_shape("random_bernoulli", dim, batch_size))
     chosen = _less(draws, as_rate("random_bernoulli", p))
-    return chosen * as_number("random_bernoulli", "a scale", scale)
+    return _where(chosen, as_number("random_bernoulli", "a scale", scale), 0.0)
 
 
 @composed
@@ -82,7 +82,8 @@ def dropout(x: Expression, p: float) -> Expression:
     """Zero each element with probability `p`, and scale the others by `1 / (1 - p)`."""
     if type(x) is not Expression:
         shape_of("dropout", x)
-    rate, graph = as_rate("dropout", p), x._graph or current_graph()
+    rate = p if type(p) is float and 0.0 <= p <= 1.0 else as_rate("dropout", p)
+    graph = x._graph or current_graph()
     return _dropout(x, rate, graph._draw_key()) if rate and graph.train else x
 
 
