@@ -46,8 +46,8 @@ function(read_kernels result)
 endfunction()
 read_kernels(shared_source opcode update_rules cuda/kernels/tables cuda/kernels/block
   cuda/kernels/elements)
-read_kernels(kernel_source cuda/kernels/elementwise cuda/kernels/moving cuda/kernels/lines
-  cuda/kernels/rows cuda/kernels/product)
+read_kernels(kernel_source cuda/kernels/bfloat16 cuda/kernels/elementwise cuda/kernels/moving
+  cuda/kernels/lines cuda/kernels/rows cuda/kernels/product)
 file(CONFIGURE OUTPUT generated/backend/cuda/sources.h @ONLY CONTENT [[
 constexpr char shared_source[] = R"cuda(@shared_source@)cuda";
 constexpr char kernel_source[] = R"cuda(@kernel_source@)cuda";

@@ -29,7 +29,7 @@ FREE_THREADED := VENV=.venv-free PYTHON=$(abspath .venv-python314t/bin/python)
 
 .PHONY: build demo test torch soak bench dist lint lint-workflows format clean sanitized
 .PHONY: test-cluster test-install test-lowest test-races test-memory-errors test-free-threaded test-arm
-.PHONY: test-stand-in test-gpu bench-gpu other-builds build-arm
+.PHONY: test-stand-in gpu-wheels prove-gpu other-builds build-arm
 
 build: $(VENV)/.built
 
@@ -95,22 +95,14 @@ $(VENV)/.cuda: pyproject.toml | build
 		$(call requirements,["dependency-groups"]["cuda-headers"])
 	touch $@
 
-# These two need a GPU and no network: they use the tools and packages that $(PYTHON) has.
-# RUN_UNDER=compute-sanitizer checks the kernels' use of memory. BENCH_ARGS go to the benchmark.
-test-gpu bench-gpu: export PYTHONPATH := $(abspath build/gpu):$(abspath tests):$(PYTHONPATH)
-test-gpu: export PLAIT_TEST_GPU = card
-test-gpu: build/gpu/.built
-	$(RUN_UNDER) $(PYTHON) -m pytest -p gpu.on_card -n auto --maxprocesses 8 --maxfail 40 --tb short \
-		--timeout $(if $(RUN_UNDER),240,60) $(or $(TESTS),$(GPU_TESTS))
+# A first run on a GPU, with no network, from the wheels that gpu-wheels has put in WHEELS.
+# PROVE=--stand-in rehearses it with no card.
+WHEELS ?= build/wheels
+prove-gpu:
+	$(PYTHON) tests/gpu/prove.py --wheels "$(WHEELS)" $(PROVE) $(or $(TESTS),$(GPU_TESTS))
 
-bench-gpu: build/gpu/.built
-	$(PYTHON) benchmarks/speed/gpu.py $(if $(DATA),--data "$(DATA)") $(BENCH_ARGS)
-
-build/gpu/.built: CMakeLists.txt $(CORE) $(shell find src -name '*.py')
-	$(PYTHON) -c 'import greenlet, numpy, regex, rich, typer'  # Fail now, and not after the build.
-	$(PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation --upgrade \
-		--check-build-dependencies --config-settings=build-dir=build/gpu-core --target build/gpu .
-	touch $@
+gpu-wheels:
+	$(PYTHON) tests/gpu/prove.py --wheels "$(WHEELS)" --download
 
 # The next four each build the core again, in a folder of their own. This does only that.
 other-builds: .venv-python314t/bin/python $(if $(filter x86_64,$(shell uname -m)),build-arm)

@@ -1,11 +1,12 @@
-"""Time training on a GPU, beside hand-batched PyTorch on the same card and plait on the CPU.
+"""Time models on a GPU, beside hand-batched PyTorch on the same card and plait on the CPU.
 
 Every figure is examples a second, in the best of several rounds over the same batches. The early
-rounds warm up, and compile what is used most. Each step reads its loss, so the card's work counts.
+rounds warm up, and compile what is used most. Each step reads its result, so the card's work
+counts. The decoder continues prompts, and the others train.
 """
 
 import argparse
-import importlib
+import importlib.util
 import itertools
 import math
 import multiprocessing
@@ -19,6 +20,7 @@ from typing import Any
 
 import corpora
 import engines
+import gpu_decoders
 import numpy as np
 
 Case = tuple[str, int, int]  # A model, a batch size and a width.
@@ -64,6 +66,8 @@ def on_plait(name: str, data: Path | None, width: int, device: str) -> engines.S
 
     import plait
 
+    if name == "decoder":
+        return gpu_decoders.on_plait(device)
     if name in TREES:
         tree = native_models.MODELS[name](data, width)
         return tree.examples, plait_step(tree, tree, device)
@@ -90,6 +94,8 @@ def on_torch(name: str, data: Path | None, width: int, device: str) -> engines.S
     import torch
     import torch_models
 
+    if name == "decoder":
+        return gpu_decoders.on_torch(device)
     card = torch.device(device)
     if name in TREES:
         examples, modules, loss = torch_models.tree(data, width, card)
@@ -116,13 +122,16 @@ def lap(engine: Any, device: str, case: Case, args: argparse.Namespace) -> float
     return rate(engine(name, args.data, width, device), batch, args.seconds)
 
 
-def describe_machine(device: str) -> str:
+def describe_torch(device: str) -> str | None:
+    """None if there is no PyTorch that can use the device."""
+    if not importlib.util.find_spec("torch"):
+        return None
     import torch
 
-    import plait
-
-    card = "no card" if device == "cpu" else torch.cuda.get_device_name(device)
-    return f"{card}, PyTorch {torch.__version__} and {plait.get_num_threads()} threads of the CPU"
+    if device != "cpu" and not torch.cuda.is_available():
+        return None
+    card = "the CPU" if device == "cpu" else torch.cuda.get_device_name(device)
+    return f"PyTorch {torch.__version__} on {card}"
 
 
 def new_process() -> ProcessPoolExecutor:
@@ -132,7 +141,7 @@ def new_process() -> ProcessPoolExecutor:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     corpora.add_data_option(parser)
-    models = [*TREES, *OTHER_MODELS, "encoder"]
+    models = [*TREES, *OTHER_MODELS, "encoder", "decoder"]
     parser.add_argument("--models", nargs="+", choices=models, default=models)
     parser.add_argument("--batches", nargs="+", type=int, default=[32, 256], help="of the trees")
     parser.add_argument("--widths", nargs="+", type=int, default=[128, 1024], help="of the trees")
@@ -140,18 +149,23 @@ def main() -> None:
     parser.add_argument("--device", default="cuda:0", help="'cpu' tries this script with no GPU")
     args = parser.parse_args()
     cases: list[Case] = [*itertools.product(TREES, args.batches, args.widths)]
-    cases += [*((name, 32, 128) for name in OTHER_MODELS), ("encoder", 32, WIDTH)]
+    cases += [("encoder", 32, WIDTH), ("decoder", 32, gpu_decoders.WIDTH)]
+    cases += [(name, 32, 128) for name in OTHER_MODELS]
     sides = [(on_plait, args.device), (on_torch, args.device), (on_plait, "cpu")]
     # A process for each side, since DyNet's API reads its flags once. They take turns.
     processes = [new_process() for _ in sides]
-    machine = processes[1].submit(describe_machine, args.device).result()
-    print(f"Examples a second, with {machine}, on {corpora.describe(args.data)}.\n")
+    peer = processes[1].submit(describe_torch, args.device).result()
+    beside = peer or "no PyTorch, since none here can use the card"
+    print(f"Examples a second, beside {beside}, on {corpora.describe(args.data)}.\n")
     columns = ["Model", "Batch", "Width", "plait", "PyTorch", "plait on the CPU"]
     print("|", " | ".join([*columns, "plait / PyTorch", "GPU / CPU"]), "|\n" + "|---" * 8 + "|")
     failed = False
     for case in (case for case in cases if case[0] in args.models):
         rates = []
         for number, side in enumerate(sides):
+            if number == 1 and not peer:
+                rates.append(math.nan)
+                continue
             try:
                 rates.append(processes[number].submit(lap, *side, case, args).result())
             except Exception:
@@ -162,7 +176,7 @@ def main() -> None:
                 rates.append(math.nan)
         ratios = (f"{rates[0] / other:.2f}" for other in rates[1:])
         cells = [*map(str, case), *(f"{found:,.0f}" for found in rates), *ratios]
-        print("|", " | ".join(cells).replace("nan", "failed"), "|", flush=True)
+        print("|", " | ".join(cells).replace("nan", "none"), "|", flush=True)
     sys.exit(failed)
 
 

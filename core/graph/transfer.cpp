@@ -97,7 +97,7 @@ const std::shared_ptr<const Primitive>& transfer_primitive() {
   return immortal<Holder>().primitive;
 }
 
-// A lookup runs where its table is, and narrow weights are read only on the host. Other operations
+// A lookup runs where its table is, and narrow weights are read where they are. Other operations
 // go to the first of these that they have: a parameter on a GPU, another tensor on a GPU, a result
 // on the host, and the graph's own device.
 Device& Tape::choose_device(std::span<const Ref> operands) const {
@@ -107,7 +107,7 @@ Device& Tape::choose_device(std::span<const Ref> operands) const {
   for (const Ref& operand : operands) {
     const Node& node = nodes_[operand.node];
     if (node.kind == Node::Kind::literal) continue;
-    if (operand.type->storage != Storage::plain) return host();
+    if (operand.type->storage != Storage::plain) return *operand.type->device;
     const int rank = operand.type->device->is_host() ? node.is_computed()
                                                      : 2 + (node.kind == Node::Kind::weights);
     if (rank > best) best = rank, chosen = operand.type->device;

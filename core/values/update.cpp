@@ -111,10 +111,9 @@ void move_weights(const std::vector<std::shared_ptr<Weights>>& weights, Device& 
   std::vector<Step::Target> targets;
   for (const auto& each : weights) {
     if (&each->device() == &device) continue;
-    if (each->type.storage != Storage::plain) {
-      fail(Fault::value, "expected float32 weights, got ", format_of(each->type.storage).name,
-           " ones, which run only on the CPU; move the model "
-           "that they were made from, and use precision=\"bfloat16\"");
+    if (const WeightFormat& format = format_of(each->type.storage); format.is_integer) {
+      fail(Fault::value, "expected float32 or bfloat16 weights, got ", format.name,
+           " ones, which run only on the CPU; load or quantize with weights=\"bfloat16\"");
     }
     targets.push_back({each.get(), Step::Extent::replaced, on_device(each->current(), device)});
   }

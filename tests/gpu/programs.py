@@ -17,10 +17,10 @@ def noise(*shape, seed=0):
     return np.random.default_rng(seed).uniform(-1, 1, shape).astype(np.float32)
 
 
-def run_on(device, function, arrays):
+def run_on(device, function, arrays, **options):
     """The results of `function`, and then its gradients, on parameters made from the arrays."""
     parameters = [plait.Parameter(array).to(device) for array in arrays]
-    with plait.Graph(device=device, seed=1):
+    with plait.Graph(device=device, seed=1, **options):
         results = function(*parameters)
         results = results if isinstance(results, list | tuple) else [results]
         floats = [x for x in results if x.dtype == np.float32]
@@ -30,9 +30,9 @@ def run_on(device, function, arrays):
     return [x.numpy() for x in [*results, *(gradients[p] for p in parameters)]]
 
 
-def assert_as_on_cpu(function, *arrays, tolerance=2e-5):
-    found = run_on(GPU, function, arrays)
-    for number, expected in enumerate(run_on("cpu", function, arrays)):
+def assert_as_on_cpu(function, *arrays, tolerance=2e-5, **options):
+    found = run_on(GPU, function, arrays, **options)
+    for number, expected in enumerate(run_on("cpu", function, arrays, **options)):
         if expected.dtype == np.float32:
             assert_close(found[number], expected, tolerance, f"array {number}")
         else:

@@ -232,7 +232,7 @@ def test_a_dynet_program_trains_with_each_flag(flags):
     assert_close(np.array(found, float), np.array(expected, float), 1e-3)
 
 
-@pytest.mark.parametrize("weights", ["bfloat16", "int8", "int4"])
+@pytest.mark.parametrize("weights", ["int8", "int4"])
 def test_a_format_that_has_no_kernel_is_refused_by_name(weights):
     with pytest.raises(ValueError, match=f"got {weights} ones, which run only on the CPU"):
         plait.quantize(nn.Linear(8, 8), weights=weights).to(GPU)

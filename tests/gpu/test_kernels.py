@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from closeness import assert_close
 from gpu.programs import GPU, assert_as_on_cpu, noise, run_on
 
 import plait
@@ -16,6 +17,7 @@ COLLISIONS = {
     "repeated indices": lambda x, b: [(x * 2)[[0, 3, 0, -1, 3]], *[b[[1, 1, 2]] for _ in range(3)]],
     "softmax of one row": lambda x, b: [plait.softmax(x.reshape(-1)[i : i + 7]) for i in (0, 0, 2)],
     "maxima of one array": lambda x, b: [x.max(axis=0), x.max(axis=1), x.max(axis=1), x.max()],
+    "blocks of columns": lambda x, b: [(x * 2)[:, i : i + 3] * b[:3] for i in (0, 3, 3, 2, 4)],
     "running sums": lambda x, b: [plait.cumsum(x, axis) for axis in (0, 1, 1)],
 }
 
@@ -48,22 +50,63 @@ def test_products(sizes):
     assert_as_on_cpu(lambda x, w, b: plait.stack([layer(row, w, b) for row in -x]), *arrays)
 
 
-def test_large_products_go_to_cublas(count):
-    before = count("product")
-    assert_as_on_cpu(lambda a, b: a @ b, noise(512, 512), noise(512, 512, seed=1))
-    assert count("product") == before
+def test_cublas_reads_and_writes_a_matrix_where_it_is(counts):
+    a, b = (plait.Parameter(noise(512, 512, seed=seed)).to(GPU) for seed in range(2))
+    with counts("product", "sum") as made, plait.Graph():
+        assert_close(a @ b, a.numpy() @ b.numpy(), 1e-5)
+    assert not any(made.values())
 
 
-def test_a_compiled_expression_gives_the_same_bits_as_the_interpreter(count):
+def test_large_products_that_add_to_a_bias_and_to_one_gradient():
+    def twice(x, w, b):
+        layer, x = plait.engine.internal.operation("affine"), -x
+        return [layer(x, w, b) * 2, layer(x, -w, b)]
+
+    assert_as_on_cpu(twice, noise(512, 516), noise(516, 520, seed=1), noise(520))
+
+
+@pytest.mark.parametrize("rows", [3, 512])
+def test_products_round_to_bfloat16_whoever_computes_them(rows):
+    a, b = noise(rows, 512), noise(512, 513, seed=1)
+    assert_as_on_cpu(lambda a, b: a @ b, a, b, precision="bfloat16")
+
+
+def test_a_long_inner_axis_is_shared_among_blocks_and_gives_the_same_bits(counts):
+    weight, bias = (plait.Parameter(noise(*shape)).to(GPU) for shape in [(1100, 2), (2,)])
+    layer, rows = plait.engine.internal.operation("affine"), noise(8200, 1100)
+    with counts("product blocks") as made, plait.Graph():
+        few = layer(rows[:3], weight, bias).numpy()
+    with plait.Graph():
+        np.testing.assert_array_equal(layer(rows, weight, bias).numpy()[:3], few)
+    assert_close(few, rows[:3] @ weight.numpy() + bias.numpy(), 1e-5)
+    assert not made or made["product blocks"] == 5
+
+
+@pytest.mark.parametrize("shape", [(20_001,), (9001, 3), (3, 9001)])
+def test_a_long_sum_is_shared_among_blocks(shape, counts):
+    x, axis = noise(*shape), int(np.argmax(shape))
+    with counts("sum") as made, plait.Graph(device=GPU):
+        assert_close(plait.tensor(x).sum(axis), x.sum(axis, np.float64), 1e-6)
+    assert not made or made["sum"] == 2
+
+
+@pytest.mark.parametrize("shape", [(1000,), (1000, 3)])
+def test_a_long_scatter_is_shared_among_threads(shape):
+    segments = np.random.default_rng(0).integers(50, size=1000)
+    assert_as_on_cpu(lambda x: [plait.segment_sum(x, segments, 50), (-x)[segments]], noise(*shape))
+
+
+def test_a_compiled_expression_gives_the_same_bits_as_the_interpreter(counts):
     def function(x, y):
         kept = plait.where(x > y, plait.erf(x) * y + 0.3, plait.sigmoid(y) ** 2)
         return plait.dropout(plait.gelu(kept), 0.25)
 
-    arrays, before = (noise(40), noise(40, seed=1)), count("map_compiled")
+    arrays = noise(40), noise(40, seed=1)
     first = assert_as_on_cpu(function, *arrays)
-    for _ in range(130):
-        latest = run_on(GPU, function, arrays)
-    assert count("map_compiled") > before
+    with counts("map_compiled") as made:
+        for _ in range(130):
+            latest = run_on(GPU, function, arrays)
+    assert all(made.values())
     for ours, theirs in zip(first, latest, strict=True):
         np.testing.assert_array_equal(ours, theirs)
 
@@ -78,25 +121,3 @@ def test_more_constants_than_one_page_of_staging_holds():
         with plait.Graph(device=GPU):
             joined = plait.concat([plait.tensor(array) for array in arrays])
         np.testing.assert_array_equal(joined.numpy(), np.concatenate(arrays))
-
-
-@pytest.mark.parametrize("reach", [{}, {"causal": True}, {"window": 3}])
-def test_attention(reach):
-    def attend(queries, keys, bias):
-        queries, keys = plait.rotary(queries, 2), plait.rotary(keys)
-        plain = plait.attention(queries, keys, keys, **reach)
-        return [plain, plait.attention(queries, keys, keys, bias=bias, dropout=0.2, **reach)]
-
-    assert_as_on_cpu(attend, noise(5, 4, 6), noise(7, 2, 6), noise(4, 1, 7))
-
-
-def test_a_memory_outlives_its_graph():
-    layer, xs = plait.nn.MultiHeadAttention(8, 2), noise(40, 8)
-    expected = layer(xs[-1:], xs)[0].numpy()
-    with plait.Graph(device=GPU, grad=False):
-        prefix = layer.to(GPU).remember(xs[:38])
-
-    def last_output(_):
-        return layer(xs[-1:], layer.remember(xs[38:], prefix))[0].numpy()
-
-    np.testing.assert_allclose(plait.map(last_output, range(2)), [expected] * 2, atol=1e-5)

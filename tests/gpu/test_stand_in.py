@@ -5,6 +5,7 @@ import signal
 
 import pytest
 from gpu.programs import output_of, run_program
+from shared_folder import ROOT
 
 WITH_REAL_TOOLKIT = {"LD_LIBRARY_PATH": os.environ["LD_LIBRARY_PATH"].split(":")[0]}
 
@@ -52,7 +53,7 @@ def test_it_catches_a_host_read_of_the_cards_memory():
 
 
 def test_it_catches_a_racing_gradient_write():
-    one_thread = "each_lane(first, extents.outer * extents.inner, 1,"
+    one_thread = "item.stretches * extents.outer * extents.inner, 1,"
     done = run_program(
         GRADIENT, STAND_IN_REPLACE=one_thread, STAND_IN_WITH=one_thread.replace("1,", "2,")
     )
@@ -115,6 +116,44 @@ def test_a_full_card_falls_back_and_then_raises_with_no_weight_changed():
     """
     room = {"STAND_IN_CARD_BYTES": "0", "STAND_IN_PINNED_BYTES": str(300 << 20)}
     assert output_of(source, **room) == "True\nTrue {1.0} 0\nTrue"
+
+
+def test_work_goes_on_when_the_card_fills_outside_the_pool():
+    """It then has no room for larger stacks, for a compiled expression, or for cuBLAS."""
+    source = """
+        import os, numpy as np
+        x, wide = (plait.Parameter(np.ones(shape)).to("cuda:0") for shape in [2, (512, 512)])
+        os.environ["STAND_IN_FULL"] = "1"
+        for _ in range(140):
+            with plait.Graph():
+                last = (x * 2 + 1).tolist()
+        with plait.Graph():
+            print(last, (x.argmax() + 1).item(), (wide @ wide)[0, 0].item())
+    """
+    assert output_of(source) == "[3.0, 3.0] 1 512.0"
+
+
+def test_a_card_opens_after_another_package_has_loaded_nvrtc():
+    source = """
+        import ctypes, nvidia.cu13
+        ctypes.CDLL(nvidia.cu13.__path__[0] + "/lib/libnvrtc.so.13")
+        print(plait.tensor(1.0).to("cuda:0").device)
+    """
+    assert output_of(source, **WITH_REAL_TOOLKIT) == "cuda:0"
+
+
+def test_the_benchmarks_encoder_uploads_little_more_than_its_input():
+    source = """
+        import ctypes, sys
+        sys.path.insert(0, sys.argv[1])
+        import gpu
+        examples, step = gpu.on_plait("encoder", None, gpu.WIDTH, "cuda:0")
+        count = ctypes.CDLL("libcuda.so.1").stand_in_count
+        before = count(b"uploaded bytes")
+        step(examples[:32])
+        print(count(b"uploaded bytes") - before)
+    """
+    assert int(output_of(source, ROOT / "benchmarks/speed", STAND_IN_FREE_KERNELS="1")) < 6e6
 
 
 def test_devices_keep_their_names_in_whatever_order_they_are_opened():

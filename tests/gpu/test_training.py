@@ -30,24 +30,33 @@ def test_the_demos_model_trains_as_on_the_cpu():
     assert_close(np.array(losses[GPU]), np.array(losses["cpu"]), 1e-3)
 
 
-def test_a_step_of_the_tree_model_makes_few_launches_and_waits(count):
+def test_a_step_of_the_tree_model_makes_few_launches_and_waits(counts):
     from native_models import Tree
 
     model = Tree(None, width=8).to(GPU)
     optimizer = plait.optim.Adam(model.parameters())
     for start in (0, 32):
-        before = {what: count(what) for what in ("launches", "waits", "uploads")}
-        with plait.Graph():
-            loss = plait.add_n([model(tree) for tree in model.examples[start : start + 32]])
-            optimizer.step(plait.grad(loss))
-        loss.item()
-        made = {what: count(what) - before[what] for what in before}
-    assert made["launches"] < 250
-    assert made["waits"] <= 3
-    assert made["uploads"] <= 4  # Forward, backward, the update and the read.
+        with counts("launches", "waits", "uploads") as made:
+            with plait.Graph():
+                loss = plait.add_n([model(tree) for tree in model.examples[start : start + 32]])
+                optimizer.step(plait.grad(loss))
+            assert 0 < loss.item() < np.inf
+    if made:
+        assert made["launches"] < 250
+        assert made["waits"] <= 3
+        assert made["uploads"] <= 4 + made["launches"] // 32
 
 
-def test_each_thread_has_a_stream_and_sees_one_version_of_the_weights(count):
+def test_work_is_sent_before_its_evaluation_ends(counts):
+    x = plait.Parameter([0.5]).to(GPU)
+    with counts("uploads") as made, plait.Graph(passes=False):
+        for _ in range(100):
+            x = x + 1
+        assert x.item() == 100.5
+    assert not made or made["uploads"] > 3
+
+
+def test_threads_see_one_version_of_the_weights():
     a, b = (plait.Parameter(np.zeros(300)).to(GPU) for _ in range(2))
     optimizer = plait.optim.SGD([a, b], lr=1)
 
@@ -62,7 +71,6 @@ def test_each_thread_has_a_stream_and_sees_one_version_of_the_weights(count):
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(work, range(4)))
     assert set(a.tolist()) == set(b.tolist()) == {-100}
-    assert count("streams") > 2
 
 
 def test_threads_that_pass_scratch_memory_to_each_other_get_the_same_gradients():

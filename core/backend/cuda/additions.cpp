@@ -1,6 +1,7 @@
 #include "backend/cuda/additions.h"
 
 #include <cstdlib>
+#include <utility>
 
 namespace plait::cuda {
 namespace {
@@ -20,6 +21,11 @@ bool overlaps_itself(const Copy::Block& block) {
 }
 
 }  // namespace
+
+Additions::Additions(CudaDevice::Turn& turn, size_t expected, DType dtype)
+    : turn_(turn), dtype_(dtype) {
+  entries_.reserve(expected), addends_.reserve(expected), writes_.reserve(expected);
+}
 
 void Additions::add(const Copy::Block& block) {
   if (block.rows == 0 || block.width == 0) return;
@@ -43,15 +49,12 @@ void Additions::add(const Copy::Block& block) {
   }
 }
 
-void Additions::add_run(const float* from, Destination to, size_t count) {
-  add_destination(to.data, 1, u32(count), {0, 1}, !to.overwrite);
-  add_addend({from, 0, 1, 0, 1});
-}
-
-void Additions::add_destination(void* to, u32 rows, u32 width, Copy::Strides strides, bool adds) {
+SumItem& Additions::add_destination(void* to, u32 rows, u32 width, Copy::Strides strides,
+                                    bool adds) {
   const int64_t row_stride = rows > 1 ? strides.row : 0, step = width > 1 ? strides.element : 0;
-  entries_.push_back({{to, nullptr, row_stride, step, rows, width, 0, 1, stored_as(dtype_), adds},
-                      addends_.size()});
+  entries_.push_back(
+      {{to, nullptr, row_stride, step, rows, width, 0, 0, 1, stored_as(dtype_), adds},
+       addends_.size()});
   const auto item = int64_t(item_size(dtype_));
   const int64_t down = row_stride * (rows - 1), across = step * (width - 1);
   const int64_t lowest = std::min<int64_t>(down, 0) + std::min<int64_t>(across, 0);
@@ -60,40 +63,73 @@ void Additions::add_destination(void* to, u32 rows, u32 width, Copy::Strides str
                      size_t(reach * item),
                      adds,
                      {rows, width, row_stride, step}});
+  return entries_.back().item;
 }
 
 void Additions::add_addend(const Addend& addend) {
-  addends_.push_back(addend);
-  ++entries_.back().item.count;
+  constexpr u32 most_terms = 64 * threads, terms_per_part = 16 * threads;
+  if (addend.repeats == 0) return;
+  SumItem& item = entries_.back().item;
+  if (addend.repeats <= most_terms || item.rows > 1 || item.width >= enough_threads / threads) {
+    addends_.push_back(addend);
+    ++item.count;
+    return;
+  }
+  // An earlier launch deals the terms out among many partial sums.
+  const u32 parts = addend.repeats / terms_per_part, rest = addend.repeats % parts;
+  const i64 stride = addend.repeat_stride;
+  float* sums = turn_.scratch(size_t(parts) * item.width);
+  if (!first_parts_) first_parts_ = std::make_unique<Additions>(turn_);
+  first_parts_->add_destination(sums, parts, item.width, {item.width, 1}, false);
+  first_parts_->add_addend(
+      {addend.from, stride, addend.step, stride * parts, addend.repeats / parts});
+  add_addend({sums, 0, 1, item.width, parts});
+  add_addend({static_cast<const float*>(addend.from) + (addend.repeats - rest) * stride, 0,
+              addend.step, stride, rest});
 }
 
-void Additions::submit(Stream& stream) const {
-  if (entries_.empty()) return;
-  const Waves plan(writes_);
-  std::vector<Addend> addends;
-  std::vector<size_t> starts;  // Of each entry's addends, in the plan's order.
-  for (uint32_t at : plan.order) {
-    starts.push_back(addends.size());
-    const auto first = addends_.begin() + entries_[at].first_addend;
-    addends.insert(addends.end(), first, first + entries_[at].item.count);
+void Additions::add_row(const float* from) {
+  const SumItem& item = entries_.back().item;
+  if (item.count > 0) {
+    Addend& last = addends_.back();
+    if (from == static_cast<const float*>(last.from) + size_t(last.repeats) * item.width) {
+      ++last.repeats;
+      return;
+    }
   }
-  starts.push_back(addends.size());
-  const Addend* staged = stream.stage(addends);
+  add_addend({from, 0, 1, item.width, 1});
+}
+
+void Additions::submit() const {
+  if (entries_.empty()) return;
+  if (first_parts_) first_parts_->submit();
+  Stream& stream = turn_.stream;
+  const Waves plan(writes_);
   for (const auto& wave : plan.waves) {
     std::vector<SumItem> items;
-    std::vector<Task> tasks;
+    std::vector<Addend> addends;
+    items.reserve(wave.size()), addends.reserve(addends_.size() / plan.waves.size());
+    Tasks tasks;
     for (const auto [first, count] : wave) {
       SumItem& item = items.emplace_back(entries_[plan.order[first]].item);
-      item.addends = staged + starts[first];
-      item.count = u32(starts[first + count] - starts[first]);
-      size_t terms = 0;
-      for (size_t at = 0; at < item.count; ++at) terms += addends[starts[first] + at].repeats;
+      item.count = 0;
+      for (uint32_t at : std::span(plan.order).subspan(first, count)) {
+        const Entry& entry = entries_[at];
+        for (const Addend& addend :
+             std::span(addends_).subspan(entry.first_addend, entry.item.count)) {
+          addends.emplace_back(addend).first_term = item.terms;
+          ++item.count, item.terms += addend.repeats;
+        }
+      }
       const size_t size = size_t(item.rows) * item.width;
-      item.lanes = lanes_for(size, terms);
-      add_tasks(tasks, {u32(items.size() - 1), 1},
-                {size, item.lanes == 1 ? block_span : threads / item.lanes});
+      item.lanes = lanes_for(size, item.terms);
+      tasks.add({u32(items.size() - 1), 1}, item.lanes == 1
+                                                ? blocks_for(size, block_span)
+                                                : blocks_for(size * item.lanes, threads));
     }
-    stream.launch(stream.context.kernels.sum, stream.stage(items), tasks);
+    const Addend* staged = stream.stage(addends);
+    for (SumItem& item : items) item.addends = std::exchange(staged, staged + item.count);
+    tasks.launch(stream, stream.context.kernels.sum, stream.stage(items));
   }
 }
 

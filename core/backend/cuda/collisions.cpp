@@ -1,7 +1,6 @@
 #include "backend/cuda/collisions.h"
 
 #include <algorithm>
-#include <numeric>
 #include <tuple>
 
 namespace plait::cuda {
@@ -9,35 +8,81 @@ namespace {
 
 auto place_of(const Write& write) { return std::tie(write.start, write.end, write.layout); }
 
-// Sorts the entries by address, and calls visit(first, end) on each stretch of `order` whose ranges
-// overlap. If nothing adds then nothing collides, whatever the ranges.
-void for_each_cluster(std::span<const Write> writes, std::vector<uint32_t>& order, auto visit) {
-  const auto count = uint32_t(writes.size());
-  order.resize(count);
-  std::iota(order.begin(), order.end(), 0);
-  const bool any_adds = std::ranges::any_of(writes, &Write::adds);
-  if (any_adds)
-    std::ranges::stable_sort(order, {}, [&](uint32_t at) { return place_of(writes[at]); });
-  for (uint32_t first = 0, next; first < count; first = next) {
-    uintptr_t end = writes[order[first]].end;
-    for (next = first + 1; any_adds && next < count && writes[order[next]].start < end; ++next) {
-      end = std::max(end, writes[order[next]].end);
+// An entry's range of addresses, or of columns.
+struct Interval {
+  uintptr_t start, end;
+  uint32_t entry;
+};
+
+// Sorts them, and calls visit on each stretch of intervals that overlap.
+void for_each_stretch(std::span<Interval> intervals, auto visit) {
+  if (!std::ranges::is_sorted(intervals, {}, &Interval::start))
+    std::ranges::sort(intervals, {}, &Interval::start);
+  for (size_t first = 0, next; first < intervals.size(); first = next) {
+    uintptr_t end = intervals[first].end;
+    for (next = first + 1; next < intervals.size() && intervals[next].start < end; ++next) {
+      end = std::max(end, intervals[next].end);
     }
-    visit(first, next);
+    visit(intervals.subspan(first, next - first));
   }
+}
+
+// If the entries are all blocks of one matrix, as the heads of attention are, this turns their
+// ranges into their columns.
+bool take_columns(std::span<const Write> writes, std::span<Interval> stretch) {
+  const uintptr_t origin = stretch[0].start;
+  const int64_t stride = writes[stretch[0].entry].layout.row_stride;
+  const auto columns_of = [&](Interval range) {
+    const uintptr_t column = (range.start - origin) / sizeof(float) % stride;
+    return Interval{column, column + writes[range.entry].layout.width, range.entry};
+  };
+  const auto is_block = [&](Interval range) {
+    const Write::Layout& layout = writes[range.entry].layout;
+    return layout.step == 1 && layout.row_stride == stride &&
+           columns_of(range).end <= uintptr_t(stride);
+  };
+  if (stride <= 0 || !std::ranges::all_of(stretch, is_block)) return false;
+  std::ranges::transform(stretch, stretch.begin(), columns_of);
+  return true;
+}
+
+// Calls visit on each of some sets of entries, no two of which share an element.
+void for_each_cluster(std::span<const Write> writes, auto visit) {
+  std::vector<Interval> ranges(writes.size());
+  for (uint32_t at = 0; at < writes.size(); ++at)
+    ranges[at] = {writes[at].start, writes[at].end, at};
+  for_each_stretch(ranges, [&](std::span<Interval> stretch) {
+    stretch.size() > 1 && take_columns(writes, stretch) ? for_each_stretch(stretch, visit)
+                                                        : visit(stretch);
+  });
 }
 
 }  // namespace
 
 // Only the first write to an element overwrites it, so all that overwrite can share the first wave.
-Waves::Waves(std::span<const Write> writes) {
+Waves::Waves(std::span<const Write> writes) : waves(1) {
+  order.reserve(writes.size()), waves[0].reserve(writes.size());
+  const auto add_alone = [&](uint32_t entry) {
+    waves[0].push_back({uint32_t(order.size()), 1});
+    order.push_back(entry);
+  };
+  // If nothing adds then nothing collides, whatever the ranges.
+  if (std::ranges::none_of(writes, &Write::adds)) {
+    for (uint32_t at = 0; at < writes.size(); ++at) add_alone(at);
+    return;
+  }
   std::vector<uintptr_t> busy_until;  // By wave.
-  for_each_cluster(writes, order, [&](uint32_t first, uint32_t end) {
-    const auto write = [&](uint32_t at) -> const Write& { return writes[order[at]]; };
+  for_each_cluster(writes, [&](std::span<Interval> cluster) {
+    if (cluster.size() == 1) return add_alone(cluster[0].entry);
+    const auto first = uint32_t(order.size()), end = uint32_t(first + cluster.size());
     busy_until.assign(1, 0);
-    for (uint32_t at = first; at < end; ++at) {
-      if (!write(at).adds) busy_until[0] = UINTPTR_MAX;
+    for (const Interval& member : cluster) {
+      order.push_back(member.entry);
+      if (!writes[member.entry].adds) busy_until[0] = UINTPTR_MAX;
     }
+    std::ranges::sort(std::span(order).subspan(first), {},
+                      [&](uint32_t entry) { return std::pair(place_of(writes[entry]), entry); });
+    const auto write = [&](uint32_t at) -> const Write& { return writes[order[at]]; };
     for (uint32_t at = first, next; at < end; at = next) {
       for (next = at + 1; next < end && place_of(write(next)) == place_of(write(at));) ++next;
       size_t wave = 0;
@@ -52,17 +97,16 @@ Waves::Waves(std::span<const Write> writes) {
   });
 }
 
-std::vector<bool> find_collisions(std::span<const Write> writes) {
-  std::vector<bool> collides(writes.size());
-  std::vector<uint32_t> order;
-  for_each_cluster(writes, order, [&](uint32_t first, uint32_t end) {
-    const std::span cluster(&order[first], end - first);
-    if (cluster.size() == 1 ||
-        std::ranges::none_of(cluster, [&](uint32_t at) { return writes[at].adds; }))
-      return;
-    for (uint32_t at : cluster) collides[at] = true;
+std::vector<uint32_t> find_collisions(std::span<const Write> writes) {
+  std::vector<uint32_t> colliding;
+  if (std::ranges::none_of(writes, &Write::adds)) return colliding;
+  for_each_cluster(writes, [&](std::span<Interval> cluster) {
+    const auto adds = [&](Interval member) { return writes[member.entry].adds; };
+    if (cluster.size() == 1 || std::ranges::none_of(cluster, adds)) return;
+    for (const Interval& member : cluster) colliding.push_back(member.entry);
   });
-  return collides;
+  std::ranges::sort(colliding);
+  return colliding;
 }
 
 }  // namespace plait::cuda

@@ -3,7 +3,7 @@
 // rounding would differ from run to run.
 #pragma once
 
-#include <array>
+#include <compare>
 #include <cstdint>
 #include <span>
 #include <vector>
@@ -12,12 +12,25 @@ namespace plait::cuda {
 
 // Where one entry writes.
 struct Write {
-  Write(const void* first, size_t bytes, bool adds, std::array<int64_t, 4> layout = {})
+  // If its step is 1, it tells which floats of the range are written.
+  struct Layout {
+    uint32_t rows, width;
+    int64_t row_stride, step;
+
+    auto operator<=>(const Layout&) const = default;
+  };
+
+  Write(const void* first, size_t bytes, bool adds, Layout layout = {})
       : start(uintptr_t(first)), end(start + bytes), layout(layout), adds(adds) {}
+  // Of floats. There must be a row.
+  static Write of_rows(const void* first, uint32_t rows, uint32_t width, size_t stride, bool adds) {
+    const size_t reach = (rows - 1) * stride + width;
+    return {first, reach * sizeof(float), adds, {rows, width, int64_t(stride), 1}};
+  }
 
   uintptr_t start, end;
   // Entries with equal ranges and layouts write the same elements, from the same threads.
-  std::array<int64_t, 4> layout;
+  Layout layout;
   bool adds;
 };
 
@@ -34,7 +47,7 @@ struct Waves {
   std::vector<std::vector<Chain>> waves;
 };
 
-// Which entries may share an element with another.
-std::vector<bool> find_collisions(std::span<const Write> writes);
+// The entries that may share an element with another, in order.
+std::vector<uint32_t> find_collisions(std::span<const Write> writes);
 
 }  // namespace plait::cuda

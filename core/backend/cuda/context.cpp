@@ -14,6 +14,14 @@ constexpr int oldest_capability = 75;
 Kernel find_kernel(CUmod_st* module, const char* name) {
   Kernel kernel;
   check(driver().cuModuleGetFunction(&kernel, module, name), "find a kernel");
+  // The driver would otherwise enlarge every thread's stack at the first launch, by when the card
+  // may be full.
+  int needed = 0;
+  size_t limit = 0;
+  check(driver().cuFuncGetAttribute(&needed, kernel_stack, kernel), "describe a kernel");
+  check(driver().cuCtxGetLimit(&limit, stack_limit), "describe the card");
+  if (size_t(needed) > limit)
+    check(driver().cuCtxSetLimit(stack_limit, needed), "make room for its kernels' stacks");
   return kernel;
 }
 

@@ -12,7 +12,8 @@ namespace plait::cuda {
 // clang-format off
 #define PLAIT_KERNELS(X)                                                         \
   X(fill) X(sum) X(gather) X(scatter) X(reduce) X(scan) X(sort) X(sum_squares)   \
-  X(normalize) X(normalize_backward) X(product) X(map_floats) X(map_integers) X(update)
+  X(normalize) X(normalize_backward) X(product) X(product_sums) X(map_floats)    \
+  X(map_integers) X(update)
 // clang-format on
 
 using Kernel = CUfunc_st*;

@@ -1,53 +1,78 @@
 // Map and Update commands.
 #include "backend/cuda/additions.h"
-#include "backend/cuda/device.h"
 
 namespace plait::cuda {
 namespace {
 
-// Sends outputs that collide, with each other or with themselves, to scratch memory. Gives the
-// additions that then take them to their places.
-Additions divert_outputs(const Map& command, std::vector<MapArgument>& arguments,
-                         CudaDevice::Turn& turn) {
+// A command's own tables go to the card as they are.
+static_assert(sizeof(MapItem) == sizeof(Map::Block) && sizeof(Stored) == sizeof(DType) &&
+              sizeof(MapArgument) == sizeof(Map::Argument) &&
+              offsetof(MapArgument, repeated) == offsetof(Map::Argument, repeated) &&
+              offsetof(MapArgument, add) == offsetof(Map::Argument, add));
+
+// The arguments that are outputs which collide, with each other or with themselves.
+std::vector<uint32_t> colliding_outputs(const Map& command) {
   const size_t stride = command.arguments_per_block(), inputs = command.expression->inputs.size();
+  const auto for_each_output = [&](auto visit) {
+    size_t first = 0;
+    for (const Map::Block& block : command.blocks) {
+      for (size_t k = inputs; k < stride && block.rows > 0 && block.width > 0; ++k) {
+        const Map::Argument& output = command.arguments[first + k];
+        if (!output.data || command.dtypes[k] != DType::float32) continue;
+        const bool sums = output.repeated || (output.row_stride == 0 && block.rows > 1);
+        visit(u32(first + k), block, output, sums);
+      }
+      first += stride;
+    }
+  };
+  std::vector<uint32_t> colliding, outputs;
+  bool any_adds = false;
+  for_each_output([&](u32 at, const Map::Block&, const Map::Argument& output, bool sums) {
+    any_adds |= output.add || sums;
+    if (sums) colliding.push_back(at);
+  });
+  if (!any_adds) return colliding;
   std::vector<Write> writes;
-  std::vector<size_t> outputs;
-  for (size_t at = 0; at < arguments.size(); ++at) {
-    const MapArgument& argument = arguments[at];
-    const Map::Block& block = command.blocks[at / stride];
-    if (at % stride < inputs || !argument.data || argument.stored != Stored::float32 ||
-        block.rows == 0 || block.width == 0)
-      continue;
-    const size_t reach =
-        size_t(block.rows - 1) * argument.row_stride + (argument.repeated ? 1 : block.width);
-    writes.emplace_back(argument.data, reach * sizeof(float), argument.add || argument.repeated);
+  writes.reserve(command.blocks.size() * (stride - inputs)), outputs.reserve(writes.capacity());
+  for_each_output([&](u32 at, const Map::Block& block, const Map::Argument& output, bool sums) {
+    writes.push_back(Write::of_rows(output.data, block.rows, output.repeated ? 1 : block.width,
+                                    output.row_stride, output.add || sums));
     outputs.push_back(at);
-  }
-  const std::vector<bool> collides = find_collisions(writes);
-  Additions additions;
-  for (size_t k = 0; k < outputs.size(); ++k) {
-    MapArgument& argument = arguments[outputs[k]];
-    const Map::Block& block = command.blocks[outputs[k] / stride];
-    if (!collides[k] && !argument.repeated && (argument.row_stride > 0 || block.rows == 1))
-      continue;
-    float* whole = turn.scratch(size_t(block.rows) * block.width);
-    additions.add({reinterpret_cast<std::byte*>(whole),
-                   static_cast<std::byte*>(argument.data),
+  });
+  for (uint32_t write : find_collisions(writes)) colliding.push_back(outputs[write]);
+  std::ranges::sort(colliding);
+  colliding.erase(std::unique(colliding.begin(), colliding.end()), colliding.end());
+  return colliding;
+}
+
+// Outputs that collide go to scratch memory, and `additions` then take them to their places.
+const Map::Argument* stage_arguments(const Map& command, CudaDevice::Turn& turn,
+                                     Additions& additions) {
+  const std::vector<uint32_t> colliding = colliding_outputs(command);
+  if (colliding.empty()) return turn.stream.stage(command.arguments);
+  std::vector<Map::Argument> arguments = command.arguments;
+  for (uint32_t at : colliding) {
+    Map::Argument& output = arguments[at];
+    const Map::Block& block = command.blocks[at / command.arguments_per_block()];
+    auto* whole = reinterpret_cast<std::byte*>(turn.scratch(size_t(block.rows) * block.width));
+    additions.add({whole,
+                   output.data,
                    block.rows,
                    block.width,
                    {block.width, 1},
-                   {argument.row_stride, !argument.repeated},
-                   writes[k].adds});
-    argument = {whole, block.width, Stored::float32, false, false};
+                   {output.row_stride, !output.repeated},
+                   output.add || output.repeated});
+    output = {whole, block.width, false, false};
   }
-  return additions;
+  return turn.stream.stage(arguments);
 }
 
 bool can_complain(const Map& command) {
   const Expression& expression = *command.expression;
   if (command.domain == DType::float32) return command.dtypes.back() == DType::int64;
   return std::ranges::any_of(expression.code, [](const Instruction& instruction) {
-    return instruction.opcode == Opcode::floor_divide || instruction.opcode == Opcode::remainder;
+    return instruction.opcode == Opcode::power || instruction.opcode == Opcode::floor_divide ||
+           instruction.opcode == Opcode::remainder;
   });
 }
 
@@ -56,36 +81,28 @@ bool can_complain(const Map& command) {
 void CudaDevice::submit(const Map& command) {
   Turn turn(*this);
   Stream& stream = turn.stream;
-  std::vector<MapItem> items;
-  std::vector<Task> tasks;
-  for (const auto [rows, width, position, position_stride] : command.blocks) {
-    add_tasks(tasks, {u32(items.size()), 1}, {size_t(rows) * width, block_span});
-    items.push_back({rows, width, position, position_stride});
+  Tasks tasks;
+  u32 item = 0;
+  for (const Map::Block& block : command.blocks) {
+    tasks.add({item++, 1}, blocks_for(size_t(block.rows) * block.width, block_span));
   }
-  if (tasks.empty()) return;
-  std::vector<MapArgument> arguments;
-  arguments.reserve(command.arguments.size());
-  for (const Map::Argument& argument : command.arguments) {
-    const DType dtype = command.dtypes[arguments.size() % command.dtypes.size()];
-    arguments.push_back(
-        {argument.data, argument.row_stride, stored_as(dtype), argument.repeated, argument.add});
-  }
-  const Additions additions = divert_outputs(command, arguments, turn);
+  if (tasks.blocks() == 0) return;
+  Additions additions(turn);
 
   const MapCode code(command);
   const bool floats = command.domain == DType::float32;
-  Kernel kernel = floats ? expressions_.find(context_, command, code, tasks.size()) : nullptr;
-  MapWork work{{stream.stage(items), stream.stage(tasks), stream.complaint()},
-               stream.stage(arguments),
-               u32(command.expression->inputs.size()),
-               u32(code.output_registers.size())};
+  Kernel kernel = floats ? expressions_.find(context_, command, code, tasks.blocks()) : nullptr;
+  MapWork work{tasks.stage(stream, reinterpret_cast<const MapItem*>(stream.stage(command.blocks))),
+               reinterpret_cast<const MapArgument*>(stage_arguments(command, turn, additions)),
+               u32(command.expression->inputs.size()), u32(code.output_registers.size())};
   if (!kernel) {
     kernel = floats ? context_.kernels.map_floats : context_.kernels.map_integers;
+    work.stored = reinterpret_cast<const Stored*>(stream.stage(command.dtypes));
     work.steps = stream.stage(code.steps), work.step_count = u32(code.steps.size());
     work.output_registers = stream.stage(code.output_registers);
   }
-  stream.launch(kernel, tasks.size(), work);
-  additions.submit(stream);
+  stream.launch(kernel, tasks.blocks(), work);
+  additions.submit();
   if (can_complain(command)) stream.wait();
 }
 

@@ -3,6 +3,8 @@
 #include <bit>
 #include <sstream>
 
+#include "base/error.h"
+
 namespace plait::cuda {
 namespace {
 
@@ -69,9 +71,13 @@ Kernel CompiledExpressions::find(const Context& context, const Map& command, con
       append_bytes(key, code.output_registers);
   std::lock_guard lock(mutex_);
   Entry& entry = entries_[key];
+  const bool was_tried = entry.work >= work_before_compiling;
   entry.work += work_of_a_launch + blocks;
-  if (!entry.kernel && entry.work >= work_before_compiling) {
+  if (was_tried || entry.work < work_before_compiling) return entry.kernel;
+  try {
     entry.kernel = context.compile_map(source_of(command, code));
+  } catch (const Error& error) {
+    if (error.fault != Fault::memory) throw;  // On a full card it stays interpreted.
   }
   return entry.kernel;
 }

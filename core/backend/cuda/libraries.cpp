@@ -51,15 +51,27 @@ Driver start_driver() {
   return found;
 }
 
-// `needed` starts the name of a file that the library opens itself, with no search of its folder.
-void* open_library(const std::vector<std::string>& folders, const char* name, const char* needed) {
-  if (void* library = dlopen(name, RTLD_NOW)) return library;
-  for (const std::filesystem::path folder : folders) {
-    if (!exists(folder / name)) continue;
-    for (const auto& file : std::filesystem::directory_iterator(folder)) {
+// `symbol` is any of the library's. `needed` starts the name of a file that the library opens
+// itself, with no search of its folder.
+void* open_library(const std::vector<std::string>& folders, const char* name, const char* symbol,
+                   const char* needed) {
+  const auto load_needed = [&](const std::filesystem::path& folder) {
+    std::error_code unreadable;
+    for (const auto& file : std::filesystem::directory_iterator(folder, unreadable)) {
       if (file.path().filename().string().starts_with(needed))
         dlopen(file.path().c_str(), RTLD_NOW);
     }
+  };
+  if (void* library = dlopen(name, RTLD_NOW)) {
+    // Another package may have loaded it from a folder that the system does not search.
+    Dl_info found;
+    if (dladdr(dlsym(library, symbol), &found))
+      load_needed(std::filesystem::absolute(found.dli_fname).parent_path());
+    return library;
+  }
+  for (const std::filesystem::path folder : folders) {
+    if (!exists(folder / name)) continue;
+    load_needed(folder);
     if (void* library = dlopen((folder / name).c_str(), RTLD_NOW)) return library;
     fail(Fault::state, "cannot load ", name, ": ", dlerror(), "; reinstall 'plait[cuda]'");
   }
@@ -68,9 +80,10 @@ void* open_library(const std::vector<std::string>& folders, const char* name, co
 
 Toolkit open_toolkit(const std::vector<std::string>& folders) {
   Toolkit found;
-  void* library = open_library(folders, "libnvrtc.so.13", "libnvrtc-builtins.so.13");
+  void* library =
+      open_library(folders, "libnvrtc.so.13", "nvrtcCreateProgram", "libnvrtc-builtins.so.13");
   PLAIT_NVRTC_CALLS(PLAIT_FIND)
-  library = open_library(folders, "libcublas.so.13", "libcublasLt.so.13");
+  library = open_library(folders, "libcublas.so.13", "cublasCreate_v2", "libcublasLt.so.13");
   PLAIT_CUBLAS_CALLS(PLAIT_FIND)
   return found;
 }

@@ -34,6 +34,8 @@ using Address = unsigned long long;
   X(cuCtxPushCurrent_v2, int(CUctx_st*))                                                       \
   X(cuCtxPopCurrent_v2, int(CUctx_st**))                                                       \
   X(cuCtxSynchronize, int())                                                                   \
+  X(cuCtxGetLimit, int(size_t*, int))                                                          \
+  X(cuCtxSetLimit, int(int, size_t))                                                           \
   X(cuMemAlloc_v2, int(Address*, size_t))                                                      \
   X(cuMemFree_v2, int(Address))                                                                \
   X(cuMemHostAlloc, int(void**, size_t, unsigned))                                             \
@@ -47,6 +49,7 @@ using Address = unsigned long long;
   X(cuEventQuery, int(CUevent_st*))                                                            \
   X(cuModuleLoadData, int(CUmod_st**, const void*))                                            \
   X(cuModuleGetFunction, int(CUfunc_st**, CUmod_st*, const char*))                             \
+  X(cuFuncGetAttribute, int(int*, int, CUfunc_st*))                                            \
   X(cuLaunchKernel, int(CUfunc_st*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, \
                         unsigned, CUstream_st*, void**, void**))
 
@@ -73,6 +76,8 @@ using Address = unsigned long long;
   X(not_ready, CUDA_ERROR_NOT_READY, 600)                                \
   X(capability_major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, 75)  \
   X(capability_minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, 76)  \
+  X(stack_limit, CU_LIMIT_STACK_SIZE, 0)                                 \
+  X(kernel_stack, CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES, 3)                 \
   X(pinned_portable, CU_MEMHOSTALLOC_PORTABLE, 1)                        \
   X(pinned_mapped, CU_MEMHOSTALLOC_DEVICEMAP, 2)                         \
   X(stream_non_blocking, CU_STREAM_NON_BLOCKING, 1)                      \
@@ -83,6 +88,7 @@ using Address = unsigned long long;
   X(blas_in_float32, CUBLAS_COMPUTE_32F, 68)                             \
   X(blas_in_bfloat16, CUBLAS_COMPUTE_32F_FAST_16BF, 75)                  \
   X(blas_any_algorithm, CUBLAS_GEMM_DEFAULT, -1)                         \
+  X(blas_not_started, CUBLAS_STATUS_NOT_INITIALIZED, 1)                  \
   X(blas_out_of_memory, CUBLAS_STATUS_ALLOC_FAILED, 3)
 // clang-format on
 

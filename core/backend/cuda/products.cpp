@@ -2,7 +2,6 @@
 #include <utility>
 
 #include "backend/cuda/additions.h"
-#include "backend/cuda/device.h"
 #include "base/error.h"
 
 namespace plait::cuda {
@@ -11,38 +10,47 @@ namespace {
 // Below this many multiply-adds, gathering rows for cuBLAS should cost more than it gains.
 constexpr size_t work_for_blas = 1 << 27;
 
+// How many floats a row lies after the one before it.
+i64 gap(const float* const* rows, size_t at) {
+  return (intptr_t(rows[at]) - intptr_t(rows[at - 1])) / i64(sizeof(float));
+}
+
+// How many of the rows are evenly spaced from the first on, and how far apart.
+struct Spacing {
+  Spacing(const float* const* rows, size_t most)
+      : count(std::min<size_t>(most, 1)), stride(most > 1 ? gap(rows, 1) : 0) {
+    while (count < most && gap(rows, count) == stride) ++count;
+  }
+
+  size_t count;
+  i64 stride;
+};
+
 class ProductLowering {
  public:
   ProductLowering(const Product& command, CudaDevice::Turn& turn)
-      : command_(command),
-        turn_(turn),
-        stream_(turn.stream),
-        out_(command.out),
-        addend_(command.addend) {}
+      : command_(command), turn_(turn), stream_(turn.stream), operands_(turn), results_(turn) {}
 
   void submit() {
-    const std::vector<bool> collides = find_collisions(writes());
-    std::vector<Part> small;
-    Part part{};
+    std::vector<Part> parts;
+    Part next{};
     for (const Product::Group& group : command_.groups) {
-      part.group = &group;
-      if (suits_blas(group) && stream_.blas()) {
-        add_large(part);
-      } else {
-        small.push_back(part);
-        for (size_t row = part.row; row < part.row + group.rows; ++row) {
-          if (collides[row]) divert(row, turn_.scratch(group.right.columns), group.right.columns);
-        }
-      }
       const bool outer_products = group.right.layout == Matrix::scattered;
-      part.left += outer_products ? group.right.inner : group.rows;
-      part.right += outer_products ? group.right.inner : 0;
-      part.row += group.rows;
+      next.group = &group;
+      next.is_large =
+          group.rows * group.right.inner * group.right.columns >= work_for_blas && stream_.blas();
+      if (group.rows > 0 && group.right.columns > 0) parts.push_back(next);
+      next.left += outer_products ? group.right.inner : group.rows;
+      next.right += outer_products ? group.right.inner : 0;
+      next.row += group.rows;
     }
-    gathers_.submit(stream_);
+    place_results(parts);
+    operands_.submit();
+    decodings_.submit(stream_, stream_.context.kernels.gather);
     for (auto& call : blas_calls_) stream_.enqueue(std::move(call));
-    launch_small(small);
-    results_.submit(stream_);
+    std::erase_if(parts, [](const Part& part) { return part.is_large; });
+    launch_small(parts);
+    results_.submit();
   }
 
  private:
@@ -50,99 +58,226 @@ class ProductLowering {
   struct Part {
     const Product::Group* group;
     size_t left, right, row;
+    bool is_large;
+  };
+  // Rows of a result that are evenly spaced, as their addends are.
+  struct Run {
+    size_t row;
+    u32 rows, columns;
+    i64 stride, addend_stride;
+  };
+  // A matrix for cuBLAS.
+  struct Strided {
+    const float* data;
+    size_t stride;
   };
 
-  static bool suits_blas(const Product::Group& group) {
-    const Matrix& right = group.right;
-    return group.rows * right.inner * right.columns >= work_for_blas;
+  bool adds(size_t row) const { return command_.addend[row] == command_.out[row]; }
+
+  // A short run may be mere chance, and its rows collide more simply one by one.
+  Run run_at(size_t row, const Part& part) const {
+    constexpr size_t least_rows = 8;
+    const auto columns = u32(part.group->right.columns);
+    const size_t most = part.row + part.group->rows - row;
+    const float* const* out = &command_.out[row];
+    const float* const* addend = &command_.addend[row];
+    const auto goes_on = [&](size_t at) {
+      return gap(out, at) == gap(out, 1) && gap(out, at) >= columns &&
+             gap(addend, at) == gap(addend, 1) && !addend[at] == !addend[0] &&
+             adds(row + at) == adds(row);
+    };
+    u32 count = 1;
+    while (count < most && goes_on(count)) ++count;
+    if (count == 1 || count < std::min(least_rows, part.group->rows))
+      return {row, 1, columns, columns, 0};
+    return {row, count, columns, gap(out, 1), gap(addend, 1)};
   }
 
-  std::vector<Write> writes() const {
-    std::vector<Write> all;
-    all.reserve(out_.size());
-    for (const Product::Group& group : command_.groups) {
-      for (size_t left = group.rows; left > 0; --left) {
-        const size_t row = all.size();
-        all.emplace_back(out_[row], group.right.columns * sizeof(float), addend_[row] == out_[row]);
+  // Sends the rows that collide to scratch memory, and prepares the calls to cuBLAS.
+  void place_results(std::span<const Part> parts) {
+    bool any_adds = false;
+    for (size_t row = 0; row < command_.out.size(); ++row) any_adds |= adds(row);
+    if (!any_adds && std::ranges::none_of(parts, &Part::is_large)) return;
+    std::vector<Run> runs;
+    std::vector<Write> writes;
+    for (const Part& part : parts) {
+      for (size_t row = part.row; row < part.row + part.group->rows; row += runs.back().rows) {
+        const Run& run = runs.emplace_back(run_at(row, part));
+        writes.push_back(
+            Write::of_rows(command_.out[row], run.rows, run.columns, run.stride, adds(row)));
       }
     }
-    return all;
+    std::vector<bool> collides(runs.size());
+    for (uint32_t at : find_collisions(writes)) collides[at] = true;
+    size_t at = 0;
+    for (const Part& part : parts) {
+      const size_t rows = part.group->rows, columns = part.group->right.columns;
+      if (part.is_large && runs[at].rows == rows && !collides[at]) {
+        add_large_in_place(part, runs[at++]);
+        continue;
+      }
+      float* whole = part.is_large ? turn_.scratch(rows * columns) : nullptr;
+      if (whole) add_large(part, whole, columns, false);
+      for (; at < runs.size() && runs[at].row < part.row + rows; ++at) {
+        if (whole) {
+          bring_back(runs[at], whole + (runs[at].row - part.row) * columns);
+        } else if (collides[at]) {
+          divert(runs[at]);
+        }
+      }
+    }
   }
 
-  // Has one row of a product computed at `place`, and added to its destination afterwards.
-  void divert(size_t row, float* place, size_t columns) {
-    const float* addend = std::exchange(addend_[row], nullptr);
-    float* out = std::exchange(out_[row], place);
-    results_.add_run(place, {out, addend != out}, columns);
-    if (addend && addend != out) results_.add_addend({addend, 0, 1, 0, 1});
+  // Takes a run from scratch memory to its destination, once it has been computed.
+  void bring_back(const Run& run, const float* place) {
+    results_.add_destination(command_.out[run.row], run.rows, run.columns, {run.stride, 1},
+                             adds(run.row));
+    results_.add_addend({place, run.columns, 1, 0, 1});
+    if (const float* addend = command_.addend[run.row]; addend && !adds(run.row))
+      results_.add_addend({addend, run.addend_stride, 1, 0, 1});
   }
 
-  // The rows as one matrix: where they lie, if they follow each other there.
-  const float* contiguous(const float* const* rows, size_t count, size_t width) {
-    const auto is_gap = [&](const float* row, const float* next) { return next != row + width; };
-    if (std::adjacent_find(rows, rows + count, is_gap) == rows + count) return rows[0];
+  void divert(const Run& run) {
+    if (diverted_out_.empty()) diverted_out_ = command_.out, diverted_addend_ = command_.addend;
+    float* place = turn_.scratch(size_t(run.rows) * run.columns);
+    bring_back(run, place);
+    for (size_t row = 0; row < run.rows; ++row) {
+      diverted_out_[run.row + row] = place + row * run.columns;
+      diverted_addend_[run.row + row] = nullptr;
+    }
+  }
+
+  void copy_rows(const float* from, i64 stride, float* to, size_t rows, size_t width, bool rounds) {
+    operands_.add_destination(to, u32(rows), u32(width), {i64(width), 1}, false).in_bfloat16 =
+        rounds;
+    operands_.add_addend({from, stride, 1, 0, 1});
+  }
+
+  // The rows as one matrix: where they lie, if they are evenly spaced there and need no rounding.
+  Strided gathered(const float* const* rows, size_t count, size_t width, bool rounds) {
+    if (const Spacing all(rows, count); !rounds && all.count == count && all.stride >= i64(width))
+      return {rows[0], size_t(all.stride)};
     float* matrix = turn_.scratch(count * width);
-    for (size_t row = 0; row < count; ++row)
-      gathers_.add_run(rows[row], {matrix + row * width, true}, width);
-    return matrix;
+    for (size_t row = 0; row < count;) {
+      const Spacing run(rows + row, count - row);
+      copy_rows(rows[row], run.stride, matrix + row * width, run.count, width, rounds);
+      row += run.count;
+    }
+    return {matrix, width};
   }
 
-  // cuBLAS takes matrices by columns, so it is asked for the transpose, right' * left'.
-  void add_large(Part part) {
+  Strided right_side(const Part& part) {
+    const Matrix& right = part.group->right;
+    const bool transposed = right.layout == Matrix::transposed, rounds = is_rounded(*part.group);
+    const auto rows = u32(transposed ? right.columns : right.inner),
+               width = u32(transposed ? right.inner : right.columns);
+    if (right.layout == Matrix::scattered)
+      return gathered(&command_.right_rows[part.right], rows, width, rounds);
+    if (!rounds) return {right.data, right.stride};
+    float* matrix = turn_.scratch(size_t(rows) * width);
+    if (part.group->storage == Storage::plain) {
+      copy_rows(right.data, right.stride, matrix, rows, width, true);
+    } else {
+      decodings_.add({.whole = const_cast<float*>(right.data),
+                      .picked = matrix,
+                      .count = rows,
+                      .extents = {1, rows, width},
+                      .narrow = true},
+                     blocks_for(size_t(rows) * width, block_span));
+    }
+    return {matrix, width};
+  }
+
+  static bool is_rounded(const Product::Group& group) {
+    return group.precision == Precision::bfloat16 || group.storage == Storage::bfloat16;
+  }
+
+  void add_large_in_place(const Part& part, const Run& run) {
+    float* out = command_.out[run.row];
+    const float* addend = command_.addend[run.row];
+    if (addend && addend != out) {
+      operands_.add_destination(out, run.rows, run.columns, {run.stride, 1}, false);
+      operands_.add_addend({addend, run.addend_stride, 1, 0, 1});
+    }
+    add_large(part, out, run.stride, addend);
+  }
+
+  // cuBLAS takes matrices by columns, so it is asked for the transpose, right' * left'. Allowed to
+  // round to bfloat16, it may keep more bits, so it is given numbers that are rounded already.
+  void add_large(const Part& part, float* result, size_t stride, bool adds) {
     const Matrix& right = part.group->right;
     const size_t rows = part.group->rows, inner = right.inner, columns = right.columns;
-    const bool outer_products = right.layout == Matrix::scattered;
-    const size_t left_width = outer_products ? rows : inner;
-    const float* a =
-        contiguous(&command_.left[part.left], outer_products ? inner : rows, left_width);
-    const float* b =
-        outer_products ? contiguous(&command_.right_rows[part.right], inner, columns) : right.data;
+    const bool outer_products = right.layout == Matrix::scattered, rounds = is_rounded(*part.group);
+    const Strided a = gathered(&command_.left[part.left], outer_products ? inner : rows,
+                               outer_products ? rows : inner, rounds);
+    const Strided b = right_side(part);
     const int a_layout = outer_products ? blas_transposed : blas_plain;
     const int b_layout = right.layout == Matrix::transposed ? blas_transposed : blas_plain;
-    const size_t b_stride = outer_products ? columns : right.stride;
-    const int arithmetic =
-        part.group->precision == Precision::bfloat16 ? blas_in_bfloat16 : blas_in_float32;
-    float* result = turn_.scratch(rows * columns);
-    for (size_t row = 0; row < rows; ++row) divert(part.row + row, result + row * columns, columns);
+    const int arithmetic = rounds ? blas_in_bfloat16 : blas_in_float32;
     blas_calls_.push_back(
         [=, blas = stream_.blas(), multiply = stream_.context.toolkit.cublasGemmEx_64] {
-          const float one = 1, zero = 0;
-          const int status = multiply(blas, b_layout, a_layout, columns, rows, inner, &one, b,
-                                      blas_floats, b_stride, a, blas_floats, left_width, &zero,
-                                      result, blas_floats, columns, arithmetic, blas_any_algorithm);
+          const float one = 1, kept = adds;
+          const int status = multiply(blas, b_layout, a_layout, columns, rows, inner, &one, b.data,
+                                      blas_floats, b.stride, a.data, blas_floats, a.stride, &kept,
+                                      result, blas_floats, stride, arithmetic, blas_any_algorithm);
           if (status != 0) fail(Fault::state, "cuBLAS could not multiply: status ", status);
         });
   }
 
-  void launch_small(const std::vector<Part>& parts) {
-    if (parts.empty()) return;
-    const auto left = stream_.stage(command_.left), right_rows = stream_.stage(command_.right_rows);
-    const auto addend = stream_.stage(addend_);
-    const auto out = stream_.stage(out_);
-    Launches<ProductItem> launches;
+  RowList list_of(const float* const* rows, size_t count) {
+    const Spacing all(rows, count);
+    if (all.count == count) return {count ? u64(rows[0]) : 0, all.stride * sizeof(float)};
+    return {u64(stream_.stage(rows, count * sizeof *rows)), RowList::listed};
+  }
+
+  static size_t tiles_of(const Product::Group& group) {
+    return blocks_for(group.rows, ProductItem::tile_rows) *
+           blocks_for(group.right.columns, ProductItem::tile_columns);
+  }
+
+  // With too few tiles to keep the card busy, a long inner axis is shared among blocks too.
+  void launch_small(std::span<const Part> parts) {
+    constexpr size_t least_spans = 4;
+    const auto& out = diverted_out_.empty() ? command_.out : diverted_out_;
+    const auto& addend = diverted_out_.empty() ? command_.addend : diverted_addend_;
+    size_t tiles = 0;
+    for (const Part& part : parts) tiles += tiles_of(*part.group);
+    Launches<ProductItem> products(parts.size()), sums;
     for (const Part& part : parts) {
       const Matrix& right = part.group->right;
-      const size_t rows = part.group->rows;
-      const bool transposed = right.layout == Matrix::transposed;
-      const size_t tiles =
-          (rows + ProductItem::tile_rows - 1) / ProductItem::tile_rows *
-          ((right.columns + ProductItem::tile_columns - 1) / ProductItem::tile_columns);
-      launches.add(
-          {left + part.left, addend + part.row, out + part.row, right.data,
-           right.layout == Matrix::scattered ? right_rows + part.right : nullptr,
-           transposed ? 1 : right.stride, transposed ? right.stride : 1, u32(rows),
-           u32(right.inner), u32(right.columns), part.group->precision == Precision::bfloat16},
-          {tiles, 1});
+      const size_t rows = part.group->rows, size = rows * right.columns;
+      const size_t spans = blocks_for(right.inner, ProductItem::span);
+      const bool outer_products = right.layout == Matrix::scattered;
+      const bool splits = spans >= least_spans && tiles * threads < enough_threads;
+      const ProductItem item{
+          list_of(command_.left.data() + part.left, outer_products ? right.inner : rows),
+          outer_products ? list_of(command_.right_rows.data() + part.right, right.inner)
+                         : RowList{u64(right.data), right.stride * sizeof(float)},
+          list_of(&addend[part.row], rows),
+          list_of(&out[part.row], rows),
+          splits ? turn_.scratch(spans * size) : nullptr,
+          u32(rows),
+          u32(right.inner),
+          u32(right.columns),
+          outer_products,
+          right.layout == Matrix::transposed,
+          is_rounded(*part.group),
+          part.group->storage == Storage::bfloat16};
+      products.add(item, tiles_of(*part.group) * (splits ? spans : 1));
+      if (splits) sums.add(item, blocks_for(size, block_span));
     }
-    launches.submit(stream_, stream_.context.kernels.product);
+    products.submit(stream_, stream_.context.kernels.product);
+    sums.submit(stream_, stream_.context.kernels.product_sums);
   }
 
   const Product& command_;
   CudaDevice::Turn& turn_;
   Stream& stream_;
-  std::vector<float*> out_;
-  std::vector<const float*> addend_;
-  Additions gathers_, results_;
+  // The command's lists, if some of their rows have been diverted.
+  std::vector<float*> diverted_out_;
+  std::vector<const float*> diverted_addend_;
+  Additions operands_, results_;  // These come before the products, and after.
+  Launches<GatherItem> decodings_;
   std::vector<std::function<void()>> blas_calls_;
 };
 

@@ -1,6 +1,5 @@
 // Commands that work along an axis: Reduce, Scan, Sort, Normalize and SumSquares.
 #include "backend/cuda/additions.h"
-#include "backend/cuda/device.h"
 
 namespace plait::cuda {
 namespace {
@@ -21,25 +20,28 @@ static_assert(RowItem::log_softmax == int(Normalize::Kind::log_softmax) &&
 
 Write write_of(const void* array, AxisExtents extents, DType dtype, bool adds) {
   const auto [outer, length, inner] = extents;
-  return {array, outer * length * inner * item_size(dtype), adds, {int64_t(outer), int64_t(inner)}};
+  return {array, outer * length * inner * item_size(dtype), adds, {u32(outer), u32(inner)}};
 }
 
-void sum_floats(const Reduce& command, Stream& stream) {
-  Additions additions;
+void sum_floats(const Reduce& command, CudaDevice::Turn& turn) {
+  Additions additions(turn, command.items.size());
   for (const Reduce::Item& item : command.items) {
     const auto [outer, length, inner] = narrowed(item.extents);
-    additions.add_destination(item.result, outer, inner, {inner, 1}, false);
-    additions.add_addend({item.x, i64(length) * inner, 1, inner, length});
+    // Only a destination of one row can share a long sum among blocks.
+    const bool is_column = inner == 1;
+    additions.add_destination(item.result, is_column ? 1 : outer, is_column ? outer : inner,
+                              {inner, 1}, false);
+    additions.add_addend({item.x, i64(length) * inner, is_column ? length : 1, inner, length});
   }
-  additions.submit(stream);
+  additions.submit();
 }
 
 }  // namespace
 
 void CudaDevice::submit(const Reduce& command) {
-  const Turn turn(*this);
+  Turn turn(*this);
   if (command.kind == Reduce::Kind::sum && command.dtype == DType::float32)
-    return sum_floats(command, turn.stream);
+    return sum_floats(command, turn);
   Launches<ReduceItem> launches;
   for (const Reduce::Item& item : command.items) {
     const size_t lines = item.extents.outer * item.extents.inner;
@@ -47,7 +49,7 @@ void CudaDevice::submit(const Reduce& command) {
     launches.add(
         {item.x, item.result, item.gradient, item.segments, u32(item.segment_count.value_or(0)),
          narrowed(item.extents), lanes, ReduceItem::Kind(command.kind), stored_as(command.dtype)},
-        {lines, threads / lanes},
+        blocks_for(lines * lanes, threads),
         write_of(item.result, item.extents, DType::float32, item.gradient));
   }
   launches.submit(turn.stream, context_.kernels.reduce);
@@ -60,7 +62,7 @@ void CudaDevice::submit(const Scan& command) {
     const u32 lanes = lanes_for(lines, item.extents.length);
     launches.add({item.x, item.result, narrowed(item.extents), lanes, stored_as(command.dtype),
                   item.add, command.reverse},
-                 {lines, threads / lanes},
+                 blocks_for(lines * lanes, threads),
                  write_of(item.result, item.extents, command.dtype, item.add));
   }
   launches.submit(Turn(*this).stream, context_.kernels.scan);
@@ -89,21 +91,21 @@ void CudaDevice::submit(const Sort& command) {
       pass.to = sorted < length ? buffers + number % 2 * size : nullptr;
       if (number > 0) pass.run = u32(sorted / 2);
       passes.resize(std::max(passes.size(), number + 1));
-      passes[number].add(pass, {size, block_span});
+      passes[number].add(pass, blocks_for(size, block_span));
     }
   }
   for (const auto& pass : passes) pass.submit(turn.stream, context_.kernels.sort);
 }
 
 void CudaDevice::submit(const Normalize& command) {
-  Launches<RowItem> launches;
+  Launches<RowItem> launches(command.items.size());
   for (const Normalize::Item& item : command.items) {
     // An item that has no `dx` must not pass for one that writes where another does.
     const void* written = item.dx.data ? item.dx.data : item.gain_terms;
     launches.add({item.x, item.margin, item.gain, item.bias, item.dy, item.y, item.saved,
                   item.dx.data, item.gain_terms, item.extra, u32(item.rows), u32(item.width),
                   RowItem::Kind(command.kind), item.extra_repeated, item.dx.overwrite},
-                 {item.rows, 1},
+                 item.rows,
                  write_of(written, {item.dx.data ? item.rows : 1, item.width, 1}, DType::float32,
                           item.dx.data && !item.dx.overwrite));
   }

@@ -53,11 +53,15 @@ const std::byte* Stream::stage(const void* from, size_t bytes) {
 }
 
 void Stream::enqueue(std::function<void()> call) {
-  std::lock_guard lock(mutex_);
+  constexpr size_t calls_per_upload = 32;
+  std::unique_lock lock(mutex_);
   close_fills();
   close_updates();
   calls_.push_back(std::move(call));
   ++queued_;
+  if (calls_.size() < calls_per_upload) return;
+  lock.unlock();
+  send();  // So that the card works while the host goes on.
 }
 
 void Stream::launch_now(Kernel kernel, size_t blocks, void* argument) {
@@ -188,7 +192,8 @@ cublasContext* Stream::blas() {
   const Context::Current current(context);
   cublasContext* created;
   int status = context.toolkit.cublasCreate_v2(&created);
-  if (status == blas_out_of_memory) return nullptr;
+  // Short of memory, it may give either of these.
+  if (status == blas_out_of_memory || status == blas_not_started) return nullptr;
   if (status == 0) status = context.toolkit.cublasSetStream_v2(created, stream_);
   if (status != 0) fail(Fault::state, "cuBLAS could not start: status ", status);
   return blas_ = created;

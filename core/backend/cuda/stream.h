@@ -8,8 +8,8 @@
 
 namespace plait::cuda {
 
-// One thread's queue of work on one card. Nothing reaches the driver until `send`, which makes one
-// upload and then all the launches. Other threads call only `send` and `follow` on it.
+// One thread's queue of work on one card. Calls reach the driver in groups: `send` makes one upload
+// and then all the launches. Other threads call only `send` and `follow` on it.
 class Stream {
  public:
   // The most bytes that go through a stream's own pinned memory. Larger copies go straight, and
@@ -29,11 +29,6 @@ class Stream {
   void launch(Kernel kernel, size_t blocks, const Argument& argument) {
     if (blocks > 0)
       enqueue([=, this, copy = argument]() mutable { launch_now(kernel, blocks, &copy); });
-  }
-  template <class Item>
-  void launch(Kernel kernel, const Item* staged_items, const std::vector<Task>& tasks) {
-    if (!tasks.empty())
-      launch(kernel, tasks.size(), Work<Item>{staged_items, stage(tasks), complaint_});
   }
   // Queues any call to the driver or to cuBLAS.
   void enqueue(std::function<void()> call);

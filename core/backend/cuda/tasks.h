@@ -1,4 +1,4 @@
-// Cutting a command's items into a task for each block of a launch.
+// Sharing a command's items among the blocks of a launch.
 #pragma once
 
 #include "backend/commands.h"
@@ -15,53 +15,82 @@ inline Extents narrowed(AxisExtents extents) {
   return {u32(extents.outer), u32(extents.length), u32(extents.inner)};
 }
 
-// How many threads should share each of `count` sums of `length` terms, to keep a card busy.
+constexpr size_t enough_threads = 1 << 15;  // To keep a card busy.
+
+// How many threads should share each of `count` sums of `length` terms.
 inline u32 lanes_for(size_t count, size_t length) {
-  constexpr size_t least_terms = 16, enough_threads = 1 << 15;
+  constexpr size_t least_terms = 16;
   u32 lanes = 1;
   while (lanes < threads && 2 * lanes * least_terms <= length && count * lanes < enough_threads)
     lanes *= 2;
   return lanes;
 }
 
-// How many elements an item has, and how many of them one block takes.
-struct Split {
-  size_t elements, per_block;
-};
-
-inline void add_tasks(std::vector<Task>& tasks, Waves::Chain items, Split split) {
-  for (size_t first = 0; first < split.elements; first += split.per_block) {
-    tasks.push_back({items.first, items.count, u32(first)});
-  }
+inline size_t blocks_for(size_t elements, size_t per_block) {
+  return (elements + per_block - 1) / per_block;
 }
+
+// The tasks of one launch. They go to the card only if a block's number does not tell its item.
+class Tasks {
+ public:
+  void add(Waves::Chain items, size_t blocks) {
+    if (tasks_.empty()) blocks_each_ = u32(blocks);
+    are_regular_ &= items.first == tasks_.size() && items.count == 1 && blocks == blocks_each_;
+    tasks_.push_back({items.first, items.count, u32(blocks_)});
+    blocks_ += blocks;
+  }
+  size_t blocks() const { return blocks_; }
+
+  template <class Item>
+  Work<Item> stage(Stream& stream, const Item* staged_items) const {
+    return {staged_items, are_regular_ ? nullptr : stream.stage(tasks_), stream.complaint(),
+            u32(tasks_.size()), blocks_each_};
+  }
+  template <class Item>
+  void launch(Stream& stream, Kernel kernel, const Item* staged_items) const {
+    if (blocks_ > 0) stream.launch(kernel, blocks_, stage(stream, staged_items));
+  }
+
+ private:
+  std::vector<Task> tasks_;
+  size_t blocks_ = 0;
+  u32 blocks_each_ = 0;
+  bool are_regular_ = true;
+};
 
 // The items of one command, each with the range that it writes.
 template <class Item>
 class Launches {
  public:
-  void add(const Item& item, Split split, Write write = {nullptr, 0, false}) {
-    if (split.elements == 0) return;
+  explicit Launches(size_t expected = 0) {
+    items_.reserve(expected), blocks_.reserve(expected), writes_.reserve(expected);
+  }
+
+  void add(const Item& item, size_t blocks, Write write = {nullptr, 0, false}) {
+    if (blocks == 0) return;
     items_.push_back(item);
-    splits_.push_back(split);
+    blocks_.push_back(blocks);
     writes_.push_back(write);
   }
 
   // One launch, unless some items overlap in part.
   void submit(Stream& stream, Kernel kernel) const {
+    if (items_.empty()) return;
     const Waves plan(writes_);
     std::vector<Item> ordered;
+    ordered.reserve(items_.size());
     for (uint32_t at : plan.order) ordered.push_back(items_[at]);
     const Item* staged = stream.stage(ordered);
     for (const auto& wave : plan.waves) {
-      std::vector<Task> tasks;
-      for (Waves::Chain chain : wave) add_tasks(tasks, chain, splits_[plan.order[chain.first]]);
-      stream.launch(kernel, staged, tasks);
+      Tasks tasks;
+      for (Waves::Chain chain : wave) tasks.add(chain, blocks_[plan.order[chain.first]]);
+      tasks.launch(stream, kernel, staged);
     }
   }
 
  private:
   std::vector<Item> items_;
-  std::vector<Split> splits_;
+  std::vector<size_t> blocks_;
   std::vector<Write> writes_;
 };
 

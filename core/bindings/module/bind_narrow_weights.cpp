@@ -114,7 +114,8 @@ auto new_numpy_array(const char* dtype, Lengths... lengths) {
 
 // Gives what `narrow_from_parts` takes after the shape.
 nb::tuple narrow_parts(nb::handle parameter) {
-  const std::shared_ptr<Array> array = Handle::of(parameter).parameter()->current();
+  const std::shared_ptr<Array> array =
+      on_device(Handle::of(parameter).parameter()->current(), host());
   const Type& type = array->type;
   if (type.storage == Storage::plain) fail(Fault::value, "expected narrow weights");
   const auto matrix = NarrowMatrix::of(array->data(), type.storage, type.shape[0], type.shape[1]);

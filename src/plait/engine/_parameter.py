@@ -91,10 +91,11 @@ class Parameter(Tensor):
         return self._read().item() if self._size == 1 else super()._item()
 
     def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.numpy(),), self._pickled_state()
+
+    def _pickled_state(self) -> dict[str, Any]:
         state = vars(self) | {"requires_grad": self.requires_grad}
-        if self._device != CPU:
-            state["device"] = self.device
-        return type(self), (self.numpy(),), state
+        return state if self._device == CPU else state | {"device": self.device}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -147,7 +148,7 @@ class NarrowParameter(Parameter):
         return narrow_arrays(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _from_stored, (self.shape, self.stored()), vars(self) | {"requires_grad": False}
+        return _from_stored, (self.shape, self.stored()), self._pickled_state()
 
 
 @pickle_hook

@@ -16,6 +16,7 @@ using Lock = std::lock_guard<std::recursive_mutex>;
 
 struct CUctx_st {
   int card;
+  size_t stack_bytes = 1024;  // For each thread.
 };
 // For each stream, how much of its work is sure to have ended by some point.
 using Clock = std::map<CUstream, size_t>;
@@ -48,6 +49,9 @@ struct CUfunc_st {
   std::string name;
   void (*entry)(const void*);
   unsigned argument_size;
+
+  // The interpreters' registers are on their stacks. This is the larger frame that NVRTC makes.
+  int stack_bytes() const { return name == "map_floats" || name == "map_integers" ? 2064 : 0; }
 };
 
 namespace {
@@ -81,7 +85,7 @@ Clock clock_of(CUstream stream) {
 }
 
 void enqueue(CUstream stream, std::function<void()> work) {
-  stream->pending.push_back({std::move(work), clock_of(stream)});
+  if (!free_kernels) stream->pending.push_back({std::move(work), clock_of(stream)});
 }
 
 void run_until(CUstream stream, size_t position) {
@@ -111,7 +115,8 @@ void stand_in::launch(CUstream stream, std::function<void()> work) {
   enqueue(stream, std::move(work));
 }
 
-// How many launches, waits, uploads, streams or modules there have been, or launches of one kernel.
+// How many launches, waits, uploads, uploaded bytes, streams or modules there have been, or
+// launches or blocks of one kernel.
 extern "C" long stand_in_count(const char* what) {
   Lock lock(mutex);
   return counts[what];
@@ -169,6 +174,19 @@ CUresult cuCtxPopCurrent(CUcontext* context) {
   return CUDA_SUCCESS;
 }
 
+CUresult cuCtxGetLimit(size_t* value, CUlimit) {
+  Lock lock(mutex);
+  *value = contexts[current_card()].stack_bytes;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxSetLimit(CUlimit, size_t value) {
+  Lock lock(mutex);
+  if (is_full()) return CUDA_ERROR_OUT_OF_MEMORY;
+  contexts[current_card()].stack_bytes = value;
+  return CUDA_SUCCESS;
+}
+
 CUresult cuCtxSynchronize() {
   Lock lock(mutex);
   ++counts["waits"];
@@ -181,7 +199,7 @@ CUresult cuCtxSynchronize() {
 CUresult cuMemAlloc(CUdeviceptr* address, size_t bytes) {
   Lock lock(mutex);
   if (bytes == 0) return CUDA_ERROR_INVALID_VALUE;
-  *address = CUdeviceptr(allocate(current_card(), bytes));
+  *address = is_full() ? 0 : CUdeviceptr(allocate(current_card(), bytes));
   return *address ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
 }
 
@@ -207,7 +225,7 @@ CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream 
   expect_current(stream->card);
   void *target = reinterpret_cast<void*>(to), *source = reinterpret_cast<void*>(from);
   is_known(source, bytes);
-  if (is_known(target, bytes)) ++counts["uploads"];
+  if (is_known(target, bytes)) ++counts["uploads"], counts["uploaded bytes"] += bytes;
   enqueue(stream, [=] { std::memcpy(target, source, bytes); });
   return CUDA_SUCCESS;
 }
@@ -262,6 +280,7 @@ CUresult cuEventQuery(CUevent event) {
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
   Lock lock(mutex);
   ++counts["modules"];
+  if (is_full()) return CUDA_ERROR_OUT_OF_MEMORY;
   const auto* text = static_cast<const char*>(image);
   *module = &modules.emplace_back(CUmod_st{current_card()});
   if (std::memcmp(image, ELFMAG, SELFMAG) == 0) {
@@ -290,6 +309,11 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* 
   return CUDA_SUCCESS;
 }
 
+CUresult cuFuncGetAttribute(int* value, CUfunction_attribute attribute, CUfunction function) {
+  *value = function->stack_bytes();
+  return attribute == CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES ? CUDA_SUCCESS : CUDA_ERROR_NOT_SUPPORTED;
+}
+
 CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned grid_y, unsigned grid_z,
                         unsigned threads, unsigned block_y, unsigned block_z, unsigned,
                         CUstream stream, void** arguments, void**) {
@@ -299,7 +323,12 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned grid_y, u
       grid_y * grid_z * block_y * block_z != 1) {
     return CUDA_ERROR_INVALID_VALUE;
   }
+  if (size_t(function->stack_bytes()) > contexts[function->card].stack_bytes) {
+    if (CUresult failure = cuCtxSetLimit(CU_LIMIT_STACK_SIZE, function->stack_bytes()))
+      return failure;
+  }
   ++counts[function->name];
+  counts[function->name + " blocks"] += blocks;
   const auto* first = static_cast<const char*>(arguments[0]);
   launch(stream, [=, argument = std::vector(first, first + function->argument_size)] {
     if (function->entry)

@@ -24,6 +24,10 @@ inline std::recursive_mutex mutex;
 
 [[noreturn]] void die(const std::string& why);
 long setting(const char* name, long otherwise);
+// With free kernels nothing runs and all results are zero, which leaves only the host's own time.
+inline const bool free_kernels = setting("FREE_KERNELS", 0);
+// A program may fill the cards at any time. Then nothing more fits, whatever asks for the memory.
+inline bool is_full() { return setting("FULL", 0); }
 
 // Gives null if the card, or pinned memory, is full.
 void* allocate(int card, size_t bytes);

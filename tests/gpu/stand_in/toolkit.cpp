@@ -83,6 +83,7 @@ nvrtcResult nvrtcDestroyProgram(nvrtcProgram* program) {
 
 cublasStatus_t cublasCreate(cublasHandle_t* handle) {
   static std::list<cublasContext> handles;
+  if (stand_in::is_full()) return CUBLAS_STATUS_NOT_INITIALIZED;
   std::lock_guard lock(stand_in::mutex);
   return *handle = &handles.emplace_back(), CUBLAS_STATUS_SUCCESS;
 }
@@ -105,9 +106,10 @@ cublasStatus_t cublasGemmEx_64(cublasHandle_t handle, cublasOperation_t a_op,
   if (a_type != CUDA_R_32F || b_type != CUDA_R_32F || c_type != CUDA_R_32F ||
       (!narrow && arithmetic != CUBLAS_COMPUTE_32F))
     return CUBLAS_STATUS_NOT_SUPPORTED;
+  // That arithmetic allows TF32 as well as bfloat16, so this keeps TF32's three further bits.
   const auto at = [narrow](const void* matrix, int64_t offset) {
     const uint32_t bits = static_cast<const uint32_t*>(matrix)[offset];
-    return std::bit_cast<float>(narrow ? (bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000 : bits);
+    return std::bit_cast<float>(narrow ? bits & 0xffffe000 : bits);
   };
   const float gain = *static_cast<const float*>(alpha), keep = *static_cast<const float*>(beta);
   stand_in::launch(handle->stream, [=] {

@@ -34,6 +34,30 @@ __forceinline__ T smaller(T a, T b) {
   return b < a ? b : a;
 }
 
+// The last position from `low` to `high` whose key is at most `wanted`. Keys must not fall.
+template <class Key>
+__forceinline__ u32 last_up_to(u64 wanted, u32 low, u32 high, Key key) {
+  while (low < high) {
+    const u32 middle = high - (high - low) / 2;
+    key(middle) <= wanted ? low = middle : high = middle - 1;
+  }
+  return low;
+}
+
+// This block's items, and its number among the blocks that they have.
+struct Share {
+  u32 item, count, block;
+};
+
+template <class Item>
+__forceinline__ Share share_of(const Work<Item>& work) {
+  const u32 block = block_number();
+  if (!work.tasks) return {block / work.blocks_each, 1, block % work.blocks_each};
+  const Task task = work.tasks[last_up_to(block, 0, work.task_count - 1,
+                                          [&](u32 at) { return work.tasks[at].first_block; })];
+  return {task.item, task.count, block - task.first_block};
+}
+
 inline float infinity() { return __int_as_float(0x7f800000); }
 
 template <class Function>
@@ -43,10 +67,10 @@ __forceinline__ void with_type(Stored stored, Function function) {
                             : function(bool{});
 }
 
-// Calls visit(element) on a task's span of the `total` elements.
+// Calls visit(element) on one block's span of the `total` elements.
 template <class Visit>
-__forceinline__ void each_element(u32 first, u32 total, Visit visit) {
-  const u32 count = smaller(total - first, block_span);
+__forceinline__ void each_element(u32 block, u32 total, Visit visit) {
+  const u32 first = block * block_span, count = smaller(total - first, block_span);
   each_thread([&](u32 thread) {
     for (u32 at = thread; at < count; at += threads) visit(first + at);
   });
@@ -55,8 +79,8 @@ __forceinline__ void each_element(u32 first, u32 total, Visit visit) {
 // Calls visit(element, lane, thread) with `lanes` threads to an element. An element's threads are
 // `threads / lanes` apart, and the first is lane 0.
 template <class Visit>
-__forceinline__ void each_lane(u32 first, u32 total, u32 lanes, Visit visit) {
-  const u32 elements = threads / lanes;
+__forceinline__ void each_lane(u32 block, u32 total, u32 lanes, Visit visit) {
+  const u32 elements = threads / lanes, first = block * elements;
   each_thread([&](u32 thread) {
     if (thread % elements < total - first)
       visit(first + thread % elements, thread / elements, thread);

@@ -159,10 +159,10 @@ struct Element {
 
 template <class Body>
 __forceinline__ void map_elements(const MapWork& given, Body body) {
-  const Task task = given.work.tasks[block_number()];
-  const MapItem item = given.work.items[task.item];
-  const MapArgument* arguments = given.arguments + u64(task.item) * (given.inputs + given.outputs);
-  each_element(task.first, item.rows * item.width, [&](u32 at) {
+  const Share share = share_of(given.work);
+  const MapItem item = given.work.items[share.item];
+  const MapArgument* arguments = given.arguments + u64(share.item) * (given.inputs + given.outputs);
+  each_element(share.block, item.rows * item.width, [&](u32 at) {
     const u32 row = at / item.width, column = at % item.width;
     body(Element{arguments, given.work.complaint, row, column,
                  item.position + row * item.position_stride + column});

@@ -14,16 +14,14 @@ void interpret(const MapWork& given) {
       const MapStep step = given.steps[at];
       const auto x = [&](u32 operand) { return registers[step.operands[operand]]; };
       registers[step.result] =
-          step.opcode == Opcode::input
-              ? element.load<T>(step.input, element.arguments[step.input].stored)
+          step.opcode == Opcode::input      ? element.load<T>(step.input, given.stored[step.input])
           : step.opcode == Opcode::constant ? T(step.constant)
           : step.opcode == Opcode::random   ? T(element.random(step.input))
                                             : element.compute(step.opcode, x(0), x(1), x(2));
     }
     for (u32 output = 0; output < given.outputs; ++output) {
       const u32 number = given.inputs + output;
-      element.store(number, element.arguments[number].stored,
-                    registers[given.output_registers[output]]);
+      element.store(number, given.stored[number], registers[given.output_registers[output]]);
     }
   });
 }
@@ -42,7 +40,7 @@ PLAIT_KERNEL(update, Updates) {
   u32 item = 0, first_block = 0;
   while (block_number() >= given.end_block[item]) first_block = given.end_block[item++];
   const UpdateWork work = given.items[item];
-  each_element((block_number() - first_block) * block_span, work.count, [&](u32 element) {
+  each_element(block_number() - first_block, work.count, [&](u32 element) {
     const i64* rows = static_cast<const i64*>(work.rows);
     const u64 at = rows ? rows[element / work.width] * work.width + element % work.width : element;
     const float gradient = work.gradient ? work.gradient[element] : 0;

@@ -30,12 +30,12 @@ struct Line {
 };
 
 template <class T>
-void find_best(const ReduceItem& item, u32 first) {
+void find_best(const ReduceItem& item, u32 block) {
   __shared__ u32 winners[threads];
   const Extents extents = item.extents;
   const u32 lines = extents.outer * extents.inner;
   const bool largest = item.kind == ReduceItem::max || item.kind == ReduceItem::argmax;
-  each_lane(first, lines, item.lanes, [&](u32 line, u32 lane, u32 thread) {
+  each_lane(block, lines, item.lanes, [&](u32 line, u32 lane, u32 thread) {
     const Line<T> x(item.x, extents, line);
     u32 best = 0;
     for (u64 at = lane; at < extents.length; at += item.lanes) {
@@ -43,7 +43,7 @@ void find_best(const ReduceItem& item, u32 first) {
     }
     winners[thread] = best;
   });
-  each_lane(first, lines, item.lanes, [&](u32 line, u32 lane, u32 thread) {
+  each_lane(block, lines, item.lanes, [&](u32 line, u32 lane, u32 thread) {
     if (lane > 0) return;
     const Line<T> x(item.x, extents, line);
     u32 best = 0;
@@ -62,9 +62,9 @@ void find_best(const ReduceItem& item, u32 first) {
 }
 
 template <class T>
-void find_largest_by_segment(const ReduceItem& item, u32 first, Complaint* complaint) {
+void find_largest_by_segment(const ReduceItem& item, u32 block, Complaint* complaint) {
   const Extents extents = item.extents;
-  each_lane(first, extents.outer * extents.inner, 1, [&](u32 line, u32, u32) {
+  each_lane(block, extents.outer * extents.inner, 1, [&](u32 line, u32, u32) {
     const Line<T> x(item.x, extents, line);
     i64* winners = static_cast<i64*>(item.result) + line_start(extents, line, item.segment_count);
     for (u64 at = 0; at < item.segment_count; ++at) winners[at * extents.inner] = extents.length;
@@ -77,17 +77,17 @@ void find_largest_by_segment(const ReduceItem& item, u32 first, Complaint* compl
   });
 }
 
-inline void find_norms(const ReduceItem& item, u32 first) {
+inline void find_norms(const ReduceItem& item, u32 block) {
   __shared__ double parts[threads];
   const Extents extents = item.extents;
   const u32 lines = extents.outer * extents.inner, apart = threads / item.lanes;
-  each_lane(first, lines, item.lanes, [&](u32 line, u32 lane, u32 thread) {
+  each_lane(block, lines, item.lanes, [&](u32 line, u32 lane, u32 thread) {
     const Line<float> x(item.x, extents, line);
     double squares = 0;
     for (u64 at = lane; at < extents.length; at += item.lanes) squares += double(x[at]) * x[at];
     parts[thread] = squares;
   });
-  each_lane(first, lines, item.lanes, [&](u32 line, u32 lane, u32 thread) {
+  each_lane(block, lines, item.lanes, [&](u32 line, u32 lane, u32 thread) {
     double squares = 0;
     for (u32 at = thread % apart; at < threads; at += apart) squares += parts[at];
     float* result = static_cast<float*>(item.result);
@@ -106,11 +106,11 @@ inline void find_norms(const ReduceItem& item, u32 first) {
 
 // Each lane sums one stretch of a line. Calls use(line, lane, start, end, the sum before `start`).
 template <class T, class Total, class Use>
-void sum_stretches(const void* array, const Extents& extents, u32 first, u32 lanes, bool reverse,
+void sum_stretches(const void* array, const Extents& extents, u32 block, u32 lanes, bool reverse,
                    Use use) {
   __shared__ Total totals[threads];
   const u64 length = extents.length, elements = threads / lanes;
-  each_lane(first, extents.outer * extents.inner, lanes, [&](u32 line, u32 lane, u32 thread) {
+  each_lane(block, extents.outer * extents.inner, lanes, [&](u32 line, u32 lane, u32 thread) {
     const Line<T> x(array, extents, line);
     Total total = 0;
     for (u64 at = length * lane / lanes; lane + 1 < lanes && at < length * (lane + 1) / lanes;
@@ -119,7 +119,7 @@ void sum_stretches(const void* array, const Extents& extents, u32 first, u32 lan
     }
     totals[thread] = total;
   });
-  each_lane(first, extents.outer * extents.inner, lanes, [&](u32 line, u32 lane, u32 thread) {
+  each_lane(block, extents.outer * extents.inner, lanes, [&](u32 line, u32 lane, u32 thread) {
     Total before = 0;
     for (u32 earlier = 1; earlier <= lane; ++earlier) before += totals[thread - earlier * elements];
     use(line, lane, length * lane / lanes, length * (lane + 1) / lanes, before);
@@ -128,17 +128,17 @@ void sum_stretches(const void* array, const Extents& extents, u32 first, u32 lan
 
 // Floats are summed by the `sum` kernel.
 PLAIT_KERNEL(reduce, Work<ReduceItem>) {
-  const Task task = given.tasks[block_number()];
-  for (u32 number = task.item; number < task.item + task.count; ++number) {
+  const Share share = share_of(given);
+  for (u32 number = share.item; number < share.item + share.count; ++number) {
     const ReduceItem item = given.items[number];
     if (item.segments) {
       with_type(item.stored, [&](auto sample) {
-        find_largest_by_segment<decltype(sample)>(item, task.first, given.complaint);
+        find_largest_by_segment<decltype(sample)>(item, share.block, given.complaint);
       });
     } else if (item.kind == ReduceItem::norm) {
-      find_norms(item, task.first);
+      find_norms(item, share.block);
     } else if (item.kind == ReduceItem::sum) {
-      sum_stretches<u64, u64>(item.x, item.extents, task.first, item.lanes, false,
+      sum_stretches<u64, u64>(item.x, item.extents, share.block, item.lanes, false,
                               [&](u32 line, u32 lane, u64 at, u64 end, u64 total) {
                                 if (lane + 1 < item.lanes) return;
                                 for (; at < end; ++at)
@@ -146,15 +146,15 @@ PLAIT_KERNEL(reduce, Work<ReduceItem>) {
                                 static_cast<u64*>(item.result)[line] = total;
                               });
     } else {
-      with_type(item.stored, [&](auto sample) { find_best<decltype(sample)>(item, task.first); });
+      with_type(item.stored, [&](auto sample) { find_best<decltype(sample)>(item, share.block); });
     }
   }
 }
 
 template <class T, class Total>
-void scan_lines(const ScanItem& item, u32 first) {
+void scan_lines(const ScanItem& item, u32 block) {
   const Extents extents = item.extents;
-  sum_stretches<T, Total>(item.x, extents, first, item.lanes, item.reverse,
+  sum_stretches<T, Total>(item.x, extents, block, item.lanes, item.reverse,
                           [&](u32 line, u32, u64 at, u64 end, Total total) {
                             T* result = static_cast<T*>(item.result) +
                                         line_start(extents, line, extents.length);
@@ -168,11 +168,11 @@ void scan_lines(const ScanItem& item, u32 first) {
 }
 
 PLAIT_KERNEL(scan, Work<ScanItem>) {
-  const Task task = given.tasks[block_number()];
-  for (u32 number = task.item; number < task.item + task.count; ++number) {
+  const Share share = share_of(given);
+  for (u32 number = share.item; number < share.item + share.count; ++number) {
     const ScanItem item = given.items[number];
-    item.stored == Stored::float32 ? scan_lines<float, double>(item, task.first)
-                                   : scan_lines<u64, u64>(item, task.first);
+    item.stored == Stored::float32 ? scan_lines<float, double>(item, share.block)
+                                   : scan_lines<u64, u64>(item, share.block);
   }
 }
 
@@ -212,9 +212,9 @@ void place_in_order(const SortItem& item, u32 element) {
 }
 
 PLAIT_KERNEL(sort, Work<SortItem>) {
-  const Task task = given.tasks[block_number()];
-  const SortItem item = given.items[task.item];
-  each_element(task.first, item.extents.outer * item.extents.length * item.extents.inner,
+  const Share share = share_of(given);
+  const SortItem item = given.items[share.item];
+  each_element(share.block, item.extents.outer * item.extents.length * item.extents.inner,
                [&](u32 element) {
                  with_type(item.stored,
                            [&](auto sample) { place_in_order<decltype(sample)>(item, element); });

@@ -83,9 +83,9 @@ inline void hinge_row(const RowItem& item, u64 row, Complaint* complaint) {
 }
 
 PLAIT_KERNEL(normalize, Work<RowItem>) {
-  const Task task = given.tasks[block_number()];
-  const RowItem item = given.items[task.item];
-  const u64 row = task.first;
+  const Share share = share_of(given);
+  const RowItem item = given.items[share.item];
+  const u64 row = share.block;
   if (is_norm(item)) return norm_row(item, row);
   if (item.kind == RowItem::hinge) return hinge_row(item, row, given.complaint);
   const u32 width = item.width;
@@ -152,9 +152,9 @@ inline void row_gradient(const RowItem& item, u64 row, Complaint* complaint) {
 }
 
 PLAIT_KERNEL(normalize_backward, Work<RowItem>) {
-  const Task task = given.tasks[block_number()];
-  for (u32 number = task.item; number < task.item + task.count; ++number) {
-    row_gradient(given.items[number], task.first, given.complaint);
+  const Share share = share_of(given);
+  for (u32 number = share.item; number < share.item + share.count; ++number) {
+    row_gradient(given.items[number], share.block, given.complaint);
   }
 }
 

@@ -24,18 +24,19 @@ struct Complaint {
   u64 length;
 };
 
-// One block's work: the same elements of `count` items, which it takes in order.
+// Some blocks' work. Each takes the same elements of `count` items, in order.
 struct Task {
   u32 item, count;
-  u32 first;  // The first of its elements.
+  u32 first_block;
 };
 
 // The argument of most kernels.
 template <class Item>
 struct Work {
   const Item* items;
-  const Task* tasks;  // One for each block.
+  const Task* tasks;  // Null if there is one for each item, and all have `blocks_each`.
   Complaint* complaint;
+  u32 task_count, blocks_each;
 };
 
 // An array seen as outer x length x inner. A line is the `length` elements along the middle axis.
@@ -55,6 +56,7 @@ struct Addend {
   const void* from;
   i64 row_stride, step, repeat_stride;
   u32 repeats;
+  u32 first_term;  // The repeats of the item's earlier addends.
 };
 
 // A block of distinct elements. Unless they are floats, it has one addend, which is copied.
@@ -63,19 +65,27 @@ struct SumItem {
   const Addend* addends;
   i64 row_stride, step;
   u32 rows, width;
-  u32 count;
-  u32 lanes;  // How many threads share each element.
+  u32 count, terms;  // Its addends, and the sum of their repeats.
+  u32 lanes;         // How many threads share each element.
   Stored stored;
   bool add;
+  bool in_bfloat16;  // Whether the result is rounded to that.
+};
+
+struct NarrowLayout {
+  static constexpr u32 header_bytes = 64, panel_columns = 64, cache_line_words = 16;
 };
 
 struct GatherItem {
   void *whole, *picked;
-  const void* indices;
+  const void* indices;  // Null picks every entry.
   u32 count;
   Extents extents;
   Stored stored;
   bool wraps, by_element;
+  bool narrow;  // Whether `whole` is a matrix of bfloat16.
+  // A scatter cuts the indices into this many stretches, and `whole` has a copy for each.
+  u32 stretches = 1;
 };
 
 struct ReduceItem {
@@ -132,16 +142,21 @@ struct RowItem {
   bool extra_repeated, overwrite;
 };
 
-// Its tasks are tiles of the result, numbered row by row.
+// Where some rows of floats are: evenly spaced, or else as a list of their addresses says.
+struct RowList {
+  static constexpr u64 listed = 1;  // No stride is odd.
+  u64 first, stride;                // In bytes.
+};
+
+// Its blocks take tiles of the result, row by row. Each sums one span of the inner axis at a time.
 struct ProductItem {
-  static constexpr u32 tile_rows = 32, tile_columns = 64;
-  const float *const *left, *const *addend;
-  float* const* out;
-  const float* right;
-  const float* const* right_rows;  // If given, `left` lists columns.
-  u64 row_stride, column_stride;   // Of `right`.
+  static constexpr u32 tile_rows = 32, tile_columns = 64, span = 256;
+  RowList left, right, addend, out;
+  // If given, each span has blocks of its own, which leave their result here for `product_sums`.
+  float* partial_results;
   u32 rows, inner, columns;
-  bool in_bfloat16;
+  bool left_transposed, right_transposed, in_bfloat16;
+  bool narrow;  // Whether `right` starts a matrix of bfloat16.
 };
 
 struct SquaresItem {
@@ -176,7 +191,6 @@ struct MapItem {
 struct MapArgument {
   void* data;
   u32 row_stride;
-  Stored stored;
   bool repeated, add;
 };
 
@@ -193,6 +207,7 @@ struct MapWork {
   const MapArgument* arguments;  // For each item, the inputs and then the outputs.
   u32 inputs, outputs;
   // Only the interpreter reads the rest.
+  const Stored* stored;  // For each of an item's arguments.
   const MapStep* steps;
   const unsigned char* output_registers;
   u32 step_count;
