@@ -1,7 +1,5 @@
 #include "ops/matrix_product.h"
 
-#include <numeric>
-
 #include "base/error.h"
 #include "graph/batch.h"
 
@@ -32,13 +30,13 @@ struct Piece {
 };
 
 // The members in an order that puts those with the same matrix together.
-[[gnu::noinline]] std::vector<uint32_t> order_by_matrix(const Batch& batch) {
-  const auto matrix = [&](size_t at) {
-    return batch[at].operand(plan_of(batch[at]).matrix_slot).node;
-  };
-  std::vector<uint32_t> order(batch.size());
-  std::iota(order.begin(), order.end(), 0);
-  if (!std::ranges::is_sorted(order, {}, matrix)) std::ranges::stable_sort(order, {}, matrix);
+// Each entry has the matrix in its upper half, and the member in its lower one.
+[[gnu::noinline]] std::vector<uint64_t> order_by_matrix(const Batch& batch) {
+  std::vector<uint64_t> order(batch.size());
+  for (size_t at = 0; at < order.size(); ++at) {
+    order[at] = uint64_t(batch[at].operand(plan_of(batch[at]).matrix_slot).node) << 32 | at;
+  }
+  if (!std::ranges::is_sorted(order)) std::ranges::sort(order);
   return order;
 }
 
@@ -46,13 +44,13 @@ struct Piece {
 [[gnu::always_inline]] inline void for_each_piece(const Batch& batch, auto wanted, auto start,
                                                   auto add) {
   const bool in_order = batch.size() < 3 || batching_of(batch) == Plan::Batching::by_matrix;
-  const auto order = in_order ? std::vector<uint32_t>() : order_by_matrix(batch);
+  const auto order = in_order ? std::vector<uint64_t>() : order_by_matrix(batch);
   for (size_t part = 0; part < batch[0].signature.parts; ++part) {
     std::tuple<NodeId, size_t, size_t, size_t, bool> last{no_node, 0, 0, 0, false};
     const Signature* same_matrix =
         nullptr;  // Members with this signature go on with the last matrix.
     for (size_t at = 0; at < batch.size(); ++at) {
-      const Member member = *Batch::Iterator{batch, in_order ? at : order[at]};
+      const Member member = *Batch::Iterator{batch, in_order ? at : uint32_t(order[at])};
       const Plan& plan = plan_of(member);
       if (!wanted(member, plan, part)) continue;
       if (&member.signature == same_matrix) {

@@ -140,3 +140,30 @@ def test_second_order_gradients():
         return plait.grad(energy.sum(), wrt=[x], create_graph=True)[x] ** 2
 
     assert_as_on_cpu(penalty, noise(5, 4), noise(4, 6, seed=1), tolerance=1e-4)
+
+
+def total_loss(model, ids):
+    """As a decoder's `log_probs` finds it, with no tokenizer."""
+    states, _ = model._states("log_probs", ids[:-1], None, every=True)
+    return model._losses(states, plait.tensor(ids[1:]), 1).sum()
+
+
+@pytest.mark.parametrize(("weights", "tolerance"), [("float32", 1e-4), ("bfloat16", 3e-2)])
+def test_adapters_train_and_merge(weights, tolerance):
+    def make():
+        return decoder() if weights == "float32" else plait.quantize(decoder(), weights=weights)
+
+    def use(base):
+        model, found = plait.adapt(base, rank=2), []
+        optimizer = plait.optim.SGD(model.parameters(), lr=0.05)
+        for _ in range(2):
+            with plait.Graph():
+                loss = plait.add_n([total_loss(model, IDS[:n]) for n in (3, 8)])
+                optimizer.step(plait.grad(loss))
+            found.append(loss.numpy())
+        assert found[1] < found[0]
+        merged = plait.merge_adapters(model)
+        assert {p.device for p in [*model.parameters(), *merged.parameters()]} == {loss.device}
+        return [*found, model(IDS).numpy(), merged(IDS).numpy()]
+
+    assert_model_as_on_cpu(make, use, tolerance)

@@ -90,6 +90,7 @@ def segment_argmax(attributes, rows, ids):
 
 OTHERS = {
     "cast": lambda a, x: x.to([torch.bool, torch.int64, torch.float64][a[0]]),
+    "to_device": lambda a, x: x,
     "strided": strided,
     **dict.fromkeys(["take", "column_lookup", "column_pick"], take),
     "take_along_axis": lambda a, x, ids: x.gather(a[0], ids % x.shape[a[0]]),

@@ -1,7 +1,6 @@
 #include "backend/cuda/additions.h"
 
 #include <cstdlib>
-#include <utility>
 
 namespace plait::cuda {
 namespace {
@@ -20,11 +19,20 @@ bool overlaps_itself(const Copy::Block& block) {
          step < row * block.rows;
 }
 
+// Only floats are added to, so only they can collide.
+[[gnu::always_inline]] inline Write written_by(const SumItem& item) {
+  const i64 down = item.row_stride * (item.rows - 1), across = item.step * (item.width - 1);
+  const i64 lowest = std::min<i64>(down, 0) + std::min<i64>(across, 0);
+  const i64 reach = item.rows == 0 || item.width == 0 ? 0 : std::abs(down) + std::abs(across) + 1;
+  return {static_cast<float*>(item.to) + lowest, reach * sizeof(float), item.add,
+          {item.rows, item.width, item.row_stride, item.step}};
+}
+
 }  // namespace
 
 Additions::Additions(CudaDevice::Turn& turn, size_t expected, DType dtype)
     : turn_(turn), dtype_(dtype) {
-  entries_.reserve(expected), addends_.reserve(expected), writes_.reserve(expected);
+  items_.reserve(expected), addends_.reserve(expected);
 }
 
 void Additions::add(const Copy::Block& block) {
@@ -49,87 +57,77 @@ void Additions::add(const Copy::Block& block) {
   }
 }
 
-SumItem& Additions::add_destination(void* to, u32 rows, u32 width, Copy::Strides strides,
-                                    bool adds) {
-  const int64_t row_stride = rows > 1 ? strides.row : 0, step = width > 1 ? strides.element : 0;
-  entries_.push_back(
-      {{to, nullptr, row_stride, step, rows, width, 0, 0, 1, stored_as(dtype_), adds},
-       addends_.size()});
-  const auto item = int64_t(item_size(dtype_));
-  const int64_t down = row_stride * (rows - 1), across = step * (width - 1);
-  const int64_t lowest = std::min<int64_t>(down, 0) + std::min<int64_t>(across, 0);
-  const int64_t reach = rows == 0 || width == 0 ? 0 : std::abs(down) + std::abs(across) + 1;
-  writes_.push_back({static_cast<std::byte*>(to) + lowest * item,
-                     size_t(reach * item),
-                     adds,
-                     {rows, width, row_stride, step}});
-  return entries_.back().item;
-}
-
-void Additions::add_addend(const Addend& addend) {
-  constexpr u32 most_terms = 64 * threads, terms_per_part = 16 * threads;
-  if (addend.repeats == 0) return;
-  SumItem& item = entries_.back().item;
-  if (addend.repeats <= most_terms || item.rows > 1 || item.width >= enough_threads / threads) {
-    addends_.push_back(addend);
-    ++item.count;
-    return;
-  }
-  // An earlier launch deals the terms out among many partial sums.
-  const u32 parts = addend.repeats / terms_per_part, rest = addend.repeats % parts;
+// An earlier launch deals the terms out among many partial sums.
+void Additions::add_long_addend(Addend addend) {
+  constexpr u32 terms_per_part = 16 * threads;
+  const u32 width = items_.back().width;
+  const u32 parts = std::min(addend.repeats / terms_per_part, most_terms), rest = addend.repeats % parts;
   const i64 stride = addend.repeat_stride;
-  float* sums = turn_.scratch(size_t(parts) * item.width);
+  float* sums = turn_.scratch(size_t(parts) * width);
   if (!first_parts_) first_parts_ = std::make_unique<Additions>(turn_);
-  first_parts_->add_destination(sums, parts, item.width, {item.width, 1}, false);
+  first_parts_->add_destination(sums, parts, width, {width, 1}, false);
   first_parts_->add_addend(
       {addend.from, stride, addend.step, stride * parts, addend.repeats / parts});
-  add_addend({sums, 0, 1, item.width, parts});
+  add_addend({sums, 0, 1, width, parts});
   add_addend({static_cast<const float*>(addend.from) + (addend.repeats - rest) * stride, 0,
               addend.step, stride, rest});
 }
 
 void Additions::add_row(const float* from) {
-  const SumItem& item = entries_.back().item;
+  SumItem& item = items_.back();
   if (item.count > 0) {
     Addend& last = addends_.back();
     if (from == static_cast<const float*>(last.from) + size_t(last.repeats) * item.width) {
-      ++last.repeats;
+      ++last.repeats, ++item.terms;
       return;
     }
   }
   add_addend({from, 0, 1, item.width, 1});
 }
 
-void Additions::submit() const {
-  if (entries_.empty()) return;
-  if (first_parts_) first_parts_->submit();
+void Additions::launch(std::vector<SumItem>& items, const Addend* staged_addends) const {
+  Tasks tasks;
+  for (SumItem& item : items) {
+    const size_t size = size_t(item.rows) * item.width, lanes = lanes_for(size, item.terms);
+    item.lanes = lanes;
+    tasks.add(lanes == 1 ? blocks_for(size, block_span) : blocks_for(size * lanes, threads));
+  }
   Stream& stream = turn_.stream;
-  const Waves plan(writes_);
+  stream.launch(stream.context.kernels.sum, tasks.blocks(),
+                SumWork{tasks.stage(stream, stream.stage(items)), staged_addends});
+}
+
+void Additions::submit() {
+  if (items_.empty()) return;
+  if (first_parts_) first_parts_->submit();
+  Footprint& footprint = turn_.stream.new_footprint();
+  const auto is_apart = [&](const SumItem& item) {
+    const Write write = written_by(item);
+    return footprint.claim(reinterpret_cast<const void*>(write.start), write.end - write.start);
+  };
+  if (!any_adds_ || std::ranges::all_of(items_, is_apart))
+    return launch(items_, turn_.stream.stage(addends_));
+
+  std::vector<Write> writes;
+  writes.reserve(items_.size());
+  for (const SumItem& item : items_) writes.push_back(written_by(item));
+  const Waves plan(writes);
   for (const auto& wave : plan.waves) {
     std::vector<SumItem> items;
     std::vector<Addend> addends;
     items.reserve(wave.size()), addends.reserve(addends_.size() / plan.waves.size());
-    Tasks tasks;
     for (const auto [first, count] : wave) {
-      SumItem& item = items.emplace_back(entries_[plan.order[first]].item);
-      item.count = 0;
+      SumItem& item = items.emplace_back(items_[plan.order[first]]);
+      item.first_addend = u32(addends.size()), item.count = item.terms = 0;
       for (uint32_t at : std::span(plan.order).subspan(first, count)) {
-        const Entry& entry = entries_[at];
-        for (const Addend& addend :
-             std::span(addends_).subspan(entry.first_addend, entry.item.count)) {
-          addends.emplace_back(addend).first_term = item.terms;
-          ++item.count, item.terms += addend.repeats;
+        const SumItem& part = items_[at];
+        for (const Addend& addend : std::span(addends_).subspan(part.first_addend, part.count)) {
+          addends.emplace_back(addend).first_term += item.terms;
         }
+        item.count += part.count, item.terms += part.terms;
       }
-      const size_t size = size_t(item.rows) * item.width;
-      item.lanes = lanes_for(size, item.terms);
-      tasks.add({u32(items.size() - 1), 1}, item.lanes == 1
-                                                ? blocks_for(size, block_span)
-                                                : blocks_for(size * item.lanes, threads));
     }
-    const Addend* staged = stream.stage(addends);
-    for (SumItem& item : items) item.addends = std::exchange(staged, staged + item.count);
-    tasks.launch(stream, stream.context.kernels.sum, stream.stage(items));
+    launch(items, turn_.stream.stage(addends));
   }
 }
 

@@ -16,8 +16,7 @@ struct Interval {
 
 // Sorts them, and calls visit on each stretch of intervals that overlap.
 void for_each_stretch(std::span<Interval> intervals, auto visit) {
-  if (!std::ranges::is_sorted(intervals, {}, &Interval::start))
-    std::ranges::sort(intervals, {}, &Interval::start);
+  std::ranges::sort(intervals, {}, &Interval::start);
   for (size_t first = 0, next; first < intervals.size(); first = next) {
     uintptr_t end = intervals[first].end;
     for (next = first + 1; next < intervals.size() && intervals[next].start < end; ++next) {
@@ -62,18 +61,8 @@ void for_each_cluster(std::span<const Write> writes, auto visit) {
 // Only the first write to an element overwrites it, so all that overwrite can share the first wave.
 Waves::Waves(std::span<const Write> writes) : waves(1) {
   order.reserve(writes.size()), waves[0].reserve(writes.size());
-  const auto add_alone = [&](uint32_t entry) {
-    waves[0].push_back({uint32_t(order.size()), 1});
-    order.push_back(entry);
-  };
-  // If nothing adds then nothing collides, whatever the ranges.
-  if (std::ranges::none_of(writes, &Write::adds)) {
-    for (uint32_t at = 0; at < writes.size(); ++at) add_alone(at);
-    return;
-  }
   std::vector<uintptr_t> busy_until;  // By wave.
   for_each_cluster(writes, [&](std::span<Interval> cluster) {
-    if (cluster.size() == 1) return add_alone(cluster[0].entry);
     const auto first = uint32_t(order.size()), end = uint32_t(first + cluster.size());
     busy_until.assign(1, 0);
     for (const Interval& member : cluster) {
@@ -99,7 +88,6 @@ Waves::Waves(std::span<const Write> writes) : waves(1) {
 
 std::vector<uint32_t> find_collisions(std::span<const Write> writes) {
   std::vector<uint32_t> colliding;
-  if (std::ranges::none_of(writes, &Write::adds)) return colliding;
   for_each_cluster(writes, [&](std::span<Interval> cluster) {
     const auto adds = [&](Interval member) { return writes[member.entry].adds; };
     if (cluster.size() == 1 || std::ranges::none_of(cluster, adds)) return;

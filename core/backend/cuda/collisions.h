@@ -3,12 +3,49 @@
 // rounding would differ from run to run.
 #pragma once
 
+#include <algorithm>
 #include <compare>
 #include <cstdint>
 #include <span>
 #include <vector>
 
 namespace plait::cuda {
+
+// A quick test that ranges of memory lie apart, with a bit for each cache line. Far lines share
+// bits, so it may see an overlap where there is none, but it never misses one.
+class Footprint {
+ public:
+  void clear() { ++round_, last_end_ = 0; }
+
+  // Adds a range, unless it seems to overlap an earlier one. It is then only fit to be cleared.
+  [[gnu::always_inline]] bool claim(const void* first, size_t bytes) {
+    constexpr size_t line_bytes = 64;
+    const auto start = uintptr_t(first);
+    // A range that continues the last one may share its last line.
+    size_t line = (start + (start == last_end_ ? line_bytes - 1 : 0)) / line_bytes;
+    last_end_ = start + bytes;
+    for (const size_t end = (last_end_ + line_bytes - 1) / line_bytes; line < end;) {
+      const size_t count = std::min(end - line, 64 - line % 64);
+      const uint64_t wanted = ~uint64_t{0} >> (64 - count) << line % 64;
+      Word& word = words_[line / 64 % word_count];
+      const uint64_t taken = word.bits & -uint64_t(word.round == round_);
+      if (taken & wanted) return false;
+      word = {round_, taken | wanted};
+      line += count;
+    }
+    return true;
+  }
+
+ private:
+  static constexpr size_t word_count = 1 << 15;
+  struct Word {
+    uint64_t round, bits;
+  };
+
+  std::vector<Word> words_ = std::vector<Word>(word_count);
+  uint64_t round_ = 1;
+  uintptr_t last_end_ = 0;
+};
 
 // Where one entry writes.
 struct Write {

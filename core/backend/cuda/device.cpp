@@ -66,6 +66,7 @@ Stream& CudaDevice::own_stream() {
   std::lock_guard lock(mutex_);
   if (spare_streams_.empty()) {
     spare_streams_.push_back(streams_.emplace_back(std::make_unique<Stream>(context_)).get());
+    has_several_streams_ = streams_.size() > 1;
   }
   thread_local Loans loans;
   loans.push_back(this);
@@ -83,6 +84,7 @@ CudaDevice::Turn::~Turn() {
 }
 
 void CudaDevice::Turn::follow_others() {
+  if (!card_.has_several_streams_) return;
   std::lock_guard lock(card_.mutex_);
   for (const auto& other : card_.streams_) {
     if (other.get() != &stream) stream.follow(*other);

@@ -78,6 +78,7 @@ class CudaDevice final : public Device {
   std::mutex mutex_;  // Guards these two lists.
   std::vector<std::unique_ptr<Stream>> streams_;
   std::vector<Stream*> spare_streams_;  // Their threads have ended.
+  std::atomic<bool> has_several_streams_{false};
   std::shared_ptr<Pool> pool_;
 };
 

@@ -11,7 +11,7 @@ static_assert(sizeof(MapItem) == sizeof(Map::Block) && sizeof(Stored) == sizeof(
               offsetof(MapArgument, add) == offsetof(Map::Argument, add));
 
 // The arguments that are outputs which collide, with each other or with themselves.
-std::vector<uint32_t> colliding_outputs(const Map& command) {
+std::vector<uint32_t> colliding_outputs(const Map& command, Footprint& footprint) {
   const size_t stride = command.arguments_per_block(), inputs = command.expression->inputs.size();
   const auto for_each_output = [&](auto visit) {
     size_t first = 0;
@@ -26,12 +26,17 @@ std::vector<uint32_t> colliding_outputs(const Map& command) {
     }
   };
   std::vector<uint32_t> colliding, outputs;
-  bool any_adds = false;
+  bool any_adds = false, are_apart = true;
   for_each_output([&](u32 at, const Map::Block&, const Map::Argument& output, bool sums) {
     any_adds |= output.add || sums;
     if (sums) colliding.push_back(at);
   });
   if (!any_adds) return colliding;
+  for_each_output([&](u32, const Map::Block& block, const Map::Argument& output, bool) {
+    const size_t reach = size_t(block.rows - 1) * output.row_stride + block.width;
+    are_apart = are_apart && footprint.claim(output.data, reach * sizeof(float));
+  });
+  if (are_apart) return colliding;
   std::vector<Write> writes;
   writes.reserve(command.blocks.size() * (stride - inputs)), outputs.reserve(writes.capacity());
   for_each_output([&](u32 at, const Map::Block& block, const Map::Argument& output, bool sums) {
@@ -48,7 +53,7 @@ std::vector<uint32_t> colliding_outputs(const Map& command) {
 // Outputs that collide go to scratch memory, and `additions` then take them to their places.
 const Map::Argument* stage_arguments(const Map& command, CudaDevice::Turn& turn,
                                      Additions& additions) {
-  const std::vector<uint32_t> colliding = colliding_outputs(command);
+  const std::vector<uint32_t> colliding = colliding_outputs(command, turn.stream.new_footprint());
   if (colliding.empty()) return turn.stream.stage(command.arguments);
   std::vector<Map::Argument> arguments = command.arguments;
   for (uint32_t at : colliding) {
@@ -82,9 +87,8 @@ void CudaDevice::submit(const Map& command) {
   Turn turn(*this);
   Stream& stream = turn.stream;
   Tasks tasks;
-  u32 item = 0;
   for (const Map::Block& block : command.blocks) {
-    tasks.add({item++, 1}, blocks_for(size_t(block.rows) * block.width, block_span));
+    tasks.add(blocks_for(size_t(block.rows) * block.width, block_span));
   }
   if (tasks.blocks() == 0) return;
   Additions additions(turn);

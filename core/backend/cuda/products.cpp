@@ -39,7 +39,10 @@ class ProductLowering {
       next.group = &group;
       next.is_large =
           group.rows * group.right.inner * group.right.columns >= work_for_blas && stream_.blas();
-      if (group.rows > 0 && group.right.columns > 0) parts.push_back(next);
+      if (group.rows > 0 && group.right.columns > 0) {
+        next.follows = !parts.empty() && can_follow(parts.back(), next);
+        parts.push_back(next);
+      }
       next.left += outer_products ? group.right.inner : group.rows;
       next.right += outer_products ? group.right.inner : 0;
       next.row += group.rows;
@@ -59,6 +62,7 @@ class ProductLowering {
     const Product::Group* group;
     size_t left, right, row;
     bool is_large;
+    bool follows;  // It adds to just the rows of the part before, so the same blocks take both.
   };
   // Rows of a result that are evenly spaced, as their addends are.
   struct Run {
@@ -74,11 +78,34 @@ class ProductLowering {
 
   bool adds(size_t row) const { return command_.addend[row] == command_.out[row]; }
 
-  // A short run may be mere chance, and its rows collide more simply one by one.
+  static bool is_long(const Part& part) { return part.group->right.inner > 3 * ProductItem::span; }
+
+  bool can_follow(const Part& last, const Part& part) const {
+    const size_t rows = part.group->rows;
+    const auto out = command_.out.begin();
+    return !last.is_large && !part.is_large && !is_long(last) && !is_long(part) &&
+           last.group->rows == rows && last.group->right.columns == part.group->right.columns &&
+           std::equal(out + part.row, out + part.row + rows, out + last.row) &&
+           std::equal(out + part.row, out + part.row + rows, command_.addend.begin() + part.row);
+  }
+
+  bool are_apart(std::span<const Part> parts) const {
+    Footprint& footprint = stream_.new_footprint();
+    for (const Part& part : parts) {
+      const size_t bytes = part.group->right.columns * sizeof(float);
+      for (size_t row = 0; row < part.group->rows && !part.follows; ++row) {
+        if (!footprint.claim(command_.out[part.row + row], bytes)) return false;
+      }
+    }
+    return true;
+  }
+
+  // Only a large part has runs. A short one may be mere chance, and its rows collide more simply
+  // one by one.
   Run run_at(size_t row, const Part& part) const {
     constexpr size_t least_rows = 8;
     const auto columns = u32(part.group->right.columns);
-    const size_t most = part.row + part.group->rows - row;
+    const size_t most = part.is_large ? part.row + part.group->rows - row : 1;
     const float* const* out = &command_.out[row];
     const float* const* addend = &command_.addend[row];
     const auto goes_on = [&](size_t at) {
@@ -97,10 +124,11 @@ class ProductLowering {
   void place_results(std::span<const Part> parts) {
     bool any_adds = false;
     for (size_t row = 0; row < command_.out.size(); ++row) any_adds |= adds(row);
-    if (!any_adds && std::ranges::none_of(parts, &Part::is_large)) return;
+    if (std::ranges::none_of(parts, &Part::is_large) && (!any_adds || are_apart(parts))) return;
     std::vector<Run> runs;
     std::vector<Write> writes;
     for (const Part& part : parts) {
+      if (part.follows) continue;
       for (size_t row = part.row; row < part.row + part.group->rows; row += runs.back().rows) {
         const Run& run = runs.emplace_back(run_at(row, part));
         writes.push_back(
@@ -111,6 +139,7 @@ class ProductLowering {
     for (uint32_t at : find_collisions(writes)) collides[at] = true;
     size_t at = 0;
     for (const Part& part : parts) {
+      if (part.follows) continue;
       const size_t rows = part.group->rows, columns = part.group->right.columns;
       if (part.is_large && runs[at].rows == rows && !collides[at]) {
         add_large_in_place(part, runs[at++]);
@@ -237,24 +266,26 @@ class ProductLowering {
 
   // With too few tiles to keep the card busy, a long inner axis is shared among blocks too.
   void launch_small(std::span<const Part> parts) {
-    constexpr size_t least_spans = 4;
     const auto& out = diverted_out_.empty() ? command_.out : diverted_out_;
     const auto& addend = diverted_out_.empty() ? command_.addend : diverted_addend_;
     size_t tiles = 0;
-    for (const Part& part : parts) tiles += tiles_of(*part.group);
-    Launches<ProductItem> products(parts.size()), sums;
-    for (const Part& part : parts) {
+    for (const Part& part : parts) tiles += part.follows ? 0 : tiles_of(*part.group);
+    std::vector<ProductItem> items;
+    Tasks tasks;
+    Launches<ProductItem> sums;
+    for (u32 at = 0; at < parts.size(); ++at) {
+      const Part& part = parts[at];
       const Matrix& right = part.group->right;
       const size_t rows = part.group->rows, size = rows * right.columns;
       const size_t spans = blocks_for(right.inner, ProductItem::span);
       const bool outer_products = right.layout == Matrix::scattered;
-      const bool splits = spans >= least_spans && tiles * threads < enough_threads;
+      const bool splits = is_long(part) && tiles * threads < enough_threads;
       const ProductItem item{
           list_of(command_.left.data() + part.left, outer_products ? right.inner : rows),
           outer_products ? list_of(command_.right_rows.data() + part.right, right.inner)
                          : RowList{u64(right.data), right.stride * sizeof(float)},
-          list_of(&addend[part.row], rows),
-          list_of(&out[part.row], rows),
+          part.follows ? items.back().out : list_of(&addend[part.row], rows),
+          part.follows ? items.back().out : list_of(&out[part.row], rows),
           splits ? turn_.scratch(spans * size) : nullptr,
           u32(rows),
           u32(right.inner),
@@ -263,10 +294,14 @@ class ProductLowering {
           right.layout == Matrix::transposed,
           is_rounded(*part.group),
           part.group->storage == Storage::bfloat16};
-      products.add(item, tiles_of(*part.group) * (splits ? spans : 1));
+      items.push_back(item);
+      if (part.follows) continue;
+      u32 end = at + 1;
+      while (end < parts.size() && parts[end].follows) ++end;
+      tasks.add({at, end - at}, tiles_of(*part.group) * (splits ? spans : 1));
       if (splits) sums.add(item, blocks_for(size, block_span));
     }
-    products.submit(stream_, stream_.context.kernels.product);
+    if (!items.empty()) tasks.launch(stream_, stream_.context.kernels.product, stream_.stage(items));
     sums.submit(stream_, stream_.context.kernels.product_sums);
   }
 

@@ -17,9 +17,9 @@ CUstream_st* create_stream(const Context& context) {
 
 void cut_into_fills(std::vector<FillItem>& fills, void* to, const void* from, size_t bytes) {
   for (size_t at = 0; at < bytes; at += FillItem::most_bytes) {
-    fills.push_back({static_cast<char*>(to) + at,
-                     from ? static_cast<const char*>(from) + at : nullptr,
-                     u32(std::min<size_t>(bytes - at, FillItem::most_bytes))});
+    fills.emplace_back(static_cast<char*>(to) + at,
+                       from ? static_cast<const char*>(from) + at : nullptr,
+                       u32(std::min<size_t>(bytes - at, FillItem::most_bytes)));
   }
 }
 
@@ -74,12 +74,9 @@ void Stream::fill(void* to, const std::byte* staged, size_t bytes) {
   if (bytes == 0) return;
   std::lock_guard lock(mutex_);
   close_updates();
-  char *start = static_cast<char*>(to), *end = start + bytes;
   // Memory may have been freed and handed out again since an earlier fill, which must then go
   // first.
-  const auto after = filled_.lower_bound(end);
-  if (after != filled_.begin() && std::prev(after)->second > start) close_fills();
-  filled_.emplace(start, end);
+  if (!filled_.claim(to, bytes)) close_fills(), filled_.clear(), filled_.claim(to, bytes);
   cut_into_fills(fills_, to, staged, bytes);
   ++queued_;
 }

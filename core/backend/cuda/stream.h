@@ -1,8 +1,8 @@
 #pragma once
 
 #include <functional>
-#include <map>
 
+#include "backend/cuda/collisions.h"
 #include "backend/cuda/kernels/tables.h"
 #include "backend/cuda/staging.h"
 
@@ -22,6 +22,7 @@ class Stream {
   const std::byte* stage(const void* from, size_t bytes);
   template <class T>
   const T* stage(const std::vector<T>& table) {
+    static bool dbg = getenv("DBG"); if (dbg) fprintf(stderr, "%zu %s\n", table.size() * sizeof(T), __PRETTY_FUNCTION__); // DBG
     return reinterpret_cast<const T*>(stage(table.data(), table.size() * sizeof(T)));
   }
 
@@ -53,6 +54,8 @@ class Stream {
 
   // Null if the card has no room for cuBLAS.
   cublasContext* blas();
+  // An empty one, for the thread's current command.
+  Footprint& new_footprint() { return footprint_.clear(), footprint_; }
   Complaint* complaint() const { return complaint_; }
 
   const Context& context;
@@ -69,6 +72,7 @@ class Stream {
   std::byte* inbox_;  // Pinned, like the complaint, so that kernels can write where the host reads.
   Complaint* complaint_;
   std::vector<std::byte> large_read_;
+  Footprint footprint_;
   uint64_t queued_ = 0;
   std::atomic<uint64_t> published_{0};
   std::unordered_map<const Stream*, uint64_t> followed_;
@@ -77,7 +81,7 @@ class Stream {
   Staging staging_;
   std::vector<std::function<void()>> calls_;
   std::vector<FillItem> fills_;
-  std::map<char*, char*> filled_;  // From start to end.
+  Footprint filled_;
   Updates updates_{};
   std::string failure_;  // Why work has been lost. The stream is then of no more use.
 };

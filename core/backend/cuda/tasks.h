@@ -2,7 +2,6 @@
 #pragma once
 
 #include "backend/commands.h"
-#include "backend/cuda/collisions.h"
 #include "backend/cuda/stream.h"
 
 namespace plait::cuda {
@@ -33,18 +32,23 @@ inline size_t blocks_for(size_t elements, size_t per_block) {
 // The tasks of one launch. They go to the card only if a block's number does not tell its item.
 class Tasks {
  public:
-  void add(Waves::Chain items, size_t blocks) {
-    if (tasks_.empty()) blocks_each_ = u32(blocks);
-    are_regular_ &= items.first == tasks_.size() && items.count == 1 && blocks == blocks_each_;
-    tasks_.push_back({items.first, items.count, u32(blocks_)});
-    blocks_ += blocks;
+  [[gnu::always_inline]] void add(Waves::Chain items, size_t blocks) {
+    if (count_ == 0) blocks_each_ = u32(blocks);
+    if (!tasks_.empty() || items.first != count_ || items.count != 1 || blocks != blocks_each_) {
+      while (tasks_.size() < count_) {
+        tasks_.emplace_back(u32(tasks_.size()), 1, u32(tasks_.size()) * blocks_each_);
+      }
+      tasks_.emplace_back(items.first, items.count, u32(blocks_));
+    }
+    ++count_, blocks_ += blocks;
   }
+  void add(size_t blocks) { add({count_, 1}, blocks); }
   size_t blocks() const { return blocks_; }
 
   template <class Item>
   Work<Item> stage(Stream& stream, const Item* staged_items) const {
-    return {staged_items, are_regular_ ? nullptr : stream.stage(tasks_), stream.complaint(),
-            u32(tasks_.size()), blocks_each_};
+    return {staged_items, tasks_.empty() ? nullptr : stream.stage(tasks_), stream.complaint(),
+            count_, blocks_each_};
   }
   template <class Item>
   void launch(Stream& stream, Kernel kernel, const Item* staged_items) const {
@@ -54,28 +58,36 @@ class Tasks {
  private:
   std::vector<Task> tasks_;
   size_t blocks_ = 0;
-  u32 blocks_each_ = 0;
-  bool are_regular_ = true;
+  u32 count_ = 0, blocks_each_ = 0;
 };
 
 // The items of one command, each with the range that it writes.
 template <class Item>
 class Launches {
  public:
-  explicit Launches(size_t expected = 0) {
-    items_.reserve(expected), blocks_.reserve(expected), writes_.reserve(expected);
-  }
+  explicit Launches(size_t expected = 0) { items_.reserve(expected), blocks_.reserve(expected); }
 
-  void add(const Item& item, size_t blocks, Write write = {nullptr, 0, false}) {
-    if (blocks == 0) return;
-    items_.push_back(item);
-    blocks_.push_back(blocks);
-    writes_.push_back(write);
+  // Either every item comes with its write, or none does because none can collide.
+  [[gnu::always_inline]] void add(const Item& item, size_t blocks) {
+    if (blocks > 0) items_.push_back(item), blocks_.push_back(blocks);
+  }
+  [[gnu::always_inline]] void add(const Item& item, size_t blocks, const Write& write) {
+    add(item, blocks);
+    if (blocks > 0) writes_.reserve(items_.capacity()), writes_.push_back(write);
   }
 
   // One launch, unless some items overlap in part.
   void submit(Stream& stream, Kernel kernel) const {
     if (items_.empty()) return;
+    Footprint& footprint = stream.new_footprint();
+    const auto is_apart = [&](const Write& write) {
+      return footprint.claim(reinterpret_cast<const void*>(write.start), write.end - write.start);
+    };
+    if (std::ranges::none_of(writes_, &Write::adds) || std::ranges::all_of(writes_, is_apart)) {
+      Tasks tasks;
+      for (size_t blocks : blocks_) tasks.add(blocks);
+      return tasks.launch(stream, kernel, stream.stage(items_));
+    }
     const Waves plan(writes_);
     std::vector<Item> ordered;
     ordered.reserve(items_.size());

@@ -100,6 +100,7 @@ void* allocate(int card, size_t bytes) {
   next_address += (bytes + page - 1) / page * page + page;
   if (next_address > base + space) die("out of address space");
   mprotect(address, bytes, PROT_READ | PROT_WRITE);
+  madvise(address, bytes, MADV_HUGEPAGE);  // Each wait changes the protection of every page.
   if (!free_kernels) std::memset(address, 0xff, std::min(bytes, most_poisoned));
   if (card != pinned) mprotect(address, bytes, PROT_NONE);
   used[card] += bytes;

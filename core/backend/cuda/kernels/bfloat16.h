@@ -14,22 +14,30 @@ inline float nearest_bfloat16(float x) {
 // An array in the layout of backend/narrow_matrix.h, or with `flipped` its transpose, of the given
 // shape.
 struct NarrowView {
+  NarrowView() = default;
   NarrowView(const void* array, u32 rows, u32 columns, bool flipped)
-      : halves(static_cast<const unsigned short*>(array) + NarrowLayout::header_bytes / 2),
+      : words(static_cast<const int*>(array) + NarrowLayout::header_bytes / sizeof(int)),
         transposed(flipped != *static_cast<const bool*>(array)),
         lines(((transposed ? columns : rows) + 1) / 2),
         width(transposed ? rows : columns) {}
 
-  __forceinline__ float at(u32 row, u32 column) const {
+  // These two take a row and a column of the matrix as it lies.
+  __forceinline__ int word(u32 i, u32 j) const {
     constexpr u32 panel = NarrowLayout::panel_columns, unit = NarrowLayout::cache_line_words;
-    const u32 i = transposed ? column : row, j = transposed ? row : column, first = j - j % panel;
+    const u32 first = j - j % panel;
     const u32 stride = smaller(panel, (width - first + unit - 1) / unit * unit);
-    const u64 word = u64(first) * lines + u64(i / 2) * stride + j % panel;
-    return __int_as_float(int(u32(halves[2 * word + i % 2]) << 16));
+    return words[u64(first) * lines + u64(i / 2) * stride + j % panel];
+  }
+  static float half(u32 word, u32 i) {
+    return __int_as_float(int(i % 2 ? word & 0xffff0000 : word << 16));
   }
 
-  const unsigned short* halves;
-  bool transposed;  // Whether neighbours in memory are neighbours down a column of this view.
+  float at(u32 row, u32 column) const {
+    return transposed ? half(word(column, row), column) : half(word(row, column), row);
+  }
+
+  const int* words;
+  bool transposed;  // Whether this view is the transpose of the matrix as it lies.
   u32 lines, width;
 };
 

@@ -27,7 +27,7 @@ T* element_of(T* data, const Strided& strides, u32 element, u32 width) {
 }
 
 // One lane's share of an element's sum. Lanes take turns at the terms, however addends group them.
-inline double lane_sum(const SumItem& item, u32 element, u32 lane) {
+inline double lane_sum(const SumItem& item, const Addend* addends, u32 element, u32 lane) {
   constexpr u32 together = 8;  // Loads that wait for memory at the same time.
   const u64 lanes = item.lanes;
   double total = item.terms > 0 ? -0.0 : 0.0;  // Copies keep -0.
@@ -35,9 +35,9 @@ inline double lane_sum(const SumItem& item, u32 element, u32 lane) {
   for (u64 term = lane; term < item.terms;) {
     at = item.terms == item.count
              ? u32(term)
-             : last_up_to(term, at, smaller(at + item.lanes, item.count - 1),
-                          [&](u32 other) { return item.addends[other].first_term; });
-    const Addend addend = item.addends[at];
+             : last_up_to(term, at, smaller(at + u32(lanes), item.count - 1),
+                          [&](u32 other) { return addends[other].first_term; });
+    const Addend addend = addends[at];
     const float* from =
         element_of(static_cast<const float*>(addend.from), addend, element, item.width);
     const auto load = [&](u64 k) {
@@ -54,10 +54,11 @@ inline double lane_sum(const SumItem& item, u32 element, u32 lane) {
   return total;
 }
 
-PLAIT_KERNEL(sum, Work<SumItem>) {
+PLAIT_KERNEL(sum, SumWork) {
   __shared__ double parts[threads];
-  const Share share = share_of(given);
-  const SumItem item = given.items[share.item];
+  const Share share = share_of(given.work);
+  const SumItem item = given.work.items[share.item];
+  const Addend* addends = given.addends + item.first_addend;
   const u32 size = item.rows * item.width;
   const auto store = [&](u32 element, double total) {
     float& to = *element_of(static_cast<float*>(item.to), item, element, item.width);
@@ -67,7 +68,7 @@ PLAIT_KERNEL(sum, Work<SumItem>) {
   if (item.stored != Stored::float32) {
     with_type(item.stored, [&](auto sample) {
       using T = decltype(sample);
-      const Addend addend = item.addends[0];
+      const Addend addend = addends[0];
       each_element(share.block, size, [&](u32 element) {
         *element_of(static_cast<T*>(item.to), item, element, item.width) =
             *element_of(static_cast<const T*>(addend.from), addend, element, item.width);
@@ -75,10 +76,10 @@ PLAIT_KERNEL(sum, Work<SumItem>) {
     });
   } else if (item.lanes == 1) {
     each_element(share.block, size,
-                 [&](u32 element) { store(element, lane_sum(item, element, 0)); });
+                 [&](u32 element) { store(element, lane_sum(item, addends, element, 0)); });
   } else {
     each_lane(share.block, size, item.lanes, [&](u32 element, u32 lane, u32 thread) {
-      parts[thread] = lane_sum(item, element, lane);
+      parts[thread] = lane_sum(item, addends, element, lane);
     });
     each_lane(share.block, size, item.lanes, [&](u32 element, u32 lane, u32 thread) {
       if (lane > 0) return;

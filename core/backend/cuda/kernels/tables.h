@@ -62,14 +62,19 @@ struct Addend {
 // A block of distinct elements. Unless they are floats, it has one addend, which is copied.
 struct SumItem {
   void* to;
-  const Addend* addends;
   i64 row_stride, step;
   u32 rows, width;
-  u32 count, terms;  // Its addends, and the sum of their repeats.
-  u32 lanes;         // How many threads share each element.
+  u32 first_addend, count;
+  u32 terms;  // The sum of its addends' repeats.
+  unsigned char lanes;  // How many threads share each element.
   Stored stored;
   bool add;
   bool in_bfloat16;  // Whether the result is rounded to that.
+};
+
+struct SumWork {
+  Work<SumItem> work;
+  const Addend* addends;
 };
 
 struct NarrowLayout {
