@@ -91,13 +91,13 @@ def class_entries(path: str, cls: type, public: dict[str, Any]) -> Iterator[Entr
             yield Entry(MEMBER, f"{path}.{name}", shown, own_docstring(function))
 
 
-def definition(function: Any) -> ast.FunctionDef | None:
+def definition(function: Any) -> ast.FunctionDef | ast.AsyncFunctionDef | None:
     """From the source, where annotations are as they were written, whatever the Python."""
     function = inspect.unwrap(function)
     if not inspect.isfunction(function) or function.__code__.co_filename.startswith("<"):
         return None
     node = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
-    return node if isinstance(node, ast.FunctionDef) else None
+    return node if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) else None
 
 
 def signature(name: str, function: Any, returns: bool = True, is_property: bool = False) -> str:
@@ -106,6 +106,7 @@ def signature(name: str, function: Any, returns: bool = True, is_property: bool 
     result = ast.unparse(node.returns).strip("'") if node.returns and returns else ""
     if is_property:
         return f"{name}: {result}"
+    show_named_defaults(node.args, inspect.unwrap(function))
     first = node.args.posonlyargs or node.args.args
     if first and first[0].arg in ("self", "cls"):
         del first[0]
@@ -113,7 +114,24 @@ def signature(name: str, function: Any, returns: bool = True, is_property: bool 
         if isinstance(argument, ast.arg) and isinstance(argument.annotation, ast.Constant):
             argument.annotation = ast.Name(str(argument.annotation.value))
     arguments = re.sub(r"(: [^=]+)=", r"\1 = ", ast.unparse(node.args))
-    return f"{name}({arguments})" + (f" -> {result}" if result else "")
+    prefix = "async " if isinstance(node, ast.AsyncFunctionDef) else ""
+    return f"{prefix}{name}({arguments})" + (f" -> {result}" if result else "")
+
+
+def show_named_defaults(arguments: ast.arguments, function: Any) -> None:
+    """A default such as `AdamRule.lr` names something private, so its number takes its place."""
+    for nodes, values in [
+        (arguments.defaults, function.__defaults__ or ()),
+        (
+            arguments.kw_defaults,
+            [(function.__kwdefaults__ or {}).get(one.arg) for one in arguments.kwonlyargs],
+        ),
+    ]:
+        for at, value in enumerate(values):
+            if isinstance(nodes[at], ast.Name | ast.Attribute) and isinstance(
+                value, int | float | tuple
+            ):
+                nodes[at] = ast.Name(repr(value))
 
 
 def wrapped(signature: str) -> str:
