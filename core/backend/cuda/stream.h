@@ -22,7 +22,6 @@ class Stream {
   const std::byte* stage(const void* from, size_t bytes);
   template <class T>
   const T* stage(const std::vector<T>& table) {
-    static bool dbg = getenv("DBG"); if (dbg) fprintf(stderr, "%zu %s\n", table.size() * sizeof(T), __PRETTY_FUNCTION__); // DBG
     return reinterpret_cast<const T*>(stage(table.data(), table.size() * sizeof(T)));
   }
 
