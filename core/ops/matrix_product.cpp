@@ -36,7 +36,10 @@ struct Piece {
   for (size_t at = 0; at < order.size(); ++at) {
     order[at] = uint64_t(batch[at].operand(plan_of(batch[at]).matrix_slot).node) << 32 | at;
   }
-  if (!std::ranges::is_sorted(order)) std::ranges::sort(order);
+  // There are seldom more than two matrices, so the first one's members are taken out unsorted.
+  const auto rest = std::ranges::stable_partition(
+      order, [first = order[0] >> 32](uint64_t entry) { return entry >> 32 == first; });
+  if (!std::ranges::is_sorted(rest)) std::ranges::sort(rest);
   return order;
 }
 

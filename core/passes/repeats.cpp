@@ -31,8 +31,10 @@ class RepeatFinder {
   uint8_t visit_pending(NodeId id, Node& node) {
     uint8_t depth = deepest_operand(node);
     if (depth == moved) depth = follow_operands(node);
-    if (depth >= deepest || !is_removable(node) || !node.signature->pure) return fixed_depth(node);
-    return remove_if_repeat(id, node) ? moved : depth + 1;
+    // A copy between devices costs so much that it is worth comparing at any depth.
+    const bool is_compared = depth < deepest || node.signature->is_transfer;
+    if (!is_compared || !is_removable(node) || !node.signature->pure) return fixed_depth(node);
+    return remove_if_repeat(id, node) ? moved : std::min(depth, deepest) + 1;
   }
 
   // Of a node that is not compared with others.

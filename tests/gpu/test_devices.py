@@ -69,6 +69,15 @@ def test_the_gradient_of_a_constant_comes_back_to_the_host():
         assert plait.grad((x * x).sum(), wrt=[x])[x].tolist() == [2, 4]
 
 
+def test_a_constant_with_several_uses_is_uploaded_once(counts):
+    x = plait.tensor(noise(50_000))
+    with counts("uploaded bytes") as made, plait.Graph(device=GPU):
+        total = (x * x + plait.tanh(x)).sum()
+        gradient = plait.grad(total, wrt=[x])[x]
+    assert_close(gradient, 2 * x.numpy() + 1 - np.tanh(x.numpy()) ** 2, 1e-5)
+    assert not made or made["uploaded bytes"] < 2 * x.numpy().nbytes
+
+
 def test_a_compiled_function_follows_its_weights():
     layer = nn.Linear(3, 4)
     function = plait.compile(lambda x: plait.tanh(layer(x))[1:])

@@ -10,6 +10,8 @@ from gpu.programs import GPU, assert_as_on_cpu, noise
 
 import plait
 from plait import nn
+from plait.engine.internal import operation
+from plait.ops._attention import attend
 from plait.pretrained._decoder_network import Architecture, DecoderNetwork
 
 IDS = [3, 1, 4, 1, 5, 9, 2, 6]
@@ -32,19 +34,30 @@ def assert_model_as_on_cpu(make, use, tolerance=1e-4):
 
 @pytest.mark.parametrize("reach", [{}, {"causal": True}, {"window": 3}])
 def test_attention(reach):
-    def attend(queries, keys, bias):
+    def both_ways(queries, keys, bias):
         queries, keys = plait.rotary(queries, 2), plait.rotary(keys)
         plain = plait.attention(queries, keys, keys, **reach)
         return [plain, plait.attention(queries, keys, keys, bias=bias, dropout=0.2, **reach)]
 
-    assert_as_on_cpu(attend, noise(5, 4, 6), noise(7, 2, 6), noise(4, 1, 7))
+    assert_as_on_cpu(both_ways, noise(5, 4, 6), noise(7, 2, 6), noise(4, 1, 7))
 
 
 def test_attention_over_several_lengths_that_share_their_keys():
-    def attend(queries, keys):
+    def over_lengths(queries, keys):
         return [plait.attention(queries[:n], keys[:m], -keys[:m]) for n, m in [(40, 70), (9, 33)]]
 
-    assert_as_on_cpu(attend, noise(40, 4, 8), noise(70, 2, 8, seed=1))
+    assert_as_on_cpu(over_lengths, noise(40, 4, 8), noise(70, 2, 8, seed=1))
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_attention_over_rows_whose_heads_lie_side_by_side(causal):
+    def over_lengths(queries, keys, values):
+        def over(n):
+            return attend(queries[:n], [(keys[:n], values[:n])], causal, 0, None, 0.5, heads=3)
+
+        return [over(n) for n in (1, 9, 9, 4)]
+
+    assert_as_on_cpu(over_lengths, noise(9, 12), noise(9, 12, seed=1), noise(9, 6, seed=2))
 
 
 def test_a_memory_outlives_its_graph():
@@ -140,6 +153,31 @@ def test_second_order_gradients():
         return plait.grad(energy.sum(), wrt=[x], create_graph=True)[x] ** 2
 
     assert_as_on_cpu(penalty, noise(5, 4), noise(4, 6, seed=1), tolerance=1e-4)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("weights", ["trained", "frozen", "bfloat16"])
+def test_linear_cross_entropy_in_chunks_that_span_its_members(weights, transposed):
+    def make():
+        plait.seed(0)
+        layer = nn.Linear(*((70, 8) if transposed else (8, 70)), bias=False)
+        if weights == "frozen":
+            layer.freeze()
+        return plait.quantize(layer, weights=weights) if weights == "bfloat16" else layer
+
+    def use(layer):
+        layer.rows = plait.Parameter(noise(400, 8)).to(layer.weight.device)
+        settings = {"transposed": transposed, "saves_slopes": weights != "trained"}
+
+        def loss(n):
+            operands = layer.rows[:n], plait.tensor(np.arange(n) % 70), layer.weight
+            return operation("linear_cross_entropy").apply(operands, **settings) @ noise(n)
+
+        with plait.Graph():
+            return gradients_of(layer, plait.add_n([loss(n) for n in (400, 3, 200)]))
+
+    # A last bit of a score's gradient can change how that rounds to bfloat16.
+    assert_model_as_on_cpu(make, use, tolerance=2e-3 if weights == "bfloat16" else 1e-4)
 
 
 def total_loss(model, ids):

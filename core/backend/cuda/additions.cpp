@@ -20,13 +20,15 @@ bool overlaps_itself(const Copy::Block& block) {
 }
 
 // Only floats are added to, so only they can collide.
-[[gnu::always_inline]] inline Write written_by(const SumItem& item) {
+constexpr auto written_by = [](const SumItem& item) -> Write {
   const i64 down = item.row_stride * (item.rows - 1), across = item.step * (item.width - 1);
   const i64 lowest = std::min<i64>(down, 0) + std::min<i64>(across, 0);
   const i64 reach = item.rows == 0 || item.width == 0 ? 0 : std::abs(down) + std::abs(across) + 1;
-  return {static_cast<float*>(item.to) + lowest, reach * sizeof(float), item.add,
+  return {static_cast<float*>(item.to) + lowest,
+          reach * sizeof(float),
+          item.add,
           {item.rows, item.width, item.row_stride, item.step}};
-}
+};
 
 }  // namespace
 
@@ -61,7 +63,8 @@ void Additions::add(const Copy::Block& block) {
 void Additions::add_long_addend(Addend addend) {
   constexpr u32 terms_per_part = 16 * threads;
   const u32 width = items_.back().width;
-  const u32 parts = std::min(addend.repeats / terms_per_part, most_terms), rest = addend.repeats % parts;
+  const u32 parts = std::min(addend.repeats / terms_per_part, most_terms),
+            rest = addend.repeats % parts;
   const i64 stride = addend.repeat_stride;
   float* sums = turn_.scratch(size_t(parts) * width);
   if (!first_parts_) first_parts_ = std::make_unique<Additions>(turn_);
@@ -101,17 +104,16 @@ void Additions::submit() {
   if (items_.empty()) return;
   if (first_parts_) first_parts_->submit();
   Footprint& footprint = turn_.stream.new_footprint();
-  const auto is_apart = [&](const SumItem& item) {
-    const Write write = written_by(item);
-    return footprint.claim(reinterpret_cast<const void*>(write.start), write.end - write.start);
-  };
-  if (!any_adds_ || std::ranges::all_of(items_, is_apart))
+  if (!any_adds_ || footprint.are_apart(items_, written_by))
     return launch(items_, turn_.stream.stage(addends_));
 
   std::vector<Write> writes;
   writes.reserve(items_.size());
-  for (const SumItem& item : items_) writes.push_back(written_by(item));
-  const Waves plan(writes);
+  for (const SumItem& item : items_) {
+    const Write write = written_by(item);
+    writes.push_back(write);
+  }
+  const Waves plan(writes, footprint);
   for (const auto& wave : plan.waves) {
     std::vector<SumItem> items;
     std::vector<Addend> addends;

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <tuple>
 
+#include "base/hash_index.h"
+
 namespace plait::cuda {
 namespace {
 
@@ -59,29 +61,48 @@ void for_each_cluster(std::span<const Write> writes, auto visit) {
 }  // namespace
 
 // Only the first write to an element overwrites it, so all that overwrite can share the first wave.
-Waves::Waves(std::span<const Write> writes) : waves(1) {
-  order.reserve(writes.size()), waves[0].reserve(writes.size());
-  std::vector<uintptr_t> busy_until;  // By wave.
-  for_each_cluster(writes, [&](std::span<Interval> cluster) {
-    const auto first = uint32_t(order.size()), end = uint32_t(first + cluster.size());
-    busy_until.assign(1, 0);
-    for (const Interval& member : cluster) {
-      order.push_back(member.entry);
-      if (!writes[member.entry].adds) busy_until[0] = UINTPTR_MAX;
+Waves::Waves(std::span<const Write> writes, Footprint& footprint) : order(writes.size()) {
+  std::vector<Write> firsts;  // Of each chain.
+  std::vector<Chain> chains(writes.size());
+  std::vector<uint32_t> chain_of(writes.size());
+  HashIndex index(writes.size());
+  firsts.reserve(writes.size());
+  for (uint32_t at = 0; at < writes.size(); ++at) {
+    const uint64_t hash = hash_step(0, writes[at].start);
+    uint32_t& chain = chain_of[at] = index.find(
+        hash, [&](uint32_t other) { return place_of(firsts[other]) == place_of(writes[at]); });
+    if (chain == HashIndex::absent) {
+      index.insert(hash, chain = uint32_t(firsts.size()));
+      firsts.push_back(writes[at]);
     }
-    std::ranges::sort(std::span(order).subspan(first), {},
-                      [&](uint32_t entry) { return std::pair(place_of(writes[entry]), entry); });
-    const auto write = [&](uint32_t at) -> const Write& { return writes[order[at]]; };
-    for (uint32_t at = first, next; at < end; at = next) {
-      for (next = at + 1; next < end && place_of(write(next)) == place_of(write(at));) ++next;
+    ++chains[chain].count;
+  }
+  chains.resize(firsts.size());
+  uint32_t end = 0;
+  for (Chain& chain : chains) chain.first = end += chain.count;
+  for (auto at = uint32_t(writes.size()); at-- > 0;) order[--chains[chain_of[at]].first] = at;
+
+  if (footprint.are_apart(firsts)) {
+    waves.push_back(std::move(chains));
+    return;
+  }
+  std::vector<uintptr_t> busy_until;  // By wave.
+  for_each_cluster(firsts, [&](std::span<Interval> cluster) {
+    const auto adds = [&](Interval member) { return firsts[member.entry].adds; };
+    busy_until.assign(1, std::ranges::all_of(cluster, adds) ? 0 : UINTPTR_MAX);
+    std::ranges::sort(cluster, {}, [&](Interval member) {
+      return std::pair(firsts[member.entry].start, member.entry);
+    });
+    for (const Interval& member : cluster) {
+      const Write& write = firsts[member.entry];
       size_t wave = 0;
-      if (write(at).adds) {
-        while (wave < busy_until.size() && busy_until[wave] > write(at).start) ++wave;
+      if (write.adds) {
+        while (wave < busy_until.size() && busy_until[wave] > write.start) ++wave;
         busy_until.resize(std::max(busy_until.size(), wave + 1));
-        busy_until[wave] = write(at).end;
+        busy_until[wave] = write.end;
       }
       waves.resize(std::max(waves.size(), wave + 1));
-      waves[wave].push_back({at, next - at});
+      waves[wave].push_back(chains[member.entry]);
     }
   });
 }

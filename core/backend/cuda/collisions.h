@@ -6,10 +6,35 @@
 #include <algorithm>
 #include <compare>
 #include <cstdint>
+#include <functional>
 #include <span>
 #include <vector>
 
 namespace plait::cuda {
+
+// Where one entry writes.
+struct Write {
+  // If its step is 1, it tells which floats of the range are written.
+  struct Layout {
+    uint32_t rows, width;
+    int64_t row_stride, step;
+
+    auto operator<=>(const Layout&) const = default;
+  };
+
+  Write(const void* first, size_t bytes, bool adds, Layout layout = {})
+      : start(uintptr_t(first)), end(start + bytes), layout(layout), adds(adds) {}
+  // Of floats. There must be a row.
+  static Write of_rows(const void* first, uint32_t rows, uint32_t width, size_t stride, bool adds) {
+    const size_t reach = (rows - 1) * stride + width;
+    return {first, reach * sizeof(float), adds, {rows, width, int64_t(stride), 1}};
+  }
+
+  uintptr_t start, end;
+  // Entries with equal ranges and layouts write the same elements, from the same threads.
+  Layout layout;
+  bool adds;
+};
 
 // A quick test that ranges of memory lie apart, with a bit for each cache line. Far lines share
 // bits, so it may see an overlap where there is none, but it never misses one.
@@ -36,6 +61,16 @@ class Footprint {
     return true;
   }
 
+  // Starts again, with the range that `write_of` gives for each entry.
+  template <class WriteOf = std::identity>
+  bool are_apart(const auto& entries, WriteOf write_of = {}) {
+    clear();
+    return std::ranges::all_of(entries, [&](const auto& entry) {
+      const Write& write = write_of(entry);
+      return claim(reinterpret_cast<const void*>(write.start), write.end - write.start);
+    });
+  }
+
  private:
   static constexpr size_t word_count = 1 << 15;
   struct Word {
@@ -47,30 +82,6 @@ class Footprint {
   uintptr_t last_end_ = 0;
 };
 
-// Where one entry writes.
-struct Write {
-  // If its step is 1, it tells which floats of the range are written.
-  struct Layout {
-    uint32_t rows, width;
-    int64_t row_stride, step;
-
-    auto operator<=>(const Layout&) const = default;
-  };
-
-  Write(const void* first, size_t bytes, bool adds, Layout layout = {})
-      : start(uintptr_t(first)), end(start + bytes), layout(layout), adds(adds) {}
-  // Of floats. There must be a row.
-  static Write of_rows(const void* first, uint32_t rows, uint32_t width, size_t stride, bool adds) {
-    const size_t reach = (rows - 1) * stride + width;
-    return {first, reach * sizeof(float), adds, {rows, width, int64_t(stride), 1}};
-  }
-
-  uintptr_t start, end;
-  // Entries with equal ranges and layouts write the same elements, from the same threads.
-  Layout layout;
-  bool adds;
-};
-
 // Entries that write the very same elements form a chain, which each thread runs in order. Chains
 // that overlap in any other way go to different waves, and each wave is a launch.
 struct Waves {
@@ -78,7 +89,7 @@ struct Waves {
     uint32_t first, count;  // In `order`.
   };
 
-  explicit Waves(std::span<const Write> writes);
+  Waves(std::span<const Write> writes, Footprint& footprint);
 
   std::vector<uint32_t> order;
   std::vector<std::vector<Chain>> waves;

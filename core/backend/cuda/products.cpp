@@ -301,7 +301,8 @@ class ProductLowering {
       tasks.add({at, end - at}, tiles_of(*part.group) * (splits ? spans : 1));
       if (splits) sums.add(item, blocks_for(size, block_span));
     }
-    if (!items.empty()) tasks.launch(stream_, stream_.context.kernels.product, stream_.stage(items));
+    if (!items.empty())
+      tasks.launch(stream_, stream_.context.kernels.product, stream_.stage(items));
     sums.submit(stream_, stream_.context.kernels.product_sums);
   }
 

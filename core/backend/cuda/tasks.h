@@ -42,7 +42,7 @@ class Tasks {
     }
     ++count_, blocks_ += blocks;
   }
-  void add(size_t blocks) { add({count_, 1}, blocks); }
+  [[gnu::always_inline]] void add(size_t blocks) { add({count_, 1}, blocks); }
   size_t blocks() const { return blocks_; }
 
   template <class Item>
@@ -80,15 +80,12 @@ class Launches {
   void submit(Stream& stream, Kernel kernel) const {
     if (items_.empty()) return;
     Footprint& footprint = stream.new_footprint();
-    const auto is_apart = [&](const Write& write) {
-      return footprint.claim(reinterpret_cast<const void*>(write.start), write.end - write.start);
-    };
-    if (std::ranges::none_of(writes_, &Write::adds) || std::ranges::all_of(writes_, is_apart)) {
+    if (std::ranges::none_of(writes_, &Write::adds) || footprint.are_apart(writes_)) {
       Tasks tasks;
       for (size_t blocks : blocks_) tasks.add(blocks);
       return tasks.launch(stream, kernel, stream.stage(items_));
     }
-    const Waves plan(writes_);
+    const Waves plan(writes_, footprint);
     std::vector<Item> ordered;
     ordered.reserve(items_.size());
     for (uint32_t at : plan.order) ordered.push_back(items_[at]);

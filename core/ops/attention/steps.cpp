@@ -107,7 +107,7 @@ class Steps {
         const auto [begin, end] = visible_keys(tile.plan(), tile.first_row + row);
         const size_t at = tile.offset + row * tile.columns + begin - tile.first_column;
         // A softmax saves nothing.
-        command.items.push_back({rows, end - begin, spare + at, weights + at, weights + at});
+        add_rows(command, {rows, end - begin, spare + at, weights + at, weights + at});
       }
     }
     device_.submit(command);
@@ -125,13 +125,13 @@ class Steps {
     Normalize& command = softmax(true);
     for (const Tile& tile : tiles_) {
       float* y = weights + tile.offset;
-      command.items.push_back({.rows = tile.rows,
-                               .width = tile.columns,
-                               .x = y,
-                               .y = y,
-                               .saved = y,
-                               .dy = of_weights + tile.offset,
-                               .dx = {of_scores + tile.offset, true}});
+      add_rows(command, {.rows = tile.rows,
+                         .width = tile.columns,
+                         .x = y,
+                         .y = y,
+                         .saved = y,
+                         .dy = of_weights + tile.offset,
+                         .dx = {of_scores + tile.offset, true}});
     }
     device_.submit(command);
     if (!biased_) return;
@@ -209,6 +209,16 @@ class Steps {
     Normalize& command = new_command<Normalize>();
     command.kind = Normalize::Kind::softmax, command.backward = backward;
     return command;
+  }
+
+  // Tiles have the same offsets in every buffer, so neighbours of one width make one matrix.
+  static void add_rows(Normalize& command, const Normalize::Item& item) {
+    Normalize::Item* last = command.items.empty() ? nullptr : &command.items.back();
+    if (last && last->width == item.width && last->x + last->rows * last->width == item.x) {
+      last->rows += item.rows;
+    } else {
+      command.items.push_back(item);
+    }
   }
 
   // The expression's input 0 is `from`, and any other input is the operand in that slot.

@@ -1,4 +1,5 @@
-// Many small products in one launch. Their rows may lie anywhere. Results overlap only within a task.
+// Many small products in one launch. Their rows may lie anywhere. Results overlap only within a
+// task.
 #pragma once
 
 #include "backend/cuda/kernels/bfloat16.h"
@@ -19,13 +20,16 @@ template <u32 extent>
 struct Stage {
   static constexpr u32 depth = 32, size = depth * extent / threads;
 
-  __forceinline__ Stage(u32 thread, bool along_inner, u32 first_step, u32 steps, u32 first, u32 count)
+  __forceinline__ Stage(u32 thread, bool along_inner, u32 first_step, u32 steps, u32 first,
+                        u32 count)
       : along_inner(along_inner),
         top(along_inner ? first : first_step),
         left(along_inner ? first_step : first),
         first_row(along_inner ? thread / depth : thread / extent),
         column(along_inner ? thread % depth : thread % extent),
-        rows(column >= (along_inner ? steps : count) ? 0 : along_inner ? count : steps) {}
+        rows(column >= (along_inner ? steps : count) ? 0
+             : along_inner                           ? count
+                                                     : steps) {}
 
   // Calls visit(a slot of `bits`, its row).
   template <class Visit>
@@ -82,10 +86,10 @@ __forceinline__ void multiply(const ProductItem item, u32 block) {
   const u64 begin = span * ProductItem::span;
   const u64 end =
       item.partial_results ? smaller<u64>(item.inner, begin + ProductItem::span) : item.inner;
-  const NarrowView narrow =
-      item.narrow ? NarrowView(reinterpret_cast<const void*>(item.right.first), item.inner,
-                               item.columns, item.right_transposed)
-                  : NarrowView();
+  const NarrowView narrow = item.narrow
+                                ? NarrowView(reinterpret_cast<const void*>(item.right.first),
+                                             item.inner, item.columns, item.right_transposed)
+                                : NarrowView();
   const auto has_work = [&](u32 thread) {
     return thread / across * side < rows && thread % across < columns;
   };
@@ -95,7 +99,8 @@ __forceinline__ void multiply(const ProductItem item, u32 block) {
     const u32 steps = u32(smaller<u64>(end - done, depth));
     each_thread([&](u32 thread) {
       Stage<tile_rows> a(thread, !item.left_transposed, u32(done), steps, top, rows);
-      Stage<tile_columns> b(thread, item.narrow ? narrow.transposed : item.right_transposed, u32(done), steps, start, columns);
+      Stage<tile_columns> b(thread, item.narrow ? narrow.transposed : item.right_transposed,
+                            u32(done), steps, start, columns);
       a.load(item.left);
       item.narrow ? b.load(narrow) : b.load(item.right);
       a.store(left, item.in_bfloat16, false), b.store(right, item.in_bfloat16, item.narrow);

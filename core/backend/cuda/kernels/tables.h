@@ -65,7 +65,7 @@ struct SumItem {
   i64 row_stride, step;
   u32 rows, width;
   u32 first_addend, count;
-  u32 terms;  // The sum of its addends' repeats.
+  u32 terms;            // The sum of its addends' repeats.
   unsigned char lanes;  // How many threads share each element.
   Stored stored;
   bool add;
