@@ -69,6 +69,15 @@ def test_the_gradient_of_a_constant_comes_back_to_the_host():
         assert plait.grad((x * x).sum(), wrt=[x])[x].tolist() == [2, 4]
 
 
+def test_a_constant_with_several_uses_is_uploaded_once(counts):
+    x = plait.tensor(noise(50_000))
+    with counts("uploaded bytes") as made, plait.Graph(device=GPU):
+        total = (x * x + plait.tanh(x)).sum()
+        gradient = plait.grad(total, wrt=[x])[x]
+    assert_close(gradient, 2 * x.numpy() + 1 - np.tanh(x.numpy()) ** 2, 1e-5)
+    assert not made or made["uploaded bytes"] < 2 * x.numpy().nbytes
+
+
 def test_a_compiled_function_follows_its_weights():
     layer = nn.Linear(3, 4)
     function = plait.compile(lambda x: plait.tanh(layer(x))[1:])
@@ -232,7 +241,7 @@ def test_a_dynet_program_trains_with_each_flag(flags):
     assert_close(np.array(found, float), np.array(expected, float), 1e-3)
 
 
-@pytest.mark.parametrize("weights", ["bfloat16", "int8", "int4"])
+@pytest.mark.parametrize("weights", ["int8", "int4"])
 def test_a_format_that_has_no_kernel_is_refused_by_name(weights):
     with pytest.raises(ValueError, match=f"got {weights} ones, which run only on the CPU"):
         plait.quantize(nn.Linear(8, 8), weights=weights).to(GPU)

@@ -19,7 +19,23 @@ bool overlaps_itself(const Copy::Block& block) {
          step < row * block.rows;
 }
 
+// Only floats are added to, so only they can collide.
+constexpr auto written_by = [](const SumItem& item) -> Write {
+  const i64 down = item.row_stride * (item.rows - 1), across = item.step * (item.width - 1);
+  const i64 lowest = std::min<i64>(down, 0) + std::min<i64>(across, 0);
+  const i64 reach = item.rows == 0 || item.width == 0 ? 0 : std::abs(down) + std::abs(across) + 1;
+  return {static_cast<float*>(item.to) + lowest,
+          reach * sizeof(float),
+          item.add,
+          {item.rows, item.width, item.row_stride, item.step}};
+};
+
 }  // namespace
+
+Additions::Additions(CudaDevice::Turn& turn, size_t expected, DType dtype)
+    : turn_(turn), dtype_(dtype) {
+  items_.reserve(expected), addends_.reserve(expected);
+}
 
 void Additions::add(const Copy::Block& block) {
   if (block.rows == 0 || block.width == 0) return;
@@ -43,57 +59,77 @@ void Additions::add(const Copy::Block& block) {
   }
 }
 
-void Additions::add_run(const float* from, Destination to, size_t count) {
-  add_destination(to.data, 1, u32(count), {0, 1}, !to.overwrite);
-  add_addend({from, 0, 1, 0, 1});
+// An earlier launch deals the terms out among many partial sums.
+void Additions::add_long_addend(Addend addend) {
+  constexpr u32 terms_per_part = 16 * threads;
+  const u32 width = items_.back().width;
+  const u32 parts = std::min(addend.repeats / terms_per_part, most_terms),
+            rest = addend.repeats % parts;
+  const i64 stride = addend.repeat_stride;
+  float* sums = turn_.scratch(size_t(parts) * width);
+  if (!first_parts_) first_parts_ = std::make_unique<Additions>(turn_);
+  first_parts_->add_destination(sums, parts, width, {width, 1}, false);
+  first_parts_->add_addend(
+      {addend.from, stride, addend.step, stride * parts, addend.repeats / parts});
+  add_addend({sums, 0, 1, width, parts});
+  add_addend({static_cast<const float*>(addend.from) + (addend.repeats - rest) * stride, 0,
+              addend.step, stride, rest});
 }
 
-void Additions::add_destination(void* to, u32 rows, u32 width, Copy::Strides strides, bool adds) {
-  const int64_t row_stride = rows > 1 ? strides.row : 0, step = width > 1 ? strides.element : 0;
-  entries_.push_back({{to, nullptr, row_stride, step, rows, width, 0, 1, stored_as(dtype_), adds},
-                      addends_.size()});
-  const auto item = int64_t(item_size(dtype_));
-  const int64_t down = row_stride * (rows - 1), across = step * (width - 1);
-  const int64_t lowest = std::min<int64_t>(down, 0) + std::min<int64_t>(across, 0);
-  const int64_t reach = rows == 0 || width == 0 ? 0 : std::abs(down) + std::abs(across) + 1;
-  writes_.push_back({static_cast<std::byte*>(to) + lowest * item,
-                     size_t(reach * item),
-                     adds,
-                     {rows, width, row_stride, step}});
-}
-
-void Additions::add_addend(const Addend& addend) {
-  addends_.push_back(addend);
-  ++entries_.back().item.count;
-}
-
-void Additions::submit(Stream& stream) const {
-  if (entries_.empty()) return;
-  const Waves plan(writes_);
-  std::vector<Addend> addends;
-  std::vector<size_t> starts;  // Of each entry's addends, in the plan's order.
-  for (uint32_t at : plan.order) {
-    starts.push_back(addends.size());
-    const auto first = addends_.begin() + entries_[at].first_addend;
-    addends.insert(addends.end(), first, first + entries_[at].item.count);
+void Additions::add_row(const float* from) {
+  SumItem& item = items_.back();
+  if (item.count > 0) {
+    Addend& last = addends_.back();
+    if (from == static_cast<const float*>(last.from) + size_t(last.repeats) * item.width) {
+      ++last.repeats, ++item.terms;
+      return;
+    }
   }
-  starts.push_back(addends.size());
-  const Addend* staged = stream.stage(addends);
+  add_addend({from, 0, 1, item.width, 1});
+}
+
+void Additions::launch(std::vector<SumItem>& items, const Addend* staged_addends) const {
+  Tasks tasks;
+  for (SumItem& item : items) {
+    const size_t size = size_t(item.rows) * item.width, lanes = lanes_for(size, item.terms);
+    item.lanes = lanes;
+    tasks.add(lanes == 1 ? blocks_for(size, block_span) : blocks_for(size * lanes, threads));
+  }
+  Stream& stream = turn_.stream;
+  stream.launch(stream.context.kernels.sum, tasks.blocks(),
+                SumWork{tasks.stage(stream, stream.stage(items)), staged_addends});
+}
+
+void Additions::submit() {
+  if (items_.empty()) return;
+  if (first_parts_) first_parts_->submit();
+  Footprint& footprint = turn_.stream.new_footprint();
+  if (!any_adds_ || footprint.are_apart(items_, written_by))
+    return launch(items_, turn_.stream.stage(addends_));
+
+  std::vector<Write> writes;
+  writes.reserve(items_.size());
+  for (const SumItem& item : items_) {
+    const Write write = written_by(item);
+    writes.push_back(write);
+  }
+  const Waves plan(writes, footprint);
   for (const auto& wave : plan.waves) {
     std::vector<SumItem> items;
-    std::vector<Task> tasks;
+    std::vector<Addend> addends;
+    items.reserve(wave.size()), addends.reserve(addends_.size() / plan.waves.size());
     for (const auto [first, count] : wave) {
-      SumItem& item = items.emplace_back(entries_[plan.order[first]].item);
-      item.addends = staged + starts[first];
-      item.count = u32(starts[first + count] - starts[first]);
-      size_t terms = 0;
-      for (size_t at = 0; at < item.count; ++at) terms += addends[starts[first] + at].repeats;
-      const size_t size = size_t(item.rows) * item.width;
-      item.lanes = lanes_for(size, terms);
-      add_tasks(tasks, {u32(items.size() - 1), 1},
-                {size, item.lanes == 1 ? block_span : threads / item.lanes});
+      SumItem& item = items.emplace_back(items_[plan.order[first]]);
+      item.first_addend = u32(addends.size()), item.count = item.terms = 0;
+      for (uint32_t at : std::span(plan.order).subspan(first, count)) {
+        const SumItem& part = items_[at];
+        for (const Addend& addend : std::span(addends_).subspan(part.first_addend, part.count)) {
+          addends.emplace_back(addend).first_term += item.terms;
+        }
+        item.count += part.count, item.terms += part.terms;
+      }
     }
-    stream.launch(stream.context.kernels.sum, stream.stage(items), tasks);
+    launch(items, turn_.stream.stage(addends));
   }
 }
 

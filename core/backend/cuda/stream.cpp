@@ -17,9 +17,9 @@ CUstream_st* create_stream(const Context& context) {
 
 void cut_into_fills(std::vector<FillItem>& fills, void* to, const void* from, size_t bytes) {
   for (size_t at = 0; at < bytes; at += FillItem::most_bytes) {
-    fills.push_back({static_cast<char*>(to) + at,
-                     from ? static_cast<const char*>(from) + at : nullptr,
-                     u32(std::min<size_t>(bytes - at, FillItem::most_bytes))});
+    fills.emplace_back(static_cast<char*>(to) + at,
+                       from ? static_cast<const char*>(from) + at : nullptr,
+                       u32(std::min<size_t>(bytes - at, FillItem::most_bytes)));
   }
 }
 
@@ -53,11 +53,15 @@ const std::byte* Stream::stage(const void* from, size_t bytes) {
 }
 
 void Stream::enqueue(std::function<void()> call) {
-  std::lock_guard lock(mutex_);
+  constexpr size_t calls_per_upload = 32;
+  std::unique_lock lock(mutex_);
   close_fills();
   close_updates();
   calls_.push_back(std::move(call));
   ++queued_;
+  if (calls_.size() < calls_per_upload) return;
+  lock.unlock();
+  send();  // So that the card works while the host goes on.
 }
 
 void Stream::launch_now(Kernel kernel, size_t blocks, void* argument) {
@@ -70,12 +74,9 @@ void Stream::fill(void* to, const std::byte* staged, size_t bytes) {
   if (bytes == 0) return;
   std::lock_guard lock(mutex_);
   close_updates();
-  char *start = static_cast<char*>(to), *end = start + bytes;
   // Memory may have been freed and handed out again since an earlier fill, which must then go
   // first.
-  const auto after = filled_.lower_bound(end);
-  if (after != filled_.begin() && std::prev(after)->second > start) close_fills();
-  filled_.emplace(start, end);
+  if (!filled_.claim(to, bytes)) close_fills(), filled_.clear(), filled_.claim(to, bytes);
   cut_into_fills(fills_, to, staged, bytes);
   ++queued_;
 }
@@ -188,7 +189,8 @@ cublasContext* Stream::blas() {
   const Context::Current current(context);
   cublasContext* created;
   int status = context.toolkit.cublasCreate_v2(&created);
-  if (status == blas_out_of_memory) return nullptr;
+  // Short of memory, it may give either of these.
+  if (status == blas_out_of_memory || status == blas_not_started) return nullptr;
   if (status == 0) status = context.toolkit.cublasSetStream_v2(created, stream_);
   if (status != 0) fail(Fault::state, "cuBLAS could not start: status ", status);
   return blas_ = created;

@@ -1,15 +1,15 @@
 #pragma once
 
 #include <functional>
-#include <map>
 
+#include "backend/cuda/collisions.h"
 #include "backend/cuda/kernels/tables.h"
 #include "backend/cuda/staging.h"
 
 namespace plait::cuda {
 
-// One thread's queue of work on one card. Nothing reaches the driver until `send`, which makes one
-// upload and then all the launches. Other threads call only `send` and `follow` on it.
+// One thread's queue of work on one card. Calls reach the driver in groups: `send` makes one upload
+// and then all the launches. Other threads call only `send` and `follow` on it.
 class Stream {
  public:
   // The most bytes that go through a stream's own pinned memory. Larger copies go straight, and
@@ -29,11 +29,6 @@ class Stream {
   void launch(Kernel kernel, size_t blocks, const Argument& argument) {
     if (blocks > 0)
       enqueue([=, this, copy = argument]() mutable { launch_now(kernel, blocks, &copy); });
-  }
-  template <class Item>
-  void launch(Kernel kernel, const Item* staged_items, const std::vector<Task>& tasks) {
-    if (!tasks.empty())
-      launch(kernel, tasks.size(), Work<Item>{staged_items, stage(tasks), complaint_});
   }
   // Queues any call to the driver or to cuBLAS.
   void enqueue(std::function<void()> call);
@@ -58,6 +53,8 @@ class Stream {
 
   // Null if the card has no room for cuBLAS.
   cublasContext* blas();
+  // An empty one, for the thread's current command.
+  Footprint& new_footprint() { return footprint_.clear(), footprint_; }
   Complaint* complaint() const { return complaint_; }
 
   const Context& context;
@@ -74,6 +71,7 @@ class Stream {
   std::byte* inbox_;  // Pinned, like the complaint, so that kernels can write where the host reads.
   Complaint* complaint_;
   std::vector<std::byte> large_read_;
+  Footprint footprint_;
   uint64_t queued_ = 0;
   std::atomic<uint64_t> published_{0};
   std::unordered_map<const Stream*, uint64_t> followed_;
@@ -82,7 +80,7 @@ class Stream {
   Staging staging_;
   std::vector<std::function<void()>> calls_;
   std::vector<FillItem> fills_;
-  std::map<char*, char*> filled_;  // From start to end.
+  Footprint filled_;
   Updates updates_{};
   std::string failure_;  // Why work has been lost. The stream is then of no more use.
 };
