@@ -70,7 +70,7 @@ class Arena {
   std::byte* next_ = nullptr;
   std::byte* end_ = nullptr;
   std::vector<std::vector<std::byte*>> recycled_;  // By size in cache lines.
-  size_t list_count_ = 0;  // Its size, which would take a division.
+  size_t list_count_ = 0;                          // Its size, which would take a division.
   std::vector<size_t> sizes_recycled_;             // Those whose lists have been used.
   std::unordered_map<void*, Block> large_;
 };

@@ -105,7 +105,8 @@ nb::object indices(const Frontend& frontend, nb::handle, nb::handle given, int64
 }
 
 // Gives NotImplemented unless it is given the number of a row, and just that row's numbers.
-nb::object init_row(const Frontend& frontend, nb::handle table, nb::handle index, nb::handle given) {
+nb::object init_row(const Frontend& frontend, nb::handle table, nb::handle index,
+                    nb::handle given) {
   Weights& weights = *Handle::of(table).parameter();
   const int64_t rows = weights.type.shape.rank() > 1 ? weights.type.shape[1] : 0;
   int64_t row = -1;
