@@ -1,5 +1,6 @@
 """One example cannot change another's result, or keep its memory."""
 
+import copy
 import threading
 import types
 import warnings
@@ -249,6 +250,90 @@ def test_an_example_that_changes_a_container_runs_as_in_a_loop(memory, put, get)
     assert plait.map(lambda x: plait.map(model, [x, x])[1], STARTS) == STEPS
     with plait.Batcher(model) as batcher:
         assert plait.map(batcher, STARTS, batch=1, threads=3) == STEPS
+
+
+def store(model, x):
+    model.chart[-1][-1] = x
+
+
+def add_in_place(model, x):
+    model.chart[-1][-1] += x - model.chart[-1][-1]
+
+
+def store_through_a_row(model, x):
+    chart = model.chart
+    row = chart[-1]
+    row[-1] = x
+
+
+def store_in_a_loop(model, x):
+    for row in model.chart:
+        row[-1] = x
+
+
+def store_in_a_function(model, x):
+    def put(rows, value):
+        rows[-1][-1] = value
+
+    put(model.chart, x)
+
+
+def store_by_a_method(model, x):
+    model.chart.fill(x)
+
+
+def store_by_numpy(model, x):
+    np.add(x, 0, out=model.chart)
+
+
+def large_charts():
+    return [np.zeros((100, 100)), [[0.0] * 300], [[0.0] for _ in range(20)], [[0.0]] * 300]
+
+
+@pytest.mark.filterwarnings("ignore:.*not batched")
+@pytest.mark.parametrize(
+    "put, chart",
+    [
+        (put, chart)
+        for put in (store, add_in_place, store_through_a_row, store_in_a_loop, store_in_a_function)
+        for chart in large_charts()
+    ]
+    + [(put, np.zeros((100, 100))) for put in (store_by_a_method, store_by_numpy)],
+)
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_an_example_that_overwrites_a_large_container_runs_as_in_a_loop(put, chart, is_nested):
+    model = nn.Module()
+    model.state = types.SimpleNamespace()
+    holder = model.state if is_nested else model
+    holder.chart = copy.deepcopy(chart)
+
+    def halvings(x):
+        put(holder, x)
+        steps = 0
+        while read(holder.chart[-1][-1]) > 1:
+            put(holder, holder.chart[-1][-1] / 2)
+            steps += 1
+        return steps
+
+    assert plait.map(halvings, STARTS) == STEPS
+
+
+def test_a_large_array_that_is_only_read_is_not_copied():
+    class Table(np.ndarray):
+        def tobytes(self):
+            raise AssertionError
+
+    model = nn.Module()
+    model.vectors = np.ones((100, 100)).view(Table)
+
+    def total(ids):
+        sums, found = 0.0, {}
+        for at in range(len(ids)):
+            sums += model.vectors[ids[at]].sum() / len(model.vectors)
+            found[at] = model.vectors[ids[at]]
+        return read(float(sums))
+
+    assert plait.map(total, [[1], [2, 3]]) == [1, 2]
 
 
 @pytest.mark.filterwarnings("ignore:.*not batched")

@@ -18,9 +18,10 @@ import numpy as np
 
 from plait import _core
 from plait._base import Lock
+from plait.engine._isolation.blame import overwritten
 
-# Comparing more at every read would cost what batching saves. A larger container is compared by
-# its length, and a larger array not at all.
+# Comparing more at every read would cost what batching saves. So unless the examples' code may
+# overwrite it, a larger container is compared by its length, and a larger array not at all.
 _MOST_ITEMS, _MOST_BYTES, _MOST_IN_ONE_ATTRIBUTE = 256, 16384, 16
 _CONTAINERS = (list, dict, set, deque)
 # After a change, examples run one at a time until so many in a row have made none.
@@ -68,30 +69,31 @@ def _holds_state(kind: type) -> bool:
     return dataclasses.is_dataclass(kind) or "site-packages" not in path
 
 
-def _containers_in(value: Any) -> Iterator[Any]:
-    """Itself, and the first few inside it."""
-    waiting = [value]
-    for value in itertools.islice(waiting, _MOST_IN_ONE_ATTRIBUTE):
+def _containers_in(
+    value: Any, name: str, is_overwritten: Callable[[str], bool]
+) -> Iterator[tuple[Any, Any]]:
+    """Itself and those inside it, with their contents as `_core.are_unchanged` takes them."""
+    waiting, seen = [(value, name)], set()
+    for value, name in waiting:
+        if id(value) in seen or (len(seen) >= _MOST_IN_ONE_ATTRIBUTE and not is_overwritten(name)):
+            continue
+        seen.add(id(value))
         if isinstance(value, np.ndarray):
-            if value.nbytes <= _MOST_BYTES and value.flags.writeable and not value.dtype.hasobject:
-                yield value
+            is_plain = value.flags.writeable and not value.dtype.hasobject
+            if is_plain and (value.nbytes <= _MOST_BYTES or is_overwritten(name)):
+                yield value, value.tobytes()
             continue
         container = value if isinstance(value, (*_CONTAINERS, tuple)) else vars(value)
+        if len(container) > _MOST_ITEMS and not is_overwritten(name):
+            yield container, len(container)
+            continue
+        kept = dict(dict.items(container)) if isinstance(container, dict) else tuple(container)
         if not isinstance(container, tuple):
-            yield container
-        if len(container) <= _MOST_ITEMS:
-            items = list(container.values() if isinstance(container, dict) else container)
-            kinds = {kind for kind, one in {type(x): x for x in items}.items() if is_holder(one)}
-            waiting += [item for item in items if type(item) in kinds] if kinds else ()
-
-
-def _contents(container: Any) -> Any:
-    """In the form that `_core.are_unchanged` takes."""
-    if isinstance(container, np.ndarray):
-        return container.tobytes()
-    if len(container) > _MOST_ITEMS:
-        return len(container)
-    return dict(dict.items(container)) if isinstance(container, dict) else tuple(container)
+            yield container, kept
+        items = list(kept.values() if isinstance(kept, dict) else kept)
+        if kinds := {kind for kind in set(map(type, items)) if _holds_state(kind)}:
+            names = itertools.repeat(name) if container is value else kept
+            waiting += [pair for pair in zip(items, names, strict=False) if type(pair[0]) in kinds]
 
 
 class Watched(NamedTuple):
@@ -135,6 +137,7 @@ class Watch:
     """The containers that one thread's examples share.
 
     Args:
+        function: What the examples run.
         others: Modules to watch as well, which `note_containers` has not been given.
         is_idle: Whether the examples run one at a time, so that there is nothing to watch.
 
@@ -143,8 +146,9 @@ class Watch:
         changed: The name of what an example has changed lately, if one has.
     """
 
-    def __init__(self, others: Iterable[object], is_idle: bool) -> None:
-        self._others, self._is_idle = _holders_among(others), is_idle
+    def __init__(self, function: object, others: Iterable[object], is_idle: bool) -> None:
+        self._function, self._others, self._is_idle = function, _holders_among(others), is_idle
+        self._overwritten: set[str] | None = None
         self.changed: str | None = None
         self._quiet = 0
         self.forget()
@@ -164,12 +168,18 @@ class Watch:
                 _Modules.holders = _holders_among(list(_Modules.alive.values()))
             self._holders = holders = _Modules.holders
         self._watched = [
-            Watched(container, _contents(container), owner, name)
+            Watched(container, contents, owner, name)
             for owner, name in holders + self._others
             if is_holder(value := getattr(owner(), "__dict__", {}).get(name))
-            for container in _containers_in(value)
+            for container, contents in _containers_in(value, name, self._is_overwritten)
         ]
         self.pairs = tuple([each[:2] for each in self._watched])
+
+    def _is_overwritten(self, name: str) -> bool:
+        if self._overwritten is None:
+            owners = [owner() for owner, _ in [*(_Modules.holders or ()), *self._others]]
+            self._overwritten = overwritten([self._function, *owners])
+        return name in self._overwritten
 
     def changes(self) -> list[Watched]:
         """Those that differ since the last `refresh`, each once."""

@@ -66,7 +66,8 @@ class Company:
         self.verdicts: dict[tuple[int, str, bool], bool] = {}  # Of `may_change`.
         self.has_threads: bool = threads > 1 or bool(outer and outer.company.has_threads)
         self.is_alone: bool = batch == threads == 1 and (outer is None or outer.company.is_alone)
-        self.watch = Watch(list(outer.made.values()) if outer and outer.made else (), self.is_alone)
+        made = list(outer.made.values()) if outer and outer.made else ()
+        self.watch = Watch(function, made, self.is_alone)
 
 
 class Isolation:
