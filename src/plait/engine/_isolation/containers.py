@@ -73,7 +73,7 @@ def _containers_in(
     value: Any, name: str, is_overwritten: Callable[[str], bool]
 ) -> Iterator[tuple[Any, Any]]:
     """Itself and those inside it, with their contents as `_core.are_unchanged` takes them."""
-    waiting, seen = [(value, name)], set()
+    waiting, seen = [(value, name)], set[int]()
     for value, name in waiting:
         if id(value) in seen or (len(seen) >= _MOST_IN_ONE_ATTRIBUTE and not is_overwritten(name)):
             continue
