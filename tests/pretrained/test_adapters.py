@@ -371,6 +371,53 @@ def test_peft_s_adapters_load_and_train_alike(tmp_path, family, options):
     assert_same_training(ours, theirs, tmp_path)
 
 
+@pytest.mark.parametrize("family", ["bert", "distilbert", "roberta", "modernbert"])
+@pytest.mark.parametrize("kind", ["text", "tokens"])
+def test_a_new_head_is_trained_and_saved_with_the_adapters(tmp_path, family, kind):
+    torch, peft = pytest.importorskip("torch"), pytest.importorskip("peft")
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4}
+    ends = {f"{name}_token_id": END for name in ("pad", "bos", "eos", "cls", "sep")}
+    config = transformers.AutoConfig.for_model(family, vocab_size=VOCABULARY, **sizes | ends)
+    transformers.AutoModel.from_config(config).save_pretrained(folder := tmp_path / "base")
+    write_tokenizer(folder)
+    task, auto = {
+        "text": ("SEQ_CLS", transformers.AutoModelForSequenceClassification),
+        "tokens": ("TOKEN_CLS", transformers.AutoModelForTokenClassification),
+    }[kind]
+
+    def base(labels="abc"):
+        return plait.pretrained.load(folder, head=kind, labels=list(labels))
+
+    def scores(model):
+        return model.head(model(IDS)).numpy()
+
+    def their_scores(model):
+        return model.eval()(input_ids=torch.tensor([IDS])).logits[0].detach().numpy()
+
+    before = scores(shared := base())
+    plait.save_adapters(ours := tuned(shared), tmp_path / "ours")
+    assert ours.head.output.weight.requires_grad and np.array_equal(scores(shared), before)
+    for again in plait.load_adapters(base(), tmp_path / "ours"), plait.merge_adapters(ours):
+        assert_close(scores(again), scores(ours), 1e-4)
+    theirs = peft.PeftModel.from_pretrained(
+        auto.from_pretrained(folder, num_labels=3), tmp_path / "ours"
+    )
+    assert_close(their_scores(theirs), scores(ours), 1e-3)
+    with pytest.raises(ValueError, match="floats of shape"):
+        plait.load_adapters(base("ab"), tmp_path / "ours")
+    with pytest.raises(ValueError, match=r"modules_to_save.*labels="):
+        plait.load_adapters(plait.pretrained.load(folder), tmp_path / "ours")
+
+    # PEFT saves only a head's last layers, so the base must have the rest.
+    (model := auto.from_pretrained(folder, num_labels=3)).save_pretrained(folder)
+    layers = ["query", "q_lin", "Wqkv"]
+    config = peft.LoraConfig(task_type=task, target_modules=layers, init_lora_weights=False)
+    (theirs := peft.get_peft_model(model, config)).save_pretrained(tmp_path / "theirs")
+    loaded = plait.load_adapters(base(), tmp_path / "theirs")
+    assert_close(scores(loaded), their_scores(theirs), 1e-3)
+
+
 @pytest.mark.parametrize("family", ["llama", "gpt2", "bert"])
 def test_peft_loads_our_adapters(tmp_path, family):
     peft, base = pytest.importorskip("peft"), in_transformers(tmp_path / "base", family)

@@ -299,6 +299,7 @@ def test_missing_and_damaged_files(folder, name, content, complaint):
         ({"head": "words"}, "got 'words'"),
         ({"labels": "ab"}, "a list of labels"),
         ({"labels": ["a", "a"]}, "distinct strings"),
+        ({"head": True, "labels": ["a"]}, "got both"),
     ],
 )
 def test_a_head_that_cannot_be_had(folder, options, complaint):

@@ -39,6 +39,7 @@ def adapt(
     """A model like `model` whose `nn.Linear` layers have low-rank adapters (LoRA), to be trained.
 
     It shares the weights of `model`, which this freezes. At first the two give the same results.
+    An encoder's head for labels is copied instead, and is trained along with the adapters.
 
     Args:
         alpha: An adapter's output is scaled by `alpha / rank`. By default that is 1.
@@ -66,12 +67,13 @@ def merge_adapters(model: Model) -> Model:
     rounding them again would lose much of a small change.
     """
     layers = adapted_layers("merge_adapters", model)
-    values = read_adapters(layers)
-    copies: dict[int, object] = {}
+    values = read_trained(model, layers)
+    heads = head_parameters(model).values()
+    copies: dict[int, object] = {id(one): Parameter(values[one]).to(one.device) for one in heads}
     for layer in layers:
         matrix = layer.weight.numpy().copy()
         for one in layer.adapters:
-            down, up = values[one]
+            down, up = values[one.down], values[one.up]
             matrix[:, one._first : one._first + up.shape[1]] += one._scale * down @ up
         plain = Linear.__new__(Linear)
         plain.weight = Parameter(matrix).to(layer.weight.device)
@@ -107,6 +109,16 @@ def targets_of(owner: str, model: Module) -> dict[str, Target]:
     return targets
 
 
+def head_parameters(model: Module) -> dict[str, Parameter]:
+    """Those of each encoder's head for labels, by their names in PyTorch."""
+    return {
+        f"{at}.{stored_in(encoder, f'head.{name}').names[0]}".lstrip("."): parameter
+        for at, encoder in modules_of(model)
+        if isinstance(encoder, Encoder) and encoder.head and encoder.labels
+        for name, parameter in encoder.head.named_parameters()
+    }
+
+
 def with_adapters(
     owner: str, model: Model, targets: Mapping[str, Target], adapters: Mapping[str, Adapter]
 ) -> Model:
@@ -126,6 +138,8 @@ def with_adapters(
     # `deepcopy` takes these as the copies that it has already made. Only the holders are copied.
     held = [member.value for member in walk(model)]
     copies = {id(one): one for one in held if isinstance(one, Tensor | KeptElsewhere)}
+    for parameter in head_parameters(model).values():
+        copies[id(parameter)] = Parameter(parameter.numpy()).to(parameter.device)
     made = {id(layer): AdaptedLinear(layer, own) for layer, own in by_layer.items()}
     adapted = copy.deepcopy(model, copies | made)
     for path, module in modules_of(adapted):
@@ -147,11 +161,11 @@ def adapted_layers(owner: str, model: Module) -> list[AdaptedLinear]:
     return layers
 
 
-def read_adapters(layers: list[AdaptedLinear]) -> dict[Adapter, tuple[Array, Array]]:
-    """Their two matrices, all from between the same two steps."""
-    adapters = [one for layer in layers for one in layer.adapters]
-    values = between_commits(lambda: read_weights([p for a in adapters for p in (a.down, a.up)]))
-    return dict(zip(adapters, zip(values[::2], values[1::2], strict=True), strict=True))
+def read_trained(model: Module, layers: list[AdaptedLinear]) -> dict[Parameter, Array]:
+    """The adapters' matrices and the heads, all from between the same two steps."""
+    parameters = [p for layer in layers for one in layer.adapters for p in (one.down, one.up)]
+    parameters += head_parameters(model).values()
+    return dict(zip(parameters, between_commits(lambda: read_weights(parameters)), strict=True))
 
 
 def ends_with(name: str, end: str) -> bool:

@@ -8,13 +8,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from plait._base import describe
+from plait._base import Array, describe
 from plait.adapters._adapt import (
     Model,
     Target,
     adapted_layers,
     ends_with,
-    read_adapters,
+    head_parameters,
+    read_trained,
     targets_of,
     with_adapters,
 )
@@ -30,7 +31,7 @@ _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _ARRAY = re.compile(r"base_model\.model\.(.*)\.lora_[AB]\.weight")
 _READ = (
     "peft_type r lora_alpha lora_dropout use_rslora rank_pattern alpha_pattern target_modules "
-    "exclude_modules layers_to_transform layers_pattern init_lora_weights bias "
+    "exclude_modules layers_to_transform layers_pattern init_lora_weights bias modules_to_save "
 )
 # These say where an adapter came from or how it began, or serve only a setting that is refused.
 _NO_EFFECT = (
@@ -42,16 +43,16 @@ _BEGINNINGS = (True, False, "gaussian", "eva", "orthogonal", "nora")
 
 
 def save_adapters(model: Module, folder: str | os.PathLike[str]) -> None:
-    """Write a model's adapters, and none of its other weights, for `load_adapters` and for PEFT.
+    """Write a model's adapters and any head for labels, for `load_adapters` and for PEFT.
 
     Adapters that are in the folder already are replaced, and it never holds a mix of the two.
     """
-    values = read_adapters(adapted_layers("save_adapters", model))
+    layers, heads = adapted_layers("save_adapters", model), head_parameters(model)
+    values, held = read_trained(model, layers), {one for layer in layers for one in layer.adapters}
     if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
         raise TypeError(f"[save_adapters] expected the path of a folder, got {describe(folder)}")
-    own = {matrix for one in values for matrix in (one.down, one.up)}
     for name, parameter in model.named_parameters():
-        if parameter.requires_grad and parameter not in own:
+        if parameter.requires_grad and parameter not in values:
             raise ValueError(
                 f"[save_adapters] expected only adapters to be trained, got {name}, which would be "
                 "lost; plait.save writes all the weights"
@@ -63,16 +64,16 @@ def save_adapters(model: Module, folder: str | os.PathLike[str]) -> None:
         for one in getattr(target.layer, "adapters", ())
         if one._first == target.first
     }
-    if len(rates := {one.dropout for one in values}) > 1 or len(adapters) < len(values):
+    if len(rates := {one.dropout for one in held}) > 1 or len(adapters) < len(held):
         raise ValueError(
             "[save_adapters] expected adapters with one dropout rate, as plait.adapt made them; "
             "plait.save writes any module"
         )
     arrays = {
-        f"base_model.model.{name}.lora_{letter}.weight": matrix.T
+        f"base_model.model.{name}.lora_{letter}.weight": values[matrix].T
         for name, one in adapters.items()
-        for letter, matrix in zip("AB", values[one], strict=True)
-    }
+        for letter, matrix in zip("AB", (one.down, one.up), strict=True)
+    } | {f"base_model.model.{name}": values[one].T for name, one in heads.items()}
     ranks = {name: len(one.up) for name, one in adapters.items()}
     alphas = {name: one._scale * len(one.up) for name, one in adapters.items()}
     config: dict[str, Any] = {
@@ -83,6 +84,7 @@ def save_adapters(model: Module, folder: str | os.PathLike[str]) -> None:
         "exclude_modules": _longer_names(targets, adapters),
         "fan_in_fan_out": not any(targets[name].transposed for name in adapters),
         "lora_dropout": rates.pop(),
+        "modules_to_save": sorted({name.rpartition(".")[0] for name in heads}) or None,
     }
     for key, pattern, given in (
         ("r", "rank_pattern", ranks),
@@ -100,7 +102,7 @@ def load_adapters(
 ) -> Model:
     """As `adapt`, with the adapters that `save_adapters` or PEFT wrote for this base model.
 
-    Any setting beyond plain LoRA, such as `use_dora` or `modules_to_save`, raises `ValueError`.
+    Any setting beyond plain LoRA and a head for labels, such as `use_dora`, raises `ValueError`.
 
     Args:
         name: A folder, or a name on Hugging Face's hub.
@@ -110,11 +112,15 @@ def load_adapters(
     for file_name in _CONFIG, _WEIGHTS:
         if not (folder / file_name).is_file():
             raise FileNotFoundError(f"[load_adapters] expected an {file_name} in {folder}")
-    config = _checked_config(folder / _CONFIG)
+    heads = {f"base_model.model.{name}": one for name, one in head_parameters(model).items()}
+    config = _checked_config(folder / _CONFIG, bool(heads))
     # A checkpoint with a head has a prefix on its names, and one without has none.
     known, adapters = {plain_name(one): one for one in targets}, {}
     with open_arrays(folder / _WEIGHTS) as file:
-        for array in file.arrays:
+        trained = {
+            array: _read(file, array, heads[array].shape) for array in heads if array in file.arrays
+        }
+        for array in (array for array in file.arrays if array not in heads):
             theirs = found[1] if (found := _ARRAY.fullmatch(array)) else ""
             ours = theirs if theirs in targets else known.get(plain_name(theirs))
             if not found or ours is None or not _is_targeted(config, theirs):
@@ -129,7 +135,11 @@ def load_adapters(
             raise ValueError(
                 f"[load_adapters] expected an adapter for {ours}, as {_CONFIG} implies, in {folder}"
             )
-    return with_adapters("load_adapters", model, targets, adapters)
+    adapted = with_adapters("load_adapters", model, targets, adapters)
+    for array, parameter in zip(heads, head_parameters(adapted).values(), strict=True):
+        if array in trained:
+            parameter.assign(trained[array])
+    return adapted
 
 
 def _longer_names(targets: Mapping[str, Target], chosen: Mapping[str, Adapter]) -> str | None:
@@ -137,12 +147,14 @@ def _longer_names(targets: Mapping[str, Target], chosen: Mapping[str, Adapter]) 
     return "|".join(map(re.escape, longer)) or None
 
 
-def _checked_config(path: Path) -> Config:
+def _checked_config(path: Path, has_head: bool) -> Config:
     config = Config(path)
     config.choice("peft_type", ..., ["LORA"])
     config.choice("bias", "none", ["none"])
     wanted = "one that leaves the base weights as they are"
     config.get("init_lora_weights", True, wanted, _BEGINNINGS.__contains__)
+    if config.values.get("modules_to_save") and not has_head:
+        config.refuse("modules_to_save", "empty, unless the model is an encoder with labels=[...]")
     # Every other setting, even one that PEFT adds later, is off when it is empty or false.
     others = sorted(config.values.keys() - (_READ + _NO_EFFECT).split())
     config.require_usual(dict.fromkeys(others), "merge it there, with merge_and_unload")
@@ -174,6 +186,18 @@ def _is_targeted(config: Config, name: str) -> bool:
     return False
 
 
+def _read(file: ArrayFile, array: str, shape: tuple[int, ...]) -> Array:
+    """Values of that shape, which PyTorch stores transposed."""
+    found = file.arrays.get(array)
+    if found is None or found.shape != shape[::-1] or found.dtype.kind != "f":
+        got = "none" if found is None else f"{found.dtype_name} of shape {found.shape}"
+        raise ValueError(
+            f"[load_adapters] expected {array} to be floats of shape {shape[::-1]}, as the model "
+            f"and {_CONFIG} imply, got {got} in {file.path}"
+        )
+    return file.read(array).T
+
+
 def _read_adapter(config: Config, file: ArrayFile, name: str, target: Target) -> Adapter:
     def setting(key: str, patterns: str) -> tuple[Config, str, Any]:
         """Where it is, and its default. PEFT has none for a null."""
@@ -183,17 +207,10 @@ def _read_adapter(config: Config, file: ArrayFile, name: str, target: Target) ->
         return holder, key, ... if key in holder.values else 8
 
     def matrix(letter: str, *shape: int) -> Parameter:
-        found = file.arrays.get(array := f"base_model.model.{name}.lora_{letter}.weight")
-        if found is None or found.shape != shape or found.dtype.kind != "f":
-            got = "none" if found is None else f"{found.dtype_name} of shape {found.shape}"
-            raise ValueError(
-                f"[load_adapters] expected {array} to be floats of shape {shape}, as the model and "
-                f"{_CONFIG} imply, got {got} in {file.path}"
-            )
-        return Parameter(file.read(array).T)
+        return Parameter(_read(file, f"base_model.model.{name}.lora_{letter}.weight", shape))
 
     rank = Config.count(*setting("r", "rank_pattern"))
     alpha = Config.number(*setting("lora_alpha", "alpha_pattern"), least=0, most=1e30)
     scale = alpha / (math.sqrt(rank) if config.flag("use_rslora") else rank)
-    down, up = matrix("A", rank, len(target.layer.weight)), matrix("B", target.outputs, rank)
+    down, up = matrix("A", len(target.layer.weight), rank), matrix("B", rank, target.outputs)
     return Adapter(down, up, scale, config.number("lora_dropout", 0.0), target.first)

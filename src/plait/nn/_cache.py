@@ -324,7 +324,7 @@ def _paged(layers: Pieces, form: Form, narrow: bool, pool: memory.Pool) -> _core
 
 def _check_weights(name: str, earlier: AttentionMemory, sources: Sources, steps: int) -> None:
     if earlier._lineage.owner() is not sources.lineage.owner():
-        raise ValueError(f"[{name}] expected what this layer or model remembered, got another's")
+        raise ValueError(f"[{name}] expected this layer's or model's own cache, got another's")
     if earlier._lineage is not sources.lineage or sources.changed_after(min(earlier._steps, steps)):
         raise _core.GraphError(
             f"[{name}] expected a cache from the weights that are in use, got one from another "

@@ -105,6 +105,11 @@ def _chosen_head(config: Config, head: object, labels: object) -> dict[str, Any]
         )
     own = encoders.own_head(config)
     if labels is not None:
+        if head is True:
+            raise ValueError(
+                "[pretrained] expected head=True for the checkpoint's own head, or labels for a "
+                "new one, got both"
+            )
         if head == "masked":
             raise ValueError("[pretrained] expected no labels for a head for masked words")
         kind = head if isinstance(head, str) else "tokens" if own == "tokens" else "text"

@@ -30,6 +30,8 @@ OPTIONAL_PREFIX = "plait."
 _COMPARED_AT_ONCE = 1 << 20
 _Shape = tuple[int, ...]
 
+_ADVICE = "; give load what save was given, such as a dict, or strict=False to load only what fits"
+
 
 @dataclasses.dataclass(frozen=True)
 class LoadReport:
@@ -74,7 +76,7 @@ def load_parts(
     offered = [*(shapes.keys() & source.arrays.keys()), *unused]
     if strict:
         asked = dataclasses.replace(source, arrays={n: source.arrays[n] for n in offered})
-        asked.check(shapes, advice="; strict=False loads only what fits")
+        asked.check(shapes, advice=_ADVICE)
     report.unused.extend(unused)
     report.missing.extend(name for name in shapes if name not in source.arrays)
     _check_layout(inventory, stored_as, source)

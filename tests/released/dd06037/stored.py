@@ -241,7 +241,8 @@ def resume_servers():
 
 
 def tag():
-    return command("tagger", "tag", FOLDER / "tiny.tagger", text="Dogs chase small cats .\n")
+    tagged = command("tagger", "tag", FOLDER / "tiny.tagger", text="Dogs chase small cats .\n")
+    return tagged.removeprefix("# sent_id = 1\n")  # This release wrote no such line.
 
 
 CASES = {
