@@ -241,8 +241,7 @@ def resume_servers():
 
 
 def tag():
-    tagged = command("tagger", "tag", FOLDER / "tiny.tagger", text="Dogs chase small cats .\n")
-    return tagged.removeprefix("# sent_id = 1\n")  # This release wrote no such line.
+    return command("tagger", "tag", FOLDER / "tiny.tagger", text="Dogs chase small cats .\n")
 
 
 CASES = {
