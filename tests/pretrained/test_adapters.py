@@ -358,7 +358,7 @@ def assert_same_training(ours, theirs, tmp_path):
     ],
 )
 def test_peft_s_adapters_load_and_train_alike(tmp_path, family, options):
-    peft, base = pytest.importorskip("peft"), in_transformers(tmp_path / "base", family)
+    base, peft = in_transformers(tmp_path / "base", family), pytest.importorskip("peft")
     config = peft.LoraConfig(r=3, init_lora_weights=False, **options)
     (theirs := peft.get_peft_model(base, config).eval()).save_pretrained(tmp_path / "theirs")
     ours = plait.load_adapters(plait.pretrained.load(tmp_path / "base"), tmp_path / "theirs")
@@ -420,7 +420,7 @@ def test_a_new_head_is_trained_and_saved_with_the_adapters(tmp_path, family, kin
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "bert"])
 def test_peft_loads_our_adapters(tmp_path, family):
-    peft, base = pytest.importorskip("peft"), in_transformers(tmp_path / "base", family)
+    base, peft = in_transformers(tmp_path / "base", family), pytest.importorskip("peft")
     plait.save_adapters(ours := tuned(plait.pretrained.load(tmp_path / "base")), tmp_path / "ours")
     theirs = peft.PeftModel.from_pretrained(base, tmp_path / "ours", is_trainable=True).eval()
     assert_same_training(ours, theirs, tmp_path)
