@@ -393,6 +393,21 @@ def test_another_threads_change_is_not_taken_for_an_examples():
     assert model.losses == [0, 1, 2, 3]
 
 
+def test_a_container_that_another_thread_keeps_changing_stops_no_map():
+    model, stop = nn.Module(), threading.Event()
+    model.recent, model.seen = deque(range(200), maxlen=200), set(range(200))
+
+    def log():
+        while not stop.is_set():
+            model.recent.append(0), model.seen.add(-1), model.seen.remove(-1)
+
+    (thread := threading.Thread(target=log)).start()
+    try:
+        assert [plait.map(read, [1.0, 2.0]) for _ in range(50)] == [[1, 2]] * 50
+    finally:
+        stop.set(), thread.join()
+
+
 def test_containers_that_no_example_changes_cost_no_batching():
     model = nn.Module()
     model.recent, model.weights = OrderedDict(a=1.0, b=2.0), [plait.ones(2), np.ones(2)]

@@ -19,8 +19,10 @@ bool has_items(nb::handle container, nb::handle kept) {
     return std::span(PySequence_Fast_ITEMS(sequence.ptr()),
                      size_t(PySequence_Fast_GET_SIZE(sequence.ptr())));
   };
-  const nb::object sequence = checked(PySequence_Fast(container.ptr(), "expected a container"));
-  return std::ranges::equal(items(sequence), items(kept));
+  PyObject* sequence = PySequence_Fast(container.ptr(), "expected a container");
+  // A deque or a set raises this if another thread changes it meanwhile.
+  if (!sequence && PyErr_ExceptionMatches(PyExc_RuntimeError)) return PyErr_Clear(), false;
+  return std::ranges::equal(items(checked(sequence)), items(kept));
 }
 
 bool has_bytes(nb::handle array, nb::bytes kept) {

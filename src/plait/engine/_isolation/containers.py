@@ -84,16 +84,23 @@ def _containers_in(
                 yield value, value.tobytes()
             continue
         container = value if isinstance(value, (*_CONTAINERS, tuple)) else vars(value)
-        if len(container) > _MOST_ITEMS and not is_overwritten(name):
+        is_copied = len(container) <= _MOST_ITEMS or is_overwritten(name)
+        if not is_copied or (kept := _copy_of(container)) is None:
             yield container, len(container)
             continue
-        kept = dict(dict.items(container)) if isinstance(container, dict) else tuple(container)
         if not isinstance(container, tuple):
             yield container, kept
         items = list(kept.values() if isinstance(kept, dict) else kept)
         if kinds := {kind for kind in set(map(type, items)) if _holds_state(kind)}:
             names = itertools.repeat(name) if container is value else kept
             waiting += [pair for pair in zip(items, names, strict=False) if type(pair[0]) in kinds]
+
+
+def _copy_of(container: Any) -> dict[Any, Any] | tuple[Any, ...] | None:
+    try:
+        return dict(dict.items(container)) if isinstance(container, dict) else tuple(container)
+    except RuntimeError:  # Another thread has changed it meanwhile.
+        return None
 
 
 class Watched(NamedTuple):
