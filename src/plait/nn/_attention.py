@@ -7,7 +7,7 @@ import numpy as np
 from plait import ops
 from plait._base import BOOL, CPU, real_number
 from plait.engine import Tensor, tensor
-from plait.engine.internal import TensorLike, as_tensor, graph_for
+from plait.engine.internal import NarrowParameter, TensorLike, as_tensor, graph_for
 from plait.nn import _initial
 from plait.nn._cache import AttentionMemory, Pass, append_in, attend_in, joined
 from plait.nn._cache_sources import sources_of
@@ -121,7 +121,9 @@ class MultiHeadAttention(Module):
                 if mask is not None or memory is not None:
                     bias = as_bias(self._mask(len(rows), len(seen), mask, causal))
                 pieces = [(self.key(seen), self.value(seen))]
-                settings = bool(causal), 0, bias, scale, self.dropout
+                # Narrow weights have a cache in bfloat16, and this rounds as that does.
+                is_narrow = isinstance(getattr(self.key, "weight", None), NarrowParameter)
+                settings = bool(causal), 0, bias, scale, self.dropout, is_narrow
                 return self.output(attend(queries, pieces, *settings, heads=self._heads))
             bias = as_bias(self._mask(len(rows), len(memory), mask, causal))
             drops = self.dropout and (graph := graph_for(queries)) and graph.train
