@@ -143,7 +143,10 @@ def test_queries_keys_and_values_are_one_product_at_any_lengths():
         (lambda layer: layer(XS, XS[:2], causal=True), "a key for each of 4 causal queries"),
         (lambda layer: layer(XS, mask=np.ones(4)), "a mask of bools"),
         (lambda layer: layer(XS, mask=[True] * 3), r"a mask that broadcasts to .* \(2, 4, 4\)"),
-        (lambda layer: layer(XS, nn.MultiHeadAttention(6, 2).remember(XS)), "own cache"),
+        (
+            lambda layer: layer(XS, nn.MultiHeadAttention(6, 2).remember(XS)),
+            "this layer.s or model.s own cache",
+        ),
     ],
 )
 def test_mistakes(call, complaint):
