@@ -37,13 +37,19 @@ bool repeats_an_index_often(const Member& member, AxisExtents of_indices) {
   const int64_t* index = member.read_indices().data();
   // In a long axis, several entries share a counter.
   const size_t mask = std::bit_ceil(std::min(count, member.signature.indices->length)) - 1;
-  std::vector<uint16_t> counters;
+  std::vector<uint32_t> counters;
   for (size_t group = 0; group < outer; ++group) {
     counters.assign((mask + 1) * inner, 0);
-    for (size_t at = 0, column = 0; at < count * inner;
-         ++at, column = column + 1 < inner ? column + 1 : 0) {
-      if (++counters[(size_t(*index++) & mask) * inner + column] > most_repeats) return true;
+    uint32_t bits = 0;  // Of all the counts. An early exit would halve the loop's speed.
+    if (inner == 1) {
+      for (size_t at = 0; at < count; ++at) bits |= counters[size_t(*index++) & mask]++;
     }
+    for (size_t at = 0; inner > 1 && at < count; ++at) {
+      for (size_t column = 0; column < inner; ++column) {
+        bits |= counters[(size_t(*index++) & mask) * inner + column]++;
+      }
+    }
+    if (bits >= most_repeats) return true;
   }
   return false;
 }

@@ -223,8 +223,55 @@ void multiply_by_blocks(const Gemm& product, Window window, float* scratch) {
   }
 }
 
+// Such a product takes less time than cutting it into blocks would.
+PLAIT_INLINE bool is_tiny(const Gemm& product) {
+  const Matrix& right = product.right;
+  return product.rows <= 16 && right.inner <= lanes && right.columns <= lanes &&
+         right.layout != Matrix::packed &&
+         (product.sums_in_any_order || !multiplies_by_dots(product));
+}
+
+// Each row of the right side is one vector. It sums in a tile's order, and so gives the same bits.
+void multiply_tiny(const Gemm& product, Window window) {
+  const Matrix& right = product.right;
+  const size_t inner = right.inner;
+  const PartialVector columns{0, right.columns};  // It can load a whole vector, but not store one.
+  Vec w[lanes];
+  if (right.layout == Matrix::transposed) {
+    transpose_part(
+        right.columns, inner,
+        [&](size_t j) { return PartialVector{0, inner}.load(right.data + j * right.stride); },
+        [&](size_t k, Vec row) { w[k] = row; });
+  } else {
+    for (size_t k = 0; k < inner; ++k) w[k] = columns.load(row_of(right, k));
+  }
+  constexpr size_t together = 4;
+  for (size_t top = window.top; top < window.bottom; top += together) {
+    Vec sums[together] = {};
+    const auto add_terms = [&](auto left) __attribute__((always_inline)) {
+      for (size_t k = 0; k < inner; ++k) {
+#pragma GCC unroll 4
+        for (size_t i = 0; i < together; ++i) {
+          sums[i] += splat(left(min(top + i, window.bottom - 1), k)) * w[k];
+        }
+      }
+    };
+    product.left_transposed ? add_terms([&](size_t i, size_t k) { return product.left[k][i]; })
+                            : add_terms([&](size_t i, size_t k) { return product.left[i][k]; });
+#pragma GCC unroll 4
+    for (size_t i = 0; i < together; ++i) {
+      if (top + i == window.bottom) break;
+      const float* addend = product.addend[top + i];
+      const Vec result = addend ? sums[i] + columns.load(addend) : sums[i];
+      float* out = product.out[top + i];
+      right.columns == lanes ? FullVector{0}.store(out, result) : columns.store(out, result);
+    }
+  }
+}
+
 void multiply(const Gemm& product, Window window, float* scratch) {
   if (scales_a_row(product.right)) return scale_row(product, window);
+  if (is_tiny(product)) return multiply_tiny(product, window);
   // A tile would read a large matrix in short pieces, which the processor fetches badly.
   const bool is_large = product.right.layout == Matrix::plain && product.right.columns >= 256 &&
                         product.right.inner * product.right.columns > 2 * block_floats;

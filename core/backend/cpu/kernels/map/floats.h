@@ -146,12 +146,15 @@ class TileInterpreter {
   }
 
   PLAIT_INTERLEAVED void run_tile() {
+    size_t to_fetch = is_beyond_the_cache() ? task_.inputs + task_.outputs : 0;
     // Constants keep their registers, and are filled again only for a longer tile.
     for (size_t at = filled_ > longest_ ? 0 : constants_; at < end_; ++at) {
       const Instruction& instruction = task_.code[at];
       if (!(instruction.needed_by & task_.wanted)) continue;
       float* result = at + 1 == end_ ? final_place(instruction) : nullptr;
+      if (to_fetch && instruction.opcode > Opcode::random) fetch_during_next_loop(to_fetch);
       execute(instruction, result ? result : scratch_ + instruction.result * register_floats);
+      upcoming_ = nullptr;
     }
     if (filled_ > longest_) longest_ = filled_;
     size_t start = 0;
@@ -163,6 +166,22 @@ class TileInterpreter {
       }
     }
     segment_count_ = filled_ = 0;
+  }
+
+  PLAIT_INLINE bool is_beyond_the_cache() const {
+    const Map::Block& block = *segments_[0].block;
+    return size_t(block.rows) * block.width >= 1 << 17;
+  }
+
+  // Memory would idle while a tile works on its registers. So each loop fetches the next tile's
+  // part of one of the arguments that are `left`.
+  PLAIT_INLINE void fetch_during_next_loop(size_t& left) {
+    while (left && !upcoming_) {
+      const Map::Argument& argument = segments_[0].arguments[--left];
+      if (!argument.data || argument.repeated || task_.dtypes[left] != DType::float32) continue;
+      upcoming_ =
+          reinterpret_cast<const float*>(argument.data) + segments_[0].offset(argument) + filled_;
+    }
   }
 
   // Where the last instruction can write its output directly, or null.
@@ -181,10 +200,14 @@ class TileInterpreter {
 
   template <size_t arity, size_t together>
   PLAIT_INLINE void loop(const Instruction& instruction, float* result, auto function) const {
-    const float* x[3] = {};
+    const float *x[3] = {}, *upcoming = upcoming_;
     for (size_t k = 0; k < arity; ++k) x[k] = registers_[instruction.operands[k]];
     const auto step = [&]<size_t count>(size_t at) __attribute__((always_inline)) {
       Vec values[count];
+      if (upcoming) {
+#pragma GCC unroll 4
+        for (size_t k = 0; k < count * lanes; k += 16) __builtin_prefetch(upcoming + at + k);
+      }
 #pragma GCC unroll 4
       for (size_t k = 0; k < count; ++k) {
         const FullVector vector{at + k * lanes};
@@ -359,6 +382,7 @@ class TileInterpreter {
   Segment segments_[tile_size];
   size_t segment_count_ = 0, filled_ = 0, longest_ = 0;
   size_t constants_ = 0, end_;  // How many instructions are constants, and where those wanted end.
+  const float* upcoming_ = nullptr;
   bool fits_ = true;
 };
 
