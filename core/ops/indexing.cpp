@@ -38,18 +38,23 @@ bool repeats_an_index_often(const Member& member, AxisExtents of_indices) {
   // In a long axis, several entries share a counter.
   const size_t mask = std::bit_ceil(std::min(count, member.signature.indices->length)) - 1;
   std::vector<uint32_t> counters;
-  for (size_t group = 0; group < outer; ++group) {
+  // `most` is a power of two. An early exit would halve the loop's speed.
+  const auto repeats = [&, count = count, inner = inner](const int64_t* line, size_t stride,
+                                                         uint32_t most) {
     counters.assign((mask + 1) * inner, 0);
-    uint32_t bits = 0;  // Of all the counts. An early exit would halve the loop's speed.
-    if (inner == 1) {
-      for (size_t at = 0; at < count; ++at) bits |= counters[size_t(*index++) & mask]++;
-    }
-    for (size_t at = 0; inner > 1 && at < count; ++at) {
+    uint32_t bits = 0;
+    for (size_t at = 0; at < count; at += stride) {
       for (size_t column = 0; column < inner; ++column) {
-        bits |= counters[(size_t(*index++) & mask) * inner + column]++;
+        bits |= counters[(size_t(line[at * inner + column]) & mask) * inner + column]++;
       }
     }
-    if (bits >= most_repeats) return true;
+    return bits >= most;
+  };
+  // Counting costs as much as the scatter, so a short line is counted only if a sample repeats.
+  constexpr size_t sample_stride = 17;
+  for (size_t group = 0; group < outer; ++group, index += count * inner) {
+    if (count <= 16 * most_repeats && !repeats(index, sample_stride, 4)) continue;
+    if (repeats(index, 1, most_repeats)) return true;
   }
   return false;
 }

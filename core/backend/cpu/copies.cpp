@@ -23,7 +23,8 @@ void copy_elements(const Copy::Block& block) {
 }
 
 // Calls move(an entry's place in `whole`, its place in `picked`) for each index in turn.
-[[gnu::always_inline]] inline void for_each_index(const Gather::Item& item, auto move) {
+[[gnu::always_inline]] inline void for_each_index(const Gather::Item& item, size_t entry_bytes,
+                                                  auto move) {
   const size_t length = item.extents.length, inner = item.extents.inner, count = item.count;
   const int64_t* indices = item.indices;
   const auto place_of = [=, wraps = item.wraps](size_t at) {
@@ -40,6 +41,10 @@ void copy_elements(const Copy::Block& block) {
     const size_t start = group * length * inner;
     if (inner == 1) {
       const size_t first = item.by_element ? at : 0;
+      // The next group will be read out of order, which the processor cannot foresee.
+      for (size_t k = 0; count > length / 8 && k < length; k += 16) {
+        __builtin_prefetch(item.whole + (start + length + k) * entry_bytes);
+      }
       for (size_t k = 0; k < count; ++k) move(start + place_of(first + k), at + k);
       at += count;
     } else if (item.by_element) {
@@ -57,11 +62,12 @@ void gather(const Gather::Item& item, bool scatter) {
   T *whole = reinterpret_cast<T*>(item.whole), *picked = reinterpret_cast<T*>(item.picked);
   const size_t width = item.by_element ? 1 : item.extents.inner;
   if (width == 1) {
-    return scatter
-               ? for_each_index(item, [=](size_t entry, size_t at) { whole[entry] += picked[at]; })
-               : for_each_index(item, [=](size_t entry, size_t at) { picked[at] = whole[entry]; });
+    return scatter ? for_each_index(item, sizeof(T),
+                                    [=](size_t entry, size_t at) { whole[entry] += picked[at]; })
+                   : for_each_index(item, sizeof(T),
+                                    [=](size_t entry, size_t at) { picked[at] = whole[entry]; });
   }
-  for_each_index(item, [=, &kernel = kernels()](size_t entry, size_t at) {
+  for_each_index(item, sizeof(T), [=, &kernel = kernels()](size_t entry, size_t at) {
     if (!scatter) {
       std::copy_n(whole + entry, width, picked + at);
     } else if constexpr (std::is_same_v<T, float>) {

@@ -231,11 +231,25 @@ PLAIT_INLINE bool is_tiny(const Gemm& product) {
          (product.sums_in_any_order || !multiplies_by_dots(product));
 }
 
+// A masked load would wait for the masked store of the row before, so it goes by whole quads.
+PLAIT_INLINE void finish_tiny_row(Vec sums, const float* addend, float* out, size_t columns) {
+  Quad quads[lanes / 4];
+  __builtin_memcpy(quads, &sums, sizeof sums);
+#pragma GCC unroll 4
+  for (size_t at = 0; at < lanes; at += 4) {
+    if (at + 4 > columns) break;
+    Quad before;
+    if (addend) __builtin_memcpy(&before, addend + at, sizeof before), quads[at / 4] += before;
+    __builtin_memcpy(out + at, &quads[at / 4], sizeof before);
+  }
+  for (size_t at = columns / 4 * 4; at < columns; ++at)
+    out[at] = addend ? sums[at] + addend[at] : sums[at];
+}
+
 // Each row of the right side is one vector. It sums in a tile's order, and so gives the same bits.
 void multiply_tiny(const Gemm& product, Window window) {
   const Matrix& right = product.right;
   const size_t inner = right.inner;
-  const PartialVector columns{0, right.columns};  // It can load a whole vector, but not store one.
   Vec w[lanes];
   if (right.layout == Matrix::transposed) {
     transpose_part(
@@ -243,7 +257,8 @@ void multiply_tiny(const Gemm& product, Window window) {
         [&](size_t j) { return PartialVector{0, inner}.load(right.data + j * right.stride); },
         [&](size_t k, Vec row) { w[k] = row; });
   } else {
-    for (size_t k = 0; k < inner; ++k) w[k] = columns.load(row_of(right, k));
+    for (size_t k = 0; k < inner; ++k)
+      w[k] = PartialVector{0, right.columns}.load(row_of(right, k));
   }
   constexpr size_t together = 4;
   for (size_t top = window.top; top < window.bottom; top += together) {
@@ -261,10 +276,7 @@ void multiply_tiny(const Gemm& product, Window window) {
 #pragma GCC unroll 4
     for (size_t i = 0; i < together; ++i) {
       if (top + i == window.bottom) break;
-      const float* addend = product.addend[top + i];
-      const Vec result = addend ? sums[i] + columns.load(addend) : sums[i];
-      float* out = product.out[top + i];
-      right.columns == lanes ? FullVector{0}.store(out, result) : columns.store(out, result);
+      finish_tiny_row(sums[i], product.addend[top + i], product.out[top + i], right.columns);
     }
   }
 }
