@@ -40,7 +40,10 @@ PLAIT_INLINE void tile(const Strip& strip, size_t at, Prefetcher& ahead) {
     for (size_t v = 0; v < vectors; ++v) sums[i][v] = Vec{};
   }
   for (size_t i = 0; i < rows && strip.depth >= 16; ++i) {
-    __builtin_prefetch(strip.out[i] + strip.column + at, 1);
+#pragma GCC unroll 8
+    for (size_t line = 0; line < vectors * lanes; line += line_floats) {
+      __builtin_prefetch(strip.out[i] + strip.column + at + line, 1);
+    }
     if (strip.addend[i]) __builtin_prefetch(strip.addend[i] + strip.column + at);
   }
   for (size_t k = 0, end = strip.depth * step; k != end;) {
