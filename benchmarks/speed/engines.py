@@ -57,6 +57,7 @@ def on_native_api(name: str, data: Path | None) -> Setup:
 
     import plait
 
+    plait.seed(0)  # So that two releases' losses can be compared.
     model = native_models.MODELS[name](data)
     optimizer = plait.optim.Adam(model.parameters())
 
