@@ -37,7 +37,7 @@ class Sections:
         return (
             f"{name[1] if name else platform.machine()}, {plait.get_num_threads()} cores, "
             f"{plait.instruction_set()} kernels, Python {platform.python_version()}. "
-            f"Each figure is from {self._rounds} rounds, unless its section says otherwise."
+            f"The tables of training are from {self._rounds} rounds."
         )
 
     def race(self) -> str:
