@@ -4,6 +4,7 @@ import copy
 import threading
 import types
 import warnings
+import weakref
 from collections import OrderedDict, deque
 
 import numpy as np
@@ -406,6 +407,24 @@ def test_a_container_that_another_thread_keeps_changing_stops_no_map():
         assert [plait.map(read, [1.0, 2.0]) for _ in range(50)] == [[1, 2]] * 50
     finally:
         stop.set(), thread.join()
+
+
+def test_a_dead_proxy_beside_a_large_container_stops_no_map():
+    model = nn.Module()
+    model.words, model.parent = list(range(300)), [weakref.proxy(nn.Module())]
+    assert plait.map(lambda at: read(model.words[at]), [1, 2]) == [1, 2]
+
+
+def test_a_batcher_whose_thread_fails_tells_its_callers(monkeypatch):
+    def fail(self):
+        raise MemoryError
+
+    monkeypatch.setattr("plait.engine._isolation.containers.Watch.refresh", fail)
+    with plait.Batcher(read) as batcher:
+        with pytest.raises(MemoryError):
+            batcher(1.0, timeout=60)
+        with pytest.raises(RuntimeError, match="closed"):
+            batcher(1.0, timeout=60)
 
 
 def test_containers_that_no_example_changes_cost_no_batching():

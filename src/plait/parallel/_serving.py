@@ -30,6 +30,7 @@ class _ServingRunner(Runner[Request]):
         self._requests = requests
         self._ended: list[Request] = []
         self._aside: dict[StreamRequest, Any] = {}  # With their fibers.
+        self._starting: Request | None = None
         self._turns = 0  # In this round.
 
     def serve(self) -> None:
@@ -50,6 +51,17 @@ class _ServingRunner(Runner[Request]):
             if self._open is not None and not (self._active or self._open.unfinished):
                 self.retire_graph()  # An idle batcher must not hold on to old weights.
             requests.answer(self._ended)
+
+    def give_up(self, error: BaseException) -> None:
+        """Its thread cannot go on. The callers get the error, or they would wait for ever."""
+        self._requests.close()
+        own = {*self._active, *self._aside, *filter(None, [self._starting])} - {*self._ended}
+        self.close()
+        while waiting := [*self._requests.take(1)]:
+            own.update(waiting)
+        for request in own:
+            request.error = error
+        self._requests.answer([*self._ended, *own])
 
     def flowing(self) -> list[Request]:
         return [request for request in self._active if request.has_yielded]
@@ -90,7 +102,9 @@ class _ServingRunner(Runner[Request]):
                 # Even in a batch of one, others run while a stream stands aside.
                 self._company = Company(self._work.function, 2, 1, None)
                 self._company.is_batched = False
+            self._starting = request
             yield request
+            self._starting = None
             self._count_turn(request)
             self._turns += request.done
 
@@ -127,7 +141,10 @@ def _within(budget: int, requests: Iterable[Request]) -> Iterator[Request]:
 
 def serve(requests: RequestQueue, work: Work) -> None:
     with contextlib.closing(_ServingRunner(requests, work)) as _thread.runner:
-        _thread.runner.serve()
+        try:
+            _thread.runner.serve()
+        except BaseException as error:
+            _thread.runner.give_up(error)
 
 
 def streams_are_waiting() -> bool:

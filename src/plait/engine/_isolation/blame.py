@@ -11,9 +11,10 @@ import inspect
 import itertools
 from collections.abc import Iterable, Iterator
 from types import CodeType, FunctionType, ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 _MOST_ITEMS = 256  # A larger container holds data, and no models or code.
+_LIBRARIES = "plait.", "numpy", "torch"
 _READING_METHODS = {"get", "index", "count", "keys", "items", "values", "copy"}
 _STORES = {"STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR"}
 # Methods that can change a container and leave its length, and functions that do so to an argument.
@@ -47,22 +48,24 @@ def _reach(roots: Iterable[object]) -> tuple[dict[int, object], list[CodeType]]:
     objects: dict[int, object] = {}
     codes: list[CodeType] = []
     namespaces: list[ModuleType | type] = []
-    waiting = list(roots)
+    waiting: list[Any] = list(roots)
     while waiting:
         if id(value := waiting.pop()) not in objects:
             objects[id(value)] = value
-            if isinstance(value, ModuleType | type):
-                namespaces += value.__mro__ if isinstance(value, type) else [value]
-            elif not isinstance(value, FunctionType):
+            kind = type(value)  # `isinstance` would ask a proxy, which may raise.
+            if issubclass(kind, ModuleType | type):
+                namespaces += value.__mro__ if issubclass(kind, type) else [value]
+            elif kind is not FunctionType:
                 held = gc.get_referents(value)
                 waiting += filter(gc.is_tracked, held) if len(held) <= 2 * _MOST_ITEMS else ()
-            elif not value.__globals__.get("__name__", "").startswith(("plait.", "numpy", "torch")):
+            elif not str(value.__globals__.get("__name__")).startswith(_LIBRARIES):
                 codes += (own := list(_codes_in(value.__code__)))
                 waiting += [value.__globals__.get(name) for code in own for name in code.co_names]
                 waiting += [value.__closure__, value.__defaults__, value.__kwdefaults__]
         if not waiting:
             names = {name for code in codes for name in code.co_names} | {"__call__", "__getitem__"}
-            found = [vars(space)[name] for space in namespaces for name in names & set(vars(space))]
+            spaces = [vars(space).copy() for space in namespaces]  # Other threads may add names.
+            found = [space[name] for space in spaces for name in names & space.keys()]
             waiting = [each for each in found if id(each) not in objects]
     return objects, codes
 
