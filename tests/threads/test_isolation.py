@@ -410,8 +410,9 @@ def test_a_container_that_another_thread_keeps_changing_stops_no_map():
 
 
 def test_a_dead_proxy_beside_a_large_container_stops_no_map():
-    model = nn.Module()
-    model.words, model.parent = list(range(300)), [weakref.proxy(nn.Module())]
+    model, log = nn.Module(), threading.Event()
+    model.words, model.logs = list(range(300)), [weakref.proxy(log)]
+    del log
     assert plait.map(lambda at: read(model.words[at]), [1, 2]) == [1, 2]
 
 
