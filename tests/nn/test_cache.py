@@ -333,18 +333,18 @@ def test_a_long_prompt_is_read_in_pieces_between_the_tokens_of_a_stream():
     model, ticks, has_ended = network(), [], threading.Event()
 
     def request(length):
+        if not length:
+            yield None  # Only once, since a stream that is ahead of its reader would stand aside.
         while not length and not has_ended.is_set():
             ticks.append(model.step([1])[0].sum().item())
-            yield None
         before = len(ticks)
         yield length and model.step(IDS[:length])[0].numpy()
         yield len(ticks) - before
 
     with plait.Batcher(request) as batcher:
         next(stream := batcher.stream(0))
-        (reader := threading.Thread(target=list, args=[stream])).start()
         scores, ticks_meanwhile = batcher.stream(2000)
         has_ended.set()
-        reader.join()
+        assert list(stream) == [0, 0]
     np.testing.assert_array_equal(scores, last_scores(model, IDS))
     assert ticks_meanwhile > 2000 // 128
