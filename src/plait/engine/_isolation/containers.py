@@ -90,7 +90,7 @@ def _containers_in(
             continue
         if not isinstance(container, tuple):
             yield container, kept
-        items = list(kept.values() if isinstance(kept, dict) else kept)
+        items = kept.values() if isinstance(kept, dict) else kept
         if kinds := {kind for kind in set(map(type, items)) if _holds_state(kind)}:
             names = itertools.repeat(name) if container is value else kept
             waiting += [pair for pair in zip(items, names, strict=False) if type(pair[0]) in kinds]
