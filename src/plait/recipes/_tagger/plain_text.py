@@ -91,13 +91,16 @@ class Tokenizer:
         return Token(form, words or [form])
 
 
-def as_conllu(lines: Iterable[str], name: str, tokenizer: Tokenizer | None) -> Iterator[str]:
+def as_conllu(
+    lines: Iterable[str], name: str, tokenizer: Tokenizer | None, with_ids: bool = True
+) -> Iterator[str]:
     """Each line is a sentence. With no tokenizer, it is cut at white space alone."""
     for number, line in enumerate(lines, start=1):
         text, end, position = " ".join(line.split()), 0, 0
         if not text:
             continue
-        yield f"# sent_id = {number}\n"
+        if with_ids:
+            yield f"# sent_id = {number}\n"
         yield f"# text = {text}\n"
         tokens = tokenizer(text) if tokenizer else (Token(word, [word]) for word in text.split())
         for form, words in tokens:

@@ -22,6 +22,8 @@ class Tagger:
     def __init__(self, network: Network, multiword: MultiwordTokens | None) -> None:
         self._network = network
         self._tokenizer = Tokenizer(network.vocabulary, multiword or MultiwordTokens())
+        # A model of version 1 keeps giving the very output that it always gave.
+        self._numbers_sentences = multiword is not None
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:

@@ -26,7 +26,7 @@ def tag_file(tagger: Tagger, file: BufferedReader, form: str | None) -> Iterator
         form, lines = _guess_form(file.name, lines)
     if form != "conllu":
         tokenizer = tagger._tokenizer if form == "text" else None
-        lines = as_conllu(lines, file.name, tokenizer)
+        lines = as_conllu(lines, file.name, tokenizer, tagger._numbers_sentences)
     columns = None
     for batch in _batches(parse_conllu(lines, file.name), file):
         tagged = tagger.tag_all([word.form for word in words] for words, _ in batch)
