@@ -14,6 +14,7 @@
 #include "backend/expression.h"
 #include "backend/update_rules.h"
 #include "base/dtype.h"
+#include "base/list.h"
 #include "memory/pool.h"
 
 namespace plait {
@@ -53,10 +54,10 @@ struct Map {
   // What the arithmetic is done in, float32 or int64. Arguments are converted to it and from it.
   // An integer division by zero throws, and so does a power or a float that no int64 can hold.
   DType domain;
-  uint32_t wanted;            // A bit for each output that some block stores.
-  std::vector<DType> dtypes;  // Of the expression's inputs, and then of its outputs.
-  std::vector<Block> blocks;
-  std::vector<Argument> arguments;  // For each block, in the order of `dtypes`.
+  uint32_t wanted;     // A bit for each output that some block stores.
+  List<DType> dtypes;  // Of the expression's inputs, and then of its outputs.
+  List<Block> blocks;
+  List<Argument> arguments;  // For each block, in the order of `dtypes`.
 };
 
 [[noreturn]] void refuse_zero_divisor();
@@ -67,22 +68,23 @@ struct Map {
 // for a back end to have a kernel of its own. One that has none gets a Map instead.
 struct LstmCells {
   static constexpr size_t saved_per_element = 5;
-  struct Row {
-    size_t width;
-    const float* gates;  // Input, forget, output and candidate, side by side.
-    const float* forget_bias;
-    const float* cell;
-    bool cell_repeated;  // One number stands for the whole of the old cell.
-    float *new_state, *new_cell;
-    float* saved;  // What forward leaves for backward.
-    const float *d_new_state, *d_new_cell;
-    Destination d_gates, d_cell;
+  // One member, which has `size` elements in rows of `width`.
+  struct Cell {
+    uint32_t size, width;
+    bool old_repeated;  // One number stands for the whole of the old cell.
+    const float* old;
+    float* results;  // The new state, the new cell, and what forward leaves for backward.
+    // Only for forward. A row's gates are input, forget, output and candidate, side by side.
+    const float *gates, *forget_bias;
+    // Only for backward.
+    const float* d_results;
+    Destination d_gates, d_old;
   };
 
-  void clear() { rows.clear(); }
+  void clear() { cells.clear(); }
 
   bool backward;
-  std::vector<Row> rows;
+  List<Cell> cells;
 };
 
 // Copies two-dimensional blocks, or adds them to their destinations.
@@ -113,7 +115,7 @@ struct Copy {
   void clear() { dtype = DType::float32, blocks.clear(); }
 
   DType dtype;
-  std::vector<Block> blocks;
+  List<Block> blocks;
 };
 
 // An array seen as outer x length x inner, where `length` is that of one chosen axis.
@@ -156,8 +158,8 @@ struct Sum {
 
   void clear() { items.clear(), terms.clear(); }
 
-  std::vector<Item> items;
-  std::vector<const float*> terms;
+  List<Item> items;
+  List<const float*> terms;
 };
 
 // Reduces one axis. The first of equal elements wins, and NaN beats any number.
@@ -251,7 +253,7 @@ struct Normalize {
 
   Kind kind;
   bool backward;
-  std::vector<Item> items;
+  List<Item> items;
 };
 
 // Copies of a stored matrix in layouts that a back end prefers, shared by all threads.
@@ -318,17 +320,17 @@ struct Product {
     addend.push_back(term);
   }
   void add_result_rows(Destination to, size_t rows, size_t columns) {
-    const size_t first = out.size();
-    out.resize(first + rows), addend.resize(first + rows);
-    for (size_t row = 0; row < rows; ++row) out[first + row] = to.data + row * columns;
-    if (!to.overwrite) std::copy_n(out.begin() + first, rows, addend.begin() + first);
+    float** results = out.extend(rows);
+    const float** terms = addend.extend(rows);
+    for (size_t row = 0; row < rows; ++row) results[row] = to.data + row * columns;
+    to.overwrite ? std::fill_n(terms, rows, nullptr) : std::copy_n(results, rows, terms);
   }
   void clear() { groups.clear(), left.clear(), right_rows.clear(), addend.clear(), out.clear(); }
 
   // Each group takes its entries of these lists after those of the group before.
-  std::vector<Group> groups;
-  std::vector<const float*> left, right_rows, addend;  // An addend may be null.
-  std::vector<float*> out;
+  List<Group> groups;
+  List<const float*> left, right_rows, addend;  // An addend may be null.
+  List<float*> out;
 };
 
 // The sum of the squares of each array. It is finite exactly when every element is.

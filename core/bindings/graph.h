@@ -28,18 +28,29 @@ class Graph {
     Graph& graph_;
   };
 
+  // The same for a scope that runs no Python code and keeps the GIL, which shuts other threads out.
+#ifdef Py_GIL_DISABLED
+  using BriefUse = Use;
+#else
+  struct BriefUse {
+    explicit BriefUse(Graph& graph) {
+      if (graph.user_.load(std::memory_order_acquire) != 0 || !graph.evaluator_) graph.wait_out();
+    }
+  };
+#endif
+
   using Place = Numbering::Place;
 
   // These need a Use.
   // Throws if the tensor has been cut off the tape.
-  Ref find(const Place& place) const {
+  [[gnu::always_inline]] Ref find(const Place& place) const {
     return numbering_.is_current(place) ? place.ref : find_older(place);
   }
   Tape& tape() { return tape_; }
-  Ref parameter(nb::handle owner, const std::shared_ptr<Weights>& weights, bool by_rows,
-                bool trains) {
-    Recent& recent =
-        recent_[hash_step(by_rows, reinterpret_cast<uintptr_t>(owner.ptr())) % recent_.size()];
+  [[gnu::always_inline]] Ref parameter(nb::handle owner, const std::shared_ptr<Weights>& weights,
+                                       bool by_rows, bool trains) {
+    // A model's weights have consecutive ids, and so different places.
+    Recent& recent = recent_[(weights->id + by_rows * recent_.size() / 2) % recent_.size()];
     const uint64_t stamp = recent_epoch_ << 2 | by_rows << 1 | trains;
     if (recent.owner != owner.ptr() || recent.stamp != stamp) {
       recent = {owner.ptr(), stamp, add_parameter(owner, weights, by_rows, trains)};
@@ -52,6 +63,10 @@ class Graph {
   Place add_handle(Ref ref, size_t count = 1) {
     tape_[ref.node].handles += uint32_t(count);
     return numbering_.place_of(ref);
+  }
+  [[gnu::always_inline]] Place add_handle(const Tape::Input& input) {
+    ++input.source->handles;
+    return numbering_.place_of(input);
   }
   // The request is made from this graph's own tensors, whose views are needed if it has targets.
   // Other Python threads may run meanwhile.
@@ -161,6 +176,7 @@ class Graph {
                                       bool by_rows, bool trains);
   [[gnu::noinline]] Ref find_older(const Place& place) const;
   [[gnu::noinline]] void wait_for_turn();
+  [[gnu::noinline]] void wait_out() { const Use use(*this); }
   [[gnu::noinline]] void take_and_drop_handle(const Place& place) noexcept;
   [[noreturn]] void refuse_closed();
   void forget_recent() { ++recent_epoch_; }

@@ -16,31 +16,6 @@ constexpr unsigned class_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE;
 
 Handle& self_of(PyObject* self) { return *reinterpret_cast<Handle*>(self); }
 
-// The memory of a few light handles, since most die just before the next is made. It needs the GIL.
-#if defined(Py_GIL_DISABLED) || defined(__SANITIZE_ADDRESS__)
-constexpr size_t most_spare = 0;
-#else
-constexpr size_t most_spare = 256;
-#endif
-PyObject* spare[most_spare + 1];
-size_t spare_count = 0;
-
-[[gnu::flatten]] void deallocate(PyObject* self) {
-  if (const auto* place = self_of(self).in_graph()) {
-    place->graph->drop_handle(*place);
-    std::destroy_at(place);
-  } else {
-    std::destroy_at(&self_of(self).target);
-  }
-  PyTypeObject* type = Py_TYPE(self);
-  if (type->tp_dealloc == deallocate && spare_count < most_spare) {
-    spare[spare_count++] = self;
-  } else {
-    type->tp_free(self);
-  }
-  Py_DECREF(type);
-}
-
 PyObject* refuse_construction(PyTypeObject* type, PyObject*, PyObject*) {
   return PyErr_Format(PyExc_TypeError, "%s objects come from operations, or from plait.tensor",
                       type->tp_name);
@@ -128,9 +103,10 @@ Handle& Handle::of(nb::handle object) {
   return self_of(object.ptr());
 }
 
-Handle* Handle::or_null(nb::handle object) {
-  const bool light = Py_TYPE(object.ptr())->tp_dealloc == deallocate;
-  return light || PyObject_TypeCheck(object.ptr(), handle_type) ? &self_of(object.ptr()) : nullptr;
+bool Handle::is_handle(nb::handle object) {
+  // Every class of handles is made at run time.
+  return PyType_HasFeature(Py_TYPE(object.ptr()), Py_TPFLAGS_HEAPTYPE) &&
+         PyObject_TypeCheck(object.ptr(), handle_type);
 }
 
 PyTypeObject* Handle::checked_class(nb::handle candidate) {
@@ -141,10 +117,26 @@ PyTypeObject* Handle::checked_class(nb::handle candidate) {
   return type;
 }
 
-nb::object Handle::allocate(PyTypeObject* type) {
-  if (type->tp_dealloc != deallocate) return checked(type->tp_alloc(type, 0));
-  return checked(spare_count > 0 ? PyObject_Init(spare[--spare_count], type)
-                                 : PyObject_New(PyObject, type));
+PyObject* Handle::allocate(PyTypeObject* type) {
+  return checked(is_light(type) ? PyObject_New(PyObject, type) : type->tp_alloc(type, 0))
+      .release()
+      .ptr();
+}
+
+void Handle::deallocate(PyObject* self) {
+  if (const auto* place = self_of(self).in_graph()) [[likely]] {
+    place->graph->drop_handle(*place);
+    std::destroy_at(place);
+  } else {
+    std::destroy_at(&self_of(self).target);
+  }
+  PyTypeObject* type = Py_TYPE(self);
+  if (is_light(type) && spare_count < most_spare) [[likely]] {
+    spare[spare_count++] = self;
+  } else {
+    type->tp_free(self);
+  }
+  Py_DECREF(type);
 }
 
 const Handle::Constant& Handle::constant() const {
@@ -209,7 +201,7 @@ nb::object lighten_class(nb::handle model) {
   // Python 3.11 keeps pointing at the name that it is given.
   auto& names = immortal<std::forward_list<std::string>>();
   names.push_front(nb::cast<std::string>(nb::str("{0.__module__}.{0.__name__}").format(model)));
-  PyType_Slot slots[] = {{Py_tp_dealloc, reinterpret_cast<void*>(deallocate)}, {}};
+  PyType_Slot slots[] = {{Py_tp_dealloc, reinterpret_cast<void*>(Handle::deallocate)}, {}};
   PyType_Spec spec{names.front().c_str(), sizeof(Handle), 0, class_flags, slots};
   nb::object type =
       checked(PyType_FromSpecWithBases(&spec, reinterpret_cast<PyObject*>(handle_type)));
@@ -220,7 +212,7 @@ nb::object lighten_class(nb::handle model) {
 }
 
 void bind_handle(nb::module_& module) {
-  PyType_Slot slots[] = {{Py_tp_dealloc, reinterpret_cast<void*>(deallocate)},
+  PyType_Slot slots[] = {{Py_tp_dealloc, reinterpret_cast<void*>(Handle::deallocate)},
                          {Py_tp_new, reinterpret_cast<void*>(refuse_construction)},
                          {Py_tp_getset, attributes},
                          {Py_tp_methods, methods},

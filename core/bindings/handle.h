@@ -26,16 +26,21 @@ struct Handle {
   // These check what they are given.
   static Handle& of(nb::handle object);
   static PyTypeObject* checked_class(nb::handle candidate);
-  static Handle* or_null(nb::handle object);
+  static Handle* or_null(nb::handle object) {
+    return is_light(Py_TYPE(object.ptr())) || is_handle(object)
+               ? reinterpret_cast<Handle*>(object.ptr())
+               : nullptr;
+  }
 
   // `target` is any of the kinds of Target.
-  static nb::object make(PyTypeObject* type, auto target) {
-    nb::object object = allocate(type);
-    std::construct_at(&reinterpret_cast<Handle*>(object.ptr())->target, std::move(target));
-    return object;
+  [[gnu::always_inline]] static nb::object make(PyTypeObject* type, auto target) {
+    PyObject* object = spare_count > 0 && is_light(type) ? take_spare(type) : allocate(type);
+    std::construct_at(&reinterpret_cast<Handle*>(object)->target, std::move(target));
+    return nb::steal(object);
   }
-  // Its target is left to be constructed.
-  static nb::object allocate(PyTypeObject* type);
+  static void deallocate(PyObject* self);
+  // Whether the class is one from `lighten_class`.
+  static bool is_light(const PyTypeObject* type) { return type->tp_dealloc == deallocate; }
 
   const InGraph* in_graph() const { return std::get_if<InGraph>(&target); }
   const Constant& constant() const;
@@ -44,7 +49,7 @@ struct Handle {
   // The same, for a caller whose result does not depend on the lengths of the axes.
   const Type& type_but_lengths() const;
   // The tensor as an operand on the graph's tape. It needs a Use.
-  Ref operand_in(Graph& graph, bool by_rows) const {
+  [[gnu::always_inline]] Ref operand_in(Graph& graph, bool by_rows) const {
     if (const InGraph* place = in_graph()) return graph.find(*place);
     if (const auto* weights = std::get_if<Parameter>(&target)) {
       return graph.parameter(&header, *weights, by_rows, (*weights)->requires_grad);
@@ -78,6 +83,27 @@ struct Handle {
 
   PyObject header;
   Target target;
+
+ private:
+  static bool is_handle(nb::handle object);
+  // These two leave the target to be constructed.
+  static PyObject* allocate(PyTypeObject* type);
+  static PyObject* take_spare(PyTypeObject* type) {
+    PyObject* object = spare[--spare_count];
+    Py_SET_TYPE(object, type), Py_SET_REFCNT(object, 1);
+    Py_INCREF(type);
+    return object;
+  }
+
+  // The memory of a few light handles, since most die just before the next is made. It needs the
+  // GIL.
+#if defined(Py_GIL_DISABLED) || defined(Py_REF_DEBUG) || defined(__SANITIZE_ADDRESS__)
+  static constexpr size_t most_spare = 0;
+#else
+  static constexpr size_t most_spare = 256;
+#endif
+  static inline PyObject* spare[most_spare + 1];
+  static inline size_t spare_count = 0;
 };
 
 // A class with the attributes of `model`, a Python subclass of Handle, and Handle's light

@@ -14,12 +14,13 @@ PyTypeObject* tensor_class(const Operation& operation) {
 
 bool is_number(PyObject* object) { return PyLong_Check(object) || PyFloat_Check(object); }
 
-bool is_tensor(const Operation& operation, PyObject* object) {
+[[gnu::always_inline]] inline const Handle* as_tensor(const Operation& operation,
+                                                      PyObject* object) {
   PyTypeObject *type = Py_TYPE(object), *wanted = tensor_class(operation);
-  for (; type; type = type->tp_base) {
-    if (type == wanted) return true;
+  while (type != wanted) {
+    if (!(type = type->tp_base)) return nullptr;
   }
-  return false;
+  return reinterpret_cast<const Handle*>(object);
 }
 
 int64_t as_int64(PyObject* integer) {
@@ -61,185 +62,252 @@ struct ScratchGraph {
   std::unique_ptr<Graph> graph;
 };
 
-// A call of an operation. With a fixed number of arguments, its loops unroll.
-template <size_t count>
-class Call {
- public:
-  Call(const Operation& operation, std::span<PyObject* const, count> arguments,
-       std::span<const int64_t> attributes)
-      : operation_(operation), arguments_(arguments), attributes_(attributes) {}
+// A call of an operation, whose arguments are all tensors or numbers, and in the operands' order.
+struct Call {
+  const Handle* tensor(size_t slot) const { return as_tensor(operation, arguments[slot]); }
 
-  // Null unless each argument is a tensor, or a number at a position from `first_number` on.
-  [[gnu::flatten, gnu::noinline]] nb::object run(size_t first_number) {
-    if constexpr (count == std::dynamic_extent) handles_.resize(arguments_.size());
-    const Handle::InGraph *place = nullptr, *stranger = nullptr;
-#pragma GCC unroll 3
-    for (size_t at = 0, end = arguments_.size(); at < end; ++at) {
-      if (!is_tensor(operation_, arguments_[at])) {
-        if (at < first_number || !is_number(arguments_[at])) return {};
-        handles_[at] = nullptr;
-        continue;
-      }
-      handles_[at] = reinterpret_cast<const Handle*>(arguments_[at]);
-      if (const Handle::InGraph* own = handles_[at]->in_graph()) {
-        if (!place) place = own;
-        has_view_ |= own->view;
-        if (place->graph != own->graph) stranger = own;
-      }
-    }
-    if (stranger) refuse_mixing(*place->graph, *stranger->graph);
-    if (place) return record_in(place->owner, *place->graph);
-    const nb::object owner = operation_.frontend->current_graph();
-    return owner ? record_in(owner, nb::cast<Graph&>(owner)) : run_at_once();
-  }
-
- private:
-  template <class T>
-  using List = std::conditional_t<count == std::dynamic_extent, SmallVector<T, 64>,
-                                  std::array<T, count == std::dynamic_extent ? 1 : count>>;
-
-  Ref operand(Graph& graph, size_t at, size_t slot, bool after_floats) const {
-    const Handle* handle = handles_[at];
-    if (!handle) return number(graph, arguments_[at], slot, after_floats);
-    const bool is_parameter = std::holds_alternative<Handle::Parameter>(handle->target);
-    return handle->operand_in(
-        graph, is_parameter && slot == 0 && operation_.primitive->reads_rows(attributes_));
-  }
-
-  Ref number(Graph& graph, PyObject* given, size_t slot, bool after_floats) const {
-    Tape& tape = graph.tape();
-    // The tape would convert the 1 of `1 - x` too, but by its slow path and into a second node.
-    if (after_floats && PyLong_CheckExact(given) &&
-        operation_.primitive->operand_dtype(slot, DType::int64, DType::float32) == DType::float32) {
-      return tape.literal(float(as_int64(given)));
-    }
-    // One of NumPy's floats is a constant, as its arrays are, since it may have come from a tensor.
-    if (PyFloat_CheckExact(given) || PyLong_Check(given) ||
-        !(tape.with_gradients || graph.is_trace) || !operation_.frontend->is_native()) {
-      return literal(tape, given);
-    }
-    const auto value = float(PyFloat_AS_DOUBLE(given));
-    return tape.constant(Array::from_host(Type(Shape{}), &value));
-  }
-
-  struct Results {
-    Graph::Place first;
-    size_t parts;
-    nb::object hook;
-    Views::Id view;
-  };
-
-  Results record(Graph& graph) const {
-    const Timed timed(Timed::recording);
-    List<Ref> operands;
-    if constexpr (count == std::dynamic_extent) operands.resize(arguments_.size());
-    const bool swapped = operation_.swapped && arguments_.size() >= 2;
-    Graph::Use use(graph);
-#pragma GCC unroll 3
-    for (size_t at = 0, end = arguments_.size(); at < end; ++at) {
-      const bool after_floats = at > 0 && operands[0].type->dtype == DType::float32;
-      operands[at] = operand(graph, at, swapped && at < 2 ? 1 - at : at, after_floats);
-    }
-    if (swapped) std::swap(operands[0], operands[1]);
-    const auto first = NodeId(graph.tape().size());
-    const Tape::Recorded recorded =
-        graph.tape().record(operation_.primitive, attributes_, std::span<Ref, count>(operands));
-    const bool notes_views = recorded.is_view || has_view_;
-    return {graph.add_handle(recorded.first, recorded.parts), recorded.parts, graph.after_recording,
-            notes_views ? note_views(graph, recorded.is_view, first, swapped) : 0};
-  }
-
-  // Gives the result's view. The operation has recorded the nodes from `first` on.
-  [[gnu::noinline]] Views::Id note_views(Graph& graph, bool is_view, NodeId first,
-                                         bool swapped) const {
-    if (!graph.tape().with_gradients && !graph.is_trace) return 0;
-    if (is_view) return graph.views.add(handles_[0] ? handles_[0]->view() : 0);
-    for (uint32_t at = 0; at < arguments_.size(); ++at) {
-      if (!handles_[at] || !handles_[at]->view()) continue;
-      graph.views.note({handles_[at]->view(),
-                        swapped && at < 2 ? 1 - at : at,
-                        graph.find(*handles_[at]->in_graph()),
-                        {first, NodeId(graph.tape().size())}});
-    }
-    return 0;
-  }
-
-  // One tensor, or a tuple of them, from target_for(place).
-  nb::object results(const Results& recorded, auto target_for) const {
-    PyTypeObject* type = tensor_class(operation_);
-    if (recorded.parts == 1) return Handle::make(type, target_for(recorded.first));
-    nb::object tuple = checked(PyTuple_New(Py_ssize_t(recorded.parts)));
-    Graph::Place place = recorded.first;
-    for (size_t part = 0; part < recorded.parts; ++part) {
-      PyTuple_SET_ITEM(tuple.ptr(), part, Handle::make(type, target_for(place)).release().ptr());
-      place.ref.offset += uint32_t(place.ref.type->size);
-    }
-    return tuple;
-  }
-
-  nb::object record_in(const nb::object& owner, Graph& graph) const {
-    const Results recorded = record(graph);
-    nb::object made = results(recorded, [&](Graph::Place place) {
-      return Handle::InGraph{place, owner, &graph, recorded.view};
-    });
-    if (recorded.hook) call_python_with(recorded.hook, made);
-    return made;
-  }
-
-  [[gnu::noinline]] nb::object run_at_once() const {
-    const ScratchGraph scratch;
-    Graph& graph = *scratch.graph;
-    const Results recorded = record(graph);
-    const Signature* signature = graph.tape()[recorded.first.ref.node].signature;
-    const bool differentiable =
-        signature ? signature->differentiable : recorded.first.ref.type->dtype == DType::float32;
-    std::vector<PyObject*> operands;
-    const auto has_weights = [](const Handle* handle) {
-      return handle &&
-             (handle->history() || std::holds_alternative<Handle::Parameter>(handle->target));
-    };
-    if (differentiable && std::ranges::any_of(handles_, has_weights)) {
-      operands.assign(arguments_.begin(), arguments_.end());
-      if (operation_.swapped && operands.size() >= 2) std::swap(operands[0], operands[1]);
-    }
-    const uint64_t number = differentiable ? ++operations_outside_graphs : 0;
-    for (const Tape::Source& source : graph.tape().sources()) {
-      uint64_t never = 0;
-      if (!source.weights) source.array->first_used_outside.compare_exchange_strong(never, number);
-    }
-    size_t part = 0;
-    return results(recorded, [&](Graph::Place place) {
-      Handle::Constant value(graph.take(place));
-      if (value->type.dtype == DType::float32) value->made_outside = number;
-      if (!operands.empty()) {
-        value.history = History::of(operation_.primitive, attributes_, operands, part++,
-                                    graph.tape().snapshot()->steps());
-      }
-      return value;
-    });
-  }
-
-  const Operation& operation_;
-  std::span<PyObject* const, count> arguments_;
-  std::span<const int64_t> attributes_;
-  List<const Handle*> handles_;  // Null for a number.
-  Views::Id has_view_ = 0;
+  const Operation& operation;
+  std::span<PyObject* const> arguments;
+  std::span<const int64_t> attributes;
+  Site site;
 };
 
-// Null unless the arguments are operands as they are.
-nb::object record_operands(const Operation& operation, std::span<PyObject* const> arguments,
-                           std::span<const int64_t> attributes, size_t first_number = 1) {
-  if (!operation.numbers) first_number = SIZE_MAX;
-  const auto run = [&](auto listed) {
-    return Call(operation, listed, attributes).run(first_number);
+[[gnu::noinline]] Ref number_operand(const Call& call, Graph& graph, size_t slot) {
+  Tape& tape = graph.tape();
+  PyObject* given = call.arguments[slot];
+  // The tape would convert the 1 of `1 - x` too, but by its slow path and into a second node.
+  if (PyLong_CheckExact(given)) {
+    const Handle* first = call.tensor(call.operation.swapped);
+    const bool as_float = call.operation.primitive->operand_dtype(
+                              slot, DType::int64, DType::float32) == DType::float32 &&
+                          first && first->type_but_lengths().dtype == DType::float32;
+    return as_float ? tape.literal(float(as_int64(given))) : tape.literal(as_int64(given));
+  }
+  // One of NumPy's floats is a constant, as its arrays are, since it may have come from a tensor.
+  if (PyFloat_CheckExact(given) || PyLong_Check(given) ||
+      !(tape.with_gradients || graph.is_trace) || !call.operation.frontend->is_native()) {
+    return literal(tape, given);
+  }
+  const auto value = float(PyFloat_AS_DOUBLE(given));
+  return tape.constant(Array::from_host(Type(Shape{}), &value));
+}
+
+// `tensor` is the call's at that slot.
+[[gnu::always_inline]] inline Ref operand(const Call& call, Graph& graph, size_t slot,
+                                          const Handle* tensor) {
+  if (!tensor) return number_operand(call, graph, slot);
+  const bool by_rows = slot == 0 && std::holds_alternative<Handle::Parameter>(tensor->target) &&
+                       call.operation.primitive->reads_rows(call.attributes);
+  return tensor->operand_in(graph, by_rows);
+}
+
+struct Results {
+  Graph::Place first;
+  size_t parts;
+  nb::object hook;
+  Views::Id view;
+};
+
+// Gives the result's view. The operation has recorded the nodes from `first` on.
+Views::Id note_views(const Call& call, Graph& graph, bool is_view, NodeId first) {
+  if (!graph.tape().with_gradients && !graph.is_trace) return 0;
+  if (is_view) return graph.views.add(call.tensor(0) ? call.tensor(0)->view() : 0);
+  for (uint32_t slot = 0; slot < call.arguments.size(); ++slot) {
+    const Handle* tensor = call.tensor(slot);
+    if (!tensor || !tensor->view()) continue;
+    graph.views.note({tensor->view(),
+                      slot,
+                      graph.find(*tensor->in_graph()),
+                      {first, NodeId(graph.tape().size())}});
+  }
+  return 0;
+}
+
+// It needs a Use.
+Results record_on(Graph& graph, const Call& call, Ref* operands) {
+  const auto first = NodeId(graph.tape().size());
+  const Tape::Recorded recorded = graph.tape().record(call.operation.primitive, call.attributes,
+                                                      {operands, call.arguments.size()}, call.site);
+  return {graph.add_handle(recorded.first, recorded.parts), recorded.parts, graph.after_recording,
+          note_views(call, graph, recorded.is_view, first)};
+}
+
+Results record_on(Graph& graph, const Call& call) {
+  const Timed timed(Timed::recording);
+  const Graph::Use use(graph);
+  const LocalBuffer<Ref> operands(call.arguments.size());
+  for (size_t slot = 0; slot < call.arguments.size(); ++slot) {
+    operands[slot] = operand(call, graph, slot, call.tensor(slot));
+  }
+  return record_on(graph, call, operands.data());
+}
+
+// One tensor, or a tuple of them, from target_for(place).
+nb::object tensors_of(const Call& call, const Results& results, auto target_for) {
+  PyTypeObject* type = tensor_class(call.operation);
+  if (results.parts == 1) return Handle::make(type, target_for(results.first));
+  nb::object tuple = checked(PyTuple_New(Py_ssize_t(results.parts)));
+  Graph::Place place = results.first;
+  for (size_t part = 0; part < results.parts; ++part) {
+    PyTuple_SET_ITEM(tuple.ptr(), part, Handle::make(type, target_for(place)).release().ptr());
+    place.ref.offset += uint32_t(place.ref.type->size);
+  }
+  return tuple;
+}
+
+PyObject* tensors_in(nb::handle owner, Graph& graph, const Call& call, const Results& results) {
+  nb::object made = tensors_of(call, results, [&](Graph::Place place) {
+    return Handle::InGraph{place, nb::borrow(owner), &graph, results.view};
+  });
+  if (results.hook) call_python_with(results.hook, made);
+  return made.release().ptr();
+}
+
+[[gnu::noinline]] PyObject* run_at_once(const Call& call) {
+  const ScratchGraph scratch;
+  Graph& graph = *scratch.graph;
+  const Results results = record_on(graph, call);
+  const Signature* signature = graph.tape()[results.first.ref.node].signature;
+  const bool differentiable =
+      signature ? signature->differentiable : results.first.ref.type->dtype == DType::float32;
+  const bool has_history =
+      differentiable && std::ranges::any_of(call.arguments, [&](auto* given) {
+        const Handle* tensor = as_tensor(call.operation, given);
+        return tensor &&
+               (tensor->history() || std::holds_alternative<Handle::Parameter>(tensor->target));
+      });
+  const uint64_t number = differentiable ? ++operations_outside_graphs : 0;
+  for (const Tape::Source& source : graph.tape().sources()) {
+    uint64_t never = 0;
+    if (!source.weights) source.array->first_used_outside.compare_exchange_strong(never, number);
+  }
+  size_t part = 0;
+  const auto constant_for = [&](Graph::Place place) {
+    Handle::Constant value(graph.take(place));
+    if (value->type.dtype == DType::float32) value->made_outside = number;
+    if (has_history) {
+      value.history = History::of(call.operation.primitive, call.attributes, call.arguments, part++,
+                                  graph.tape().snapshot()->steps());
+    }
+    return value;
   };
-  if (arguments.size() == 1) return run(arguments.first<1>());
-  if (arguments.size() == 2) return run(arguments.first<2>());
-  return arguments.size() == 3 ? run(arguments.first<3>()) : run(arguments);
+  return tensors_of(call, results, constant_for).release().ptr();
+}
+
+[[gnu::noinline]] PyObject* record_any(nb::handle owner, Graph& graph, const Call& call) {
+  return tensors_in(owner, graph, call, record_on(graph, call));
+}
+
+[[gnu::noinline]] PyObject* record_inputs(nb::handle owner, Graph& graph, const Call& call,
+                                          const Tape::Input* inputs) {
+  const LocalBuffer<Ref> operands(call.arguments.size());
+  std::copy_n(inputs, call.arguments.size(), operands.data());
+  return tensors_in(owner, graph, call, record_on(graph, call, operands.data()));
+}
+
+// Room for an entry for each argument. With a fixed count, they can stay in registers.
+template <class T, size_t count>
+struct ForEachArgument : std::array<T, count> {
+  explicit ForEachArgument(size_t) {}
+};
+template <class T>
+struct ForEachArgument<T, std::dynamic_extent> : LocalBuffer<T> {
+  using LocalBuffer<T>::LocalBuffer;
+};
+
+// Null unless each argument is a tensor, or a number other than at the slots in `no_numbers`.
+template <size_t fixed_count>
+[[gnu::always_inline]] inline PyObject* run(const Call& call, uint64_t no_numbers) {
+  const size_t count = fixed_count == std::dynamic_extent ? call.arguments.size() : fixed_count;
+  ForEachArgument<const Handle*, fixed_count> tensors(count);
+  const Handle::InGraph *place = nullptr, *stranger = nullptr;
+  bool may_run_python = false, has_view = false;
+#pragma GCC unroll 3
+  for (size_t slot = 0; slot < count; ++slot) {
+    const Handle* tensor = tensors[slot] = call.tensor(slot);
+    if (!tensor) {
+      if (no_numbers >> std::min<size_t>(slot, 63) & 1 || !is_number(call.arguments[slot]))
+        return nullptr;
+    } else if (const Handle::InGraph* own = tensor->in_graph()) [[likely]] {
+      if (place && place->graph != own->graph) stranger = own;
+      if (!place) place = own;
+      has_view |= own->view != 0;
+    } else {
+      may_run_python |= tensor->history() != nullptr;
+    }
+  }
+  if (stranger) refuse_mixing(*place->graph, *stranger->graph);
+  const nb::object current = place ? nb::object() : call.operation.frontend->current_graph();
+  if (!place && !current) return run_at_once(call);
+  const nb::handle owner = place ? place->owner : current;
+  Graph& graph = place ? *place->graph : nb::cast<Graph&>(owner);
+  if (may_run_python || count == 0) return record_any(owner, graph, call);
+  {
+    const Graph::BriefUse use(graph);
+    if (!graph.after_recording) [[likely]] {
+      const Timed timed(Timed::recording);
+      Tape& tape = graph.tape();
+      ForEachArgument<Tape::Input, fixed_count> inputs(count);
+#pragma GCC unroll 3
+      for (size_t slot = 0; slot < count; ++slot) {
+        inputs[slot] = tape.input(operand(call, graph, slot, tensors[slot]));
+      }
+      const auto input_at = [&](size_t slot)
+                                __attribute__((always_inline)) { return inputs[slot]; };
+      const Signature* known = tape.recall(call.site, count, input_at);
+      if (!known || known->parts > 1) [[unlikely]] {
+        ForEachArgument<Tape::Input, fixed_count> copies(count);
+#pragma GCC unroll 3
+        for (size_t slot = 0; slot < count; ++slot) copies[slot] = inputs[slot];
+        return record_inputs(owner, graph, call, copies.data());
+      }
+      const Tape::Input result = tape.add_node(*known, count, input_at);
+      if (has_view) [[unlikely]]
+        note_views(call, graph, false, result.node);
+      return Handle::make(tensor_class(call.operation),
+                          Handle::InGraph{graph.add_handle(result), nb::borrow(owner), &graph})
+          .release()
+          .ptr();
+    }
+  }
+  return record_any(owner, graph, call);
+}
+
+template <size_t fixed_count>
+[[gnu::noinline]] PyObject* run(const Operation& operation, std::span<PyObject* const> arguments) {
+  return run<fixed_count>({operation, arguments, operation.attributes, operation.site},
+                          operation.numbers ? 1 : UINT64_MAX);
+}
+
+// Null unless the arguments are operands as they are. Only after coercion may the first be a
+// number.
+[[gnu::noinline]] PyObject* record_operands(const Operation& operation,
+                                            std::span<PyObject* const> arguments,
+                                            std::span<const int64_t> attributes, bool coerced) {
+  const bool swapped = operation.swapped && arguments.size() >= 2;
+  const LocalBuffer<PyObject*> ordered(swapped ? arguments.size() : 0);
+  if (swapped) {
+    std::ranges::copy(arguments, ordered.data());
+    std::swap(ordered[0], ordered[1]);
+    arguments = {ordered.data(), arguments.size()};
+  }
+  const Site site = std::ranges::equal(attributes, operation.attributes) ? operation.site : Site();
+  const uint64_t no_numbers = !operation.numbers ? UINT64_MAX : coerced ? 0 : 1 << swapped;
+  return run<std::dynamic_extent>({operation, arguments, attributes, site}, no_numbers);
+}
+
+[[gnu::always_inline]] inline PyObject* record_operands(const Operation& operation,
+                                                        std::span<PyObject* const> arguments) {
+  if (!operation.swapped) {
+    if (arguments.size() == 1) return run<1>(operation, arguments);
+    if (arguments.size() == 2) return run<2>(operation, arguments);
+    if (arguments.size() == 3) return run<3>(operation, arguments);
+  }
+  return record_operands(operation, arguments, operation.attributes, false);
 }
 
 bool is_operand(const Operation& operation, PyObject* argument, bool may_be_number) {
-  return is_tensor(operation, argument) || (may_be_number && is_number(argument));
+  return as_tensor(operation, argument) || (may_be_number && is_number(argument));
 }
 
 [[gnu::noinline]] nb::object record_coerced(const Operation& operation,
@@ -256,7 +324,7 @@ bool is_operand(const Operation& operation, PyObject* argument, bool may_be_numb
       fail(Fault::type, "expected a tensor, got ", Py_TYPE(arguments[at])->tp_name);
     }
   }
-  return record_operands(operation, coerced, attributes, 0);
+  return nb::steal(record_operands(operation, coerced, attributes, true));
 }
 
 }  // namespace
@@ -279,18 +347,16 @@ nb::object Operation::record(std::span<PyObject* const> arguments,
                              std::span<const int64_t> given) const try {
   if (!frontend->tensor_class)
     fail(Fault::state, "expected a frontend that has a class of tensors");
-  if (nb::object result = record_operands(*this, arguments, given)) return result;
-  return record_coerced(*this, arguments, given);
+  PyObject* result = given.data() == attributes.data()
+                         ? record_operands(*this, arguments)
+                         : record_operands(*this, arguments, given, false);
+  return result ? nb::steal(result) : record_coerced(*this, arguments, given);
 } catch (const Error& error) {
   throw error.in(name);
 }
 
-nb::object Operation::try_record(std::span<PyObject* const> arguments) const {
-  try {
-    return record_operands(*this, arguments, attributes);
-  } catch (const Error&) {
-    return {};
-  }
+PyObject* Operation::try_record(std::span<PyObject* const> arguments) const {
+  return record_operands(*this, arguments);
 }
 
 nb::handle current_graph_variable() {

@@ -26,15 +26,16 @@ struct Frontend {
 struct Operation {
   nb::object record(std::span<PyObject* const> arguments,
                     std::span<const int64_t> attributes) const;
-  // Null, rather than an error, unless the arguments are operands that fit as they are.
-  nb::object try_record(std::span<PyObject* const> arguments) const;
+  // Null unless the arguments are operands as they are. Its errors do not name the operation.
+  PyObject* try_record(std::span<PyObject* const> arguments) const;
 
   std::string name;
   std::shared_ptr<const Primitive> primitive;
   std::shared_ptr<const Frontend> frontend;
   std::vector<int64_t> attributes;
-  bool numbers = true;   // Whether a Python number is an operand, after the first argument.
-  bool swapped = false;  // The first two arguments change places.
+  bool numbers = true;       // Whether a Python number is an operand, after the first argument.
+  bool swapped = false;      // The first two arguments change places.
+  Site site = Site::make();  // For calls with its own attributes.
 };
 
 // Frees the graph that is kept for operations outside any graph, so that the pool can be trimmed.

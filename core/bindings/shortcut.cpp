@@ -2,6 +2,8 @@
 
 #include <structmember.h>
 
+#include "base/error.h"
+
 namespace plait {
 namespace {
 
@@ -29,8 +31,9 @@ bool are_one_batch(std::span<PyObject* const> arguments) {
   return true;
 }
 
-[[gnu::noinline]] nb::object try_picks(const Shortcut& shortcut,
-                                       std::span<PyObject* const> arguments) {
+// These give null if they decline the call.
+
+PyObject* try_picks(const Shortcut& shortcut, std::span<PyObject* const> arguments) {
   std::array<nb::object, Shortcut::most_picks> attributes;
   std::array<PyObject*, Shortcut::most_picks> operands;
   size_t count = 0;
@@ -42,46 +45,49 @@ bool are_one_batch(std::span<PyObject* const> arguments) {
   return shortcut.operation.try_record({operands.data(), count});
 }
 
-[[gnu::always_inline]] inline nb::object try_arguments(const Shortcut& shortcut,
-                                                       std::span<PyObject* const> arguments) {
-  if (shortcut.one_batch && !are_one_batch(arguments)) return {};
-  if (shortcut.arity != 0 && arguments.size() != shortcut.arity) return {};
-  if (shortcut.first_class && !shortcut.first_class.is(nb::handle(arguments[0]).type())) return {};
+[[gnu::always_inline]] inline PyObject* try_arguments(const Shortcut& shortcut,
+                                                      std::span<PyObject* const> arguments) {
+  if (shortcut.one_batch && !are_one_batch(arguments)) return nullptr;
+  if (shortcut.arity != 0 && arguments.size() != shortcut.arity) return nullptr;
+  if (shortcut.first_class && !shortcut.first_class.is(nb::handle(arguments[0]).type())) {
+    return nullptr;
+  }
   return shortcut.picks.empty() ? shortcut.operation.try_record(arguments)
                                 : try_picks(shortcut, arguments);
 }
 
-// It holds the items itself, since another thread could change the list.
-[[gnu::noinline]] nb::object try_list(const Shortcut& shortcut, nb::handle list) {
-  static_assert(sizeof(nb::object) == sizeof(PyObject*));
-  SmallVector<nb::object, 64> items;
-  {
-    const nb::ft_object_guard guard(list);
-    for (Py_ssize_t at = 0; at < PyList_GET_SIZE(list.ptr()); ++at) {
-      items.push_back(nb::borrow(PyList_GET_ITEM(list.ptr(), at)));
-    }
-  }
-  return try_arguments(shortcut, {reinterpret_cast<PyObject**>(items.data()), items.size()});
+PyObject* try_list(const Shortcut& shortcut, std::span<PyObject* const> arguments) {
+  if (arguments.size() != 1 || !PyList_CheckExact(arguments[0])) return nullptr;
+  // It holds the items itself, since another thread could change the list.
+  const nb::object items = checked(PyList_AsTuple(arguments[0]));
+  return try_arguments(shortcut,
+                       {&PyTuple_GET_ITEM(items.ptr(), 0), size_t(PyTuple_GET_SIZE(items.ptr()))});
 }
 
-nb::object try_call(const Shortcut& shortcut, std::span<PyObject* const> arguments) {
-  if (shortcut.native) {
-    if (arguments.size() != shortcut.arity) return {};
-    nb::object result = call_python(shortcut.native, arguments);
-    return result.ptr() == Py_NotImplemented ? nb::object() : result;
-  }
-  if (!shortcut.takes_list) return try_arguments(shortcut, arguments);
-  if (arguments.size() != 1 || !PyList_CheckExact(arguments[0])) return {};
-  return try_list(shortcut, arguments[0]);
+PyObject* try_native(const Shortcut& shortcut, std::span<PyObject* const> arguments) {
+  if (arguments.size() != shortcut.arity) return nullptr;
+  nb::object result = call_python(shortcut.native, arguments);
+  return result.ptr() == Py_NotImplemented ? nullptr : result.release().ptr();
 }
 
+[[gnu::noinline]] PyObject* call_function(const Shortcut& shortcut,
+                                          std::span<PyObject* const> arguments,
+                                          PyObject* keywords) {
+  return guarded([&] { return call_python(shortcut.function, arguments, keywords); });
+}
+
+template <auto try_call>
 PyObject* call_shortcut(PyObject* self, PyObject* const* given, size_t count, PyObject* keywords) {
   const Shortcut& shortcut = reinterpret_cast<ShortcutObject*>(self)->shortcut;
   const std::span arguments(given, size_t(PyVectorcall_NARGS(count)));
-  return guarded([&] {
-    nb::object result = keywords ? nb::object() : try_call(shortcut, arguments);
-    return result ? result : call_python(shortcut.function, arguments, keywords);
-  });
+  try {
+    if (PyObject* result = keywords ? nullptr : try_call(shortcut, arguments)) return result;
+  } catch (const Error&) {
+    // The function will raise it, in its own words.
+  } catch (const std::exception&) {
+    return raise_current_exception(), nullptr;
+  }
+  return call_function(shortcut, arguments, keywords);
 }
 
 // Pickled by name, as a function is.
@@ -103,7 +109,9 @@ nb::object make_shortcut(Shortcut shortcut) {
   const nb::object function = shortcut.function;
   nb::object object = checked(PyType_GenericAlloc(shortcut_type, 0));
   auto* created = reinterpret_cast<ShortcutObject*>(object.ptr());
-  created->call = call_shortcut;
+  created->call = shortcut.native       ? call_shortcut<try_native>
+                  : shortcut.takes_list ? call_shortcut<try_list>
+                                        : call_shortcut<try_arguments>;
   std::construct_at(&created->shortcut, std::move(shortcut));
   return nb::module_::import_("functools").attr("update_wrapper")(object, function);
 }

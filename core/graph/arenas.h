@@ -13,6 +13,7 @@ class Arenas {
   Arenas(Device& device, std::shared_ptr<Pool> pool) : device_(&device), own_(std::move(pool)) {}
 
   Arena& on(Device* device) { return device == device_ ? own_ : elsewhere(device); }
+  Arena* if_own(const Device* device) { return device == device_ ? &own_ : nullptr; }
   void clear() {
     own_.clear();
     others_.clear();

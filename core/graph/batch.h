@@ -9,23 +9,27 @@ namespace plait {
 // One node of a batch. Members have one BatchClass, but their signatures and shapes may differ.
 class Member {
  public:
-  Member(Tape& tape, const Node& node, GradientStore* gradients)
-      : signature(*node.signature), tape_(tape), node_(node), gradients_(gradients) {}
+  Member(Tape& tape, Paged<Node>::Index nodes, const Node& node, GradientStore* gradients)
+      : signature(*node.signature),
+        tape_(tape),
+        nodes_(nodes),
+        node_(node),
+        gradients_(gradients) {}
 
   template <class T = float>
   [[gnu::always_inline]] T* input(size_t slot) const {
+    return input<T>(slot, item_size(signature.operands[slot]->dtype));
+  }
+  // The same, for a caller that knows the operand's dtype.
+  template <class T = float>
+  [[gnu::always_inline]] T* input(size_t slot, size_t item_size) const {
     const Node& node = input_node(slot);
-    const std::byte* address = node.value;
-    if (const uint32_t offset = operand(slot).offset) {
-      address += offset * item_size(signature.operands[slot]->dtype);
-    }
-    if (node.kind == Node::Kind::literal) [[unlikely]] {
-      Device& device = *signature.operands[slot]->device;
-      address = device.is_host() ? reinterpret_cast<const std::byte*>(&node.literal)
-                                 : device.stage(&node.literal, sizeof node.literal);
-    }
+    const std::byte* address = node.kind != Node::Kind::literal
+                                   ? node.value + operand(slot).offset * item_size
+                                   : literal_on(*signature.operands[slot]->device, node);
     return reinterpret_cast<T*>(const_cast<std::byte*>(address));
   }
+  [[gnu::always_inline]] float* floats(size_t slot) const { return input(slot, sizeof(float)); }
 
   template <class T = float>
   T* output() const {
@@ -61,14 +65,19 @@ class Member {
   // The rest is for backward.
 
   const float* gradient() const { return node_.gradient; }
-  // Whether anything has flowed into this one of the products that the node has merged.
-  bool is_reached(size_t part) const { return gradients_->is_reached(node_, part); }
+  // No gradient is not the same as a gradient of zero: the weights of a merged product that the
+  // loss does not use get none. The gradient of such a part is garbage.
+  bool is_reached(size_t part) const { return node_.is_reached(part); }
   bool needs_gradient(size_t slot) const { return input_node(slot).needs_gradient; }
 
   // Where an operand's gradient goes. One that is to be overwritten must be written whole, and
   // before any destination that is asked for later.
   [[gnu::always_inline]] Destination destination(size_t slot) const {
-    return gradients_->destination(operand(slot), signature.size(slot));
+    return destination(slot, signature.size(slot));
+  }
+  // The same, for a caller that knows the operand's size.
+  [[gnu::always_inline]] Destination destination(size_t slot, size_t size) const {
+    return gradients_->destination(input_node(slot), operand(slot).offset, size);
   }
 
   // The same, for a parameter whose gradient `Batch::start` will write.
@@ -90,49 +99,80 @@ class Member {
   const Signature& signature;
 
  private:
-  [[gnu::always_inline]] const Node& input_node(size_t slot) const {
-    return tape_[operand(slot).node];
+  [[gnu::always_inline]] Node& input_node(size_t slot) const { return nodes_[operand(slot).node]; }
+  [[gnu::always_inline]] static const std::byte* literal_on(Device& device, const Node& node) {
+    return device.is_host() ? reinterpret_cast<const std::byte*>(&node.literal)
+                            : device.stage(&node.literal, sizeof node.literal);
   }
 
   Tape& tape_;
+  Paged<Node>::Index nodes_;
   const Node& node_;
   GradientStore* gradients_;
 };
 
-class Batch {
+// Calls visit(run) for each run of neighbours that have one signature.
+[[gnu::always_inline]] inline void for_each_run(std::span<Node* const> nodes, auto visit) {
+  for (auto first = nodes.begin(), end = first; first != nodes.end(); first = end) {
+    const Signature* signature = (*first)->signature;
+    while (++end != nodes.end() && (*end)->signature == signature) continue;
+    visit(std::span(first, end));
+  }
+}
+
+// Some or all of a batch.
+class Members {
+ public:
+  struct Iterator {
+    [[gnu::always_inline]] Member operator*() const { return {tape, index, **node, gradients}; }
+    void operator++() { ++node; }
+    bool operator==(const Iterator& other) const { return node == other.node; }
+
+    Tape& tape;
+    Paged<Node>::Index index;
+    Node* const* node;
+    GradientStore* gradients;
+  };
+
+  Members(Tape& tape, std::span<Node* const> nodes, GradientStore* gradients)
+      : nodes(nodes), tape_(tape), gradients_(gradients) {}
+  // Others of the same batch.
+  Members with(std::span<Node* const> others) const { return {tape_, others, gradients_}; }
+
+  size_t size() const { return nodes.size(); }
+  Member operator[](size_t index) const { return *at(index); }
+  Iterator begin() const { return at(0); }
+  Iterator end() const { return at(size()); }
+
+  // Calls visit(members, their signature) for each run that has one. Most batches are a single run,
+  // so a primitive works out once what follows from the signature.
+  [[gnu::always_inline]] void for_each_run(auto visit) const {
+    plait::for_each_run(nodes, [&](std::span<Node* const> run) __attribute__((always_inline)) {
+      visit(with(run), *run[0]->signature);
+    });
+  }
+
+  const std::span<Node* const> nodes;
+
+ protected:
+  Iterator at(size_t index) const {
+    return {tape_, tape_.nodes().index(), nodes.data() + index, gradients_};
+  }
+
+  Tape& tape_;
+  GradientStore* gradients_;
+};
+
+class Batch : public Members {
  public:
   Batch(Tape& tape, std::span<Node* const> nodes, Arena& arena, GradientStore* gradients = nullptr)
-      : tape_(tape), nodes_(nodes), arena_(arena), gradients_(gradients) {}
-  ~Batch() {
-    for (const auto& [buffer, bytes] : temporaries_) arena_.recycle(buffer, bytes);
+      : Members(tape, nodes, gradients), arena_(arena) {}
+  [[gnu::always_inline]] ~Batch() {
+    if (temporaries_.data()) recycle_temporaries();
   }
   Batch(const Batch&) = delete;
 
-  size_t size() const { return nodes_.size(); }
-  Member operator[](size_t index) const { return {tape_, *nodes_[index], gradients_}; }
-
-  struct Iterator {
-    [[gnu::always_inline]] Member operator*() const {
-      // The members lie all over the tape, so each one's list of operands is fetched well ahead of
-      // its turn, and then the nodes that the list names.
-      if (index + 8 < batch.size()) {
-        __builtin_prefetch(batch.nodes_[index + 8]->operands);
-        const std::span<const Operand> inputs = batch.nodes_[index + 4]->inputs();
-        __builtin_prefetch(&batch.tape_[inputs.front().node].gradient);
-        __builtin_prefetch(&batch.tape_[inputs.back().node].gradient);
-      }
-      return batch[index];
-    }
-    void operator++() { ++index; }
-    bool operator==(const Iterator& other) const { return index == other.index; }
-
-    const Batch& batch;
-    size_t index;
-  };
-  Iterator begin() const { return {*this, 0}; }
-  Iterator end() const { return {*this, size()}; }
-
-  Device& device() const { return *nodes_[0]->signature->device; }
+  Device& device() const { return *nodes[0]->signature->device; }
   Precision precision() const { return tape_.precision; }
 
   // Submits a command that writes only to lent destinations, without waiting for it.
@@ -149,10 +189,11 @@ class Batch {
   bool reporting = false;
 
  private:
-  Tape& tape_;
-  std::span<Node* const> nodes_;
+  [[gnu::noinline]] void recycle_temporaries() {
+    for (const auto& [buffer, bytes] : temporaries_) arena_.recycle(buffer, bytes);
+  }
+
   Arena& arena_;
-  GradientStore* gradients_;
   std::vector<std::pair<std::byte*, size_t>> temporaries_;
 };
 

@@ -40,44 +40,59 @@ GradientStore::~GradientStore() {
     float* gradient = std::exchange(leaf->gradient, nullptr);
     if (leaf->kind != Node::Kind::weights) give_back(tape_.device_of(*leaf), gradient, leaf->size);
   }
-  if (recycled_ == computed_.size()) return;
-  for (Node* node : computed_) {
-    if (node->gradient) recycle(*node);
+}
+
+// The usual case calls no function, and so need not save any registers.
+Destination GradientStore::first_destination(Node& node) {
+  Arena* arena = node.signature ? arenas.if_own(node.signature->device) : nullptr;
+  std::byte* buffer = arena ? arena->try_allocate(node.size * sizeof(float)) : nullptr;
+  if (!buffer) return any_first_destination(node);
+  ++computed_count_;
+  return {node.gradient = reinterpret_cast<float*>(buffer), true};
+}
+
+Destination GradientStore::any_first_destination(Node& node) {
+  if (node.signature) {
+    node.gradient = allocate(*node.signature->device, node.size);
+    ++computed_count_;
+    return {node.gradient, true};
   }
-}
-
-Destination GradientStore::first_destination(Node& node, size_t offset, size_t count) {
-  if (!node.signature) return first_of_leaf(node, offset, count);
-  computed_.push_back(&node);
-  node.gradient = allocate(*node.signature->device, node.size);
-  return count == node.size ? Destination{node.gradient, true} : first_part(node, offset);
-}
-
-Destination GradientStore::first_of_leaf(Node& node, size_t offset, size_t count) {
   if (node.kind == Node::Kind::weights && find_lent(node)) {
     take_back();
-    return {node.gradient + offset, false};
+    return {node.gradient, false};
   }
   if (node.kind == Node::Kind::weights && std::erase(factored_, &node)) {
-    node.gradient = dense_gradient(node)->data();
-    return {node.gradient + offset, false};
+    return {node.gradient = dense_gradient(node)->data(), false};
   }
   leaves_.push_back(&node);
   Device& device = tape_.device_of(node);
-  if (node.kind == Node::Kind::weights) {
-    const Type& type = *tape_.sources()[node.source].leaf.type;
-    dense_.push_back({node.source, nullptr, std::make_shared<Array>(type, device), 0});
-    node.gradient = dense_.back().values->data();
-  } else {
-    node.gradient = allocate(device, node.size);
-  }
-  return count == node.size ? Destination{node.gradient, true} : first_part(node, offset);
+  if (node.kind != Node::Kind::weights) return {node.gradient = allocate(device, node.size), true};
+  const Type& type = *tape_.sources()[node.source].leaf.type;
+  dense_.push_back({node.source, nullptr, std::make_shared<Array>(type, device), 0});
+  return {node.gradient = dense_.back().values->data(), true};
 }
 
-// Nothing may ever flow into the other parts.
-Destination GradientStore::first_part(Node& node, size_t offset) const {
-  tape_.device_of(node).zero(node.gradient, node.size * sizeof(float));
-  return {node.gradient + offset, false};
+// Each of a node's results is written for the first time by itself. Nothing may ever flow into the
+// rest of a result, so that is cleared then.
+Destination GradientStore::destination_of_part(Node& node, uint32_t offset, size_t count) {
+  if (!node.gradient && !node.needs_gradient) return {};
+  const bool is_new = !node.gradient && first_destination(node).overwrite;
+  float* wanted = node.gradient + offset;
+  if (!node.signature || node.signature->parts == 1) {
+    return is_new ? after_zeroing(node, node.gradient, node.size, wanted) : Destination{wanted};
+  }
+  if (is_new) node.reached_parts = 0;
+  const auto size = uint32_t(node.signature->result->size), part = offset / size;
+  if (count == 0 || node.reached_parts >> part & 1) return {wanted};
+  node.reached_parts |= 1u << part;
+  if (count == size) return {wanted, true};
+  return after_zeroing(node, node.gradient + size_t{part} * size, size, wanted);
+}
+
+Destination GradientStore::after_zeroing(const Node& node, float* part, size_t count,
+                                         float* wanted) const {
+  tape_.device_of(node).zero(part, count * sizeof(float));
+  return {wanted, false};
 }
 
 GradientStore::Lent* GradientStore::find_lent(const Node& node) {
@@ -95,7 +110,7 @@ Destination GradientStore::lend(Operand operand, size_t count) {
     ++lent->uses;
     return {lent->gradient + operand.offset, false};
   }
-  const Destination to = destination(operand, count);
+  const Destination to = destination(node, operand.offset, count);
   lent_.push_back({&node, std::exchange(node.gradient, nullptr)});
   return to;
 }
@@ -136,13 +151,12 @@ void GradientStore::take_back() noexcept {
 
 Destination GradientStore::row_destination(const Node& table, int64_t number, size_t width) {
   const uint64_t hash = hash_step(uint64_t(table.source) << 32, uint64_t(number));
-  const uint32_t known = row_index_.find(hash, [&](uint32_t index) {
+  const uint32_t known = row_index_.find_or_insert(hash, rows_.size(), [&](uint32_t index) {
     const Row& row = rows_[index];
     return row.number == number && row.source == table.source && row.width == width;
   });
   if (known != HashIndex::absent) return {rows_[known].gradient, false};
   rows_.push_back({table.source, uint32_t(width), number, nullptr});
-  row_index_.insert(hash, uint32_t(rows_.size() - 1));
   return {rows_.back().gradient = allocate(device_of(table.source), width), true};
 }
 

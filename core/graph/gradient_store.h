@@ -18,24 +18,16 @@ struct Gradient {
 // recycled once it has flowed on.
 class GradientStore {
  public:
-  GradientStore(const Tape& tape, Arenas& arenas) : arenas(arenas), tape_(tape) {
-    computed_.reserve(std::min<size_t>(tape.size(), 4096));
-  }
+  GradientStore(const Tape& tape, Arenas& arenas) : arenas(arenas), tape_(tape) {}
+  // The caller must have recycled the gradients of computed nodes.
   ~GradientStore();
   GradientStore(const GradientStore&) = delete;
 
-  // Where the gradient of `count` elements at `operand` goes; nowhere, if none is needed.
-  [[gnu::always_inline]] Destination destination(Operand operand, size_t count) {
-    Node& node = tape_[operand.node];
-    if (count != node.size) note_part(node, operand.offset);
-    if (node.gradient) return {node.gradient + operand.offset, false};
-    return node.needs_gradient ? first_destination(node, operand.offset, count) : Destination{};
-  }
-
-  // Whether anything has flowed into that part of a product that has a gradient. No gradient is not
-  // the same as a gradient of zero: the weights of a part that the loss does not use get none.
-  bool is_reached(const Node& node, size_t part) const {
-    return node.signature->parts == 1 || node.size == 0 || (node.reached_parts >> part & 1);
+  // Where the gradient of `count` elements of a node goes; nowhere, if none is needed.
+  [[gnu::always_inline]] Destination destination(Node& node, uint32_t offset, size_t count) {
+    if (count != node.size) return destination_of_part(node, offset, count);
+    if (node.gradient) return {node.gradient, false};
+    return node.needs_gradient ? first_destination(node) : Destination{};
   }
 
   // As `destination`, for a parameter whose gradient a worker thread will write. Until that is
@@ -50,11 +42,16 @@ class GradientStore {
 
   Destination row_destination(const Node& table, int64_t row, size_t width);
 
-  [[gnu::always_inline]] void recycle(Node& node) {
-    arenas.on(node.signature->device)
-        .recycle(std::exchange(node.gradient, nullptr), node.size * sizeof(float));
-    ++recycled_;
+  // The nodes have gradients, and one signature.
+  [[gnu::always_inline]] void recycle(std::span<Node* const> nodes) {
+    const Signature& signature = *nodes[0]->signature;
+    arenas.on(signature.device)
+        .recycle_each(signature.elements * sizeof(float), nodes,
+                      [](Node* node) { return std::exchange(node->gradient, nullptr); });
+    computed_count_ -= nodes.size();
   }
+  // How many computed nodes have a gradient.
+  size_t computed_count() const { return computed_count_; }
 
   // The parameters' gradients, one each.
   std::vector<Gradient> collect();
@@ -78,26 +75,22 @@ class GradientStore {
     size_t uses = 1;
   };
 
-  static void note_part(Node& node, uint32_t offset) {
-    if (!node.signature || node.signature->parts == 1 || !node.signature->is_product) return;
-    if (!node.gradient) node.reached_parts = 0;
-    node.reached_parts |= uint32_t(1 << offset / uint32_t(node.signature->result->size));
-  }
   [[gnu::always_inline]] float* allocate(Device& device, size_t count) {
     return reinterpret_cast<float*>(arenas.on(&device).allocate(count * sizeof(float)));
   }
   Device& device_of(uint32_t source) const { return *tape_.sources()[source].leaf.type->device; }
-  [[gnu::noinline]] Destination first_destination(Node& node, size_t offset, size_t count);
-  [[gnu::noinline]] Destination first_of_leaf(Node& node, size_t offset, size_t count);
-  [[gnu::noinline]] Destination first_part(Node& node, size_t offset) const;
+  [[gnu::noinline]] Destination first_destination(Node& node);
+  [[gnu::noinline]] Destination any_first_destination(Node& node);
+  [[gnu::noinline]] Destination destination_of_part(Node& node, uint32_t offset, size_t count);
+  [[gnu::noinline]] Destination after_zeroing(const Node& node, float* part, size_t count,
+                                              float* wanted) const;
   Lent* find_lent(const Node& node);
   Array* dense_gradient(const Node& parameter) const;
   Gradient gather(std::span<const Row> rows, Copy& copy) const;
 
   const Tape& tape_;
-  SmallVector<Node*> leaves_;        // Those that have a gradient.
-  SmallVector<Node*, 64> computed_;  // Those that have had one.
-  size_t recycled_ = 0;
+  SmallVector<Node*> leaves_;  // Those that have a gradient.
+  size_t computed_count_ = 0;
   SmallVector<Gradient> dense_;
   // While a gradient is lent it is kept here, so that `destination` need not check for that.
   SmallVector<Lent> lent_;

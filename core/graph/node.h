@@ -42,11 +42,25 @@ struct Node {
   };
 
   std::span<Operand> inputs() const { return {operands, signature->arity}; }
+  // Those that may be other than parameters.
+  std::span<Operand> varying_inputs() const {
+    return {operands + signature->first_varying, operands + signature->end_of_varying};
+  }
   bool is_input() const { return kind == Kind::literal || kind == Kind::constant; }
   bool is_computed() const { return signature || kind == Kind::result; }
   // Whether it is made from parameters alone, and so is the same for every example.
   bool is_shared() const { return shared_depth > 0; }
   SharedId shared_id(NodeId own) const { return signature ? own : first_parameter_id + source; }
+
+  // Whether anything has flowed into that part, of a node that has a gradient.
+  bool is_reached(size_t part) const {
+    return !signature || signature->parts == 1 || size == 0 || (reached_parts >> part & 1);
+  }
+  // Null unless anything has flowed into the part that holds this element.
+  const float* gradient_at(uint32_t offset) const {
+    const size_t part = signature && size > 0 ? offset / signature->result->size : 0;
+    return gradient && is_reached(part) ? gradient + offset : nullptr;
+  }
 
   std::byte* value = nullptr;            // On the device. A literal and a table have none.
   const Signature* signature = nullptr;  // Null unless it is computed.
@@ -65,7 +79,8 @@ struct Node {
   uint32_t size = 0;  // In elements.
   union {
     uint32_t uses = 0;  // By other nodes. Without gradients, only by those that have yet to run.
-    // While merged products have a gradient: a bit for each. Only the passes need `uses` there.
+    // While a node of several parts has a gradient: a bit for each part that has been written. Only
+    // the passes need `uses` there.
     uint32_t reached_parts;
   };
   uint32_t handles = 0;  // Tensors that the user holds.

@@ -36,14 +36,9 @@ struct BatchClass {
 struct Signature {
   const Shape& shape(size_t slot) const { return operands[slot]->shape; }
   size_t size(size_t slot) const { return operands[slot]->size; }
-  bool is_shared(size_t slot) const { return shared[slot] != not_shared; }
-  bool gives_shared() const {
-    return pure && std::ranges::find(shared, not_shared) == shared.end();
-  }
-  // Whether some shared operand is computed from parameters, and is not one itself.
-  bool shares_computed_operand() const {
-    return std::ranges::any_of(shared, [](SharedId id) { return id < first_parameter_id; });
-  }
+  SharedId shared(size_t slot) const { return SharedId(words[slot] >> 32); }
+  bool is_shared(size_t slot) const { return shared(slot) != not_shared; }
+  bool gives_shared() const { return pure && unshared_count == 0; }
   void expect_operands(size_t least, size_t most) const;
 
   // A plan is whatever the primitive works out for its own use.
@@ -61,8 +56,13 @@ struct Signature {
   std::shared_ptr<const Primitive> primitive;
   std::vector<const Type*> operands;
   std::vector<int64_t> attributes;
-  std::vector<SharedId> shared;  // By slot.
-
+  std::vector<uint64_t> words;  // By slot: the shared node, and below it the id of the type.
+  uint32_t unshared_count = 0;
+  // The slots outside this range hold parameters, which wait for nothing and are alike in all
+  // nodes.
+  uint32_t first_varying = 0, end_of_varying = 0;
+  // Whether some shared operand is computed from parameters, and is not one itself.
+  bool shares_computed_operand = false;
   bool mixed_devices = false;  // Then the operands are copied first, unless this is that copy.
 
   // Set by Primitive::infer, where the default does not hold.
@@ -99,7 +99,9 @@ struct Signature {
   const Type* result = nullptr;
   const BatchClass* batch_class = nullptr;
   size_t bytes = 0;
+  uint32_t elements = 0;     // Of all the parts.
   bool is_ordinary = false;  // Recording it just adds a node: no check, view, copy or sharing.
+  bool is_ordinary_but_for_indices = false;
   mutable NodeId only_node = no_node;  // If all operands are shared, one node serves the graph.
   mutable bool is_bypassed = false;    // A user of that node has read its operand instead.
   mutable bool is_reused = false;      // That node has served more than one call.

@@ -19,20 +19,35 @@ const Type* Signatures::intern(const Type& type) {
   return &added;
 }
 
+// The one that had its place moves next door, or two that collide would keep evicting each other.
+void Signatures::remember(Site site, const Signature& signature) {
+  if (site.number == Site().number) return;
+  const size_t place =
+      place_of(site, signature.arity, [&](size_t slot) { return signature.words[slot]; });
+  Recent& recent = recent_[place];
+  if (recent.site == site.number && recent.signature == &signature) return;
+  if (recent.site != 0) recent_[place ^ 1] = recent;
+  recent = {.site = site.number, .signature = &signature};
+}
+
 Signature& Signatures::add(const std::shared_ptr<const Primitive>& primitive, const Key& key) {
-  auto entry = std::make_unique<Entry>();
-  entry->operands.assign(key.operands.begin(), key.operands.end());
-  Signature& signature = entry->signature;
+  auto added = std::make_unique<Signature>();
+  Signature& signature = *added;
   signature.arity = uint32_t(key.operands.size());
   signature.primitive = primitive;
   signature.attributes.assign(key.attributes.begin(), key.attributes.end());
-  signature.operands.reserve(key.operands.size());
-  signature.shared.reserve(key.operands.size());
-  for (uint64_t word : key.operands) {
-    signature.operands.push_back(&types_[uint32_t(word)]);
-    signature.shared.push_back(SharedId(word >> 32));
+  signature.words.assign(key.operands.begin(), key.operands.end());
+  signature.operands.reserve(signature.arity);
+  for (uint32_t slot = 0; slot < signature.arity; ++slot) {
+    signature.operands.push_back(&types_[uint32_t(signature.words[slot])]);
     signature.device = signature.operands[0]->device;
-    signature.mixed_devices |= signature.operands.back()->device != signature.device;
+    signature.mixed_devices |= signature.operands[slot]->device != signature.device;
+    const bool is_computed = signature.shared(slot) < first_parameter_id;
+    signature.shares_computed_operand |= is_computed;
+    signature.unshared_count += !signature.is_shared(slot);
+    if (signature.is_shared(slot) && !is_computed) continue;
+    if (signature.end_of_varying == 0) signature.first_varying = slot;
+    signature.end_of_varying = slot + 1;
   }
 
   Type inferred = primitive->infer(signature);
@@ -40,16 +55,17 @@ Signature& Signatures::add(const std::shared_ptr<const Primitive>& primitive, co
   signature.result = intern(inferred);
   const Type& result = *signature.result;
   signature.bytes = signature.parts * result.bytes() + signature.saved * sizeof(float);
+  signature.elements = uint32_t(signature.parts * result.size);
   signature.differentiable = signature.differentiable && result.dtype == DType::float32;
   size_t elements = result.size;
   for (const Type* operand : signature.operands) elements = std::max(elements, operand->size);
   if (signature.work == 0) signature.work = 8 * elements;
   signature.batch_class = batch_class_of(signature);
 
-  entries_.push_back(std::move(entry));
+  signatures_.push_back(std::move(added));
   are_all_pure_ &= signature.pure;
   operand_count_ += key.operands.size();
-  signature_index_.insert(key.hash(), uint32_t(entries_.size() - 1));
+  signature_index_.insert(key.hash(), uint32_t(size() - 1));
   return signature;
 }
 
@@ -75,19 +91,17 @@ const BatchClass* Signatures::batch_class_of(const Signature& signature) {
 }
 
 void Signatures::clear() {
-  for (Recent& entry : recent_) entry.signature = nullptr;
-  at_sites_.clear();
+  recent_ = {};
   batch_class_index_ = {};
   batch_classes_.clear();
   signature_index_ = {};
-  entries_.clear();
+  signatures_.clear();
   operand_count_ = 0;
 }
 
 void Signatures::swap_entries(Signatures& other) noexcept {
   std::swap(recent_, other.recent_);
-  std::swap(at_sites_, other.at_sites_);
-  std::swap(entries_, other.entries_);
+  std::swap(signatures_, other.signatures_);
   std::swap(operand_count_, other.operand_count_);
   std::swap(signature_index_, other.signature_index_);
   std::swap(batch_classes_, other.batch_classes_);

@@ -8,10 +8,13 @@
 
 namespace plait {
 
-// Numbers one step or view of a program, so that each tape can remember what it last made of it.
+// A place that records one primitive with the same attributes again and again: an operation of a
+// frontend, or a step of a program. Each tape remembers the signatures that it has had there.
 struct Site {
+  static Site make() { return {++count}; }
+
   static inline std::atomic<uint64_t> count{0};
-  uint64_t number = ++count;
+  uint64_t number = UINT64_MAX;  // This one stands for no site.
 };
 
 // One tape's types, signatures and batch classes, each kept once. They are its own, so it needs no
@@ -27,9 +30,6 @@ class Signatures {
     static uint64_t word(const Type& type, SharedId shared) {
       return uint64_t(shared) << 32 | type.id;
     }
-    static uint64_t word(const Signature& signature, size_t slot) {
-      return word(*signature.operands[slot], signature.shared[slot]);
-    }
     uint64_t hash() const {
       auto hash = hash_step(0, reinterpret_cast<uintptr_t>(primitive));
       for (int64_t attribute : attributes) hash = hash_step(hash, uint64_t(attribute));
@@ -40,54 +40,41 @@ class Signatures {
 
   const Type* intern(const Type& type);
 
-  // What this tape has last found for a site. Both are null at first.
-  struct AtSite {
-    uint64_t site = 0;
-    const Type* type = nullptr;
-    Signature* signature = nullptr;
-  };
-  AtSite& at(Site site) {
-    constexpr size_t remembered = 512;
-    if (at_sites_.empty()) at_sites_.resize(remembered);
-    AtSite& known = at_sites_[site.number % remembered];
-    if (known.site != site.number) known = {site.number};
-    return known;
+  // The same for a site that always has this type, on whichever device.
+  const Type* intern(Site site, const Type& type, Device& device) {
+    Recent& recent = recent_[place_of(site.number)];
+    if (recent.site != site.number || recent.type->device != &device) {
+      recent = {.site = site.number, .type = intern(type.on(device))};
+    }
+    return recent.type;
   }
 
   Signature* find(const Key& key) {
     const uint32_t id = signature_index_.find(key.hash(), [&](uint32_t candidate) {
-      const Entry& entry = *entries_[candidate];
-      return entry.signature.primitive.get() == key.primitive &&
-             same(entry.operands, key.operands) && same(entry.signature.attributes, key.attributes);
+      const Signature& known = *signatures_[candidate];
+      return known.primitive.get() == key.primitive && same(known.words, key.operands) &&
+             same(known.attributes, key.attributes);
     });
-    return id == HashIndex::absent ? nullptr : &entries_[id]->signature;
+    return id == HashIndex::absent ? nullptr : signatures_[id].get();
   }
 
-  // Most operations have at most three operands and two attributes. Their keys have a fixed size,
-  // and are looked for first in a small table of recent ones, with no loop and no pointer to
-  // follow.
-  struct ShortKey {
-    static constexpr size_t most_operands = 3, most_attributes = 2;
-
-    uintptr_t primitive = 0;  // Its address, plus the number of attributes.
-    uint64_t operands[most_operands] = {UINT64_MAX, UINT64_MAX, UINT64_MAX};
-    int64_t attributes[most_attributes] = {};
-  };
-  // Null unless the key was seen lately, and is at its own place or, with `neighbour`, next door.
-  [[gnu::always_inline]] Signature* find_recent(const ShortKey& key, bool neighbour = false) const {
-    const auto& [primitive, x, a] = key;
-    const auto& [known, signature] = recent_[recent_place(key) ^ neighbour];
-    const uint64_t differences = (known.primitive ^ primitive) | (known.operands[0] ^ x[0]) |
-                                 (known.operands[1] ^ x[1]) | (known.operands[2] ^ x[2]) |
-                                 (known.attributes[0] ^ a[0]) | (known.attributes[1] ^ a[1]);
-    return differences == 0 ? signature : nullptr;
+  // What the site has had lately for `count` operands, each of which has word_at(slot). Or null.
+  [[gnu::always_inline]] const Signature* recall(Site site, size_t count, auto word_at) const {
+    const auto fits = [&](const Recent& recent) __attribute__((always_inline)) {
+      if (recent.site != site.number || recent.signature->arity != count) return false;
+      const uint64_t* words = recent.signature->words.data();
+#pragma GCC unroll 3
+      for (size_t slot = 0; slot < count; ++slot) {
+        if (words[slot] != word_at(slot)) return false;
+      }
+      return true;
+    };
+    const size_t place = place_of(site, count, word_at);
+    if (fits(recent_[place])) [[likely]]
+      return recent_[place].signature;
+    return fits(recent_[place ^ 1]) ? recent_[place ^ 1].signature : nullptr;
   }
-  // The key that had its place moves next door, or two that collide would keep evicting each other.
-  void add_recent(const ShortKey& key, Signature& signature) {
-    const size_t place = recent_place(key);
-    if (recent_[place].signature) recent_[place ^ 1] = recent_[place];
-    recent_[place] = {key, &signature};
-  }
+  void remember(Site site, const Signature& signature);
 
   // Runs the primitive's shape rule, which may throw.
   Signature& add(const std::shared_ptr<const Primitive>& primitive, const Key& key);
@@ -100,24 +87,27 @@ class Signatures {
     return known ? *known : add(primitive, key);
   }
 
-  size_t size() const { return entries_.size(); }
+  size_t size() const { return signatures_.size(); }
   // Roughly the memory that it holds.
   size_t bytes() const {
-    return entries_.size() * 2 * sizeof(Entry) + operand_count_ * 3 * sizeof(uint64_t) +
+    return size() * 2 * sizeof(Signature) + operand_count_ * 3 * sizeof(uint64_t) +
            types_.size() * sizeof(Type);
   }
   bool are_all_pure() const { return are_all_pure_; }
   size_t batch_class_count() const { return batch_classes_.size(); }
-  Signature& operator[](size_t id) { return entries_[id]->signature; }
+  Signature& operator[](size_t id) { return *signatures_[id]; }
   // Keeps the types, which tensors still point to.
   void clear();
   // Exchanges all but the types.
   void swap_entries(Signatures& other) noexcept;
 
  private:
-  struct Entry {
-    std::vector<uint64_t> operands;
-    Signature signature;
+  struct Recent {
+    uint64_t site = 0;
+    union {
+      const Signature* signature = nullptr;
+      const Type* type;
+    };
   };
 
   // These are a word or two long, where a call to memcmp would cost the most.
@@ -129,26 +119,22 @@ class Signatures {
     return true;
   }
 
-  [[gnu::always_inline]] static size_t recent_place(const ShortKey& key) {
-    const auto& [primitive, x, a] = key;
-    const uint64_t mixed =
-        primitive + x[0] + std::rotl(x[1], 11) + std::rotl(x[2], 22) + (a[0] << 7);
-    return (mixed * 0x9e3779b97f4a7c15) >> 57;
+  static size_t place_of(uint64_t mixed) { return (mixed * 0x9e3779b97f4a7c15) >> 56; }
+  // The first few operands are enough to tell a site's signatures apart.
+  [[gnu::always_inline]] static size_t place_of(Site site, size_t count, auto word_at) {
+    uint64_t mixed = (site.number << 16) + (count << 12) + word_at(0);
+    if (count > 1) mixed += std::rotl(word_at(1), 7);
+    if (count > 2) mixed += std::rotl(word_at(2), 14);
+    return place_of(mixed);
   }
 
   const BatchClass* batch_class_of(const Signature& signature);
 
-  struct Recent {
-    ShortKey key;
-    Signature* signature = nullptr;
-  };
-
-  std::array<Recent, 128> recent_;
-  std::vector<AtSite> at_sites_;
+  std::array<Recent, 256> recent_;
   std::deque<Type> types_;
   HashIndex type_index_;
-  std::vector<std::unique_ptr<Entry>> entries_;
-  size_t operand_count_ = 0;  // Of all the entries.
+  std::vector<std::unique_ptr<Signature>> signatures_;
+  size_t operand_count_ = 0;  // Of all the signatures.
   bool are_all_pure_ = true;  // Those that it has ever had.
   HashIndex signature_index_;
   std::vector<std::unique_ptr<BatchClass>> batch_classes_;

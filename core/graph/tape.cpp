@@ -10,7 +10,7 @@ void Tape::grow() {
   if (nodes_.size() >= most_nodes) {
     fail(Fault::memory, "expected fewer than ", most_nodes, " nodes in one graph");
   }
-  nodes_.reserve_more(1);
+  nodes_.turn_page();
 }
 
 namespace {
@@ -101,28 +101,15 @@ NodeId Tape::add_twin(NodeId id) {
 }
 
 Tape::Recorded Tape::record(const std::shared_ptr<const Primitive>& primitive,
-                            std::span<const int64_t> attributes, std::span<Ref> operands) {
-  if (operands.size() == 1) return record(primitive, attributes, operands.first<1>());
-  if (operands.size() == 2) return record(primitive, attributes, operands.first<2>());
-  if (operands.size() == 3) return record(primitive, attributes, operands.first<3>());
-  return record_with(signature_for(primitive, attributes, operands), operands);
-}
-
-Tape::Recorded Tape::record_new(Signatures::ShortKey key,
-                                const std::shared_ptr<const Primitive>& primitive,
-                                std::span<const int64_t> attributes, std::span<Ref> operands) {
-  if (Signature* moved = signatures.find_recent(key, true)) return record_with(*moved, operands);
+                            std::span<const int64_t> attributes, std::span<Ref> operands,
+                            Site site) {
   Signature& signature = signature_for(primitive, attributes, operands);
-  // Operands that had to be converted must be so each time.
-  bool converted = false;
-  for (size_t slot = 0; slot < operands.size(); ++slot) {
-    converted |= Signatures::Key::word(signature, slot) != key.operands[slot];
-  }
-  if (!converted) signatures.add_recent(key, signature);
-  return record_with(signature, operands);
+  const Recorded recorded = record_with(signature, operands);
+  if (signature.primitive == primitive) signatures.remember(site, signature);
+  return recorded;
 }
 
-[[gnu::flatten]] Tape::Recorded Tape::record_with(Signature& signature, std::span<Ref> operands) {
+Tape::Recorded Tape::record_with(Signature& signature, std::span<Ref> operands) {
   // Indices that are given as inputs are checked now, so that the traceback shows the line.
   if (signature.indices && nodes_[operands[1].node].is_input()) {
     check_indices({reinterpret_cast<const int64_t*>(read(operands[1])), signature.size(1)},
@@ -133,8 +120,9 @@ Tape::Recorded Tape::record_new(Signatures::ShortKey key,
   }
   if (signature.mixed_devices || signature.device != &device) [[unlikely]] {
     if (places_operations) return record_placed(signature, operands);
-  } else if (!signature.indices && !signature.view) {
-    signature.is_ordinary = !signature.gives_shared();
+  } else if (!signature.gives_shared()) {
+    signature.is_ordinary = !signature.indices && !signature.view;
+    signature.is_ordinary_but_for_indices = signature.indices.has_value();
   }
   return {{Operand::start_of(add_or_share(signature, operands)), signature.result},
           uint32_t(signature.parts)};
@@ -229,7 +217,7 @@ NodeId Tape::add_or_share(Signature& signature, std::span<Ref> operands) {
   signature.is_reused = signature.only_node != no_node;
   if (signature.is_reused) return signature.only_node;
   const NodeId id =
-      add_node(signature, operands, [&](size_t slot) { return &nodes_[operands[slot].node]; });
+      add_node(signature, operands.size(), [&](size_t slot) { return input(operands[slot]); }).node;
   if (signature.gives_shared()) share(id, signature);
   return id;
 }

@@ -37,9 +37,7 @@ class Tape {
   Ref literal(DType dtype, int64_t bits) {
     const Type*& type = scalar_types_[size_t(dtype)];
     if (!type) type = signatures.intern(Type({}, dtype).on(device));
-    const Ref ref = add_leaf(Node::Kind::literal, type);
-    nodes_[ref.node].literal = bits;
-    return ref;
+    return add_leaf(Node::Kind::literal, type, bits);
   }
 
   // An input of a function that is being traced. Nothing on this tape can be computed afterwards.
@@ -58,52 +56,52 @@ class Tape {
   };
   // Adds an operation, or throws and leaves the tape fit for use.
   Recorded record(const std::shared_ptr<const Primitive>& primitive,
-                  std::span<const int64_t> attributes, std::span<Ref> operands);
-  // The same, with the common case unrolled for a fixed number of operands.
-  template <size_t count>
-    requires(count <= Signatures::ShortKey::most_operands)
-  [[gnu::always_inline]] Recorded record(const std::shared_ptr<const Primitive>& primitive,
-                                         std::span<const int64_t> attributes,
-                                         std::span<Ref, count> operands) {
-    using Key = Signatures::ShortKey;
-    if (attributes.size() > Key::most_attributes) {
-      return record_with(signature_for(primitive, attributes, operands), operands);
-    }
-    Key key{reinterpret_cast<uintptr_t>(primitive.get()) + attributes.size()};
-    if (attributes.size() > 0) key.attributes[0] = attributes[0];
-    if (attributes.size() > 1) key.attributes[1] = attributes[1];
-    std::array<Node*, count> inputs;
+                  std::span<const int64_t> attributes, std::span<Ref> operands, Site site = {});
+
+  // The next three do the same in a fraction of the time, for what a site has recorded before.
+
+  // A tensor with all that recording asks of it, until the tape is next compacted.
+  struct Input : Ref {
+    Node* source;
+    uint64_t word;
+  };
+  [[gnu::always_inline]] Input input(Ref ref) const {
+    Node& node = nodes_[ref.node];
+    return {ref, &node, key_word(node, ref)};
+  }
+  // Null unless recording would just add a node with this signature. input_at(slot) is an Input.
+  [[gnu::always_inline]] const Signature* recall(Site site, size_t count, auto input_at) const {
+    const Signature* signature = signatures.recall(
+        site, count,
+        [&](size_t slot) __attribute__((always_inline)) { return input_at(slot).word; });
+    if (!signature || signature->is_ordinary) return signature;
+    if (count < 2 || !signature->is_ordinary_but_for_indices) return nullptr;
+    const Node& index = *input_at(1).source;
+    const bool fits =
+        index.kind == Node::Kind::literal && uint64_t(index.literal) < signature->indices->length;
+    const bool is_view = signature->view && input_at(0).source->kind != Node::Kind::table;
+    return fits && !is_view ? signature : nullptr;
+  }
+  // Gives the node's first part.
+  [[gnu::always_inline]] Input add_node(const Signature& signature, size_t count, auto input_at) {
+    reserve();
+    Operand* stored = operands_.allocate(count);
+    bool needs_gradient = false;
 #pragma GCC unroll 3
     for (size_t slot = 0; slot < count; ++slot) {
-      inputs[slot] = &nodes_[operands[slot].node];
-      key.operands[slot] = key_word(*inputs[slot], operands[slot]);
+      const Input input = input_at(slot);
+      stored[slot] = input;
+      needs_gradient |= input.source->needs_gradient;
+      ++input.source->uses;
     }
-    Signature* signature = signatures.find_recent(key);
-    if (!signature) return record_new(key, primitive, attributes, operands);
-    if (!signature->is_ordinary) return record_with(*signature, operands);
-    const NodeId node = add_node(*signature, operands, [&](size_t slot) { return inputs[slot]; });
-    return {{Operand::start_of(node), signature->result}, uint32_t(signature->parts)};
-  }
-  // The same for a step of a program, which is likely to have the signature that it last had.
-  template <size_t count>
-  [[gnu::always_inline]] Ref record_at(Site site, const std::shared_ptr<const Primitive>& primitive,
-                                       std::span<const int64_t> attributes,
-                                       std::span<Ref, count> operands) {
-    Signature* signature = signatures.at(site).signature;
-    bool is_same = signature && signature->is_ordinary;
-#pragma GCC unroll 3
-    for (size_t slot = 0, end = operands.size(); slot < end; ++slot) {
-      if (!is_same) break;
-      is_same =
-          operands[slot].type == signature->operands[slot] &&
-          shared_id_of(nodes_[operands[slot].node], operands[slot]) == signature->shared[slot];
-    }
-    if (!is_same) {
-      signature = signatures.at(site).signature = &signature_for(primitive, attributes, operands);
-      return record_with(*signature, operands).first;
-    }
-    const auto input_at = [&](size_t slot) { return &nodes_[operands[slot].node]; };
-    return {Operand::start_of(add_node(*signature, operands, input_at)), signature->result};
+    work_ += signature.work + 256;
+    const Operand start = Operand::start_of(NodeId(size()));
+    Node& node =
+        nodes_.append_to_page({.signature = &signature,
+                               .operands = stored,
+                               .size = signature.elements,
+                               .needs_gradient = bool(needs_gradient & signature.differentiable)});
+    return {{start, signature.result}, &node, Signatures::Key::word(*signature.result, not_shared)};
   }
 
   // Gives the parameters' leaves their values, from the one snapshot that this tape reads.
@@ -130,6 +128,7 @@ class Tape {
   // At least the most nodes that it has had.
   size_t capacity() const { return nodes_.capacity(); }
   Node& operator[](NodeId id) const { return nodes_[id]; }
+  const Paged<Node>& nodes() const { return nodes_; }
   const std::vector<Source>& sources() const { return sources_; }
   // Multiply-adds, or their worth, recorded so far.
   size_t work() const { return work_; }
@@ -183,16 +182,16 @@ class Tape {
  private:
   friend class Compaction;
 
-  Ref add_leaf(Node::Kind kind, const Type* type) {
+  [[gnu::always_inline]] Ref add_leaf(Node::Kind kind, const Type* type, int64_t bits = 0) {
     reserve();
-    nodes_.append(
-        {.literal = 0, .size = uint32_t(type->size), .kind = kind, .state = Node::State::ready});
+    nodes_.append_to_page(
+        {.literal = bits, .size = uint32_t(type->size), .kind = kind, .state = Node::State::ready});
     return {Operand::start_of(NodeId(nodes_.size() - 1)), type};
   }
   void refuse_placeholders() const;
   void unbind_weights(size_t first_source);
   void reserve() {
-    if (!nodes_.has_room(1)) grow();
+    if (nodes_.is_between_pages()) grow();
   }
   [[gnu::noinline]] void grow();
   void index_source(uint32_t index);
@@ -205,14 +204,9 @@ class Tape {
   static uint64_t key_word(const Node& node, const Ref& operand) {
     return Signatures::Key::word(*operand.type, shared_id_of(node, operand));
   }
-  [[gnu::noinline]] Recorded record_new(Signatures::ShortKey key,
-                                        const std::shared_ptr<const Primitive>& primitive,
-                                        std::span<const int64_t> attributes,
-                                        std::span<Ref> operands);
-  [[gnu::noinline]] Recorded record_with(Signature& signature, std::span<Ref> operands);
-  [[gnu::noinline]] Signature& signature_for(const std::shared_ptr<const Primitive>& primitive,
-                                             std::span<const int64_t> attributes,
-                                             std::span<Ref> operands);
+  Recorded record_with(Signature& signature, std::span<Ref> operands);
+  Signature& signature_for(const std::shared_ptr<const Primitive>& primitive,
+                           std::span<const int64_t> attributes, std::span<Ref> operands);
   std::shared_ptr<const Primitive> bypass_producer(const Primitive& primitive,
                                                    std::span<Ref> operands);
   [[gnu::noinline]] Ref convert(Ref ref, DType dtype);
@@ -222,25 +216,6 @@ class Tape {
   std::optional<Ref> view(const Signature& signature, std::span<Ref> operands);
   void share(NodeId id, Signature& signature);
   NodeId add_or_share(Signature& signature, std::span<Ref> operands);
-
-  [[gnu::always_inline]] NodeId add_node(const Signature& signature, auto operands, auto input_at) {
-    reserve();
-    Operand* stored = operands_.allocate(operands.size());
-    bool needs_gradient = false;
-#pragma GCC unroll 3
-    for (size_t slot = 0, end = operands.size(); slot < end; ++slot) {
-      Node* input = input_at(slot);
-      stored[slot] = operands[slot];
-      needs_gradient |= input->needs_gradient;
-      ++input->uses;
-    }
-    work_ += signature.work + 256;
-    nodes_.append({.signature = &signature,
-                   .operands = stored,
-                   .size = uint32_t(signature.parts * signature.result->size),
-                   .needs_gradient = needs_gradient && signature.differentiable});
-    return NodeId(nodes_.size() - 1);
-  }
 
   std::shared_ptr<const Primitive> cast_;
   Paged<Node> nodes_;

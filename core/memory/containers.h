@@ -59,6 +59,7 @@ class LocalBuffer {
 template <class T>
 class Growing {
  public:
+  T* data() const { return buffer_.data(); }
   T& operator[](size_t index) const { return buffer_[index]; }
 
   // Gives it at least `count` entries. The new ones are zero.
@@ -79,46 +80,80 @@ class Growing {
 template <class T>
 class Paged {
  public:
+  // Finds entries until the next page is added. A loop can keep it in a register.
+  struct Index {
+    T& operator[](size_t index) const {
+      return *reinterpret_cast<T*>(origins[index / page_length] + index * sizeof(T));
+    }
+
+    const uintptr_t* origins;
+  };
+
   size_t size() const { return size_; }
-  size_t capacity() const { return capacity_; }
-  T& operator[](size_t index) const {
-    return *reinterpret_cast<T*>(origins_[index / page_length] + index * sizeof(T));
+  size_t capacity() const { return pages_.size() * page_length; }
+  Index index() const { return {origins_.data()}; }
+  T& operator[](size_t at) const { return index()[at]; }
+
+  // These call visit(index, entry) for those from `first` up to `end`.
+  [[gnu::always_inline]] void for_each(size_t first, size_t end, auto visit) const {
+    while (first < end) {
+      T* entry = &(*this)[first];
+      const size_t stop = std::min(end, (first / page_length + 1) * page_length);
+      for (; first != stop; ++first) visit(first, *entry++);
+    }
+  }
+  [[gnu::always_inline]] void for_each_reversed(size_t first, size_t end, auto visit) const {
+    while (first < end) {
+      T* entry = &(*this)[end - 1] + 1;
+      const size_t stop = std::max(first, (end - 1) / page_length * page_length);
+      while (end != stop) visit(--end, *--entry);
+    }
   }
 
-  bool has_room(size_t count) const { return size_ + count <= capacity_; }
   // After this, `count` appends cannot fail.
   void reserve_more(size_t count) {
-    while (size_ + count > capacity_) add_page();
+    while (size_ + count > capacity()) add_page();
+  }
+  // Whether the next append has to look for its page, or add it.
+  bool is_between_pages() const { return next_ == page_end_; }
+  [[gnu::noinline]] void turn_page() {
+    reserve_more(1);
+    next_ = &(*this)[size_];
+    page_end_ = next_ + (page_length - size_ % page_length);
   }
 
-  T& append(const T& entry) {
-    T& added = (*this)[size_++];
-    __builtin_prefetch(reinterpret_cast<char*>(&added) + 512, 1);
-    return added = entry;
+  [[gnu::always_inline]] T& append(const T& entry) {
+    if (is_between_pages()) turn_page();
+    return append_to_page(entry);
   }
-  void truncate(size_t size) { size_ = size; }
+  // The same, unless it is between pages.
+  [[gnu::always_inline]] T& append_to_page(const T& entry) {
+    __builtin_prefetch(reinterpret_cast<char*>(next_) + 512, 1);
+    ++size_;
+    return *next_++ = entry;
+  }
+  void truncate(size_t size) { size_ = size, next_ = page_end_ = nullptr; }
   // Keeps the first page.
   void clear() {
-    size_ = 0;
-    if (pages_.size() <= 1) return;
-    pages_.resize(1), origins_.resize(1);
-    capacity_ = page_length;
+    truncate(0);
+    if (pages_.size() > 1) pages_.resize(1), origins_.resize(1);
   }
 
  private:
   static constexpr size_t page_length = 1024;
 
   [[gnu::noinline]] void add_page() {
-    const T* page = pages_.emplace_back(page_length).data();
-    origins_.push_back(reinterpret_cast<uintptr_t>(page) - capacity_ * sizeof(T));
-    capacity_ += page_length;
+    Buffer<T> page(page_length);
+    origins_.resize(pages_.size());
+    origins_.push_back(reinterpret_cast<uintptr_t>(page.data()) - capacity() * sizeof(T));
+    pages_.push_back(std::move(page));
   }
 
   std::vector<Buffer<T>> pages_;
   // By page: where entry 0 would lie if all were as that page's. An index then needs no remainder.
   std::vector<uintptr_t> origins_;
   size_t size_ = 0;
-  size_t capacity_ = 0;
+  T *next_ = nullptr, *page_end_ = nullptr;
 };
 
 // Hands out runs of consecutive entries that never move, and takes the latest ones back.

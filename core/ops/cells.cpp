@@ -42,40 +42,44 @@ class LstmCell final : public Mapped {
   }
 
   void forward(Batch& batch) const override {
-    batch.device().has_lstm_cells() ? lower(batch, false) : Mapped::forward(batch);
+    batch.device().has_lstm_cells() ? lower<false>(batch) : Mapped::forward(batch);
   }
 
-  // The kernel gives no gradient for the bias or for a cell that is one number.
   void backward(Batch& batch) const override {
     bool by_kernel = batch.device().has_lstm_cells();
-    for (const Member member : batch) {
-      by_kernel &= !member.needs_gradient(1) &&
-                   (member.signature.shape(2).rank() > 0 || !member.needs_gradient(2));
-    }
-    by_kernel ? lower(batch, true) : Mapped::backward(batch);
+    // The kernel gives no gradient for the bias or for a cell that is one number.
+    batch.for_each_run([&](const Members& run, const Signature& signature) {
+      const bool repeated = signature.shape(2).rank() == 0;
+      for (const Member member : run) {
+        by_kernel &= !member.needs_gradient(1) && !(repeated && member.needs_gradient(2));
+      }
+    });
+    by_kernel ? lower<true>(batch) : Mapped::backward(batch);
   }
 
  private:
-  [[gnu::flatten]] static void lower(Batch& batch, bool backward) {
+  template <bool backward>
+  [[gnu::flatten]] static void lower(Batch& batch) {
     LstmCells& command = new_command<LstmCells>();
     command.backward = backward;
-    for (const Member member : batch) {
-      const Type& state = *member.signature.result;
-      const size_t size = state.size, width = state.shape.back();
-      const bool repeated = member.signature.shape(2).rank() == 0;
-      // The cell first: if it is a view of the gates, neither is then overwritten.
-      const Destination d_cell = backward && !repeated ? member.destination(2) : Destination{};
-      const Destination d_gates = backward ? member.destination(0) : Destination{};
-      const float *gates = member.input(0), *bias = member.input(1), *cell = member.input(2);
-      float* output = member.output();
-      for (size_t at = 0; at < size; at += width) {
-        const float* gradient = backward ? member.gradient() + at : nullptr;
-        command.rows.push_back(
-            {width, gates + 4 * at, bias, repeated ? cell : cell + at, repeated, output + at,
-             output + size + at, output + 2 * size + LstmCells::saved_per_element * at, gradient,
-             backward ? gradient + size : nullptr, d_gates + 4 * at, d_cell + at});
+    batch.for_each_run([&](const Members& run, const Signature& signature) {
+      const size_t size = signature.result->size, width = signature.result->shape.back();
+      const bool repeated = signature.shape(2).rank() == 0;
+      LstmCells::Cell* cell = command.cells.extend(run.size());
+      for (const Member member : run) {
+        cell->size = uint32_t(size), cell->width = uint32_t(width), cell->old_repeated = repeated;
+        cell->old = member.floats(2), cell->results = member.output();
+        if constexpr (backward) {
+          cell->d_results = member.gradient();
+          // The old cell first: if it is a view of the gates, neither is then overwritten.
+          cell->d_old = repeated ? Destination{} : member.destination(2, size);
+          cell->d_gates = member.destination(0, 4 * size);
+        } else {
+          cell->gates = member.floats(0), cell->forget_bias = member.floats(1);
+        }
+        ++cell;
       }
-    }
+    });
     batch.device().submit(command);
   }
 

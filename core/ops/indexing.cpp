@@ -139,7 +139,7 @@ class Take : public Primitive {
     if (extents.outer == 1 && signature.size(1) == 1) signature.view = {0, extents.inner};
     signature.work = 8 * (1 + extents.outer * signature.size(1) * extents.inner);
     // A batch locks the table that it reads, so it reads only one.
-    if (reads_rows(signature.attributes)) signature.batch_key = SharedId(signature.shared[0] + 1);
+    if (reads_rows(signature.attributes)) signature.batch_key = SharedId(signature.shared(0) + 1);
     return {shape.first(at) + signature.shape(1) + shape.from(at + 1),
             signature.operands[0]->dtype};
   }

@@ -172,7 +172,7 @@ void scale_slopes(Batch& batch) {
   }();
   Map& command = new_command<Map>();
   command.expression = &expression, command.domain = DType::float32, command.wanted = 1;
-  command.dtypes.assign(3, DType::float32);
+  std::fill_n(command.dtypes.extend(3), 3, DType::float32);
   const auto bytes = [](const float* data) {
     return reinterpret_cast<std::byte*>(const_cast<float*>(data));
   };
@@ -181,8 +181,7 @@ void scale_slopes(Batch& batch) {
     const auto width = uint32_t(width_of(member));
     const Destination to = member.destination(x);
     command.blocks.push_back({uint32_t(rows_of(member)), width});
-    command.arguments.insert(command.arguments.end(),
-                             {{bytes(slopes_of(member)), width},
+    command.arguments.append({{bytes(slopes_of(member)), width},
                               {bytes(member.gradient()), 1, true},
                               {bytes(to.data), width, false, !to.overwrite}});
   }
@@ -215,7 +214,7 @@ class LinearCrossEntropy final : public Primitive {
                       (signature.attributes[saves_slopes] ? rows.size() : 0);
     signature.work = 1 + size_t(rows[0]) * weights.size();
     signature.gain = Signature::Gain::much;
-    signature.batch_key = signature.shared[matrix];
+    signature.batch_key = signature.shared(matrix);
     return rows.first(1);
   }
 

@@ -32,11 +32,11 @@ size_t summed_at_once(const Tiling& tiling, size_t array) {
 
 }  // namespace
 
-// Builds one Map command, a member at a time.
+// Builds one Map command, a run of members at a time.
 class Mapped::Lowering {
  public:
   Lowering(const Mapped& primitive, const Batch& batch, const ScalarExpression& expression)
-      : command(new_command<Map>()), primitive_(primitive), inputs_(primitive.formula.inputs) {
+      : command(new_command<Map>()), primitive_(primitive) {
     const Signature& signature = batch[0].signature;
     const DType result = signature.result->dtype;
     bool has_floats = result == DType::float32;
@@ -44,80 +44,103 @@ class Mapped::Lowering {
     command.expression = &expression;
     command.domain = has_floats ? DType::float32 : DType::int64;
     command.wanted = 0;
+    DType* dtype = command.dtypes.extend(expression.inputs.size() + expression.outputs.size());
     for (size_t input : expression.inputs) {
-      command.dtypes.push_back(input < inputs_ ? signature.operands[primitive.slots_[input]]->dtype
-                                               : result);
+      const bool is_operand = input < primitive.formula.inputs;
+      *dtype++ = is_operand ? signature.operands[primitive.slots_[input]]->dtype : result;
     }
-    command.dtypes.resize(expression.inputs.size() + expression.outputs.size(), result);
-    // Most members are one block.
-    command.blocks.resize(batch.size());
-    command.arguments.resize(batch.size() * command.dtypes.size());
-    block_ = command.blocks.data(), argument_ = command.arguments.data();
-    members_left_ = batch.size();
+    std::fill_n(dtype, expression.outputs.size(), result);
   }
 
-  // The next argument of a member, which is some array of its tiling.
-  [[gnu::always_inline]] void add_argument(const Tiling& tiling, const void* data, size_t array,
-                                           bool add = false) {
-    arrays_[count_++] = uint32_t(array);
-    // Only float32 operands start anywhere but at their first element.
-    std::byte* start = static_cast<std::byte*>(const_cast<void*>(data));
-    *argument_++ = {start ? start + tiling.starts[array] * sizeof(float) : nullptr,
-                    uint32_t(tiling.rows.strides[array]),
-                    tiling.columns.strides[array] != tiling.columns.strides[0], add};
-  }
-
-  [[gnu::always_inline]] void add_inputs(const Member& member, const Tiling& tiling) {
-    const size_t size = member.signature.result->size;
-    const size_t* slots = primitive_.slots_.data();
-    for (size_t input : command.expression->inputs) {
-      if (input < inputs_) {
-        add_argument(tiling, member.input<std::byte>(slots[input]), 1 + input);
-      } else if (input < inputs_ + results_) {
-        add_argument(tiling, member.output() + (input - inputs_) * size, 0);
+  // Adds a block for each member, and fills in its inputs. Gives the first one's arguments.
+  Map::Argument* add_run(const Members& run, const Signature& signature) {
+    const Tiling& tiling = signature.plan<Tiling>();
+    const size_t width = command.arguments_per_block();
+    first_block_ = command.blocks.size();
+    std::fill_n(command.blocks.extend(run.size()), run.size(),
+                Map::Block{uint32_t(tiling.rows.length), uint32_t(tiling.columns.length), 0,
+                           uint32_t(tiling.rows.strides[0])});
+    Map::Argument* const arguments = command.arguments.extend(run.size() * width);
+    const size_t inputs = primitive_.formula.inputs, results = primitive_.formula.results.size();
+    const size_t size = signature.result->size;
+    size_t column = 0;
+    for (const size_t input : command.expression->inputs) {
+      const size_t item = item_size(command.dtypes[column]);
+      const auto fill = [&](size_t array, auto address_of) __attribute__((always_inline)) {
+        fill_column(run, tiling, arguments, column++, array, address_of);
+      };
+      if (input < inputs) {
+        fill(1 + input, [slot = primitive_.slots_[input], item](const Member& member) {
+          return member.input<std::byte>(slot, item);
+        });
+      } else if (input < inputs + results) {
+        fill(0,
+             [at = (input - inputs) * size](const Member& member) { return member.output() + at; });
       } else {
-        add_argument(tiling, member.gradient() + (input - inputs_ - results_) * size, 0);
+        fill(0, [at = (input - inputs - results) * size](const Member& member) {
+          return member.gradient() + at;
+        });
       }
     }
+    return arguments;
   }
 
-  [[gnu::always_inline]] void finish_member(const Tiling& tiling) {
-    *block_++ = {uint32_t(tiling.rows.length), uint32_t(tiling.columns.length), 0,
-                 uint32_t(tiling.rows.strides[0])};
-    --members_left_;
+  // Sets one argument of each member, which is some array of the tiling.
+  [[gnu::always_inline]] void fill_column(const Members& run, const Tiling& tiling,
+                                          Map::Argument* arguments, size_t column, size_t array,
+                                          auto address_of) {
+    arrays[column] = uint32_t(array);
+    const Map::Argument like = argument_for(tiling, array);
+    const size_t width = command.arguments_per_block(), start = start_of(tiling, array);
+    Map::Argument* argument = arguments + column;
+    for (const Member member : run) {
+      *argument = like;
+      argument->data =
+          static_cast<std::byte*>(const_cast<void*>((const void*)address_of(member))) + start;
+      argument += width;
+    }
+  }
+
+  // Each member of a run has got one block. The others are like it, but start elsewhere.
+  void finish_run(const Tiling& tiling) {
     if (!tiling.is_one_block()) add_other_blocks(tiling);
-    count_ = 0;
+  }
+
+  static Map::Argument argument_for(const Tiling& tiling, size_t array) {
+    return {nullptr, uint32_t(tiling.rows.strides[array]),
+            tiling.columns.strides[array] != tiling.columns.strides[0], false};
+  }
+  // Only float32 operands start anywhere but at their first element.
+  static size_t start_of(const Tiling& tiling, size_t array) {
+    return tiling.starts[array] * sizeof(float);
   }
 
   Map& command;
+  uint32_t arrays[3 * Tiling::most_arrays];  // Of the run's arguments.
 
  private:
-  // They are like the member's first block, which has just been added, but start elsewhere.
   [[gnu::noinline]] void add_other_blocks(const Tiling& tiling) {
-    const size_t first = block_ - 1 - command.blocks.data();
     const std::vector<Tiling::Offsets> starts = tiling.all_starts();
-    command.blocks.resize(first + starts.size() + members_left_);
-    command.arguments.resize(command.blocks.size() * count_);
-    block_ = command.blocks.data() + first + 1,
-    argument_ = command.arguments.data() + (first + 1) * count_;
-    for (const Tiling::Offsets& start : std::span(starts).subspan(1)) {
-      *block_ = command.blocks[first];
-      block_++->position = uint32_t(start[0]);
-      for (size_t k = 0; k < count_; ++k, ++argument_) {
-        *argument_ = command.arguments[first * count_ + k];
-        const int64_t moved = start[arrays_[k]] - tiling.starts[arrays_[k]];
-        if (argument_->data) argument_->data += moved * item_size(command.dtypes[k]);
+    const size_t width = command.arguments_per_block();
+    const size_t members = command.blocks.size() - first_block_;
+    const Map::Block like = command.blocks.back();
+    command.blocks.extend(members * (starts.size() - 1));
+    command.arguments.extend(members * (starts.size() - 1) * width);
+    // From the end, since each member's blocks must stay together.
+    for (size_t at = members * starts.size(); at-- > 0;) {
+      const Tiling::Offsets& start = starts[at % starts.size()];
+      (command.blocks[first_block_ + at] = like).position = uint32_t(start[0]);
+      for (size_t k = 0; k < width; ++k) {
+        Map::Argument argument = command.arguments[(first_block_ + at / starts.size()) * width + k];
+        const int64_t moved = start[arrays[k]] - tiling.starts[arrays[k]];
+        if (argument.data) argument.data += moved * item_size(command.dtypes[k]);
+        command.arguments[(first_block_ + at) * width + k] = argument;
       }
     }
   }
 
   const Mapped& primitive_;
-  const size_t inputs_, results_ = primitive_.formula.results.size();
-  Map::Block* block_;
-  Map::Argument* argument_;
-  size_t members_left_;
-  uint32_t arrays_[3 * Tiling::most_arrays];  // Of the member's arguments so far.
-  size_t count_ = 0;
+  size_t first_block_;  // Of the run.
 };
 
 Mapped::Mapped(std::string name, std::vector<std::string> attribute_names, Formula formula,
@@ -137,53 +160,85 @@ void Mapped::plan(Signature& signature, Tiling tiling) const {
   signature.set_plan(std::move(tiling));
 }
 
-void Mapped::forward(Batch& batch) const {
+[[gnu::flatten]] void Mapped::forward(Batch& batch) const {
   Lowering lowering(*this, batch, forward_);
-  for (const Member member : batch) {
-    const Tiling& tiling = member.signature.plan<Tiling>();
-    lowering.add_inputs(member, tiling);
+  batch.for_each_run([&](const Members& run, const Signature& signature) {
+    const Tiling& tiling = signature.plan<Tiling>();
+    Map::Argument* arguments = lowering.add_run(run, signature);
     for (size_t part = 0; part < formula.results.size(); ++part) {
-      lowering.add_argument(tiling, member.output() + part * member.signature.result->size, 0);
+      lowering.fill_column(run, tiling, arguments, forward_.inputs.size() + part, 0,
+                           [at = part * signature.result->size](const Member& member) {
+                             return member.output() + at;
+                           });
     }
-    lowering.finish_member(tiling);
-  }
+    lowering.finish_run(tiling);
+  });
   lowering.command.wanted = UINT32_MAX;
   batch.device().submit(lowering.command);
 }
 
-void Mapped::backward(Batch& batch) const {
+[[gnu::flatten]] void Mapped::backward(Batch& batch) const {
+  // What a run's members have in common for one of the gradients.
+  struct Output {
+    size_t slot, size, start;
+    Map::Argument like;
+    bool is_first_of_slot, may_collide, is_summed_apart;
+  };
   Lowering lowering(*this, batch, backward_.expression);
-  Copy& sums = new_command<Copy>();
-  const std::vector<size_t>& targets = backward_.targets;
-  for (const Member member : batch) {
-    const Signature& signature = member.signature;
+  Copy* sums = nullptr;
+  const size_t inputs = backward_.expression.inputs.size(), count = backward_.targets.size();
+  batch.for_each_run([&](const Members& run, const Signature& signature) {
     const Tiling& tiling = signature.plan<Tiling>();
     const size_t size = signature.result->size;
-    const auto destination = [&](size_t slot) __attribute__((always_inline)) {
-      const Destination to = member.destination(slot);
-      if (!to.overwrite || is_written_first(member, slot)) return to;
-      batch.device().zero(to.data, signature.size(slot) * sizeof(float));
-      return Destination{to.data};
-    };
-    lowering.add_inputs(member, tiling);
-    Destination to;
-    for (size_t output = 0; output < targets.size(); ++output) {
-      const size_t array = 1 + targets[output], slot = slots_[targets[output]];
-      if (output == 0 || slot != slots_[targets[output - 1]]) to = destination(slot);
-      if (to.data) lowering.command.wanted |= 1u << output;
-      if (to.data && size > most_sums_in_place * signature.size(slot) &&
-          size > most_sums_in_place * signature.size(slot) * summed_at_once(tiling, array)) {
-        float* whole = batch.temporary(size);
-        lowering.add_argument(tiling, whole, 0);
-        tiling.add_copy(sums, whole, 0, to.data, array, true);
-      } else {
-        lowering.add_argument(tiling, to.data, array, !to.overwrite);
+    const bool broadcasts = std::ranges::any_of(
+        signature.operands, [&](const Type* operand) { return operand->size != size; });
+    Output outputs[Tiling::most_arrays];
+    for (size_t at = 0; at < count; ++at) {
+      const size_t array = 1 + backward_.targets[at], slot = slots_[array - 1];
+      const size_t own = signature.size(slot), most = most_sums_in_place * own;
+      const bool apart = size > most && size > most * summed_at_once(tiling, array);
+      outputs[at] = {slot,
+                     own,
+                     Lowering::start_of(tiling, array),
+                     Lowering::argument_for(tiling, array),
+                     at == 0 || slot != outputs[at - 1].slot,
+                     broadcasts || size == 0,
+                     apart};
+      lowering.arrays[inputs + at] = uint32_t(apart ? 0 : array);
+    }
+    Map::Argument* argument = lowering.add_run(run, signature);
+    uint32_t wanted = 0;
+    for (const Member member : run) {
+      argument += inputs;
+      Destination to;
+      for (size_t at = 0; at < count; ++at, ++argument) {
+        const Output& output = outputs[at];
+        if (output.is_first_of_slot) {
+          to = member.destination(output.slot, output.size);
+          if (output.may_collide && to.overwrite && !is_written_first(member, output.slot)) {
+            batch.device().zero(to.data, output.size * sizeof(float));
+            to.overwrite = false;
+          }
+        }
+        *argument = output.like;
+        if (!to.data) continue;
+        wanted |= 1u << at;
+        argument->data = reinterpret_cast<std::byte*>(to.data) + output.start;
+        argument->add = !to.overwrite;
+        if (output.is_summed_apart) [[unlikely]] {
+          float* whole = batch.temporary(size);
+          *argument = Lowering::argument_for(tiling, 0);
+          argument->data = reinterpret_cast<std::byte*>(whole) + Lowering::start_of(tiling, 0);
+          if (!sums) sums = &new_command<Copy>();
+          tiling.add_copy(*sums, whole, 0, to.data, 1 + backward_.targets[at], true);
+        }
       }
     }
-    lowering.finish_member(tiling);
-  }
+    lowering.command.wanted |= wanted;
+    lowering.finish_run(tiling);
+  });
   batch.device().submit(lowering.command);
-  if (!sums.blocks.empty()) batch.device().submit(sums);
+  if (sums) batch.device().submit(*sums);
 }
 
 }  // namespace plait

@@ -165,7 +165,7 @@ class LayerNorm final : public Primitive {
     Normalize& command = new_command<Normalize>();
     command.kind = kind_, command.backward = true;
     for (const Member member : batch) {
-      Normalize::Item& item = command.items.emplace_back(item_of(member));
+      Normalize::Item& item = *command.items.extend(1) = item_of(member);
       item.dy = member.gradient(), item.dx = member.destination(x);
       if (member.needs_gradient(gain))
         item.gain_terms = batch.temporary(terms_of(item) * item.width);

@@ -16,13 +16,8 @@ namespace {
   if (inner.arity > 1 && inner.attributes != decides.attributes) return nullptr;
   const auto primitive = Elementwise::fused(outer.primitive, slot, inner.primitive);
   if (!primitive) return nullptr;
-  std::vector<uint64_t> words;
-  for (size_t at = 0; at < outer.arity; ++at) {
-    if (at != slot) words.push_back(Signatures::Key::word(outer, at));
-    for (size_t k = 0; at == slot && k < inner.arity; ++k) {
-      words.push_back(Signatures::Key::word(inner, k));
-    }
-  }
+  std::vector<uint64_t> words = outer.words;
+  words.insert(words.erase(words.begin() + slot), inner.words.begin(), inner.words.end());
   return &tape.signatures.get(primitive, decides.attributes, words);
 }
 
@@ -31,46 +26,47 @@ bool is_fusable(const Node& node) {
 }
 
 void absorb_operands(Rewrites& rewrites, Node& root, NodeId first) {
-  Tape& tape = rewrites.tape;
+  const Paged<Node>::Index nodes = rewrites.tape.nodes().index();
   const Signature* signature = root.signature;
-  std::array<Operand, Tiling::most_arrays> operands;
-  std::array<Node*, Elementwise::most_calls> absorbed;
-  size_t absorbed_count = 0;
-  for (size_t slot = 0; slot < signature->arity; ++slot) operands[slot] = root.operands[slot];
-  for (size_t slot = 0; slot < signature->arity;) {
-    Node& input = tape[operands[slot].node];
+  // Those that stay are at the front, and those that are yet to be looked at are at the back.
+  Operand operands[Tiling::most_arrays];
+  Operand *kept = operands, *next = std::end(operands);
+  const auto add_inputs = [&](const Node& node) {
+    for (size_t slot = node.signature->arity; slot-- > 0;) *--next = node.operands[slot];
+  };
+  Node* absorbed[Elementwise::most_calls];
+  Node** absorbed_end = absorbed;
+  for (add_inputs(root); next != std::end(operands);) {
+    const Operand operand = *next++;
+    Node& input = nodes[operand.node];
+    const size_t slot = kept - operands;
     const Signature* fused = nullptr;
-    if (input.uses == 1 && is_removable(input) && is_fusable(input) &&
-        operands[slot].node >= first) {
-      fused = combination(*signature, slot, *input.signature, [&] {
-        return fused_signature(tape, *signature, slot, *input.signature);
+    if (is_fusable(input) && input.uses == 1 && is_removable(input) && operand.node >= first) {
+      fused = combination(*signature, slot, *input.signature, [&, signature] {
+        return fused_signature(rewrites.tape, *signature, slot, *input.signature);
       });
     }
-    if (!fused) {
-      ++slot;
-      continue;
+    if (fused) {
+      add_inputs(input);
+      *absorbed_end++ = &input;
+      signature = fused;
+    } else {
+      *kept++ = operand;
     }
-    const std::span<const Operand> inner = input.inputs();
-    for (size_t at = signature->arity; --at > slot;) {
-      operands[at + inner.size() - 1] = operands[at];
-    }
-    for (size_t k = 0; k < inner.size(); ++k) operands[slot + k] = inner[k];
-    absorbed[absorbed_count++] = &input;
-    signature = fused;
   }
-  if (absorbed_count == 0) return;
-  rewrites.replace(root, *signature, {operands.data(), signature->arity});
-  for (Node* node : std::span(absorbed.data(), absorbed_count)) rewrites.remove(*node);
+  if (absorbed_end == absorbed) return;
+  Operand* stored = rewrites.replace(root, *signature);
+  for (const Operand* operand = operands; operand != kept;) *stored++ = *operand++;
+  for (Node* node : std::span(absorbed, absorbed_end)) rewrites.remove(*node);
 }
 
 }  // namespace
 
 // From the last node back, so that each run is gathered once, by the node at its end.
 [[gnu::flatten]] void fuse_elementwise(Rewrites& rewrites, NodeRange range) {
-  for (NodeId id = range.end; id-- > range.first;) {
-    Node& node = rewrites.tape[id];
+  rewrites.tape.nodes().for_each_reversed(range.first, range.end, [&](NodeId, Node& node) {
     if (is_fusable(node)) absorb_operands(rewrites, node, range.first);
-  }
+  });
 }
 
 }  // namespace plait

@@ -8,23 +8,21 @@ constexpr size_t most_merged = 8;
 
 // Whether it is a product of one input with parameters.
 bool is_candidate(const Signature& signature) {
-  return signature.only_varying_slot && !signature.shares_computed_operand();
+  return signature.only_varying_slot && !signature.shares_computed_operand;
 }
 
 // The signature of `merged`, whose first product is `first`, with `next` as one more. Or null.
-const Signature* merged_signature(Tape& tape, const Signature& first, const Signature& merged,
-                                  const Signature& next) {
+[[gnu::noinline]] const Signature* merged_signature(Tape& tape, const Signature& first,
+                                                    const Signature& merged,
+                                                    const Signature& next) {
   if (!is_candidate(first) || !is_candidate(next) || first.primitive != next.primitive ||
       first.operands != next.operands || first.only_varying_slot != next.only_varying_slot ||
       merged.parts == most_merged || (merged.parts + 1) * first.result->size > Shape::max_size) {
     return nullptr;
   }
-  std::vector<uint64_t> words;
-  for (size_t slot = 0; slot < merged.arity; ++slot) {
-    words.push_back(Signatures::Key::word(merged, slot));
-  }
+  std::vector<uint64_t> words = merged.words;
   for (size_t slot = 0; slot < next.arity; ++slot) {
-    if (slot != next.only_varying_slot) words.push_back(Signatures::Key::word(next, slot));
+    if (slot != next.only_varying_slot) words.push_back(next.words[slot]);
   }
   const int64_t attributes[] = {int64_t(merged.parts)};
   return &tape.signatures.get(first.primitive, attributes, words);
@@ -56,14 +54,14 @@ const Signature* merged_signature(Tape& tape, const Signature& first, const Sign
   }
   if (signature == &first) return;
 
-  std::array<Operand, 1 + 2 * most_merged> operands;
-  size_t count = 0;
+  const Operand* own_operands = node.operands;
+  Operand* operand = rewrites.replace(node, *signature);
   for (size_t part = 0; part < signature->parts; ++part) {
+    const Operand* own = part == 0 ? own_operands : merged[part]->operands;
     for (size_t slot = 0; slot < first.arity; ++slot) {
-      if (part == 0 || slot != input_slot) operands[count++] = merged[part]->operands[slot];
+      if (part == 0 || slot != input_slot) *operand++ = own[slot];
     }
   }
-  rewrites.replace(node, *signature, {operands.data(), count});
   for (size_t part = 1; part < signature->parts; ++part) {
     node.uses += merged[part]->uses;
     node.needs_gradient |= merged[part]->needs_gradient;
@@ -75,18 +73,19 @@ const Signature* merged_signature(Tape& tape, const Signature& first, const Sign
 }  // namespace
 
 void merge_products(Rewrites& rewrites, NodeRange range) {
-  NodeId previous = no_node;  // The last node that will run, if it is a product that could merge.
-  for (NodeId id = range.first; id < range.end; ++id) {
-    const Node& node = rewrites.tape[id];
-    if (node.state != Node::State::pending) continue;
+  const Node* previous =
+      nullptr;  // The last node that will run, if it is a product that could merge.
+  NodeId previous_id = 0;
+  rewrites.tape.nodes().for_each(range.first, range.end, [&](NodeId id, const Node& node) {
+    if (node.state != Node::State::pending) return;
     const std::optional<size_t>& slot = node.signature->only_varying_slot;
-    if (slot && previous != no_node &&
-        rewrites.tape[previous].operands[*slot] == node.operands[*slot]) {
-      absorb_neighbours(rewrites, previous, range.end);
+    if (!slot) return void(previous = nullptr);
+    if (previous && previous->operands[*slot] == node.operands[*slot]) {
+      absorb_neighbours(rewrites, previous_id, range.end);
     }
-    const bool can_merge = slot && node.signature->parts == 1 && node.state == Node::State::pending;
-    previous = can_merge ? id : no_node;
-  }
+    const bool can_merge = node.signature->parts == 1 && node.state == Node::State::pending;
+    previous = can_merge ? &node : nullptr, previous_id = id;
+  });
 }
 
 }  // namespace plait

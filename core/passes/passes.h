@@ -31,16 +31,20 @@ inline bool is_removable(const Node& node) {
   return node.state == Node::State::pending && node.handles == 0 && !node.is_shared();
 }
 
+[[gnu::noinline]] inline const Signature* note_combination(const Signature& first,
+                                                           Signature::Combination found) {
+  // A signature that meets very many others would make the search slower than working it out.
+  if (first.combinations.size() < 16) first.combinations.push_back(found);
+  return found.result;
+}
+
 // What `combine` gives for two signatures, worked out once for each tape.
-inline const Signature* combination(const Signature& first, size_t slot, const Signature& second,
-                                    auto combine) {
+[[gnu::always_inline]] inline const Signature* combination(const Signature& first, size_t slot,
+                                                           const Signature& second, auto combine) {
   for (const Signature::Combination& known : first.combinations) {
     if (known.other == &second && known.slot == slot) return known.result;
   }
-  const Signature* result = combine();
-  // A signature that meets very many others would make this search slower than `combine`.
-  if (first.combinations.size() < 16) first.combinations.push_back({slot, &second, result});
-  return result;
+  return note_combination(first, {slot, &second, combine()});
 }
 
 }  // namespace plait

@@ -46,37 +46,53 @@ Program::Program(Tape& traced, std::span<const Ref> outputs) {
     Step& step = steps_.emplace_back(Step{signature->primitive, signature->attributes});
     for (size_t slot = 0; slot < signature->operands.size(); ++slot) {
       step.operands.push_back(use(traced[id].operands[slot], signature->operands[slot]));
+      step.has_views |= step.operands.back().view != nullptr;
     }
   }
   for (const Ref& output : outputs) outputs_.push_back(use(output, output.type));
   rewrites.undo(0, [](Node&) {});
 }
 
-void Program::add_literals(Tape& tape, Ref* values) const {
+void Program::add_literals(Tape& tape, Tape::Input* values) const {
   values += inputs_.size();
-  for (const auto [dtype, bits] : literals_) *values++ = tape.literal(dtype, bits);
+  for (const auto [dtype, bits] : literals_) *values++ = tape.input(tape.literal(dtype, bits));
 }
 
-[[gnu::flatten]] void Program::record(Tape& tape, Ref* values) const {
-  Ref* result = values + inputs_.size() + literals_.size();
+Tape::Input Program::view_of(Tape& tape, const Tape::Input* values, const Use& use) {
+  const Tape::Input& whole = values[use.value];
+  return tape.input({{whole.node, whole.offset + use.part_or_offset},
+                     tape.signatures.intern(use.view->site, use.view->type, *whole.type->device)});
+}
+
+[[gnu::noinline]] Tape::Input Program::record_any(Tape& tape, const Tape::Input* values,
+                                                  const Step& step) {
+  const size_t count = step.operands.size();
+  const LocalBuffer<Tape::Input> inputs(count);
+  for (size_t slot = 0; slot < count; ++slot)
+    inputs[slot] = resolve(tape, values, step.operands[slot]);
+  const auto input_at = [&](size_t slot) { return inputs[slot]; };
+  if (const Signature* known = tape.recall(step.site, count, input_at)) {
+    return tape.add_node(*known, count, input_at);
+  }
+  const LocalBuffer<Ref> refs(count);
+  std::copy_n(inputs.data(), count, refs.data());
+  return tape.input(
+      tape.record(step.primitive, step.attributes, {refs.data(), count}, step.site).first);
+}
+
+void Program::record(Tape& tape, Tape::Input* values) const {
+  Tape::Input* result = values + inputs_.size() + literals_.size();
   for (const Step& step : steps_) {
-    // With a fixed number of operands, the loops unroll.
-    const auto record_step = [&](auto refs) __attribute__((always_inline)) {
-#pragma GCC unroll 3
-      for (size_t slot = 0, end = refs.size(); slot < end; ++slot) {
-        const Use& use = step.operands[slot];
-        refs[slot] = values[use.value];
-        if (!use.is_whole()) refs[slot] = resolve(tape, values, use);
-      }
-      *result++ = tape.record_at(step.site, step.primitive, step.attributes, refs);
+    const auto input_at =
+        [values, uses = step.operands.data()](size_t slot)
+            __attribute__((always_inline)) { return part_of(values, uses[slot]); };
+    const auto record_step = [&](size_t count) __attribute__((always_inline)) {
+      const Signature* known = step.has_views ? nullptr : tape.recall(step.site, count, input_at);
+      if (!known) return void(*result++ = record_any(tape, values, step));
+      *result++ = tape.add_node(*known, count, input_at);
     };
-    if (const size_t count = step.operands.size(); count == 3) {
-      std::array<Ref, 3> refs;
-      record_step(std::span(refs));
-    } else {
-      const LocalBuffer<Ref> refs(count);
-      record_step(std::span(refs.data(), count));
-    }
+    // With a fixed number of operands, the loops unroll.
+    step.operands.size() == 3 ? record_step(3) : record_step(step.operands.size());
   }
 }
 

@@ -23,10 +23,11 @@ class Program {
   bool has_fixed_lengths() const { return has_fixed_lengths_; }
 
   // Adds its numbers to the tape, and to `values`. They serve any number of calls of `record`.
-  void add_literals(Tape& tape, Ref* values) const;
+  void add_literals(Tape& tape, Tape::Input* values) const;
   // `values` starts with a tensor for each input.
-  void record(Tape& tape, Ref* values) const;
-  Ref output(Tape& tape, const Ref* values, size_t index) const {
+  void record(Tape& tape, Tape::Input* values) const;
+  [[gnu::always_inline]] Tape::Input output(Tape& tape, const Tape::Input* values,
+                                            size_t index) const {
     return resolve(tape, values, outputs_[index]);
   }
 
@@ -37,12 +38,10 @@ class Program {
   };
   struct View {
     Type type;
-    Site site = {};
+    Site site = Site::make();
   };
   // An input, a literal or a step's result: one of its parts, or else a view at some offset.
   struct Use {
-    bool is_whole() const { return part_or_offset == 0 && !view; }
-
     uint32_t value;
     uint32_t part_or_offset = 0;
     std::shared_ptr<const View> view = nullptr;
@@ -51,20 +50,21 @@ class Program {
     std::shared_ptr<const Primitive> primitive;
     std::vector<int64_t> attributes;
     std::vector<Use> operands = {};
-    Site site = {};
+    Site site = Site::make();
+    bool has_views = false;  // Among its operands.
   };
 
-  [[gnu::always_inline]] static Ref resolve(Tape& tape, const Ref* values, const Use& use) {
-    Ref ref = values[use.value];
-    ref.offset += use.part_or_offset * (use.view ? 1 : uint32_t(ref.type->size));
-    if (!use.view) return ref;
-    const Type*& known = tape.signatures.at(use.view->site).type;
-    Device& device = *ref.type->device;
-    if (!known || known->device != &device)
-      known = tape.signatures.intern(use.view->type.on(device));
-    ref.type = known;
-    return ref;
+  [[gnu::always_inline]] static Tape::Input part_of(const Tape::Input* values, const Use& use) {
+    Tape::Input part = values[use.value];
+    if (use.part_or_offset) part.offset += use.part_or_offset * uint32_t(part.type->size);
+    return part;
   }
+  static Tape::Input view_of(Tape& tape, const Tape::Input* values, const Use& use);
+  [[gnu::always_inline]] static Tape::Input resolve(Tape& tape, const Tape::Input* values,
+                                                    const Use& use) {
+    return use.view ? view_of(tape, values, use) : part_of(values, use);
+  }
+  static Tape::Input record_any(Tape& tape, const Tape::Input* values, const Step& step);
 
   std::vector<NodeId> inputs_;
   std::vector<Literal> literals_;

@@ -2,13 +2,6 @@
 
 namespace plait {
 
-void Rewrites::replace(Node& node, const Signature& signature, std::span<const Operand> operands) {
-  log_.reserve_more(1);
-  Operand* stored = operands_.allocate(operands.size());
-  std::ranges::copy(operands, stored);
-  log_.append({&node, &signature, stored}).swap();
-}
-
 NodeId Rewrites::undo(NodeId first, const std::function<void(Node&)>& discard_value) {
   for (; !rounds_.empty() && rounds_.back().range.end > first; rounds_.pop_back()) {
     const Round& round = rounds_.back();

@@ -21,7 +21,7 @@ class Rewrites {
     void swap() {
       std::swap(node->signature, signature);
       std::swap(node->operands, operands);
-      node->size = uint32_t(node->signature->parts * node->signature->result->size);
+      node->size = node->signature->elements;
     }
 
     Node* node;
@@ -41,8 +41,14 @@ class Rewrites {
       rounds_.pop_back();
   }
 
-  // Gives a node another signature and other operands. Its first result must keep its value.
-  void replace(Node& node, const Signature& signature, std::span<const Operand> operands);
+  // Gives a node another signature, and gives room for its new operands, which the caller fills at
+  // once. Its first result must keep its value.
+  [[gnu::always_inline]] Operand* replace(Node& node, const Signature& signature) {
+    Operand* operands = operands_.allocate(signature.arity);
+    log_.append({&node, node.signature, node.operands});
+    node.signature = &signature, node.size = signature.elements;
+    return node.operands = operands;
+  }
 
   void remove(Node& node, Operand moved_to = {no_node, 0}) {
     node.state = Node::State::removed;

@@ -21,8 +21,22 @@ std::unordered_set<const Node*> target_nodes(const Tape& tape, const GradientReq
 
 class BackwardPass {
  public:
-  BackwardPass(Tape& tape, GradientStore& gradients, const GradientRequest& request)
-      : tape_(tape), gradients_(gradients), targets_(target_nodes(tape, request)) {}
+  BackwardPass(Tape& tape, const Schedule& schedule, GradientStore& gradients,
+               const GradientRequest& request)
+      : tape_(tape),
+        schedule_(schedule),
+        gradients_(gradients),
+        targets_(target_nodes(tape, request)) {}
+  // The targets still have gradients, and so may others after an error.
+  ~BackwardPass() {
+    gradients_.take_back();
+    for (const Schedule::Entry& batch : schedule_.batches) {
+      if (gradients_.computed_count() == 0) return;
+      for (NodeId id : batch) {
+        if (Node* node = &tape_[id]; node->gradient) gradients_.recycle({&node, 1});
+      }
+    }
+  }
 
   void seed(const GradientRequest::Seed& seed) {
     static constexpr float one = 1;
@@ -31,15 +45,15 @@ class BackwardPass {
     const std::shared_ptr<Array> given = on_device(seed.cotangent, device);
     const void* cotangent = given ? given->data<std::byte>() : device.stage(&one, sizeof one);
     Copy& copy = new_command<Copy>();
-    copy.add_run(static_cast<const float*>(cotangent), gradients_.destination(seed.output, size),
-                 size);
+    copy.add_run(static_cast<const float*>(cotangent),
+                 gradients_.destination(tape_[seed.output.node], seed.output.offset, size), size);
     device.submit(copy);
   }
 
-  void run(const Schedule& schedule, Recomputation* recomputation) {
-    SmallVector<Deferred> by_queue(schedule.queue_count);
-    for (const Schedule::Entry& batch : schedule.batches) ++by_queue[batch.queue].batches_left;
-    for (const Schedule::Entry& batch : schedule.batches | std::views::reverse) {
+  void run(Recomputation* recomputation) {
+    SmallVector<Deferred> by_queue(schedule_.queue_count);
+    for (const Schedule::Entry& batch : schedule_.batches) ++by_queue[batch.queue].batches_left;
+    for (const Schedule::Entry& batch : schedule_.batches | std::views::reverse) {
       if (recomputation) [[unlikely]]
         restore(batch, by_queue, *recomputation);
       Deferred& deferred = by_queue[batch.queue];
@@ -50,8 +64,8 @@ class BackwardPass {
   }
 
   // One node at a time and with nothing deferred, so that a bad gradient has one cause.
-  void run_checked(const Schedule& schedule, const FiniteCheck& check) {
-    for (const Schedule::Entry& batch : schedule.batches | std::views::reverse) {
+  void run_checked(const FiniteCheck& check) {
+    for (const Schedule::Entry& batch : schedule_.batches | std::views::reverse) {
       for (const NodeId id : batch) {
         if (!tape_[id].gradient) continue;
         Deferred deferred;
@@ -66,7 +80,7 @@ class BackwardPass {
  private:
   // The nodes of one batch class whose matrices are still owed a gradient.
   struct Deferred {
-    std::vector<Node*> nodes;
+    List<Node*> nodes;
     size_t rows = 0;
     size_t batches_left = 0;
   };
@@ -74,7 +88,7 @@ class BackwardPass {
   // Nodes whose gradients some background work still reads.
   struct InBackground {
     Ticket ticket;
-    std::vector<Node*> nodes;
+    List<Node*> nodes;
   };
 
   // Gives the batch the values that it reads, in the room of those that the pass has done with.
@@ -106,16 +120,15 @@ class BackwardPass {
   }
 
   void propagate(std::span<const NodeId> batch, Deferred& deferred) {
-    reached_.clear();
-    size_t rows = 0, work = 0;
-    for (NodeId id : batch) {
-      Node& node = tape_[id];
-      if (!node.gradient || is_end_of_path(node)) continue;
-      reached_.push_back(&node);
-      rows += node.signature->deferred_rows;
-      work += node.signature->work + 256;
-    }
+    find_reached(batch);
     const Signature& signature = *tape_[batch[0]].signature;
+    size_t rows = 0, work = 0;
+    for_each_run(reached_, [&](std::span<Node* const> run) {
+      const Signature& own = *run[0]->signature;
+      rows += run.size() * own.deferred_rows;
+      work += run.size() * (own.work + 256);
+      if (own.parts > 1 && !own.is_product) clear_unreached_parts(run, own);
+    });
     const bool is_due = signature.is_product && defer(deferred, rows, signature);
     // The matrix's gradient starts first, so that another core can compute it meanwhile.
     if (is_due) run_step("weight gradient", deferred.nodes, &Primitive::backward_deferred);
@@ -125,8 +138,34 @@ class BackwardPass {
     interrupts_.advance(signature.is_product ? 2 * work : work);
   }
 
-  void run_step(const char* phase, std::span<Node* const> nodes,
-                void (Primitive::*step)(Batch&) const) {
+  void find_reached(std::span<const NodeId> batch) {
+    const Paged<Node>::Index nodes = tape_.nodes().index();
+    reached_.clear();
+    Node** next = reached_.extend(batch.size());
+    for (NodeId id : batch) {
+      *next = &nodes[id];
+      next += nodes[id].gradient != nullptr;
+    }
+    if (!targets_.empty()) {
+      next =
+          std::remove_if(reached_.data(), next, [&](Node* node) { return is_end_of_path(*node); });
+    }
+    reached_.truncate_at(next);
+  }
+
+  // Only products know that some of their results may have no gradient.
+  static void clear_unreached_parts(std::span<Node* const> run, const Signature& signature) {
+    const size_t size = signature.result->size, all = (size_t{1} << signature.parts) - 1;
+    for (const Node* node : run) {
+      for (size_t part = 0; node->reached_parts != all && part < signature.parts; ++part) {
+        if (node->is_reached(part)) continue;
+        signature.device->zero(node->gradient + part * size, size * sizeof(float));
+      }
+    }
+  }
+
+  [[gnu::always_inline]] void run_step(const char* phase, std::span<Node* const> nodes,
+                                       void (Primitive::*step)(Batch&) const) {
     const Timed timed(phase, nodes);
     const Signature& signature = *nodes[0]->signature;
     Batch members(tape_, nodes, gradients_.arenas.on(signature.device), &gradients_);
@@ -137,8 +176,7 @@ class BackwardPass {
   // matrix that is itself computed needs its gradient whole before its own batch comes, and the
   // last batch that uses the matrix comes before that one.
   bool defer(Deferred& deferred, size_t rows, const Signature& signature) const {
-    if (deferred.nodes.capacity() == 0) deferred.nodes.reserve(64);
-    deferred.nodes.insert(deferred.nodes.end(), reached_.begin(), reached_.end());
+    std::ranges::copy(reached_, deferred.nodes.extend(reached_.size()));
     deferred.rows += rows;
     if (deferred.nodes.empty()) return false;
     return deferred.batches_left == 0 || deferred.rows == 0 ||
@@ -173,7 +211,7 @@ class BackwardPass {
   bool shares_computed_operands(const Signature& first) const {
     if (!first.device->policy().save_launches) return false;
     return std::ranges::any_of(
-        reached_, [](const Node* node) { return node->signature->shares_computed_operand(); });
+        reached_, [](const Node* node) { return node->signature->shares_computed_operand; });
   }
 
   // Only a target can have a gradient though none of its operands needs one.
@@ -185,26 +223,30 @@ class BackwardPass {
   }
 
   void recycle(std::span<Node* const> nodes) {
+    if (targets_.empty()) {
+      return for_each_run(nodes, [&](std::span<Node* const> run) { gradients_.recycle(run); });
+    }
     for (Node* node : nodes) {
-      if (targets_.empty() || !targets_.contains(node)) gradients_.recycle(*node);
+      if (!targets_.contains(node)) gradients_.recycle({&node, 1});
     }
   }
 
   Tape& tape_;
+  const Schedule& schedule_;
   GradientStore& gradients_;
   const std::unordered_set<const Node*> targets_;
-  SmallVector<Node*, 64> reached_;
+  List<Node*> reached_;
   std::vector<InBackground> in_background_;
   InterruptPoller interrupts_;
 };
 
 std::shared_ptr<Array> gradient_at(const Tape& tape, Ref target) {
   const Type type(target.type->shape);
-  const float* gradient = tape[target.node].gradient;
+  const float* gradient = tape[target.node].gradient_at(target.offset);
   Device& device = *target.type->device;
   if (!gradient) return Array::zeros(type, device);
   auto array = std::make_shared<Array>(type, device);
-  device.copy(array->data(), gradient + target.offset, type.bytes());
+  device.copy(array->data(), gradient, type.bytes());
   return array;
 }
 
@@ -238,10 +280,10 @@ GradientResult run_backward(Tape& tape, const Schedule& schedule, const Gradient
   const Evaluation evaluation;
   GradientStore gradients(tape, arenas);
   gradients.keeps_factors = !request.check && request.targets.empty();
-  BackwardPass pass(tape, gradients, request);
+  BackwardPass pass(tape, schedule, gradients, request);
   for (const GradientRequest::Seed& seed : request.seeds) pass.seed(seed);
   if (recomputation) recomputation->start(schedule, true);
-  request.check ? pass.run_checked(schedule, *request.check) : pass.run(schedule, recomputation);
+  request.check ? pass.run_checked(*request.check) : pass.run(recomputation);
   const Timed timed("collecting gradients");
   GradientResult result{gradients.collect()};
   if (recomputation) recomputation->free_spent();

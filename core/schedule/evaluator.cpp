@@ -102,18 +102,20 @@ void Evaluator::mark_failed(Node& node) {
 size_t Evaluator::attempt(std::span<const NodeId> ids, bool reporting) {
   // Nodes that are ready already are being restored, after their operands.
   if (recomputation_ && tape_[ids[0]].state != Node::State::ready) recomputation_->restore(ids);
-  members_.resize(ids.size());
-  for (size_t i = 0; i < ids.size(); ++i) __builtin_prefetch(members_[i] = &tape_[ids[i]], 1);
+  members_.clear();
+  std::ranges::transform(ids, members_.extend(ids.size()),
+                         [nodes = tape_.nodes().index()](NodeId id) { return &nodes[id]; });
   const Timed timed("forward", members_);
   const Signature& first = *members_[0]->signature;
   Arena& arena = arenas_.on(first.device);
   size_t work = 0;
   try {
     if (tape_.weights_ended()) refuse_weights(members_);
-    for (Node* node : members_) {
-      node->value = arena.allocate(node->signature->bytes);
-      work += node->signature->work + 256;
-    }
+    for_each_run(members_, [&](std::span<Node* const> run) {
+      const Signature& signature = *run[0]->signature;
+      arena.allocate_each(signature.bytes, run, [](Node* node) -> auto& { return node->value; });
+      work += run.size() * (signature.work + 256);
+    });
     Batch batch(tape_, members_, arena);
     batch.reporting = reporting;
     first.primitive->forward(batch);

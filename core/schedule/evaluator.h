@@ -101,7 +101,7 @@ class Evaluator {
   NodeList selected_;
   Scheduler scheduler_;
   std::unique_ptr<Recomputation> recomputation_;  // Null until a block is marked.
-  std::vector<Node*> members_;
+  List<Node*> members_;
   // If one evaluation computed the whole tape, the first backward pass follows its schedule.
   std::optional<Schedule> forward_schedule_;
   NodeId first_pending_ = 0;

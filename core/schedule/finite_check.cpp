@@ -49,10 +49,9 @@ void FiniteCheck::check_gradients(NodeId id) const {
   const Node& node = tape_[id];
   for (size_t slot = 0; slot < node.inputs().size(); ++slot) {
     const Operand operand = node.inputs()[slot];
-    const float* gradient = tape_[operand.node].gradient;
+    const float* gradient = tape_[operand.node].gradient_at(operand.offset);
     if (!gradient) continue;
-    const Finding found =
-        worst_of(read(tape_[operand.node], gradient + operand.offset, node.signature->size(slot)));
+    const Finding found = worst_of(read(tape_[operand.node], gradient, node.signature->size(slot)));
     if (found == finite) continue;
     fail(Fault::arithmetic, "[check_finite] expected finite gradients, got ", finding_names[found],
          " from the backward pass of ", describe(id));

@@ -12,10 +12,17 @@ class NodeList {
   // The computed nodes from `first` on, and before `end`, that `wanted` accepts.
   void select_from(NodeId first, auto wanted, NodeId end = no_node) {
     restart();
-    end = std::min(end, NodeId(tape_.size()));
-    for (NodeId id = first; id < end; ++id) {
-      if (const Node& node = tape_[id]; node.signature && wanted(node)) add(id);
-    }
+    NodeId* const ids = ids_.data();
+    uint32_t* const marks = marks_.data();
+    size_t size = 0, operands = 0;
+    tape_.nodes().for_each(first, std::min<size_t>(end, tape_.size()),
+                           [&, first_mark = first_mark_](NodeId id, const Node& node) {
+                             if (!wanted(node) || !node.signature) return;
+                             marks[id] = uint32_t(first_mark + size);
+                             ids[size++] = id;
+                             operands += node.signature->arity;
+                           });
+    size_ = uint32_t(size), operand_count_ = operands;
   }
 
   // The roots and what they depend on, leaves included, without passing a node that is not wanted.
@@ -23,9 +30,12 @@ class NodeList {
 
   size_t size() const { return size_; }
   NodeId operator[](size_t position) const { return ids_[position]; }
-  // At least `size()` if the node is not listed.
-  uint32_t position_of(NodeId id) const { return marks_[id] - first_mark_; }
-  bool contains(NodeId id) const { return position_of(id) < size_; }
+  const NodeId* data() const { return ids_.data(); }
+  // Gives a function from a node to its position, which is at least `size()` if it is not listed.
+  auto positions() const {
+    return [marks = marks_.data(), first = first_mark_](NodeId id) { return marks[id] - first; };
+  }
+  bool contains(NodeId id) const { return positions()(id) < size_; }
   size_t operand_count() const { return operand_count_; }
 
  private:

@@ -14,22 +14,22 @@ constexpr uint32_t none = UINT32_MAX;
 // The nodes of one batch class. They have a stretch of the schedule, in which those that have been
 // batched come first, then those that are ready, and then room for the rest.
 struct Queue {
-  const BatchClass* batch_class;
+  uint32_t batch_class;
   Signature::Gain gain;
   uint32_t count = 0;
+  uint32_t rank = 0;     // Of those that have ready nodes, the lowest runs next.
   int64_t lateness = 0;  // The sum of its nodes' depths, less their heights.
   NodeId* ready = nullptr;
   NodeId* end = nullptr;
 
-  using Priority = std::pair<Signature::Gain, double>;
-  Priority priority() const { return {gain, double(lateness) / count}; }
+  std::pair<Signature::Gain, double> priority() const { return {gain, double(lateness) / count}; }
 };
 
 struct Visit {
-  uint32_t queue;    // Or none, for a leaf.
-  uint32_t depth;    // The longest path that leads to it.
-  uint32_t height;   // The longest that leads from it.
+  uint32_t queue;
   uint32_t waiting;  // For this many of its operands.
+  // The nodes on the longest path that ends with it, or 0 for a leaf. Then those after it.
+  uint32_t depth, height;
   uint32_t first_use;
 };
 
@@ -43,133 +43,143 @@ struct Use {
 
 class Planner {
  public:
-  Planner(const Tape& tape, const NodeList& nodes)
+  Planner(const Tape& tape, const NodeList& nodes, std::vector<uint32_t>& queue_of)
       : tape_(tape),
         nodes_(nodes),
-        count_(uint32_t(nodes.size())),
-        visits_(count_),
-        uses_(nodes.operand_count()) {}
+        queue_of_(queue_of.data()),
+        visits_(nodes.size()),
+        uses_(nodes.operand_count()),
+        starts_(nodes.size()) {}
+  ~Planner() {
+    for (const Queue& queue : queues_) queue_of_[queue.batch_class] = none;
+  }
 
   // The one pass over the tape itself. It finds each node's queue, depth and dependencies.
-  void survey(std::vector<uint32_t>& queue_of) {
+  [[gnu::noinline]] void survey() {
+    const Paged<Node>::Index tape = tape_.nodes().index();
+    const auto position_of = nodes_.positions();
+    const NodeId* const ids = nodes_.data();
     Visit* const visits = visits_.data();
     Use* next_use = uses_.data();
-    const Signature* last = nullptr;
-    uint32_t queue = none;
-    for (uint32_t at = 0, count = count_; at < count; ++at) {
-      const Node& node = tape_[nodes_[at]];
+    for (uint32_t at = 0, count = uint32_t(nodes_.size()); at < count; ++at) {
+      const Node& node = tape[ids[at]];
       if (!node.signature) {
         visits[at] = {none, 0, 0, 0, none};
         continue;
       }
-      const Use* first_use = next_use;
-      uint32_t depth = 0;
-      for (Operand operand : node.inputs()) {
-        const uint32_t input = nodes_.position_of(operand.node);
-        if (input >= at || visits[input].queue == none) continue;
-        depth = std::max(depth, visits[input].depth + 1);
-        *next_use++ = {at, {input}};
+      uint32_t depth = 0, waiting = 0;
+      for (Operand operand : node.varying_inputs()) {
+        const uint32_t input = position_of(operand.node);
+        if (input >= at || visits[input].depth == 0) continue;
+        depth = std::max(depth, visits[input].depth);
+        next_use++->input = input, ++waiting;
       }
-      if (node.signature != last) queue = queue_for(*(last = node.signature), queue_of);
-      visits[at] = {queue, depth, 0, uint32_t(next_use - first_use), none};
+      if (waiting == 0) starts_[start_count_++] = at;
+      uint32_t queue = queue_of_[node.signature->batch_class->id];
+      if (queue == none) [[unlikely]]
+        queue = add_queue(*node.signature);
+      visits[at] = {queue, waiting, depth + 1, 0, none};
     }
     use_count_ = uint32_t(next_use - uses_.data());
   }
 
   Schedule one_by_one() const {
     Schedule schedule = empty_schedule();
-    for (uint32_t at = 0; at < count_; ++at) {
-      schedule.nodes[at] = nodes_[at];
-      const uint32_t queue = visits_[at].queue;
-      if (queue != none) schedule.batches.push_back({{&schedule.nodes[at], 1}, queue});
+    for (size_t at = 0; at < nodes_.size(); ++at) {
+      if (visits_[at].queue == none) continue;
+      NodeId* place = &schedule.nodes[schedule.batches.size()];
+      *place = nodes_[at];
+      schedule.batches.push_back({{place, 1}, visits_[at].queue});
     }
     return schedule;
   }
 
   Schedule in_batches() {
     link_uses();
-    for (const Visit& visit : std::span(visits_.data(), count_)) {
-      if (visit.queue == none) continue;
-      queues_[visit.queue].lateness += int64_t(visit.depth) - visit.height;
-      ++queues_[visit.queue].count;
-    }
     Schedule schedule = empty_schedule();
     NodeId* next = schedule.nodes.data();
+    SmallVector<uint32_t, 32> ranked;
     for (Queue& queue : queues_) {
-      queue.ready = queue.end = next;
-      next += queue.count;
+      queue.ready = queue.end = std::exchange(next, next + queue.count);
+      ranked.push_back(uint32_t(ranked.size()));
     }
-    Visit* const visits = visits_.data();
-    const Use* const uses = uses_.data();
-    for (uint32_t at = 0, count = count_; at < count; ++at) {
-      if (visits[at].waiting == 0 && visits[at].queue != none) make_ready(at);
+    std::ranges::sort(ranked, {},
+                      [&](uint32_t at) { return std::pair(queues_[at].priority(), at); });
+    for (uint32_t rank = 0; rank < ranked.size(); ++rank) queues_[ranked[rank]].rank = rank;
+    for (uint32_t at : std::span(starts_.data(), start_count_)) {
+      make_ready(at, queues_[visits_[at].queue]);
     }
     while (!runnable_.empty()) {
-      const uint32_t number = runnable_.top().second;
+      const uint32_t number = ranked[runnable_.top()];
       runnable_.pop();
       Queue& queue = queues_[number];
-      const std::span batch(queue.ready, queue.end);
+      const std::span batch(std::exchange(queue.ready, queue.end), queue.end);
       schedule.batches.push_back({batch, number});
-      queue.ready = queue.end;
-      for (NodeId& entry : batch) {
-        const uint32_t at = std::exchange(entry, nodes_[entry]);
-        for (uint32_t use = visits[at].first_use; use != none; use = uses[use].next) {
-          if (--visits[uses[use].user].waiting == 0) make_ready(uses[use].user);
-        }
-      }
+      finish(batch);
     }
     return schedule;
   }
 
  private:
-  uint32_t queue_for(const Signature& signature, std::vector<uint32_t>& queue_of) {
-    uint32_t& queue = queue_of[signature.batch_class->id];
-    if (queue >= queue_count_ || queues_[queue].batch_class != signature.batch_class) {
-      queue = queue_count_++;
-      // Where each batch costs a launch, all kinds gain alike from waiting.
-      const bool waits = signature.device->policy().save_launches;
-      queues_.push_back({signature.batch_class, waits ? Signature::Gain::much : signature.gain});
-    }
-    return queue;
+  [[gnu::noinline]] uint32_t add_queue(const Signature& signature) {
+    // Where each batch costs a launch, all kinds gain alike from waiting.
+    const bool waits = signature.device->policy().save_launches;
+    queues_.push_back({signature.batch_class->id, waits ? Signature::Gain::much : signature.gain});
+    return queue_of_[signature.batch_class->id] = uint32_t(queues_.size() - 1);
   }
 
-  Schedule empty_schedule() const {
-    Schedule schedule{Buffer<NodeId>(count_), queue_count_};
-    schedule.batches.reserve(std::min(count_, 256u));
-    return schedule;
-  }
+  Schedule empty_schedule() const { return {Buffer<NodeId>(nodes_.size()), queues_.size()}; }
 
   // Backwards, which gives the heights, and lists each node's users in the tape's order.
-  void link_uses() {
+  [[gnu::noinline]] void link_uses() {
     Visit* const visits = visits_.data();
     Use* const uses = uses_.data();
-    for (uint32_t use = use_count_; use-- > 0;) {
-      Visit& input = visits[uses[use].input];
-      input.height = std::max(input.height, visits[uses[use].user].height + 1);
-      uses[use].next = std::exchange(input.first_use, use);
+    Queue* const queues = queues_.data();
+    for (uint32_t at = uint32_t(nodes_.size()), use = use_count_; at-- > 0;) {
+      const Visit visit = visits[at];
+      if (visit.queue == none) continue;
+      queues[visit.queue].lateness += int64_t(visit.depth) - visit.height;
+      ++queues[visit.queue].count;
+      for (const uint32_t first = use - visit.waiting; use != first;) {
+        Visit& input = visits[uses[--use].input];
+        input.height = std::max(input.height, visit.height + 1);
+        uses[use] = {at, {std::exchange(input.first_use, use)}};
+      }
     }
   }
 
-  [[gnu::always_inline]] void make_ready(uint32_t at) {
-    Queue& queue = queues_[visits_[at].queue];
-    if (queue.ready == queue.end) make_runnable(visits_[at].queue);
-    *queue.end++ = at;  // Its position in the list, until it is batched.
+  // Turns the batch's positions into nodes, and readies those that waited for it.
+  [[gnu::always_inline]] void finish(std::span<NodeId> batch) {
+    const NodeId* const ids = nodes_.data();
+    Visit* const visits = visits_.data();
+    const Use* const uses = uses_.data();
+    Queue* const queues = queues_.data();
+    for (NodeId& entry : batch) {
+      const uint32_t at = std::exchange(entry, ids[entry]);
+      for (uint32_t use = visits[at].first_use; use != none; use = uses[use].next) {
+        const uint32_t user = uses[use].user;
+        if (--visits[user].waiting == 0) make_ready(user, queues[visits[user].queue]);
+      }
+    }
   }
 
-  [[gnu::noinline]] void make_runnable(uint32_t queue) {
-    runnable_.emplace(queues_[queue].priority(), queue);
+  [[gnu::always_inline]] void make_ready(uint32_t at, Queue& queue) {
+    *queue.end = at;  // Its position in the list, until it is batched.
+    if (queue.end++ == queue.ready) [[unlikely]]
+      make_runnable(queue.rank);
   }
 
-  using Entry = std::pair<Queue::Priority, uint32_t>;
+  [[gnu::noinline]] void make_runnable(uint32_t rank) { runnable_.push(rank); }
 
   const Tape& tape_;
   const NodeList& nodes_;
-  uint32_t count_;
+  uint32_t* const queue_of_;
   LocalBuffer<Visit> visits_;
   LocalBuffer<Use> uses_;
-  uint32_t use_count_ = 0, queue_count_ = 0;
+  LocalBuffer<uint32_t> starts_;  // The nodes that wait for none.
+  size_t use_count_ = 0, start_count_ = 0;
   SmallVector<Queue, 32> queues_;
-  std::priority_queue<Entry, SmallVector<Entry, 32>, std::greater<>> runnable_;
+  std::priority_queue<uint32_t, SmallVector<uint32_t, 32>, std::greater<>> runnable_;
 };
 
 }  // namespace
@@ -177,8 +187,8 @@ class Planner {
 Schedule Scheduler::plan(const NodeList& nodes) {
   const Timed timed("scheduling");
   queue_of_.resize(tape_.signatures.batch_class_count(), none);
-  Planner planner(tape_, nodes);
-  planner.survey(queue_of_);
+  Planner planner(tape_, nodes, queue_of_);
+  planner.survey();
   return batching_ ? planner.in_batches() : planner.one_by_one();
 }
 

@@ -12,7 +12,7 @@ struct Schedule {
 
   Buffer<NodeId> nodes;
   size_t queue_count;
-  std::vector<Entry> batches;
+  List<Entry> batches;
 };
 
 // Groups nodes into batches, in time linear in their number.

@@ -11,7 +11,7 @@ constexpr size_t bytes_per_batch = 128 << 10;
 size_t weight_bytes(const Tape& tape, std::span<const NodeId> batch) {
   const Signature& signature = *tape[batch[0]].signature;
   size_t bytes = 0;
-  for (size_t slot = 0; signature.is_product && slot < signature.shared.size(); ++slot) {
+  for (size_t slot = 0; signature.is_product && slot < signature.arity; ++slot) {
     if (signature.is_shared(slot)) bytes += signature.operands[slot]->bytes();
   }
   return bytes;

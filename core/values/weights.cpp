@@ -26,7 +26,7 @@ thread_local uint64_t own_step = 0;
 
 Weights::Weights(std::shared_ptr<Array> initial)
     : type(initial->type),
-      id_(++weights_made),
+      id(++weights_made),
       device_(&initial->device),
       current_(std::move(initial)) {
   std::lock_guard lock(timeline().mutex);
@@ -56,7 +56,7 @@ std::vector<std::shared_ptr<Array>> Weights::together(
     const std::vector<std::shared_ptr<Weights>>& all) {
   std::map<uint64_t, std::unique_lock<std::mutex>> writers;  // In the order that steps lock them.
   for (const auto& weights : all) {
-    writers.try_emplace(weights->id_, weights->writer_, std::defer_lock);
+    writers.try_emplace(weights->id, weights->writer_, std::defer_lock);
   }
   for (auto& [id, writer] : writers) writer.lock();
   std::vector<std::shared_ptr<Array>> arrays;
@@ -85,8 +85,8 @@ WeightSnapshot::~WeightSnapshot() {
 }
 
 WeightSnapshot::Version* WeightSnapshot::find(const Weights& weights) {
-  const uint32_t at = held_index_.find(hash_step(0, weights.id_), [&](uint32_t other) {
-    return held_[other].weights_id == weights.id_;
+  const uint32_t at = held_index_.find(hash_step(0, weights.id), [&](uint32_t other) {
+    return held_[other].weights_id == weights.id;
   });
   return at == HashIndex::absent ? nullptr : &held_[at];
 }
@@ -100,7 +100,7 @@ WeightSnapshot::Version& WeightSnapshot::add(Version version) {
 // Its array is always given: with old rows, it is the one that they differ from.
 WeightSnapshot::Version WeightSnapshot::version_of(const Weights& weights) {
   const Version* held = find(weights);
-  Version version = held ? *held : Version{weights.id_, nullptr, weights.unpublished_.lock()};
+  Version version = held ? *held : Version{weights.id, nullptr, weights.unpublished_.lock()};
   if (version.old_rows) version.array = version.old_rows->replaced_table;
   if (!version.array) version.array = weights.current_;
   return version;
@@ -203,7 +203,7 @@ void Step::save_old_rows(const Target& target, Hold& hold) const {
 void Step::lock_in_order() {
   SmallVector<size_t> order(targets_.size());
   std::iota(order.begin(), order.end(), 0);
-  const auto id = [&](size_t index) { return targets_[index].weights->id_; };
+  const auto id = [&](size_t index) { return targets_[index].weights->id; };
   std::ranges::sort(order, {}, id);
   if (std::ranges::adjacent_find(order, {}, id) != order.end()) {
     fail(Fault::value, "expected each parameter once, got one twice");
@@ -248,7 +248,7 @@ void Step::publish() {
       const auto& open = timeline().open;
       for (auto at = open.rbegin(); at != open.rend() && (*at)->number_ > weights.served_; ++at) {
         if ((*at)->find(weights)) continue;
-        (*at)->add({weights.id_, hold.by_rows ? nullptr : weights.current_, hold.newest});
+        (*at)->add({weights.id, hold.by_rows ? nullptr : weights.current_, hold.newest});
       }
       weights.served_ = timeline().snapshots;
     }

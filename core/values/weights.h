@@ -38,6 +38,7 @@ class Weights {
   bool changed_after(uint64_t steps) const { return last_step_ > steps; }
 
   const Type type;
+  const uint64_t id;  // Counts the weights that have been made.
   // False while the parameter is frozen. A graph reads this each time that it records a use.
   std::atomic<bool> requires_grad{true};
   std::any notes;  // Whatever a frontend keeps with a parameter, under a lock of its own.
@@ -49,7 +50,6 @@ class Weights {
   friend class WeightSnapshot;
   friend class Step;
 
-  const uint64_t id_;
   std::atomic<Device*> device_;
   std::mutex writer_;
   std::shared_mutex elements_;  // Exclusive while they change in place.

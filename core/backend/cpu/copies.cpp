@@ -87,13 +87,11 @@ void CpuDevice::copy(void* to, const void* from, size_t bytes) {
 }
 
 void CpuDevice::submit(const Copy& command) {
-  const Kernels& kernel = kernels();
+  if (command.dtype == DType::float32) {
+    return kernels().copy(command.blocks.data(), command.blocks.size());
+  }
   for (const Copy::Block& block : command.blocks) {
-    if (command.dtype == DType::float32) {
-      kernel.copy(block);
-    } else {
-      command.dtype == DType::int64 ? copy_elements<int64_t>(block) : copy_elements<bool>(block);
-    }
+    command.dtype == DType::int64 ? copy_elements<int64_t>(block) : copy_elements<bool>(block);
   }
 }
 

@@ -75,12 +75,16 @@ void refuse_integer_operands() { fail(Fault::type, "expected float32 operands");
 void CpuDevice::submit(const LstmCells& command) {
   // What one element of a cell costs, in multiply-adds.
   constexpr size_t work_per_element = 128;
-  const std::vector<LstmCells::Row>& rows = command.rows;
+  const std::span<const LstmCells::Cell> cells = command.cells;
   // Gradients may collide, and so are added on one thread.
-  const size_t work =
-      command.backward || rows.empty() ? 0 : rows.size() * rows[0].width * work_per_element;
-  share_range(rows.size(), work, [&](size_t begin, size_t end) {
-    kernels().lstm_cells(rows.data() + begin, end - begin, command.backward);
+  const size_t work = command.backward ? 0 : cells.size() * cells[0].size * work_per_element;
+  if (cells.size() == 1) {
+    return share_range(cells[0].size / cells[0].width, work, [&](size_t begin, size_t end) {
+      kernels().lstm_cells(cells.data(), 1, command.backward, begin, end);
+    });
+  }
+  share_range(cells.size(), work, [&](size_t begin, size_t end) {
+    kernels().lstm_cells(cells.data() + begin, end - begin, command.backward, 0, UINT32_MAX);
   });
 }
 

@@ -81,6 +81,11 @@ void find_largest_by_segment(const Reduce::Item& item) {
 void CpuDevice::submit(const Sum& command) {
   constexpr size_t line = Pool::alignment / sizeof(float);
   const float* const* terms = command.terms.data();
+  size_t largest = 0;
+  for (const Sum::Item& item : command.items) largest = std::max(largest, item.count * item.width);
+  if (threads_for(largest * work_per_read) == 1) {
+    return kernels().sums(command.items.data(), command.items.size(), terms);
+  }
   for (const Sum::Item& item : command.items) {
     const size_t lines = (item.width + line - 1) / line;
     share_range(lines, item.count * item.width * work_per_read, [&](size_t begin, size_t end) {
@@ -114,7 +119,7 @@ void CpuDevice::submit(const Reduce& command) {
 void CpuDevice::submit(const Normalize& command) {
   // What one element costs, in multiply-adds.
   constexpr size_t work_per_element = 32;
-  const std::vector<Normalize::Item>& items = command.items;
+  const std::span<const Normalize::Item> items = command.items;
   size_t work = 0;
   for (const Normalize::Item& item : items) {
     work += item.rows * item.width * work_per_element;

@@ -55,7 +55,7 @@ const Map::Argument* stage_arguments(const Map& command, CudaDevice::Turn& turn,
                                      Additions& additions) {
   const std::vector<uint32_t> colliding = colliding_outputs(command, turn.stream.new_footprint());
   if (colliding.empty()) return turn.stream.stage(command.arguments);
-  std::vector<Map::Argument> arguments = command.arguments;
+  List<Map::Argument> arguments = command.arguments;
   for (uint32_t at : colliding) {
     Map::Argument& output = arguments[at];
     const Map::Block& block = command.blocks[at / command.arguments_per_block()];

@@ -13,9 +13,8 @@ static_assert(ScalarExpression::most_registers == MapStep::most_registers);
 // In blocks. A launch counts for some, since its time matters even when it has few.
 constexpr size_t work_of_a_launch = 256, work_before_compiling = 1 << 15;
 
-template <class T>
-void append_bytes(std::string& key, const std::vector<T>& values) {
-  key.append(reinterpret_cast<const char*>(values.data()), values.size() * sizeof(T));
+void append_bytes(std::string& key, const auto& values) {
+  key.append(reinterpret_cast<const char*>(values.data()), std::span(values).size_bytes());
 }
 
 std::string source_of(const Map& command, const MapCode& code) {

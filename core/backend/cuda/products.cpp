@@ -310,8 +310,8 @@ class ProductLowering {
   CudaDevice::Turn& turn_;
   Stream& stream_;
   // The command's lists, if some of their rows have been diverted.
-  std::vector<float*> diverted_out_;
-  std::vector<const float*> diverted_addend_;
+  List<float*> diverted_out_;
+  List<const float*> diverted_addend_;
   Additions operands_, results_;  // These come before the products, and after.
   Launches<GatherItem> decodings_;
   std::vector<std::function<void()>> blas_calls_;

@@ -20,8 +20,8 @@ class Stream {
 
   // Gives an address at which this evaluation's kernels can read a copy of the bytes.
   const std::byte* stage(const void* from, size_t bytes);
-  template <class T>
-  const T* stage(const std::vector<T>& table) {
+  template <class Table, class T = Table::value_type>
+  const T* stage(const Table& table) {
     return reinterpret_cast<const T*>(stage(table.data(), table.size() * sizeof(T)));
   }
 

@@ -115,7 +115,7 @@ class Traced {
       const ViewArguments views(graph, arguments);
       SmallVector<int64_t> keys(key_count_);
       for (int64_t& key : keys) key = draw_key_in(owner);
-      const LocalBuffer<Ref> values(program_->value_count());
+      const LocalBuffer<Tape::Input> values(program_->value_count());
       bind_inputs(graph, arguments, keys, values.data());
       const auto first = NodeId(graph.tape().size());
       program_->record(graph.tape(), values.data());
@@ -156,12 +156,12 @@ class Traced {
       const Graph::Use use(graph);
       Tape& tape = graph.tape();
       ViewArguments views(graph, arguments);
-      const LocalBuffer<Ref> buffer(program_->value_count());
-      Ref* values = buffer.data();
+      const LocalBuffer<Tape::Input> buffer(program_->value_count());
+      Tape::Input* values = buffer.data();
       bind_inputs(graph, arguments, {}, values);
-      SmallVector<Ref> moving;
-      for (size_t k = first; k < arguments.tensors.size(); ++k) {
-        moving.push_back(Handle::of(arguments.tensors[k]).operand_in(graph, false));
+      const LocalBuffer<Tape::Input> moving(1 + state_size);
+      for (size_t k = 0; k <= state_size; ++k) {
+        moving[k] = tape.input(Handle::of(arguments.tensors[first + k]).operand_in(graph, false));
       }
       SmallVector<std::pair<size_t, size_t>> moves;  // To `values`, from `moving`.
       for (size_t k = 0; k < inputs_.size(); ++k) {
@@ -174,15 +174,15 @@ class Traced {
         program_->record(tape, values);
         views.note(first_node);
         for (size_t k = 0; k < state_size; ++k) {
-          const Ref ref = program_->output(tape, values, k);
-          steady &= ref.type == moving[1 + k].type;
-          moving[1 + k] = ref;
+          const Type* before = moving[1 + k].type;
+          moving[1 + k] = program_->output(tape, values, k);
+          steady &= moving[1 + k].type == before;
         }
         firsts.append(wrap(owner, graph, moving[1], 0));
         const Handle* next = ++at < inputs.size() ? Handle::or_null(inputs[at]) : nullptr;
         const Handle::InGraph* place = next ? next->in_graph() : nullptr;
         steady = steady && place && place->graph == &graph && place->ref.type == moving[0].type;
-        if (steady) moving[0] = graph.find(*place);
+        if (steady) moving[0] = tape.input(graph.find(*place));
         if (steady) views.replace_with({moving[0], place->view});
         for (const auto& [to, from] : moves) values[to] = moving[from];
       }
@@ -256,28 +256,30 @@ class Traced {
   }
 
   void bind_inputs(Graph& graph, const Arguments& arguments, std::span<const int64_t> keys,
-                   Ref* value) const {
-    program_->add_literals(graph.tape(), value);
+                   Tape::Input* value) const {
+    Tape& tape = graph.tape();
+    program_->add_literals(tape, value);
     for (const Input& input : inputs_) {
       if (input.kind == Input::constant) {
-        *value++ = graph.tape().constant(input.array);
+        *value++ = tape.input(tape.constant(input.array));
         continue;
       }
       if (input.kind == Input::key) {
-        *value++ = graph.tape().literal(keys[input.index]);
+        *value++ = tape.input(tape.literal(keys[input.index]));
         continue;
       }
       const nb::object given =
           input.kind == Input::argument ? arguments.tensors.at(input.index) : referent(input.owner);
       const Handle* handle = given ? Handle::or_null(given) : nullptr;
       if (!handle) fail(Fault::state, "expected the parameters that were traced");
-      *value++ = handle->operand_in(graph, input.by_rows);
+      *value++ = tape.input(handle->operand_in(graph, input.by_rows));
     }
   }
 
-  nb::object wrap(const nb::object& owner, Graph& graph, Ref ref, size_t output) const {
+  nb::object wrap(const nb::object& owner, Graph& graph, const Tape::Input& input,
+                  size_t output) const {
     return Handle::make(reinterpret_cast<PyTypeObject*>(output_classes_[output].ptr()),
-                        Handle::InGraph{graph.add_handle(ref), owner, &graph});
+                        Handle::InGraph{graph.add_handle(input), owner, &graph});
   }
 
   bool gives_tuple() const { return assemble_.ptr() == reinterpret_cast<PyObject*>(&PyTuple_Type); }

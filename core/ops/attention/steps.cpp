@@ -272,13 +272,12 @@ class Scaling {
       return in.finish({{first * in.input(1)}});
     }();
     command_.expression = &expression, command_.domain = DType::float32, command_.wanted = 1;
-    command_.dtypes.assign(3, DType::float32);
+    std::fill_n(command_.dtypes.extend(3), 3, DType::float32);
   }
 
   void add(const Member& member, float* from, Destination to) {
     command_.blocks.push_back({1, uint32_t(member.signature.size(queries))});
-    command_.arguments.insert(command_.arguments.end(),
-                              {{reinterpret_cast<std::byte*>(from)},
+    command_.arguments.append({{reinterpret_cast<std::byte*>(from)},
                                {member.input<std::byte>(scale), 0, true},
                                {reinterpret_cast<std::byte*>(to.data), 0, false, !to.overwrite}});
   }

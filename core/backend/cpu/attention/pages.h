@@ -8,7 +8,7 @@ namespace plait {
 namespace {
 
 using Head = Attention::Head;
-constexpr size_t page_tokens = PageLayout::tokens, line_floats = 16;
+constexpr size_t page_tokens = PageLayout::tokens;
 constexpr uint32_t high_half = 0xffff0000;
 
 PLAIT_INLINE size_t max(size_t a, size_t b) { return a > b ? a : b; }

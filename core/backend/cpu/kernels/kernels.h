@@ -84,7 +84,9 @@ struct Kernels {
 
   void (*map_integers)(const MapTask& task, float* scratch);
 
-  void (*lstm_cells)(const LstmCells::Row* rows, size_t count, bool backward);
+  // Only for the rows that each cell has from `first_row` up to `end_row`.
+  void (*lstm_cells)(const LstmCells::Cell* cells, size_t count, bool backward, size_t first_row,
+                     size_t end_row);
 
   void (*copy_or_add)(const float* x, Destination to, size_t count);
   // Writes element (i, j) of `from` to element (j, i) of `to`.
@@ -93,9 +95,10 @@ struct Kernels {
   double (*sum)(const float* x, size_t count);
   double (*sum_squares)(const float* x, size_t count);
   void (*sum_rows)(Rows rows, size_t width, Destination total);
+  void (*sums)(const Sum::Item* items, size_t count, const float* const* terms);
 
   // These three take float32 alone.
-  void (*copy)(const Copy::Block& block);
+  void (*copy)(const Copy::Block* blocks, size_t count);
   void (*reduce)(Reduce::Kind kind, const Reduce::Item& item);
   // It needs `room` for two floats for each result of an outer group.
   void (*best_by_segment)(const Reduce::Item& item, size_t segments, float* room);

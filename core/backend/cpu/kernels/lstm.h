@@ -1,74 +1,93 @@
 // The LSTM's cell, written out. It takes half the time that interpreting its expression does.
 #pragma once
 
-#include "backend/cpu/kernels/prefetcher.h"
 #include "backend/cpu/kernels/transcendental.h"
 
 namespace plait {
 namespace {
 
-PLAIT_INLINE Vec old_cell(const LstmCells::Row& row, auto vector) {
-  return row.cell_repeated ? splat(*row.cell) : vector.load(row.cell);
-}
+// One row of a cell, which starts at element `at`. Forward saves the four gates after their
+// activations, and then the tanh of the new cell.
+struct LstmRow {
+  PLAIT_INLINE LstmRow(const LstmCells::Cell& cell, size_t at)
+      : width(cell.width),
+        is_repeated(cell.old_repeated),
+        old(cell.old + (is_repeated ? 0 : at)),
+        saved(cell.results + 2 * size_t{cell.size} + LstmCells::saved_per_element * at) {}
 
-// It saves the four gates after their activations, and then the tanh of the new cell.
-PLAIT_INLINE void lstm_forward(const LstmCells::Row row) {
+  PLAIT_INLINE Vec old_cell(auto vector) const {
+    return is_repeated ? splat(*old) : vector.load(old);
+  }
+
+  size_t width;
+  bool is_repeated;
+  const float* old;
+  float* saved;
+};
+
+PLAIT_INLINE void lstm_forward(const LstmCells::Cell& cell, size_t at) {
+  const LstmRow row(cell, at);
   const size_t width = row.width;
-  const float *gates = row.gates, forget_bias = *row.forget_bias;
-  float* saved = row.saved;
+  const float *gates = cell.gates + 4 * at, forget_bias = *cell.forget_bias;
+  float *saved = row.saved, *new_state = cell.results + at, *new_cell = new_state + cell.size;
   // Two short loops, whose iterations overlap, beat one long chain of dependent steps.
   cover_with_vectors(width, [=](auto vector) __attribute__((always_inline)) {
     const Vec input = sigmoid(vector.load(gates));
     const Vec forget = sigmoid(vector.load(gates + width) + forget_bias);
     const Vec candidate = tanh(vector.load(gates + 3 * width));
-    vector.store(row.new_cell, forget * old_cell(row, vector) + input * candidate);
+    vector.store(new_cell, forget * row.old_cell(vector) + input * candidate);
     vector.store(saved, input);
     vector.store(saved + width, forget);
     vector.store(saved + 3 * width, candidate);
   });
   cover_with_vectors(width, [=](auto vector) __attribute__((always_inline)) {
     const Vec output = sigmoid(vector.load(gates + 2 * width));
-    const Vec squashed = tanh(vector.load(row.new_cell));
+    const Vec squashed = tanh(vector.load(new_cell));
     vector.store(saved + 2 * width, output);
     vector.store(saved + 4 * width, squashed);
-    vector.store(row.new_state, output * squashed);
+    vector.store(new_state, output * squashed);
   });
 }
 
-PLAIT_INLINE void lstm_backward(const LstmCells::Row row) {
+PLAIT_INLINE void lstm_backward(const LstmCells::Cell& cell, size_t at) {
+  const LstmRow row(cell, at);
   const size_t width = row.width;
-  const float* saved = row.saved;
-  const auto gate = [=](size_t k) {
-    return Destination{row.d_gates.data + k * width, row.d_gates.overwrite};
+  const float *saved = row.saved, *d_state = cell.d_results + at, *d_cell = d_state + cell.size;
+  const bool to_gates = cell.d_gates.data, to_old = cell.d_old.data;
+  const Destination d_old{to_old ? cell.d_old.data + at : nullptr, cell.d_old.overwrite};
+  const auto gate = [=, d_gates = cell.d_gates](size_t k) {
+    return Destination{d_gates.data + 4 * at + k * width, d_gates.overwrite};
   };
   for_each_vector(width, [=](auto vector) {
     const Vec input = vector.load(saved), forget = vector.load(saved + width);
     const Vec output = vector.load(saved + 2 * width), candidate = vector.load(saved + 3 * width);
-    const Vec squashed = vector.load(saved + 4 * width), dh = vector.load(row.d_new_state);
-    const Vec dc = vector.load(row.d_new_cell) + dh * output * (1 - squashed * squashed);
-    if (row.d_gates.data) {
-      const Vec old = old_cell(row, vector);
+    const Vec squashed = vector.load(saved + 4 * width), dh = vector.load(d_state);
+    const Vec dc = vector.load(d_cell) + dh * output * (1 - squashed * squashed);
+    if (to_gates) {
+      const Vec old = row.old_cell(vector);
       store_or_add(gate(0), vector, dc * candidate * input * (1 - input));
       store_or_add(gate(1), vector, dc * old * forget * (1 - forget));
       store_or_add(gate(2), vector, dh * squashed * output * (1 - output));
       store_or_add(gate(3), vector, dc * input * (1 - candidate * candidate));
     }
-    if (row.d_cell.data) store_or_add(row.d_cell, vector, dc * forget);
+    if (to_old) store_or_add(d_old, vector, dc * forget);
   });
 }
 
-PLAIT_INTERLEAVED void lstm_cells(const LstmCells::Row* rows, size_t count, bool backward) {
-  // Each row lies apart from the last, where the processor would not think of looking.
-  const auto fetch = [](const float* from, size_t count) {
-    for (size_t k = 0; k < count; k += line_floats) __builtin_prefetch(from + k);
-  };
+PLAIT_INTERLEAVED void lstm_cells(const LstmCells::Cell* cells, size_t count, bool backward,
+                                  size_t first_row, size_t end_row) {
   for (size_t at = 0; at < count; ++at) {
+    // Each cell lies apart from the last, where the processor would not think of looking.
     if (at + 2 < count) {
-      const LstmCells::Row& soon = rows[at + 2];
-      fetch(soon.saved, min(LstmCells::saved_per_element * soon.width, 512));
-      fetch(backward ? soon.cell : soon.new_state, min((backward ? 1 : 2) * soon.width, 256));
+      const LstmCells::Cell& soon = cells[at + 2];
+      fetch(soon.results + 2 * soon.size, min(LstmCells::saved_per_element * soon.size, 512));
+      fetch(backward ? soon.old : soon.results, min((backward ? 1 : 2) * soon.size, 256));
     }
-    backward ? lstm_backward(rows[at]) : lstm_forward(rows[at]);
+    const LstmCells::Cell& cell = cells[at];
+    const size_t end = min(cell.size, end_row * cell.width);
+    for (size_t first = first_row * cell.width; first < end; first += cell.width) {
+      backward ? lstm_backward(cell, first) : lstm_forward(cell, first);
+    }
   }
 }
 

@@ -5,8 +5,6 @@
 namespace plait {
 namespace {
 
-constexpr size_t line_floats = 16;
-
 // Memory that a product will need soon. The kernel fetches it a piece at a time between its
 // multiplications, because the processor cannot foresee scattered rows, and a burst would stall.
 class Prefetcher {

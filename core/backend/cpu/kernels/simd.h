@@ -28,7 +28,7 @@
 namespace plait {
 namespace {
 
-constexpr size_t lanes = PLAIT_LANES;
+constexpr size_t lanes = PLAIT_LANES, line_floats = 16;
 
 using Vec = float __attribute__((vector_size(4 * lanes)));
 using Quad = float __attribute__((vector_size(16)));
@@ -135,6 +135,11 @@ template <class Body>
 PLAIT_INLINE void cover_with_vectors(size_t count, Body body) {
   if (count < lanes) return body(PartialVector{0, count});
   for (size_t at = 0; at < count; at += lanes) body(FullVector{min(at, count - lanes)});
+}
+
+// Starts to bring these floats into the cache.
+PLAIT_INLINE void fetch(const float* from, size_t count) {
+  for (size_t at = 0; at < count; at += line_floats) __builtin_prefetch(from + at);
 }
 
 PLAIT_INLINE void store_or_add(Destination to, auto vector, Vec v) {

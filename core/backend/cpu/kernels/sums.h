@@ -6,9 +6,17 @@
 namespace plait {
 namespace {
 
-void copy_or_add(const float* x, Destination to, size_t count) {
-  for_each_vector(count, [=](auto vector) { store_or_add(to, vector, vector.load(x)); });
+PLAIT_INLINE void copy_or_add(const float* x, Destination to, size_t count) {
+  if (to.overwrite) {
+    for_each_vector(count, [=](auto vector) { vector.store(to.data, vector.load(x)); });
+  } else {
+    for_each_vector(count, [=](auto vector) { store_or_add({to.data}, vector, vector.load(x)); });
+  }
 }
+
+// The members of a batch lie apart, where the processor would not think of looking. So the start of
+// the one that comes this much later is fetched meanwhile.
+constexpr size_t members_ahead = 4, floats_ahead = 256;
 
 void transpose_matrix(const float* from, int64_t from_stride, Destination to, int64_t to_stride,
                       size_t rows, size_t columns) {
@@ -95,6 +103,18 @@ void sum_rows(Rows rows, size_t width, Destination total) {
   }
 }
 
+void sums(const Sum::Item* items, size_t count, const float* const* terms) {
+  for (size_t at = 0; at < count; terms += items[at++].count) {
+    if (at + members_ahead < count) {
+      const Sum::Item& soon = items[at + members_ahead];
+      fetch(soon.total.data, min(soon.width, floats_ahead));
+    }
+    const Sum::Item item = items[at];
+    item.count == 1 ? copy_or_add(*terms, item.total, item.width)
+                    : sum_rows({terms, nullptr, 0, item.count}, item.width, item.total);
+  }
+}
+
 // Where the steps are constants, the compiler uses vectors.
 PLAIT_INLINE void copy_elements(const float* x, int64_t from_step, Destination to, int64_t to_step,
                                 int64_t count) {
@@ -104,7 +124,7 @@ PLAIT_INLINE void copy_elements(const float* x, int64_t from_step, Destination t
   }
 }
 
-void copy_block(const Copy::Block& block) {
+[[gnu::noinline]] void copy_block(const Copy::Block& block) {
   const auto* from = reinterpret_cast<const float*>(block.from);
   const Destination to{reinterpret_cast<float*>(block.to), !block.add};
   const int64_t from_stride = block.from_strides.row, from_step = block.from_strides.element;
@@ -129,7 +149,6 @@ void copy_block(const Copy::Block& block) {
       }
     }
   } else if (from_step == 1 && to_step == 1) {
-    if (rows == 1) return copy_or_add(from, to, width);
     if (to_stride == 0) return sum_rows({nullptr, from, from_stride, block.rows}, width, to);
     by_rows([=](const float* x, Destination y) { copy_or_add(x, y, width); });
   } else if (from_step == 1 && to_step == 0) {
@@ -154,6 +173,24 @@ void copy_block(const Copy::Block& block) {
     by_elements(1, -1);
   } else {
     by_elements(from_step, to_step);
+  }
+}
+
+void copy_blocks(const Copy::Block* blocks, size_t count) {
+  for (size_t at = 0; at < count; ++at) {
+    const Copy::Block& block = blocks[at];
+    if (block.rows != 1 || block.from_strides.element != 1 || block.to_strides.element != 1) {
+      copy_block(block);
+      continue;
+    }
+    if (at + members_ahead < count) {
+      const Copy::Block& soon = blocks[at + members_ahead];
+      for (const std::byte* side : {soon.from, static_cast<const std::byte*>(soon.to)}) {
+        fetch(reinterpret_cast<const float*>(side), min(soon.width, floats_ahead));
+      }
+    }
+    copy_or_add(reinterpret_cast<const float*>(block.from),
+                {reinterpret_cast<float*>(block.to), !block.add}, block.width);
   }
 }
 
