@@ -44,13 +44,13 @@ void Graph::refuse_closed() {
   fail(Fault::state, reason);
 }
 
-Ref Graph::add_parameter(nb::handle owner, const std::shared_ptr<Weights>& weights, bool by_rows,
+Tape::Input Graph::add_parameter(nb::handle owner, const std::shared_ptr<Weights>& weights, bool by_rows,
                          bool trains) {
   const Ref leaf = tape_.parameter(weights, by_rows, trains);
   const uint32_t source = tape_[leaf.node].source;
   if (source >= parameters_.size()) parameters_.resize(source + 1);
   if (!parameters_[source]) parameters_[source] = nb::borrow(owner);
-  return leaf;
+  return tape_.input(leaf);
 }
 
 void Graph::take_and_drop_handle(const Place& place) noexcept try {

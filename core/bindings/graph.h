@@ -47,13 +47,15 @@ class Graph {
     return numbering_.is_current(place) ? place.ref : find_older(place);
   }
   Tape& tape() { return tape_; }
-  [[gnu::always_inline]] Ref parameter(nb::handle owner, const std::shared_ptr<Weights>& weights,
-                                       bool by_rows, bool trains) {
+  [[gnu::always_inline]] const Tape::Input& parameter(nb::handle owner,
+                                                      const std::shared_ptr<Weights>& weights,
+                                                      bool by_rows, bool trains) {
     // A model's weights have consecutive ids, and so different places.
     Recent& recent = recent_[(weights->id + by_rows * recent_.size() / 2) % recent_.size()];
     const uint64_t stamp = recent_epoch_ << 2 | by_rows << 1 | trains;
-    if (recent.owner != owner.ptr() || recent.stamp != stamp) {
-      recent = {owner.ptr(), stamp, add_parameter(owner, weights, by_rows, trains)};
+    if (recent.owner != owner.ptr() || recent.stamp != stamp) [[unlikely]] {
+      recent.leaf = add_parameter(owner, weights, by_rows, trains);
+      recent.owner = owner.ptr(), recent.stamp = stamp;
     }
     return recent.leaf;
   }
@@ -64,9 +66,10 @@ class Graph {
     tape_[ref.node].handles += uint32_t(count);
     return numbering_.place_of(ref);
   }
-  [[gnu::always_inline]] Place add_handle(const Tape::Input& input) {
-    ++input.source->handles;
-    return numbering_.place_of(input);
+  // The same for one tensor. It gives just the place's shift.
+  [[gnu::always_inline]] uint64_t add_handle(const Tape::Input& input) {
+    ++input.node->handles;
+    return numbering_.shift_of(NodeId(input.place));
   }
   // The request is made from this graph's own tensors, whose views are needed if it has targets.
   // Other Python threads may run meanwhile.
@@ -156,9 +159,8 @@ class Graph {
   // The leaf of a parameter that was used lately.
   struct Recent {
     PyObject* owner = nullptr;
-    uint64_t stamp =
-        0;  // Packs `recent_epoch_`, whether it is read by rows, and whether it trains.
-    Ref leaf{};
+    uint64_t stamp;  // Packs `recent_epoch_`, whether it is read by rows, and whether it trains.
+    Tape::Input leaf;
   };
 
   // The caller holds the GIL if there is one, and then needs no atomic exchange, which is slow.
@@ -172,7 +174,7 @@ class Graph {
     return true;
 #endif
   }
-  [[gnu::noinline]] Ref add_parameter(nb::handle owner, const std::shared_ptr<Weights>& weights,
+  [[gnu::noinline]] Tape::Input add_parameter(nb::handle owner, const std::shared_ptr<Weights>& weights,
                                       bool by_rows, bool trains);
   [[gnu::noinline]] Ref find_older(const Place& place) const;
   [[gnu::noinline]] void wait_for_turn();

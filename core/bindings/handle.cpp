@@ -117,10 +117,14 @@ PyTypeObject* Handle::checked_class(nb::handle candidate) {
   return type;
 }
 
-PyObject* Handle::allocate(PyTypeObject* type) {
-  return checked(is_light(type) ? PyObject_New(PyObject, type) : type->tp_alloc(type, 0))
-      .release()
-      .ptr();
+Handle* Handle::allocate_afresh(PyTypeObject* type) {
+  PyObject* object = is_light(type) ? PyObject_New(PyObject, type) : type->tp_alloc(type, 0);
+  return &self_of(checked(object).release().ptr());
+}
+
+Ref Handle::constant_in(Graph& graph) const {
+  const Constant& array = constant();
+  return array.history ? array.history->operand_in(graph, array) : graph.tape().constant(array);
 }
 
 void Handle::deallocate(PyObject* self) {

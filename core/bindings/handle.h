@@ -12,7 +12,7 @@ struct Handle {
   struct InGraph : Graph::Place {
     nb::object owner;
     Graph* graph;
-    Views::Id view = 0;
+    Views::Id view;
   };
   struct Constant : std::shared_ptr<Array> {
     Constant(std::shared_ptr<Array> array, std::shared_ptr<History> history = nullptr)
@@ -33,10 +33,20 @@ struct Handle {
   }
 
   // `target` is any of the kinds of Target.
-  [[gnu::always_inline]] static nb::object make(PyTypeObject* type, auto target) {
-    PyObject* object = spare_count > 0 && is_light(type) ? take_spare(type) : allocate(type);
-    std::construct_at(&reinterpret_cast<Handle*>(object)->target, std::move(target));
-    return nb::steal(object);
+  static nb::object make(PyTypeObject* type, auto target) {
+    Handle* handle = allocate(type);
+    std::construct_at(&handle->target, std::move(target));
+    return nb::steal(&handle->header);
+  }
+  // A new tensor of the graph's, which counts it. It needs a Use.
+  [[gnu::always_inline]] static PyObject* make(PyTypeObject* type, nb::handle owner, Graph& graph,
+                                               const Tape::Input& input) {
+    Handle* handle = allocate(type);
+    InGraph& place = *std::get_if<InGraph>(std::construct_at(&handle->target, std::in_place_type<InGraph>));
+    static_cast<Operand&>(place.ref) = std::bit_cast<Operand>(input.place);
+    place.ref.type = input.type, place.shift = graph.add_handle(input);
+    std::construct_at(&place.owner, nb::borrow(owner)), place.graph = &graph;
+    return &handle->header;
   }
   static void deallocate(PyObject* self);
   // Whether the class is one from `lighten_class`.
@@ -49,14 +59,16 @@ struct Handle {
   // The same, for a caller whose result does not depend on the lengths of the axes.
   const Type& type_but_lengths() const;
   // The tensor as an operand on the graph's tape. It needs a Use.
-  [[gnu::always_inline]] Ref operand_in(Graph& graph, bool by_rows) const {
-    if (const InGraph* place = in_graph()) return graph.find(*place);
+  [[gnu::always_inline]] Tape::Input input_in(Graph& graph, bool by_rows) const {
+    if (const InGraph* place = in_graph()) return graph.tape().input(graph.find(*place));
     if (const auto* weights = std::get_if<Parameter>(&target)) {
-      return graph.parameter(&header, *weights, by_rows, (*weights)->requires_grad);
+      const auto& [place, type, node, word] =
+          graph.parameter(&header, *weights, by_rows, (*weights)->requires_grad);
+      return {place, type, node, word};
     }
-    const Constant& array = constant();
-    return array.history ? array.history->operand_in(graph, array) : graph.tape().constant(array);
+    return graph.tape().input(constant_in(graph));
   }
+  Ref operand_in(Graph& graph, bool by_rows) const { return input_in(graph, by_rows).ref(); }
   Views::Id view() const { return in_graph() ? in_graph()->view : 0; }
   // Null unless it is a constant that was computed from parameters.
   History* history() const {
@@ -86,13 +98,15 @@ struct Handle {
 
  private:
   static bool is_handle(nb::handle object);
+  Ref constant_in(Graph& graph) const;
   // These two leave the target to be constructed.
-  static PyObject* allocate(PyTypeObject* type);
-  static PyObject* take_spare(PyTypeObject* type) {
+  static Handle* allocate_afresh(PyTypeObject* type);
+  [[gnu::always_inline]] static Handle* allocate(PyTypeObject* type) {
+    if (spare_count == 0 || !is_light(type)) return allocate_afresh(type);
     PyObject* object = spare[--spare_count];
     Py_SET_TYPE(object, type), Py_SET_REFCNT(object, 1);
     Py_INCREF(type);
-    return object;
+    return reinterpret_cast<Handle*>(object);
   }
 
   // The memory of a few light handles, since most die just before the next is made. It needs the

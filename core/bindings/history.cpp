@@ -160,7 +160,7 @@ Ref History::replay(Graph& graph, bool follows) const {
       operands.push_back(record_number(graph.tape(), input.object.ptr()));
     } else if (const auto* weights = std::get_if<Handle::Parameter>(&handle->target)) {
       const bool trains = (*weights)->requires_grad && (follows || input.trains);
-      operands.push_back(graph.parameter(input.object, *weights, by_rows, trains));
+      operands.push_back(graph.parameter(input.object, *weights, by_rows, trains).ref());
     } else {
       operands.push_back(graph.tape().constant(handle->constant()));
     }

@@ -93,12 +93,12 @@ struct Call {
 }
 
 // `tensor` is the call's at that slot.
-[[gnu::always_inline]] inline Ref operand(const Call& call, Graph& graph, size_t slot,
+[[gnu::always_inline]] inline Tape::Input operand(const Call& call, Graph& graph, size_t slot,
                                           const Handle* tensor) {
-  if (!tensor) return number_operand(call, graph, slot);
+  if (!tensor) return graph.tape().input(number_operand(call, graph, slot));
   const bool by_rows = slot == 0 && std::holds_alternative<Handle::Parameter>(tensor->target) &&
                        call.operation.primitive->reads_rows(call.attributes);
-  return tensor->operand_in(graph, by_rows);
+  return tensor->input_in(graph, by_rows);
 }
 
 struct Results {
@@ -137,7 +137,7 @@ Results record_on(Graph& graph, const Call& call) {
   const Graph::Use use(graph);
   const LocalBuffer<Ref> operands(call.arguments.size());
   for (size_t slot = 0; slot < call.arguments.size(); ++slot) {
-    operands[slot] = operand(call, graph, slot, call.tensor(slot));
+    operands[slot] = operand(call, graph, slot, call.tensor(slot)).ref();
   }
   return record_on(graph, call, operands.data());
 }
@@ -198,11 +198,8 @@ PyObject* tensors_in(nb::handle owner, Graph& graph, const Call& call, const Res
   return tensors_in(owner, graph, call, record_on(graph, call));
 }
 
-[[gnu::noinline]] PyObject* record_inputs(nb::handle owner, Graph& graph, const Call& call,
-                                          const Tape::Input* inputs) {
-  const LocalBuffer<Ref> operands(call.arguments.size());
-  std::copy_n(inputs, call.arguments.size(), operands.data());
-  return tensors_in(owner, graph, call, record_on(graph, call, operands.data()));
+[[gnu::noinline]] PyObject* record_any(nb::handle owner, Graph& graph, const Call& call, Ref* operands) {
+  return tensors_in(owner, graph, call, record_on(graph, call, operands));
 }
 
 // Room for an entry for each argument. With a fixed count, they can stay in registers.
@@ -250,24 +247,21 @@ template <size_t fixed_count>
       ForEachArgument<Tape::Input, fixed_count> inputs(count);
 #pragma GCC unroll 3
       for (size_t slot = 0; slot < count; ++slot) {
-        inputs[slot] = tape.input(operand(call, graph, slot, tensors[slot]));
+        inputs[slot].set(operand(call, graph, slot, tensors[slot]));
       }
       const auto input_at = [&](size_t slot)
                                 __attribute__((always_inline)) { return inputs[slot]; };
       const Signature* known = tape.recall(call.site, count, input_at);
       if (!known || known->parts > 1) [[unlikely]] {
-        ForEachArgument<Tape::Input, fixed_count> copies(count);
+        ForEachArgument<Ref, fixed_count> operands(count);
 #pragma GCC unroll 3
-        for (size_t slot = 0; slot < count; ++slot) copies[slot] = inputs[slot];
-        return record_inputs(owner, graph, call, copies.data());
+        for (size_t slot = 0; slot < count; ++slot) operands[slot] = inputs[slot].ref();
+        return record_any(owner, graph, call, operands.data());
       }
       const Tape::Input result = tape.add_node(*known, count, input_at);
       if (has_view) [[unlikely]]
-        note_views(call, graph, false, result.node);
-      return Handle::make(tensor_class(call.operation),
-                          Handle::InGraph{graph.add_handle(result), nb::borrow(owner), &graph})
-          .release()
-          .ptr();
+        note_views(call, graph, false, result.ref().node);
+      return Handle::make(tensor_class(call.operation), owner, graph, result);
     }
   }
   return record_any(owner, graph, call);

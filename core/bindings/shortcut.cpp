@@ -33,7 +33,8 @@ bool are_one_batch(std::span<PyObject* const> arguments) {
 
 // These give null if they decline the call.
 
-PyObject* try_picks(const Shortcut& shortcut, std::span<PyObject* const> arguments) {
+[[gnu::noinline]] PyObject* try_attributes(const Shortcut& shortcut,
+                                           std::span<PyObject* const> arguments) {
   std::array<nb::object, Shortcut::most_picks> attributes;
   std::array<PyObject*, Shortcut::most_picks> operands;
   size_t count = 0;
@@ -41,6 +42,16 @@ PyObject* try_picks(const Shortcut& shortcut, std::span<PyObject* const> argumen
     if (pick.attribute) attributes[count] = nb::getattr(arguments[0], pick.attribute);
     operands[count] = pick.attribute ? attributes[count].ptr() : arguments[pick.position];
     if (!pick.attribute || operands[count] != Py_None) ++count;
+  }
+  return shortcut.operation.try_record({operands.data(), count});
+}
+
+PyObject* try_picks(const Shortcut& shortcut, std::span<PyObject* const> arguments) {
+  std::array<PyObject*, Shortcut::most_picks> operands;
+  size_t count = 0;
+  for (const Shortcut::Pick& pick : shortcut.picks) {
+    if (pick.attribute) return try_attributes(shortcut, arguments);
+    operands[count++] = arguments[pick.position];
   }
   return shortcut.operation.try_record({operands.data(), count});
 }
@@ -59,9 +70,21 @@ PyObject* try_picks(const Shortcut& shortcut, std::span<PyObject* const> argumen
 PyObject* try_list(const Shortcut& shortcut, std::span<PyObject* const> arguments) {
   if (arguments.size() != 1 || !PyList_CheckExact(arguments[0])) return nullptr;
   // It holds the items itself, since another thread could change the list.
-  const nb::object items = checked(PyList_AsTuple(arguments[0]));
-  return try_arguments(shortcut,
-                       {&PyTuple_GET_ITEM(items.ptr(), 0), size_t(PyTuple_GET_SIZE(items.ptr()))});
+  nb::object few[3], many;
+  static_assert(sizeof(nb::object) == sizeof(PyObject*));
+  PyObject** items = reinterpret_cast<PyObject**>(few);
+  size_t count;
+  {
+    const nb::ft_object_guard guard(arguments[0]);
+    count = size_t(PyList_GET_SIZE(arguments[0]));
+    if (count > std::size(few)) {
+      many = checked(PyList_AsTuple(arguments[0]));
+      items = &PyTuple_GET_ITEM(many.ptr(), 0), count = size_t(PyTuple_GET_SIZE(many.ptr()));
+    } else {
+      for (size_t at = 0; at < count; ++at) items[at] = Py_NewRef(PyList_GET_ITEM(arguments[0], at));
+    }
+  }
+  return try_arguments(shortcut, {items, count});
 }
 
 PyObject* try_native(const Shortcut& shortcut, std::span<PyObject* const> arguments) {

@@ -9,10 +9,8 @@ namespace plait {
 // Consecutive elements of a node. Reshapes and plain slices are such views, and cost no node.
 struct alignas(8) Operand {
   // Made as one word, since a load of both halves would stall behind two narrow stores.
-  static Operand start_of(NodeId node) {
-    static_assert(std::endian::native == std::endian::little);
-    return std::bit_cast<Operand>(uint64_t{node});
-  }
+  static Operand start_of(NodeId node) { return std::bit_cast<Operand>(uint64_t{node}); }
+  static_assert(std::endian::native == std::endian::little);
   bool operator==(const Operand&) const = default;
 
   NodeId node;

@@ -19,15 +19,14 @@ class Numbering {
     uint64_t shift;
   };
 
-  Place place_of(Ref ref) const {
-    return {ref, ref.node >= last_.first ? last_.shift : older_shift(ref.node)};
-  }
+  uint64_t shift_of(NodeId id) const { return id >= last_.first ? last_.shift : older_shift(id); }
+  Place place_of(Ref ref) const { return {ref, shift_of(ref.node)}; }
   // Whether the place can be used as it is, which is the usual case.
   bool is_current(const Place& place) const { return place.shift == last_.shift; }
   // Nothing if its node has been dropped.
   std::optional<Ref> find(const Place& place) const;
   // The serial number that the node with this id has, or will have when it is recorded.
-  uint64_t serial_of(NodeId id) const { return place_of({{id, 0}, nullptr}).serial(); }
+  uint64_t serial_of(NodeId id) const { return id + shift_of(id); }
 
   // These tell it what becomes of a tape that has `size` nodes. If they throw, nothing changes.
   void keep_first(NodeId length, size_t size);

@@ -61,13 +61,19 @@ class Tape {
   // The next three do the same in a fraction of the time, for what a site has recorded before.
 
   // A tensor with all that recording asks of it, until the tape is next compacted.
-  struct Input : Ref {
-    Node* source;
+  struct Input {
+    Ref ref() const { return {{NodeId(place), uint32_t(place >> 32)}, type}; }
+    // A word at a time, since a wider load would stall behind the stores that have just made it.
+    void set(const Input& to) { place = to.place, type = to.type, node = to.node, word = to.word; }
+
+    uint64_t place;  // The bits of its Operand.
+    const Type* type;
+    Node* node;
     uint64_t word;
   };
   [[gnu::always_inline]] Input input(Ref ref) const {
     Node& node = nodes_[ref.node];
-    return {ref, &node, key_word(node, ref)};
+    return {uint64_t{ref.offset} << 32 | ref.node, ref.type, &node, key_word(node, ref)};
   }
   // Null unless recording would just add a node with this signature. input_at(slot) is an Input.
   [[gnu::always_inline]] const Signature* recall(Site site, size_t count, auto input_at) const {
@@ -76,10 +82,10 @@ class Tape {
         [&](size_t slot) __attribute__((always_inline)) { return input_at(slot).word; });
     if (!signature || signature->is_ordinary) return signature;
     if (count < 2 || !signature->is_ordinary_but_for_indices) return nullptr;
-    const Node& index = *input_at(1).source;
+    const Node& index = *input_at(1).node;
     const bool fits =
         index.kind == Node::Kind::literal && uint64_t(index.literal) < signature->indices->length;
-    const bool is_view = signature->view && input_at(0).source->kind != Node::Kind::table;
+    const bool is_view = signature->view && input_at(0).node->kind != Node::Kind::table;
     return fits && !is_view ? signature : nullptr;
   }
   // Gives the node's first part.
@@ -90,18 +96,18 @@ class Tape {
 #pragma GCC unroll 3
     for (size_t slot = 0; slot < count; ++slot) {
       const Input input = input_at(slot);
-      stored[slot] = input;
-      needs_gradient |= input.source->needs_gradient;
-      ++input.source->uses;
+      stored[slot] = std::bit_cast<Operand>(input.place);
+      needs_gradient |= input.node->needs_gradient;
+      ++input.node->uses;
     }
     work_ += signature.work + 256;
-    const Operand start = Operand::start_of(NodeId(size()));
+    const size_t id = size();
     Node& node =
         nodes_.append_to_page({.signature = &signature,
                                .operands = stored,
                                .size = signature.elements,
                                .needs_gradient = bool(needs_gradient & signature.differentiable)});
-    return {{start, signature.result}, &node, Signatures::Key::word(*signature.result, not_shared)};
+    return {id, signature.result, &node, Signatures::Key::word(*signature.result, not_shared)};
   }
 
   // Gives the parameters' leaves their values, from the one snapshot that this tape reads.

@@ -55,11 +55,11 @@ Program::Program(Tape& traced, std::span<const Ref> outputs) {
 
 void Program::add_literals(Tape& tape, Tape::Input* values) const {
   values += inputs_.size();
-  for (const auto [dtype, bits] : literals_) *values++ = tape.input(tape.literal(dtype, bits));
+  for (const auto [dtype, bits] : literals_) values++->set(tape.input(tape.literal(dtype, bits)));
 }
 
 Tape::Input Program::view_of(Tape& tape, const Tape::Input* values, const Use& use) {
-  const Tape::Input& whole = values[use.value];
+  const Ref whole = values[use.value].ref();
   return tape.input({{whole.node, whole.offset + use.part_or_offset},
                      tape.signatures.intern(use.view->site, use.view->type, *whole.type->device)});
 }
@@ -69,13 +69,13 @@ Tape::Input Program::view_of(Tape& tape, const Tape::Input* values, const Use& u
   const size_t count = step.operands.size();
   const LocalBuffer<Tape::Input> inputs(count);
   for (size_t slot = 0; slot < count; ++slot)
-    inputs[slot] = resolve(tape, values, step.operands[slot]);
+    inputs[slot].set(resolve(tape, values, step.operands[slot]));
   const auto input_at = [&](size_t slot) { return inputs[slot]; };
   if (const Signature* known = tape.recall(step.site, count, input_at)) {
     return tape.add_node(*known, count, input_at);
   }
   const LocalBuffer<Ref> refs(count);
-  std::copy_n(inputs.data(), count, refs.data());
+  for (size_t slot = 0; slot < count; ++slot) refs[slot] = inputs[slot].ref();
   return tape.input(
       tape.record(step.primitive, step.attributes, {refs.data(), count}, step.site).first);
 }
@@ -88,8 +88,8 @@ void Program::record(Tape& tape, Tape::Input* values) const {
             __attribute__((always_inline)) { return part_of(values, uses[slot]); };
     const auto record_step = [&](size_t count) __attribute__((always_inline)) {
       const Signature* known = step.has_views ? nullptr : tape.recall(step.site, count, input_at);
-      if (!known) return void(*result++ = record_any(tape, values, step));
-      *result++ = tape.add_node(*known, count, input_at);
+      if (!known) return result++->set(record_any(tape, values, step));
+      result++->set(tape.add_node(*known, count, input_at));
     };
     // With a fixed number of operands, the loops unroll.
     step.operands.size() == 3 ? record_step(3) : record_step(step.operands.size());

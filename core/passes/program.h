@@ -55,9 +55,8 @@ class Program {
   };
 
   [[gnu::always_inline]] static Tape::Input part_of(const Tape::Input* values, const Use& use) {
-    Tape::Input part = values[use.value];
-    if (use.part_or_offset) part.offset += use.part_or_offset * uint32_t(part.type->size);
-    return part;
+    const auto& [place, type, node, word] = values[use.value];
+    return {place + (use.part_or_offset * type->size << 32), type, node, word};
   }
   static Tape::Input view_of(Tape& tape, const Tape::Input* values, const Use& use);
   [[gnu::always_inline]] static Tape::Input resolve(Tape& tape, const Tape::Input* values,

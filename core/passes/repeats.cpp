@@ -94,7 +94,7 @@ struct RepeatFinder {
   const LocalBuffer<uint8_t> buffer(count);
   uint8_t* const depths = buffer.data();
   std::fill_n(depths, count, 0);
-  HashIndex seen(std::min<size_t>(count / 4, 1 << 12));
+  HashIndex seen(std::min<size_t>(count / 4 + 1, 1 << 13));
   const RepeatFinder finder{rewrites, rewrites.tape.nodes().index(), range.first, depths, seen};
   rewrites.tape.nodes().for_each(range.first, range.end, [=](NodeId id, Node& node) {
     depths[id - range.first] = finder.visit(id, node);

@@ -38,9 +38,9 @@ class ViewArguments {
     }
   }
 
-  void replace_with(Views::Tensor tensor) {
+  void replace_with(Ref ref, Views::Id view) {
     tensors_.clear();
-    if (tensor.view) tensors_.push_back(tensor);
+    if (view) tensors_.push_back({ref, view});
   }
   // The program has just recorded the nodes from `first` on.
   void note(NodeId first) const {
@@ -161,7 +161,7 @@ class Traced {
       bind_inputs(graph, arguments, {}, values);
       const LocalBuffer<Tape::Input> moving(1 + state_size);
       for (size_t k = 0; k <= state_size; ++k) {
-        moving[k] = tape.input(Handle::of(arguments.tensors[first + k]).operand_in(graph, false));
+        moving[k] = Handle::of(arguments.tensors[first + k]).input_in(graph, false);
       }
       SmallVector<std::pair<size_t, size_t>> moves;  // To `values`, from `moving`.
       for (size_t k = 0; k < inputs_.size(); ++k) {
@@ -175,16 +175,16 @@ class Traced {
         views.note(first_node);
         for (size_t k = 0; k < state_size; ++k) {
           const Type* before = moving[1 + k].type;
-          moving[1 + k] = program_->output(tape, values, k);
+          moving[1 + k].set(program_->output(tape, values, k));
           steady &= moving[1 + k].type == before;
         }
         firsts.append(wrap(owner, graph, moving[1], 0));
         const Handle* next = ++at < inputs.size() ? Handle::or_null(inputs[at]) : nullptr;
         const Handle::InGraph* place = next ? next->in_graph() : nullptr;
         steady = steady && place && place->graph == &graph && place->ref.type == moving[0].type;
-        if (steady) moving[0] = tape.input(graph.find(*place));
-        if (steady) views.replace_with({moving[0], place->view});
-        for (const auto& [to, from] : moves) values[to] = moving[from];
+        if (steady) moving[0].set(tape.input(graph.find(*place)));
+        if (steady) views.replace_with(moving[0].ref(), place->view);
+        for (const auto& [to, from] : moves) values[to].set(moving[from]);
       }
       for (size_t k = 0; k < state_size; ++k) {
         PyTuple_SET_ITEM(state.ptr(), k, wrap(owner, graph, moving[1 + k], k).release().ptr());
@@ -272,14 +272,14 @@ class Traced {
           input.kind == Input::argument ? arguments.tensors.at(input.index) : referent(input.owner);
       const Handle* handle = given ? Handle::or_null(given) : nullptr;
       if (!handle) fail(Fault::state, "expected the parameters that were traced");
-      *value++ = tape.input(handle->operand_in(graph, input.by_rows));
+      value++->set(handle->input_in(graph, input.by_rows));
     }
   }
 
   nb::object wrap(const nb::object& owner, Graph& graph, const Tape::Input& input,
                   size_t output) const {
-    return Handle::make(reinterpret_cast<PyTypeObject*>(output_classes_[output].ptr()),
-                        Handle::InGraph{graph.add_handle(input), owner, &graph});
+    auto* type = reinterpret_cast<PyTypeObject*>(output_classes_[output].ptr());
+    return nb::steal(Handle::make(type, owner, graph, input));
   }
 
   bool gives_tuple() const { return assemble_.ptr() == reinterpret_cast<PyObject*>(&PyTuple_Type); }
