@@ -44,8 +44,8 @@ void Graph::refuse_closed() {
   fail(Fault::state, reason);
 }
 
-Tape::Input Graph::add_parameter(nb::handle owner, const std::shared_ptr<Weights>& weights, bool by_rows,
-                         bool trains) {
+Tape::Input Graph::add_parameter(nb::handle owner, const std::shared_ptr<Weights>& weights,
+                                 bool by_rows, bool trains) {
   const Ref leaf = tape_.parameter(weights, by_rows, trains);
   const uint32_t source = tape_[leaf.node].source;
   if (source >= parameters_.size()) parameters_.resize(source + 1);

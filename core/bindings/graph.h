@@ -174,8 +174,9 @@ class Graph {
     return true;
 #endif
   }
-  [[gnu::noinline]] Tape::Input add_parameter(nb::handle owner, const std::shared_ptr<Weights>& weights,
-                                      bool by_rows, bool trains);
+  [[gnu::noinline]] Tape::Input add_parameter(nb::handle owner,
+                                              const std::shared_ptr<Weights>& weights, bool by_rows,
+                                              bool trains);
   [[gnu::noinline]] Ref find_older(const Place& place) const;
   [[gnu::noinline]] void wait_for_turn();
   [[gnu::noinline]] void wait_out() { const Use use(*this); }

@@ -42,7 +42,8 @@ struct Handle {
   [[gnu::always_inline]] static PyObject* make(PyTypeObject* type, nb::handle owner, Graph& graph,
                                                const Tape::Input& input) {
     Handle* handle = allocate(type);
-    InGraph& place = *std::get_if<InGraph>(std::construct_at(&handle->target, std::in_place_type<InGraph>));
+    InGraph& place =
+        *std::get_if<InGraph>(std::construct_at(&handle->target, std::in_place_type<InGraph>));
     static_cast<Operand&>(place.ref) = std::bit_cast<Operand>(input.place);
     place.ref.type = input.type, place.shift = graph.add_handle(input);
     std::construct_at(&place.owner, nb::borrow(owner)), place.graph = &graph;

@@ -94,7 +94,7 @@ struct Call {
 
 // `tensor` is the call's at that slot.
 [[gnu::always_inline]] inline Tape::Input operand(const Call& call, Graph& graph, size_t slot,
-                                          const Handle* tensor) {
+                                                  const Handle* tensor) {
   if (!tensor) return graph.tape().input(number_operand(call, graph, slot));
   const bool by_rows = slot == 0 && std::holds_alternative<Handle::Parameter>(tensor->target) &&
                        call.operation.primitive->reads_rows(call.attributes);
@@ -198,7 +198,8 @@ PyObject* tensors_in(nb::handle owner, Graph& graph, const Call& call, const Res
   return tensors_in(owner, graph, call, record_on(graph, call));
 }
 
-[[gnu::noinline]] PyObject* record_any(nb::handle owner, Graph& graph, const Call& call, Ref* operands) {
+[[gnu::noinline]] PyObject* record_any(nb::handle owner, Graph& graph, const Call& call,
+                                       Ref* operands) {
   return tensors_in(owner, graph, call, record_on(graph, call, operands));
 }
 

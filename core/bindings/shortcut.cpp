@@ -81,7 +81,8 @@ PyObject* try_list(const Shortcut& shortcut, std::span<PyObject* const> argument
       many = checked(PyList_AsTuple(arguments[0]));
       items = &PyTuple_GET_ITEM(many.ptr(), 0), count = size_t(PyTuple_GET_SIZE(many.ptr()));
     } else {
-      for (size_t at = 0; at < count; ++at) items[at] = Py_NewRef(PyList_GET_ITEM(arguments[0], at));
+      for (size_t at = 0; at < count; ++at)
+        items[at] = Py_NewRef(PyList_GET_ITEM(arguments[0], at));
     }
   }
   return try_arguments(shortcut, {items, count});

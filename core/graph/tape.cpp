@@ -217,7 +217,9 @@ NodeId Tape::add_or_share(Signature& signature, std::span<Ref> operands) {
   signature.is_reused = signature.only_node != no_node;
   if (signature.is_reused) return signature.only_node;
   const NodeId id =
-      add_node(signature, operands.size(), [&](size_t slot) { return input(operands[slot]); }).ref().node;
+      add_node(signature, operands.size(), [&](size_t slot) { return input(operands[slot]); })
+          .ref()
+          .node;
   if (signature.gives_shared()) share(id, signature);
   return id;
 }

@@ -25,10 +25,14 @@ PLAIT_INLINE Vec quads_of(const Vec* sums) {
 
 PLAIT_INLINE Quad totals_of(const Vec (&sums)[4]) { return fold(quads_of(sums)); }
 
+// Which of the next tile's columns a tile fetches meanwhile: all, or one by its number.
+struct AllColumns {};
+
 template <size_t rows>
 PLAIT_INLINE void dot_products(const Gemm& product, size_t top, size_t left, size_t width,
-                               size_t first, size_t inner, Quad (&dots)[rows]) {
+                               size_t first, size_t inner, Quad (&dots)[rows], auto fetched) {
   const size_t stride = product.right.stride;
+  constexpr bool fetches_all = std::is_same_v<decltype(fetched), AllColumns>;
   const float* row[rows];
   const float* column[dot_columns];
   for (size_t i = 0; i < rows; ++i) row[i] = product.left[top + i] + first;
@@ -37,10 +41,13 @@ PLAIT_INLINE void dot_products(const Gemm& product, size_t top, size_t left, siz
   }
   Vec sums[rows][dot_columns] = {};
   for_each_vector(inner, [&](auto vector) __attribute__((always_inline)) {
+    if constexpr (!fetches_all) {
+      __builtin_prefetch(column[0] + vector.at + (dot_columns + fetched) * stride);
+    }
     Vec w[dot_columns];
 #pragma GCC unroll 4
     for (size_t j = 0; j < dot_columns; ++j) {
-      if (rows > 1) __builtin_prefetch(column[j] + vector.at + dot_columns * stride);
+      if (rows > 1 && fetches_all) __builtin_prefetch(column[j] + vector.at + dot_columns * stride);
       w[j] = vector.load(column[j]);
     }
 #pragma GCC unroll 6
@@ -65,17 +72,18 @@ template <size_t rows>
   constexpr size_t piece = 64 * lanes;
   Doubles totals[rows] = {};
   for (size_t first = 0, inner = product.right.inner; first < inner; first += piece) {
-    dot_products(product, top, left, width, first, min(piece, inner - first), dots);
+    dot_products(product, top, left, width, first, min(piece, inner - first), dots, AllColumns());
     for (size_t i = 0; i < rows; ++i) totals[i] += __builtin_convertvector(dots[i], Doubles);
   }
   for (size_t i = 0; i < rows; ++i) dots[i] = __builtin_convertvector(totals[i], Quad);
 }
 
 template <size_t rows>
-PLAIT_INLINE void dot_tile(const Gemm& product, size_t top, size_t left, size_t width) {
+PLAIT_INLINE void dot_tile(const Gemm& product, size_t top, size_t left, size_t width,
+                           auto fetched) {
   Quad all_dots[rows];
   if (product.right.inner <= longest_short_dot) {
-    dot_products(product, top, left, width, 0, product.right.inner, all_dots);
+    dot_products(product, top, left, width, 0, product.right.inner, all_dots, fetched);
   } else {
     long_dot_products(product, top, left, width, all_dots);
   }
@@ -97,9 +105,9 @@ PLAIT_INLINE void dot_tile(const Gemm& product, size_t top, size_t left, size_t 
 
 template <size_t rows = dot_rows>
 PLAIT_INLINE void dot_tiles(const Gemm& product, size_t top, size_t bottom, size_t left,
-                            size_t width) {
-  for (; top + rows <= bottom; top += rows) dot_tile<rows>(product, top, left, width);
-  if constexpr (rows > 1) dot_tiles<rows - 1>(product, top, bottom, left, width);
+                            size_t width, auto fetched) {
+  for (; top + rows <= bottom; top += rows) dot_tile<rows>(product, top, left, width, fetched);
+  if constexpr (rows > 1) dot_tiles<rows - 1>(product, top, bottom, left, width, fetched);
 }
 
 // One column takes four rows at once, and gives the same bits as a tile would. It leaves the last
@@ -155,10 +163,41 @@ size_t dot_one_row(const Gemm& product, Window window) {
   return window.left;
 }
 
+// For a gradient's long sums. A piece of a few columns stays in the first-level cache while all the
+// rows pass by, and the tiles take turns to fetch the next columns.
+constexpr size_t cached_piece = 512;
+void multiply_piece_by_piece(const Gemm& product, Window window) {
+  const size_t inner = product.right.inner, pieces = (inner + cached_piece - 1) / cached_piece;
+  const size_t length = (inner + pieces * line_floats - 1) / (pieces * line_floats) * line_floats;
+  const size_t rows = window.bottom - window.top;
+  const size_t tiles =
+      rows > dot_columns * dot_rows ? (rows + dot_rows - 1) / dot_rows : dot_columns;
+  size_t edges[most_rows_for_dots];
+  for (size_t tile = 0; tile <= tiles; ++tile) edges[tile] = rows * tile / tiles;
+  const float* left[most_rows_for_dots];
+  for (size_t first = 0; first < inner; first += length) {
+    Gemm piece = product;
+    piece.left = left, piece.out += window.top;
+    piece.addend = first == 0 ? product.addend + window.top : piece.out;
+    piece.right.data += first, piece.right.inner = min(length, inner - first);
+    for (size_t i = 0; i < rows; ++i) left[i] = product.left[window.top + i] + first;
+    for (size_t column = window.left; column < window.right; column += dot_columns) {
+      for (size_t tile = 0; tile < tiles; ++tile) {
+        dot_tiles(piece, edges[tile], edges[tile + 1], column,
+                  min(dot_columns, window.right - column), tile % dot_columns);
+      }
+    }
+  }
+}
+
 void multiply_by_dots(const Gemm& product, Window window) {
   constexpr size_t cached_floats = 64 << 10;
   const size_t inner = product.right.inner, columns = product.right.columns;
   const size_t rows = window.bottom - window.top;
+  if (product.sums_in_any_order && product.rows > 12 && product.rows <= most_rows_for_dots &&
+      columns >= dot_columns && inner > cached_piece && inner <= 128 * cached_piece) {
+    return multiply_piece_by_piece(product, window);
+  }
   if (inner <= longest_short_dot && columns == 1) {
     window.top = dot_one_column(product, window.top, window.bottom, window.left);
   } else if (inner <= longest_short_dot && rows == 1 && inner * columns <= 2 * cached_floats) {
@@ -172,7 +211,7 @@ void multiply_by_dots(const Gemm& product, Window window) {
     for (size_t top = window.top; top < window.bottom; top += height) {
       for (size_t left = first; left < end; left += dot_columns) {
         dot_tiles(product, top, min(window.bottom, top + height), left,
-                  min(dot_columns, end - left));
+                  min(dot_columns, end - left), AllColumns());
       }
     }
   }

@@ -15,6 +15,13 @@ constexpr size_t block_floats = 32 << 10;
 constexpr size_t most_gathered_rows = 171 * tile_rows;
 static_assert(block_floats + block_depth * (most_gathered_rows + 1) <= scratch_floats);
 
+// Where a tile finds its two sides.
+enum class Layout {
+  rows,      // The left side's rows lie anywhere, and the right side has even steps.
+  gathered,  // The same, but the left side's columns have been copied one after another.
+  listed,    // Each of the left side's columns and of the right side's rows lies anywhere.
+};
+
 // A tile of rows against some neighbouring panels.
 struct Strip {
   const float* left[tile_rows];
@@ -24,28 +31,42 @@ struct Strip {
   const float* right;
   size_t row_step, panel_step;  // Within `right`.
   size_t column, width;         // Within `out`.
+  // If they are listed, these stand for the sides, and the tile starts at row `top`.
+  const float *const *left_columns, *const *right_rows;
+  size_t top;
 };
 
-template <size_t rows, size_t vectors, size_t step>
-PLAIT_INLINE void tile(const Strip& strip, size_t at, Prefetcher& ahead) {
+template <size_t rows, size_t vectors>
+PLAIT_INLINE void add_listed_terms(const Strip& strip, size_t at, Vec (&sums)[rows][vectors]) {
+  const size_t column = strip.column + at, top = strip.top;
+  const auto add_all = [&](auto last) __attribute__((always_inline)) {
+#pragma GCC unroll 2
+    for (size_t k = 0; k < strip.depth; ++k) {
+      const float *x = strip.left_columns[k] + top, *from = strip.right_rows[k] + column;
+      Vec w[vectors];
+#pragma GCC unroll 8
+      for (size_t v = 0; v + 1 < vectors; ++v) w[v] = FullVector{v * lanes}.load(from);
+      w[vectors - 1] = last.load(from);
+#pragma GCC unroll 6
+      for (size_t i = 0; i < rows; ++i) {
+#pragma GCC unroll 8
+        for (size_t v = 0; v < vectors; ++v) sums[i][v] += splat(x[i]) * w[v];
+      }
+    }
+  };
+  const size_t start = (vectors - 1) * lanes, rest = strip.width - at - start;
+  rest >= lanes ? add_all(FullVector{start}) : add_all(PartialVector{start, rest});
+}
+
+template <size_t step, size_t rows, size_t vectors>
+PLAIT_INLINE void add_terms(const Strip& strip, size_t at, Prefetcher& ahead,
+                            Vec (&sums)[rows][vectors]) {
   const float* right = strip.right + at / panel_width * strip.panel_step;
   const size_t row_step = strip.row_step, panel_step = strip.panel_step;
   const size_t soon = 16 * row_step;
   const float* left[rows];
-  Vec sums[rows][vectors];
 #pragma GCC unroll 6
-  for (size_t i = 0; i < rows; ++i) {
-    left[i] = step == 1 ? strip.left[i] : strip.left[0] + i;
-#pragma GCC unroll 8
-    for (size_t v = 0; v < vectors; ++v) sums[i][v] = Vec{};
-  }
-  for (size_t i = 0; i < rows && strip.depth >= 16; ++i) {
-#pragma GCC unroll 8
-    for (size_t line = 0; line < vectors * lanes; line += line_floats) {
-      __builtin_prefetch(strip.out[i] + strip.column + at + line, 1);
-    }
-    if (strip.addend[i]) __builtin_prefetch(strip.addend[i] + strip.column + at);
-  }
+  for (size_t i = 0; i < rows; ++i) left[i] = step == 1 ? strip.left[i] : strip.left[0] + i;
   for (size_t k = 0, end = strip.depth * step; k != end;) {
     const size_t pause =
         rows > 2 && ahead.fetch_next() ? min(end, k + ahead.steps_per_fetch * step) : end;
@@ -66,6 +87,28 @@ PLAIT_INLINE void tile(const Strip& strip, size_t at, Prefetcher& ahead) {
       }
     }
   }
+}
+
+template <size_t rows, size_t vectors, Layout layout>
+PLAIT_INLINE void tile(const Strip& strip, size_t at, Prefetcher& ahead) {
+  Vec sums[rows][vectors];
+#pragma GCC unroll 6
+  for (size_t i = 0; i < rows; ++i) {
+#pragma GCC unroll 8
+    for (size_t v = 0; v < vectors; ++v) sums[i][v] = Vec{};
+  }
+  for (size_t i = 0; i < rows && strip.depth >= 16; ++i) {
+#pragma GCC unroll 8
+    for (size_t line = 0; line < vectors * lanes; line += line_floats) {
+      __builtin_prefetch(strip.out[i] + strip.column + at + line, 1);
+    }
+    if (strip.addend[i]) __builtin_prefetch(strip.addend[i] + strip.column + at);
+  }
+  if constexpr (layout == Layout::listed) {
+    add_listed_terms(strip, at, sums);
+  } else {
+    add_terms<layout == Layout::rows ? 1 : tile_rows>(strip, at, ahead, sums);
+  }
   const size_t column = strip.column + at, last = strip.width - at - (vectors - 1) * lanes;
 #pragma GCC unroll 6
   for (size_t i = 0; i < rows; ++i) {
@@ -85,30 +128,31 @@ PLAIT_INLINE void tile(const Strip& strip, size_t at, Prefetcher& ahead) {
   }
 }
 
-template <size_t rows, size_t vectors, size_t step>
+template <size_t rows, size_t vectors, Layout layout>
 PLAIT_INLINE void narrow_tile(const Strip& strip, size_t at, Prefetcher& ahead) {
-  if (strip.width - at > (vectors - 1) * lanes) return tile<rows, vectors, step>(strip, at, ahead);
-  if constexpr (vectors > 1) narrow_tile<rows, vectors - 1, step>(strip, at, ahead);
+  if (strip.width - at > (vectors - 1) * lanes)
+    return tile<rows, vectors, layout>(strip, at, ahead);
+  if constexpr (vectors > 1) narrow_tile<rows, vectors - 1, layout>(strip, at, ahead);
 }
 
-template <size_t rows, size_t step>
+template <size_t rows, Layout layout>
 void run_strip(const Strip& strip, Prefetcher& ahead) {
   // Few rows take several panels at once, to have enough independent sums in flight.
   constexpr size_t vectors = rows == 1 ? 8 : rows == 2 ? 4 : panel_vectors;
   size_t at = 0;
   if constexpr (vectors > panel_vectors) {
     for (; at + vectors * lanes <= strip.width; at += vectors * lanes) {
-      tile<rows, vectors, step>(strip, at, ahead);
+      tile<rows, vectors, layout>(strip, at, ahead);
     }
   }
   for (; at < strip.width; at += panel_width)
-    narrow_tile<rows, panel_vectors, step>(strip, at, ahead);
+    narrow_tile<rows, panel_vectors, layout>(strip, at, ahead);
 }
 
-template <size_t step>
+template <Layout layout>
 constexpr void (*strip_runners[])(const Strip&, Prefetcher&) = {
-    run_strip<1, step>, run_strip<2, step>, run_strip<3, step>,
-    run_strip<4, step>, run_strip<5, step>, run_strip<6, step>,
+    run_strip<1, layout>, run_strip<2, layout>, run_strip<3, layout>,
+    run_strip<4, layout>, run_strip<5, layout>, run_strip<6, layout>,
 };
 
 // Shares the last rows evenly between two tiles, since a tile of one or two rows is slow.
@@ -152,7 +196,7 @@ void run_block(const Gemm& product, Window window, size_t first_inner, Strip& st
         gather_left(product.left + first_inner, strip.depth, top, rows, product.rows, gathered);
       if (!is_only) gathered += strip.depth * tile_rows;
       if (!is_first && strip.depth >= 64) ahead.add(gathered, strip.depth * tile_rows);
-      strip_runners<tile_rows>[rows - 1](strip, ahead);
+      strip_runners<Layout::gathered>[rows - 1](strip, ahead);
       continue;
     }
     for (size_t i = 0; i < rows; ++i) strip.left[i] = product.left[top + i] + first_inner;
@@ -160,7 +204,7 @@ void run_block(const Gemm& product, Window window, size_t first_inner, Strip& st
          is_first_or_large && next-- > top + rows;) {
       ahead.add(product.left[next] + first_inner, strip.depth);
     }
-    strip_runners<1>[rows - 1](strip, ahead);
+    strip_runners<Layout::rows>[rows - 1](strip, ahead);
   }
 }
 
@@ -226,6 +270,30 @@ void multiply_by_blocks(const Gemm& product, Window window, float* scratch) {
   }
 }
 
+// A sum of outer products is read where it lies, unless it has many long terms. Those might lie at
+// distances that make them compete for a few places in the cache.
+PLAIT_INLINE bool has_few_or_short_terms(const Gemm& product) {
+  return product.right.inner <= 48 || (product.rows <= 512 && product.right.columns <= 512);
+}
+
+void add_outer_products(const Gemm& product, Window window) {
+  Blocks blocks(product.right, window, false);
+  Prefetcher unused;
+  for (Window block = blocks.next(); block.left < block.right; block = blocks.next()) {
+    Strip strip;
+    strip.depth = block.bottom - block.top;
+    strip.column = block.left, strip.width = block.right - block.left;
+    strip.left_columns = product.left + block.top,
+    strip.right_rows = product.right.rows + block.top;
+    for (size_t top = window.top, rows; top < window.bottom; top += rows) {
+      rows = next_tile_rows(window.bottom - top);
+      strip.top = top, strip.out = product.out + top;
+      strip.addend = block.top == 0 ? product.addend + top : strip.out;
+      strip_runners<Layout::listed>[rows - 1](strip, unused);
+    }
+  }
+}
+
 // Such a product takes less time than cutting it into blocks would.
 PLAIT_INLINE bool is_tiny(const Gemm& product) {
   const Matrix& right = product.right;
@@ -266,7 +334,7 @@ void multiply_tiny(const Gemm& product, Window window) {
   constexpr size_t together = 4;
   for (size_t top = window.top; top < window.bottom; top += together) {
     Vec sums[together] = {};
-    const auto add_terms = [&](auto left) __attribute__((always_inline)) {
+    const auto add_all = [&](auto left) __attribute__((always_inline)) {
       for (size_t k = 0; k < inner; ++k) {
 #pragma GCC unroll 4
         for (size_t i = 0; i < together; ++i) {
@@ -274,8 +342,8 @@ void multiply_tiny(const Gemm& product, Window window) {
         }
       }
     };
-    product.left_transposed ? add_terms([&](size_t i, size_t k) { return product.left[k][i]; })
-                            : add_terms([&](size_t i, size_t k) { return product.left[i][k]; });
+    product.left_transposed ? add_all([&](size_t i, size_t k) { return product.left[k][i]; })
+                            : add_all([&](size_t i, size_t k) { return product.left[i][k]; });
 #pragma GCC unroll 4
     for (size_t i = 0; i < together; ++i) {
       if (top + i == window.bottom) break;
@@ -295,6 +363,7 @@ void multiply(const Gemm& product, Window window, float* scratch) {
   }
   if (multiplies_by_dots(product)) return multiply_by_dots(product, window);
   if (!product.left_transposed) return multiply_by_blocks(product, window, scratch);
+  if (has_few_or_short_terms(product)) return add_outer_products(product, window);
   for (size_t top = window.top; top < window.bottom; top += most_gathered_rows) {
     const size_t bottom = min(window.bottom, top + most_gathered_rows);
     multiply_by_blocks(product, {top, bottom, window.left, window.right}, scratch);
