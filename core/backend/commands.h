@@ -70,7 +70,7 @@ struct LstmCells {
   // One member, which has `size` elements in rows of `width`.
   struct Cell {
     uint32_t size, width;
-    bool old_repeated;  // One number stands for the whole of the old cell.
+    bool old_repeated;   // One number stands for the whole of the old cell.
     const float* gates;  // A row's are input, forget, output and candidate, side by side.
     const float *forget_bias, *old;
     float* results;  // The new state, and then the new cell.

@@ -25,7 +25,7 @@ bool is_fusable(const Node& node) {
   return node.state == Node::State::pending && node.signature->fusable;
 }
 
-void absorb_operands(Rewrites& rewrites, Node& root, NodeId first) {
+[[gnu::noinline, gnu::flatten]] void absorb_operands(Rewrites& rewrites, Node& root, NodeId first) {
   const Paged<Node>::Index nodes = rewrites.tape.nodes().index();
   const Signature* signature = root.signature;
   // Those that stay are at the front, and those that are yet to be looked at are at the back.

@@ -68,14 +68,15 @@ Tape::Input Program::view_of(Tape& tape, const Tape::Input* values, const Use& u
                                                   const Step& step) {
   const size_t count = step.operands.size();
   const LocalBuffer<Tape::Input> inputs(count);
-  for (size_t slot = 0; slot < count; ++slot)
-    inputs[slot].set(resolve(tape, values, step.operands[slot]));
+  size_t slot = 0;
+  do inputs[slot].set(resolve(tape, values, step.operands[slot]));
+  while (++slot < count);
   const auto input_at = [&](size_t slot) { return inputs[slot]; };
   if (const Signature* known = tape.recall(step.site, count, input_at)) {
     return tape.add_node(*known, count, input_at);
   }
   const LocalBuffer<Ref> refs(count);
-  for (size_t slot = 0; slot < count; ++slot) refs[slot] = inputs[slot].ref();
+  for (slot = 0; slot < count; ++slot) refs[slot] = inputs[slot].ref();
   return tape.input(
       tape.record(step.primitive, step.attributes, {refs.data(), count}, step.site).first);
 }

@@ -14,19 +14,18 @@ uint8_t fixed_depth(const Node& node) {
   return node.is_shared() || node.kind == Node::Kind::literal ? 0 : too_deep;
 }
 
-// It is passed by value, so that its fields can stay in registers.
+// A copy between devices costs so much that it is worth comparing at any depth.
+bool is_compared(const Node& node, uint8_t depth) {
+  return depth < deepest || node.signature->is_transfer;
+}
+
 struct RepeatFinder {
-  // Gives the node's depth.
-  uint8_t visit(NodeId id, Node& node) const {
-    if (node.state == Node::State::removed) return moved;
-    if (node.state != Node::State::pending) return fixed_depth(node);
-    uint8_t depth = 0;
-    for (Operand operand : node.varying_inputs()) depth = std::max(depth, depth_of(operand.node));
+  // Gives the depth of a pending node whose deepest operand is shallow, or has moved.
+  [[gnu::noinline, gnu::flatten]] uint8_t compare(NodeId id, Node& node, uint8_t depth) const {
     if (depth == moved) depth = follow_operands(node);
-    // A copy between devices costs so much that it is worth comparing at any depth.
-    const bool is_compared = depth < deepest || node.signature->is_transfer;
-    if (!is_compared) return node.is_shared() ? 0 : too_deep;
-    if (!is_removable(node) || !node.signature->pure) return fixed_depth(node);
+    if (!is_compared(node, depth) || !is_removable(node) || !node.signature->pure) {
+      return fixed_depth(node);
+    }
     return remove_if_repeat(id, node) ? moved : std::min(depth, deepest) + 1;
   }
 
@@ -94,11 +93,24 @@ struct RepeatFinder {
   const LocalBuffer<uint8_t> buffer(count);
   uint8_t* const depths = buffer.data();
   std::fill_n(depths, count, 0);
-  HashIndex seen(std::min<size_t>(count / 4 + 1, 1 << 13));
+  HashIndex seen(std::min<size_t>(count / 3, 1 << 13));
   const RepeatFinder finder{rewrites, rewrites.tape.nodes().index(), range.first, depths, seen};
-  rewrites.tape.nodes().for_each(range.first, range.end, [=](NodeId id, Node& node) {
-    depths[id - range.first] = finder.visit(id, node);
-  });
+  // Nothing else can reach the copy, so its fields stay in registers.
+  rewrites.tape.nodes().for_each(
+      range.first, range.end, [&finder, depths, copy = finder](NodeId id, Node& node) {
+        uint8_t depth = moved;
+        if (node.state == Node::State::pending) {
+          depth = 0;
+          for (Operand operand : node.varying_inputs()) {
+            depth = std::max(depth, copy.depth_of(operand.node));
+          }
+          const bool is_left = depth != moved && !is_compared(node, depth);
+          depth = !is_left ? finder.compare(id, node, depth) : node.is_shared() ? 0 : too_deep;
+        } else if (node.state != Node::State::removed) {
+          depth = fixed_depth(node);
+        }
+        depths[id - copy.first] = depth;
+      });
 }
 
 }  // namespace plait

@@ -179,7 +179,8 @@ class Traced {
           steady &= moving[1 + k].type == before;
         }
         firsts.append(wrap(owner, graph, moving[1], 0));
-        const Handle* next = ++at < inputs.size() ? Handle::or_null(inputs[at]) : nullptr;
+        const Handle* next =
+            ++at < inputs.size() ? Handle::or_null(PyTuple_GET_ITEM(inputs.ptr(), at)) : nullptr;
         const Handle::InGraph* place = next ? next->in_graph() : nullptr;
         steady = steady && place && place->graph == &graph && place->ref.type == moving[0].type;
         if (steady) moving[0].set(tape.input(graph.find(*place)));
@@ -260,7 +261,7 @@ class Traced {
     Tape& tape = graph.tape();
     program_->add_literals(tape, value);
     for (const Input& input : inputs_) {
-      if (input.kind == Input::constant) {
+      if (input.kind == Input::constant) [[unlikely]] {
         *value++ = tape.input(tape.constant(input.array));
         continue;
       }
@@ -270,9 +271,8 @@ class Traced {
       }
       const nb::object given =
           input.kind == Input::argument ? arguments.tensors.at(input.index) : referent(input.owner);
-      const Handle* handle = given ? Handle::or_null(given) : nullptr;
-      if (!handle) fail(Fault::state, "expected the parameters that were traced");
-      value++->set(handle->input_in(graph, input.by_rows));
+      if (!given || given.is_none()) fail(Fault::state, "expected the parameters that were traced");
+      value++->set(reinterpret_cast<Handle*>(given.ptr())->input_in(graph, input.by_rows));
     }
   }
 

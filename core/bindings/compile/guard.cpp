@@ -11,6 +11,18 @@ PyTypeObject* versioned_class(PyObject* object) {
   return PyType_Check(object) ? reinterpret_cast<PyTypeObject*>(object) : Py_TYPE(object);
 }
 
+// CPython gives a dict a new number at each change. From 3.13 on it does not when the dict is an
+// object's, and that is assigned an attribute. Zero stands for no number.
+uint64_t version_of_dict([[maybe_unused]] PyObject* object) {
+#if PY_VERSION_HEX < 0x030D0000 && !defined(Py_GIL_DISABLED)
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
+  if (PyDict_CheckExact(object)) return reinterpret_cast<PyDictObject*>(object)->ma_version_tag;
+#pragma GCC diagnostic pop
+#endif
+  return 0;
+}
+
 nb::object contents_of_array(nb::handle array) {
   return nb::make_tuple(array.attr("shape"), array.attr("dtype"), array.attr("tobytes")());
 }
@@ -70,6 +82,12 @@ Guard::Check::Check(nb::handle observation) {
                           member.is_none() ? nullptr : std::make_unique<Check>(member)});
     }
   }
+  for (const Check& item : items ? std::span(*items) : std::span<Check>()) {
+    if (!item.is_constant) changeable.push_back(&item);
+  }
+  for (const Member& entry : entries) {
+    if (entry.check && !entry.check->is_constant) changeable.push_back(entry.check.get());
+  }
 }
 
 bool Guard::holds() const {
@@ -80,6 +98,20 @@ bool Guard::holds() const {
 bool Guard::Check::has_same_contents(PyObject* object) const {
   if (Py_TYPE(object) != type) return false;
   if (version != 0 && versioned_class(object)->tp_version_tag != version) return false;
+  const uint64_t current = version_of_dict(object);
+  if (current == 0) return has_same_members(object);
+  // Checking an item may let other threads run, which could then free the next.
+  const auto is_unchanged = [&] { return version_of_dict(object) == current; };
+  const auto still_holds = [&](const Check* check) {
+    return is_unchanged() && check->has_same_contents(nb::borrow(check->address).ptr());
+  };
+  if (current == checked_version && std::ranges::all_of(changeable, still_holds)) return true;
+  if (!has_same_members(object)) return false;
+  checked_version = current;
+  return true;
+}
+
+bool Guard::Check::has_same_members(PyObject* object) const {
   if (items && !has_same_items(object)) return false;
   for (const auto& [name, get, check] : attributes) {
     if (!check->holds(or_null(get(object, name.ptr())).ptr())) return false;

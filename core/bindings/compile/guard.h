@@ -39,6 +39,7 @@ class Guard {
       return object == address && (is_constant || has_same_contents(object));
     }
     bool has_same_contents(PyObject* object) const;
+    bool has_same_members(PyObject* object) const;
     bool has_same_items(PyObject* object) const;
 
     PyObject* address;
@@ -49,6 +50,10 @@ class Guard {
     std::optional<std::vector<Check>> items;  // A dict's keys and values take turns.
     std::vector<Member> attributes, entries;
     nb::object bytes;  // Of an array, with its shape and dtype.
+    // A dict's version when its items and entries last held, or 0. While it has that version, only
+    // what they hold in turn can have changed.
+    mutable uint64_t checked_version = 0;
+    std::vector<const Check*> changeable;  // Those of its items and entries that are not constant.
   };
 
   std::vector<std::pair<nb::object, Check>> roots_;  // Each with a weak reference.

@@ -39,7 +39,8 @@ PLAIT_INLINE void lstm_forward(const LstmCells::Cell& cell, size_t at) {
   const LstmRow row(cell, at);
   // Two short loops, whose iterations overlap, beat one long chain of dependent steps.
   cover_with_vectors(row.width, [=](auto vector) __attribute__((always_inline)) {
-    vector.store(row.new_cell, row.forget(vector) * row.old_cell(vector) + row.input(vector) * row.candidate(vector));
+    vector.store(row.new_cell, row.forget(vector) * row.old_cell(vector) +
+                                   row.input(vector) * row.candidate(vector));
   });
   cover_with_vectors(row.width, [=](auto vector) __attribute__((always_inline)) {
     vector.store(row.new_state, row.output(vector) * tanh(vector.load(row.new_cell)));
