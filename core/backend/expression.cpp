@@ -55,6 +55,10 @@ ScalarExpression ExpressionBuilder::finish(std::span<const Scalar> outputs) cons
     if (!needed_by[at]) continue;
     Instruction& instruction = expression.code.emplace_back(code_[at]);
     instruction.needed_by = needed_by[at];
+    if (std::ranges::count(outputs, at, &Scalar::index) == 1) {
+      instruction.output =
+          uint8_t(std::ranges::find(outputs, at, &Scalar::index) - outputs.begin() + 1);
+    }
     for (uint16_t& operand : operands_of(instruction)) operand = register_of[operand];
     if (instruction.opcode == Opcode::input || instruction.opcode == Opcode::random) {
       expression.inputs.push_back(instruction.input);

@@ -13,6 +13,7 @@ namespace plait {
 
 struct Instruction {
   Opcode opcode;
+  uint8_t output;        // One more than the number of the only output that it gives, or else 0.
   uint16_t result;       // A register.
   uint16_t operands[3];  // Registers.
   uint16_t input;        // For `input` and `random`.

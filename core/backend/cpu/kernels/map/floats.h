@@ -61,6 +61,9 @@ class TileInterpreter {
       : task_(task), scratch_(scratch), end_(task.code_length) {
     while (end_ > 0 && !(task.code[end_ - 1].needed_by & task.wanted)) --end_;
     while (constants_ < end_ && task.code[constants_].opcode == Opcode::constant) ++constants_;
+    for (size_t k = 0; k < task.inputs + task.outputs; ++k) {
+      has_only_floats_ &= task.dtypes[k] == DType::float32;
+    }
   }
 
   bool run() {
@@ -69,8 +72,10 @@ class TileInterpreter {
     const size_t argument_count = task_.inputs + task_.outputs;
     for (size_t at = 0; at < task_.block_count; ++at, arguments += argument_count) {
       const Map::Block& block = task_.blocks[at];
+      const bool is_alone = block.rows == 1 && block.width >= tile_size / 2;
+      next_block_ = is_alone && at + 1 < task_.block_count ? arguments + argument_count : nullptr;
       // A few blocks are likely to be in cache already, having just been computed.
-      if (at + ahead < task_.block_count && task_.block_count > 16) {
+      if (!is_alone && at + ahead < task_.block_count && task_.block_count > 16) {
         prefetch(arguments + ahead * argument_count, (&block)[ahead].width);
       }
       add_block(block, arguments);
@@ -146,23 +151,44 @@ class TileInterpreter {
   }
 
   PLAIT_INTERLEAVED void run_tile() {
-    size_t to_fetch = is_beyond_the_cache() ? task_.inputs + task_.outputs : 0;
+    const Segment lone = segments_[0];
+    const bool in_place = segment_count_ == 1 && filled_ % lanes == 0;
+    // Where an argument can be read or written as it lies, or null.
+    const auto place_of = [&](size_t number) __attribute__((always_inline)) -> float* {
+      const Map::Argument& argument = lone.arguments[number];
+      if (!in_place || argument.repeated || argument.add || !argument.data) return nullptr;
+      if (!has_only_floats_ && task_.dtypes[number] != DType::float32) return nullptr;
+      if (!lone.is_one_run(argument)) return nullptr;
+      return reinterpret_cast<float*>(argument.data) + size_t(lone.row) * argument.row_stride +
+             lone.column;
+    };
+    size_t to_fetch = next_block_ || is_beyond_the_cache() ? task_.inputs + task_.outputs : 0;
     // Constants keep their registers, and are filled again only for a longer tile.
-    for (size_t at = filled_ > longest_ ? 0 : constants_; at < end_; ++at) {
-      const Instruction& instruction = task_.code[at];
+    const Instruction* next = task_.code + (filled_ > longest_ ? 0 : constants_);
+    for (const Instruction* const end = task_.code + end_; next < end; ++next) {
+      const Instruction& instruction = *next;
       if (!(instruction.needed_by & task_.wanted)) continue;
-      float* result = at + 1 == end_ ? final_place(instruction) : nullptr;
-      if (to_fetch && instruction.opcode > Opcode::random) fetch_during_next_loop(to_fetch);
-      execute(instruction, result ? result : scratch_ + instruction.result * register_floats);
-      upcoming_ = nullptr;
+      float* result = scratch_ + instruction.result * register_floats;
+      if (instruction.opcode == Opcode::input) {
+        const float* given = place_of(instruction.input);
+        registers_[instruction.result] = given ? given : load(instruction.input, result);
+        continue;
+      }
+      if (instruction.output && instruction.opcode > Opcode::random) {
+        if (float* place = place_of(task_.inputs + instruction.output - 1)) result = place;
+      }
+      execute(instruction, result, to_fetch ? upcoming(--to_fetch) : nullptr);
+      registers_[instruction.result] = result;
     }
     if (filled_ > longest_) longest_ = filled_;
     size_t start = 0;
     for (size_t at = 0; at < segment_count_; start += segments_[at++].count) {
       for (size_t output = 0; output < task_.outputs; ++output) {
         const size_t number = task_.inputs + output;
-        if (!segments_[at].arguments[number].data) continue;
-        store(registers_[task_.output_registers[output]] + start, segments_[at], number);
+        const void* to = segments_[at].arguments[number].data;
+        const float* from = registers_[task_.output_registers[output]] + start;
+        if (to && (to != from || segments_[at].arguments[number].add))
+          store(from, segments_[at], number);
       }
     }
     segment_count_ = filled_ = 0;
@@ -174,33 +200,19 @@ class TileInterpreter {
   }
 
   // Memory would idle while a tile works on its registers. So each loop fetches the next tile's
-  // part of one of the arguments that are `left`.
-  PLAIT_INLINE void fetch_during_next_loop(size_t& left) {
-    while (left && !upcoming_) {
-      const Map::Argument& argument = segments_[0].arguments[--left];
-      if (!argument.data || argument.repeated || task_.dtypes[left] != DType::float32) continue;
-      upcoming_ =
-          reinterpret_cast<const float*>(argument.data) + segments_[0].offset(argument) + filled_;
-    }
-  }
-
-  // Where the last instruction can write its output directly, or null.
-  PLAIT_INLINE float* final_place(const Instruction& last) const {
-    if (segment_count_ > 1 || filled_ % lanes != 0 || last.opcode <= Opcode::random) return nullptr;
-    // A second output would be read from there, perhaps after a third had been added to it.
-    const uint32_t outputs = last.needed_by & task_.wanted;
-    if (outputs & (outputs - 1)) return nullptr;
-    const size_t number = task_.inputs + __builtin_ctz(outputs);
-    const Segment& segment = segments_[0];
-    const Map::Argument& argument = segment.arguments[number];
-    const bool is_plain = argument.data && !argument.add && !argument.repeated &&
-                          task_.dtypes[number] == DType::float32 && segment.is_one_run(argument);
-    return is_plain ? reinterpret_cast<float*>(argument.data) + segment.offset(argument) : nullptr;
+  // part of one of the arguments.
+  PLAIT_INLINE const float* upcoming(size_t number) const {
+    const Map::Argument& argument = (next_block_ ? next_block_ : segments_[0].arguments)[number];
+    if (!argument.data || argument.repeated || task_.dtypes[number] != DType::float32)
+      return nullptr;
+    return reinterpret_cast<const float*>(argument.data) + segments_[0].offset(argument) +
+           (next_block_ ? 0 : filled_);
   }
 
   template <size_t arity, size_t together>
-  PLAIT_INLINE void loop(const Instruction& instruction, float* result, auto function) const {
-    const float *x[3] = {}, *upcoming = upcoming_;
+  PLAIT_INLINE void loop(const Instruction& instruction, float* result, const float* upcoming,
+                         auto function) const {
+    const float* x[3] = {};
     for (size_t k = 0; k < arity; ++k) x[k] = registers_[instruction.operands[k]];
     const auto step = [&]<size_t count>(size_t at) __attribute__((always_inline)) {
       Vec values[count];
@@ -230,19 +242,18 @@ class TileInterpreter {
     for (; together > 1 && at < end; at += lanes) step.template operator()<1>(at);
   }
 
-  PLAIT_INLINE void execute(const Instruction& instruction, float* result) {
-    const float* place = result;
-#define PLAIT_CASE(opcode, arity, parameters, value)                                           \
-  case Opcode::opcode:                                                                         \
-    loop<arity, is_straight(Opcode::opcode) ? 4 : 1>(                                          \
-        instruction, result, [&] parameters __attribute__((always_inline)) { return value; }); \
+  PLAIT_INLINE void execute(const Instruction& instruction, float* result, const float* upcoming) {
+#define PLAIT_CASE(opcode, arity, parameters, value)                      \
+  case Opcode::opcode:                                                    \
+    loop<arity, is_straight(Opcode::opcode) ? 4 : 1>(                     \
+        instruction, result, upcoming,                                    \
+        [&] parameters __attribute__((always_inline)) { return value; }); \
     break;
 #define PLAIT_UNARY(opcode, value) PLAIT_CASE(opcode, 1, (Vec x), value)
 #define PLAIT_BINARY(opcode, value) PLAIT_CASE(opcode, 2, (Vec a, Vec b), value)
     const float constant = instruction.constant;
     switch (instruction.opcode) {
       case Opcode::input:
-        place = load(instruction.input, result);
         break;
       case Opcode::random:
         draw_random(instruction.input, result);
@@ -283,11 +294,10 @@ class TileInterpreter {
 #undef PLAIT_CASE
 #undef PLAIT_UNARY
 #undef PLAIT_BINARY
-    registers_[instruction.result] = place;
   }
 
-  // Gives where the input's elements are: in `tile`, or where they lay already.
-  PLAIT_INLINE const float* load(size_t number, float* tile) const {
+  // Copies an input's elements into `tile`, and gives that.
+  [[gnu::noinline]] const float* load(size_t number, float* tile) const {
     const DType dtype = task_.dtypes[number];
     float* to = tile;
     for (size_t at = 0; at < segment_count_; to += segments_[at++].count) {
@@ -304,8 +314,6 @@ class TileInterpreter {
           const Vec value = splat(data[from]);
           for (size_t k = 0; k < count; k += lanes) FullVector{place + k}.store(to, value);
         });
-      } else if (segment_count_ == 1 && filled_ % lanes == 0 && segment.is_one_run(argument)) {
-        return data + segment.offset(argument);
       } else {
         segment.for_each_run(
             argument, [=](size_t from, size_t place, size_t count) __attribute__((always_inline)) {
@@ -382,8 +390,8 @@ class TileInterpreter {
   Segment segments_[tile_size];
   size_t segment_count_ = 0, filled_ = 0, longest_ = 0;
   size_t constants_ = 0, end_;  // How many instructions are constants, and where those wanted end.
-  const float* upcoming_ = nullptr;
-  bool fits_ = true;
+  const Map::Argument* next_block_ = nullptr;  // If the loops are to fetch it.
+  bool has_only_floats_ = true, fits_ = true;
 };
 
 bool map(const MapTask& task, float* scratch) { return TileInterpreter(task, scratch).run(); }
