@@ -11,6 +11,13 @@ namespace {
 constexpr size_t dot_rows = lanes == 16 ? 6 : 3, dot_columns = 4;
 constexpr size_t longest_short_dot = 256 * lanes;
 
+// GCC would otherwise load it again for each use.
+PLAIT_INLINE void keep_in_register([[maybe_unused]] Vec& v) {
+#if defined(__AVX512F__)
+  asm("" : "+v"(v));
+#endif
+}
+
 // Adds the lanes that are `distance` apart. The results from `a` and from `b` take turns.
 template <size_t distance>
 PLAIT_INLINE Vec add_pairs(Vec a, Vec b) {
@@ -53,9 +60,7 @@ PLAIT_INLINE void dot_products(const Gemm& product, size_t top, size_t left, siz
 #pragma GCC unroll 6
     for (size_t i = 0; i < rows; ++i) {
       Vec x = vector.load(row[i]);
-#if defined(__AVX512F__)
-      asm("" : "+v"(x));  // GCC would otherwise load it again for each column.
-#endif
+      keep_in_register(x);
 #pragma GCC unroll 4
       for (size_t j = 0; j < dot_columns; ++j) sums[i][j] += x * w[j];
     }
@@ -131,21 +136,28 @@ size_t dot_one_column(const Gemm& product, size_t top, size_t bottom, size_t lef
   return top;
 }
 
-// One row takes a whole vector of columns at once, to have enough sums in flight. It leaves the
-// last few columns, and gives the first of them.
-size_t dot_one_row(const Gemm& product, Window window) {
+// One or two rows take enough columns at once for a whole vector of results, and so have enough
+// sums in flight. It leaves the last few columns, and gives the first of them.
+template <size_t rows>
+size_t dot_few_rows(const Gemm& product, Window window) {
+  constexpr size_t columns = lanes / rows;
   const size_t stride = product.right.stride;
-  const float *row = product.left[window.top], *addend = product.addend[window.top];
-  for (; window.left + lanes <= window.right; window.left += lanes) {
-    const float* first = product.right.data + window.left * stride;
+  const float* row[rows];
+  for (size_t i = 0; i < rows; ++i) row[i] = product.left[window.top + i];
+  size_t left = window.left;
+  for (; left + columns <= window.right; left += columns) {
+    const float* first = product.right.data + left * stride;
     Vec sums[lanes] = {};
     for_each_vector(product.right.inner, [&](auto vector) __attribute__((always_inline)) {
-      const Vec x = vector.load(row);
+      Vec x[rows];
+      for (size_t i = 0; i < rows; ++i) x[i] = vector.load(row[i]);
       const float* column = first;
 #pragma GCC unroll 16
-      for (size_t j = 0; j < lanes; ++j, column += stride) {
+      for (size_t j = 0; j < columns; ++j, column += stride) {
         asm("" : "+r"(column));  // GCC would otherwise keep an address for each, and run out.
-        sums[j] += x * vector.load(column);
+        Vec w = vector.load(column);
+        if constexpr (rows > 1) keep_in_register(w);
+        for (size_t i = 0; i < rows; ++i) sums[i * columns + j] += x[i] * w;
       }
     });
     Vec quads[lanes / 4];
@@ -157,10 +169,18 @@ size_t dot_one_row(const Gemm& product, Window window) {
 #if PLAIT_LANES >= 8
     quads[0] = add_pairs<4>(quads[0], quads[1]);
 #endif
-    const FullVector place{window.left};
-    place.store(product.out[window.top], quads[0] + (addend ? place.load(addend) : Vec{}));
+    float dots[rows][columns];
+    __builtin_memcpy(dots, quads, sizeof dots);
+#pragma GCC unroll 2
+    for (size_t i = 0; i < rows; ++i) {
+      const float* addend = product.addend[window.top + i];
+      float terms[columns] = {};
+      if (addend) __builtin_memcpy(terms, addend + left, sizeof terms);
+      for (size_t j = 0; j < columns; ++j) dots[i][j] += terms[j];
+      __builtin_memcpy(product.out[window.top + i] + left, dots[i], sizeof terms);
+    }
   }
-  return window.left;
+  return left;
 }
 
 // For a gradient's long sums. A piece of a few columns stays in the first-level cache while all the
@@ -194,14 +214,15 @@ void multiply_by_dots(const Gemm& product, Window window) {
   constexpr size_t cached_floats = 64 << 10;
   const size_t inner = product.right.inner, columns = product.right.columns;
   const size_t rows = window.bottom - window.top;
-  if (product.sums_in_any_order && product.rows > 12 && product.rows <= most_rows_for_dots &&
-      columns >= dot_columns && inner > cached_piece && inner <= 128 * cached_piece) {
+  if (product.sums_in_any_order && product.rows > few_rows_for_dots &&
+      product.rows <= most_rows_for_dots && columns >= dot_columns && inner > cached_piece &&
+      inner <= 128 * cached_piece) {
     return multiply_piece_by_piece(product, window);
   }
   if (inner <= longest_short_dot && columns == 1) {
     window.top = dot_one_column(product, window.top, window.bottom, window.left);
-  } else if (inner <= longest_short_dot && rows == 1 && inner * columns <= 2 * cached_floats) {
-    window.left = dot_one_row(product, window);
+  } else if (inner <= longest_short_dot && rows <= 2 && inner * columns <= 2 * cached_floats) {
+    window.left = rows == 1 ? dot_few_rows<1>(product, window) : dot_few_rows<2>(product, window);
   }
   // Few rows stay in the first-level cache. With more, a block of columns stays in the second.
   const size_t height = rows <= 2 * dot_rows ? rows : dot_rows;

@@ -45,13 +45,13 @@ static constexpr bool scales_a_row(const Matrix& right) {
   return right.inner == 1 && right.layout != Matrix::packed &&
          (right.layout != Matrix::transposed || right.stride == 1);
 }
-inline constexpr size_t most_rows_for_dots = 64;
+inline constexpr size_t few_rows_for_dots = 12, most_rows_for_dots = 64;
 // Dot products sum in an order of their own, so only the matrix's shape may choose them.
 static constexpr bool multiplies_by_dots(const Gemm& product) {
   const Matrix& right = product.right;
   // The longer a sum is, the less it matters that its lanes must be added up in the end.
-  const bool has_few_rows =
-      product.rows <= 12 || (product.rows <= most_rows_for_dots && 8 * product.rows <= right.inner);
+  const bool has_few_rows = product.rows <= few_rows_for_dots ||
+                            (product.rows <= most_rows_for_dots && 8 * product.rows <= right.inner);
   const bool suits = product.sums_in_any_order ? has_few_rows : right.inner >= 128;
   return right.layout == Matrix::transposed && (suits || right.columns < 4);
 }

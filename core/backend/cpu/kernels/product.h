@@ -30,6 +30,7 @@ struct Strip {
   size_t depth;
   const float* right;
   size_t row_step, panel_step;  // Within `right`.
+  bool is_in_place;             // Then its rows are not padded to whole vectors.
   size_t column, width;         // Within `out`.
   // If they are listed, these stand for the sides, and the tile starts at row `top`.
   const float *const *left_columns, *const *right_rows;
@@ -67,26 +68,32 @@ PLAIT_INLINE void add_terms(const Strip& strip, size_t at, Prefetcher& ahead,
   const float* left[rows];
 #pragma GCC unroll 6
   for (size_t i = 0; i < rows; ++i) left[i] = step == 1 ? strip.left[i] : strip.left[0] + i;
-  for (size_t k = 0, end = strip.depth * step; k != end;) {
-    const size_t pause =
-        rows > 2 && ahead.fetch_next() ? min(end, k + ahead.steps_per_fetch * step) : end;
+  const auto add_all = [&](auto last) __attribute__((always_inline)) {
+    for (size_t k = 0, end = strip.depth * step; k != end;) {
+      const size_t pause =
+          rows > 2 && ahead.fetch_next() ? min(end, k + ahead.steps_per_fetch * step) : end;
 #pragma GCC unroll 2
-    for (; k != pause; k += step, right += row_step) {
-      Vec w[vectors];
+      for (; k != pause; k += step, right += row_step) {
+        Vec w[vectors];
 #pragma GCC unroll 8
-      for (size_t v = 0; v < vectors; ++v) {
-        const float* from = right + v / panel_vectors * panel_step + v % panel_vectors * lanes;
-        if (step == 1 && rows > 1 && v * lanes % line_floats == 0) __builtin_prefetch(from + soon);
-        w[v] = FullVector{0}.load(from);
-      }
+        for (size_t v = 0; v < vectors; ++v) {
+          const float* from = right + v / panel_vectors * panel_step + v % panel_vectors * lanes;
+          if (step == 1 && rows > 1 && v * lanes % line_floats == 0)
+            __builtin_prefetch(from + soon);
+          w[v] = v + 1 < vectors ? FullVector{0}.load(from) : last.load(from);
+        }
 #pragma GCC unroll 6
-      for (size_t i = 0; i < rows; ++i) {
-        const Vec x = splat(left[i][k]);
+        for (size_t i = 0; i < rows; ++i) {
+          const Vec x = splat(left[i][k]);
 #pragma GCC unroll 8
-        for (size_t v = 0; v < vectors; ++v) sums[i][v] += x * w[v];
+          for (size_t v = 0; v < vectors; ++v) sums[i][v] += x * w[v];
+        }
       }
     }
-  }
+  };
+  const size_t rest = strip.width - at - (vectors - 1) * lanes;
+  step != 1 || rest >= lanes || !strip.is_in_place ? add_all(FullVector{0})
+                                                   : add_all(PartialVector{0, rest});
 }
 
 template <size_t rows, size_t vectors, Layout layout>
@@ -211,8 +218,8 @@ void run_block(const Gemm& product, Window window, size_t first_inner, Strip& st
 // Cuts a window's share of the right side into blocks: across, and then down.
 class Blocks {
  public:
-  Blocks(const Matrix& right, Window window, bool in_place)
-      : inner_(right.inner), window_(window), in_place_(in_place), layers_(layers_of(inner_)) {}
+  Blocks(const Matrix& right, Window window)
+      : inner_(right.inner), window_(window), layers_(layers_of(inner_)) {}
 
   // An empty block follows the last.
   Window next() {
@@ -220,9 +227,7 @@ class Blocks {
     if (layer_ >= layers_) return {};
     const size_t top = inner_ * layer_ / layers_, bottom = inner_ * (layer_ + 1) / layers_;
     const size_t widest = block_floats / (bottom - top < 128 ? 128 : bottom - top) / 64 * 64;
-    size_t width = min(widest, window_.right - column_);
-    // FullVector vectors can be read in place, and the ragged end is a block of its own.
-    if (in_place_ && width > lanes) width -= width % lanes;
+    const size_t width = min(widest, window_.right - column_);
     column_ += width;
     return {top, bottom, column_ - width, column_};
   }
@@ -230,7 +235,6 @@ class Blocks {
  private:
   size_t inner_;
   Window window_;
-  bool in_place_;
   size_t layers_, layer_ = 0, column_ = window_.left;
 };
 
@@ -239,7 +243,7 @@ void multiply_by_blocks(const Gemm& product, Window window, float* scratch) {
   const bool in_place = multiplies_in_place(right, product.rows);
   const bool likely_cold =
       right.layout == Matrix::scattered || right.inner * right.columns > 2 * block_floats;
-  Blocks blocks(right, window, in_place);
+  Blocks blocks(right, window);
   Prefetcher ahead;
   for (Window block = blocks.next(), next; block.left < block.right; block = next) {
     next = blocks.next();
@@ -247,11 +251,11 @@ void multiply_by_blocks(const Gemm& product, Window window, float* scratch) {
     strip.depth = block.bottom - block.top;
     strip.column = block.left;
     strip.width = block.right - block.left;
-    strip.row_step = panel_width;
+    strip.row_step = panel_width, strip.is_in_place = in_place;
     if (right.layout == Matrix::packed) {
       strip.right = right.data + block.left * right.inner + block.top * panel_width;
       strip.panel_step = right.inner * panel_width;
-    } else if (in_place && strip.width >= lanes) {
+    } else if (in_place) {
       strip.right = right.data + block.top * right.stride + block.left;
       strip.row_step = right.stride;
       strip.panel_step = panel_width;
@@ -277,7 +281,7 @@ PLAIT_INLINE bool has_few_or_short_terms(const Gemm& product) {
 }
 
 void add_outer_products(const Gemm& product, Window window) {
-  Blocks blocks(product.right, window, false);
+  Blocks blocks(product.right, window);
   Prefetcher unused;
   for (Window block = blocks.next(); block.left < block.right; block = blocks.next()) {
     Strip strip;
