@@ -294,7 +294,8 @@ struct Matrix {
 
 // Matrix products whose rows may lie anywhere. In each group, out[i] = addend[i] + left[i] * right.
 struct Product {
-  // How the rows of one group's result coincide. Those that do are added to in order.
+  // How the rows of one group's result coincide. Those that do are added to in order. If any
+  // do so in part, none may be overwritten.
   enum class Overlap : uint8_t { none, whole_rows, partial };
   struct Group {
     size_t rows;

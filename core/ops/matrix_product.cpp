@@ -128,6 +128,22 @@ void submit(Product& product, Batch& batch, bool in_background = false) {
   in_background ? batch.start(product) : batch.device().submit(product);
 }
 
+// A back end works through a group column by column. If its rows are shifted against each other,
+// one that is overwritten might so lose what another has added, and is therefore cleared and added
+// to.
+void add_where_rows_are_shifted(Product& product, Device& device) {
+  size_t first = 0;
+  for (const Product::Group& group : product.groups) {
+    for (size_t row = first; group.overlap == Product::Overlap::partial && row < first + group.rows;
+         ++row) {
+      if (product.addend[row]) continue;
+      device.zero(product.out[row], group.right.columns * sizeof(float));
+      product.addend[row] = product.out[row];
+    }
+    first += group.rows;
+  }
+}
+
 // Neighbouring rows whose gradients go to one place, as all of a bias's do, are summed together.
 // In batches by size, a bias is `deferred` with its matrix.
 void addend_gradient(Batch& batch, bool deferred) {
@@ -265,6 +281,7 @@ void MatrixProduct::adopt(Signature& signature, Plan plan) {
           }
         });
       });
+  add_where_rows_are_shifted(product, batch.device());
   submit(product, batch);
 }
 

@@ -61,6 +61,8 @@ class BackwardPass {
       propagate(batch, deferred);
       if (!in_background_.empty()) recycle_ended();
     }
+    gradients_.take_back();
+    recycle_ended();
   }
 
   // One node at a time and with nothing deferred, so that a bad gradient has one cause.

@@ -26,7 +26,10 @@ struct LogSumExp {
 
   static LogSumExp of(const float* x, size_t width) {
     const float shift = softmax_shift(x, width);
-    const auto term = [=](auto vector) { return exp_bounded(vector.load(x) - shift); };
+    const auto term = [=](auto vector) {
+      __builtin_prefetch(x + width + vector.at, 0, 2);  // The next row usually follows.
+      return exp_bounded(vector.load(x) - shift);
+    };
     return {shift, float(__builtin_log(sum_of(width, term)))};
   }
 
