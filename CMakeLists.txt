@@ -30,8 +30,7 @@ file(GLOB engine_sources CONFIGURE_DEPENDS core/*/*.cpp core/backend/*/*.cpp cor
 list(FILTER engine_sources EXCLUDE REGEX "core/(bindings|preload)/")
 add_library(engine STATIC ${engine_sources})
 target_include_directories(engine PUBLIC core)
-# Joining scalar loads into vectors makes them stall behind the stores that come just before.
-target_compile_options(engine PUBLIC -Wall -fno-tree-slp-vectorize)
+target_compile_options(engine PUBLIC -Wall)
 target_link_libraries(engine PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 
 # NVRTC compiles the GPU's kernels at run time, so their source goes into the library as text.

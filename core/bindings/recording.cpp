@@ -124,7 +124,7 @@ Views::Id note_views(const Call& call, Graph& graph, bool is_view, NodeId first)
 }
 
 // It needs a Use.
-Results record_on(Graph& graph, const Call& call, Ref* operands) {
+Results record_operands_on(Graph& graph, const Call& call, Ref* operands) {
   const auto first = NodeId(graph.tape().size());
   const Tape::Recorded recorded = graph.tape().record(call.operation.primitive, call.attributes,
                                                       {operands, call.arguments.size()}, call.site);
@@ -139,7 +139,7 @@ Results record_on(Graph& graph, const Call& call) {
   for (size_t slot = 0; slot < call.arguments.size(); ++slot) {
     operands[slot] = operand(call, graph, slot, call.tensor(slot)).ref();
   }
-  return record_on(graph, call, operands.data());
+  return record_operands_on(graph, call, operands.data());
 }
 
 // One tensor, or a tuple of them, from target_for(place).
@@ -194,13 +194,16 @@ PyObject* tensors_in(nb::handle owner, Graph& graph, const Call& call, const Res
   return tensors_of(call, results, constant_for).release().ptr();
 }
 
-[[gnu::noinline]] PyObject* record_any(nb::handle owner, Graph& graph, const Call& call) {
+// For a call that is timed, or may run Python code: a hook, or the recording of a constant's
+// history.
+[[gnu::noinline]] PyObject* record_in_full(nb::handle owner, Graph& graph, const Call& call) {
   return tensors_in(owner, graph, call, record_on(graph, call));
 }
 
-[[gnu::noinline]] PyObject* record_any(nb::handle owner, Graph& graph, const Call& call,
-                                       Ref* operands) {
-  return tensors_in(owner, graph, call, record_on(graph, call, operands));
+// For a call that is new to the tape, or does more than add a node with one result.
+[[gnu::noinline]] PyObject* record_unusual(nb::handle owner, Graph& graph, const Call& call,
+                                           Ref* operands) {
+  return tensors_in(owner, graph, call, record_operands_on(graph, call, operands));
 }
 
 // Room for an entry for each argument. With a fixed count, they can stay in registers.
@@ -213,9 +216,10 @@ struct ForEachArgument<T, std::dynamic_extent> : LocalBuffer<T> {
   using LocalBuffer<T>::LocalBuffer;
 };
 
-// Null unless each argument is a tensor, or a number other than at the slots in `no_numbers`.
+// Null unless each argument is a tensor, or a number other than at a slot whose bit is set in
+// `no_numbers`.
 template <size_t fixed_count>
-[[gnu::always_inline]] inline PyObject* run(const Call& call, uint64_t no_numbers) {
+[[gnu::always_inline]] inline PyObject* record_call(const Call& call, uint64_t no_numbers) {
   const size_t count = fixed_count == std::dynamic_extent ? call.arguments.size() : fixed_count;
   ForEachArgument<const Handle*, fixed_count> tensors(count);
   const Handle::InGraph *place = nullptr, *stranger = nullptr;
@@ -239,11 +243,10 @@ template <size_t fixed_count>
   if (!place && !current) return run_at_once(call);
   const nb::handle owner = place ? place->owner : current;
   Graph& graph = place ? *place->graph : nb::cast<Graph&>(owner);
-  if (may_run_python || count == 0) return record_any(owner, graph, call);
+  if (may_run_python || count == 0) return record_in_full(owner, graph, call);
   {
     const Graph::BriefUse use(graph);
-    if (!graph.after_recording) [[likely]] {
-      const Timed timed(Timed::recording);
+    if (!graph.after_recording && !tracing.load(std::memory_order_relaxed)) [[likely]] {
       Tape& tape = graph.tape();
       ForEachArgument<Tape::Input, fixed_count> inputs(count);
 #pragma GCC unroll 3
@@ -257,7 +260,7 @@ template <size_t fixed_count>
         ForEachArgument<Ref, fixed_count> operands(count);
 #pragma GCC unroll 3
         for (size_t slot = 0; slot < count; ++slot) operands[slot] = inputs[slot].ref();
-        return record_any(owner, graph, call, operands.data());
+        return record_unusual(owner, graph, call, operands.data());
       }
       const Tape::Input result = tape.add_node(*known, count, input_at);
       if (has_view) [[unlikely]]
@@ -265,20 +268,21 @@ template <size_t fixed_count>
       return Handle::make(tensor_class(call.operation), owner, graph, result);
     }
   }
-  return record_any(owner, graph, call);
+  return record_in_full(owner, graph, call);
 }
 
 template <size_t fixed_count>
-[[gnu::noinline]] PyObject* run(const Operation& operation, std::span<PyObject* const> arguments) {
-  return run<fixed_count>({operation, arguments, operation.attributes, operation.site},
-                          operation.numbers ? 1 : UINT64_MAX);
+[[gnu::noinline]] PyObject* record_few(const Operation& operation,
+                                       std::span<PyObject* const> arguments) {
+  return record_call<fixed_count>({operation, arguments, operation.attributes, operation.site},
+                                  operation.numbers ? 1 : UINT64_MAX);
 }
 
 // Null unless the arguments are operands as they are. Only after coercion may the first be a
 // number.
-[[gnu::noinline]] PyObject* record_operands(const Operation& operation,
-                                            std::span<PyObject* const> arguments,
-                                            std::span<const int64_t> attributes, bool coerced) {
+[[gnu::noinline]] PyObject* record_any(const Operation& operation,
+                                       std::span<PyObject* const> arguments,
+                                       std::span<const int64_t> attributes, bool coerced) {
   const bool swapped = operation.swapped && arguments.size() >= 2;
   const LocalBuffer<PyObject*> ordered(swapped ? arguments.size() : 0);
   if (swapped) {
@@ -288,17 +292,18 @@ template <size_t fixed_count>
   }
   const Site site = std::ranges::equal(attributes, operation.attributes) ? operation.site : Site();
   const uint64_t no_numbers = !operation.numbers ? UINT64_MAX : coerced ? 0 : 1 << swapped;
-  return run<std::dynamic_extent>({operation, arguments, attributes, site}, no_numbers);
+  return record_call<std::dynamic_extent>({operation, arguments, attributes, site}, no_numbers);
 }
 
-[[gnu::always_inline]] inline PyObject* record_operands(const Operation& operation,
-                                                        std::span<PyObject* const> arguments) {
+// The same for a call with the operation's own attributes.
+[[gnu::always_inline]] inline PyObject* record_plain(const Operation& operation,
+                                                     std::span<PyObject* const> arguments) {
   if (!operation.swapped) {
-    if (arguments.size() == 1) return run<1>(operation, arguments);
-    if (arguments.size() == 2) return run<2>(operation, arguments);
-    if (arguments.size() == 3) return run<3>(operation, arguments);
+    if (arguments.size() == 1) return record_few<1>(operation, arguments);
+    if (arguments.size() == 2) return record_few<2>(operation, arguments);
+    if (arguments.size() == 3) return record_few<3>(operation, arguments);
   }
-  return record_operands(operation, arguments, operation.attributes, false);
+  return record_any(operation, arguments, operation.attributes, false);
 }
 
 bool is_operand(const Operation& operation, PyObject* argument, bool may_be_number) {
@@ -319,7 +324,7 @@ bool is_operand(const Operation& operation, PyObject* argument, bool may_be_numb
       fail(Fault::type, "expected a tensor, got ", Py_TYPE(arguments[at])->tp_name);
     }
   }
-  return nb::steal(record_operands(operation, coerced, attributes, true));
+  return nb::steal(record_any(operation, coerced, attributes, true));
 }
 
 }  // namespace
@@ -342,16 +347,15 @@ nb::object Operation::record(std::span<PyObject* const> arguments,
                              std::span<const int64_t> given) const try {
   if (!frontend->tensor_class)
     fail(Fault::state, "expected a frontend that has a class of tensors");
-  PyObject* result = given.data() == attributes.data()
-                         ? record_operands(*this, arguments)
-                         : record_operands(*this, arguments, given, false);
+  PyObject* result = given.data() == attributes.data() ? record_plain(*this, arguments)
+                                                       : record_any(*this, arguments, given, false);
   return result ? nb::steal(result) : record_coerced(*this, arguments, given);
 } catch (const Error& error) {
   throw error.in(name);
 }
 
 PyObject* Operation::try_record(std::span<PyObject* const> arguments) const {
-  return record_operands(*this, arguments);
+  return record_plain(*this, arguments);
 }
 
 nb::handle current_graph_variable() {

@@ -78,7 +78,7 @@ class Mapped::Lowering {
              [at = (input - inputs) * size](const Member& member) { return member.output() + at; });
       } else {
         fill(0, [at = (input - inputs - results) * size](const Member& member) {
-          return member.gradient() + at;
+          return const_cast<float*>(member.gradient()) + at;
         });
       }
     }
@@ -95,8 +95,7 @@ class Mapped::Lowering {
     Map::Argument* argument = arguments + column;
     for (const Member member : run) {
       *argument = like;
-      argument->data =
-          static_cast<std::byte*>(const_cast<void*>((const void*)address_of(member))) + start;
+      argument->data = reinterpret_cast<std::byte*>(address_of(member)) + start;
       argument += width;
     }
   }

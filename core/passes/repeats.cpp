@@ -20,7 +20,16 @@ bool is_compared(const Node& node, uint8_t depth) {
 }
 
 struct RepeatFinder {
-  // Gives the depth of a pending node whose deepest operand is shallow, or has moved.
+  // Gives the node's depth.
+  uint8_t visit(NodeId id, Node& node) const {
+    if (node.state == Node::State::removed) return moved;
+    if (node.state != Node::State::pending) return fixed_depth(node);
+    uint8_t depth = 0;
+    for (Operand operand : node.varying_inputs()) depth = std::max(depth, depth_of(operand.node));
+    return depth == moved || is_compared(node, depth) ? compare(id, node, depth)
+                                                      : fixed_depth(node);
+  }
+
   [[gnu::noinline, gnu::flatten]] uint8_t compare(NodeId id, Node& node, uint8_t depth) const {
     if (depth == moved) depth = follow_operands(node);
     if (!is_compared(node, depth) || !is_removable(node) || !node.signature->pure) {
@@ -57,7 +66,7 @@ struct RepeatFinder {
         seen.find_or_insert(mixed, id, [&](NodeId other) { return same(node, nodes[other]); });
     if (original == HashIndex::absent) return false;
     nodes[original].uses += node.uses;
-    for (Operand operand : node.inputs()) --nodes[operand.node].uses;
+    for (Operand operand : node.varying_inputs()) --nodes[operand.node].uses;
     rewrites.remove(node, {original, 0});
     return true;
   }
@@ -92,25 +101,12 @@ struct RepeatFinder {
   // An operand that is yet to be visited is a parameter of a merged product, whose depth is 0.
   const LocalBuffer<uint8_t> buffer(count);
   uint8_t* const depths = buffer.data();
-  std::fill_n(depths, count, 0);
+  std::memset(depths, 0, count);
   HashIndex seen(std::min<size_t>(count / 3, 1 << 13));
   const RepeatFinder finder{rewrites, rewrites.tape.nodes().index(), range.first, depths, seen};
-  // Nothing else can reach the copy, so its fields stay in registers.
-  rewrites.tape.nodes().for_each(
-      range.first, range.end, [&finder, depths, copy = finder](NodeId id, Node& node) {
-        uint8_t depth = moved;
-        if (node.state == Node::State::pending) {
-          depth = 0;
-          for (Operand operand : node.varying_inputs()) {
-            depth = std::max(depth, copy.depth_of(operand.node));
-          }
-          const bool is_left = depth != moved && !is_compared(node, depth);
-          depth = !is_left ? finder.compare(id, node, depth) : node.is_shared() ? 0 : too_deep;
-        } else if (node.state != Node::State::removed) {
-          depth = fixed_depth(node);
-        }
-        depths[id - copy.first] = depth;
-      });
+  rewrites.tape.nodes().for_each(range.first, range.end, [&](NodeId id, Node& node) {
+    depths[id - range.first] = finder.visit(id, node);
+  });
 }
 
 }  // namespace plait

@@ -403,3 +403,21 @@ def test_plaits_layers_are_traced(make):
         for _ in range(2):
             np.testing.assert_allclose(compiled(x).numpy(), first(x).numpy(), atol=1e-6)
     assert "plain Python" not in repr(compiled)
+
+
+def test_a_change_deep_among_dicts_is_seen():
+    innermost = settings = {"scale": 1.0}
+    for _ in range(50):
+        settings = {"inner": settings}
+
+    @plait.compile
+    def scaled(x):
+        found = settings
+        while "inner" in found:
+            found = found["inner"]
+        return plait.add_n([plait.cumsum(x) * found["scale"] for _ in range(100)]) / 100
+
+    with plait.Graph():
+        for innermost["scale"] in 2.0, 3.0:
+            assert [scaled(plait.ones(1)).item() for _ in range(4)] == [innermost["scale"]] * 4
+    assert "plain Python" not in repr(scaled)

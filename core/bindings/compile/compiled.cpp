@@ -43,7 +43,7 @@ class ViewArguments {
     if (view) tensors_.push_back({ref, view});
   }
   // The program has just recorded the nodes from `first` on.
-  void note(NodeId first) const {
+  [[gnu::always_inline]] void note(NodeId first) const {
     for (const auto& [ref, view] : tensors_) {
       if (view)
         graph_.views.note({view, Views::any_slot, ref, {first, NodeId(graph_.tape().size())}});

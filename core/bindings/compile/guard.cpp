@@ -105,7 +105,10 @@ bool Guard::Check::has_same_contents(PyObject* object) const {
   const auto still_holds = [&](const Check* check) {
     return is_unchanged() && check->has_same_contents(nb::borrow(check->address).ptr());
   };
-  if (current == checked_version && std::ranges::all_of(changeable, still_holds)) return true;
+  if (current == checked_version) {
+    const bool holds = std::ranges::all_of(changeable, still_holds);
+    if (is_unchanged()) return holds;
+  }
   if (!has_same_members(object)) return false;
   checked_version = current;
   return true;
