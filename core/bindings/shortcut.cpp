@@ -67,6 +67,11 @@ PyObject* try_picks(const Shortcut& shortcut, std::span<PyObject* const> argumen
                                 : try_picks(shortcut, arguments);
 }
 
+// For one that has nothing to check or to pick but the number of arguments.
+PyObject* try_plain(const Shortcut& shortcut, std::span<PyObject* const> arguments) {
+  return arguments.size() == shortcut.arity ? shortcut.operation.try_record(arguments) : nullptr;
+}
+
 PyObject* try_list(const Shortcut& shortcut, std::span<PyObject* const> arguments) {
   if (arguments.size() != 1 || !PyList_CheckExact(arguments[0])) return nullptr;
   // It holds the items itself, since another thread could change the list.
@@ -133,8 +138,11 @@ nb::object make_shortcut(Shortcut shortcut) {
   const nb::object function = shortcut.function;
   nb::object object = checked(PyType_GenericAlloc(shortcut_type, 0));
   auto* created = reinterpret_cast<ShortcutObject*>(object.ptr());
+  const bool is_plain =
+      shortcut.arity != 0 && !shortcut.one_batch && !shortcut.first_class && shortcut.picks.empty();
   created->call = shortcut.native       ? call_shortcut<try_native>
                   : shortcut.takes_list ? call_shortcut<try_list>
+                  : is_plain            ? call_shortcut<try_plain>
                                         : call_shortcut<try_arguments>;
   std::construct_at(&created->shortcut, std::move(shortcut));
   return nb::module_::import_("functools").attr("update_wrapper")(object, function);

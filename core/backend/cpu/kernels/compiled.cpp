@@ -4,7 +4,7 @@
 #include "backend/cpu/kernels/map/floats.h"
 #include "backend/cpu/kernels/map/integers.h"
 #include "backend/cpu/kernels/normalize.h"
-#include "backend/cpu/kernels/product.h"
+#include "backend/cpu/kernels/product/blocks.h"
 #include "backend/cpu/kernels/updates.h"
 
 namespace plait {

@@ -1,7 +1,7 @@
 // An optimizer's rule, in one pass over weights, gradient and state.
 #pragma once
 
-#include "backend/cpu/kernels/prefetcher.h"
+#include "backend/cpu/kernels/product/prefetcher.h"
 
 namespace plait {
 namespace {

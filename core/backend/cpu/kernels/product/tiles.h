@@ -2,7 +2,7 @@
 // sums in registers.
 #pragma once
 
-#include "backend/cpu/kernels/prefetcher.h"
+#include "backend/cpu/kernels/product/prefetcher.h"
 
 namespace plait {
 namespace {

@@ -2,9 +2,9 @@
 // it.
 #pragma once
 
-#include "backend/cpu/kernels/dots.h"
-#include "backend/cpu/kernels/tiles.h"
-#include "backend/cpu/kernels/vector_products.h"
+#include "backend/cpu/kernels/product/dots.h"
+#include "backend/cpu/kernels/product/tiles.h"
+#include "backend/cpu/kernels/product/vector_products.h"
 
 namespace plait {
 namespace {

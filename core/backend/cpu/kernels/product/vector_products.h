@@ -2,7 +2,7 @@
 // that gives one score. A tile would spend longer starting and ending than multiplying.
 #pragma once
 
-#include "backend/cpu/kernels/packing.h"
+#include "backend/cpu/kernels/product/packing.h"
 
 namespace plait {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backend/cpu/kernels/packing.h"
+#include "backend/cpu/kernels/product/packing.h"
 
 namespace plait {
 namespace {
