@@ -72,8 +72,8 @@ Destination GradientStore::any_first_destination(Node& node) {
   return {node.gradient = dense_.back().values->data(), true};
 }
 
-// Each of a node's results is written for the first time by itself. Nothing may ever flow into the
-// rest of a result, so that is cleared then.
+// Each result of a node gets its first gradient separately. If that covers only some of the result,
+// the whole result is cleared first.
 Destination GradientStore::destination_of_part(Node& node, uint32_t offset, size_t count) {
   if (!node.gradient && !node.needs_gradient) return {};
   const bool is_new = !node.gradient && first_destination(node).overwrite;
@@ -83,7 +83,7 @@ Destination GradientStore::destination_of_part(Node& node, uint32_t offset, size
   }
   if (is_new) node.reached_parts = 0;
   const auto size = uint32_t(node.signature->result->size), part = offset / size;
-  if (count == 0 || node.reached_parts >> part & 1) return {wanted};
+  if (node.reached_parts >> part & 1) return {wanted};
   node.reached_parts |= 1u << part;
   if (count == size) return {wanted, true};
   return after_zeroing(node, node.gradient + size_t{part} * size, size, wanted);

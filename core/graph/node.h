@@ -77,8 +77,8 @@ struct Node {
   uint32_t size = 0;  // In elements.
   union {
     uint32_t uses = 0;  // By other nodes. Without gradients, only by those that have yet to run.
-    // While a node of several parts has a gradient: a bit for each part that has been written. Only
-    // the passes need `uses` there.
+    // While a node of several parts has a gradient: a bit for each part that has been written.
+    // That spoils `uses`, which with gradients only the passes read, and they have seen the node.
     uint32_t reached_parts;
   };
   uint32_t handles = 0;  // Tensors that the user holds.

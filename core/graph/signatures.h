@@ -102,6 +102,7 @@ class Signatures {
   void swap_entries(Signatures& other) noexcept;
 
  private:
+  // A site has either signatures or a type, and never both.
   struct Recent {
     uint64_t site = 0;
     union {

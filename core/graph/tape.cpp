@@ -203,6 +203,8 @@ std::optional<Ref> Tape::view(const Signature& signature, std::span<Ref> operand
         index.literal + (index.literal < 0 ? int64_t(signature.indices->length) : 0);
     offset += size_t(from_start) * signature.view->stride;
   }
+  // An empty view at the end of one result would otherwise seem to belong to the next.
+  if (signature.result->size == 0) offset = 0;
   Ref whole = operands[0];
   if (nodes_[whole.node].kind == Node::Kind::table) return std::nullopt;
   // A tensor must stay readable after a step, so it views a copy of a parameter, made once.

@@ -6,9 +6,10 @@ namespace {
 
 constexpr size_t most_merged = 8;
 
-// Whether it is a product of one input with parameters.
+// Whether it is a product of one input with parameters. Empty results could not be told apart.
 bool is_candidate(const Signature& signature) {
-  return signature.only_varying_slot && !signature.shares_computed_operand;
+  return signature.only_varying_slot && !signature.shares_computed_operand &&
+         signature.elements > 0;
 }
 
 // The signature of `merged`, whose first product is `first`, with `next` as one more. Or null.

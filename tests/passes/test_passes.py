@@ -91,3 +91,15 @@ def test_reverting_keeps_what_was_fused_before_the_checkpoint():
         assert_close(value, 1 + 1 / (1 + np.exp(-2 * np.tanh(X * X + 1))))
     dy.sum_elems(kept).backward()
     assert_close(weight.grad_as_array(), X * (1 - np.tanh(X * X + 1) ** 2))
+
+
+@pytest.mark.parametrize("rows", [0, 2])
+@pytest.mark.parametrize("used", range(3))
+@pytest.mark.parametrize("cut", [slice(0, 0), slice(2, None), slice(1, None)])
+def test_only_the_merged_product_that_a_slice_is_of_gets_a_gradient(rows, used, cut):
+    layers = [plait.nn.Linear(3, 3) for _ in range(3)]
+    with plait.Graph():
+        x = plait.tanh(plait.ones((rows, 3)))
+        loss = [layer(x) for layer in layers][used][cut].sum()
+        gradients = plait.grad(loss)
+    assert [layer.weight in gradients for layer in layers] == [at == used for at in range(3)]
