@@ -67,13 +67,15 @@ struct Map {
 // The elementwise half of an LSTM step, or its gradient. It is the one formula that matters enough
 // for a back end to have a kernel of its own. One that has none gets a Map instead.
 struct LstmCells {
+  static constexpr size_t saved_per_element = 5;
   // One member, which has `size` elements in rows of `width`.
   struct Cell {
     uint32_t size, width;
-    bool old_repeated;   // One number stands for the whole of the old cell.
-    const float* gates;  // A row's are input, forget, output and candidate, side by side.
-    const float *forget_bias, *old;
-    float* results;  // The new state, and then the new cell.
+    bool old_repeated;  // One number stands for the whole of the old cell.
+    const float* old;
+    float* results;  // The new state, the new cell, and what forward leaves for backward.
+    // Only for forward. A row's gates are input, forget, output and candidate, side by side.
+    const float *gates, *forget_bias;
     // Only for backward.
     const float* d_results;
     Destination d_gates, d_old;

@@ -37,6 +37,7 @@ class LstmCell final : public Mapped {
     if (width == 1) std::swap(tiling.columns, tiling.rows);
     for (int64_t k = 0; k < 4; ++k) tiling.starts[1 + k] = k * width;
     plan(signature, tiling);
+    signature.saved = LstmCells::saved_per_element * state.size();
     return state;
   }
 
@@ -67,13 +68,14 @@ class LstmCell final : public Mapped {
       LstmCells::Cell* cell = command.cells.extend(run.size());
       for (const Member member : run) {
         cell->size = uint32_t(size), cell->width = uint32_t(width), cell->old_repeated = repeated;
-        cell->gates = member.floats(0), cell->forget_bias = member.floats(1);
         cell->old = member.floats(2), cell->results = member.output();
         if constexpr (backward) {
           cell->d_results = member.gradient();
           // The old cell first: if it is a view of the gates, neither is then overwritten.
           cell->d_old = repeated ? Destination{} : member.destination(2, size);
           cell->d_gates = member.destination(0, 4 * size);
+        } else {
+          cell->gates = member.floats(0), cell->forget_bias = member.floats(1);
         }
         ++cell;
       }

@@ -146,12 +146,11 @@ void test_lstm(size_t width) {
   const auto cell = [&](size_t i) {
     return logistic(gate(1, i) + 1) * old[i] + logistic(gate(0, i)) * std::tanh(gate(3, i));
   };
-  Floats results(2 * width);
-  const LstmCells::Cell one{uint32_t(width), uint32_t(width), false,         gates.data(),
-                            &forget_bias,    old.data(),      results.data()};
+  Floats results((2 + LstmCells::saved_per_element) * width);
+  const LstmCells::Cell one{uint32_t(width), uint32_t(width), false,       old.data(),
+                            results.data(),  gates.data(),    &forget_bias};
   k.lstm_cells(&one, 1, false, 0, 1);
-  const Floats state(results.begin(), results.begin() + width),
-      new_cell(results.begin() + width, results.end());
+  const Floats state(&results[0], &results[width]), new_cell(&results[width], &results[2 * width]);
   expect("lstm", state, [&](size_t i) { return logistic(gate(2, i)) * std::tanh(cell(i)); });
   expect("lstm cell", new_cell, cell);
 }

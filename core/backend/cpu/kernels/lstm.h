@@ -6,60 +6,62 @@
 namespace plait {
 namespace {
 
-// One row of a cell, which starts at element `at`. Backward computes the activations again, which
-// takes no longer than storing and fetching them would.
+// One row of a cell, which starts at element `at`. Forward saves the four gates after their
+// activations, and then the tanh of the new cell.
 struct LstmRow {
   PLAIT_INLINE LstmRow(const LstmCells::Cell& cell, size_t at)
       : width(cell.width),
         is_repeated(cell.old_repeated),
-        forget_bias(*cell.forget_bias),
-        gates(cell.gates + 4 * at),
         old(cell.old + (is_repeated ? 0 : at)),
-        new_state(cell.results + at),
-        new_cell(new_state + cell.size) {}
+        saved(cell.results + 2 * size_t{cell.size} + LstmCells::saved_per_element * at) {}
 
-  PLAIT_INLINE Vec input(auto vector) const { return sigmoid(vector.load(gates)); }
-  PLAIT_INLINE Vec forget(auto vector) const {
-    return sigmoid(vector.load(gates + width) + forget_bias);
-  }
-  PLAIT_INLINE Vec output(auto vector) const { return sigmoid(vector.load(gates + 2 * width)); }
-  PLAIT_INLINE Vec candidate(auto vector) const { return tanh(vector.load(gates + 3 * width)); }
   PLAIT_INLINE Vec old_cell(auto vector) const {
     return is_repeated ? splat(*old) : vector.load(old);
   }
 
   size_t width;
   bool is_repeated;
-  float forget_bias;
-  const float *gates, *old;
-  float *new_state, *new_cell;
+  const float* old;
+  float* saved;
 };
 
 PLAIT_INLINE void lstm_forward(const LstmCells::Cell& cell, size_t at) {
   const LstmRow row(cell, at);
+  const size_t width = row.width;
+  const float *gates = cell.gates + 4 * at, forget_bias = *cell.forget_bias;
+  float *saved = row.saved, *new_state = cell.results + at, *new_cell = new_state + cell.size;
   // Two short loops, whose iterations overlap, beat one long chain of dependent steps.
-  cover_with_vectors(row.width, [=](auto vector) __attribute__((always_inline)) {
-    vector.store(row.new_cell, row.forget(vector) * row.old_cell(vector) +
-                                   row.input(vector) * row.candidate(vector));
+  cover_with_vectors(width, [=](auto vector) __attribute__((always_inline)) {
+    const Vec input = sigmoid(vector.load(gates));
+    const Vec forget = sigmoid(vector.load(gates + width) + forget_bias);
+    const Vec candidate = tanh(vector.load(gates + 3 * width));
+    vector.store(new_cell, forget * row.old_cell(vector) + input * candidate);
+    vector.store(saved, input);
+    vector.store(saved + width, forget);
+    vector.store(saved + 3 * width, candidate);
   });
-  cover_with_vectors(row.width, [=](auto vector) __attribute__((always_inline)) {
-    vector.store(row.new_state, row.output(vector) * tanh(vector.load(row.new_cell)));
+  cover_with_vectors(width, [=](auto vector) __attribute__((always_inline)) {
+    const Vec output = sigmoid(vector.load(gates + 2 * width));
+    const Vec squashed = tanh(vector.load(new_cell));
+    vector.store(saved + 2 * width, output);
+    vector.store(saved + 4 * width, squashed);
+    vector.store(new_state, output * squashed);
   });
 }
 
 PLAIT_INLINE void lstm_backward(const LstmCells::Cell& cell, size_t at) {
   const LstmRow row(cell, at);
   const size_t width = row.width;
-  const float *d_state = cell.d_results + at, *d_cell = d_state + cell.size;
+  const float *saved = row.saved, *d_state = cell.d_results + at, *d_cell = d_state + cell.size;
   const bool to_gates = cell.d_gates.data, to_old = cell.d_old.data;
   const Destination d_old{to_old ? cell.d_old.data + at : nullptr, cell.d_old.overwrite};
   const auto gate = [=, d_gates = cell.d_gates](size_t k) {
     return Destination{d_gates.data + 4 * at + k * width, d_gates.overwrite};
   };
-  for_each_vector(width, [=](auto vector) __attribute__((always_inline)) {
-    const Vec input = row.input(vector), forget = row.forget(vector);
-    const Vec output = row.output(vector), candidate = row.candidate(vector);
-    const Vec squashed = tanh(vector.load(row.new_cell)), dh = vector.load(d_state);
+  for_each_vector(width, [=](auto vector) {
+    const Vec input = vector.load(saved), forget = vector.load(saved + width);
+    const Vec output = vector.load(saved + 2 * width), candidate = vector.load(saved + 3 * width);
+    const Vec squashed = vector.load(saved + 4 * width), dh = vector.load(d_state);
     const Vec dc = vector.load(d_cell) + dh * output * (1 - squashed * squashed);
     if (to_gates) {
       const Vec old = row.old_cell(vector);
@@ -78,9 +80,8 @@ PLAIT_INTERLEAVED void lstm_cells(const LstmCells::Cell* cells, size_t count, bo
     // Each cell lies apart from the last, where the processor would not think of looking.
     if (at + 2 < count) {
       const LstmCells::Cell& soon = cells[at + 2];
-      const size_t size = min(soon.size, 128);
-      if (backward) fetch(soon.gates, 4 * size), fetch(soon.old, size);
-      fetch(soon.results, 2 * size);
+      fetch(soon.results + 2 * soon.size, min(LstmCells::saved_per_element * soon.size, 512));
+      fetch(backward ? soon.old : soon.results, min((backward ? 1 : 2) * soon.size, 256));
     }
     const LstmCells::Cell& cell = cells[at];
     const size_t end = min(cell.size, end_row * cell.width);
