@@ -77,7 +77,7 @@ struct Call {
   PyObject* given = call.arguments[slot];
   // The tape would convert the 1 of `1 - x` too, but by its slow path and into a second node.
   if (PyLong_CheckExact(given)) {
-    const Handle* first = call.tensor(call.operation.swapped);
+    const Handle* first = call.tensor(call.operation.swapped && call.arguments.size() > 1);
     const bool as_float = call.operation.primitive->operand_dtype(
                               slot, DType::int64, DType::float32) == DType::float32 &&
                           first && first->type_but_lengths().dtype == DType::float32;
@@ -275,7 +275,7 @@ template <size_t fixed_count>
 [[gnu::noinline]] PyObject* record_few(const Operation& operation,
                                        std::span<PyObject* const> arguments) {
   return record_call<fixed_count>({operation, arguments, operation.attributes, operation.site},
-                                  operation.numbers ? 1 : UINT64_MAX);
+                                  operation.numbers ? 1 << operation.swapped : UINT64_MAX);
 }
 
 // Null unless the arguments are operands as they are. Only after coercion may the first be a
@@ -302,6 +302,8 @@ template <size_t fixed_count>
     if (arguments.size() == 1) return record_few<1>(operation, arguments);
     if (arguments.size() == 2) return record_few<2>(operation, arguments);
     if (arguments.size() == 3) return record_few<3>(operation, arguments);
+  } else if (arguments.size() == 2) {
+    return record_few<2>(operation, std::array{arguments[1], arguments[0]});
   }
   return record_any(operation, arguments, operation.attributes, false);
 }

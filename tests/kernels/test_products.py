@@ -28,7 +28,7 @@ def sizes():
     # A side that is one number wide has kernels of its own.
     yield from [(530, 1100, 1), (257, 61, 1), (7, 4200, 1), (530, 1, 129), (1, 1, 1100)]
     # Backward takes the long sums of a few rows piece by piece.
-    yield from [(13, 7, 513), (25, 33, 1100), (64, 5, 2049)]
+    yield from [(13, 7, 513), (19, 33, 1100), (24, 5, 2049)]
     # A tiny product has a kernel of its own.
     yield from [(8, 8, 8), (16, 16, 16), (5, 4, 4), (3, 7, 13), (6, 16, 7), (1, 3, 2)]
 

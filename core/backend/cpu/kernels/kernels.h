@@ -45,7 +45,7 @@ static constexpr bool scales_a_row(const Matrix& right) {
   return right.inner == 1 && right.layout != Matrix::packed &&
          (right.layout != Matrix::transposed || right.stride == 1);
 }
-inline constexpr size_t few_rows_for_dots = 12, most_rows_for_dots = 64;
+inline constexpr size_t few_rows_for_dots = 12, most_rows_for_dots = 24;
 // Dot products sum in an order of their own, so only the matrix's shape may choose them.
 static constexpr bool multiplies_by_dots(const Gemm& product) {
   const Matrix& right = product.right;

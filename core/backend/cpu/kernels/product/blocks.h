@@ -122,8 +122,10 @@ void multiply_by_blocks(const Gemm& product, Window window, float* scratch) {
 }
 
 // A sum of outer products is read where it lies, unless it has many long terms. Those might lie at
-// distances that make them compete for a few places in the cache.
-PLAIT_INLINE bool has_few_or_short_terms(const Gemm& product) {
+// distances that make them compete for a few places in the cache. The narrowest tiles do too little
+// to pay for finding each term.
+PLAIT_INLINE bool reads_terms_in_place(const Gemm& product) {
+  if (lanes < 8) return false;
   return product.right.inner <= 48 || (product.rows <= 512 && product.right.columns <= 512);
 }
 
@@ -214,7 +216,7 @@ void multiply(const Gemm& product, Window window, float* scratch) {
   }
   if (multiplies_by_dots(product)) return multiply_by_dots(product, window);
   if (!product.left_transposed) return multiply_by_blocks(product, window, scratch);
-  if (has_few_or_short_terms(product)) return add_outer_products(product, window);
+  if (reads_terms_in_place(product)) return add_outer_products(product, window);
   for (size_t top = window.top; top < window.bottom; top += most_gathered_rows) {
     const size_t bottom = min(window.bottom, top + most_gathered_rows);
     multiply_by_blocks(product, {top, bottom, window.left, window.right}, scratch);
