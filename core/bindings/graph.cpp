@@ -184,6 +184,7 @@ std::shared_ptr<Array> Graph::copy_out(Ref ref, Device& target) const {
 GradientResult Graph::backward(GradientRequest request, std::span<const Views::Id> seeds,
                                std::span<const Views::Id> targets) {
   if (finite_check_) request.check = &*finite_check_;
+  request.are_views.assign(targets.begin(), targets.end());
   prepare_to_compute();
   WithoutPython outside(tape_.work() >= work_worth_leaving);
   GradientResult result = targets.empty()

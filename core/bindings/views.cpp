@@ -123,7 +123,7 @@ GradientResult Views::backward(Tape& tape, Evaluator& evaluator, const GradientR
       is_other(reader.tensor) ? others.push_back(reader.operand)
                               : refuse_if_reused(reader.signature);
     }
-    GradientRequest own{.targets = {target}, .parameters = false};
+    GradientRequest own{.targets = {target}, .parameters = false, .are_views = {true}};
     for (size_t seed = 0; seed < seeds.size(); ++seed) {
       if (!is_other({request.seeds[seed].output, seeds[seed]}))
         own.seeds.push_back(request.seeds[seed]);

@@ -148,6 +148,9 @@ class Primitive {
   virtual void backward(Batch&) const {}
   // The share of backward that is best done over many batches at once.
   virtual void backward_deferred(Batch&) const {}
+  // One result may be computed from another, as an LSTM's state is from its cell. After backward,
+  // this adds what flows that way to the gradient that the other has had from its users.
+  virtual void complete_gradients(Batch&) const {}
 
   bool takes_any_number_of_attributes() const {
     return !attribute_names.empty() && attribute_names.back()[0] == '*';

@@ -26,6 +26,28 @@ std::vector<Scalar> values_of(const Formula& formula, ExpressionBuilder& builder
   return values;
 }
 
+// Every value's gradient, or nothing. Values in between are computed again, which costs less than
+// fetching them from memory would.
+std::vector<Scalar> gradients_of(const Formula& formula, ExpressionBuilder& builder) {
+  const auto& [inputs, calls, results] = formula;
+  const std::vector<Scalar> values = values_of(formula, builder, true);
+  std::vector<Scalar> gradients(values.size());
+  for (size_t k = 0; k < results.size(); ++k) {
+    gradients[results[k]] = builder.input(inputs + results.size() + k);
+  }
+  for (size_t value = values.size(); value-- > inputs;) {
+    const Formula::Call& call = calls[value - inputs];
+    if (!gradients[value] || !call.function->gradients) continue;
+    const Function::Scalars flows =
+        call.function->gradients(arguments_of(call, values), values[value], gradients[value]);
+    for (size_t k = 0; k < call.function->arity; ++k) {
+      Scalar& total = gradients[call.arguments[k]];
+      if (flows[k]) total = total ? total + flows[k] : flows[k];
+    }
+  }
+  return gradients;
+}
+
 }  // namespace
 
 Formula Formula::of(const Function& function) {
@@ -69,24 +91,9 @@ ScalarExpression Formula::forward() const {
   return builder.finish(outputs);
 }
 
-// Values in between are computed again, which costs less than fetching them from memory would.
 Formula::Backward Formula::backward() const {
   ExpressionBuilder builder;
-  const std::vector<Scalar> values = values_of(*this, builder, true);
-  std::vector<Scalar> gradients(values.size());
-  for (size_t k = 0; k < results.size(); ++k) {
-    gradients[results[k]] = builder.input(inputs + results.size() + k);
-  }
-  for (size_t value = values.size(); value-- > inputs;) {
-    const Call& call = calls[value - inputs];
-    if (!gradients[value] || !call.function->gradients) continue;
-    const Function::Scalars flows =
-        call.function->gradients(arguments_of(call, values), values[value], gradients[value]);
-    for (size_t k = 0; k < call.function->arity; ++k) {
-      Scalar& total = gradients[call.arguments[k]];
-      if (flows[k]) total = total ? total + flows[k] : flows[k];
-    }
-  }
+  const std::vector<Scalar> gradients = gradients_of(*this, builder);
   std::vector<Scalar> outputs;
   std::vector<size_t> targets;
   for (size_t input = 0; input < inputs; ++input) {
@@ -95,6 +102,14 @@ Formula::Backward Formula::backward() const {
     targets.push_back(input);
   }
   return {builder.finish(outputs), targets};
+}
+
+ScalarExpression Formula::completion() const {
+  ExpressionBuilder builder;
+  const std::vector<Scalar> gradients = gradients_of(*this, builder);
+  std::vector<Scalar> outputs;
+  for (Value result : results) outputs.push_back(gradients[result]);
+  return builder.finish(outputs);
 }
 
 }  // namespace plait

@@ -28,6 +28,8 @@ struct Formula {
     std::vector<size_t> targets;  // For each output, the input whose gradient it is.
   };
   Backward backward() const;
+  // From the same, to each result's gradient with all that flows into it from the other results.
+  ScalarExpression completion() const;
 
   size_t inputs;
   std::vector<Call> calls;

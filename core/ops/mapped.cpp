@@ -148,6 +148,8 @@ Mapped::Mapped(std::string name, std::vector<std::string> attribute_names, Formu
       formula(std::move(formula)),
       slots_(std::move(slots)),
       forward_(this->formula.forward()),
+      completion_(this->formula.results.size() > 1 ? this->formula.completion()
+                                                   : ScalarExpression{}),
       backward_(this->formula.backward()) {}
 
 void Mapped::plan(Signature& signature, Tiling tiling) const {
@@ -159,21 +161,30 @@ void Mapped::plan(Signature& signature, Tiling tiling) const {
   signature.set_plan(std::move(tiling));
 }
 
-[[gnu::flatten]] void Mapped::forward(Batch& batch) const {
-  Lowering lowering(*this, batch, forward_);
+void Mapped::map_results(Batch& batch, const ScalarExpression& expression, auto start_of) const {
+  Lowering lowering(*this, batch, expression);
   batch.for_each_run([&](const Members& run, const Signature& signature) {
     const Tiling& tiling = signature.plan<Tiling>();
     Map::Argument* arguments = lowering.add_run(run, signature);
     for (size_t part = 0; part < formula.results.size(); ++part) {
-      lowering.fill_column(run, tiling, arguments, forward_.inputs.size() + part, 0,
-                           [at = part * signature.result->size](const Member& member) {
-                             return member.output() + at;
+      lowering.fill_column(run, tiling, arguments, expression.inputs.size() + part, 0,
+                           [&, at = part * signature.result->size](const Member& member) {
+                             return start_of(member) + at;
                            });
     }
     lowering.finish_run(tiling);
   });
   lowering.command.wanted = UINT32_MAX;
   batch.device().submit(lowering.command);
+}
+
+[[gnu::flatten]] void Mapped::forward(Batch& batch) const {
+  map_results(batch, forward_, [](const Member& member) { return member.output(); });
+}
+
+void Mapped::complete_gradients(Batch& batch) const {
+  map_results(batch, completion_,
+              [](const Member& member) { return const_cast<float*>(member.gradient()); });
 }
 
 [[gnu::flatten]] void Mapped::backward(Batch& batch) const {

@@ -17,6 +17,7 @@ class Mapped : public Primitive {
 
   void forward(Batch& batch) const override;
   void backward(Batch& batch) const override;
+  void complete_gradients(Batch& batch) const override;
 
   const Formula formula;
 
@@ -27,8 +28,11 @@ class Mapped : public Primitive {
  private:
   class Lowering;
 
+  // Evaluates an expression that has an output for each result, which goes to start_of(member).
+  void map_results(Batch& batch, const ScalarExpression& expression, auto start_of) const;
+
   const std::vector<size_t> slots_;
-  const ScalarExpression forward_;
+  const ScalarExpression forward_, completion_;  // The second is empty if there is one result.
   const Formula::Backward backward_;
 };
 

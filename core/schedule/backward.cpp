@@ -79,6 +79,21 @@ class BackwardPass {
     }
   }
 
+  // After the pass, gives each target's node what has flowed between its own results.
+  void complete(const GradientRequest& request, Recomputation* recomputation) {
+    std::unordered_set<NodeId> done;
+    for (const Ref& target : request.targets) {
+      Node* node = &tape_[target.node];
+      const Signature* signature = node->signature;
+      if (!node->gradient || !signature || signature->parts == 1 || signature->is_product) continue;
+      if (!done.insert(target.node).second) continue;
+      if (recomputation) recomputation->restore({&target.node, 1});
+      clear_unreached_parts({&node, 1}, *signature);
+      node->reached_parts = UINT32_MAX;
+      run_step("backward", {&node, 1}, &Primitive::complete_gradients);
+    }
+  }
+
  private:
   // The nodes of one batch class whose matrices are still owed a gradient.
   struct Deferred {
@@ -288,9 +303,18 @@ GradientResult run_backward(Tape& tape, const Schedule& schedule, const Gradient
   request.check ? pass.run_checked(*request.check) : pass.run(recomputation);
   const Timed timed("collecting gradients");
   GradientResult result{gradients.collect()};
+  result.targets.resize(request.targets.size());
+  const auto read_targets = [&](bool views) {
+    for (size_t at = 0; at < request.targets.size(); ++at) {
+      if (views != (!request.are_views.empty() && request.are_views[at])) continue;
+      result.targets[at] = gradient_at(tape, request.targets[at]);
+    }
+  };
+  read_targets(true);
+  if (!request.targets.empty()) pass.complete(request, recomputation);
+  read_targets(false);
   if (recomputation) recomputation->free_spent();
   result.constants = gradients.reached_constants();
-  for (const Ref& target : request.targets) result.targets.push_back(gradient_at(tape, target));
   for (const Ref& target : request.targets) result.reached.push_back(tape[target.node].gradient);
   return result;
 }

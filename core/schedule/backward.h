@@ -17,6 +17,8 @@ struct GradientRequest {
   std::vector<Ref> targets;  // Tensors whose gradients are wanted.
   bool parameters = true;    // Whether the parameters' are.
   const FiniteCheck* check = nullptr;
+  // By target, unless it is empty: whether it is a view, which only other nodes can have used.
+  std::vector<bool> are_views = {};
 };
 
 struct GradientResult {

@@ -28,6 +28,13 @@ def _lstm_cell(step: Step) -> list[Tensor]:
     return [_sigmoid(o) * _tanh(cell), cell]
 
 
+def flow_into_cell(step: Step, of_state: Tensor) -> Tensor:
+    """What an LSTM's new state, which has that gradient, passes on to the new cell beside it."""
+    gates, squashed = step.operands[0], _tanh(step.results[1])
+    width = gates.shape[-1] // 4
+    return of_state * _sigmoid(gates[..., 2 * width : 3 * width]) * (1 - squashed * squashed)
+
+
 def _norm(step: Step) -> list[Tensor]:
     x, gain, eps, *bias = step.operands
     if step.primitive == "layer_norm":

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from plait import _core
-from plait.engine._gradients.composites import DECOMPOSITIONS, is_merged, unmerged
+from plait.engine._gradients.composites import DECOMPOSITIONS, flow_into_cell, is_merged, unmerged
 from plait.engine._gradients.elementwise import elementwise_rule, is_elementwise
 from plait.engine._gradients.rules import RULES, split
 from plait.engine._gradients.step import Flow, Step, add_n, concat, filled, shaped, total_of
@@ -46,6 +46,8 @@ class Walk:
             found, terms = self._reader.node(node), self._waiting.pop(node)
             if type(found) is tuple:
                 step = Step(*found)
+                if step.primitive == "lstm_cell" and node in self._into_targets:
+                    self._complete_cell(step, terms)
                 for each in unmerged(step) if is_merged(step) else [step]:
                     self._go_through(each, terms)
             elif found is not None:
@@ -73,6 +75,12 @@ class Walk:
             self._waiting[node] = []
             heapq.heappush(self._queue, -node)
         self._waiting[node].append(term)
+
+    def _complete_cell(self, step: Step, terms: list[_Term]) -> None:
+        state, cell = step.results
+        if (gradient := _gradient(terms, _offset(state), state._shape)) is not None:
+            term = _Term(cell, _offset(cell), flow_into_cell(step, gradient))
+            self._into_targets[_node(cell)].append(term)
 
     def _go_through(self, step: Step, terms: list[_Term]) -> None:
         if not any(step.wanted):
