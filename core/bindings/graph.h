@@ -66,11 +66,7 @@ class Graph {
     tape_[ref.node].handles += uint32_t(count);
     return numbering_.place_of(ref);
   }
-  // The same for one tensor. It gives just the place's shift.
-  [[gnu::always_inline]] uint64_t add_handle(const Tape::Input& input) {
-    ++input.node->handles;
-    return numbering_.shift_of(NodeId(input.place));
-  }
+  uint64_t shift_of(NodeId id) const { return numbering_.shift_of(id); }
   // The request is made from this graph's own tensors, whose views are needed if it has targets.
   // Other Python threads may run meanwhile.
   GradientResult backward(GradientRequest request, std::span<const Views::Id> seeds = {},

@@ -45,7 +45,8 @@ struct Handle {
     InGraph& place =
         *std::get_if<InGraph>(std::construct_at(&handle->target, std::in_place_type<InGraph>));
     static_cast<Operand&>(place.ref) = std::bit_cast<Operand>(input.place);
-    place.ref.type = input.type, place.shift = graph.add_handle(input);
+    place.ref.type = input.type, place.shift = graph.shift_of(NodeId(input.place));
+    ++input.node->handles;
     std::construct_at(&place.owner, nb::borrow(owner)), place.graph = &graph;
     return &handle->header;
   }

@@ -74,8 +74,8 @@ bool is_candidate(const Signature& signature) {
 }  // namespace
 
 void merge_products(Rewrites& rewrites, NodeRange range) {
-  const Node* previous =
-      nullptr;  // The last node that will run, if it is a product that could merge.
+  // The last node that will run, if it is a product that could merge.
+  const Node* previous = nullptr;
   NodeId previous_id = 0;
   rewrites.tape.nodes().for_each(range.first, range.end, [&](NodeId id, const Node& node) {
     if (node.state != Node::State::pending) return;

@@ -311,7 +311,7 @@ GradientResult run_backward(Tape& tape, const Schedule& schedule, const Gradient
     }
   };
   read_targets(true);
-  if (!request.targets.empty()) pass.complete(request, recomputation);
+  pass.complete(request, recomputation);
   read_targets(false);
   if (recomputation) recomputation->free_spent();
   result.constants = gradients.reached_constants();

@@ -20,19 +20,24 @@ def _fused(step: Step) -> list[Tensor]:
     return values[-1:]
 
 
-def _lstm_cell(step: Step) -> list[Tensor]:
-    gates, forget_bias, cell = step.operands
+def _gate(step: Step, at: int) -> Tensor:
+    """Of an LSTM's input, forget, output and candidate gates, before its activation."""
+    gates = step.operands[0]
     width = gates.shape[-1] // 4
-    i, f, o, u = (gates[..., at * width : (at + 1) * width] for at in range(4))
+    return gates[..., at * width : (at + 1) * width]
+
+
+def _lstm_cell(step: Step) -> list[Tensor]:
+    _, forget_bias, cell = step.operands
+    i, f, o, u = (_gate(step, at) for at in range(4))
     cell = _sigmoid(f + forget_bias.reshape(())) * cell + _sigmoid(i) * _tanh(u)
     return [_sigmoid(o) * _tanh(cell), cell]
 
 
 def flow_into_cell(step: Step, of_state: Tensor) -> Tensor:
     """What an LSTM's new state, which has that gradient, passes on to the new cell beside it."""
-    gates, squashed = step.operands[0], _tanh(step.results[1])
-    width = gates.shape[-1] // 4
-    return of_state * _sigmoid(gates[..., 2 * width : 3 * width]) * (1 - squashed * squashed)
+    squashed = _tanh(step.results[1])
+    return of_state * _sigmoid(_gate(step, 2)) * (1 - squashed * squashed)
 
 
 def _norm(step: Step) -> list[Tensor]:

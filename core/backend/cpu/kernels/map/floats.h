@@ -135,10 +135,9 @@ class TileInterpreter {
   }
 
   PLAIT_INLINE void prefetch(const Map::Argument* arguments, size_t width) const {
-    const size_t bytes = min(width, 128) * sizeof(float);
     for (size_t k = 0; k < task_.inputs + task_.outputs; ++k) {
       if (!arguments[k].data || arguments[k].repeated) continue;
-      for (size_t at = 0; at < bytes; at += 64) __builtin_prefetch(arguments[k].data + at);
+      fetch(reinterpret_cast<const float*>(arguments[k].data), min(width, 128));
     }
   }
 
