@@ -54,6 +54,13 @@ nb::object place(const Handle& handle) {
   return found ? nb::object(nb::make_tuple(found->ref.node, found->ref.offset)) : nb::none();
 }
 
+// Unlike an address, it never passes to a later tensor. A place holds only within its graph.
+nb::object identity(const Handle& handle) {
+  if (handle.in_graph()) return nb::make_tuple(place(handle), shape(handle));
+  const auto* weights = std::get_if<Handle::Parameter>(&handle.target);
+  return nb::int_(weights ? -int64_t((*weights)->id) : handle.constant().serial);
+}
+
 nb::object needs_gradient(const Handle& handle) {
   if (const History* history = handle.history()) return nb::bool_(history->trains());
   if (const auto* weights = std::get_if<Handle::Parameter>(&handle.target)) {
@@ -87,6 +94,7 @@ PyGetSetDef attributes[] = {{"_shape", getter<shape>},
                             {"_graph", getter<graph>},
                             {"_graph_serial", getter<graph_serial>},
                             {"_place", getter<place>},
+                            {"_identity", getter<identity>},
                             {"_is_parameter", getter<is_parameter>},
                             {"_needs_gradient", getter<needs_gradient>},
                             {}};

@@ -19,6 +19,8 @@ struct Handle {
         : shared_ptr(std::move(array)), history(std::move(history)) {}
 
     std::shared_ptr<History> history;  // If it was computed from parameters.
+    int64_t serial = ++count;
+    static inline std::atomic<int64_t> count{0};
   };
   using Parameter = std::shared_ptr<Weights>;
   using Target = std::variant<InGraph, Constant, Parameter>;

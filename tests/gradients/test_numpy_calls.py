@@ -142,6 +142,17 @@ def test_a_read_on_the_way_to_wrt_is_a_cut():
                 plait.grad(loss, wrt=[x])
 
 
+@pytest.mark.parametrize("make", [plait.tensor, lambda values: plait.tensor(values) * 1])
+def test_a_read_of_a_tensor_that_has_gone_is_no_cut_of_a_later_one(make):
+    with plait.Graph():
+        for _ in range(100):
+            np.asarray(make([1.0, 2.0]))
+        # Some of these take the addresses of those that were read.
+        xs = [make([3.0, 4.0]) for _ in range(100)]
+        gradients = plait.grad((plait.add_n(xs) * np.array([5.0, 6.0])).sum(), wrt=xs)
+        assert all(gradients[x].numpy().tolist() == [5, 6] for x in xs)
+
+
 def test_map_keeps_the_gradient_though_it_has_no_dropout():
     w = plait.Parameter([0.0])
     losses = plait.map(lambda x: np.exp(w * x).sum(), [1, 2], grad=True)

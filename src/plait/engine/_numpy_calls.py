@@ -34,7 +34,7 @@ _clock = itertools.count()
 
 class _Read(NamedTuple):
     time: int
-    tensor: int  # Its `id`.
+    tensor: object  # Its `_identity`, since it may be gone by the time of backward.
     position: int  # The graph's length at the time.
     trains: bool  # Whether the tensor depends on parameters. If not, it may on those in `wrt`.
     node: int | None
@@ -55,7 +55,7 @@ unfinished = _Unfinished()
 def note_read(tensor: _core.Handle) -> None:
     for graph in _graphs_with_gradients(tensor):
         user, node = calling_frames()[-1], tensor._place and tensor._place[0]
-        what = id(tensor), graph._length(), tensor._needs_gradient, node
+        what = tensor._identity, graph._length(), tensor._needs_gradient, node
         read = _Read(next(_clock), *what, user.f_code.co_filename, user.f_lineno)
         vars(graph).setdefault("_numpy_reads", []).append(read)
 
@@ -73,7 +73,8 @@ def refuse_if_cut(
     owner: str, graph: Graph, outputs: Sequence[_core.Handle], targets: Sequence[_core.Handle]
 ) -> None:
     reads: Sequence[_Read] = graph._numpy_reads
-    nodes, ids = [read.node for read in reads if read.node is not None], set(map(id, targets))
+    nodes = [read.node for read in reads if read.node is not None]
+    ids = {target._identity for target in targets}
     on_the_way = bool(targets) and graph._any_depends_on(nodes, targets)
     cuts = [r for r in reads if r.trains or r.tensor in ids or (on_the_way and r.node is not None)]
     if cuts and graph._uses_constant_from((first := min(cuts)).position, outputs):
@@ -159,7 +160,7 @@ def _forget_reads(tensor: _core.Handle, since: int | None = None) -> None:
         for at in reversed(range(len(reads))):
             if since is not None and reads[at].time < since:
                 break
-            if reads[at].tensor == id(tensor):
+            if reads[at].tensor == tensor._identity:
                 del reads[at]
                 if since is None:
                     break

@@ -63,7 +63,8 @@ class Company:
     ) -> None:
         self.function, self.is_batched, self.outer = function, batch > 1, outer
         self.began_alone = threading.active_count() == 1
-        self.verdicts: dict[tuple[int, str, bool], bool] = {}  # Of `may_change`.
+        # Of `may_change`. Each keeps its owner alive, so that no other gets that id.
+        self.verdicts: dict[tuple[int, str, bool], tuple[bool, object]] = {}
         self.has_threads: bool = threads > 1 or bool(outer and outer.company.has_threads)
         self.is_alone: bool = batch == threads == 1 and (outer is None or outer.company.is_alone)
         made = list(outer.made.values()) if outer and outer.made else ()
@@ -194,8 +195,8 @@ class Isolation:
         is_inside = change.container is not vars(owner).get(change.name)
         if (key := (id(owner), change.name, is_inside)) not in verdicts:
             roots = self.company.function, self.argument
-            verdicts[key] = may_change(roots, owner, change.name, is_inside)
-        return verdicts[key]
+            verdicts[key] = may_change(roots, owner, change.name, is_inside), owner
+        return verdicts[key][0]
 
     def _change_later(self, changes: list[Watched]) -> None:
         """The earlier examples must not see the changes, and must not make any of their own."""
