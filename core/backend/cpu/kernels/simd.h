@@ -137,6 +137,13 @@ PLAIT_INLINE void cover_with_vectors(size_t count, Body body) {
   for (size_t at = 0; at < count; at += lanes) body(FullVector{min(at, count - lanes)});
 }
 
+// GCC would otherwise load it again for each use.
+PLAIT_INLINE void keep_in_register([[maybe_unused]] Vec& v) {
+#if defined(__AVX512F__) || (defined(__AVX2__) && PLAIT_LANES == 8)
+  asm("" : "+v"(v));
+#endif
+}
+
 // Starts to bring these floats into the cache.
 PLAIT_INLINE void fetch(const float* from, size_t count) {
   for (size_t at = 0; at < count; at += line_floats) __builtin_prefetch(from + at);

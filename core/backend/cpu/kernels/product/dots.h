@@ -11,13 +11,6 @@ namespace {
 constexpr size_t dot_rows = lanes == 16 ? 6 : 3, dot_columns = 4;
 constexpr size_t longest_short_dot = 256 * lanes;
 
-// GCC would otherwise load it again for each use.
-PLAIT_INLINE void keep_in_register([[maybe_unused]] Vec& v) {
-#if defined(__AVX512F__)
-  asm("" : "+v"(v));
-#endif
-}
-
 // Adds the lanes that are `distance` apart. The results from `a` and from `b` take turns.
 template <size_t distance>
 PLAIT_INLINE Vec add_pairs(Vec a, Vec b) {
@@ -40,6 +33,8 @@ PLAIT_INLINE void dot_products(const Gemm& product, size_t top, size_t left, siz
                                size_t first, size_t inner, Quad (&dots)[rows], auto fetched) {
   const size_t stride = product.right.stride;
   constexpr bool fetches_all = std::is_same_v<decltype(fetched), AllColumns>;
+  // Three rows' sums leave too few of 16 registers to hold both sides.
+  constexpr bool has_room = lanes == 16 || rows == 2;
   const float* row[rows];
   const float* column[dot_columns];
   for (size_t i = 0; i < rows; ++i) row[i] = product.left[top + i] + first;
@@ -56,11 +51,12 @@ PLAIT_INLINE void dot_products(const Gemm& product, size_t top, size_t left, siz
     for (size_t j = 0; j < dot_columns; ++j) {
       if (rows > 1 && fetches_all) __builtin_prefetch(column[j] + vector.at + dot_columns * stride);
       w[j] = vector.load(column[j]);
+      if constexpr (rows > 1 && has_room) keep_in_register(w[j]);
     }
 #pragma GCC unroll 6
     for (size_t i = 0; i < rows; ++i) {
       Vec x = vector.load(row[i]);
-      keep_in_register(x);
+      if constexpr (has_room) keep_in_register(x);
 #pragma GCC unroll 4
       for (size_t j = 0; j < dot_columns; ++j) sums[i][j] += x * w[j];
     }

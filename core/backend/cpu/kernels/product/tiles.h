@@ -73,6 +73,7 @@ PLAIT_INLINE void add_terms(const Strip& strip, size_t at, Prefetcher& ahead,
           if (step == 1 && rows > 1 && v * lanes % line_floats == 0)
             __builtin_prefetch(from + soon);
           w[v] = v + 1 < vectors ? FullVector{0}.load(from) : last.load(from);
+          if constexpr (rows > 1) keep_in_register(w[v]);
         }
 #pragma GCC unroll 6
         for (size_t i = 0; i < rows; ++i) {
