@@ -21,7 +21,7 @@ CPP := $(CORE) $(wildcard tests/*/*.cpp tests/gpu/stand_in/*.cpp tests/gpu/stand
 
 # The GPU's own tests, and those of the CPU's that are run again there.
 GPU_TESTS := $(addprefix tests/,gpu ops kernels/test_accuracy.py kernels/test_extremes.py kernels/test_lines.py optim/test_rules.py gradients/test_gradients.py \
-	gradients/test_wrt_views.py gradients/test_wrt_cells.py gradients/test_overlapping_views.py engine/test_random_graphs.py threads/test_graphs.py threads/test_versions.py threads/test_training.py)
+	gradients/test_wrt_views.py gradients/test_wrt_cells.py nn/test_lstm_steps.py gradients/test_overlapping_views.py engine/test_random_graphs.py threads/test_graphs.py threads/test_versions.py threads/test_training.py)
 STAND_IN := $(abspath $(VENV))/stand-in
 
 RACES := VENV=.venv-tsan SANITIZE=thread RUNTIME=tsan

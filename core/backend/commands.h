@@ -73,11 +73,11 @@ struct LstmCells {
     uint32_t size, width;
     bool old_repeated;  // One number stands for the whole of the old cell.
     const float* old;
-    float* results;  // The new state, the new cell, and what forward leaves for backward.
+    float *state, *cell, *saved;  // The new ones, and what forward leaves for backward.
     // Only for forward. A row's gates are input, forget, output and candidate, side by side.
     const float *gates, *forget_bias;
     // Only for backward.
-    const float* d_results;
+    const float *d_state, *d_cell;
     Destination d_gates, d_old;
   };
 

@@ -178,21 +178,24 @@ class Batch : public Members {
   // Submits a command that writes only to lent destinations, without waiting for it.
   void start(Product& command) { gradients_->start(command, device()); }
 
-  // Room for floats, which lasts as long as the batch.
+  // Waits for those commands.
+  void finish() { gradients_->take_back(); }
+
+  // Room for floats, which lasts as long as the batch, or until they are all recycled.
   float* temporary(size_t count) {
     std::byte* buffer = arena_.allocate(count * sizeof(float));
     temporaries_.emplace_back(buffer, count * sizeof(float));
     return reinterpret_cast<float*>(buffer);
+  }
+  [[gnu::noinline]] void recycle_temporaries() {
+    for (const auto& [buffer, bytes] : temporaries_) arena_.recycle(buffer, bytes);
+    temporaries_.clear();
   }
 
   // Whether the user is waiting to hear why forward fails. Otherwise only the fact is kept.
   bool reporting = false;
 
  private:
-  [[gnu::noinline]] void recycle_temporaries() {
-    for (const auto& [buffer, bytes] : temporaries_) arena_.recycle(buffer, bytes);
-  }
-
   Arena& arena_;
   std::vector<std::pair<std::byte*, size_t>> temporaries_;
 };

@@ -39,6 +39,8 @@ struct Node {
     removed,  // A pass has moved its work into another node.
   };
 
+  static constexpr size_t most_parts = 32;  // Each has a bit in `reached_parts`.
+
   std::span<Operand> inputs() const { return {operands, signature->arity}; }
   // Those that may be other than parameters.
   std::span<Operand> varying_inputs() const {

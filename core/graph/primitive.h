@@ -63,6 +63,7 @@ struct Signature {
   uint32_t first_varying = 0, end_of_varying = 0;
   // Whether some shared operand is computed from parameters, and is not one itself.
   bool shares_computed_operand = false;
+  bool with_gradients = true;  // Otherwise nothing need be saved for backward.
   bool mixed_devices = false;  // Then the operands are copied first, unless this is that copy.
 
   // Set by Primitive::infer, where the default does not hold.
@@ -78,6 +79,7 @@ struct Signature {
   uint64_t batch_key = 0;    // What the members of a batch must have in common. Shapes need not be.
   size_t parts = 1;          // Results of the one type, end to end.
   size_t saved = 0;          // Floats after them, which forward leaves for backward.
+  size_t steps = 1;          // A recurrence reads its weights once in each.
   size_t work = 0;           // Multiply-adds, if more than a few an element.
   bool is_product = false;   // Then part of its backward is in backward_deferred.
   size_t deferred_rows = 0;  // If not 0, that part waits for more rows than these.

@@ -35,6 +35,7 @@ Signature& Signatures::add(const std::shared_ptr<const Primitive>& primitive, co
   Signature& signature = *added;
   signature.arity = uint32_t(key.operands.size());
   signature.primitive = primitive;
+  signature.with_gradients = with_gradients_;
   signature.attributes.assign(key.attributes.begin(), key.attributes.end());
   signature.words.assign(key.operands.begin(), key.operands.end());
   signature.operands.reserve(signature.arity);

@@ -38,6 +38,8 @@ class Signatures {
     }
   };
 
+  explicit Signatures(bool with_gradients = true) : with_gradients_(with_gradients) {}
+
   const Type* intern(const Type& type);
 
   // The same for a site that always has this type, on whichever device.
@@ -131,6 +133,7 @@ class Signatures {
 
   const BatchClass* batch_class_of(const Signature& signature);
 
+  bool with_gradients_;
   std::array<Recent, 256> recent_;
   std::deque<Type> types_;
   HashIndex type_index_;

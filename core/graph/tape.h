@@ -23,7 +23,10 @@ class Tape {
 
   // `cast` is the primitive that converts an operand to the dtype that its user wants.
   Tape(bool with_gradients, Device& device, std::shared_ptr<const Primitive> cast)
-      : with_gradients(with_gradients), device(device), cast_(std::move(cast)) {}
+      : with_gradients(with_gradients),
+        device(device),
+        signatures(with_gradients),
+        cast_(std::move(cast)) {}
 
   template <class T>
   Ref literal(T value) {

@@ -11,10 +11,10 @@ namespace {
 
 struct Registry : std::map<std::string, std::shared_ptr<const Primitive>, std::less<>> {
   Registry() {
-    for (auto family : {attention_primitives, cell_primitives, elementwise_primitives,
-                        indexing_primitives, joining_primitives, layout_primitives,
-                        linear_cross_entropy_primitives, normalization_primitives,
-                        ordering_primitives, product_primitives, reduction_primitives}) {
+    for (auto family : {attention_primitives, elementwise_primitives, indexing_primitives,
+                        joining_primitives, layout_primitives, linear_cross_entropy_primitives,
+                        lstm_primitives, normalization_primitives, ordering_primitives,
+                        product_primitives, reduction_primitives}) {
       for (const auto& primitive : family()) emplace(primitive->name, primitive);
     }
     emplace(transfer_primitive()->name, transfer_primitive());

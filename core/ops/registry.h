@@ -10,12 +10,12 @@ using Primitives = std::vector<std::shared_ptr<const Primitive>>;
 
 // One for each family in this folder.
 Primitives attention_primitives();
-Primitives cell_primitives();
 Primitives elementwise_primitives();
 Primitives indexing_primitives();
 Primitives joining_primitives();
 Primitives layout_primitives();
 Primitives linear_cross_entropy_primitives();
+Primitives lstm_primitives();
 Primitives normalization_primitives();
 Primitives ordering_primitives();
 Primitives product_primitives();

@@ -66,7 +66,7 @@ struct RepeatFinder {
         seen.find_or_insert(mixed, id, [&](NodeId other) { return same(node, nodes[other]); });
     if (original == HashIndex::absent) return false;
     nodes[original].uses += node.uses;
-    for (Operand operand : node.varying_inputs()) --nodes[operand.node].uses;
+    for (Operand operand : node.inputs()) --nodes[operand.node].uses;
     rewrites.remove(node, {original, 0});
     return true;
   }

@@ -89,8 +89,8 @@ class BackwardPass {
       if (!done.insert(target.node).second) continue;
       if (recomputation) recomputation->restore({&target.node, 1});
       clear_unreached_parts({&node, 1}, *signature);
-      node->reached_parts = UINT32_MAX;
       run_step("backward", {&node, 1}, &Primitive::complete_gradients);
+      node->reached_parts = UINT32_MAX;
     }
   }
 

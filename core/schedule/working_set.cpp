@@ -11,7 +11,8 @@ constexpr size_t bytes_per_batch = 128 << 10;
 size_t weight_bytes(const Tape& tape, std::span<const NodeId> batch) {
   const Signature& signature = *tape[batch[0]].signature;
   size_t bytes = 0;
-  for (size_t slot = 0; signature.is_product && slot < signature.arity; ++slot) {
+  for (size_t slot = 0; (signature.is_product || signature.steps > 1) && slot < signature.arity;
+       ++slot) {
     if (signature.is_shared(slot)) bytes += signature.operands[slot]->bytes();
   }
   return bytes;
@@ -27,7 +28,9 @@ std::vector<NodeId> cuts_for_cache(const Tape& tape, const NodeList& nodes,
   size_t total = 0, allowed = 0;
   for (size_t at = 0; at < nodes.size(); ++at) total += bytes_of(at);
   for (std::span<const NodeId> batch : schedule.batches) {
-    allowed += bytes_per_batch + 2 * weight_bytes(tape, batch);
+    size_t steps = 1;
+    for (NodeId id : batch) steps = std::max(steps, tape[id].signature->steps);
+    allowed += steps * (bytes_per_batch + 2 * weight_bytes(tape, batch));
   }
   // No run should have less than a node for each batch.
   const size_t runs =

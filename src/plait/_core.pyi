@@ -296,6 +296,18 @@ class TraceCache:
     # Calls self(*leading, x, state) for each x. Gives each state's first tensor, and the last.
     def _scan(self, inputs: Iterable[Any], state: Any, *leading: Any) -> tuple[list[Any], Any]: ...
 
+# Each step's output and the last cell, or None if the caller is to go step by step.
+def lstm_states(
+    frontend: Frontend,
+    input_weight: Handle,
+    state_weight: Handle,
+    bias: Handle,
+    forget_bias: float,
+    inputs: list[Any],
+    state: object,
+    /,
+) -> tuple[list[Any], Any] | None: ...
+
 class Coefficients:
     scale: float
     l2: float

@@ -55,7 +55,7 @@ def test_a_row_and_a_colour_are_a_batch():
 
 
 def test_no_line_runs_through_a_node():
-    layer = nn.LSTM(2, 2, bidirectional=True)
+    layer = nn.GRU(2, 2, bidirectional=True)
     with plait.Graph() as graph:
         plait.add_n([x for length in (4, 2, 3) for x in layer(np.ones((length, 2)))[0]])
     svg = graph.to_svg()

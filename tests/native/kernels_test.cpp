@@ -147,8 +147,9 @@ void test_lstm(size_t width) {
     return logistic(gate(1, i) + 1) * old[i] + logistic(gate(0, i)) * std::tanh(gate(3, i));
   };
   Floats results((2 + LstmCells::saved_per_element) * width);
-  const LstmCells::Cell one{uint32_t(width), uint32_t(width), false,       old.data(),
-                            results.data(),  gates.data(),    &forget_bias};
+  const LstmCells::Cell one{uint32_t(width),     uint32_t(width), false,
+                            old.data(),          &results[0],     &results[width],
+                            &results[2 * width], gates.data(),    &forget_bias};
   k.lstm_cells(&one, 1, false, 0, 1);
   const Floats state(&results[0], &results[width]), new_cell(&results[width], &results[2 * width]);
   expect("lstm", state, [&](size_t i) { return logistic(gate(2, i)) * std::tanh(cell(i)); });

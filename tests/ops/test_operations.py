@@ -390,6 +390,7 @@ def test_gradient(function, reference, inputs, settings):
 
 cube = plait.custom_op(lambda x: x**3, lambda gradient, output, x: 3 * x**2 * gradient)
 lstm, gru, tree = nn.LSTMCell(37, 19), nn.GRUCell(37, 19), nn.TreeLSTM(37, 19)
+sequence = nn.LSTM(37, 19)
 attention = nn.MultiHeadAttention(37, 1, dropout=0.2)
 
 # These have no twin in NumPy. Their values are tested in files of their own.
@@ -405,6 +406,7 @@ GRADIENT_ONLY = {
     "rotary": lambda x: plait.rotary(x, 3, frequencies=[1, 0.1]),
     "layer norm": nn.LayerNorm(37),
     "lstm": lambda x: plait.concat(lstm(x, lstm(x))),
+    "lstm over a sequence": lambda x: plait.concat(sequence([x, x * 2, -x])[0]),
     "gru": lambda x: gru(x, gru(x)),
     "tree": lambda x: plait.concat(tree(x, [tree(x), tree(-x)])),
 }

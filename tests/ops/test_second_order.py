@@ -104,6 +104,6 @@ def test_every_primitive_has_a_rule():
     views_and_integers = {"reshape", "argmax", "argmin", "argsort", "segment_argmax"}
     draws = {"uniform", "categorical", "decode"}
     # A cache's pages belong to a frozen decoder, through which the usual pass does not go either.
-    known = {*RULES, *DECOMPOSITIONS, "concat", "stack", "cached_attention"}
+    known = {*RULES, *DECOMPOSITIONS, "concat", "stack", "lstm_steps", "cached_attention"}
     left = {name for name in _core.primitive_names() if not is_elementwise(name)} - known
     assert left == views_and_integers | draws

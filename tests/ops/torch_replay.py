@@ -59,6 +59,14 @@ def lstm_cell(_, gates, bias, cell):
     return torch.stack([torch.sigmoid(o) * torch.tanh(cell), cell])
 
 
+def lstm_steps(_, matrix, bias, state, cell, *given):
+    states = []
+    for gates in given:
+        state, cell = lstm_cell(None, state @ matrix + gates, bias, cell)
+        states.append(state)
+    return torch.stack([*states, cell])
+
+
 def attention(attributes, q, k, v, scale, bias, rate, key, *more):
     causal, window, *rest, heads = attributes
     k, v = torch.cat([k, *more[::2]]), torch.cat([v, *more[1::2]])
@@ -130,6 +138,7 @@ OTHERS = {
     ),
     "attention": attention,
     "lstm_cell": lstm_cell,
+    "lstm_steps": lstm_steps,
     "layer_norm": layer_norm,
     "rms_norm": lambda a, x, gain, eps: functional.rms_norm(x, gain.shape, gain, eps.item()),
     "segment_sum": lambda a, x, ids: x.new_zeros(a[0], *x.shape[1:]).index_add(0, ids, x),

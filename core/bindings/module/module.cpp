@@ -6,6 +6,7 @@
 #include "base/workers.h"
 #include "bindings/compile/compiled.h"
 #include "bindings/handle.h"
+#include "bindings/lstm.h"
 #include "bindings/module/bind.h"
 #include "bindings/random.h"
 
@@ -28,6 +29,7 @@ NB_MODULE(_core, module) {
   bind_graph(module);
   bind_operations(module);
   bind_compiled(module);
+  bind_lstm(module);
   bind_dynet_inputs(module);
   bind_dynet_trainer(module);
   bind_dynet_graphs(module);

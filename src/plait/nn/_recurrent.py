@@ -9,10 +9,10 @@ from typing import Any, Generic, TypeVar, cast
 
 import numpy as np
 
-from plait import ops
+from plait import _core, ops
 from plait._base import describe, real_number
 from plait.engine import Parameter, Tensor
-from plait.engine.internal import CompiledCell, TensorLike, as_tensor, operation
+from plait.engine.internal import CompiledCell, TensorLike, as_tensor, frontend, operation
 from plait.nn import _initial
 from plait.nn._module import Module
 
@@ -38,24 +38,20 @@ class LSTMCell(Module):
         self, x: TensorLike, state: tuple[Tensor, Tensor] | None = None
     ) -> tuple[Tensor, Tensor]:
         """The next state, (h, c). Without `state`, it starts from zeros."""
-        return _lstm_step(self.input_weight, self.state_weight, self.bias, x, state)
+        gates = _lstm_affine(x, self.input_weight, self.bias)
+        if state is None:
+            return _lstm_cell(gates, _FORGET_BIAS, 0.0)
+        if not isinstance(state, (tuple, list)) or len(state) != 2:
+            raise TypeError(f"[LSTM] expected a state (h, c), got {describe(state)}")
+        return _lstm_cell(_lstm_affine(state[0], self.state_weight, gates), _FORGET_BIAS, state[1])
 
     def _scan(self, xs: list[Tensor], state: Any) -> tuple[list[Tensor], Any]:
-        return _compiled_lstm_step._scan(xs, state, self.input_weight, self.state_weight, self.bias)
-
-
-def _lstm_step(
-    input_weight: Tensor, state_weight: Tensor, bias: Tensor, x: TensorLike, state: Any
-) -> tuple[Tensor, Tensor]:
-    gates = _lstm_affine(x, input_weight, bias)
-    if state is None:
-        return _lstm_cell(gates, _FORGET_BIAS, 0.0)
-    if not isinstance(state, (tuple, list)) or len(state) != 2:
-        raise TypeError(f"[LSTM] expected a state (h, c), got {describe(state)}")
-    return _lstm_cell(_lstm_affine(state[0], state_weight, gates), _FORGET_BIAS, state[1])
-
-
-_compiled_lstm_step = CompiledCell(_lstm_step)
+        weights = self.input_weight, self.state_weight, self.bias
+        if isinstance(state, (tuple, list)) and xs:
+            state = tuple([as_tensor("LSTM", part) for part in state])
+        if found := _core.lstm_states(frontend, *weights, _FORGET_BIAS, xs, state):
+            return found[0], (found[0][-1], found[1])
+        return [(state := self(x, state))[0] for x in xs], state
 
 
 class GRUCell(Module):
@@ -154,8 +150,10 @@ class _Recurrent(Module, Generic[_State]):
 
     def _run(self, index: int, sequence: list[Any], last: list[_State | None]) -> list[Tensor]:
         cell, state = self.cells[index], last[index]
-        # A cell of the user's own may do anything, so only plait's are compiled.
-        if type(cell) in (LSTMCell, GRUCell) and set(map(type, sequence)) == {Tensor}:
+        # A cell of the user's own may do anything, so only plait's take a whole sequence.
+        if type(cell) in (LSTMCell, GRUCell):
+            if set(map(type, sequence)) != {Tensor}:
+                sequence = [as_tensor(type(self).__name__, x) for x in sequence]
             outputs, last[index] = cast(LSTMCell, cell)._scan(sequence, state)
             return outputs
         states = [state := cell(x, state) for x in sequence]

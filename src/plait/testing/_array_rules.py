@@ -5,7 +5,7 @@ which gives an array or None for each input. A custom operation has the same for
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -280,6 +280,38 @@ def _lstm_cell() -> Rule:
         di, df = dc * u * i * (1 - i), dc * cell * f * (1 - f)
         do, du = dh * squashed * o * (1 - o), dc * i * (1 - u**2)
         return [np.concatenate([di, df, do, du], -1), None, _unbroadcast(dc * f, cell, inputs[2])]
+
+    return Rule(forward, backward)
+
+
+def _lstm_steps() -> Rule:
+    step = _lstm_cell()
+
+    def rows(x: Array) -> Array:
+        return x.reshape(len(x), -1, x.shape[-1])
+
+    def run(matrix: Array, bias: Array, h: Array, c: Array, *given: Array) -> Iterator[Any]:
+        """Each step's old state, the cell's inputs, and its results."""
+        for term in given:
+            inputs = (rows(h) @ rows(matrix)).reshape(term.shape) + term, bias, c
+            yield h, inputs, (y := step.forward(*inputs))
+            h, c = y[:, 0], y[:, 1]
+
+    def forward(*inputs: Array) -> Array:
+        results = [y for _, _, y in run(*inputs)]
+        return np.stack([*(y[:, 0] for y in results), results[-1][:, 1]], 1)
+
+    def backward(g: Array, y: Array, matrix: Array, *others: Array) -> list[Array | None]:
+        dh: Any = 0
+        dc: Any = g[:, -1]
+        d_matrix, d_given = np.zeros_like(rows(matrix)), []
+        for at, (h, inputs, results) in reversed(list(enumerate(run(matrix, *others)))):
+            found: Any = step.backward(np.stack([g[:, at] + dh, dc], 1), results, *inputs)
+            d_gates, _, dc = found
+            dh = (rows(d_gates) @ rows(matrix).swapaxes(1, 2)).reshape(h.shape)
+            d_matrix = d_matrix + rows(h).swapaxes(1, 2) @ rows(d_gates)
+            d_given.append(d_gates)
+        return [d_matrix.reshape(matrix.shape), None, dh, dc, *reversed(d_given)]
 
     return Rule(forward, backward)
 
@@ -577,6 +609,7 @@ RULES: dict[str, Callable[..., Rule]] = {
     "attention": _attention,
     "cached_attention": _cached_attention,
     "lstm_cell": _lstm_cell,
+    "lstm_steps": _lstm_steps,
     "layer_norm": _layer_norm(centres=True),
     "rms_norm": _layer_norm(centres=False),
     "segment_sum": _segment_sum,

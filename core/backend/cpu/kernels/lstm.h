@@ -13,7 +13,7 @@ struct LstmRow {
       : width(cell.width),
         is_repeated(cell.old_repeated),
         old(cell.old + (is_repeated ? 0 : at)),
-        saved(cell.results + 2 * size_t{cell.size} + LstmCells::saved_per_element * at) {}
+        saved(cell.saved + LstmCells::saved_per_element * at) {}
 
   PLAIT_INLINE Vec old_cell(auto vector) const {
     return is_repeated ? splat(*old) : vector.load(old);
@@ -29,7 +29,7 @@ PLAIT_INLINE void lstm_forward(const LstmCells::Cell& cell, size_t at) {
   const LstmRow row(cell, at);
   const size_t width = row.width;
   const float *gates = cell.gates + 4 * at, forget_bias = *cell.forget_bias;
-  float *saved = row.saved, *new_state = cell.results + at, *new_cell = new_state + cell.size;
+  float *saved = row.saved, *new_state = cell.state + at, *new_cell = cell.cell + at;
   // Two short loops, whose iterations overlap, beat one long chain of dependent steps.
   cover_with_vectors(width, [=](auto vector) __attribute__((always_inline)) {
     const Vec input = sigmoid(vector.load(gates));
@@ -52,7 +52,7 @@ PLAIT_INLINE void lstm_forward(const LstmCells::Cell& cell, size_t at) {
 PLAIT_INLINE void lstm_backward(const LstmCells::Cell& cell, size_t at) {
   const LstmRow row(cell, at);
   const size_t width = row.width;
-  const float *saved = row.saved, *d_state = cell.d_results + at, *d_cell = d_state + cell.size;
+  const float *saved = row.saved, *d_state = cell.d_state + at, *d_cell = cell.d_cell + at;
   const bool to_gates = cell.d_gates.data, to_old = cell.d_old.data;
   const Destination d_old{to_old ? cell.d_old.data + at : nullptr, cell.d_old.overwrite};
   const auto gate = [=, d_gates = cell.d_gates](size_t k) {
@@ -80,8 +80,8 @@ PLAIT_INTERLEAVED void lstm_cells(const LstmCells::Cell* cells, size_t count, bo
     // Each cell lies apart from the last, where the processor would not think of looking.
     if (at + 2 < count) {
       const LstmCells::Cell& soon = cells[at + 2];
-      fetch(soon.results + 2 * soon.size, min(LstmCells::saved_per_element * soon.size, 512));
-      fetch(backward ? soon.old : soon.results, min((backward ? 1 : 2) * soon.size, 256));
+      fetch(soon.saved, min(LstmCells::saved_per_element * soon.size, 512));
+      fetch(backward ? soon.old : soon.state, min((backward ? 1 : 2) * soon.size, 256));
     }
     const LstmCells::Cell& cell = cells[at];
     const size_t end = min(cell.size, end_row * cell.width);

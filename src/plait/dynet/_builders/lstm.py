@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from plait import _core
 from plait._base import real_number
 from plait.dynet._builders.rnn import LayerState, MaskedRNNBuilder, Run, Weights, affine
 from plait.dynet._expressions.arguments import as_number, as_rate
-from plait.dynet._expressions.expression import Expression, operation
+from plait.dynet._expressions.expression import Expression, frontend, operation
 from plait.dynet._expressions.layout import common_batch, with_batch
 from plait.dynet._model.collection import ParameterCollection
 from plait.dynet._model.parameters import Parameters
@@ -30,6 +31,11 @@ class _FusedLSTMBuilder(MaskedRNNBuilder):
 
     def _weights(self, run: Run, layer: int) -> Weights:
         return run.weights(self._layers[layer])
+
+    def _scan(self, run: Run, layer: int, xs: list[Expression], old: LayerState) -> Any:
+        w, u, b = self._weights(run, layer)
+        found = _core.lstm_states(frontend, w, u, b, self._forget_bias, xs, old)
+        return found[0] if found else super()._scan(run, layer, xs, old)
 
     def _step(self, run: Run, layer: int, x: Expression, old: LayerState) -> Any:
         (w, u, b), bias = self._weights(run, layer), self._forget_bias

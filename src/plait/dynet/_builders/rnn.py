@@ -74,12 +74,16 @@ class RNNBuilder(Subclassable):
         """Whether DyNet's step gives (n, 1), given which of its operands have that shape."""
         return x or any(old) if self._layer_norms else any(old[-1:])
 
+    def _scan(self, run: "Run", layer: int, xs: list[Expression], old: LayerState) -> Any:
+        """One layer's outputs, if it is deterministic."""
+        return _compiled_step._scan(xs, old, self, layer, run.update)[0]
+
     def _transduce(
         self, run: "Run", xs: list[Expression], states: Sequence[LayerState]
     ) -> list[Expression]:
-        if self._is_deterministic():
+        if xs and self._is_deterministic():
             for layer, state in enumerate(states):
-                xs, _ = _compiled_step._scan(xs, state, self, layer, run.update)
+                xs = self._scan(run, layer, xs, state)
             return xs
         for layer, state in enumerate(states):
             xs = [(state := self._step(run, layer, x, state))[0] for x in xs]

@@ -6,10 +6,9 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from plait.engine._gradients.elementwise import native
+from plait.engine._gradients.lstm import decomposed_cell
 from plait.engine._gradients.step import Step, concat, shaped, where
 from plait.engine._tensor import Tensor
-
-_sigmoid, _tanh = native("sigmoid"), native("tanh")
 
 
 def _fused(step: Step) -> list[Tensor]:
@@ -18,26 +17,6 @@ def _fused(step: Step) -> list[Tensor]:
     for name, arguments in calls:
         values.append(native(name).apply([values[at] for at in arguments], batch_first=batch_first))
     return values[-1:]
-
-
-def _gate(step: Step, at: int) -> Tensor:
-    """Of an LSTM's input, forget, output and candidate gates, before its activation."""
-    gates = step.operands[0]
-    width = gates.shape[-1] // 4
-    return gates[..., at * width : (at + 1) * width]
-
-
-def _lstm_cell(step: Step) -> list[Tensor]:
-    _, forget_bias, cell = step.operands
-    i, f, o, u = (_gate(step, at) for at in range(4))
-    cell = _sigmoid(f + forget_bias.reshape(())) * cell + _sigmoid(i) * _tanh(u)
-    return [_sigmoid(o) * _tanh(cell), cell]
-
-
-def flow_into_cell(step: Step, of_state: Tensor) -> Tensor:
-    """What an LSTM's new state, which has that gradient, passes on to the new cell beside it."""
-    squashed = _tanh(step.results[1])
-    return of_state * _sigmoid(_gate(step, 2)) * (1 - squashed * squashed)
 
 
 def _norm(step: Step) -> list[Tensor]:
@@ -89,7 +68,7 @@ def _attention(step: Step) -> list[Tensor]:
 # By the first word of the primitive's name.
 DECOMPOSITIONS: dict[str, Callable[[Step], list[Tensor]]] = {
     "fused": _fused,
-    "lstm_cell": _lstm_cell,
+    "lstm_cell": decomposed_cell,
     "layer_norm": _norm,
     "rms_norm": _norm,
     "column_affine": _column_affine,
@@ -99,7 +78,7 @@ DECOMPOSITIONS: dict[str, Callable[[Step], list[Tensor]]] = {
 
 
 def is_merged(step: Step) -> bool:
-    return len(step.results) > 1 and step.primitive != "lstm_cell"
+    return len(step.results) > 1 and not step.primitive.startswith("lstm_")
 
 
 def unmerged(step: Step) -> Iterator[Step]:

@@ -6,8 +6,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from plait import _core
-from plait.engine._gradients.composites import DECOMPOSITIONS, flow_into_cell, is_merged, unmerged
+from plait.engine._gradients.composites import DECOMPOSITIONS, is_merged, unmerged
 from plait.engine._gradients.elementwise import elementwise_rule, is_elementwise
+from plait.engine._gradients.lstm import flow_into_cell, through_steps
 from plait.engine._gradients.rules import RULES, split
 from plait.engine._gradients.step import Flow, Step, add_n, concat, filled, shaped, total_of
 from plait.engine._tensor import Tensor
@@ -46,8 +47,6 @@ class Walk:
             found, terms = self._reader.node(node), self._waiting.pop(node)
             if type(found) is tuple:
                 step = Step(*found)
-                if step.primitive == "lstm_cell" and node in self._into_targets:
-                    self._complete_cell(step, terms)
                 for each in unmerged(step) if is_merged(step) else [step]:
                     self._go_through(each, terms)
             elif found is not None:
@@ -76,25 +75,33 @@ class Walk:
             heapq.heappush(self._queue, -node)
         self._waiting[node].append(term)
 
-    def _complete_cell(self, step: Step, terms: list[_Term]) -> None:
-        state, cell = step.results
-        if (gradient := _gradient(terms, _offset(state), state._shape)) is not None:
-            term = _Term(cell, _offset(cell), flow_into_cell(step, gradient))
-            self._into_targets[_node(cell)].append(term)
+    def _complete(self, step: Step, between: list[Tensor | None]) -> None:
+        """A target's gradient includes what flows into it from its own node's other results."""
+        for result, flow in zip(step.results, between, strict=True):
+            if flow is not None and _node(result) in self._into_targets:
+                self._into_targets[_node(result)].append(_Term(result, _offset(result), flow))
 
     def _go_through(self, step: Step, terms: list[_Term]) -> None:
-        if not any(step.wanted):
+        is_target = _node(step.results[0]) in self._into_targets
+        if not any(step.wanted) and not (is_target and step.primitive.startswith("lstm_")):
             return
         gradients = [_gradient(terms, _offset(result), result._shape) for result in step.results]
         if all(gradient is None for gradient in gradients):
             return
+        if is_target and step.primitive == "lstm_cell" and gradients[0] is not None:
+            self._complete(step, [None, flow_into_cell(step, gradients[0])])
         decompose = not step.custom_rule and DECOMPOSITIONS.get(step.primitive.partition(" ")[0])
         if decompose:
             for result, gradient in zip(decompose(step), gradients, strict=True):
                 if gradient is not None:
                     self._add(result, gradient)
             return
-        flows = self._flows(step, *gradients)  # type: ignore[arg-type]
+        flows: Sequence[Flow | None]
+        if step.primitive == "lstm_steps" and not step.custom_rule:
+            flows, between = through_steps(step, gradients)
+            self._complete(step, between)
+        else:
+            flows = self._flows(step, *gradients)  # type: ignore[arg-type]
         for operand, is_wanted, flow in zip(step.operands, step.wanted, flows, strict=True):
             if is_wanted and flow is not None:
                 self._add(operand, flow)

@@ -2,13 +2,85 @@
 //
 // The fusing pass could make it from its parts, but in two nodes, since it has two results, and
 // only after copying the gates apart when there are several rows of them.
+#include "ops/lstm/cell.h"
+
 #include "base/error.h"
+#include "base/process.h"
 #include "graph/batch.h"
 #include "ops/mapped.h"
 #include "ops/registry.h"
 
 namespace plait {
 namespace {
+
+// The formula's inputs, as its expressions number them. Then come what only the gradients' read,
+// and what those give.
+enum Number : Formula::Value {
+  input,
+  forget,
+  output,
+  candidate,
+  forget_bias,
+  old_cell,
+  new_state,
+  new_cell,
+  d_state,
+  d_cell,
+  d_gates,
+  nowhere = d_gates + forget_bias,
+  d_old
+};
+
+Formula cell_formula() {
+  Formula formula{new_state};
+  const auto call = [&](const char* name, Formula::Value a, Formula::Value b = 0) {
+    return formula.call(function_named(name), {a, b});
+  };
+  const auto gated = [&](Formula::Value gate, Formula::Value value) {
+    return call("multiply", call("sigmoid", gate), value);
+  };
+  const Formula::Value remembered = gated(call("add", forget, forget_bias), old_cell);
+  const Formula::Value cell = call("add", remembered, gated(input, call("tanh", candidate)));
+  formula.results = {gated(output, call("tanh", cell)), cell};
+  return formula;
+}
+
+Map::Argument argument_of(const LstmCells::Cell& cell, size_t number) {
+  const auto at = [&](const float* data, uint32_t stride) {
+    return Map::Argument{reinterpret_cast<std::byte*>(const_cast<float*>(data)), stride,
+                         stride == 0};
+  };
+  const uint32_t width = cell.width;
+  if (number < forget_bias) return at(cell.gates + number * width, 4 * width);
+  if (number == forget_bias) return at(cell.forget_bias, 0);
+  if (number < d_gates) {
+    const float* dense[] = {cell.old, cell.state, cell.cell, cell.d_state, cell.d_cell};
+    return at(dense[number - old_cell], width);
+  }
+  if (number < nowhere) return at(cell.d_gates.data + (number - d_gates) * width, 4 * width);
+  return at(number == d_old ? cell.d_old.data : nullptr, width);
+}
+
+void map_cells(Device& device, const LstmCells& command, const ScalarExpression& expression,
+               std::initializer_list<size_t> outputs) {
+  Map& map = new_command<Map>();
+  map.expression = &expression, map.domain = DType::float32, map.wanted = 0;
+  for (size_t at = 0; size_t number : outputs) map.wanted |= (number != nowhere) << at++;
+  const size_t count = expression.inputs.size() + outputs.size();
+  std::fill_n(map.dtypes.extend(count), count, DType::float32);
+  for (const LstmCells::Cell& cell : command.cells) {
+    map.blocks.push_back({cell.size / cell.width, cell.width});
+    for (size_t number : expression.inputs) map.arguments.push_back(argument_of(cell, number));
+    for (size_t number : outputs) map.arguments.push_back(argument_of(cell, number));
+  }
+  device.submit(map);
+}
+
+struct Expressions {
+  const Formula formula = cell_formula();
+  const ScalarExpression forward = formula.forward(), backward = formula.backward().expression,
+                         completion = formula.completion();
+};
 
 // Takes the gates, a number to add to the forget gate, and the old cell. Gives (h, c).
 class LstmCell final : public Mapped {
@@ -68,9 +140,10 @@ class LstmCell final : public Mapped {
       LstmCells::Cell* cell = command.cells.extend(run.size());
       for (const Member member : run) {
         cell->size = uint32_t(size), cell->width = uint32_t(width), cell->old_repeated = repeated;
-        cell->old = member.floats(2), cell->results = member.output();
+        cell->old = member.floats(2), cell->state = member.output();
+        cell->cell = cell->state + size, cell->saved = cell->cell + size;
         if constexpr (backward) {
-          cell->d_results = member.gradient();
+          cell->d_state = member.gradient(), cell->d_cell = cell->d_state + size;
           // The old cell first: if it is a view of the gates, neither is then overwritten.
           cell->d_old = repeated ? Destination{} : member.destination(2, size);
           cell->d_gates = member.destination(0, 4 * size);
@@ -82,25 +155,23 @@ class LstmCell final : public Mapped {
     });
     batch.device().submit(command);
   }
-
-  static Formula cell_formula() {
-    enum : Formula::Value { input, forget, output, candidate, forget_bias, old_cell, count };
-    Formula formula{count};
-    const auto call = [&](const char* name, Formula::Value a, Formula::Value b = 0) {
-      return formula.call(function_named(name), {a, b});
-    };
-    const auto gated = [&](Formula::Value gate, Formula::Value value) {
-      return call("multiply", call("sigmoid", gate), value);
-    };
-    const Formula::Value remembered = gated(call("add", forget, forget_bias), old_cell);
-    const Formula::Value cell = call("add", remembered, gated(input, call("tanh", candidate)));
-    formula.results = {gated(output, call("tanh", cell)), cell};
-    return formula;
-  }
 };
 
 }  // namespace
 
-Primitives cell_primitives() { return {std::make_shared<LstmCell>()}; }
+void run_lstm_cells(Device& device, const LstmCells& command) {
+  if (device.has_lstm_cells()) return device.submit(command);
+  const Expressions& expressions = immortal<Expressions>();
+  if (!command.backward)
+    return map_cells(device, command, expressions.forward, {new_state, new_cell});
+  map_cells(device, command, expressions.backward,
+            {d_gates, d_gates + 1, d_gates + 2, d_gates + 3, nowhere, d_old});
+}
+
+void complete_lstm_cells(Device& device, const LstmCells& command) {
+  map_cells(device, command, immortal<Expressions>().completion, {nowhere, d_cell});
+}
+
+Primitives lstm_primitives() { return {std::make_shared<LstmCell>(), lstm_steps_primitive()}; }
 
 }  // namespace plait
