@@ -298,7 +298,7 @@ class TraceCache:
 
 # Each step's output and the last cell, or None if the caller is to go step by step.
 def lstm_states(
-    frontend: Frontend,
+    frontend: Frontend[Any],
     input_weight: Handle,
     state_weight: Handle,
     bias: Handle,
