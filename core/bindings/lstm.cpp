@@ -84,6 +84,29 @@ class Recorder {
   Tape& tape_;
 };
 
+// Whether the inputs have one type, and the state needs no broadcasting to them.
+bool suits_one_node(const nb::tuple& xs, nb::handle state, size_t gates_in_a_row) {
+  // A large step gains nothing from sharing a node, and many would need one huge buffer.
+  constexpr size_t most_gates = 1 << 13;
+  const auto type_of = [](nb::handle object) {
+    const Handle* handle = Handle::or_null(object);
+    return handle ? &handle->type() : nullptr;
+  };
+  const Type* input = xs.size() > 0 ? type_of(xs[0]) : nullptr;
+  if (!input || input->size == 0 || input->shape.rank() == 0) return false;
+  const size_t gates = input->size / input->shape.back() * gates_in_a_row;
+  for (nb::handle x : xs) {
+    const Type* own = type_of(x);
+    if (own != input && !(own && own->shape == input->shape)) return false;
+  }
+  const auto fits = [&](nb::handle part) {
+    return type_of(part) && 4 * type_of(part)->size == gates;
+  };
+  return gates <= most_gates &&
+         (state.is_none() || (PyTuple_CheckExact(state.ptr()) && nb::len(state) == 2 &&
+                              fits(state[0]) && fits(state[1])));
+}
+
 // Each input's product is a node of its own, so that a recurring word's is computed only once. So
 // is a first step from zeros. Gives (each step's output, the last cell). Gives None for anything
 // unusual or wrong, which is left to a loop over the steps.
@@ -91,16 +114,8 @@ nb::object lstm_states(const Frontend& frontend, nb::handle input_weight, nb::ha
                        nb::handle bias, float forget_bias, nb::list inputs, nb::handle state) try {
   const Kinds& kinds = immortal<Kinds>();
   const nb::tuple xs(inputs);
-  const Handle* first = xs.size() > 0 ? Handle::or_null(xs[0]) : nullptr;
-  const bool is_pair = PyTuple_CheckExact(state.ptr()) && nb::len(state) == 2;
-  if (!first || !(is_pair || state.is_none())) return nb::none();
-  // A large step gains nothing from sharing a node, and many would need one huge buffer.
-  constexpr size_t most_gates = 1 << 13;
-  const Type& input = first->type();
-  if (input.size == 0 || input.shape.rank() == 0) return nb::none();
-  if (input.size / input.shape.back() * Handle::of(bias).type().size > most_gates)
-    return nb::none();
-  const Handle::InGraph* place = first->in_graph();
+  if (!suits_one_node(xs, state, Handle::of(bias).type().size)) return nb::none();
+  const Handle::InGraph* place = Handle::of(xs[0]).in_graph();
   const nb::object owner = place ? place->owner : frontend.existing_graph();
   if (!owner) return nb::none();
   Graph& graph = place ? *place->graph : nb::cast<Graph&>(owner);
@@ -121,15 +136,17 @@ nb::object lstm_states(const Frontend& frontend, nb::handle input_weight, nb::ha
     Tensor operands[4 + Node::most_parts - 1];
     Tensor &added = operands[1] = recorder.number(forget_bias), &h = operands[2], &c = operands[3];
     size_t at = 0;
-    if (is_pair) {
+    if (!state.is_none()) {
       h = recorder.read(state[0]), c = recorder.read(state[1]);
     } else {
       h = recorder.record(kinds.cell, {{gates_at(0), added, recorder.number(0)}});
       c = recorder.next_result(h);
       PyList_SET_ITEM(outputs.ptr(), at++, recorder.wrap(h));
     }
+    // Often only the last output is kept, which should not keep all the others from being freed.
+    const size_t held_back = !graph.tape().with_gradients && !graph.is_trace;
     while (at < xs.size()) {
-      const size_t count = std::min(xs.size() - at, Node::most_parts - 1);
+      const size_t count = std::clamp<size_t>(xs.size() - at - held_back, 1, Node::most_parts - 1);
       operands[0] = recorder.read(state_weight);
       for (size_t step = 0; step < count; ++step) operands[4 + step] = gates_at(at + step);
       c = recorder.record(kinds.steps, {operands, 4 + count});
@@ -147,9 +164,8 @@ nb::object lstm_states(const Frontend& frontend, nb::handle input_weight, nb::ha
 }  // namespace
 
 void bind_lstm(nb::module_& module) {
-  const auto given = nb::arg();
-  module.def("lstm_states", lstm_states, given, given, given, given, given, given,
-             nb::arg().none());
+  const auto any = nb::arg().none();
+  module.def("lstm_states", lstm_states, nb::arg(), any, any, any, nb::arg(), nb::arg(), any);
 }
 
 }  // namespace plait

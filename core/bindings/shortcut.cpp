@@ -33,8 +33,8 @@ bool are_one_batch(std::span<PyObject* const> arguments) {
 
 // These give null if they decline the call.
 
-[[gnu::noinline]] PyObject* try_attributes(const Shortcut& shortcut,
-                                           std::span<PyObject* const> arguments) {
+[[gnu::noinline]] PyObject* try_picks(const Shortcut& shortcut,
+                                      std::span<PyObject* const> arguments) {
   std::array<nb::object, Shortcut::most_picks> attributes;
   std::array<PyObject*, Shortcut::most_picks> operands;
   size_t count = 0;
@@ -42,16 +42,6 @@ bool are_one_batch(std::span<PyObject* const> arguments) {
     if (pick.attribute) attributes[count] = nb::getattr(arguments[0], pick.attribute);
     operands[count] = pick.attribute ? attributes[count].ptr() : arguments[pick.position];
     if (!pick.attribute || operands[count] != Py_None) ++count;
-  }
-  return shortcut.operation.try_record({operands.data(), count});
-}
-
-PyObject* try_picks(const Shortcut& shortcut, std::span<PyObject* const> arguments) {
-  std::array<PyObject*, Shortcut::most_picks> operands;
-  size_t count = 0;
-  for (const Shortcut::Pick& pick : shortcut.picks) {
-    if (pick.attribute) return try_attributes(shortcut, arguments);
-    operands[count++] = arguments[pick.position];
   }
   return shortcut.operation.try_record({operands.data(), count});
 }

@@ -161,6 +161,46 @@ def test_examples_may_each_compute_their_own_weights():
     agree(program)
 
 
+def test_the_first_state_may_be_the_matrix_itself():
+    lstm, inputs = nn.LSTM(3, 2), np.random.default_rng(0).normal(size=(4, 8, 3))
+    cell, matrix = lstm.cells[0], lstm.cells[0].state_weight
+
+    def program(run):
+        with plait.Graph():
+            both = vars(cell)["state_weight"] = matrix * plait.tensor(1.0)
+            outputs, _ = run(lstm, list(plait.tensor(inputs)), (both.reshape(8, 2),) * 2)
+            return [plait.grad(weighted(outputs))[matrix].numpy()]
+
+    agree(program)
+
+
+def test_without_gradients_the_last_output_keeps_no_others():
+    lstm, pool = nn.LSTM(4, 256), plait.memory.Pool()
+    with plait.Graph(grad=False, pool=pool):
+        kept = []
+        for number in range(200):
+            kept.append(lstm(np.full((32, 4), number))[0][-1])
+            kept[-1].numpy()
+        assert pool.stats().used < 8 * len(kept) * 256 * 4
+
+
+def test_a_state_that_needs_broadcasting_costs_no_product_twice():
+    builder = dy.LSTMBuilder(1, 3, 4, dy.ParameterCollection())
+    dy.renew_cg()
+    with plait.profile() as report:
+        xs = [dy.random_normal(3, batch_size=2) for _ in range(20)]
+        builder.initial_state([dy.ones(4)] * 2).transduce(xs)[-1].npvalue()
+    assert sum(row.nodes for row in report.rows() if row.name == "column_affine forward") == 40
+
+
+@pytest.mark.parametrize("kind", ["LSTMBuilder", "GRUBuilder"])
+def test_an_input_of_the_wrong_size_is_named_wherever_it_comes(kind):
+    builder = getattr(dy, kind)(1, 3, 4, dy.ParameterCollection())
+    dy.renew_cg()
+    with pytest.raises(ValueError, match=r"\[add_input\] expected"):
+        builder.initial_state().transduce([dy.ones(3)] * 5 + [dy.ones(5)])
+
+
 @pytest.mark.parametrize("batches", [[1] * 40, [3] * 5, [1, 1, 3, 1], [3, 1, 3]])
 @pytest.mark.parametrize("update", [True, False])
 @pytest.mark.parametrize("kind", ["LSTMBuilder", "CompactVanillaLSTMBuilder", "SparseLSTMBuilder"])

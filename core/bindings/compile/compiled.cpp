@@ -16,10 +16,6 @@ namespace {
 
 thread_local uint64_t reads = 0;
 
-struct SharedElements : Error {
-  using Error::Error;
-};
-
 // Which of a program's nodes use an argument that is a view is told by the elements that they read.
 class ViewArguments {
  public:
@@ -32,7 +28,7 @@ class ViewArguments {
       const Views::Tensor next{handle.operand_in(graph, false), handle.view()};
       for (const Views::Tensor& other : tensors_) {
         if (other.view == next.view || !Views::overlap(other.ref, next.ref)) continue;
-        throw SharedElements(Fault::value, "expected arguments that share no elements");
+        fail(Fault::value, "expected arguments that share no elements");
       }
       tensors_.push_back(next);
     }
@@ -402,11 +398,13 @@ nb::tuple scan(nb::handle self, nb::iterable given, nb::object state, nb::args l
                                          : is_data(state));
     if (const Traced* traced = lookup.traced();
         traced && all_data && traced->can_loop(state, state_size)) {
+      const size_t start = at;
       try {
         state = traced->loop(lookup.owner, *lookup.graph, arguments, inputs, at, firsts);
         continue;
-      } catch (const SharedElements&) {
-        // This step runs as plain Python.
+      } catch (const Error&) {
+        // Types change only between loops, so plain Python can take this step or say what is wrong.
+        if (at != start) throw;
       }
     }
     state = call(self, positional, nb::handle(), arguments, lookup);

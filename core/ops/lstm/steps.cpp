@@ -22,7 +22,8 @@ struct Sequence {
     return step == 0 ? member->floats(state_slot) : result(step - 1);
   }
   float* saved(size_t step) const {
-    return result(length + 1 + (keeps_all ? step : step % 2) * saved_per_element);
+    return keeps_all ? result(length + 1 + step * saved_per_element)
+                     : d_state() + step % 2 * saved_per_element * size;
   }
   float* cell(size_t step) const {
     return step + 1 == length ? result(length) : saved(step) + (saved_per_element - 1) * size;
@@ -31,8 +32,9 @@ struct Sequence {
   float* gradient(size_t part) const {
     return const_cast<float*>(member->gradient()) + part * size;
   }
-  // The room has a step's gates, and then what flows into its old state and its old cell.
-  static constexpr size_t room_per_element = 7;
+  // The room has a step's gates, and then what flows into its old state and its old cell. Without
+  // gradients, what the last two steps have saved lies there instead.
+  size_t room_size() const { return (4 + (keeps_all ? 3 : 2 * saved_per_element)) * padded(size); }
   float* d_state() const { return room + 4 * padded(size); }
   float* d_cell(size_t step) const { return room + (5 + step % 2) * padded(size); }
   LstmCells::Cell& add_cell(size_t step, LstmCells& command) const {
@@ -98,11 +100,11 @@ void for_each_group(Batch& batch, bool backward, auto run) {
   for (auto first = all.begin(), end = first; first != all.end(); first = end) {
     size_t rows = 0, floats = 0;
     for (; end != all.end() && matrix_of(*end) == matrix_of(*first) && rows < most_rows; ++end) {
-      rows += end->size / end->width, floats += Sequence::room_per_element * padded(end->size);
+      rows += end->size / end->width, floats += end->room_size();
     }
     float* room = batch.temporary(floats);
     for (Sequence& one : std::span(first, end)) {
-      one.room = std::exchange(room, room + Sequence::room_per_element * padded(one.size));
+      one.room = std::exchange(room, room + one.room_size());
     }
     const size_t width = first->width;
     const Array* stored = first->member->array(matrix_slot);
@@ -149,9 +151,6 @@ class Outflow {
     }
     return to.data;
   }
-  void add(const float* term, Destination to, size_t size) {
-    if (to.data) sum_.items.push_back({to, size, 1}), sum_.terms.push_back(term);
-  }
   bool is_due() const {
     return outer_.left.size() >= batch_.device().policy().rows_per_weight_gradient;
   }
@@ -171,11 +170,29 @@ class Outflow {
       // That way, a large matrix's gradient may stay as its factors.
       lends ? (batch_.start(outer_), batch_.finish()) : batch_.device().submit(outer_);
     }
-    if (!sum_.items.empty()) batch_.device().submit(sum_);
-    outer_.clear(), sum_.clear();
+    outer_.clear();
+    submit_sums();
+  }
+
+  // After the first step. The states come last, since their destinations may be overwritten.
+  void finish() {
+    flush();
+    for (const Sequence& one : group_.sequences) {
+      add(one.d_state(), one.member->destination(state_slot, one.size), one.size);
+      add(one.d_cell(0), one.member->destination(cell_slot, one.size), one.size);
+    }
+    submit_sums();
   }
 
  private:
+  void add(const float* term, Destination to, size_t size) {
+    if (to.data) sum_.items.push_back({to, size, 1}), sum_.terms.push_back(term);
+  }
+  void submit_sums() {
+    if (!sum_.items.empty()) batch_.device().submit(sum_);
+    sum_.clear();
+  }
+
   struct OuterProduct : Product {};  // A type of its own, since the steps use the thread's Product.
 
   Batch& batch_;
@@ -205,12 +222,7 @@ void go_back(Device& device, const Group& group, Outflow* outflow) {
     if (!product.out.empty()) device.submit(product);
     if (outflow && step > 0 && outflow->is_due()) outflow->flush();
   }
-  if (!outflow) return;
-  for (const Sequence& one : group.sequences) {
-    outflow->add(one.d_state(), one.member->destination(state_slot, one.size), one.size);
-    outflow->add(one.d_cell(0), one.member->destination(cell_slot, one.size), one.size);
-  }
-  outflow->flush();
+  if (outflow) outflow->finish();
 }
 
 // Takes the recurrent matrix, a number to add to the forget gate, the state and the cell, and then
@@ -246,7 +258,7 @@ class LstmSteps final : public Primitive {
     if (state.size() > Shape::max_size / Node::most_parts)
       fail(Fault::value, "expected a smaller state, got ", state);
     signature.parts = length + 1, signature.steps = length;
-    signature.saved = (signature.with_gradients ? length : 2) * saved_per_element * state.size();
+    signature.saved = signature.with_gradients * length * saved_per_element * state.size();
     signature.work = length * state.size() * (4 * width + 128);
     signature.gain = Signature::Gain::much;
     signature.batch_key = signature.shared(matrix_slot);

@@ -47,7 +47,7 @@ class LSTMCell(Module):
 
     def _scan(self, xs: list[Tensor], state: Any) -> tuple[list[Tensor], Any]:
         weights = self.input_weight, self.state_weight, self.bias
-        if isinstance(state, (tuple, list)) and xs:
+        if isinstance(state, (tuple, list)) and len(state) == 2 and xs:
             state = tuple([as_tensor("LSTM", part) for part in state])
         if found := _core.lstm_states(frontend, *weights, _FORGET_BIAS, xs, state):
             return found[0], (found[0][-1], found[1])
