@@ -132,12 +132,13 @@ void for_each_group(Batch& batch, bool backward, auto run) {
   }
 }
 
-// Passes a group's gradients on to its operands, whenever enough rows have gathered.
+// Passes a group's gradients on to its operands.
 class Outflow {
  public:
   Outflow(Batch& batch, const Group& group) : batch_(batch), group_(group) {}
+  ~Outflow() { batch_.finish(); }  // After an error, a worker may still read the temporaries.
 
-  // Where to write the gradient of a step's gates. It stays there until the next `flush`.
+  // Where to write the gradient of a step's gates.
   float* gates(const Sequence& one, size_t step) {
     Destination to = one.member->destination(first_gates_slot + step, 4 * one.size);
     if (!to.overwrite) {
@@ -151,49 +152,40 @@ class Outflow {
     }
     return to.data;
   }
-  bool is_due() const {
-    return outer_.left.size() >= batch_.device().policy().rows_per_weight_gradient;
-  }
 
-  // The matrix comes first, since the sums may add to gates' gradients that it reads.
-  void flush() {
-    const Member& member = group_.first();
-    if (member.needs_gradient(matrix_slot)) {
+  // Once enough rows have gathered, another core can start on the matrix's gradient.
+  void end_step(size_t step) {
+    const size_t rows = outer_.left.size(), width = group_.width;
+    if (step > 0 && rows < batch_.device().policy().rows_per_weight_gradient) return;
+    if (const Member& member = group_.first(); member.needs_gradient(matrix_slot)) {
       const bool lends = member.is_parameter(matrix_slot);
-      const size_t width = group_.width;
       outer_.groups.push_back({.rows = width,
-                               .right = {Matrix::scattered, outer_.left.size(), 4 * width},
+                               .right = {Matrix::scattered, rows, 4 * width},
                                .precision = batch_.precision()});
       outer_.add_result_rows(
           lends ? member.lent_destination(matrix_slot) : member.destination(matrix_slot), width,
           4 * width);
-      // That way, a large matrix's gradient may stay as its factors.
-      lends ? (batch_.start(outer_), batch_.finish()) : batch_.device().submit(outer_);
+      lends ? batch_.start(outer_) : batch_.device().submit(outer_);
     }
     outer_.clear();
-    submit_sums();
   }
 
-  // After the first step. The states come last, since their destinations may be overwritten.
+  // The sums wait for the matrix's gradient, since they may add to what that reads.
   void finish() {
-    flush();
+    batch_.finish();
     for (const Sequence& one : group_.sequences) {
       add(one.d_state(), one.member->destination(state_slot, one.size), one.size);
       add(one.d_cell(0), one.member->destination(cell_slot, one.size), one.size);
     }
-    submit_sums();
+    if (!sum_.items.empty()) batch_.device().submit(sum_);
   }
 
  private:
+  struct OuterProduct : Product {};  // A type of its own, since the steps use the thread's Product.
+
   void add(const float* term, Destination to, size_t size) {
     if (to.data) sum_.items.push_back({to, size, 1}), sum_.terms.push_back(term);
   }
-  void submit_sums() {
-    if (!sum_.items.empty()) batch_.device().submit(sum_);
-    sum_.clear();
-  }
-
-  struct OuterProduct : Product {};  // A type of its own, since the steps use the thread's Product.
 
   Batch& batch_;
   const Group& group_;
@@ -220,7 +212,7 @@ void go_back(Device& device, const Group& group, Outflow* outflow) {
     command.backward = true;
     run_lstm_cells(device, command);
     if (!product.out.empty()) device.submit(product);
-    if (outflow && step > 0 && outflow->is_due()) outflow->flush();
+    if (outflow) outflow->end_step(step);
   }
   if (outflow) outflow->finish();
 }
