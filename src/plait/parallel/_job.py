@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import functools
 import itertools
+import queue
 import reprlib
 import sys
 import threading
@@ -85,7 +86,8 @@ class Job:
         self._results: dict[int, Any] = {}
         self._errors: dict[int, BaseException] = {}  # By the number of the result they replace.
         self._stop = threading.Event()
-        self._changed = threading.Condition()
+        # A queue wakes each thread that waits, since Ctrl-C can leave a condition's lock held.
+        self._waiting: set[queue.SimpleQueue[None]] = set()
 
     def results(self) -> Iterator[Any]:
         """The calling thread is one of those that work, so that Ctrl-C reaches it."""
@@ -176,13 +178,16 @@ class Job:
             self._stop.set()
 
     def _wait(self, is_over: Callable[[], bool]) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: self._stop.is_set() or is_over())
+        self._waiting.add(news := queue.SimpleQueue[None]())
+        try:
+            while not (self._stop.is_set() or is_over()):
+                news.get()
+        finally:
+            self._waiting.discard(news)
 
     def _notify(self) -> None:
-        if self._threads > 1:
-            with self._changed:
-                self._changed.notify_all()
+        for news in self._waiting.copy():
+            news.put(None)
 
     def _halt(self) -> None:
         self._stop.set()
