@@ -62,3 +62,15 @@ def test_a_builders_cell_has_dynets():
     c, h = builder.initial_state().add_input(dy.inputVector([1, 2])).s()
     dy.sum_elems(h).backward(full=True)
     assert_close(c.gradient(), [0.52287519] * 2)  # From DyNet 2.2.
+
+
+def test_a_custom_operation_may_have_the_cells_name():
+    def lstm_cell(x):
+        return 2 * x
+
+    double = plait.custom_op(lstm_cell, shape=lambda shape: shape, vjp=lambda g, y, x: [2 * g])
+    with plait.Graph():
+        x = plait.tensor([1.0, 2.0]) * 1
+        y = double(x)
+        gradients = plait.grad(y.sum(), wrt=[x, y], create_graph=True)
+        assert [gradients[each].numpy().tolist() for each in (x, y)] == [[2, 2], [1, 1]]

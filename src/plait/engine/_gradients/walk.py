@@ -82,22 +82,23 @@ class Walk:
                 self._into_targets[_node(result)].append(_Term(result, _offset(result), flow))
 
     def _go_through(self, step: Step, terms: list[_Term]) -> None:
+        name = "" if step.custom_rule else step.primitive  # A custom operation may have any name.
         is_target = _node(step.results[0]) in self._into_targets
-        if not any(step.wanted) and not (is_target and step.primitive.startswith("lstm_")):
+        if not any(step.wanted) and not (is_target and name.startswith("lstm_")):
             return
         gradients = [_gradient(terms, _offset(result), result._shape) for result in step.results]
         if all(gradient is None for gradient in gradients):
             return
-        if is_target and step.primitive == "lstm_cell" and gradients[0] is not None:
+        if is_target and name == "lstm_cell" and gradients[0] is not None:
             self._complete(step, [None, flow_into_cell(step, gradients[0])])
-        decompose = not step.custom_rule and DECOMPOSITIONS.get(step.primitive.partition(" ")[0])
+        decompose = DECOMPOSITIONS.get(name.partition(" ")[0])
         if decompose:
             for result, gradient in zip(decompose(step), gradients, strict=True):
                 if gradient is not None:
                     self._add(result, gradient)
             return
         flows: Sequence[Flow | None]
-        if step.primitive == "lstm_steps" and not step.custom_rule:
+        if name == "lstm_steps":
             flows, between = through_steps(step, gradients)
             self._complete(step, between)
         else:
