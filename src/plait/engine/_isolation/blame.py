@@ -15,6 +15,8 @@ from typing import Any, NamedTuple
 
 _MOST_ITEMS = 256  # A larger container holds data, and no models or code.
 _LIBRARIES = "plait.", "numpy", "torch"
+# A batcher's requests lead to its model, but run on its own thread, which checks them itself.
+_REQUESTS = "plait.parallel._requests"
 _READING_METHODS = {"get", "index", "count", "keys", "items", "values", "copy"}
 _STORES = {"STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR"}
 # Methods that can change a container and leave its length, and functions that do so to an argument.
@@ -55,6 +57,8 @@ def _reach(roots: Iterable[object]) -> tuple[dict[int, object], list[CodeType]]:
             kind = type(value)  # `isinstance` would ask a proxy, which may raise.
             if issubclass(kind, ModuleType | type):
                 namespaces += value.__mro__ if issubclass(kind, type) else [value]
+            elif getattr(kind, "__module__", None) == _REQUESTS:
+                pass
             elif kind is not FunctionType:
                 held = gc.get_referents(value)
                 waiting += filter(gc.is_tracked, held) if len(held) <= 2 * _MOST_ITEMS else ()
